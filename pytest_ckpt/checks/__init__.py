@@ -1,0 +1,1 @@
+"""Fill a model, snapshot it, and turn differences into findings."""

@@ -1,0 +1,1 @@
+"""Version differences and private APIs, by library."""

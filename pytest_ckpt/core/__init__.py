@@ -1,0 +1,1 @@
+"""Plain data. Imports nothing of the project, and neither torch nor pytest."""

@@ -1,0 +1,127 @@
+"""What a test found. `Result` and `Finding` have the fields of the JSON report."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+# Every finding code with its meaning. A result lists its findings in this order, so a code stands
+# above those that it tends to cause.
+CODES = {
+    "build-raised": "building or wrapping the model raised",
+    "crashed": "a process died",
+    "hung": "a process did not finish",
+    "many-writers": "several ranks wrote one path",
+    "save-raised": "the save raised",
+    "raised": "other code raised",
+    "not-sharded": "a route's `wrap` left the model whole under FSDP",
+    "nothing-written": "the save left no weights",
+    "file-invalid": "a file is cut off, stale or at odds with its index",
+    "torn-checkpoint": "an interrupted save left neither the old model nor the new",
+    "golden-missing": "no golden checkpoint is stored for the test",
+    "source-changed": "saving altered the live model",
+    "tensor-missing": "a tensor did not come back",
+    "tensor-unexpected": "a tensor came back that the model does not have",
+    "shape-changed": "a tensor has another shape",
+    "load-raised": "the load raised, or returned no model",
+    "dtype-changed": "a tensor has another dtype",
+    "bits-changed": "a tensor has other bytes",
+    "tie-lost": "names that were one tensor are no longer",
+    "tie-added": "names that were separate are one tensor",
+    "config-changed": "a setting did not come back",
+    "resume-diverged": "training went on differently after the load",
+    "output-changed": "the loaded model computes something else",
+    "load-warned": "the load warned",
+}
+
+Outcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
+
+
+class _Absent(enum.Enum):
+    ABSENT = "ABSENT"
+
+    def __repr__(self) -> str:
+        return "ABSENT"
+
+    __str__ = __repr__
+
+
+ABSENT = _Absent.ABSENT
+"""In the answer of `ckpt_minimize`: remove this key."""
+
+
+@dataclass(frozen=True)
+class DiffMap:
+    """Where one tensor differs, seen as a matrix of its first dimension by the rest.
+
+    `rows` is that matrix reduced to at most 32 by 64 cells, one digit each: 0 where no element of the
+    cell differs, and 1 to 9 for the share that does.
+    """
+
+    name: str
+    shape: list[int]
+    rows: list[str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that went wrong. The first line of `message` stands alone; stacks follow it."""
+
+    code: str
+    names: list[str] = field(default_factory=list)
+    message: str = ""
+    cause: str = ""
+    fix: str = ""
+    ranks: list[int] = field(default_factory=list)
+    signal: str | None = None
+    maps: list[DiffMap] = field(default_factory=list)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        return cls(**{**data, "maps": [DiffMap(**each) for each in data.get("maps", ())]})
+
+
+@dataclass(frozen=True)
+class Result:
+    """The verdict on one case, route, topology and scenario.
+
+    `model` holds `type`, `parameters` and `tied`, and is None where no model was built. `reason` says
+    why a test was skipped or expected to fail, and is also among the `notes`. `while_saving` is what
+    the save warned of, and `rerun` a shell command that runs this test alone.
+    """
+
+    nodeid: str
+    case: str
+    route: str
+    topology: str
+    scenario: str
+    outcome: Outcome
+    seconds: float = 0.0
+    device: str = "cpu"
+    backend: str | None = None
+    world_size: int = 1
+    dtype: str | None = None
+    model: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    reason: str = ""
+    outputs_compared: bool = False
+    while_saving: list[str] = field(default_factory=list)
+    rerun: str = ""
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        return cls(**{**data, "findings": [Finding.from_dict(each) for each in data["findings"]]})
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What `ckpt_run` returns: each rank's value, None for one that returned none, and the findings."""
+
+    values: list[Any]
+    findings: list[Finding]
+
+
+def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:
+    order = list(CODES)
+    return sorted(findings, key=lambda finding: order.index(finding.code))

@@ -1,0 +1,1 @@
+"""From options and hooks to jobs, and from findings to an outcome."""

@@ -1,0 +1,5 @@
+"""Faults of single architectures."""
+
+from pytest_ckpt.plan.faults.fault import Fault
+
+FAULTS: tuple[Fault, ...] = ()

@@ -1,0 +1,47 @@
+"""One row of the table of known library faults."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from packaging.specifiers import SpecifierSet
+
+from pytest_ckpt.core.result import Finding
+
+# The routes that save by `save_pretrained` and load by `from_pretrained`.
+PRETRAINED_ROUTES = ("pretrained", "pretrained-sharded", "trainer", "accelerate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """A fault of a library, reproduced without this plugin in `suites/incidents`.
+
+    `findings` maps each code that the fault brings on to a regular expression. It must be found in
+    every name of the finding or, for a finding without names, in its message. An empty tuple of
+    models, routes, topologies or dtypes means any. `form` narrows to tied or untied models.
+    """
+
+    key: str
+    reason: str
+    library: str
+    versions: str
+    findings: Mapping[str, str]
+    models: tuple[str, ...] = ()
+    form: str | None = None
+    routes: tuple[str, ...] = ()
+    topologies: tuple[str, ...] = ()
+    scenarios: tuple[str, ...] = ("roundtrip", "overwrite", "golden")
+    dtypes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.library} {self.versions}: {self.reason}"
+
+    def is_installed(self) -> bool:
+        return SpecifierSet(self.versions).contains(version(self.library), prereleases=True)
+
+    def explains(self, finding: Finding) -> bool:
+        pattern = self.findings.get(finding.code)
+        return pattern is not None and all(
+            re.search(pattern, text) for text in finding.names or [finding.message]
+        )

@@ -1,0 +1,1 @@
+"""Tiny models of every transformers architecture, and inputs for them."""
