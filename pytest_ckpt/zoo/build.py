@@ -1,0 +1,112 @@
+"""Tiny models, tied and untied."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PretrainedConfig
+
+from pytest_ckpt.compat.transformers_configs import config_class, construct, silence
+from pytest_ckpt.core.errors import BadInput, CannotRun
+from pytest_ckpt.zoo.catalog import model_class, resolve
+from pytest_ckpt.zoo.quirks import quirk_of
+from pytest_ckpt.zoo.shrink import shrink
+
+MOST_PARAMETERS = 2_000_000
+
+
+def build_tiny(
+    architecture: str,
+    *,
+    tied: bool | None = None,
+    dtype: torch.dtype | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> nn.Module:
+    """A tiny model of a model type or class name. `config` overrides settings after shrinking."""
+    stock, cls = _stock(architecture)
+    if not config:
+        return build_shrunk(stock, cls, tied=tied, dtype=dtype)
+    # The size is the caller's own choice here, and so is a setting that the library refuses.
+    try:
+        model = construct(cls, shrink(stock, tied, config), dtype or torch.get_default_dtype())
+    except Exception as error:
+        _outline(stock, cls, tied)
+        raise BadInput(f"{cls.__name__} cannot be built with {dict(config)}: {_reason(error)}") from error
+    _require_form(model, tied)
+    return model
+
+
+def build_shrunk(
+    config: PretrainedConfig, cls: type, *, tied: bool | None = None, dtype: torch.dtype | None = None
+) -> nn.Module:
+    """A tiny `cls` with the structure that `config` describes."""
+    small, outline = _outline(config, cls, tied)
+    _require_form(outline, tied)
+    return construct(cls, small, dtype or torch.get_default_dtype())
+
+
+def forms(architecture: str) -> list[bool]:
+    """Which of tied (True) and untied (False) the architecture can really be."""
+    stock, cls = _stock(architecture)
+    if not is_tied(_outline(stock, cls, True)[1]):
+        return [False]
+    try:
+        return [True] if is_tied(_outline(stock, cls, False)[1]) else [True, False]
+    except CannotRun:  # Some configs refuse to be untied.
+        return [True]
+
+
+def is_tied(model: nn.Module) -> bool:
+    """Whether the output embeddings, or for a model without them any parameter, have a second name."""
+    named = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
+    head = None
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        head = model.get_output_embeddings().weight  # type: ignore[operator]
+    return named.count(id(head)) > 1 if isinstance(head, nn.Parameter) else len(set(named)) < len(named)
+
+
+def _stock(architecture: str) -> tuple[PretrainedConfig, type]:
+    """The full-size config of an architecture, and the class to build."""
+    model_type, class_name = resolve(architecture)
+    cls = model_class(model_type, class_name)
+    with _or_cannot_run(cls), silence():
+        return config_class(model_type)(**copy.deepcopy(dict(quirk_of(model_type).start))), cls
+
+
+def _outline(config: PretrainedConfig, cls: type, tied: bool | None) -> tuple[PretrainedConfig, nn.Module]:
+    """The tiny config, and its model on the meta device, where a size costs no memory."""
+    with _or_cannot_run(cls), silence():
+        small = shrink(config, tied, {})
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            outline = construct(cls, copy.deepcopy(small), torch.get_default_dtype())
+    size = sum(parameter.numel() for parameter in outline.parameters())
+    if size > MOST_PARAMETERS:
+        raise CannotRun(f"{cls.__name__} shrinks to {size:,} parameters, above {MOST_PARAMETERS:,}")
+    return small, outline
+
+
+def _require_form(model: nn.Module, tied: bool | None) -> None:
+    if tied is not None and is_tied(model) != tied:
+        form = "tied" if tied else "untied"
+        raise BadInput(f"{type(model).__name__} cannot be {form}: tie_word_embeddings={tied} has no effect")
+
+
+@contextlib.contextmanager
+def _or_cannot_run(cls: type) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise CannotRun(f"{cls.__name__} cannot be built: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    # transformers follows the name of a missing package with a paragraph on how to install it.
+    return (
+        text.split(" but it was not found")[0]
+        if isinstance(error, ImportError)
+        else f"{type(error).__name__}: {text}"
+    )

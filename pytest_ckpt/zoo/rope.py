@@ -1,0 +1,36 @@
+"""Rotary embeddings that fit a smaller head."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_ckpt.zoo.sizes import HEAD_DIM
+
+_PER_FREQUENCY = ("short_factor", "long_factor")
+
+
+def fit_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The rotary settings, with their lists cut to the number of frequencies that is left."""
+    return {
+        name: _fitted(settings[name], settings)
+        for name in ("rope_parameters", "rope_scaling")
+        if isinstance(settings.get(name), dict)
+    }
+
+
+def _fitted(rope: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    rope = {name: _fitted(each, settings) if isinstance(each, dict) else each for name, each in rope.items()}
+    share = rope.get("partial_rotary_factor") or settings.get("partial_rotary_factor") or 1
+    frequencies = (int(_head_dim(settings) * share) + 1) // 2
+    for name in _PER_FREQUENCY:
+        if rope.get(name):
+            rope[name] = list(rope[name])[:frequencies]
+    if sections := rope.get("mrope_section"):
+        each, rest = divmod(frequencies, len(sections))
+        rope["mrope_section"] = [each + rest] + [each] * (len(sections) - 1)
+    return rope
+
+
+def _head_dim(settings: Mapping[str, Any]) -> int:
+    width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+    derived = width // heads if type(width) is int and type(heads) is int else HEAD_DIM
+    return int(settings.get("head_dim") or derived)

@@ -1,0 +1,101 @@
+"""From a config of any size to a tiny one of the same structure."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PretrainedConfig
+
+from pytest_ckpt.compat.transformers_configs import declared_settings, silence, stored_settings
+from pytest_ckpt.zoo.layers import shrink_layers
+from pytest_ckpt.zoo.quirks import quirk_of
+from pytest_ckpt.zoo.quirks.quirk import merged
+from pytest_ckpt.zoo.rope import fit_rope
+from pytest_ckpt.zoo.sizes import shrink_sizes
+from pytest_ckpt.zoo.tokens import fit_tokens
+
+# What describes a checkpoint's files rather than its model. `out_features` repeats `out_indices`.
+_DROPPED = (
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "transformers_version",
+    "out_features",
+)
+_TIE = "tie_word_embeddings"
+
+
+def shrink(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str, Any]) -> PretrainedConfig:
+    """A new, tiny config. `overrides` has the last word, and what derives from it follows."""
+    settings = fit_tokens(_shrunk(config, tied, overrides))
+    settings.pop("model_type", None)
+    return type(config)(**copy.deepcopy(settings))
+
+
+def _shrunk(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    quirk = quirk_of(config.model_type)
+    settings = _independent_settings(config)
+    wanted = merged(_unaliased(config, quirk.sizes), _unaliased(config, overrides))
+    kept = {name: settings[name] for name in quirk.keep if name in settings}
+
+    small = shrink_sizes(settings)
+    small |= shrink_layers(settings, small, kept | wanted)
+    for name, value in settings.items():
+        if isinstance(value, PretrainedConfig):
+            if isinstance(wanted.get(name, {}), Mapping):
+                small[name] = _shrunk(value, tied, wanted.pop(name, {}))
+                if value.model_type:
+                    small[name]["model_type"] = value.model_type
+        elif isinstance(value, dict) and name.endswith("_config"):
+            small[name] = shrink_sizes({str(key): each for key, each in value.items()})
+    if tied is not None and hasattr(config, _TIE):
+        small[_TIE] = tied
+    if _scales_positions(settings):
+        small |= {name: value for name, value in settings.items() if name.endswith("max_position_embeddings")}
+    small = merged(small | kept, wanted)
+    return small | fit_rope(small)
+
+
+def _scales_positions(settings: Mapping[str, Any]) -> bool:
+    """Whether RoPE is scaled from a shorter length. The lengths must keep their ratio, and cost nothing."""
+    return bool(
+        re.search(
+            r"original_max_position|'yarn'",
+            repr([settings.get(name) for name in ("rope_parameters", "rope_scaling")]),
+        )
+    )
+
+
+def _unaliased(config: PretrainedConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` under the names that the config stores: GPT-2's `hidden_size` is `n_embd`."""
+    return {config.attribute_map.get(name, name): value for name, value in settings.items()}
+
+
+def _independent_settings(config: PretrainedConfig) -> dict[str, Any]:
+    """The settings of a config, less those that its constructor works out from the others."""
+    declared = {
+        config.attribute_map.get(name, name): default
+        for name, default in declared_settings(type(config)).items()
+    }
+    settings = {name: value for name, value in stored_settings(config).items() if name not in _DROPPED}
+    suspects = {
+        name
+        for name, value in settings.items()
+        if not isinstance(value, PretrainedConfig)
+        and name != "layer_types"
+        and (name not in declared or (declared[name] is None and type(value) is int))
+    }
+    others = {
+        name: value.to_dict() if isinstance(value, PretrainedConfig) else copy.deepcopy(value)
+        for name, value in settings.items()
+        if name not in suspects
+    }
+    try:
+        with silence():
+            worked_out = stored_settings(type(config)(**others))
+    except Exception:  # The constructor needs one of them, so none can be shown to follow.
+        return settings
+    derived = {name for name in suspects if name in worked_out and worked_out[name] == settings[name]}
+    return {name: value for name, value in settings.items() if name not in derived}

@@ -1,0 +1,91 @@
+"""How large a setting may be, told by its name.
+
+Every width shrinks to one number, so widths that had to match still do, across sub-configs too.
+"""
+
+import functools
+import re
+from typing import Any
+
+WIDTH = 32
+HEADS = 4
+HEAD_DIM = WIDTH // HEADS
+INNER = 48
+LAYERS = 2
+EXPERTS = 4
+POSITIONS = 128
+VOCABULARY = 99  # Odd, so that FSDP's shards of an embedding are uneven.
+PATCHES_PER_SIDE = 4
+
+KEY_VALUE_HEADS = r"(key_value|kv|num_key)_heads?$|n_head_kv|num_query_groups"
+DEPTH = r"(^|_)(layers|n_layer|depth|depths|num_blocks|layers_per_block|num_res_blocks)$"
+
+# The first pattern that is found in a name gives its limit. None leaves the setting as it is.
+_LIMITS: tuple[tuple[str, int | None], ...] = (
+    (r"_ids?$|_index$|_indices$|_indexes$|_idx$|kernel|stride|patch_size|padding|dilation", None),
+    (r"feat_extract_layers|max_window_layers|(min|max)_depth|mel_|feature_size$|^input_(dim|channels)", None),
+    (r"^(num|in|audio)_channels$|_rates?$|_ratios?$|_factors?$", None),
+    (r"vocab(ulary)?_size|^n_words$", VOCABULARY),
+    (r"codebook_size|^num_embeddings$|num_codevectors_per_group", 64),
+    (r"(max_(source_|target_)?position(_embeddings|s)|n_positions|n_ctx|max_seq_len(gth)?)$", POSITIONS),
+    (r"^qk_(nope|rope)_head_dim$", HEAD_DIM),
+    (r"^(qk|v)_head_dim$", 2 * HEAD_DIM),
+    (r"head_(dim|size)$|^(d_kv|d_head|dim_head|kv_channels|rotary_dim|mamba_d_head)$", HEAD_DIM),
+    (r"(^|_)(heads|n_head|nhead)$", HEADS),
+    (r"experts_per_tok|top_?k_experts|^moe_(top_?)?k$|num_selected_experts", 2),
+    (r"shared_experts?$", 2),
+    (r"experts?(_num)?$", EXPERTS),
+    (r"^(n_group|topk_group)$", 1),
+    (DEPTH, LAYERS),
+    (
+        r"intermediate|ffn?_(hidden_)?(dim|size)|feed_?forward|^d_(ff|inner)$|n_inner|mlp_dim|linear_units",
+        INNER,
+    ),
+    (r"_rank$|state_size$|d_state$", 16),
+    (r"^(mamba_)?chunk_size$", 16),
+    (r"^num_(queries|query_tokens)$", 8),
+    (r"num_(codebooks|quantizers|code_groups)$|^n_codebooks$", 4),
+    (r"(hidden|embed|embedding|proj|projection|output|input|latent)_sizes?($|_)|hidden$", WIDTH),
+    (r"(^|_)(dims?|dimension|channels?|d_model|n_embd|d_embed|filters|units|width)$", WIDTH),
+)
+
+
+@functools.cache
+def limit_of(name: str) -> int | None:
+    return next((limit for pattern, limit in _LIMITS if re.search(pattern, name)), None)
+
+
+def capped(value: Any, limit: int) -> Any:
+    """A whole number, or each of a list of them, lowered to `limit`."""
+    if isinstance(value, list | tuple):
+        return type(value)(capped(each, limit) for each in value)
+    return min(value, limit) if type(value) is int else value
+
+
+def shrink_sizes(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of one config, each within its limit and in the proportions that matter."""
+    small = {
+        name: value if (limit := limit_of(name)) is None else capped(value, limit)
+        for name, value in settings.items()
+    }
+    return small | _heads(settings) | _image(settings)
+
+
+def _heads(settings: dict[str, Any]) -> dict[str, int]:
+    """Head counts that divide the width. Key-value heads that were grouped, or single, stay so."""
+    counts = {name: n for name, n in settings.items() if limit_of(name) == HEADS and type(n) is int}
+    heads = {name: HEADS for name, count in counts.items() if count > 1}
+    for name, count in counts.items():
+        if re.search(KEY_VALUE_HEADS, name) and count > 1:
+            queries = (re.sub(KEY_VALUE_HEADS, each, name) for each in ("attention_heads", "heads"))
+            query = next((counts[each] for each in queries if each in counts), max(counts.values()))
+            heads[name] = HEADS // 2 if count < query else HEADS
+    return heads
+
+
+def _image(settings: dict[str, Any]) -> dict[str, Any]:
+    """A few patches a side, unless the model has stages, each of which halves the image."""
+    patch, image = settings.get("patch_size"), settings.get("image_size")
+    if type(patch) is not int or image is None or "depths" in settings:
+        return {}
+    return {"image_size": capped(image, patch * PATCHES_PER_SIDE)}
