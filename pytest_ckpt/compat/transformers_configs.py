@@ -13,6 +13,9 @@ import torch
 import transformers
 from transformers import PretrainedConfig
 
+# The setting that holds, by layer index, the settings in which a layer departs from the others.
+PER_LAYER = "per_layer_config"
+
 
 @functools.cache
 def auto_tables() -> dict[str, dict[str, tuple[str, ...]]]:
@@ -62,7 +65,14 @@ def stored_settings(config: PretrainedConfig) -> dict[str, Any]:
     for name in ("out_features", "out_indices"):  # A backbone keeps these behind properties.
         if f"_{name}" in vars(config):
             settings[name] = vars(config)[f"_{name}"]
+    if spec := vars(config).get("_heterogeneity_spec"):
+        settings[PER_LAYER] = dict(spec.per_layer_overrides)
     return settings
+
+
+def takes_mrope(config: PretrainedConfig) -> bool:
+    """Whether the model splits its rotary frequencies among axes, by sections that the config may omit."""
+    return "mrope_section" in (getattr(config, "ignore_keys_at_rope_validation", None) or ())
 
 
 def construct(cls: Any, config: PretrainedConfig, dtype: torch.dtype) -> torch.nn.Module:

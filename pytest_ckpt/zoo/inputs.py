@@ -1,37 +1,86 @@
 """Inputs for one forward pass, read off a model's signature and config."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from pytest_ckpt.zoo.recipes import recipe_of
+from pytest_ckpt.zoo.samples import Samples
+
+# What plain modules call their token ids.
+_TOKENS = ("input_ids", "token_ids", "tokens", "input_tokens", "ids", "idx", "src_ids", "tgt_ids")
+_MEDIA: dict[str, Callable[[Samples], Tensor]] = {
+    "pixel_values": Samples.image,
+    "pixel_values_videos": Samples.video,
+    "input_features": Samples.features,
+    "input_values": Samples.waveform,
+}
+# A model with one of these splices media into its text, and only a recipe knows over how many tokens.
+_PLACEHOLDERS = ("image_token_id", "image_token_index", "audio_token_id", "audio_token_index")
 
 
 def infer_inputs(model: nn.Module) -> dict[str, Any] | None:
     """Fixed keyword arguments on the CPU, or None where the model does not say what it takes."""
-    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
-        model = model.get_base_model()  # type: ignore[operator]
-    takes = inspect.signature(model.forward).parameters
-    config: Any = getattr(model, "config", None)
-    dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
-    generator = torch.Generator().manual_seed(0)
-    sizes = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
-    vocabulary = min(50, getattr(config, "vocab_size", None) or (50 if config else min(sizes, default=0)))
+    model = _unwrapped(model)
+    samples = Samples(model)
+    takes = _arguments(model)
+    try:
+        recipe = recipe_of(getattr(samples.config, "model_type", ""))
+        inputs = recipe(samples) if recipe else _by_name(samples, takes)
+    except (AttributeError, LookupError, TypeError):  # The config lacks a size that the input needs.
+        return None
+    inputs = {name: value for name, value in inputs.items() if name in takes}
+    return inputs if inputs and all(name in inputs for name, needed in takes.items() if needed) else None
+
+
+def _unwrapped(model: Any) -> nn.Module:
+    """The model whose `forward` names the arguments that PEFT's or `torch.compile`'s passes on."""
+    if hasattr(type(model), "get_base_model"):
+        model = model.get_base_model()
+    inner: nn.Module = getattr(model, "_orig_mod", model)
+    return inner
+
+
+def _arguments(model: nn.Module) -> dict[str, bool]:
+    """The named arguments of `forward`, and whether each is required."""
+    takes: dict[str, bool] = {}
+    for cls in type(model).__mro__:
+        if "forward" not in vars(cls) or cls is nn.Module:
+            continue
+        parameters = list(inspect.signature(vars(cls)["forward"]).parameters.values())[1:]
+        takes |= {
+            each.name: each.default is each.empty
+            for each in parameters
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name not in takes
+        }
+        # A subclass that takes `**kwargs` hands them to its parent.
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+    return takes
+
+
+def _by_name(samples: Samples, takes: Mapping[str, bool]) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
-    for name in ("input_ids", "decoder_input_ids"):
-        if name in takes and vocabulary:
-            inputs[name] = torch.randint(min(3, vocabulary - 1), vocabulary, (2, 8), generator=generator)
-    if "input_features" in takes:
-        shape = (2, config.num_mel_bins, 2 * config.max_source_positions)
-        inputs["input_features"] = torch.randn(shape, generator=generator).to(dtype)
-    if "pixel_values" in takes:
-        vision = getattr(config, "vision_config", config)
-        side = getattr(vision, "image_size", 224)
-        inputs["pixel_values"] = torch.randn(2, 3, side, side, generator=generator).to(dtype)
-        if hasattr(config, "image_token_index"):
-            image = torch.full((2, (side // vision.patch_size) ** 2), config.image_token_index)
-            if "image_seq_length" not in inspect.signature(type(config).__init__).parameters:
-                image = image[:, :1]
-            inputs["input_ids"] = torch.cat([image, inputs["input_ids"]], dim=1)
-            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    return inputs or None
+    main = getattr(samples.model, "main_input_name", "input_ids")
+    text = [name for name in _TOKENS if name in takes and (takes[name] or name == "input_ids")]
+    media = [name for name in _MEDIA if name in takes]
+    if text and (samples.setting(*_PLACEHOLDERS) is not None or samples.config is None):
+        media = [name for name in media if takes[name]]
+    elif main in media:
+        media = [name for name in media if takes[name] or name == main]
+    inputs |= {name: _MEDIA[name](samples) for name in media}
+    inputs |= {name: samples.tokens() for name in text}
+
+    if "input_ids" in inputs:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        end = samples.setting("eos_token_id")
+        if samples.setting("is_encoder_decoder") and type(end) is int:
+            inputs["input_ids"][:, -1] = end  # BART's and T5's classifiers read the state there.
+        if "ForMultipleChoice" in type(samples.model).__name__:
+            inputs = {name: value[None] for name, value in inputs.items()}
+    if "decoder_input_ids" in takes:
+        inputs["decoder_input_ids"] = samples.tokens()
+    return inputs

@@ -5,15 +5,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pytest_ckpt.zoo.sizes import LAYERS
+from pytest_ckpt.compat.transformers_configs import PER_LAYER
+from pytest_ckpt.zoo.sizes import LAYERS, shrink_sizes
 
 _COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers")
+_KINDS = ("layer_types", "layers_block_type")
 _MOST_KINDS = 6
 
-# Settings that pick layers by their position: one of them, or a list.
-_POSITIONS = r"(layer|layers|block|attn|attention|visual)_(ids|idx|indices|indexes)$|_layers$|^out_indices$"
-# Settings that say how many of the first layers are of another kind.
+# Lists of the positions of the layers that are of some kind.
+_PICKS = r"(layer|layers|block|attn|attention|visual)_(ids|idx|idxs|indices|indexes)$|_layers$"
+# How many of the first layers are of another kind.
 _LEADING = r"^(first_k_dense_replace|num_dense_layers|n_dense_first_layers|moe_layer_start_index)$"
+# Lists of the layers whose outputs feed one branch each of a neck, with the number of the first layer.
+_TAPS = {"out_indices": 1, "backbone_out_indices": 0}
 
 
 def shrink_layers(
@@ -23,41 +27,77 @@ def shrink_layers(
 
     `small` holds `settings` with their sizes lowered. A count in `wanted` is taken as given.
     """
-    count_name = next((name for name in _COUNTS if type(settings.get(name)) is int), None)
-    if count_name is None:
+    counts = {name: settings[name] for name in _COUNTS if type(settings.get(name)) is int}
+    counts |= {"": len(settings[name]) for name in _KINDS if settings.get(name)}
+    if not counts or "depths" in settings:
         return {}
-    count = settings[count_name]
-    lists = {name: value for name, value in small.items() if isinstance(value, list | tuple)}
-    picks = {name: value for name, value in lists.items() if _picks_layers(name, settings[name], count)}
-    per_layer = {name: value for name, value in lists.items() if len(value) == count and name not in picks}
+    count_name, count = next(iter(counts.items()))
+    taps = {name: len(settings[name]) for name in _TAPS if settings.get(name)}
+    picks = {name: value for name, value in settings.items() if _picks_layers(name, value, count)}
     leading = {name: value for name, value in settings.items() if re.search(_LEADING, name) and value}
+    columns = {
+        name: value
+        for name, value in small.items()
+        if name not in picks and name not in taps and _goes_by_layer(name, value, count)
+    }
+    departures = _departures(settings, small)
     kinds = [
         repr(
-            [value[layer] for value in per_layer.values()]
-            + [layer in settings[name] for name in picks]
+            [value[layer] for value in columns.values()]
+            + [layer in value for value in picks.values()]
             + [layer < value for value in leading.values()]
+            + [departures.get(layer)]
         )
         for layer in range(count)
     ]
-    kept = _representatives(kinds, wanted.get(count_name))
-    return {
-        count_name: len(kept),
-        **{name: type(value)(value[layer] for layer in kept) for name, value in per_layer.items()},
-        **{name: [at for at, layer in enumerate(kept) if layer in settings[name]] for name in picks},
-        **{name: sum(layer < value for layer in kept) for name, value in leading.items()},
-    }
+    kept = _representatives(kinds, wanted.get(count_name or _COUNTS[0]), max([LAYERS, *taps.values()]))
+
+    changes: dict[str, Any] = {count_name: len(kept)} if count_name else {}
+    for name, value in columns.items():
+        column = [value[layer] for layer in kept]
+        changes[name] = "".join(column) if isinstance(value, str) else type(value)(column)
+    for name, value in picks.items():
+        changes[name] = [at for at, layer in enumerate(kept) if layer in value]
+    for name, value in leading.items():
+        changes[name] = sum(layer < value for layer in kept)
+    for name, length in taps.items():
+        changes[name] = [at + _TAPS[name] for at in range(len(kept) - length, len(kept))]
+    if departures:
+        changes[PER_LAYER] = {at: departures[layer] for at, layer in enumerate(kept) if layer in departures}
+    return changes
 
 
 def _picks_layers(name: str, value: Any, count: int) -> bool:
-    return bool(re.search(_POSITIONS, name)) and (
-        all(type(each) is int and 0 <= each <= count for each in value) and len(set(value)) == len(value)
+    return (
+        bool(re.search(_PICKS, name))
+        and isinstance(value, list | tuple)
+        and all(type(each) is int and 0 <= each <= count for each in value)
+        and len(set(value)) == len(value)
     )
 
 
-def _representatives(kinds: list[str], count: int | None) -> list[int]:
+def _goes_by_layer(name: str, value: Any, count: int) -> bool:
+    """Whether a setting has an entry for each layer: a list, or a pattern with a letter for each."""
+    sequence = isinstance(value, list | tuple) or (isinstance(value, str) and name.endswith("pattern"))
+    # In a shallow model, a list of tokens or a height and width has that length by chance.
+    return sequence and len(value) == count and not re.search(r"token|(image|patch)_size$", name)
+
+
+def _departures(settings: Mapping[str, Any], small: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """The shrunk settings of the layers that have their own. A wider head stays wider."""
+    departures = {}
+    for layer, own in (settings.get(PER_LAYER) or {}).items():
+        shrunk = shrink_sizes({**settings, **own})
+        departures[int(layer)] = {name: shrunk[name] for name in own}
+        if own.get("head_dim", 0) > (settings.get("head_dim") or 0) > 0:
+            departures[int(layer)]["head_dim"] = 2 * small["head_dim"]
+    return departures
+
+
+def _representatives(kinds: list[str], count: int | None, fewest: int) -> list[int]:
     """The first layer of each kind, and as many others as it takes to have `count`."""
     kept = sorted({kinds.index(kind) for kind in kinds})[:_MOST_KINDS]
     if count is None:
-        count = max(len(kept), min(LAYERS, len(kinds)))
+        count = max(len(kept), min(fewest, len(kinds)))
     others = [layer for layer in range(len(kinds)) if layer not in kept]
     return list(itertools.islice(itertools.cycle(sorted((kept + others)[:count])), count))

@@ -5,28 +5,32 @@ from typing import Any
 
 from pytest_ckpt.zoo.sizes import HEAD_DIM
 
+_AXES = 3  # Time, height and width.
 _PER_FREQUENCY = ("short_factor", "long_factor")
 
 
-def fit_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+def fit_rope(settings: Mapping[str, Any], mrope: bool) -> dict[str, Any]:
     """The rotary settings, with their lists cut to the number of frequencies that is left."""
     return {
-        name: _fitted(settings[name], settings)
+        name: _fitted(settings[name], settings, mrope)
         for name in ("rope_parameters", "rope_scaling")
         if isinstance(settings.get(name), dict)
     }
 
 
-def _fitted(rope: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    rope = {name: _fitted(each, settings) if isinstance(each, dict) else each for name, each in rope.items()}
+def _fitted(rope: dict[str, Any], settings: Mapping[str, Any], mrope: bool) -> dict[str, Any]:
+    rope = {
+        name: _fitted(each, settings, mrope) if isinstance(each, dict) else each
+        for name, each in rope.items()
+    }
     share = rope.get("partial_rotary_factor") or settings.get("partial_rotary_factor") or 1
     frequencies = (int(_head_dim(settings) * share) + 1) // 2
     for name in _PER_FREQUENCY:
         if rope.get(name):
             rope[name] = list(rope[name])[:frequencies]
-    if sections := rope.get("mrope_section"):
-        each, rest = divmod(frequencies, len(sections))
-        rope["mrope_section"] = [each + rest] + [each] * (len(sections) - 1)
+    if axes := len(rope.get("mrope_section") or ()) or (_AXES if mrope and "rope_theta" in rope else 0):
+        each, rest = divmod(frequencies, axes)
+        rope["mrope_section"] = [each] * (axes - 1) + [each + rest]
     return rope
 
 

@@ -7,7 +7,13 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from pytest_ckpt.compat.transformers_configs import declared_settings, silence, stored_settings
+from pytest_ckpt.compat.transformers_configs import (
+    PER_LAYER,
+    declared_settings,
+    silence,
+    stored_settings,
+    takes_mrope,
+)
 from pytest_ckpt.zoo.layers import shrink_layers
 from pytest_ckpt.zoo.quirks import quirk_of
 from pytest_ckpt.zoo.quirks.quirk import merged
@@ -37,7 +43,9 @@ def shrink(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str, 
 def _shrunk(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     quirk = quirk_of(config.model_type)
     settings = _independent_settings(config)
-    wanted = merged(_unaliased(config, quirk.sizes), _unaliased(config, overrides))
+    known = stored_settings(config).keys() | declared_settings(type(config)).keys()
+    sizes = {name: value for name, value in _unaliased(config, quirk.sizes).items() if name in known}
+    wanted = merged(sizes, _unaliased(config, overrides))
     kept = {name: settings[name] for name in quirk.keep if name in settings}
 
     small = shrink_sizes(settings)
@@ -48,14 +56,14 @@ def _shrunk(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str,
                 small[name] = _shrunk(value, tied, wanted.pop(name, {}))
                 if value.model_type:
                     small[name]["model_type"] = value.model_type
-        elif isinstance(value, dict) and name.endswith("_config"):
+        elif isinstance(value, dict) and name.endswith("_config") and name != PER_LAYER:
             small[name] = shrink_sizes({str(key): each for key, each in value.items()})
     if tied is not None and hasattr(config, _TIE):
         small[_TIE] = tied
     if _scales_positions(settings):
         small |= {name: value for name, value in settings.items() if name.endswith("max_position_embeddings")}
     small = merged(small | kept, wanted)
-    return small | fit_rope(small)
+    return small | fit_rope(small, takes_mrope(config))
 
 
 def _scales_positions(settings: Mapping[str, Any]) -> bool:
@@ -84,7 +92,7 @@ def _independent_settings(config: PretrainedConfig) -> dict[str, Any]:
         name
         for name, value in settings.items()
         if not isinstance(value, PretrainedConfig)
-        and name != "layer_types"
+        and name not in ("layer_types", PER_LAYER)
         and (name not in declared or (declared[name] is None and type(value) is int))
     }
     others = {

@@ -18,14 +18,23 @@ VOCABULARY = 99  # Odd, so that FSDP's shards of an embedding are uneven.
 PATCHES_PER_SIDE = 4
 
 KEY_VALUE_HEADS = r"(key_value|kv|num_key)_heads?$|n_head_kv|num_query_groups"
-DEPTH = r"(^|_)(layers|n_layer|depth|depths|num_blocks|layers_per_block|num_res_blocks)$"
+DEPTH = (
+    r"(^|_)(layers|n_layer|depth|depths|num_blocks|num_res_blocks|num_block_repeats)$|_per_block$|^blocks_per"
+)
 
 # The first pattern that is found in a name gives its limit. None leaves the setting as it is.
 _LIMITS: tuple[tuple[str, int | None], ...] = (
+    (r"layer_(period|interval|freq|step)$|sparse_step$|_every_n_layers$|attention_interval$", 2),
+    (r"layer_offset$|feature_layers?$", 1),
     (r"_ids?$|_index$|_indices$|_indexes$|_idx$|kernel|stride|patch_size|padding|dilation", None),
     (r"feat_extract_layers|max_window_layers|(min|max)_depth|mel_|feature_size$|^input_(dim|channels)", None),
     (r"^(num|in|audio)_channels$|_rates?$|_ratios?$|_factors?$", None),
-    (r"vocab(ulary)?_size|^n_words$", VOCABULARY),
+    (r"vocab(ulary)?_size|_vocab$|^n_words$", VOCABULARY),
+    (r"^num_filters$", 4),  # A codec doubles them at every stride.
+    (r"^(mamba_)?(n_groups|ngroups)$", 2),
+    (r"^(num_frames|frames_per_clip)$", 4),
+    (r"^mm_tokens_per_image$", 4),
+    (r"^mamba_d_ssm$", 2 * WIDTH),
     (r"codebook_size|^num_embeddings$|num_codevectors_per_group", 64),
     (r"(max_(source_|target_)?position(_embeddings|s)|n_positions|n_ctx|max_seq_len(gth)?)$", POSITIONS),
     (r"^qk_(nope|rope)_head_dim$", HEAD_DIM),
@@ -35,10 +44,11 @@ _LIMITS: tuple[tuple[str, int | None], ...] = (
     (r"experts_per_tok|top_?k_experts|^moe_(top_?)?k$|num_selected_experts", 2),
     (r"shared_experts?$", 2),
     (r"experts?(_num)?$", EXPERTS),
-    (r"^(n_group|topk_group)$", 1),
+    (r"^n_group$", 2),
+    (r"^topk_group$", 1),
     (DEPTH, LAYERS),
     (
-        r"intermediate|ffn?_(hidden_)?(dim|size)|feed_?forward|^d_(ff|inner)$|n_inner|mlp_dim|linear_units",
+        r"intermediate|ffn?_(hidden_)?(dim|size)|feed_?forward|^(d_ff|dff|dim_ff|d_inner)$|n_inner|mlp_dim|linear_units",
         INNER,
     ),
     (r"_rank$|state_size$|d_state$", 16),
@@ -46,7 +56,10 @@ _LIMITS: tuple[tuple[str, int | None], ...] = (
     (r"^num_(queries|query_tokens)$", 8),
     (r"num_(codebooks|quantizers|code_groups)$|^n_codebooks$", 4),
     (r"(hidden|embed|embedding|proj|projection|output|input|latent)_sizes?($|_)|hidden$", WIDTH),
-    (r"(^|_)(dims?|dimension|channels?|d_model|n_embd|d_embed|filters|units|width)$", WIDTH),
+    (
+        r"(^|_)(dims?|dimension|channels?|d_model|n_embd|d_embed|filters|units|width|upsample_groups|d_latents)$",
+        WIDTH,
+    ),
 )
 
 
@@ -68,19 +81,39 @@ def shrink_sizes(settings: dict[str, Any]) -> dict[str, Any]:
         name: value if (limit := limit_of(name)) is None else capped(value, limit)
         for name, value in settings.items()
     }
-    return small | _heads(settings) | _image(settings)
+    return small | _heads(settings) | _state_space(settings) | _stages(settings) | _image(settings)
 
 
-def _heads(settings: dict[str, Any]) -> dict[str, int]:
+def _heads(settings: dict[str, Any]) -> dict[str, Any]:
     """Head counts that divide the width. Key-value heads that were grouped, or single, stay so."""
     counts = {name: n for name, n in settings.items() if limit_of(name) == HEADS and type(n) is int}
-    heads = {name: HEADS for name, count in counts.items() if count > 1}
+    heads: dict[str, Any] = {name: HEADS for name, count in counts.items() if count > 1}
     for name, count in counts.items():
         if re.search(KEY_VALUE_HEADS, name) and count > 1:
             queries = (re.sub(KEY_VALUE_HEADS, each, name) for each in ("attention_heads", "heads"))
             query = next((counts[each] for each in queries if each in counts), max(counts.values()))
             heads[name] = HEADS // 2 if count < query else HEADS
+    for name, value in settings.items():
+        if limit_of(name) == HEADS and isinstance(value, list | tuple):
+            heads[name] = [HEADS if count > 1 else count for count in value]
     return heads
+
+
+def _state_space(settings: dict[str, Any]) -> dict[str, int]:
+    """As many Mamba heads as fill the expanded width."""
+    expand = settings.get("mamba_expand") or settings.get("expand")
+    names = ("mamba_n_heads", "mamba_num_heads", "num_heads")
+    name = next((each for each in names if type(settings.get(each)) is int), None)
+    return {name: int(expand * HEADS)} if name and expand else {}
+
+
+def _stages(settings: dict[str, Any]) -> dict[str, int]:
+    """A narrow start for a model that doubles its width at every stage."""
+    if "depths" in settings and type(settings.get("embed_dim")) is int:
+        return {"embed_dim": 8}
+    if "downsampling_ratios" in settings and "encoder_hidden_size" in settings:
+        return {"encoder_hidden_size": 4}
+    return {}
 
 
 def _image(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,49 @@
 """Exceptions for speech, music and time-series models."""
 
 from pytest_ckpt.zoo.quirks.quirk import Quirk
+from pytest_ckpt.zoo.sizes import WIDTH
 
 QUIRKS: tuple[Quirk, ...] = (
     Quirk(
         "whisper",
         "The encoder takes exactly two frames for each position.",
         {"max_source_positions": 16, "num_mel_bins": 8},
+    ),
+    Quirk(
+        "autoformer informer time_series_transformer",
+        "The stock config has no horizon.",
+        start={"prediction_length": 8, "num_time_features": 1},
+    ),
+    Quirk(
+        "wav2vec2-bert wav2vec2-conformer", "The stock config has no vocabulary.", start={"vocab_size": 32}
+    ),
+    Quirk(
+        "cohere_asr_v2_alignment_head",
+        "It reads encoder layers by index.",
+        {"word_timestamp_layer": 0, "word_boundary_layer": 1},
+    ),
+    Quirk(
+        "fun_asr_nano",
+        "The adaptor is a quarter as wide as the text model.",
+        {"adaptor_config": {"intermediate_size": WIDTH // 4}},
+    ),
+    Quirk(
+        "moonshine_streaming",
+        "The stock config lacks the key-value heads that its decoder reads.",
+        start={"num_key_value_heads": 8},
+    ),
+    Quirk("musicgen", "The causal LM is only the decoder.", head="MusicgenForConditionalGeneration"),
+    Quirk(
+        "musicgen_melody", "The causal LM is only the decoder.", head="MusicgenMelodyForConditionalGeneration"
+    ),
+    Quirk(
+        "univnet",
+        "A network predicts whole kernels, so widths count squared.",
+        {"model_hidden_channels": 4, "kernel_predictor_hidden_channels": 8},
+    ),
+    Quirk(
+        "vibevoice_acoustic_tokenizer vibevoice_acoustic_tokenizer_decoder vibevoice_acoustic_tokenizer_encoder",
+        "Six strides each double the width.",
+        {"num_filters": 1},
     ),
 )

@@ -4,4 +4,73 @@ from pytest_ckpt.zoo.quirks.quirk import Quirk
 
 QUIRKS: tuple[Quirk, ...] = (
     Quirk("llava", "An image takes one token for each patch.", {"image_seq_length": 16}),
+    Quirk(
+        "apertus1p5",
+        "Image and audio codes are ranges of the vocabulary.",
+        {
+            "image_token_offset": 67,
+            "audio_token_offset": 83,
+            "vision_config": {"codebook_size": 16},
+            "audio_config": {"codebook_size": 16},
+        },
+    ),
+    Quirk(
+        "bridgetower_vision_model bridgetower_text_model bridgetower",
+        "The image encoder has one head for every 64 of its width.",
+        {"hidden_size": 64},
+    ),
+    Quirk(
+        "chameleon", "The stock config has no map of image tokens.", start={"vocabulary_map": {"<image>": 60}}
+    ),
+    Quirk(
+        "emu3",
+        "The stock config has no map of image tokens.",
+        start={"vocabulary_map": {"<image>": 60, "<|extra_200|>": 61}},
+    ),
+    Quirk(
+        "deepseek_ocr2",
+        "The stock config does not say which layers have experts.",
+        start={
+            "text_config": {
+                "num_hidden_layers": 2,
+                "mlp_layer_types": ["dense", "sparse"],
+                "num_experts_per_tok": 6,
+            }
+        },
+    ),
+    Quirk(
+        "granite4_vision",
+        "The stock config has no projectors.",
+        start={"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
+    ),
+    Quirk(
+        "janus_vqgan",
+        "Each level multiplies a width that cannot go below its 32 norm groups.",
+        {"channel_multiplier": [1, 2], "num_res_blocks": 1},
+    ),
+    Quirk(
+        "qwen3_omni_moe",
+        "The stock config lacks what the talker reads.",
+        start={
+            "talker_config": {
+                "text_config": {"shared_expert_intermediate_size": 768},
+                "spatial_merge_size": 2,
+            }
+        },
+    ),
+    Quirk(
+        "t5gemma2_encoder",
+        "The dropout rates are set by the parent config, which an encoder alone lacks.",
+        start={"text_config": {"dropout_rate": 0.0}},
+    ),
+    Quirk(
+        "tvp",
+        "The visual prompt is a frame of parameters around each image.",
+        {"max_img_size": 64, "visual_prompt_size": 8},
+    ),
+    Quirk(
+        "ernie4_5_vl_moe_text",
+        "Its rotary sections are not told by the config's class.",
+        {"rope_parameters": {"mrope_section": [1, 1, 2]}},
+    ),
 )

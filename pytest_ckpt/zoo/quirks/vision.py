@@ -1,11 +1,107 @@
 """Exceptions for image and video models."""
 
 from pytest_ckpt.zoo.quirks.quirk import Quirk
+from pytest_ckpt.zoo.sizes import VOCABULARY, WIDTH
+
+# The kernel, stride and padding of each convolution in the neck of PaddleOCR's detectors.
+_INTRACLASS = {"reduce_channel": [1, 1, 0], "return_channel": [1, 1, 0]} | {
+    f"{direction}_{ratio}ratio": shape
+    for ratio, side in (("long", 7), ("mid", 5), ("short", 3))
+    for direction, shape in (
+        ("vertical_long_to_small_conv", [[side, 1], [1, 1], [side // 2, 0]]),
+        ("horizontal_small_to_long_conv", [[1, side], [1, 1], [0, side // 2]]),
+        ("symmetric_conv_long", [[side, side], [1, 1], [side // 2, side // 2]]),
+    )
+}
 
 QUIRKS: tuple[Quirk, ...] = (
     Quirk(
         "vit clip_vision_model",
         "Part of the core, where full-size patches would be most of the model.",
         {"patch_size": 4, "image_size": 16},
+    ),
+    Quirk("bit", "Its narrowest layers are normalized in groups.", {"num_groups": 4}),
+    Quirk(
+        "cvt",
+        "The drop rate of a stage is read at the stage's own index among its layers.",
+        {"depth": [1, 2, 3]},
+    ),
+    Quirk(
+        "efficientnet align_vision_model",
+        "Widths and depths are scaled from a fixed plan.",
+        {"width_coefficient": 0.1, "depth_coefficient": 0.5, "hidden_dim": 128, "image_size": 64},
+        keep=("in_channels", "out_channels"),
+    ),
+    Quirk(
+        "mobilenet_v1 mobilenet_v2",
+        "Widths are scaled from a fixed plan.",
+        {"depth_multiplier": 0.25, "image_size": 64},
+    ),
+    Quirk("efficientloftr", "The last stage gives the width.", {"out_features": [8, 8, 16, WIDTH]}),
+    Quirk(
+        "sam2_hiera_det_model",
+        "Each stage doubles the width.",
+        {"hidden_size": 8, "embed_dim_per_stage": [8, 16, 32, 64], "global_attention_blocks": [4]},
+    ),
+    Quirk(
+        "mgp-str",
+        "Its heads have vocabularies of their own.",
+        {"num_bpe_labels": VOCABULARY, "num_wordpiece_labels": VOCABULARY},
+    ),
+    Quirk(
+        "vitmatte",
+        "The decoder joins lists, and the stock config gives it tuples.",
+        start={"fusion_hidden_sizes": [256, 128, 64, 32], "convstream_hidden_sizes": [48, 96, 192]},
+    ),
+    Quirk(
+        "conditional_detr dab-detr deformable_detr detr table-transformer",
+        "The stock backbone is timm's ResNet; transformers has the same one.",
+        start={
+            "backbone_config": {"model_type": "resnet", "out_indices": [4]},
+            "backbone": None,
+            "use_timm_backbone": False,
+            "use_pretrained_backbone": False,
+        },
+    ),
+    Quirk(
+        "omdet-turbo",
+        "The stock backbone is timm's Swin; transformers has the same one.",
+        {"vision_features_channels": [16, 32, 64]},
+        start={
+            "backbone_config": {"model_type": "swin", "out_indices": [2, 3, 4]},
+            "backbone": None,
+            "use_timm_backbone": False,
+        },
+    ),
+    Quirk("mask2former", "The head's loss needs scipy.", head="Mask2FormerModel"),
+    Quirk("maskformer", "The head's loss needs scipy.", head="MaskFormerModel"),
+    Quirk("oneformer", "The head's loss needs scipy.", head="OneFormerModel"),
+    Quirk("pp_lcnet_v3", "Widths are scaled from a plan of blocks.", {"scale": 0.25}),
+    Quirk(
+        "pp_lcnet_v4",
+        "Widths are given in a plan of blocks.",
+        {
+            "stem_channels": [3, 16, WIDTH],
+            "block_configs": [
+                [[3, WIDTH, WIDTH, 1, True]],
+                [[3, WIDTH, WIDTH, 2, False]],
+                [[3, WIDTH, WIDTH, 2, False], [3, WIDTH, WIDTH, 1, True]],
+                [[3, WIDTH, WIDTH, 2, False]],
+            ],
+        },
+    ),
+    Quirk(
+        "pp_ocrv5_server_det pp_ocrv6_medium_det",
+        "The stock config describes neither the neck's convolutions nor the head's.",
+        start={
+            "intraclass_block_config": _INTRACLASS,
+            "scale_factor_list": [1, 2, 4, 8],
+            "kernel_list": [3, 2, 2],
+        },
+    ),
+    Quirk(
+        "uvdoc_backbone uvdoc",
+        "Widths are given in a plan of blocks, whose kernels are most of the model.",
+        {"kernel_size": 1},
     ),
 )

@@ -1,0 +1,252 @@
+"""Inputs of the architectures whose argument names do not tell their shapes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_ckpt.compat.transformers_configs import declared_settings
+from pytest_ckpt.zoo.samples import FRAMES, LENGTH, Samples
+
+Inputs = dict[str, Any]
+Recipe = Callable[[Samples], Inputs]
+
+_RECIPES: dict[str, Recipe] = {}
+_GRID = 4  # Patches a side, for models that take an image of any size.
+
+
+def recipe_of(model_type: str) -> Recipe | None:
+    """The recipe of a type. It may offer more than one of the type's classes takes."""
+    return _RECIPES.get(model_type)
+
+
+def _for(types: str) -> Callable[[Recipe], Recipe]:
+    def register(recipe: Recipe) -> Recipe:
+        _RECIPES.update(dict.fromkeys(types.split(), recipe))
+        return recipe
+
+    return register
+
+
+# Text
+
+
+@_for("encoder-decoder")
+def _text(s: Samples) -> Inputs:
+    return {
+        "input_ids": s.tokens(),
+        "attention_mask": s.ones(s.batch, LENGTH),
+        "decoder_input_ids": s.tokens(),
+    }
+
+
+@_for("xmod")
+def _text_in_a_language(s: Samples) -> Inputs:
+    return _text(s) | {"lang_ids": s.ones(s.batch) * 0}
+
+
+@_for("bros layoutlmv3 lilt udop")
+def _page(s: Samples) -> Inputs:
+    boxes = s.each(*([at, at, at + 2, at + 3] for at in range(LENGTH)))
+    if s.config.model_type in ("bros", "udop"):
+        boxes = (boxes / 16).to(s.dtype)
+    side = s.setting("input_size", "image_size", default=1)
+    return _text(s) | {"bbox": boxes, "pixel_values": s.floats(s.batch, 3, side, side)}
+
+
+# Text with an image spliced into it
+
+
+def _prompt(s: Samples, count: int) -> Inputs:
+    """Text that holds `count` placeholders for an image."""
+    token = s.setting("image_token_index", "image_token_id")
+    ids = torch.cat([s.tokens(s.batch, 1), s.ones(s.batch, count) * token, s.tokens()], dim=1)
+    return {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "mm_token_type_ids": (ids == token).long(),
+    }
+
+
+@_for("llava vipllava")
+def _llava(s: Samples) -> Inputs:
+    if s.vision("model_type") == "pixtral":
+        return _pixtral(s)
+    with_class_token = s.vision("model_type") == "clip_vision_model"
+    first_dropped = s.setting("vision_feature_select_strategy", default="default") == "default"
+    count = s.patches() + with_class_token - first_dropped
+    # Before the config knew an image's length, the model itself repeated a single placeholder.
+    expanded = "image_seq_length" in declared_settings(type(s.config))
+    return _prompt(s, count if expanded else 1) | {"pixel_values": s.image()}
+
+
+@_for("paligemma deepseek_vl janus")
+def _token_per_patch(s: Samples) -> Inputs:
+    return _prompt(s, s.patches()) | {"pixel_values": s.image()}
+
+
+@_for("gemma3 shieldgemma2")
+def _pooled_patches(s: Samples) -> Inputs:
+    inputs = _prompt(s, s.config.mm_tokens_per_image)
+    return inputs | {"pixel_values": s.image(), "token_type_ids": inputs["mm_token_type_ids"]}
+
+
+@_for("aya_vision cohere2_vision")
+def _shuffled_patches(s: Samples) -> Inputs:
+    return _prompt(s, s.patches() // s.config.downsample_factor**2) | {"pixel_values": s.image()}
+
+
+@_for("internvl qianfan_ocr")
+def _downsampled_patches(s: Samples) -> Inputs:
+    return _prompt(s, int(s.patches() * s.config.downsample_ratio**2)) | {"pixel_values": s.image()}
+
+
+@_for("idefics3 smolvlm")
+def _tiles(s: Samples) -> Inputs:
+    return _prompt(s, s.patches() // s.config.scale_factor**2) | {"pixel_values": s.image(1)}
+
+
+@_for("mistral3 lighton_ocr mistral_large4")
+def _pixtral(s: Samples) -> Inputs:
+    side = _GRID * s.patch_size()
+    prompt = _prompt(s, (_GRID // s.setting("spatial_merge_size", default=1)) ** 2)
+    return prompt | {"pixel_values": s.floats(s.batch, 3, side, side), "image_sizes": s.each(side, side)}
+
+
+@_for("blip-2 instructblip instructblipvideo")
+def _queried_image(s: Samples) -> Inputs:
+    frames = (4,) if s.config.model_type == "instructblipvideo" else ()
+    token = s.setting("image_token_index", "video_token_index")
+    inputs = _text(s) | {"pixel_values": s.image(*frames), "qformer_input_ids": s.tokens()}
+    if token is None:
+        return inputs
+    queries = s.ones(s.batch, s.config.num_query_tokens * (frames or (1,))[0]) * token
+    ids = torch.cat([queries, inputs["input_ids"]], dim=1)
+    return inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def _flat_patches(s: Samples) -> Tensor:
+    frames = s.vision("temporal_patch_size", default=1)
+    return s.floats(s.batch * _GRID**2, 3 * frames * s.patch_size() ** 2)
+
+
+@_for(
+    "cohere_compass cosmos3_omni ernie4_5_vl_moe exaone4_5 glm46v glm4v glm4v_moe glm5_next glm_ocr glmga "
+    "llava_onevision1_5 qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe"
+)
+def _merged_grid(s: Samples) -> Inputs:
+    prompt = _prompt(s, (_GRID // s.vision("spatial_merge_size")) ** 2)
+    return prompt | {"pixel_values": _flat_patches(s), "image_grid_thw": s.each(1, _GRID, _GRID)}
+
+
+# Images and video
+
+
+@_for(
+    "cohere_compass_vision exaone4_5_vision glm4v_moe_vision glm4v_vision glm5_next_vision glm_ocr_vision "
+    "qwen2_5_vl_vision qwen3_5_moe_vision qwen3_5_vision qwen3_vl_moe_vision qwen3_vl_vision qwen4_exp_vision "
+    "qwen4_moe_vision qwen4_vision cosmos3_edge_vision glm_image_vision hunyuan_vl_vision hy_v4_vl_vision "
+    "inkling2_vision llava_onevision1_5_vision muse_glimmer_vision muse_spark_vision ovis2_5_vision "
+    "video_llama_3_vision minimax_m3_vl_vision"
+)
+def _grid(s: Samples) -> Inputs:
+    patches = _flat_patches(s)
+    grid = s.each(1, _GRID, _GRID)
+    return {
+        "hidden_states": patches,
+        "pixel_values": patches,
+        "grid_thw": grid,
+        "image_grid_thw": grid,
+        "merge_sizes": s.ones(s.batch),
+    }
+
+
+@_for("siglip2 siglip2_vision_model")
+def _patch_rows(s: Samples) -> Inputs:
+    return {
+        "input_ids": s.tokens() if hasattr(s.config, "text_config") else None,
+        "pixel_values": s.floats(s.batch, _GRID**2, 3 * s.patch_size() ** 2),
+        "pixel_attention_mask": s.ones(s.batch, _GRID**2),
+        "spatial_shapes": s.each(_GRID, _GRID),
+    }
+
+
+@_for("timesformer videomae vivit")
+def _video(s: Samples) -> Inputs:
+    return {"pixel_values": s.video()}
+
+
+@_for("xclip")
+def _video_and_text(s: Samples) -> Inputs:
+    return _video(s) | _text(s)
+
+
+@_for("efficientloftr lightglue superglue")
+def _image_pair(s: Samples) -> Inputs:
+    return {"pixel_values": s.floats(s.batch, 2, 3, 64, 64)}
+
+
+@_for("pix2struct")
+def _placed_patches(s: Samples) -> Inputs:
+    places = s.each(*([1 + at // 2, 1 + at % 2] for at in range(4))).to(s.dtype)
+    patches = s.floats(s.batch, 4, s.vision("patch_embed_hidden_size"))
+    return {"flattened_patches": torch.cat([places, patches], dim=-1), "decoder_input_ids": s.tokens()}
+
+
+# Audio and time series
+
+
+@_for("audio-spectrogram-transformer")
+def _spectrogram(s: Samples) -> Inputs:
+    return {"input_values": s.floats(s.batch, s.config.max_length, s.config.num_mel_bins)}
+
+
+@_for("speech-encoder-decoder")
+def _speech_and_text(s: Samples) -> Inputs:
+    raw = s.audio("conv_stride") is not None
+    return {"inputs": s.waveform() if raw else s.features(), "decoder_input_ids": s.tokens()}
+
+
+@_for("patchtst patchtsmixer")
+def _channels_over_time(s: Samples) -> Inputs:
+    return {"past_values": s.floats(s.batch, s.config.context_length, s.config.num_input_channels)}
+
+
+@_for("timesfm timesfm2_5")
+def _series(s: Samples) -> Inputs:
+    return {
+        "past_values": s.floats(s.batch, FRAMES),
+        "past_values_padding": s.ones(s.batch, FRAMES) * 0,
+        "freq": s.ones(s.batch, 1),
+    }
+
+
+@_for("autoformer informer time_series_transformer")
+def _past_and_future(s: Samples) -> Inputs:
+    config = s.config
+    past, future = config.context_length + max(config.lags_sequence), config.prediction_length
+    variates = () if config.input_size == 1 else (config.input_size,)
+    features = config.num_time_features + config.num_dynamic_real_features
+    inputs = {
+        "past_values": s.floats(s.batch, past, *variates),
+        "past_observed_mask": s.ones(s.batch, past, *variates, dtype=s.dtype),
+        "past_time_features": s.floats(s.batch, past, features),
+        "future_values": s.floats(s.batch, future, *variates),
+        "future_time_features": s.floats(s.batch, future, features),
+    }
+    if count := config.num_static_categorical_features:
+        inputs["static_categorical_features"] = s.ones(s.batch, count) * 0
+    if count := config.num_static_real_features:
+        inputs["static_real_features"] = s.floats(s.batch, count)
+    return inputs
+
+
+@_for("decision_transformer")
+def _trajectory(s: Samples) -> Inputs:
+    return {
+        "states": s.floats(s.batch, LENGTH, s.config.state_dim),
+        "actions": s.floats(s.batch, LENGTH, s.config.act_dim),
+        "returns_to_go": s.floats(s.batch, LENGTH, 1),
+        "timesteps": s.each(*range(LENGTH)),
+    }
