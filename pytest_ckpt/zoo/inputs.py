@@ -1,6 +1,7 @@
 """Inputs for one forward pass, read off a model's signature and config."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from pytest_ckpt.zoo.recipes import recipe_of
 from pytest_ckpt.zoo.samples import Samples
+from pytest_ckpt.zoo.tokens import leaves
 
 # What plain modules call their token ids.
 _TOKENS = ("input_ids", "token_ids", "tokens", "input_tokens", "ids", "idx", "src_ids", "tgt_ids")
@@ -18,8 +20,7 @@ _MEDIA: dict[str, Callable[[Samples], Tensor]] = {
     "input_features": Samples.features,
     "input_values": Samples.waveform,
 }
-# A model with one of these splices media into its text, and only a recipe knows over how many tokens.
-_PLACEHOLDERS = ("image_token_id", "image_token_index", "audio_token_id", "audio_token_index")
+_PLACEHOLDER = re.compile(r"(image|audio)_token_(id|index)")
 
 
 def infer_inputs(model: nn.Module) -> dict[str, Any] | None:
@@ -62,17 +63,27 @@ def _arguments(model: nn.Module) -> dict[str, bool]:
     return takes
 
 
+def _splices_media(samples: Samples, takes: Mapping[str, bool]) -> bool:
+    """Whether media take the place of tokens in the text. Only a recipe knows of how many."""
+    decodes = ("cache" in takes or "past_key_values" in takes) and "decoder_input_ids" not in takes
+    return decodes or any(
+        _PLACEHOLDER.fullmatch(name) and value is not None for name, value in leaves(samples.settings)
+    )
+
+
 def _by_name(samples: Samples, takes: Mapping[str, bool]) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
     main = getattr(samples.model, "main_input_name", "input_ids")
     text = [name for name in _TOKENS if name in takes and (takes[name] or name == "input_ids")]
     media = [name for name in _MEDIA if name in takes]
-    if text and (samples.setting(*_PLACEHOLDERS) is not None or samples.config is None):
+    if samples.config is None or (text and _splices_media(samples, takes)):
         media = [name for name in media if takes[name]]
     elif main in media:
         media = [name for name in media if takes[name] or name == main]
     inputs |= {name: _MEDIA[name](samples) for name in media}
     inputs |= {name: samples.tokens() for name in text}
+    if "input_features" in inputs and takes.get("input_features_mask"):
+        inputs["input_features_mask"] = samples.ones(*inputs["input_features"].shape[:2])
 
     if "input_ids" in inputs:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])

@@ -13,7 +13,7 @@ _KINDS = ("layer_types", "layers_block_type")
 _MOST_KINDS = 6
 
 # Lists of the positions of the layers that are of some kind.
-_PICKS = r"(layer|layers|block|attn|attention|visual)_(ids|idx|idxs|indices|indexes)$|_layers$"
+_PICKS = r"(layer|layers|block|attn|attention|visual|state)_(ids|idx|idxs|indices|indexes)$|_layers$"
 # How many of the first layers are of another kind.
 _LEADING = r"^(first_k_dense_replace|num_dense_layers|n_dense_first_layers|moe_layer_start_index)$"
 # Lists of the layers whose outputs feed one branch each of a neck, with the number of the first layer.
@@ -28,10 +28,12 @@ def shrink_layers(
     `small` holds `settings` with their sizes lowered. A count in `wanted` is taken as given.
     """
     counts = {name: settings[name] for name in _COUNTS if type(settings.get(name)) is int}
-    counts |= {"": len(settings[name]) for name in _KINDS if settings.get(name)}
-    if not counts or "depths" in settings:
+    listed = next((len(settings[name]) for name in _KINDS if settings.get(name)), 0)
+    count_name, count = next(iter(counts.items()), ("", listed))
+    if "depths" in settings:  # Such a model counts its stages, which all stay.
+        return {count_name: count} if count_name else {}
+    if not count:
         return {}
-    count_name, count = next(iter(counts.items()))
     taps = {name: len(settings[name]) for name in _TAPS if settings.get(name)}
     picks = {name: value for name, value in settings.items() if _picks_layers(name, value, count)}
     leading = {name: value for name, value in settings.items() if re.search(_LEADING, name) and value}

@@ -55,6 +55,20 @@ def _page(s: Samples) -> Inputs:
     return _text(s) | {"bbox": boxes, "pixel_values": s.floats(s.batch, 3, side, side)}
 
 
+@_for("lxmert")
+def _text_and_regions(s: Samples) -> Inputs:
+    regions = {"visual_feats": s.config.visual_feat_dim, "visual_pos": s.config.visual_pos_dim}
+    return _text(s) | {name: s.floats(s.batch, 4, width) for name, width in regions.items()}
+
+
+@_for("blip_2_qformer")
+def _queries(s: Samples) -> Inputs:
+    return {
+        "query_embeds": s.floats(s.batch, 4, s.config.hidden_size),
+        "encoder_hidden_states": s.floats(s.batch, LENGTH, s.config.encoder_hidden_size),
+    }
+
+
 # Text with an image spliced into it
 
 
@@ -84,6 +98,27 @@ def _llava(s: Samples) -> Inputs:
 @_for("paligemma deepseek_vl janus")
 def _token_per_patch(s: Samples) -> Inputs:
     return _prompt(s, s.patches()) | {"pixel_values": s.image()}
+
+
+@_for("git")
+def _image_before_text(s: Samples) -> Inputs:
+    return {"input_ids": s.tokens(), "pixel_values": s.image()}
+
+
+@_for("idefics")
+def _attended_image(s: Samples) -> Inputs:
+    return _text(s) | {"pixel_values": s.image(1), "image_attention_mask": s.ones(s.batch, LENGTH, 1)}
+
+
+@_for("kosmos-2")
+def _marked_image(s: Samples) -> Inputs:
+    count = s.config.latent_query_num
+    marks = s.each(0, *[1] * count, *[0] * LENGTH)
+    return {
+        "input_ids": s.tokens(*marks.shape),
+        "pixel_values": s.image(),
+        "image_embeds_position_mask": marks,
+    }
 
 
 @_for("gemma3 shieldgemma2")
@@ -127,7 +162,7 @@ def _queried_image(s: Samples) -> Inputs:
 
 
 def _flat_patches(s: Samples) -> Tensor:
-    frames = s.vision("temporal_patch_size", default=1)
+    frames = s.vision("temporal_patch_size", "patch_temporal", default=1)
     return s.floats(s.batch * _GRID**2, 3 * frames * s.patch_size() ** 2)
 
 
@@ -147,7 +182,7 @@ def _merged_grid(s: Samples) -> Inputs:
     "cohere_compass_vision exaone4_5_vision glm4v_moe_vision glm4v_vision glm5_next_vision glm_ocr_vision "
     "qwen2_5_vl_vision qwen3_5_moe_vision qwen3_5_vision qwen3_vl_moe_vision qwen3_vl_vision qwen4_exp_vision "
     "qwen4_moe_vision qwen4_vision cosmos3_edge_vision glm_image_vision hunyuan_vl_vision hy_v4_vl_vision "
-    "inkling2_vision llava_onevision1_5_vision muse_glimmer_vision muse_spark_vision ovis2_5_vision "
+    "llava_onevision1_5_vision muse_glimmer_vision muse_spark_vision ovis2_5_vision "
     "video_llama_3_vision minimax_m3_vl_vision"
 )
 def _grid(s: Samples) -> Inputs:
@@ -194,7 +229,142 @@ def _placed_patches(s: Samples) -> Inputs:
     return {"flattened_patches": torch.cat([places, patches], dim=-1), "decoder_input_ids": s.tokens()}
 
 
+@_for("inkling2_vision")
+def _pixels_last(s: Samples) -> Inputs:
+    patch = s.patch_size()
+    return _grid(s) | {"pixel_values": s.floats(s.batch * _GRID**2, patch, patch, 3)}
+
+
+@_for("kimi_k25_vision lfm3_vl_vision")
+def _patch_images(s: Samples) -> Inputs:
+    patch = s.patch_size()
+    return _grid(s) | {"pixel_values": s.floats(s.batch * _GRID**2, 3, patch, patch)}
+
+
+@_for("gemma4_vision")
+def _positioned_patches(s: Samples) -> Inputs:
+    side = s.config.pooling_kernel_size
+    return {
+        "pixel_values": s.floats(s.batch, side**2, 3 * s.patch_size() ** 2),
+        "pixel_position_ids": s.each(*([at % side, at // side] for at in range(side**2))),
+    }
+
+
+@_for("depth_pro")
+def _pyramid(s: Samples) -> Inputs:
+    side = int(s.config.patch_size / min(s.config.scaled_images_ratios))
+    return {"pixel_values": s.floats(1, 3, side, side)}
+
+
+@_for("pp_ocrv5_mobile_rec pp_ocrv6_small_rec pp_ocrv6_tiny_rec")
+def _line_of_text(s: Samples) -> Inputs:
+    return {"pixel_values": s.floats(s.batch, 3, 96, 128)}
+
+
+@_for("sam2 sam3_tracker")
+def _backbone_image(s: Samples) -> Inputs:
+    side = s.config.prompt_encoder_config.image_size
+    return {"pixel_values": s.floats(s.batch, 3, side, side)}
+
+
+@_for("seggpt")
+def _prompted_image(s: Samples) -> Inputs:
+    height, width = s.image_size()
+    names = ("pixel_values", "prompt_pixel_values", "prompt_masks")
+    return {name: s.floats(s.batch, 3, height // 2, width) for name in names}
+
+
+@_for("oneformer")
+def _image_and_task(s: Samples) -> Inputs:
+    return {"pixel_values": s.image(), "task_inputs": s.ones(s.batch, s.config.task_seq_len)}
+
+
+@_for("tvp")
+def _prompted_video(s: Samples) -> Inputs:
+    side = s.config.max_img_size
+    return _text(s) | {"pixel_values": s.floats(s.batch, s.config.num_frames, 3, side, side)}
+
+
 # Audio and time series
+
+
+@_for("audioflamingo3_encoder glmasr_encoder qwen3_asr_encoder")
+def _bins_first(s: Samples) -> Inputs:
+    frames = 2 * s.setting("max_source_positions", "n_window", default=FRAMES)
+    return {
+        "input_features": s.floats(s.batch, s.config.num_mel_bins, frames),
+        "input_features_mask": s.ones(s.batch, frames),
+    }
+
+
+@_for("granite_speech5_ctc granite_speech5_encoder")
+def _stacked_frames(s: Samples) -> Inputs:
+    return {"input_features": s.floats(s.batch, FRAMES, 4 * s.audio("num_mel_bins"))}
+
+
+@_for("gemma4_audio")
+def _subsampled_bins(s: Samples) -> Inputs:
+    bins = s.config.subsampling_conv_channels[0]
+    return {
+        "input_features": s.floats(s.batch, FRAMES, bins),
+        "attention_mask": s.ones(s.batch, FRAMES, dtype=torch.bool),
+    }
+
+
+@_for("gemma3n_audio")
+def _mel(s: Samples) -> Inputs:
+    return {"audio_mel": s.features(), "audio_mel_mask": ~s.ones(s.batch, FRAMES, dtype=torch.bool)}
+
+
+@_for("clap")
+def _sound_and_text(s: Samples) -> Inputs:
+    return _text(s) | {"input_features": s.floats(s.batch, 1, FRAMES, s.audio("num_mel_bins"))}
+
+
+@_for(
+    "omniasr_audio omniasr_ctc pe_audio pe_audio_encoder muse_spark_audio vibevoice_acoustic_tokenizer_encoder"
+)
+def _one_channel(s: Samples) -> Inputs:
+    wave = s.floats(s.batch, 1, 3840)
+    return (
+        _text(s) | {"input_values": wave}
+        if hasattr(s.config, "text_config")
+        else {"input_values": wave, "hidden_states": wave}
+    )
+
+
+@_for("mimi_decoder vibevoice_acoustic_tokenizer_decoder")
+def _latents(s: Samples) -> Inputs:
+    latents = s.floats(s.batch, s.config.hidden_size, 2)
+    return {"latents": latents, "hidden_states": latents}
+
+
+@_for("pop2piano")
+def _embedded_audio(s: Samples) -> Inputs:
+    return {"input_features": s.floats(s.batch, LENGTH, s.config.d_model), "decoder_input_ids": s.tokens()}
+
+
+@_for("musicgen musicgen_melody")
+def _text_and_codes(s: Samples) -> Inputs:
+    return _text(s) | {"decoder_input_ids": s.tokens(s.batch * s.config.decoder.num_codebooks, LENGTH)}
+
+
+@_for("dia")
+def _text_and_channels(s: Samples) -> Inputs:
+    return _text(s) | {"decoder_input_ids": s.tokens(s.batch, LENGTH, s.config.decoder_config.num_channels)}
+
+
+@_for("kyutai_speech_to_text")
+def _text_beside_codes(s: Samples) -> Inputs:
+    return {"input_ids": s.tokens(s.batch, LENGTH, 1 + s.config.num_codebooks)}
+
+
+@_for("univnet")
+def _spectrogram_and_noise(s: Samples) -> Inputs:
+    return {
+        "input_features": s.floats(s.batch, LENGTH, s.config.num_mel_bins),
+        "noise_sequence": s.floats(s.batch, LENGTH, s.config.model_in_channels),
+    }
 
 
 @_for("audio-spectrogram-transformer")

@@ -23,6 +23,7 @@ class Samples:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.config: Any = getattr(model, "config", None)
+        self.settings = self.config.to_dict() if hasattr(self.config, "to_dict") else {}
         self.dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         # A classifier finds the end of each text by its padding, and without any takes one text only.
         unpadded = "ForSequence" in type(model).__name__ and self.setting("pad_token_id") is None
@@ -57,7 +58,7 @@ class Samples:
     def tokens(self, *shape: int) -> Tensor:
         """Ordinary tokens: a special one could stand for an image, or be masked as padding."""
         size = min(_TOKEN_RANGE, self._vocabulary())
-        special = special_tokens(self.config.to_dict()) if hasattr(self.config, "to_dict") else set()
+        special = special_tokens(self.settings)
         choices = [token for token in range(size) if token not in special] or list(range(size))
         longest = self.setting("max_position_embeddings", "block_size", "max_seq_len", default=0)
         shape = shape or (self.batch, longest if 0 < longest < LENGTH else LENGTH)

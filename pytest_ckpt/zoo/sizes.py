@@ -25,9 +25,12 @@ DEPTH = (
 # The first pattern that is found in a name gives its limit. None leaves the setting as it is.
 _LIMITS: tuple[tuple[str, int | None], ...] = (
     (r"layer_(period|interval|freq|step)$|sparse_step$|_every_n_layers$|attention_interval$", 2),
-    (r"layer_offset$|feature_layers?$", 1),
+    (r"layer_offset$|feature_layers?$|hook_ids$", 1),
     (r"_ids?$|_index$|_indices$|_indexes$|_idx$|kernel|stride|patch_size|padding|dilation", None),
-    (r"feat_extract_layers|max_window_layers|(min|max)_depth|mel_|feature_size$|^input_(dim|channels)", None),
+    (
+        r"feat_extract_layers|max_window_layers|(min|max)_depth|mel_|^feature_size$|^input_(dim|channels|size|feat)|projection_input_dim",
+        None,
+    ),
     (r"^(num|in|audio)_channels$|_rates?$|_ratios?$|_factors?$", None),
     (r"vocab(ulary)?_size|_vocab$|^n_words$", VOCABULARY),
     (r"^num_filters$", 4),  # A codec doubles them at every stride.
@@ -44,7 +47,10 @@ _LIMITS: tuple[tuple[str, int | None], ...] = (
     (r"experts_per_tok|top_?k_experts|^moe_(top_?)?k$|num_selected_experts", 2),
     (r"shared_experts?$", 2),
     (r"experts?(_num)?$", EXPERTS),
-    (r"^n_group$", 2),
+    (r"^(n_group|num_expert_group)$", 2),
+    (r"^num_sparse_(en|de)coder_layers$", 1),
+    (r"_head_depth$", 3),  # An MLP's first, middle and last layers.
+    (r"^num_pos_feats$", WIDTH // 2),  # A sine and a cosine for each.
     (r"^topk_group$", 1),
     (DEPTH, LAYERS),
     (
@@ -55,9 +61,12 @@ _LIMITS: tuple[tuple[str, int | None], ...] = (
     (r"^(mamba_)?chunk_size$", 16),
     (r"^num_(queries|query_tokens)$", 8),
     (r"num_(codebooks|quantizers|code_groups)$|^n_codebooks$", 4),
-    (r"(hidden|embed|embedding|proj|projection|output|input|latent)_sizes?($|_)|hidden$", WIDTH),
     (
-        r"(^|_)(dims?|dimension|channels?|d_model|n_embd|d_embed|filters|units|width|upsample_groups|d_latents)$",
+        r"(hidden|embed|embedding|proj|projection|output|input|latent|feature|channel)_sizes?($|_)|hidden$",
+        WIDTH,
+    ),
+    (
+        r"(^|_)(dims?|dimension|channels?|d_model|n_embd|d_embed|filters|units|width|upsample_groups|d_latents|bottleneck_features)$",
         WIDTH,
     ),
 )
@@ -111,6 +120,8 @@ def _stages(settings: dict[str, Any]) -> dict[str, int]:
     """A narrow start for a model that doubles its width at every stage."""
     if "depths" in settings and type(settings.get("embed_dim")) is int:
         return {"embed_dim": 8}
+    if "depths" in settings and "patch_embeds_hidden_size" in settings:
+        return {"patch_embeds_hidden_size": 4}
     if "downsampling_ratios" in settings and "encoder_hidden_size" in settings:
         return {"encoder_hidden_size": 4}
     return {}

@@ -10,22 +10,23 @@ TOKEN = re.compile(
 _VOCABULARY = re.compile(r"^(text_)?vocab(ulary)?_size$")
 
 
-def _leaves(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def leaves(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Every value with its name, out of sub-configs and lists too."""
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _leaves(value)
+            yield from leaves(value)
         else:
             for each in value if isinstance(value, list | tuple) else [value]:
                 yield str(name), each
 
 
 def special_tokens(settings: Mapping[str, Any]) -> set[int]:
-    return {value for name, value in _leaves(settings) if type(value) is int and TOKEN.search(name)}
+    return {value for name, value in leaves(settings) if type(value) is int and TOKEN.search(name)}
 
 
 def fit_tokens(settings: dict[str, Any]) -> dict[str, Any]:
     """Moves tokens beyond the vocabulary to its top. Equal ones stay equal, across sub-configs too."""
-    sizes = [size for name, size in _leaves(settings) if _VOCABULARY.search(name) and type(size) is int]
+    sizes = [size for name, size in leaves(settings) if _VOCABULARY.search(name) and type(size) is int]
     if not sizes:
         return settings
     size = max(sizes)

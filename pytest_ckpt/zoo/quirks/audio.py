@@ -46,4 +46,29 @@ QUIRKS: tuple[Quirk, ...] = (
         "Six strides each double the width.",
         {"num_filters": 1},
     ),
+    Quirk(
+        "mimi",
+        "Codes are projected only if they are narrower than the layers.",
+        {"codebook_dim": 16, "vector_quantization_hidden_dimension": 16},
+    ),
+    Quirk(
+        "sew sew-d",
+        "Features are projected only if they are narrower than the layers.",
+        {"conv_dim": [16] * 13},
+    ),
+    Quirk(
+        "fastspeech2_conformer_hifigan speecht5_hifigan",
+        "Its input is a spectrogram, whose bins stay.",
+        keep=("model_in_dim",),
+    ),
+    Quirk(
+        "autoformer",
+        "The decoder starts from the last steps of the context, which is no longer than the horizon.",
+        start={"label_length": 4},
+    ),
+    Quirk(
+        "voxtral_encoder",
+        "The projector takes four frames at once, at the width of the inner layers.",
+        {"intermediate_size": 4 * WIDTH},
+    ),
 )

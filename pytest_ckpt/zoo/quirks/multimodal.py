@@ -44,7 +44,7 @@ QUIRKS: tuple[Quirk, ...] = (
         start={"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
     ),
     Quirk(
-        "janus_vqgan",
+        "janus_vqgan emu3_vqgan",
         "Each level multiplies a width that cannot go below its 32 norm groups.",
         {"channel_multiplier": [1, 2], "num_res_blocks": 1},
     ),
@@ -73,4 +73,35 @@ QUIRKS: tuple[Quirk, ...] = (
         "Its rotary sections are not told by the config's class.",
         {"rope_parameters": {"mrope_section": [1, 1, 2]}},
     ),
+    Quirk(
+        "granite4_vision",
+        "The Q-Former has one head for every 64 of the image encoder's width.",
+        {"vision_config": {"hidden_size": 64}, "spatial_target_layers": [0, 1, 0, 1]},
+    ),
+    Quirk(
+        "blip-2 instructblip",
+        "The stock config has no token to stand for the image.",
+        start={"image_token_index": 4},
+    ),
+    Quirk(
+        "instructblipvideo",
+        "The stock config has no token to stand for the video.",
+        start={"video_token_index": 4},
+    ),
+    Quirk(
+        "vipllava",
+        "It joins the outputs of five layers of the image encoder.",
+        {"vision_feature_layers": [-2, -1, 0, 1, 2]},
+    ),
+    Quirk(
+        "paddleocr_vl_text",
+        "Its rotary sections are not told by the config's class.",
+        {"rope_parameters": {"mrope_section": [1, 1, 2]}},
+    ),
+    Quirk(
+        "qwen2_5_omni_thinker qwen3_omni_moe_thinker",
+        "The stock config lacks a token that its positions are read from.",
+        start={"vision_start_token_id": 151652},
+    ),
+    Quirk("kosmos-2", "An image takes one token for each query.", {"latent_query_num": 4}),
 )

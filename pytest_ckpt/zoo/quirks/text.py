@@ -124,4 +124,39 @@ QUIRKS: tuple[Quirk, ...] = (
         {"num_latents": 8},
         head="PerceiverForMaskedLM",
     ),
+    Quirk(
+        "deepseek_v2",
+        "The stock config does not say how many experts a token takes.",
+        start={"num_experts_per_tok": 6, "first_k_dense_replace": 1},
+    ),
+    Quirk(
+        "hrm_text",
+        "The cache has a layer for each pass through the stack.",
+        {"num_layers_per_stack": 1, "num_hidden_layers": 2, "H_cycles": 1, "L_cycles": 1},
+    ),
+    Quirk("recurrent_gemma", "Its pattern of blocks has attention in third place.", {"num_hidden_layers": 3}),
+    Quirk(
+        "inkling2_loop_text",
+        "A span of the layers is looped.",
+        {"loop_layer_index_start": 1, "loop_layer_index_end": 2},
+    ),
+    Quirk(
+        "electra",
+        "The embeddings are projected only if they are narrower than the layers.",
+        {"embedding_size": WIDTH // 2},
+    ),
+    Quirk("bros", "The sinusoids of eight coordinates share a quarter of the width.", {"hidden_size": 64}),
+    Quirk(
+        "layoutlmv3",
+        "Four coordinates and two extents fill the width.",
+        {"coordinate_size": 6, "shape_size": 4, "input_size": 64},
+    ),
+    Quirk("lilt", "Six coordinates share the width.", {"hidden_size": 48}),
+    Quirk(
+        "xlstm",
+        "The cache rounds the head sizes up to multiples of 64.",
+        {"hidden_size": 128, "embedding_dim": 128},
+    ),
+    Quirk("step3p5", "A sliding mask is made even where no layer slides.", {"sliding_window": 16}),
+    Quirk("blt", "The cache reads a layer count that the config lacks.", start={"use_cache": False}),
 )

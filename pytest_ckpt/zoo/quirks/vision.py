@@ -1,7 +1,7 @@
 """Exceptions for image and video models."""
 
 from pytest_ckpt.zoo.quirks.quirk import Quirk
-from pytest_ckpt.zoo.sizes import VOCABULARY, WIDTH
+from pytest_ckpt.zoo.sizes import HEADS, VOCABULARY, WIDTH
 
 # The kernel, stride and padding of each convolution in the neck of PaddleOCR's detectors.
 _INTRACLASS = {"reduce_channel": [1, 1, 0], "return_channel": [1, 1, 0]} | {
@@ -101,7 +101,72 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "uvdoc_backbone uvdoc",
-        "Widths are given in a plan of blocks, whose kernels are most of the model.",
-        {"kernel_size": 1},
+        "Widths are given in a plan of blocks.",
+        {
+            "resnet_configs": [[[32, 32, 1, False]], [[32, 32, 1, True], [32, 32, 3, False]]],
+            "stage_configs": [[[32, 1]], [[32, 8], [32, 3]]],
+            "out_indices": [1, 2],
+            "bridge_connector": [32, 32],
+            "out_point_positions2D": [[32, 32], [32, 2]],
+        },
+    ),
+    Quirk(
+        "superpoint",
+        "A cell has 8 by 8 pixels, and one more class for no keypoint.",
+        keep=("keypoint_decoder_dim",),
+    ),
+    Quirk(
+        "efficientloftr",
+        "Its rotary embedding spans the whole width, and takes that for four heads.",
+        {"num_attention_heads": 8},
+    ),
+    Quirk(
+        "mobilevit mobilevitv2", "Patches are cut from feature maps, not from the image.", {"image_size": 64}
+    ),
+    Quirk("depth_pro", "Its patches are whole images to the encoders.", {"patch_size": 56}),
+    Quirk("lw_detr", "The stock config has no feature levels.", start={"projector_scale_factors": [1.0]}),
+    Quirk(
+        "pp_doclayout_v2",
+        "The stock config has no classes.",
+        start={"class_thresholds": [0.5, 0.5], "class_order": [0, 1]},
+    ),
+    Quirk(
+        "pp_ocrv6_medium_det pp_ocrv6_small_det",
+        "The neck takes four stages, and the stock backbone gives one.",
+        start={"backbone_config": {"model_type": "pp_lcnet_v4", "out_indices": [1, 2, 3, 4]}},
+    ),
+    Quirk(
+        "sam2_vision_model",
+        "It repeats the widths and feature sizes of its backbone.",
+        {
+            "backbone_channel_list": [64, 32, 16, 8],
+            "backbone_feature_sizes": [[64, 64], [32, 32], [16, 16]],
+            "backbone_config": {"image_size": [256, 256]},
+        },
+    ),
+    Quirk(
+        "sam2",
+        "The prompt encoder repeats the size of the image.",
+        {"prompt_encoder_config": {"image_size": 256}},
+    ),
+    Quirk(
+        "sam3_vision_model",
+        "It repeats the feature sizes of its backbone.",
+        {"backbone_feature_sizes": [[16, 16], [8, 8], [4, 4]]},
+    ),
+    Quirk(
+        "sam3_lite_text_text_model",
+        "The first and last layers are convolutions, with attention between.",
+        {"num_hidden_layers": 3},
+    ),
+    Quirk(
+        "sapiens2",
+        "Key-value heads are given by layer.",
+        {"num_hidden_layers": 2, "num_key_value_heads_per_layer": [HEADS, HEADS // 2]},
+    ),
+    Quirk(
+        "seggpt",
+        "Two images are stacked, and merged before the first layer whose output is read.",
+        {"image_size": [64, 32], "merge_index": 0},
     ),
 )
