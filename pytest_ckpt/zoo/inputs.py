@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_ckpt.zoo.recipes import recipe_of
+from pytest_ckpt.zoo.recipes import RECIPES
 from pytest_ckpt.zoo.samples import Samples
 from pytest_ckpt.zoo.tokens import leaves
 
@@ -29,11 +29,11 @@ def infer_inputs(model: nn.Module) -> dict[str, Any] | None:
     samples = Samples(model)
     takes = _arguments(model)
     try:
-        recipe = recipe_of(getattr(samples.config, "model_type", ""))
+        recipe = RECIPES.get(getattr(samples.config, "model_type", ""))
         inputs = recipe(samples) if recipe else _by_name(samples, takes)
     except (AttributeError, LookupError, TypeError):  # The config lacks a size that the input needs.
         return None
-    inputs = {name: value for name, value in inputs.items() if name in takes}
+    inputs = {name: value for name, value in inputs.items() if name in takes and value is not None}
     return inputs if inputs and all(name in inputs for name, needed in takes.items() if needed) else None
 
 

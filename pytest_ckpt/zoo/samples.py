@@ -10,6 +10,7 @@ from pytest_ckpt.zoo.tokens import special_tokens
 
 LENGTH = 8
 FRAMES = 64
+GRID = 4  # Patches a side, for models that take an image of any size.
 _TOKEN_RANGE = 50
 _SAMPLES = 4000
 _SIDE = 64
@@ -65,6 +66,11 @@ class Samples:
         drawn = torch.randint(len(choices), shape, generator=self._generator, device="cpu")
         return torch.tensor(choices, device="cpu")[drawn]
 
+    def text(self) -> dict[str, Any]:
+        """What any model of text may ask for."""
+        ids = self.tokens()
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "decoder_input_ids": self.tokens()}
+
     def _vocabulary(self) -> int:
         if sizes := list(self._declared_vocabularies()):
             return min(sizes)
@@ -96,6 +102,11 @@ class Samples:
         """A batch of images, or with `leading` of several for each member, as the frames of a video are."""
         channels = self.vision("num_channels", "in_channels", default=3)
         return self.floats(self.batch, *leading, channels, *self.image_size())
+
+    def flat_patches(self) -> Tensor:
+        """The patches of all images in one list, a row for each."""
+        frames = self.vision("temporal_patch_size", "patch_temporal", default=1)
+        return self.floats(self.batch * GRID**2, 3 * frames * self.patch_size() ** 2)
 
     def video(self) -> Tensor:
         return self.image(self.vision("num_frames", "frames_per_clip", default=2))

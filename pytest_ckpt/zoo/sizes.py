@@ -50,6 +50,7 @@ _LIMITS: tuple[tuple[str, int | None], ...] = (
     (r"^(n_group|num_expert_group)$", 2),
     (r"^num_sparse_(en|de)coder_layers$", 1),
     (r"_head_depth$", 3),  # An MLP's first, middle and last layers.
+    (r"^pos_emb_(height|width)$", 8),
     (r"^num_pos_feats$", WIDTH // 2),  # A sine and a cosine for each.
     (r"^topk_group$", 1),
     (DEPTH, LAYERS),

@@ -39,7 +39,7 @@ QUIRKS: tuple[Quirk, ...] = (
     Quirk(
         "univnet",
         "A network predicts whole kernels, so widths count squared.",
-        {"model_hidden_channels": 4, "kernel_predictor_hidden_channels": 8},
+        {"model_hidden_channels": 4, "model_in_channels": 8, "kernel_predictor_hidden_channels": 8},
     ),
     Quirk(
         "vibevoice_acoustic_tokenizer vibevoice_acoustic_tokenizer_decoder vibevoice_acoustic_tokenizer_encoder",
@@ -71,4 +71,10 @@ QUIRKS: tuple[Quirk, ...] = (
         "The projector takes four frames at once, at the width of the inner layers.",
         {"intermediate_size": 4 * WIDTH},
     ),
+    Quirk(
+        "neucodec xcodec2",
+        "The quantizer takes the acoustic and semantic features side by side.",
+        {"quantization_dim": 2 * WIDTH},
+    ),
+    Quirk("clvp_encoder", "At least 32 of a head's dimensions are rotated.", {"num_attention_heads": 1}),
 )

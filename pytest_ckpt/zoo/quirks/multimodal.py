@@ -1,6 +1,7 @@
 """Exceptions for models that join several modalities."""
 
 from pytest_ckpt.zoo.quirks.quirk import Quirk
+from pytest_ckpt.zoo.sizes import WIDTH
 
 QUIRKS: tuple[Quirk, ...] = (
     Quirk("llava", "An image takes one token for each patch.", {"image_seq_length": 16}),
@@ -104,4 +105,18 @@ QUIRKS: tuple[Quirk, ...] = (
         start={"vision_start_token_id": 151652},
     ),
     Quirk("kosmos-2", "An image takes one token for each query.", {"latent_query_num": 4}),
+    Quirk("lxmert", "Only the pretraining head can tie.", head="LxmertForPreTraining"),
+    Quirk("visual_bert", "Only the pretraining head can tie.", head="VisualBertForPreTraining"),
+    Quirk("vilt", "The head that can tie has no Auto class.", head="ViltForMaskedLM"),
+    Quirk("emu3_vqgan", "Attention is placed by level.", {"attn_resolutions": [1]}),
+    Quirk(
+        "llava_next llava_next_video",
+        "Tiles are as large as the image encoder's input.",
+        {"image_grid_pinpoints": [[56, 56]], "vision_config": {"patch_size": 14, "image_size": 56}},
+    ),
+    Quirk(
+        "mllama_vision_model",
+        "The outputs of the last layer and of one more are joined.",
+        {"num_hidden_layers": 2, "intermediate_layers_indices": [0], "vision_output_dim": 2 * WIDTH},
+    ),
 )

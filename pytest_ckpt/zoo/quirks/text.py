@@ -138,7 +138,7 @@ QUIRKS: tuple[Quirk, ...] = (
     Quirk(
         "inkling2_loop_text",
         "A span of the layers is looped.",
-        {"loop_layer_index_start": 1, "loop_layer_index_end": 2},
+        {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 2},
     ),
     Quirk(
         "electra",
@@ -159,4 +159,5 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk("step3p5", "A sliding mask is made even where no layer slides.", {"sliding_window": 16}),
     Quirk("blt", "The cache reads a layer count that the config lacks.", start={"use_cache": False}),
+    Quirk("dots3_note_text", "A head is its rotated part and the rest.", {"head_dim": 2 * HEAD_DIM}),
 )

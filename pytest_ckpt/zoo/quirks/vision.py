@@ -169,4 +169,14 @@ QUIRKS: tuple[Quirk, ...] = (
         "Two images are stacked, and merged before the first layer whose output is read.",
         {"image_size": [64, 32], "merge_index": 0},
     ),
+    Quirk(
+        "pp_ocrv6_small_det",
+        "It repeats the widths of its backbone.",
+        {"layer_list_out_channels": [WIDTH] * 4},
+    ),
+    Quirk(
+        "rt_detr_resnet",
+        "A shortcut has a convolution only where the width changes.",
+        {"embedding_size": WIDTH // 2},
+    ),
 )
