@@ -80,12 +80,25 @@ def _outline(config: PretrainedConfig, cls: type, tied: bool | None) -> tuple[Pr
     """The tiny config, and its model on the meta device, where a size costs no memory."""
     with _or_cannot_run(cls), silence():
         small = shrink(config, tied, {})
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            outline = construct(cls, copy.deepcopy(small), torch.get_default_dtype())
-    size = sum(parameter.numel() for parameter in outline.parameters())
+        try:
+            return small, _sized(cls, small, torch.device("meta"))
+        except (NotImplementedError, RuntimeError) as error:
+            if "meta" not in str(error):
+                raise
+        # The constructor reads a tensor's values. Emptying only the parameters sizes it, but loses ties.
+        from accelerate import init_empty_weights
+
+        _sized(cls, small, init_empty_weights())
+        return small, _sized(cls, small, torch.device("cpu"))
+
+
+def _sized(cls: type, config: PretrainedConfig, place: contextlib.AbstractContextManager[Any]) -> nn.Module:
+    with torch.random.fork_rng(devices=[]), place:
+        model = construct(cls, copy.deepcopy(config), torch.get_default_dtype())
+    size = sum(parameter.numel() for parameter in model.parameters())
     if size > MOST_PARAMETERS:
         raise CannotRun(f"{cls.__name__} shrinks to {size:,} parameters, above {MOST_PARAMETERS:,}")
-    return small, outline
+    return model
 
 
 def _require_form(model: nn.Module, tied: bool | None) -> None:
@@ -98,6 +111,8 @@ def _require_form(model: nn.Module, tied: bool | None) -> None:
 def _or_cannot_run(cls: type) -> Iterator[None]:
     try:
         yield
+    except CannotRun:
+        raise
     except Exception as error:
         raise CannotRun(f"{cls.__name__} cannot be built: {_reason(error)}") from error
 

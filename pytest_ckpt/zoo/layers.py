@@ -10,12 +10,14 @@ from pytest_ckpt.zoo.sizes import LAYERS, shrink_sizes
 
 _COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers")
 _KINDS = ("layer_types", "layers_block_type")
-_MOST_KINDS = 6
+_MOST_KINDS = 8
 
 # Lists of the positions of the layers that are of some kind.
 _PICKS = r"(layer|layers|block|attn|attention|visual|state)_(ids|idx|idxs|indices|indexes)$|_layers$"
 # How many of the first layers are of another kind.
 _LEADING = r"^(first_k_dense_replace|num_dense_layers|n_dense_first_layers|moe_layer_start_index)$"
+# How many of the last layers are.
+_TRAILING = r"^num_kv_shared_layers$"
 # Lists of the layers whose outputs feed one branch each of a neck, with the number of the first layer.
 _TAPS = {"out_indices": 1, "backbone_out_indices": 0}
 
@@ -36,7 +38,7 @@ def shrink_layers(
         return {}
     taps = {name: len(settings[name]) for name in _TAPS if settings.get(name)}
     picks = {name: value for name, value in settings.items() if _picks_layers(name, value, count)}
-    leading = {name: value for name, value in settings.items() if re.search(_LEADING, name) and value}
+    spans = _spans(settings, count)
     columns = {
         name: value
         for name, value in small.items()
@@ -47,7 +49,7 @@ def shrink_layers(
         repr(
             [value[layer] for value in columns.values()]
             + [layer in value for value in picks.values()]
-            + [layer < value for value in leading.values()]
+            + [layer in span for span in spans.values()]
             + [departures.get(layer)]
         )
         for layer in range(count)
@@ -60,13 +62,21 @@ def shrink_layers(
         changes[name] = "".join(column) if isinstance(value, str) else type(value)(column)
     for name, value in picks.items():
         changes[name] = [at for at, layer in enumerate(kept) if layer in value]
-    for name, value in leading.items():
-        changes[name] = sum(layer < value for layer in kept)
+    for name, span in spans.items():
+        changes[name] = sum(layer in span for layer in kept)
     for name, length in taps.items():
         changes[name] = [at + _TAPS[name] for at in range(len(kept) - length, len(kept))]
     if departures:
         changes[PER_LAYER] = {at: departures[layer] for at, layer in enumerate(kept) if layer in departures}
     return changes
+
+
+def _spans(settings: Mapping[str, Any], count: int) -> dict[str, range]:
+    """The layers that each count of first or last layers covers."""
+    sizes = {name: size for name, size in settings.items() if type(size) is int and size > 0}
+    first = {name: range(size) for name, size in sizes.items() if re.search(_LEADING, name)}
+    last = {name: range(count - size, count) for name, size in sizes.items() if re.search(_TRAILING, name)}
+    return first | last
 
 
 def _picks_layers(name: str, value: Any, count: int) -> bool:

@@ -60,6 +60,8 @@ def _shrunk(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str,
             small[name] = shrink_sizes({str(key): each for key, each in value.items()})
     if tied is not None and hasattr(config, _TIE):
         small[_TIE] = tied
+    if settings.get("use_pretrained_backbone"):  # It would be downloaded.
+        small["use_pretrained_backbone"] = False
     if _scales_positions(settings):
         small |= {name: value for name, value in settings.items() if name.endswith("max_position_embeddings")}
     small = merged(small | kept, wanted)

@@ -119,4 +119,16 @@ QUIRKS: tuple[Quirk, ...] = (
         "The outputs of the last layer and of one more are joined.",
         {"num_hidden_layers": 2, "intermediate_layers_indices": [0], "vision_output_dim": 2 * WIDTH},
     ),
+    Quirk(
+        "qwen2_vl_text qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text glm4v_text",
+        "The stock config has no rotary sections.",
+        {"rope_scaling": {"rope_type": "default", "mrope_section": [1, 1, 2]}},
+        versions="<5",
+    ),
+    Quirk(
+        "mllama_text_model",
+        "The stock config has no kind of RoPE.",
+        {"rope_scaling": {"rope_type": "default"}},
+        versions="<5",
+    ),
 )

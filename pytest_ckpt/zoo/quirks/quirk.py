@@ -13,6 +13,7 @@ class Quirk:
     of another. `start` is what the stock config needs to describe a model at all, and is not applied
     to a user's config. `sizes` replaces the outcome of the general rules, with a nested mapping for a
     sub-config; `keep` names settings that they must leave alone. `head` names the class to build.
+    `versions` narrows a row to some versions of transformers.
     """
 
     types: str
@@ -21,6 +22,7 @@ class Quirk:
     keep: tuple[str, ...] = ()
     start: Mapping[str, Any] = field(default_factory=dict)
     head: str | None = None
+    versions: str = ""
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -160,4 +160,19 @@ QUIRKS: tuple[Quirk, ...] = (
     Quirk("step3p5", "A sliding mask is made even where no layer slides.", {"sliding_window": 16}),
     Quirk("blt", "The cache reads a layer count that the config lacks.", start={"use_cache": False}),
     Quirk("dots3_note_text", "A head is its rotated part and the rest.", {"head_dim": 2 * HEAD_DIM}),
+    Quirk(
+        "jamba zamba",
+        "It does not fall back when Mamba's CUDA kernels are missing.",
+        {"use_mamba_kernels": False},
+        versions="<5",
+    ),
+    Quirk(
+        "encoder-decoder",
+        "The stock config has no parts.",
+        versions="<5",
+        start={
+            "encoder": {"model_type": "bert"},
+            "decoder": {"model_type": "bert", "is_decoder": True, "add_cross_attention": True},
+        },
+    ),
 )

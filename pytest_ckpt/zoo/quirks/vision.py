@@ -14,6 +14,8 @@ _INTRACLASS = {"reduce_channel": [1, 1, 0], "return_channel": [1, 1, 0]} | {
     )
 }
 
+_TIMM_BACKBONE = {"backbone_config": {"model_type": "timm_wrapper", "architecture": "repvit_m1"}}
+
 QUIRKS: tuple[Quirk, ...] = (
     Quirk(
         "vit clip_vision_model",
@@ -178,5 +180,17 @@ QUIRKS: tuple[Quirk, ...] = (
         "rt_detr_resnet",
         "A shortcut has a convolution only where the width changes.",
         {"embedding_size": WIDTH // 2},
+    ),
+    Quirk(
+        "edgetam",
+        "The stock config fetches its backbone's from the Hub.",
+        start={"vision_config": _TIMM_BACKBONE},
+        versions="<5",
+    ),
+    Quirk(
+        "edgetam_vision_model",
+        "The stock config fetches its backbone's from the Hub.",
+        start=_TIMM_BACKBONE,
+        versions="<5",
     ),
 )
