@@ -1,0 +1,103 @@
+"""A model's settings: the attributes of its configs, and extra state that is not a tensor."""
+
+import dataclasses
+import enum
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from pytest_ckpt.checks.phrasing import more
+from pytest_ckpt.checks.tensors import digest, extra_state
+from pytest_ckpt.compat import bookkeeping
+from pytest_ckpt.core.result import Finding
+
+_HOLDERS = ("config", "generation_config", "peft_config")
+_DEPTH = 12
+
+
+def read_settings(model: nn.Module, holders: tuple[str, ...] = _HOLDERS) -> dict[str, Any]:
+    """Each setting as JSON data, by its dotted path. Attributes are read, since `to_dict` can hide one."""
+    found: dict[str, Any] = {}
+    for name, holder in (*_holders(model, "", holders), *extra_state(model).items()):
+        found.update(settings_in(name, holder))
+    return found
+
+
+def _holders(module: nn.Module, prefix: str, wanted: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """The outermost configs: those of inner modules are parts or copies of them."""
+    present = [name for name in wanted if getattr(module, name, None) is not None]
+    yield from ((prefix + name, getattr(module, name)) for name in present)
+    if "config" not in present:
+        for name, child in module.named_children():
+            yield from _holders(child, f"{prefix}{name}.", tuple(set(wanted) - set(present)))
+
+
+def _attributes(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if callable(value) or isinstance(value, enum.Enum | torch.Tensor | str | int | float | list | tuple):
+        return None
+    if hasattr(value, "__dict__"):
+        return vars(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def settings_in(path: str, value: Any, depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
+    attributes = _attributes(value)
+    if attributes is None or depth == 0:
+        if value is not None:  # A setting that is None equals one that is absent.
+            yield path, _plain(value, depth)
+        return
+    for key, each in attributes.items():
+        if key not in bookkeeping.SETTINGS:
+            step = f".{key}" if isinstance(key, str) else f"[{_plain(key, depth)}]"
+            yield from settings_in(path + step, each, depth - 1)
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, torch.Tensor):
+        return f"tensor {digest(value)[:12]}"
+    if isinstance(value, PurePath | torch.dtype | torch.device | bytes | complex):
+        return str(value).removeprefix("torch.")
+    if depth > 0 and isinstance(value, list | tuple | range):
+        return [_plain(each, depth - 1) for each in value]
+    if depth > 0 and isinstance(value, set | frozenset):
+        return sorted((_plain(each, depth - 1) for each in value), key=repr)
+    if depth > 0 and _attributes(value) is not None:
+        return dict(settings_in("", value, depth))
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def compare_settings(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[Finding]:
+    def differs(name: str) -> bool:
+        ours, theirs = actual.get(name), expected.get(name)
+        return bool(ours != theirs) and json.dumps(ours) != json.dumps(theirs)  # NaN equals NaN.
+
+    def show(settings: Mapping[str, Any], name: str) -> str:
+        return repr(settings[name])[:100] if name in settings else "unset"
+
+    names = [name for name in {**expected, **actual} if differs(name)]
+    if not names:
+        return []
+    lines = [f"{name}: {show(expected, name)} became {show(actual, name)}" for name in names[:6]]
+    lines[0] += more(len(names) - 1)
+    if all("generation_config" in name for name in names):
+        cause = "The generation settings were not saved, or the load derived them from the model's config."
+        fix = "Save them with model.generation_config.save_pretrained(path), and keep that file."
+    else:
+        cause = "The setting is not in the saved files, or the load sets it anew."
+        fix = "Keep it in the config as JSON data with text keys, save the config, and build from what was saved."
+    return [Finding("config-changed", names, "\n".join(lines), cause, fix)]

@@ -1,0 +1,103 @@
+"""A model's tensors under all of their names, and a tensor as bytes."""
+
+import ctypes
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Every parameter and buffer, and the tensors that modules keep as extra or packed state."""
+    found: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    found |= model.named_buffers(remove_duplicate=False)
+    for name, state in extra_state(model).items():
+        for path, leaf in _pytree.tree_flatten_with_path(state)[0]:
+            if isinstance(leaf, Tensor):
+                found[name + _pytree.keystr(path)] = leaf
+    return found
+
+
+def extra_state(model: nn.Module) -> dict[str, Any]:
+    found = {}
+    for prefix, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            found[f"{prefix}._extra_state".lstrip(".")] = module.get_extra_state()
+        elif hasattr(type(module), "_weight_bias") and not any(module.children()):
+            found[f"{prefix}._packed_params".lstrip(".")] = module._weight_bias()  # type: ignore[operator]
+    return found
+
+
+def transient_names(model: nn.Module) -> set[str]:
+    """The non-persistent buffers, which no state dict holds."""
+    return {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name in module._non_persistent_buffers_set
+    }
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or the tensor itself."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def dtype_name(tensor: Tensor) -> str:
+    name = str(tensor.dtype) if tensor.layout == torch.strided else f"{tensor.dtype} {tensor.layout}"
+    return name.replace("torch.", "")
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The values as a plain, contiguous CPU tensor. Copies only where it must."""
+    tensor = local(tensor).detach()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    return tensor.cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    values = dense(tensor)
+    if values.numel() == 0:
+        return torch.empty(0, dtype=torch.uint8)
+    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+
+
+def buffer(tensor: Tensor) -> memoryview:
+    """The bytes without a copy. `numpy()` would forbid resizing the storage, which FSDP relies on."""
+    data = as_bytes(tensor)
+    if data.numel() == 0:
+        return memoryview(b"")
+    array = (ctypes.c_ubyte * data.numel()).from_address(data.data_ptr())
+    array.owner = data  # type: ignore[attr-defined]
+    return memoryview(array)
+
+
+def digest(tensor: Tensor) -> str:
+    """Equal for two tensors exactly when their dtype, shape and bytes are."""
+    part = local(tensor)
+    state = hashlib.sha256(f"{dtype_name(part)}{list(part.shape)}".encode())
+    if not is_hollow(part):
+        state.update(buffer(part))
+    return state.hexdigest()
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    """Whether the tensor has a shape but no values: on the meta device, or with its storage freed."""
+    part = local(tensor)
+    if part.is_meta:
+        return True
+    return part.layout == torch.strided and part.numel() > 0 and part.untyped_storage().nbytes() == 0
+
+
+def digests(model: nn.Module) -> dict[str, str]:
+    by_id: dict[int, str] = {}
+    tensors = named_tensors(model)
+    for tensor in tensors.values():
+        if id(tensor) not in by_id:
+            by_id[id(tensor)] = digest(tensor)
+    return {name: by_id[id(tensor)] for name, tensor in tensors.items()}

@@ -1,0 +1,35 @@
+"""What libraries rewrite or say on their own account. None of it is a finding."""
+
+# Attributes of a config that are ignored at every depth, each with the reason.
+SETTINGS = {
+    "architectures": "save_pretrained writes the class name",
+    "dtype": "save_pretrained writes the weights' dtype, which is compared on the tensors",
+    "torch_dtype": "the name of `dtype` in transformers 4",
+    "_name_or_path": "where the model was loaded from",
+    "name_or_path": "where the model was loaded from",
+    "_commit_hash": "the Hub revision that the model was loaded from",
+    "transformers_version": "the version that wrote the file",
+    "use_cache": "Trainer turns the cache off for training",
+    "auto_map": "save_pretrained points it at the code that it copies",
+    "_auto_class": "set when remote code is registered",
+    "_attn_implementation": "the kernel is chosen anew on every load",
+    "_attn_implementation_internal": "the kernel is chosen anew on every load",
+    "_attn_implementation_autoset": "the kernel is chosen anew on every load",
+    "_attn_was_changed": "the kernel is chosen anew on every load",
+    "_experts_implementation_internal": "the kernel is chosen anew on every load",
+    "_from_model_config": "whether a generation config was derived from the model's",
+    "_original_object_hash": "a generation config's record of whether it was edited",
+    "_class_name": "diffusers writes the class name",
+    "_diffusers_version": "the version that wrote the file",
+    "_use_default_values": "diffusers' record of the arguments that were left out",
+    "inference_mode": "peft saves every adapter as frozen",
+    "base_model_name_or_path": "where an adapter's base was loaded from",
+    "auto_mapping": "peft writes the class of the base",
+    "peft_version": "the version that wrote the file",
+}
+
+# Regular expressions for what a sound load may say, each with the reason.
+NOTICES = {
+    r"assuming the intent is to load in a single process": "DCP's notice that it runs in one process",
+    r"Detected kernel version": "Accelerate's remark on the machine, whatever the checkpoint",
+}

@@ -1,0 +1,65 @@
+"""Join a process group, and read from torch's flight recorder what a rank waits for."""
+
+import json
+import os
+import sys
+import threading
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.waiting import Collective, Position
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def join_group(rank: int, placement: Placement, store: str) -> None:
+    """Meet through a file, talk over loopback, and set what `torchrun` sets."""
+    size = placement.world_size
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size),
+        MASTER_ADDR="127.0.0.1",
+        GLOO_SOCKET_IFNAME=_LOOPBACK,
+        NCCL_SOCKET_IFNAME=_LOOPBACK,
+        TORCH_FR_BUFFER_SIZE="256",
+    )
+    backend = placement.backend
+    if placement.device == "cuda":
+        torch.cuda.set_device(rank)
+        backend = "cuda:nccl,cpu:gloo"  # State that is offloaded to the CPU needs a backend too.
+    # The supervisor's timeout decides what a hang is, not torch's.
+    timeout = timedelta(days=1)
+    dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout)
+
+
+def position() -> Position:
+    """Where this rank's main thread stands. Called from another thread."""
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    inside = "/torch/distributed/" in frame.f_code.co_filename
+    c10d = torch._C._distributed_c10d
+    dumps = [getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
+    issued: dict[str, int] = {}
+    pending = []
+    for dump in filter(None, dumps):
+        trace = json.loads(dump())
+        for entry in trace.get("entries", ()):
+            if entry["is_p2p"]:
+                continue
+            group, number = entry["process_group"][0], entry["collective_seq_id"]
+            issued[group] = max(number, issued.get(group, 0))
+            if not entry["retired"]:
+                name = entry["profiling_name"].partition(":")[2]
+                pending.append(Collective(name, group, number, _members(group)))
+    return Position(pending[0] if pending and inside else None, issued)
+
+
+def _members(group: str) -> tuple[int, ...]:
+    try:
+        return tuple(dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(group)))  # type: ignore[arg-type]
+    except (RuntimeError, KeyError, ValueError):
+        return ()

@@ -1,0 +1,113 @@
+"""What the checks and routes need of a transformers model, across versions."""
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+from torch import nn
+
+VERSION = Version(transformers.__version__)
+
+# transformers 4 loads as float32 unless asked for the saved dtype.
+SAVED_DTYPE = {"dtype" if VERSION.release >= (4, 56) else "torch_dtype": "auto"}
+
+_CONFIG_KERNELS = ("_attn_implementation_internal", "_experts_implementation_internal")
+# Up to 4.47, a model copies the choice into its modules, and picks an attention class by it.
+_MODULE_KERNELS = ("_attn_implementation", "attn_implementation", "_use_sdpa")
+
+Kernels = dict[str, dict[str, Any]]
+
+
+def kernels(model: nn.Module) -> Kernels:
+    """Each module's choice of attention and expert kernels."""
+    found: Kernels = {}
+    for name, module in model.named_modules():
+        config = getattr(vars(module).get("config"), "__dict__", {})
+        chosen = {key: config[key] for key in _CONFIG_KERNELS if key in config}
+        chosen |= {key: vars(module)[key] for key in _MODULE_KERNELS if key in vars(module)}
+        if type(module).__name__.endswith("Attention"):
+            chosen["class"] = type(module).__name__
+        if chosen:
+            found[name] = chosen
+    return found
+
+
+def use_kernels(model: nn.Module, chosen: Kernels) -> None:
+    for name, module in model.named_modules():
+        for key, value in chosen.get(name, {}).items():
+            if key in _MODULE_KERNELS:
+                vars(module)[key] = value
+            elif key in _CONFIG_KERNELS and hasattr(vars(module).get("config"), "__dict__"):
+                vars(module.config)[key] = value
+            elif key == "class" and value.replace("Sdpa", "") == type(module).__name__.replace("Sdpa", ""):
+                twin = getattr(sys.modules.get(type(module).__module__), value, type(module))
+                module.__class__ = twin
+
+
+def _declared(model: nn.Module, attribute: str) -> Iterator[tuple[str, str]]:
+    for prefix, module in model.named_modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            yield from ((f"{prefix}." if prefix else "", each) for each in getattr(module, attribute, None) or ())
+
+
+def unsaved_names(model: nn.Module) -> set[str]:
+    """The tensors that the model declares it does not save."""
+    return {prefix + name for prefix, name in _declared(model, "_keys_to_ignore_on_save")}
+
+
+def is_kept_in_float32(model: nn.Module, name: str, dtype: str) -> bool:
+    """Whether `from_pretrained` upcasts this tensor of a model in `dtype` on purpose."""
+    attributes = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if dtype == "float16" else [])]
+    parts = (part for attribute in attributes for _, part in _declared(model, attribute))
+    return any(re.search(part.replace("*", ".*"), name) for part in parts)
+
+
+def forget_warnings() -> None:
+    """`warning_once` is a cache, which a fork inherits and a build fills."""
+    transformers.utils.logging.warning_once.cache_clear()
+
+
+@contextlib.contextmanager
+def reporting_loads(around: Callable[[], contextlib.AbstractContextManager[dict[str, Any]]]) -> Iterator[None]:
+    """Run each `from_pretrained` inside `around()`, and put its lists of keys into what that yields."""
+    owner = transformers.PreTrainedModel
+    original = vars(owner)["from_pretrained"]
+
+    @functools.wraps(original.__func__)
+    def from_pretrained(cls: type, /, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        with around() as report:
+            model, info = original.__func__(cls, *args, output_loading_info=True, **kwargs)
+            report.update(info or {})
+        return (model, info) if output_loading_info else model
+
+    owner.from_pretrained = classmethod(from_pretrained)
+    try:
+        yield
+    finally:
+        owner.from_pretrained = original
+
+
+def construct_again(model: nn.Module) -> bool:
+    """Run `type(model)(config)` without memory, for what it says. False if there is no such thing."""
+    owners = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
+    if owners:
+        with contextlib.suppress(Exception), torch.device("meta"):
+            type(owners[0])(owners[0].config)
+    return bool(owners)
+
+
+def model_type(model: nn.Module) -> str:
+    config = getattr(model, "config", None)
+    declared = config.get("model_type") if isinstance(config, Mapping) else getattr(config, "model_type", None)
+    return str(declared or type(model).__name__)
+
+
+def other_formats() -> list[dict[str, Any]]:
+    """Arguments that make `save_pretrained` write something other than safetensors."""
+    return [{"safe_serialization": False}] if VERSION.major < 5 else []

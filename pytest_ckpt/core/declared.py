@@ -1,0 +1,59 @@
+"""Checks of what users declare, so that a mistake is named where it was made."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pytest_ckpt.core.errors import BadInput, unknown
+from pytest_ckpt.core.result import CODES
+
+
+def check_name(kind: str, name: object) -> None:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+        raise BadInput(f"a {kind}'s name must be one line of text, not {name!r}")
+
+
+def takes_ctx(function: Callable[..., Any]) -> bool:
+    try:
+        return "ctx" in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def check_function(owner: str, function: Any, role: str, *parameters: str, ctx: bool = False) -> None:
+    """Raise unless `function` can be called as `role(*parameters)`."""
+    listed = ", ".join(parameters)
+    form = f"{role}({listed})" + (f" or {role}({listed}, ctx)" if ctx else "")
+    if not callable(function) or hasattr(function, "state_dict"):
+        raise BadInput(f"{owner}: {role} must be a function, {form}, not a {type(function).__name__}")
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return  # A builtin need not tell its signature.
+    try:
+        signature.bind(*parameters, **({"ctx": None} if ctx and takes_ctx(function) else {}))
+    except TypeError:
+        raise BadInput(f"{owner}: {role}{signature} has the wrong signature. Write {form}.") from None
+
+
+def texts(value: str | Iterable[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def patterns(owner: str, value: str | Iterable[str]) -> tuple[str, ...]:
+    found = texts(value)
+    for pattern in found:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise BadInput(f"{owner}: {pattern!r} is not a regular expression: {error}") from None
+    return found
+
+
+def check_xfail(owner: str, xfail: Mapping[str, str]) -> None:
+    if not isinstance(xfail, Mapping):
+        raise BadInput(f"{owner}: xfail must be a dict of finding code to reason, not {xfail!r}")
+    for code in xfail:
+        if code not in CODES:
+            raise BadInput(f"{owner}: {unknown('finding code', code, CODES)}")

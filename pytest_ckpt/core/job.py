@@ -1,0 +1,66 @@
+"""One test as plain data, and the settings of a whole run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+DTYPES = ("float32", "bfloat16", "float16")
+DEVICES = ("auto", "cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options, read and checked once. Paths are absolute."""
+
+    models: tuple[str, ...] = ()
+    routes: tuple[str, ...] = ()
+    topologies: tuple[str, ...] = ()
+    scenarios: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    allow_warnings: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
+    reports: tuple[Path, ...] = ()
+    real_weights: bool = False
+    trust_remote_code: bool = False
+    world_size: int = 2
+    device: str = "auto"
+    timeout: float = 120.0
+    jobs: int | None = None
+    native_stack: bool = False
+    keep: Path | None = None
+    golden: Path | None = None
+    golden_update: bool = False
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the workers run on. `environment` names the versions of Python and the libraries."""
+
+    environment: dict[str, str]
+    gpus: int
+    memory: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a test's ranks run. `backend` is None for a lone process."""
+
+    device: str = "cpu"
+    backend: str | None = None
+    world_size: int = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """One case, route, topology and scenario. `skip` says why it cannot run, if it cannot."""
+
+    case: str
+    route: str
+    topology: str
+    scenario: str
+    dtype: str | None
+    placement: Placement
+    skip: str | None = None
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (self.case, self.route, self.topology, self.scenario, *filter(None, [self.dtype]))

@@ -1,0 +1,109 @@
+"""Which save and load code."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, Protocol
+
+from pytest_ckpt.core import declared
+
+
+class Training(Protocol):
+    """The run that a route's own `train` has to make in the `resume` scenario."""
+
+    steps: int
+    """How many optimizer steps the whole run has."""
+    save_at: int
+    """After how many of them to save."""
+    resuming: bool
+    """Whether to load that checkpoint and train only the remaining steps."""
+
+    def loss(self, model: Any, step: int, optimizer: Any, scheduler: Any) -> Any:
+        """Record the state that `step` (from 0) starts from, and return its loss."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a route's function gets by declaring a parameter `ctx`. The last three are for `resume`."""
+
+    rank: int
+    world_size: int
+    topology: str
+    device: Any
+    optimizer: Any = None
+    scheduler: Any = None
+    training: Training | None = None
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a route's function, with this context if it asks for one."""
+        return function(*args, ctx=self) if declared.takes_ctx(function) else function(*args)
+
+
+@dataclass(frozen=True)
+class Route:
+    """Save code and load code.
+
+    Args:
+        name: Stands in test ids and reports.
+        save: `save(model, path)` runs on every rank. `path` is an existing folder that all share.
+        load: `load(fresh, path)` runs in a new process and returns the loaded model, or several.
+        prepare: `prepare(model)` returns what to test in place of each build, such as the model with an
+            adapter. It may raise `NotImplementedError` to skip a model that it does not suit.
+        wrap: `wrap(model)` replaces the topology's own wrapping. What it returns goes to `save`.
+        topologies: The only topologies that the route runs on.
+        sharded_load: `True` runs `load` on every new rank, with `fresh` wrapped. `"reshard"` does so
+            in that scenario alone.
+        saves: `saves(name)` is false for tensors that are left out on purpose.
+        expect: `expect(model)` turns an unsharded copy into what should come back.
+        needs: Attributes without which a model does not suit the route, such as `"save_pretrained"`.
+        resumable: Opts in to `resume`, where `save` and `load` also handle `ctx.optimizer`,
+            `ctx.scheduler` and the random state.
+        train: `train(model, path, ctx)` makes `ctx.training`'s run in `resume`, for code that owns
+            its training loop. It replaces `wrap`, `save` and `load` there.
+        earlier: Other save functions that may have written the folder before, for `overwrite`.
+        resave: In `overwrite`, also save the loaded model over its own source.
+        allow_warnings: Regular expressions for load warnings to accept.
+        xfail: Finding codes that are expected, each with its reason.
+    """
+
+    name: str
+    save: Callable[..., object]
+    load: Callable[..., Any]
+    _: KW_ONLY
+    prepare: Callable[..., Any] | None = None
+    wrap: Callable[..., Any] | None = None
+    topologies: Sequence[str] | None = None
+    sharded_load: bool | Literal["reshard"] = False
+    saves: Callable[..., object] | None = None
+    expect: Callable[..., Any] | None = None
+    needs: Sequence[str] = ()
+    resumable: bool = False
+    train: Callable[..., object] | None = None
+    earlier: Sequence[Callable[..., object]] = ()
+    resave: bool = False
+    allow_warnings: Sequence[str] = ()
+    xfail: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        owner = f"route {self.name!r}"
+        declared.check_name("route", self.name)
+        for save in (self.save, *self.earlier):
+            declared.check_function(owner, save, "save", "model", "path", ctx=True)
+        declared.check_function(owner, self.load, "load", "fresh", "path", ctx=True)
+        for role, parameters in _OPTIONAL_FUNCTIONS.items():
+            if getattr(self, role) is not None:
+                declared.check_function(owner, getattr(self, role), role, *parameters, ctx=True)
+        declared.check_xfail(owner, self.xfail)
+        object.__setattr__(self, "allow_warnings", declared.patterns(owner, self.allow_warnings))
+        object.__setattr__(self, "needs", declared.texts(self.needs))
+        object.__setattr__(self, "earlier", tuple(self.earlier))
+        if self.topologies is not None:
+            object.__setattr__(self, "topologies", declared.texts(self.topologies))
+
+
+_OPTIONAL_FUNCTIONS = {
+    "prepare": ("model",),
+    "wrap": ("model",),
+    "saves": ("name",),
+    "expect": ("model",),
+    "train": ("model", "path"),
+}

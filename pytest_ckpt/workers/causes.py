@@ -1,0 +1,96 @@
+"""The likely cause of an exception, a death or a hang, and the fix."""
+
+import re
+
+Advice = tuple[str, str]
+
+GATHER = (
+    "On every rank, state = accelerator.get_state_dict(model), or get_model_state_dict(model, "
+    "options=StateDictOptions(full_state_dict=True)); then save state on rank 0."
+)
+DEADLOCK = (
+    "The ranks did not call the same collectives. Gathering a state dict, Trainer.save_model and a barrier "
+    "are collectives, so behind `if rank == 0` they wait for ever.",
+    "Call them on every rank, in the same order, and guard only the write to disk.",
+)
+SLOW = (
+    "The code waits for something that never comes, or needs longer than the timeout.",
+    "Look at the stack. If the work is only slow, raise --ckpt-timeout.",
+)
+DISK_FULL = (
+    "The temporary folder is full. That is no fault of the checkpoint.",
+    "Free some space, or point TMPDIR at a larger disk.",
+)
+
+_ERRORS: dict[str, Advice] = {
+    r"No space left on device|Disk quota exceeded|StorageFull|unexpected pos \d+ vs \d+": DISK_FULL,
+    r"tensors share memory": (
+        "Tied weights reached safetensors as a raw state dict, which it refuses. Trainer hands it one when a "
+        "plain nn.Module wrapper hides the tie of the model inside.",
+        "Save with safetensors.torch.save_model(model, file) and load with load_model, or call "
+        "save_pretrained on the inner model. In a Trainer, override save_model to do so.",
+    ),
+    r"contains shared tensors": (
+        "The model ties weights that its class does not declare.",
+        "List the tie in _tied_weights_keys, and set tie_word_embeddings in the config.",
+    ),
+    r"non contiguous tensor": (
+        "safetensors stores only contiguous tensors.",
+        "Save tensor.contiguous(), or use safetensors.torch.save_model.",
+    ),
+    r"DTensor|ShardedTensor|invalid python storage": (
+        "The state dict holds this rank's shards, not whole tensors.",
+        GATHER,
+    ),
+    r'Unexpected key.*"(module|_orig_mod)\.': (
+        "The state dict came from a DDP or torch.compile wrapper, which prefixes every name.",
+        "Save the state dict of the model inside: model.module, or model._orig_mod.",
+    ),
+    r"Weights only load failed": (
+        "The file holds objects other than tensors, which torch.load refuses by default.",
+        "Save a state dict of plain tensors.",
+    ),
+    r"NoModel: ": (
+        "The check compares what load returns. load_state_dict returns lists of keys, not the model.",
+        "def load(fresh, path): fresh.load_state_dict(...); return fresh",
+    ),
+}
+_BY_STAGE: dict[str, Advice] = {
+    "build": ("The case's builder failed before anything was saved.", "Make build() return an nn.Module."),
+    "wrap": ("The model could not be wrapped for this topology.", "Mend the line that the traceback ends in."),
+    "save": ("The save code failed on this model.", "Mend the line that the traceback ends in."),
+    "load": ("The load code cannot read what the save wrote.", "Make both use the same files and names."),
+    "forward": ("The model does not accept the case's inputs.", "Mend the case's inputs(model)."),
+}
+_SIGNALS: dict[str | None, Advice] = {
+    "SIGBUS": (
+        "A memory-mapped file was truncated or overwritten while tensors still pointed into it, as by "
+        "torch.load(mmap=True), load_state_dict(assign=True) and a save to the same path.",
+        "Write to a new file and rename it over the old one, or load without mmap or without assign.",
+    ),
+    "SIGKILL": (
+        "Something killed the process from outside, most often the kernel's out-of-memory (OOM) killer.",
+        "Look in dmesg. Use a smaller model, fewer ranks or more memory.",
+    ),
+    None: (
+        "The code called os._exit, or a native library called exit().",
+        "Return or raise instead, so that the work is finished or its failure is seen.",
+    ),
+}
+_NATIVE = (
+    "Native code failed, below the innermost Python frame.",
+    "Run with --ckpt-native-stack for the native frames, and narrow the settings down with ckpt_minimize.",
+)
+
+
+def of_error(text: str, stage: str) -> Advice:
+    for pattern, advice in _ERRORS.items():
+        if re.search(pattern, text, re.DOTALL):
+            return advice
+    return _BY_STAGE.get(stage, ("", ""))
+
+
+def of_death(signal: str | None, stderr: str) -> Advice:
+    if "op.preamble.length" in stderr:  # gloo aborts when it receives the data of another collective.
+        return DEADLOCK
+    return _SIGNALS.get(signal, _NATIVE)

@@ -1,0 +1,65 @@
+"""Pickled messages over a Unix socket pair, the only way in which our processes talk."""
+
+import pickle
+import socket
+import struct
+from typing import Any
+
+_LENGTH = struct.Struct("!Q")
+
+
+class Channel:
+    """One end of a connection.
+
+    Unlike `multiprocessing.Connection` it never blocks on half a message, so a rank that dies or
+    stalls in the middle of one cannot stall its supervisor.
+    """
+
+    def __init__(self, end: socket.socket) -> None:
+        self.socket = end
+        self._buffer = bytearray()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def send(self, message: Any) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self.socket.sendall(_LENGTH.pack(len(data)) + data)
+
+    def receive(self) -> Any:
+        """Wait for the next message. Raises `EOFError` when the other end is gone."""
+        while not self._is_whole():
+            self._read()
+        return self._pop()
+
+    def receive_ready(self) -> list[Any]:
+        """Read once from a socket that is known to be readable, and return the whole messages."""
+        self._read()
+        messages = []
+        while self._is_whole():
+            messages.append(self._pop())
+        return messages
+
+    def _read(self) -> None:
+        try:
+            data = self.socket.recv(1 << 16)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        self._buffer += data
+
+    def _end(self) -> int:
+        return _LENGTH.size + int(_LENGTH.unpack_from(self._buffer)[0])
+
+    def _is_whole(self) -> bool:
+        return len(self._buffer) >= _LENGTH.size and len(self._buffer) >= self._end()
+
+    def _pop(self) -> Any:
+        end = self._end()
+        data = self._buffer[_LENGTH.size : end]
+        del self._buffer[:end]
+        return pickle.loads(data)

@@ -1,0 +1,152 @@
+"""pytest's handle on the warm server. Imports neither torch nor transformers."""
+
+import os
+import pickle
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.request import Request
+
+# Libraries that are known to survive a fork. What pytest or a rank has imported of them, the server
+# imports too, so that later forks need not.
+_FORK_SAFE = frozenset(
+    {"accelerate", "diffusers", "hypothesis", "peft", "safetensors", "timm", "torch", "transformers"}
+    | {"PIL", "pytest", "tokenizers", "torchvision"}
+)
+_ENVIRONMENT = {
+    # One thread: a thread pool does not survive a fork, and sums come out the same on every run.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Lets `torch.cuda.is_available()` answer without initializing the driver.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # Sets of names then iterate alike on every rank, spawned or forked.
+    "PYTHONHASHSEED": "0",
+}
+_SERVE = f"import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); from {__package__}.server import main; main()"
+
+
+class WorkerLost(RuntimeError):
+    """The server or a conductor ended without an answer."""
+
+
+class WorkerError(RuntimeError):
+    """Our own code raised in a conductor."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request under way. Closing it kills its processes."""
+
+    server: "Server"
+    channel: Channel
+
+    def fileno(self) -> int:
+        return self.channel.fileno()
+
+    def close(self) -> None:
+        self.channel.close()
+
+    def is_done(self, timeout: float = 0) -> bool:
+        poll = select.poll()
+        poll.register(self.fileno(), select.POLLIN)
+        return bool(poll.poll(timeout * 1000))
+
+    def result(self, while_waiting: Callable[[], None] | None = None) -> Any:
+        try:
+            while while_waiting and not self.is_done(0.5):
+                while_waiting()
+            kind, value, imported = self.channel.receive()
+        except EOFError:
+            raise WorkerLost(f"the worker server ended without an answer\n{self.server.output()}") from None
+        finally:
+            self.close()
+        self.server.preload(imported)
+        if kind != "value":
+            raise BadInput(value) if kind == "bad input" else WorkerError(value)
+        return value
+
+
+class Server:
+    """Starts at once and warms up in the background. It is started again if it dies."""
+
+    def __init__(self, warm_up: str) -> None:
+        self._warm_up = warm_up
+        self._wanted: dict[str, None] = {}
+        self._modules_seen = 0
+        self.scratch = Path(tempfile.mkdtemp(prefix="pytest-ckpt-")).resolve()
+        self._start()
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        arguments = ["\n".join(sys.path), str(theirs.fileno()), str(self.scratch), self._warm_up]
+        self.scratch.mkdir(exist_ok=True)
+        with theirs, open(self.scratch / "server.log", "wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _SERVE, *arguments],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._environment(),
+                start_new_session=True,  # Ctrl-C is for pytest, which then stops the server in order.
+            )
+        self._sent = 0
+
+    def _environment(self) -> dict[str, str]:
+        return {**os.environ, **_ENVIRONMENT}
+
+    def preload(self, modules: Iterable[str], *, trusted: bool = False) -> None:
+        """Have the server import these before its next fork."""
+        for name in modules:
+            if trusted or name.partition(".")[0] in _FORK_SAFE:
+                self._wanted[name] = None
+
+    def submit(self, function: str, *args: Any) -> Call:
+        """Start `module:function(*args)` in a new conductor."""
+        if self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
+            self.preload(list(sys.modules))
+        if self._process.poll() is not None:
+            self._control.close()
+            self._start()
+        request = Request(function, pickle.dumps(args), os.getcwd(), self._environment(), list(sys.path))
+        ours, theirs = socket.socketpair()
+        call = Call(self, Channel(ours))
+        with suppress(ConnectionError):  # The server has just died, as `result` will say.
+            with theirs:
+                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            call.channel.send((list(self._wanted)[self._sent :], request))
+        self._sent = len(self._wanted)
+        return call
+
+    def call(self, function: str, *args: Any) -> Any:
+        return self.submit(function, *args).result()
+
+    def output(self) -> str:
+        try:
+            return (self.scratch / "server.log").read_text(errors="replace")[-4000:]
+        except OSError:
+            return ""
+
+    def close(self) -> None:
+        self._control.close()
+        self._process.terminate()
+        try:
+            self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)

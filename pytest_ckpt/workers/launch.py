@@ -1,0 +1,179 @@
+"""Run a task on a group of ranks and see it to its end, whatever that is."""
+
+import os
+import select
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.waiting import Position, is_deadlock
+from pytest_ckpt.workers import diagnosis, gdb, process
+from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.rank import STACK_SIGNAL, Rank
+from pytest_ckpt.workers.watched import Watched
+
+OUTPUT_LIMIT = 64 << 20
+_TICK = 0.25
+_GRACE = 3.0  # How long the other ranks get to fail too, after one has.
+
+_client: Channel | None = None
+_imported: dict[str, None] = {}
+
+
+def serve(client: Channel) -> None:
+    """Tie this conductor to its client: when that hangs up, everything here is killed."""
+    global _client
+    _client = client
+
+
+def imported_by_ranks() -> list[str]:
+    return list(_imported)
+
+
+@dataclass(frozen=True)
+class Launched:
+    """The ranks after their end, and the findings on how they ended."""
+
+    ranks: list[Watched]
+    findings: list[Finding]
+
+    def told(self, topic: str) -> list[Any]:
+        return [value for rank in self.ranks for value in rank.told[topic]]
+
+
+def launch(
+    task: Callable[[Rank], Any], placement: Placement, scratch: Path, timeout: float, native_stack: bool = False
+) -> Launched:
+    """Run `task(rank)` in new processes. Raises `CannotRun` if a rank does, and none fails."""
+    store = scratch / f"rendezvous-{uuid.uuid4().hex}"
+    debug = native_stack and gdb.is_installed()
+    ranks: list[Watched] = []
+    inherited = [_client.fileno()] if _client else []
+    try:
+        for index in range(placement.world_size):
+            ranks.append(Watched(task, index, placement, str(store), debug, inherited))
+            inherited = [*inherited, *ranks[-1].descriptors]
+        stall = _Supervisor(ranks, timeout, debug).run()
+    finally:
+        for rank in ranks:
+            rank.stop()
+        for rank in ranks:
+            rank.close()
+            _imported.update(dict.fromkeys(rank.imported))
+        store.unlink(missing_ok=True)
+    if native_stack and not debug:
+        for rank in ranks:
+            rank.native_stack = "gdb is not installed, so there is no native stack"
+    findings = diagnosis.explain(ranks, stall)
+    if not findings and (reasons := [rank.skipped for rank in ranks if rank.skipped]):
+        raise CannotRun(reasons[0])
+    return Launched(ranks, findings)
+
+
+class _Supervisor:
+    def __init__(self, ranks: list[Watched], timeout: float, debug: bool) -> None:
+        self._ranks = ranks
+        self._timeout = timeout
+        self._debug = debug
+        self._owners = {descriptor: rank for rank in ranks for descriptor in rank.descriptors}
+        self._poll = select.poll()
+        for descriptor in [*self._owners, *([_client.fileno()] if _client else [])]:
+            self._poll.register(descriptor, select.POLLIN)
+        self._stuck_at: dict[int, Position] | None = None
+
+    def run(self) -> diagnosis.Stall | None:
+        """Returns when no rank has more to say, with the reason if some had to be stopped."""
+        deadline = time.monotonic() + self._timeout
+        next_tick = time.monotonic() + _TICK
+        while any(rank.ended_at is None for rank in self._ranks):
+            self._listen(next_tick - time.monotonic())
+            if all(rank.met for rank in self._ranks):
+                for rank in self._ranks:
+                    rank.met = False
+                    rank.send("release")
+            if flooding := [rank.index for rank in self._ranks if rank.printed > OUTPUT_LIMIT]:
+                return self._stall(f"printed more than {OUTPUT_LIMIT >> 20} MB", flooding=flooding)
+            failed_at = [rank.ended_at for rank in self._ranks if rank.has_failed and rank.ended_at]
+            if failed_at and all(rank.met or rank.ended_at for rank in self._ranks):
+                break
+            if (now := time.monotonic()) < next_tick:
+                continue
+            next_tick = now + _TICK
+            self._notice_deaths()
+            is_stuck = self._is_stuck()
+            if failed_at and (is_stuck or now > min(failed_at) + _GRACE):
+                break
+            if is_stuck:
+                return self._stall("the ranks wait for each other", deadlock=True)
+            if now > deadline and not failed_at and any(rank.ended_at is None for rank in self._ranks):
+                return self._stall(f"no end after {self._timeout:g} s")
+        return None
+
+    def _listen(self, seconds: float) -> bool:
+        ready = self._poll.poll(max(seconds, 0) * 1000)
+        for descriptor, _ in ready:
+            if descriptor not in self._owners:
+                process.kill_group(os.getpid())
+            elif not self._owners[descriptor].read(descriptor):
+                self._poll.unregister(descriptor)
+        return bool(ready)
+
+    def _drain(self, quiet: float, most: float) -> None:
+        end = time.monotonic() + most
+        while self._listen(quiet) and time.monotonic() < end:
+            pass
+
+    def _notice_deaths(self) -> None:
+        for rank in self._ranks:
+            if rank.ended_at is None and rank.is_gone():
+                self._drain(0, 1)
+                rank.notice_death()
+            elif rank.ended_at is None and self._debug and (number := gdb.held_by(rank.decoded("stacks"))):
+                rank.native_stack = gdb.stack(rank.pid)
+                rank.stop()
+                rank.notice_death()
+                rank.exit_code = -number
+
+    def _is_stuck(self) -> bool:
+        """Ask each rank where it stands. Two like answers in a row rule out a moment of passage."""
+        if len(self._ranks) == 1:
+            return False
+        positions = {rank.index: rank.position for rank in self._ranks if rank.position}
+        done = [rank.index for rank in self._ranks if rank.met or rank.ended_at]
+        if len(positions) < len(self._ranks):
+            if self._stuck_at is None:
+                self._stuck_at = {}
+                self._ask()
+            return False
+        previous, self._stuck_at = self._stuck_at, positions if is_deadlock(positions, done) else {}
+        if self._stuck_at and self._stuck_at == previous:
+            return True
+        self._ask()
+        return False
+
+    def _ask(self) -> None:
+        for rank in self._ranks:
+            rank.position = None
+            rank.send("position")
+
+    def _stall(self, reason: str, *, deadlock: bool = False, flooding: list[int] | None = None) -> diagnosis.Stall:
+        running = [rank for rank in self._ranks if rank.ended_at is None]
+        stalled = [rank for rank in running if not rank.met]
+        for rank in stalled:
+            with suppress(ProcessLookupError):
+                rank.signal(STACK_SIGNAL)
+        end = time.monotonic() + 5
+        while time.monotonic() < end and not all(rank.text["stacks"] or rank.ended_at for rank in stalled):
+            self._listen(0.05)
+        self._drain(0.05, 0.5)
+        for rank in stalled:
+            if self._debug and rank.ended_at is None:
+                rank.native_stack = gdb.stack(rank.pid)
+        return diagnosis.Stall(reason, [rank.index for rank in stalled], deadlock, flooding or [])

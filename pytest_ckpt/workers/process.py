@@ -1,0 +1,75 @@
+"""Start a child that runs one function, by fork where that is safe and in a new interpreter where not."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from pytest_ckpt.compat.cuda import is_driver_loaded
+
+START_VARIABLE = "PYTEST_CKPT_START"
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_RESUME = (
+    "import pickle, sys; file = open(int(sys.argv[1]), 'rb'); sys.path[:] = pickle.load(file); "
+    f"from {__name__} import finish; finish(pickle.load(file))"
+)
+
+
+def can_fork() -> bool:
+    """A fork is unsafe on macOS, whose system libraries start threads, and once CUDA is in use."""
+    return sys.platform == "linux" and os.environ.get(START_VARIABLE) != "spawn" and not is_driver_loaded()
+
+
+def start(function: Callable[[], object], *, keep: Sequence[int], close: Sequence[int]) -> int:
+    """Run `function` in a child that has the descriptors `keep` and lacks `close`. Returns its pid."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    forks = can_fork()
+    if pid := os.fork():
+        return pid
+
+    def child() -> None:
+        for number in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        for descriptor in close:
+            os.close(descriptor)
+        if forks:
+            function()
+            return
+        with tempfile.TemporaryFile() as file:
+            file.write(pickle.dumps(sys.path) + pickle.dumps(function))
+            file.seek(0)
+            for descriptor in (*keep, file.fileno()):
+                os.set_inheritable(descriptor, True)
+            os.execv(sys.executable, [sys.executable, "-P", "-c", _RESUME, str(file.fileno())])
+
+    finish(child)
+
+
+def finish(function: Callable[[], object]) -> NoReturn:
+    """Run `function` and exit, never returning into the frames that a fork inherited."""
+    try:
+        function()
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
+    os._exit(0)
+
+
+def die_with_parent(number: signal.Signals) -> None:
+    if _prctl is not None:
+        _prctl(_PR_SET_PDEATHSIG, int(number))
+
+
+def kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)

@@ -1,0 +1,158 @@
+"""The inside of one rank: runs a task, and keeps its supervisor told of how far it has come."""
+
+import ctypes
+import faulthandler
+import gc
+import os
+import queue
+import resource
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from pytest_ckpt.compat import cpython
+from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.job import Placement
+from pytest_ckpt.workers import process
+from pytest_ckpt.workers.channel import Channel
+
+STACK_SIGNAL = signal.SIGUSR2
+FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+PACKAGE = f"{Path(__file__).parents[1]}/"
+
+_PR_SET_PTRACER = 0x59616D61
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception as plain data. `where` is the file and line that raised it."""
+
+    kind: str
+    text: str
+    trace: str
+    where: str
+
+
+@dataclass(frozen=True)
+class Pipes:
+    """The descriptors that lead from a rank to its supervisor."""
+
+    channel: int
+    stdout: int
+    stderr: int
+    stacks: int
+
+
+class Rank:
+    """What a task gets: its place in the group, and a line to the supervisor."""
+
+    def __init__(self, index: int, placement: Placement, pipes: Pipes, native_stack: bool) -> None:
+        self.index = index
+        self.placement = placement
+        self._pipes = pipes
+        self._native_stack = native_stack
+        self._channel = Channel(socket.socket(fileno=pipes.channel))
+        self._sending = threading.Lock()
+        self._released: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._pid = os.getpid()
+
+    def stage(self, name: str) -> None:
+        """Say what runs from now on. An exception in stage `save` becomes `save-raised`."""
+        self._send("stage", name)
+
+    def tell(self, topic: str, value: Any) -> None:
+        """Hand the supervisor plain data, which it keeps even if this rank then dies."""
+        self._send("told", (topic, value))
+
+    def meet(self) -> None:
+        """Wait for every rank, without a collective: ours must never pair with one of the user's."""
+        if self.placement.world_size > 1:
+            self._send("met", None)
+            self._released.get()
+
+    def watch_for_crashes(self) -> None:
+        """Have a fatal signal print every thread's stack, and wait for gdb if a native one is wanted."""
+        faulthandler.disable()
+        if self._native_stack:
+            libc = ctypes.CDLL(None)
+            libc.prctl(_PR_SET_PTRACER, os.getppid(), 0, 0, 0)
+            for number in FATAL_SIGNALS:
+                # faulthandler hands on to the handler that it found. `pause` holds the process there.
+                libc.signal(int(number), libc.pause)
+        faulthandler.enable(self._pipes.stacks, all_threads=True)
+        faulthandler.register(STACK_SIGNAL, self._pipes.stacks, all_threads=True)
+
+    def _send(self, kind: str, value: Any) -> None:
+        if os.getpid() == self._pid:  # Not from a process that the user's code has forked.
+            with self._sending:
+                self._channel.send((kind, value))
+
+    def _listen(self) -> None:
+        from pytest_ckpt.compat.torch_distributed import position
+
+        with suppress(EOFError, ConnectionError):
+            while True:
+                if self._channel.receive() == "release":
+                    self._released.put(None)
+                else:
+                    self._send("position", position())
+
+
+def main(
+    task: Callable[[Rank], Any], index: int, placement: Placement, pipes: Pipes, store: str, native: bool
+) -> None:
+    process.die_with_parent(signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for source, target in ((pipes.stdout, 1), (pipes.stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    os.set_inheritable(pipes.channel, False)
+    os.set_inheritable(pipes.stacks, False)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(write_through=True, line_buffering=True)  # type: ignore[union-attr]
+    cpython.forget_exit_handlers()
+    gc.freeze()
+    gc.enable()
+    rank = Rank(index, placement, pipes, native)
+    rank.watch_for_crashes()
+    modules = len(sys.modules)
+    try:
+        if placement.backend:
+            from pytest_ckpt.compat.torch_distributed import join_group
+
+            join_group(index, placement, store)
+            threading.Thread(target=rank._listen, name="pytest-ckpt", daemon=True).start()
+        rank._send("value", task(rank))
+        rank.stage("exit")
+        cpython.shut_down()
+        ending: tuple[str, Any] = "finished", None
+    except CannotRun as reason:
+        ending = "skipped", str(reason)
+    except BaseException as error:
+        ending = "raised", describe(error)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    rank._send("imported", list(sys.modules)[modules:])
+    rank._send(*ending)
+    if placement.backend and os.getpid() == rank._pid:
+        # Leaving would break the other ranks' connections, and turn their hang into an error.
+        threading.Event().wait()
+
+
+def describe(error: BaseException) -> Raised:
+    """The exception, less the frames by which this package called the code that raised it."""
+    start: TracebackType | None = error.__traceback__
+    while start and start.tb_next and start.tb_frame.f_code.co_filename.startswith(PACKAGE):
+        start = start.tb_next
+    last = traceback.extract_tb(start)[-1]
+    trace = "".join(traceback.format_exception(type(error), error, start))
+    return Raised(type(error).__name__, str(error), trace, f"{last.filename}:{last.lineno}")

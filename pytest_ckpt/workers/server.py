@@ -1,0 +1,90 @@
+"""The warm server: imports the libraries once, then forks a conductor for each request.
+
+A conductor runs the function that the request names. It runs none of the user's code itself, but
+launches ranks that do, and answers over a socket of its own. The server stays on one thread and never
+initializes CUDA, which keeps each fork safe.
+"""
+
+import gc
+import importlib
+import os
+import pickle
+import pkgutil
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.workers import launch, process
+from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.request import Request
+
+
+def main() -> None:
+    control, scratch = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
+    conductors: set[int] = set()
+
+    def stop(*_: object) -> None:
+        for pid in conductors:
+            process.kill_group(pid)
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, stop)
+    process.die_with_parent(signal.SIGTERM)
+    gc.disable()  # Importing makes millions of objects and no garbage.
+    if process.can_fork():
+        pkgutil.resolve_name(sys.argv[3])()
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        if not descriptors:
+            stop()
+        _reap(conductors)
+        with suppress(EOFError, ConnectionError), socket.socket(fileno=descriptors[0]) as client:
+            preload, request = Channel(client).receive()
+            if process.can_fork():
+                _import(preload)
+            conduct = partial(_conduct, client.fileno(), request)
+            conductors.add(process.start(conduct, keep=descriptors, close=[control.fileno()]))
+
+
+def _import(names: Iterable[str]) -> None:
+    for name in names:
+        # Only a head start: a worker that needs the module imports it again, and reports the error.
+        with suppress(Exception):
+            importlib.import_module(name)
+    gc.freeze()  # A collection in a fork would otherwise copy every page that holds an object.
+
+
+def _reap(conductors: set[int]) -> None:
+    for pid in list(conductors):
+        if os.waitpid(pid, os.WNOHANG)[0]:
+            process.kill_group(pid)
+            conductors.remove(pid)
+
+
+def _conduct(descriptor: int, request: Request) -> None:
+    os.setpgid(0, 0)
+    client = Channel(socket.socket(fileno=descriptor))
+    os.set_inheritable(descriptor, False)
+    launch.serve(client)
+    answer: tuple[str, Any]
+    try:
+        os.chdir(request.cwd)
+        os.environ.clear()
+        os.environ.update(request.environ)
+        sys.path[:] = request.path
+        answer = "value", pkgutil.resolve_name(request.function)(*pickle.loads(request.args))
+    except BadInput as error:
+        answer = "bad input", str(error)
+    except Exception:
+        answer = "error", traceback.format_exc()
+    with suppress(ConnectionError):
+        client.send((*answer, launch.imported_by_ranks()))
+    process.kill_group(os.getpid())  # With whatever the ranks left running.

@@ -1,0 +1,135 @@
+"""One rank as its supervisor sees it: a process, and everything that it has said."""
+
+import os
+import signal
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.waiting import Position
+from pytest_ckpt.workers import process, rank
+from pytest_ckpt.workers.channel import Channel
+
+_KEPT_OUTPUT = 1 << 20
+
+
+class Watched:
+    def __init__(
+        self,
+        task: Callable[[rank.Rank], Any],
+        index: int,
+        placement: Placement,
+        store: str,
+        native_stack: bool,
+        close: list[int],
+    ) -> None:
+        self.index = index
+        self.stage = "start"
+        self.value: Any = None
+        self.told: defaultdict[str, list[Any]] = defaultdict(list)
+        self.imported: list[str] = []
+        self.position: Position | None = None
+        self.met = False
+        self.finished = False
+        self.skipped: str | None = None
+        self.raised: rank.Raised | None = None
+        self.exit_code: int | None = None
+        """Set for a process that ended unannounced. Negative for a signal."""
+        self.ended_at: float | None = None
+        self.native_stack = ""
+        self.printed = 0
+        self.text = {name: bytearray() for name in ("stdout", "stderr", "stacks")}
+
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours)
+        pipes = {name: os.pipe() for name in self.text}
+        self._names = {read: name for name, (read, _) in pipes.items()}
+        self.descriptors = [ours.fileno(), *self._names]
+        far = [theirs.detach(), *(write for _, write in pipes.values())]
+        main = partial(rank.main, task, index, placement, rank.Pipes(*far), store, native_stack)
+        self.pid = process.start(main, keep=far, close=[*close, *self.descriptors])
+        self._reaped = False
+        for descriptor in far:
+            os.close(descriptor)
+        for descriptor in self._names:
+            os.set_blocking(descriptor, False)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.ended_at is not None and not self.finished
+
+    def decoded(self, name: str) -> str:
+        return self.text[name].decode(errors="replace")
+
+    def read(self, descriptor: int) -> bool:
+        """Take in what is ready on one descriptor. False when it has closed."""
+        if descriptor in self._names:
+            return self._read_text(descriptor) != b""
+        try:
+            messages = self._channel.receive_ready()
+        except EOFError:
+            self.notice_death()
+            return False
+        for kind, value in messages:
+            self._take(kind, value)
+        return True
+
+    def _read_text(self, descriptor: int) -> bytes | None:
+        try:
+            data = os.read(descriptor, 1 << 16)
+        except BlockingIOError:
+            return None
+        text = self.text[self._names[descriptor]]
+        text += data
+        del text[:-_KEPT_OUTPUT]
+        self.printed += len(data)
+        return data
+
+    def _take(self, kind: str, value: Any) -> None:
+        if kind == "told":
+            self.told[value[0]].append(value[1])
+        else:
+            setattr(self, kind, True if kind in ("met", "finished") else value)
+        if kind in ("finished", "skipped", "raised"):
+            self.ended_at = time.monotonic()
+
+    def is_gone(self) -> bool:
+        """Whether the process has exited, though a child of it may hold its descriptors open."""
+        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        return hasattr(os, "waitid") and not self._reaped and os.waitid(os.P_PID, self.pid, flags) is not None
+
+    def notice_death(self) -> None:
+        if self.ended_at is None:
+            self.ended_at = time.monotonic()
+            self.exit_code = self._reap()
+
+    def send(self, message: str) -> None:
+        with suppress(ConnectionError):
+            self._channel.send(message)
+
+    def signal(self, number: int) -> None:
+        if not self._reaped:
+            os.kill(self.pid, number)
+
+    def _reap(self) -> int:
+        self._reaped = True
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+    def stop(self) -> None:
+        self.signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        """After `stop`: collect the last output, and leave neither a zombie nor a descriptor."""
+        if not self._reaped:
+            self._reap()
+        for descriptor in self._names:
+            for _ in range(32):  # Bounded, as a child of the rank may still be printing.
+                if not self._read_text(descriptor):
+                    break
+            os.close(descriptor)
+        self._channel.close()
