@@ -45,11 +45,10 @@ def exported_class(model_type: str, name: str) -> type:
     return getattr(__import__(module, fromlist=[name]), name)  # type: ignore[no-any-return]
 
 
-@functools.cache
-def declared_settings(cls: type) -> Mapping[str, Any]:
-    """The settings that a config class names, with their defaults: fields in 5, arguments in 4."""
+def declared_settings(config: PretrainedConfig) -> Mapping[str, Any]:
+    """The settings that a config's class names, with their defaults: fields in 5, arguments in 4."""
     declared: dict[str, Any] = {}
-    for base in reversed(cls.__mro__[:-1]):
+    for base in reversed(type(config).__mro__[:-1]):
         if "__dataclass_fields__" in vars(base):
             declared |= {field.name: field.default for field in dataclasses.fields(base)}
         if "__init__" in vars(base):

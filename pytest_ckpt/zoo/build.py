@@ -16,6 +16,7 @@ from pytest_ckpt.zoo.quirks import quirk_of
 from pytest_ckpt.zoo.shrink import shrink
 
 MOST_PARAMETERS = 2_000_000
+_FORMS = {True: "tied", False: "untied"}
 
 
 def build_tiny(
@@ -43,7 +44,15 @@ def build_shrunk(
     config: PretrainedConfig, cls: type, *, tied: bool | None = None, dtype: torch.dtype | None = None
 ) -> nn.Module:
     """A tiny `cls` with the structure that `config` describes."""
-    small, outline = _outline(config, cls, tied)
+    try:
+        small, outline = _outline(config, cls, tied)
+    except CannotRun as error:
+        if tied is None:
+            raise
+        _outline(config, cls, None)  # Raises if the form is not to blame.
+        raise BadInput(
+            f"{cls.__name__} cannot be {_FORMS[tied]}: {_reason(error.__cause__ or error)}"
+        ) from error
     _require_form(outline, tied)
     return construct(cls, small, dtype or torch.get_default_dtype())
 
@@ -51,12 +60,12 @@ def build_shrunk(
 def forms(architecture: str) -> list[bool]:
     """Which of tied (True) and untied (False) the architecture can really be."""
     stock, cls = _stock(architecture)
-    if not is_tied(_outline(stock, cls, True)[1]):
-        return [False]
     try:
+        if not is_tied(_outline(stock, cls, True)[1]):
+            return [False]
         return [True] if is_tied(_outline(stock, cls, False)[1]) else [True, False]
-    except CannotRun:  # Some configs refuse to be untied.
-        return [True]
+    except CannotRun:  # Some refuse one of the forms, and then have only their default.
+        return [is_tied(_outline(stock, cls, None)[1])]
 
 
 def is_tied(model: nn.Module) -> bool:
@@ -103,8 +112,9 @@ def _sized(cls: type, config: PretrainedConfig, place: contextlib.AbstractContex
 
 def _require_form(model: nn.Module, tied: bool | None) -> None:
     if tied is not None and is_tied(model) != tied:
-        form = "tied" if tied else "untied"
-        raise BadInput(f"{type(model).__name__} cannot be {form}: tie_word_embeddings={tied} has no effect")
+        raise BadInput(
+            f"{type(model).__name__} cannot be {_FORMS[tied]}: tie_word_embeddings={tied} has no effect"
+        )
 
 
 @contextlib.contextmanager
@@ -117,7 +127,7 @@ def _or_cannot_run(cls: type) -> Iterator[None]:
         raise CannotRun(f"{cls.__name__} cannot be built: {_reason(error)}") from error
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
     text = " ".join(str(error).split())
     # transformers follows the name of a missing package with a paragraph on how to install it.
     return (

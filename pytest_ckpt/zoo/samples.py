@@ -24,7 +24,7 @@ class Samples:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.config: Any = getattr(model, "config", None)
-        self.settings = self.config.to_dict() if hasattr(self.config, "to_dict") else {}
+        self.settings: dict[str, Any] = getattr(self.config, "to_dict", dict)()
         self.dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         # A classifier finds the end of each text by its padding, and without any takes one text only.
         unpadded = "ForSequence" in type(model).__name__ and self.setting("pad_token_id") is None

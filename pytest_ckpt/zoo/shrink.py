@@ -43,7 +43,7 @@ def shrink(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str, 
 def _shrunk(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     quirk = quirk_of(config.model_type)
     settings = _independent_settings(config)
-    known = stored_settings(config).keys() | declared_settings(type(config)).keys()
+    known = stored_settings(config).keys() | declared_settings(config).keys()
     sizes = {name: value for name, value in _unaliased(config, quirk.sizes).items() if name in known}
     wanted = merged(sizes, _unaliased(config, overrides))
     kept = {name: settings[name] for name in quirk.keep if name in settings}
@@ -86,8 +86,7 @@ def _unaliased(config: PretrainedConfig, settings: Mapping[str, Any]) -> dict[st
 def _independent_settings(config: PretrainedConfig) -> dict[str, Any]:
     """The settings of a config, less those that its constructor works out from the others."""
     declared = {
-        config.attribute_map.get(name, name): default
-        for name, default in declared_settings(type(config)).items()
+        config.attribute_map.get(name, name): default for name, default in declared_settings(config).items()
     }
     settings = {name: value for name, value in stored_settings(config).items() if name not in _DROPPED}
     suspects = {

@@ -42,7 +42,8 @@ QUIRKS: tuple[Quirk, ...] = (
         {"model_hidden_channels": 4, "model_in_channels": 8, "kernel_predictor_hidden_channels": 8},
     ),
     Quirk(
-        "vibevoice_acoustic_tokenizer vibevoice_acoustic_tokenizer_decoder vibevoice_acoustic_tokenizer_encoder",
+        "vibevoice_acoustic_tokenizer vibevoice_acoustic_tokenizer_decoder "
+        "vibevoice_acoustic_tokenizer_encoder",
         "Six strides each double the width.",
         {"num_filters": 1},
     ),
@@ -63,7 +64,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "autoformer",
-        "The decoder starts from the last steps of the context, which is no longer than the horizon.",
+        "The decoder starts from the last steps of the context, which is as long as the horizon.",
         start={"label_length": 4},
     ),
     Quirk(

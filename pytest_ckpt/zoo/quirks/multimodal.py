@@ -96,8 +96,8 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "paddleocr_vl_text",
-        "Its rotary sections are not told by the config's class.",
-        {"rope_parameters": {"mrope_section": [1, 1, 2]}},
+        "Its config warns of rotary sections, and the ones that it assumes fill a head of 128.",
+        {"head_dim": 128},
     ),
     Quirk(
         "qwen2_5_omni_thinker qwen3_omni_moe_thinker",

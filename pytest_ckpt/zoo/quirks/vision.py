@@ -193,4 +193,9 @@ QUIRKS: tuple[Quirk, ...] = (
         start=_TIMM_BACKBONE,
         versions="<5",
     ),
+    Quirk(
+        "groupvit_vision_model",
+        "The layer count is the sum of the depths.",
+        {"depths": [1, 1, 1], "num_hidden_layers": 3},
+    ),
 )

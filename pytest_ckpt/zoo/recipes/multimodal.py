@@ -28,11 +28,11 @@ def _llava(s: Samples) -> Inputs:
     first_dropped = s.setting("vision_feature_select_strategy", default="default") == "default"
     count = s.patches() + with_class_token - first_dropped
     # Before the config knew an image's length, the model itself repeated a single placeholder.
-    expanded = "image_seq_length" in declared_settings(type(s.config))
+    expanded = "image_seq_length" in declared_settings(s.config)
     return _prompt(s, count if expanded else 1) | {"pixel_values": s.image()}
 
 
-@recipe("paligemma deepseek_vl janus")
+@recipe("deepseek_vl janus paligemma")
 def _token_per_patch(s: Samples) -> Inputs:
     return _prompt(s, s.patches()) | {"pixel_values": s.image()}
 
@@ -104,7 +104,7 @@ def _tiles(s: Samples) -> Inputs:
     return _prompt(s, s.patches() // s.config.scale_factor**2) | {"pixel_values": s.image(1)}
 
 
-@recipe("mistral3 lighton_ocr mistral_large4")
+@recipe("lighton_ocr mistral3 mistral_large4")
 def _pixtral(s: Samples) -> Inputs:
     side = GRID * s.patch_size()
     prompt = _prompt(s, (GRID // s.setting("spatial_merge_size", default=1)) ** 2)
@@ -124,9 +124,9 @@ def _queried_image(s: Samples) -> Inputs:
 
 
 @recipe(
-    "cosmos3_edge dots3_note hyperclovax_vision_v2 "
-    "cohere_compass cosmos3_omni ernie4_5_vl_moe exaone4_5 glm46v glm4v glm4v_moe glm5_next glm_ocr glmga "
-    "llava_onevision1_5 qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe"
+    "cohere_compass cosmos3_edge cosmos3_omni dots3_note ernie4_5_vl_moe exaone4_5 glm46v glm4v glm4v_moe "
+    "glm5_next glm_ocr glmga hyperclovax_vision_v2 llava_onevision1_5 qwen2_5_vl qwen2_vl qwen3_5 "
+    "qwen3_5_moe qwen3_vl qwen3_vl_moe qwen4 qwen4_exp qwen4_moe"
 )
 def _merged_grid(s: Samples) -> Inputs:
     prompt = _prompt(s, (GRID // s.vision("spatial_merge_size")) ** 2)

@@ -12,7 +12,7 @@ RECIPES: dict[str, Recipe] = {}
 
 
 def recipe(types: str) -> Callable[[Recipe], Recipe]:
-    """Enters a function for the model types in `types`. It may offer more than one of their classes takes."""
+    """Enters a function for the model types in `types`. What a class does not take is left out."""
 
     def register(function: Recipe) -> Recipe:
         RECIPES.update(dict.fromkeys(types.split(), function))

@@ -10,7 +10,8 @@ def _text(s: Samples) -> Inputs:
 
 
 @recipe(
-    "gemma4_assistant gemma4_unified_assistant minicpm_ocr_vision minicpmv4_7_vision pi05 voxtral_realtime_text"
+    "gemma4_assistant gemma4_unified_assistant minicpm_ocr_vision minicpmv4_7_vision pi05 "
+    "voxtral_realtime_text"
 )
 def _nothing(s: Samples) -> Inputs:
     """These take what another model has computed, though their arguments look optional."""

@@ -7,11 +7,11 @@ from pytest_ckpt.zoo.samples import GRID, LENGTH, Samples
 
 
 @recipe(
-    "cohere_compass_vision exaone4_5_vision glm4v_moe_vision glm4v_vision glm5_next_vision glm_ocr_vision "
-    "qwen2_5_vl_vision qwen3_5_moe_vision qwen3_5_vision qwen3_vl_moe_vision qwen3_vl_vision qwen4_exp_vision "
-    "qwen4_moe_vision qwen4_vision cosmos3_edge_vision glm_image_vision hunyuan_vl_vision hy_v4_vl_vision "
-    "llava_onevision1_5_vision muse_glimmer_vision muse_spark_vision ovis2_5_vision "
-    "lfm3_vl_vision video_llama_3_vision minimax_m3_vl_vision"
+    "cohere_compass_vision cosmos3_edge_vision exaone4_5_vision glm4v_moe_vision glm4v_vision "
+    "glm5_next_vision glm_image_vision glm_ocr_vision hunyuan_vl_vision hy_v4_vl_vision lfm3_vl_vision "
+    "llava_onevision1_5_vision minimax_m3_vl_vision muse_glimmer_vision muse_spark_vision ovis2_5_vision "
+    "qwen2_5_vl_vision qwen3_5_moe_vision qwen3_5_vision qwen3_vl_moe_vision qwen3_vl_vision "
+    "qwen4_exp_vision qwen4_moe_vision qwen4_vision video_llama_3_vision"
 )
 def _grid(s: Samples) -> Inputs:
     patches = s.flat_patches()
