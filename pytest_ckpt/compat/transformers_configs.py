@@ -77,9 +77,12 @@ def takes_mrope(config: PretrainedConfig) -> bool:
 def construct(cls: Any, config: PretrainedConfig, dtype: torch.dtype) -> torch.nn.Module:
     """A model whose parameters are created in `dtype`, as `AutoModel.from_config` creates them."""
     keyword = "dtype" if "dtype" in vars(config) else "torch_dtype"
+    # `_from_config` would choose the attention kernel anew.
+    kernel = vars(config).get("_attn_implementation_internal")
+    options = {keyword: dtype} | ({"attn_implementation": kernel} if kernel else {})
     default = torch.get_default_dtype()
     try:
-        model: torch.nn.Module = cls._from_config(config, **{keyword: dtype})
+        model: torch.nn.Module = cls._from_config(config, **options)
     finally:  # transformers 4 leaves the default changed when the constructor raises.
         torch.set_default_dtype(default)
     return model

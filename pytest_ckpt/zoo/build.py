@@ -13,7 +13,9 @@ from pytest_ckpt.compat.transformers_configs import config_class, construct, sil
 from pytest_ckpt.core.errors import BadInput, CannotRun
 from pytest_ckpt.zoo.catalog import model_class, resolve
 from pytest_ckpt.zoo.quirks import quirk_of
+from pytest_ckpt.zoo.quirks.quirk import merged
 from pytest_ckpt.zoo.shrink import shrink
+from pytest_ckpt.zoo.sizes import limit_of
 
 MOST_PARAMETERS = 2_000_000
 _FORMS = {True: "tied", False: "untied"}
@@ -32,7 +34,9 @@ def build_tiny(
         return build_shrunk(stock, cls, tied=tied, dtype=dtype)
     # The size is the caller's own choice here, and so is a setting that the library refuses.
     try:
-        model = construct(cls, shrink(stock, tied, config), dtype or torch.get_default_dtype())
+        model = construct(
+            cls, shrink(_restructured(stock, config), tied, config), dtype or torch.get_default_dtype()
+        )
     except Exception as error:
         _outline(stock, cls, tied)
         raise BadInput(f"{cls.__name__} cannot be built with {dict(config)}: {_reason(error)}") from error
@@ -83,6 +87,20 @@ def _stock(architecture: str) -> tuple[PretrainedConfig, type]:
     cls = model_class(model_type, class_name)
     with _or_cannot_run(cls), silence():
         return config_class(model_type)(**copy.deepcopy(dict(quirk_of(model_type).start))), cls
+
+
+def _restructured(stock: PretrainedConfig, overrides: Mapping[str, Any]) -> PretrainedConfig:
+    """The stock config with those overrides that are not sizes, so that it derives its lists from them."""
+    switches = {
+        name: value
+        for name, value in overrides.items()
+        if limit_of(name) is None and not name.endswith("_config")
+    }
+    try:
+        with silence():
+            return type(stock)(**copy.deepcopy(merged(quirk_of(stock.model_type).start, switches)))
+    except Exception:  # They suit only the tiny sizes.
+        return stock
 
 
 def _outline(config: PretrainedConfig, cls: type, tied: bool | None) -> tuple[PretrainedConfig, nn.Module]:

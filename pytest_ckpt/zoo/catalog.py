@@ -1,8 +1,9 @@
 """Which architectures there are, and which class stands for each."""
 
+import functools
 from importlib.metadata import version
 
-from pytest_ckpt.core.errors import CannotRun, canonical, unknown
+from pytest_ckpt.core.errors import CannotRun, canonical, choose
 from pytest_ckpt.zoo.quirks import quirk_of
 
 CORE: tuple[str, ...] = (
@@ -55,23 +56,20 @@ def model_types() -> list[str]:
 
 def resolve(name: str) -> tuple[str, str | None]:
     """The model type that `name` stands for, and the class if it names one."""
-    known: dict[str, tuple[str, str | None]] = {each: (each, None) for each in CORE}
-    if name not in known:
-        known = {each: (each, None) for each in model_types()} | _classes()
-    for spelling in (str, canonical):
-        for each, meaning in known.items():
-            if spelling(each) == spelling(name):
-                return meaning
-    raise unknown("model", name, known)
+    if name in CORE:
+        return name, None
+    return _meanings()[choose("model", name, _meanings())]
 
 
-def _classes() -> dict[str, tuple[str, str | None]]:
+@functools.cache
+def _meanings() -> dict[str, tuple[str, str | None]]:
     owners: dict[str, list[str]] = {}
     for table in _tables().values():
         for model_type, names in table.items():
             for name in names:
                 owners.setdefault(name, []).append(model_type)
-    return {name: (_owner(name, types), name) for name, types in owners.items()}
+    classes = {name: (_owner(name, types), name) for name, types in owners.items()}
+    return {**{each: (each, None) for each in model_types()}, **classes}
 
 
 def _owner(class_name: str, types: list[str]) -> str:

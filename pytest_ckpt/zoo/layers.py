@@ -54,7 +54,10 @@ def shrink_layers(
         )
         for layer in range(count)
     ]
-    kept = _representatives(kinds, wanted.get(count_name or _COUNTS[0]), max([LAYERS, *taps.values()]))
+    implied = next((len(wanted[name]) for name in _KINDS if wanted.get(name)), None)
+    kept = _representatives(
+        kinds, wanted.get(count_name or _COUNTS[0], implied), max([LAYERS, *taps.values()])
+    )
 
     changes: dict[str, Any] = {count_name: len(kept)} if count_name else {}
     for name, value in columns.items():

@@ -1,6 +1,7 @@
 """From a config of any size to a tiny one of the same structure."""
 
 import copy
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -30,6 +31,8 @@ _DROPPED = (
     "transformers_version",
     "out_features",
 )
+_GROUPS = "num_key_value_heads"
+_ALIASES = {"_attn_implementation": "attn_implementation"}
 _TIE = "tie_word_embeddings"
 
 
@@ -43,9 +46,8 @@ def shrink(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str, 
 def _shrunk(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     quirk = quirk_of(config.model_type)
     settings = _independent_settings(config)
-    known = stored_settings(config).keys() | declared_settings(config).keys()
-    sizes = {name: value for name, value in _unaliased(config, quirk.sizes).items() if name in known}
-    wanted = merged(sizes, _unaliased(config, overrides))
+    sizes = {name: value for name, value in quirk.sizes.items() if _knows(config, name)}
+    wanted = merged(_addressed(config, sizes), _addressed(config, overrides))
     kept = {name: settings[name] for name in quirk.keep if name in settings}
 
     small = shrink_sizes(settings)
@@ -65,7 +67,7 @@ def _shrunk(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str,
     if _scales_positions(settings):
         small |= {name: value for name, value in settings.items() if name.endswith("max_position_embeddings")}
     small = merged(small | kept, wanted)
-    return small | fit_rope(small, takes_mrope(config))
+    return small | fit_rope(small, takes_mrope(config)) | ({} if _GROUPS in wanted else _dividing(small))
 
 
 def _scales_positions(settings: Mapping[str, Any]) -> bool:
@@ -78,9 +80,28 @@ def _scales_positions(settings: Mapping[str, Any]) -> bool:
     )
 
 
-def _unaliased(config: PretrainedConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` under the names that the config stores: GPT-2's `hidden_size` is `n_embd`."""
-    return {config.attribute_map.get(name, name): value for name, value in settings.items()}
+def _dividing(settings: Mapping[str, Any]) -> dict[str, int]:
+    """Key-value heads that divide the query heads, whose number may have been overridden."""
+    groups, heads = settings.get(_GROUPS), settings.get("num_attention_heads")
+    return {_GROUPS: math.gcd(groups, heads)} if type(groups) is int and type(heads) is int else {}
+
+
+def _knows(config: PretrainedConfig, name: str) -> bool:
+    return (
+        name in config.attribute_map or name in stored_settings(config) or name in declared_settings(config)
+    )
+
+
+def _addressed(config: PretrainedConfig, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` where the config keeps them: `hidden_size` is GPT-2's `n_embd`, and in LLaVA's text."""
+    text = getattr(config, "text_config", None)
+    addressed: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(text, PretrainedConfig) and _knows(text, name) and not _knows(config, name):
+            addressed = merged(addressed, {"text_config": {name: value}})
+        else:
+            addressed = merged(addressed, {(_ALIASES | config.attribute_map).get(name, name): value})
+    return addressed
 
 
 def _independent_settings(config: PretrainedConfig) -> dict[str, Any]:

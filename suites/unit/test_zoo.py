@@ -152,10 +152,45 @@ def test_lists_by_layer_follow_an_overridden_depth():
     assert model(**infer_inputs(model)).logits.isfinite().all()
 
 
+def test_settings_that_the_config_restates_follow_an_override():
+    model = build_tiny("LlamaForSequenceClassification", config={"num_labels": 5, "rope_theta": 1.0})
+    assert model.score.out_features == len(model.config.id2label) == 5
+    assert model.model.rotary_emb.inv_freq.eq(1).all()
+
+
+def test_the_kinds_of_layer_follow_the_switches_that_choose_them():
+    config = build_tiny(
+        installed("qwen3"), config={"use_sliding_window": True, "max_window_layers": 1}
+    ).config
+    assert config.layer_types == ["full_attention", "sliding_attention"]
+
+
+def test_the_depth_follows_a_list_of_layers():
+    model = build_tiny(installed("qwen3"), config={"layer_types": ["full_attention"] * 3})
+    assert len(model.model.layers) == 3
+
+
 def test_an_override_reaches_an_alias_and_a_sub_config():
     assert build_tiny("gpt2", config={"hidden_size": 16}).config.n_embd == 16
     text = build_tiny("llava", config={"text_config": {"num_hidden_layers": 1}}).config.text_config
     assert (text.num_hidden_layers, text.hidden_size) == (1, 32)
+
+
+def test_an_override_that_only_the_text_model_knows_goes_to_it():
+    model = build_tiny("llava", config={"num_hidden_layers": 1})
+    assert (model.config.text_config.num_hidden_layers, model.config.vision_config.num_hidden_layers) == (
+        1,
+        2,
+    )
+
+
+def test_key_value_heads_follow_fewer_query_heads():
+    assert build_tiny("mixtral", config={"num_attention_heads": 1}).config.num_key_value_heads == 1
+
+
+@pytest.mark.parametrize("name", ["attn_implementation", "_attn_implementation"])
+def test_the_attention_kernel_can_be_chosen(name):
+    assert build_tiny("llama", config={name: "eager"}).config._attn_implementation == "eager"
 
 
 def test_special_tokens_follow_a_smaller_vocabulary():
