@@ -1,5 +1,79 @@
 """Faults of single architectures."""
 
-from pytest_ckpt.plan.faults.fault import Fault
+from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
 
-FAULTS: tuple[Fault, ...] = ()
+_OTHER_TYPE = r"^You are using a model of type `?\w+`? to instantiate a model of type [^\n]*\Z"
+
+FAULTS: tuple[Fault, ...] = (
+    Fault(
+        key="chinese-clip-padding-row",
+        reason="from_pretrained zeroes the padding row of Chinese-CLIP's word embeddings after loading them",
+        library="transformers",
+        versions=">=5",
+        findings={"bits-changed": r"^text_model\.embeddings\.word_embeddings\.weight$"},
+        models=("chinese_clip",),
+        routes=PRETRAINED_ROUTES,
+    ),
+    Fault(
+        key="zaya-balancing-bias",
+        reason="from_pretrained resets the last balancing bias of each Zaya router to -1 after loading it",
+        library="transformers",
+        versions=">=5",
+        findings={"bits-changed": r"\.mlp\.gate\.balancing_biases$", "output-changed": r"^logits$"},
+        models=("zaya",),
+        routes=PRETRAINED_ROUTES,
+    ),
+    Fault(
+        key="shieldgemma2-renamed-keys",
+        reason="Gemma3ForConditionalGeneration, the Auto class of a ShieldGemma 2 config, saves the language "
+        "model under names that it cannot load",
+        library="transformers",
+        versions=">=5",
+        findings={
+            "tensor-missing": r"language_model\.|^lm_head\.weight$",
+            "tensor-unexpected": r"language_model\.",
+            "load-warned": r"language_model\.|^lm_head\.weight$",
+            "config-changed": r"^config\.model_type$",
+            "output-changed": r"^logits$",
+        },
+        models=("shieldgemma2",),
+        routes=PRETRAINED_ROUTES,
+    ),
+    Fault(
+        key="qwen-omni-speakers",
+        reason="Qwen2.5-Omni's from_pretrained needs spk_dict.pt, which its save_pretrained does not write",
+        library="transformers",
+        versions=">=4.52",
+        findings={"load-raised": r"spk_dict\.pt"},
+        models=("qwen2_5_omni",),
+        routes=PRETRAINED_ROUTES,
+    ),
+    Fault(
+        key="borrowed-class",
+        reason="the type borrows the model class of another, whose from_pretrained warns and reads the "
+        "config as that other type's",
+        library="transformers",
+        versions=">=5",
+        findings={"load-warned": _OTHER_TYPE, "config-changed": r"^config\.(model_type|pretraining_tp)$"},
+        models=(
+            "exaone",
+            "glmga",
+            "internlm3",
+            "iquestcoder",
+            "param2moe",
+            "pp_chart2table",
+            "sarvam_mla",
+            "sarvam_moe",
+        ),
+        routes=PRETRAINED_ROUTES,
+    ),
+    Fault(
+        key="levit-growing-config",
+        reason="LeViT appends to config.down_ops whenever it is built, so each save and load makes it longer",
+        library="transformers",
+        versions=">=5",
+        findings={"config-changed": r"^config\.down_ops$"},
+        models=("levit",),
+        routes=PRETRAINED_ROUTES,
+    ),
+)

@@ -1,0 +1,106 @@
+"""Each fault of an architecture, shown by the library alone. The zoo only makes the model small."""
+
+import logging
+
+import pytest
+import torch
+import transformers
+
+from pytest_ckpt.plan.faults.architectures import FAULTS
+from pytest_ckpt.zoo.build import build_tiny
+from pytest_ckpt.zoo.catalog import model_types
+
+ROWS = {fault.key: fault for fault in FAULTS}
+SHOWN = set()
+
+
+def shows(key):
+    """Runs a test on each model of a row, where the installed versions are among the row's."""
+    SHOWN.add(key)
+    fault = ROWS[key]
+    models = [
+        pytest.param(
+            name,
+            marks=pytest.mark.skipif(
+                not (fault.is_installed() and name in model_types()), reason="not in this transformers"
+            ),
+        )
+        for name in fault.models
+    ]
+    return pytest.mark.parametrize("model_type", models)
+
+
+@pytest.fixture
+def reload(tmp_path):
+    def save_and_load(model):
+        model.save_pretrained(tmp_path)
+        return type(model).from_pretrained(tmp_path)
+
+    return save_and_load
+
+
+@pytest.fixture
+def warned():
+    """Returns what transformers has logged, were it only once in a process."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("transformers").addHandler(handler)
+
+    def during(action):
+        messages.clear()
+        logging.Logger.warning_once.cache_clear()
+        action()
+        return "\n".join(messages)
+
+    yield during
+    logging.getLogger("transformers").removeHandler(handler)
+
+
+def test_every_row_of_the_table_is_reproduced_here():
+    assert set(ROWS) == SHOWN
+
+
+@shows("chinese-clip-padding-row")
+def test_chinese_clip_loses_the_padding_row(model_type, reload):
+    model = build_tiny(model_type)
+    torch.nn.init.ones_(model.text_model.embeddings.word_embeddings.weight)
+    words = reload(model).text_model.embeddings.word_embeddings
+    assert words.weight.ne(1).any(dim=1).nonzero().flatten().tolist() == [words.padding_idx]
+
+
+@shows("zaya-balancing-bias")
+def test_zaya_loses_its_last_balancing_bias(model_type, reload):
+    model = build_tiny(model_type)
+    model.model.layers[0].mlp.gate.balancing_biases.fill_(0.5)
+    *others, last = reload(model).model.layers[0].mlp.gate.balancing_biases.tolist()
+    assert (set(others), last) == ({0.5}, -1)
+
+
+@shows("shieldgemma2-renamed-keys")
+def test_shieldgemma2_loses_its_language_model(model_type, tmp_path):
+    auto = transformers.AutoModelForImageTextToText
+    auto.from_config(build_tiny(model_type).config).save_pretrained(tmp_path)
+    _, report = auto.from_pretrained(tmp_path, output_loading_info=True)
+    assert "model.language_model.embed_tokens.weight" in report["missing_keys"]
+
+
+@shows("qwen-omni-speakers")
+def test_qwen_omni_cannot_load_what_it_saved(model_type, reload):
+    model = build_tiny(model_type)
+    with pytest.raises((OSError, ValueError), match=r"spk_dict\.pt"):
+        reload(model)
+
+
+@shows("borrowed-class")
+def test_a_model_of_a_borrowed_class_warns_when_that_class_loads_it(model_type, tmp_path, warned):
+    model = build_tiny(model_type)
+    model.save_pretrained(tmp_path)
+    said = warned(lambda: type(model).from_pretrained(tmp_path))
+    assert f"You are using a model of type `{model_type}` to instantiate" in said
+
+
+@shows("levit-growing-config")
+def test_levit_lengthens_its_config_on_every_load(model_type, reload):
+    model = build_tiny(model_type)
+    assert reload(model).config.down_ops == [*model.config.down_ops, [""]]
