@@ -78,4 +78,9 @@ QUIRKS: tuple[Quirk, ...] = (
         {"quantization_dim": 2 * WIDTH},
     ),
     Quirk("clvp_encoder", "At least 32 of a head's dimensions are rotated.", {"num_attention_heads": 1}),
+    Quirk(
+        "fastspeech2_conformer",
+        "The Auto table of waveform models lists a class of another type.",
+        head="FastSpeech2ConformerModel",
+    ),
 )

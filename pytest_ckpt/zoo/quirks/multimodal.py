@@ -3,6 +3,8 @@
 from pytest_ckpt.zoo.quirks.quirk import Quirk
 from pytest_ckpt.zoo.sizes import WIDTH
 
+_TEXT_DECODER = {"model_type": "bert", "is_decoder": True, "add_cross_attention": True}
+
 QUIRKS: tuple[Quirk, ...] = (
     Quirk("llava", "An image takes one token for each patch.", {"image_seq_length": 16}),
     Quirk(
@@ -129,6 +131,34 @@ QUIRKS: tuple[Quirk, ...] = (
         "mllama_text_model",
         "The stock config has no kind of RoPE.",
         {"rope_scaling": {"rope_type": "default"}},
+        versions="<5",
+    ),
+    Quirk(
+        "vision-encoder-decoder",
+        "The stock config has no parts.",
+        start={"encoder": {"model_type": "vit"}, "decoder": _TEXT_DECODER},
+        versions="<5",
+    ),
+    Quirk(
+        "speech-encoder-decoder",
+        "The stock config has no parts.",
+        start={"encoder": {"model_type": "wav2vec2"}, "decoder": _TEXT_DECODER},
+        versions="<5",
+    ),
+    Quirk(
+        "vision-text-dual-encoder",
+        "The stock config has no parts.",
+        start={"vision_config": {"model_type": "vit"}, "text_config": {"model_type": "bert"}},
+        versions="<5",
+    ),
+    Quirk(
+        "musicgen musicgen_melody",
+        "The stock config has no parts.",
+        start={
+            "text_encoder": {"model_type": "t5"},
+            "audio_encoder": {"model_type": "encodec"},
+            "decoder": {},
+        },
         versions="<5",
     ),
 )

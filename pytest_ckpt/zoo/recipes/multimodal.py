@@ -20,6 +20,11 @@ def _prompt(s: Samples, count: int) -> Inputs:
     }
 
 
+def _llava_prompt(s: Samples, count: int) -> Inputs:
+    """Before LLaVA's config knew an image's length, the model itself repeated a single placeholder."""
+    return _prompt(s, count if "image_seq_length" in declared_settings(s.config) else 1)
+
+
 @recipe("llava vipllava")
 def _llava(s: Samples) -> Inputs:
     if s.vision("model_type") == "pixtral":
@@ -27,9 +32,7 @@ def _llava(s: Samples) -> Inputs:
     with_class_token = s.vision("model_type") == "clip_vision_model"
     first_dropped = s.setting("vision_feature_select_strategy", default="default") == "default"
     count = s.patches() + with_class_token - first_dropped
-    # Before the config knew an image's length, the model itself repeated a single placeholder.
-    expanded = "image_seq_length" in declared_settings(s.config)
-    return _prompt(s, count if expanded else 1) | {"pixel_values": s.image()}
+    return _llava_prompt(s, count) | {"pixel_values": s.image()}
 
 
 @recipe("deepseek_vl janus paligemma")
@@ -42,7 +45,7 @@ def _tiled_image(s: Samples) -> Inputs:
     """The whole image and one tile of it, whose rows each end in a newline."""
     if [list(each) for each in s.config.image_grid_pinpoints] != [list(s.image_size())]:
         return {"input_ids": s.tokens()}
-    prompt = _prompt(s, 2 * s.patches() + math.isqrt(s.patches()))
+    prompt = _llava_prompt(s, 2 * s.patches() + math.isqrt(s.patches()))
     return prompt | {"pixel_values": s.image(2), "image_sizes": s.each(*s.image_size())}
 
 
