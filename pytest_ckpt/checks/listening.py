@@ -3,7 +3,7 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,32 +27,34 @@ class Heard:
     unexpected: set[str] = field(default_factory=set)
     mismatched: set[str] = field(default_factory=set)
 
-    def add(self, text: str, source: str) -> None:
-        is_deprecation = is_library_file(source) and "deprecat" in text.lower()
-        if not is_deprecation and text not in self.messages:
-            self.messages.append(text)
-
 
 @contextmanager
-def listening() -> Iterator[Heard]:
+def listening(relay: Callable[[str], None] | None = None) -> Iterator[Heard]:
     """Collect warnings and log records of WARNING and above, even from loggers that were turned down."""
     heard = Heard()
     transformers_models.forget_warnings()
     call_handlers, is_enabled_for = logging.Logger.callHandlers, logging.Logger.isEnabledFor
+
+    def add(text: str, source: str) -> None:
+        is_deprecation = is_library_file(source) and "deprecat" in text.lower()
+        if not is_deprecation and text not in heard.messages:
+            heard.messages.append(text)
+            if relay:
+                relay(text)
 
     def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__") in ("warnings", "_py_warnings"):
             frame = frame.f_back
         if not issubclass(category, _ON_CODE):
-            heard.add(f"{category.__name__}: {message}", frame.f_code.co_filename)
+            add(f"{category.__name__}: {message}", frame.f_code.co_filename)
 
     def handle(self: logging.Logger, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             try:
-                heard.add(record.getMessage(), record.pathname)
+                add(record.getMessage(), record.pathname)
             except TypeError:  # Arguments that do not fit the format.
-                heard.add(str(record.msg), record.pathname)
+                add(str(record.msg), record.pathname)
         else:
             call_handlers(self, record)
 
@@ -86,7 +88,9 @@ def listening_to_loaders() -> Iterator[Heard]:
             inside -= 1
         heard.missing.update(report.get("missing_keys", ()))
         heard.unexpected.update(report.get("unexpected_keys", ()))
-        heard.mismatched.update(key if isinstance(key, str) else key[0] for key in report.get("mismatched_keys", ()))
+        heard.mismatched.update(
+            key if isinstance(key, str) else key[0] for key in report.get("mismatched_keys", ())
+        )
 
     def load(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         keys = load_state_dict(self, state_dict, *args, **kwargs)

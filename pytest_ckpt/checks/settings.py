@@ -43,7 +43,8 @@ def _attributes(value: Any) -> Mapping[Any, Any] | None:
     if callable(value) or isinstance(value, enum.Enum | torch.Tensor | str | int | float | list | tuple):
         return None
     if hasattr(value, "__dict__"):
-        return vars(value)
+        # A config has its type from its class until a load sets it on the instance too.
+        return {"model_type": getattr(type(value), "model_type", None), **vars(value)}
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None

@@ -14,8 +14,7 @@ from torch import nn
 
 VERSION = Version(transformers.__version__)
 
-# transformers 4 loads as float32 unless asked for the saved dtype.
-SAVED_DTYPE = {"dtype" if VERSION.release >= (4, 56) else "torch_dtype": "auto"}
+DTYPE_ARGUMENT = "dtype" if VERSION.release >= (4, 56) else "torch_dtype"
 
 _CONFIG_KERNELS = ("_attn_implementation_internal", "_experts_implementation_internal")
 # Up to 4.47, a model copies the choice into its modules, and picks an attention class by it.
@@ -53,7 +52,9 @@ def use_kernels(model: nn.Module, chosen: Kernels) -> None:
 def _declared(model: nn.Module, attribute: str) -> Iterator[tuple[str, str]]:
     for prefix, module in model.named_modules():
         if isinstance(module, transformers.PreTrainedModel):
-            yield from ((f"{prefix}." if prefix else "", each) for each in getattr(module, attribute, None) or ())
+            yield from (
+                (f"{prefix}." if prefix else "", each) for each in getattr(module, attribute, None) or ()
+            )
 
 
 def unsaved_names(model: nn.Module) -> set[str]:
@@ -74,7 +75,9 @@ def forget_warnings() -> None:
 
 
 @contextlib.contextmanager
-def reporting_loads(around: Callable[[], contextlib.AbstractContextManager[dict[str, Any]]]) -> Iterator[None]:
+def reporting_loads(
+    around: Callable[[], contextlib.AbstractContextManager[dict[str, Any]]],
+) -> Iterator[None]:
     """Run each `from_pretrained` inside `around()`, and put its lists of keys into what that yields."""
     owner = transformers.PreTrainedModel
     original = vars(owner)["from_pretrained"]
@@ -104,7 +107,9 @@ def construct_again(model: nn.Module) -> bool:
 
 def model_type(model: nn.Module) -> str:
     config = getattr(model, "config", None)
-    declared = config.get("model_type") if isinstance(config, Mapping) else getattr(config, "model_type", None)
+    declared = (
+        config.get("model_type") if isinstance(config, Mapping) else getattr(config, "model_type", None)
+    )
     return str(declared or type(model).__name__)
 
 

@@ -38,6 +38,7 @@ class Machine:
     environment: dict[str, str]
     gpus: int
     memory: int
+    gpu_name: str = ""
 
 
 @dataclass(frozen=True)

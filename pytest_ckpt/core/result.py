@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from pytest_ckpt.core.job import Job
+
 # Every finding code with its meaning. A result lists its findings in this order, so a code stands
 # above those that it tends to cause.
 CODES = {
@@ -108,6 +110,19 @@ class Result:
     outputs_compared: bool = False
     while_saving: list[str] = field(default_factory=list)
     rerun: str = ""
+
+    @classmethod
+    def of(cls, job: Job, outcome: Outcome) -> Self:
+        return cls(
+            "",
+            job.case,
+            job.route,
+            job.topology,
+            job.scenario,
+            outcome,
+            dtype=job.dtype,
+            **vars(job.placement),
+        )
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:

@@ -47,7 +47,7 @@ class Route:
         save: `save(model, path)` runs on every rank. `path` is an existing folder that all share.
         load: `load(fresh, path)` runs in a new process and returns the loaded model, or several.
         prepare: `prepare(model)` returns what to test in place of each build, such as the model with an
-            adapter. It may raise `NotImplementedError` to skip a model that it does not suit.
+            adapter. Like the other functions, it may skip by `pytest.skip` or `unittest.SkipTest`.
         wrap: `wrap(model)` replaces the topology's own wrapping. What it returns goes to `save`.
         topologies: The only topologies that the route runs on.
         sharded_load: `True` runs `load` on every new rank, with `fresh` wrapped. `"reshard"` does so

@@ -31,7 +31,7 @@ class Channel:
 
     def receive(self) -> Any:
         """Wait for the next message. Raises `EOFError` when the other end is gone."""
-        while not self._is_whole():
+        while not self.has_message():
             self._read()
         return self._pop()
 
@@ -39,7 +39,7 @@ class Channel:
         """Read once from a socket that is known to be readable, and return the whole messages."""
         self._read()
         messages = []
-        while self._is_whole():
+        while self.has_message():
             messages.append(self._pop())
         return messages
 
@@ -55,7 +55,7 @@ class Channel:
     def _end(self) -> int:
         return _LENGTH.size + int(_LENGTH.unpack_from(self._buffer)[0])
 
-    def _is_whole(self) -> bool:
+    def has_message(self) -> bool:
         return len(self._buffer) >= _LENGTH.size and len(self._buffer) >= self._end()
 
     def _pop(self) -> Any:

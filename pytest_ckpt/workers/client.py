@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,15 @@ _ENVIRONMENT = {
     # Sets of names then iterate alike on every rank, spawned or forked.
     "PYTHONHASHSEED": "0",
 }
-_SERVE = f"import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); from {__package__}.server import main; main()"
+_SERVE = (
+    f"import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); from {__package__}.server import main; main()"
+)
+
+
+def _import_conditions() -> object:
+    prefixes = ("HF_", "TRANSFORMERS_", "TORCH_", "CUDA_", "ACCELERATE_")
+    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+    return variables, [getattr(PathFinder.find_spec(name), "origin", None) for name in sorted(_FORK_SAFE)]
 
 
 class WorkerLost(RuntimeError):
@@ -62,13 +71,18 @@ class Call:
     def is_done(self, timeout: float = 0) -> bool:
         poll = select.poll()
         poll.register(self.fileno(), select.POLLIN)
-        return bool(poll.poll(timeout * 1000))
+        return self.channel.has_message() or bool(poll.poll(timeout * 1000))
 
-    def result(self, while_waiting: Callable[[], None] | None = None) -> Any:
+    def result(self, show: Callable[[str | None], None] | None = None) -> Any:
+        """Wait for the answer. Meanwhile `show` gets each word of progress, and None twice a second."""
         try:
-            while while_waiting and not self.is_done(0.5):
-                while_waiting()
-            kind, value, imported = self.channel.receive()
+            kind = "progress"
+            while kind == "progress":
+                while show and not self.is_done(0.5):
+                    show(None)
+                kind, value, imported = self.channel.receive()
+                if show and kind == "progress":
+                    show(value)
         except EOFError:
             raise WorkerLost(f"the worker server ended without an answer\n{self.server.output()}") from None
         finally:
@@ -104,6 +118,13 @@ class Server:
                 start_new_session=True,  # Ctrl-C is for pytest, which then stops the server in order.
             )
         self._sent = 0
+        self._started_with = _import_conditions()
+
+    def restart_if_outdated(self) -> None:
+        """A conftest may have changed which libraries are imported, or how, since the server started."""
+        if self._started_with != _import_conditions():
+            self.close()
+            self._start()
 
     def _environment(self) -> dict[str, str]:
         return {**os.environ, **_ENVIRONMENT}

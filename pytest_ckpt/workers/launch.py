@@ -33,6 +33,11 @@ def serve(client: Channel) -> None:
     _client = client
 
 
+def report_progress(text: str) -> None:
+    if _client:
+        _client.send(("progress", text, []))
+
+
 def imported_by_ranks() -> list[str]:
     return list(_imported)
 
@@ -49,9 +54,17 @@ class Launched:
 
 
 def launch(
-    task: Callable[[Rank], Any], placement: Placement, scratch: Path, timeout: float, native_stack: bool = False
+    task: Callable[[Rank], Any],
+    placement: Placement,
+    scratch: Path,
+    timeout: float,
+    native_stack: bool = False,
+    learn: bool = True,
 ) -> Launched:
-    """Run `task(rank)` in new processes. Raises `CannotRun` if a rank does, and none fails."""
+    """Run `task(rank)` in new processes. Raises `CannotRun` if a rank does, and none fails.
+
+    With `learn`, the server is told which library modules the ranks had to import.
+    """
     store = scratch / f"rendezvous-{uuid.uuid4().hex}"
     debug = native_stack and gdb.is_installed()
     ranks: list[Watched] = []
@@ -66,7 +79,7 @@ def launch(
             rank.stop()
         for rank in ranks:
             rank.close()
-            _imported.update(dict.fromkeys(rank.imported))
+            _imported.update(dict.fromkeys(rank.imported if learn else ()))
         store.unlink(missing_ok=True)
     if native_stack and not debug:
         for rank in ranks:
@@ -107,6 +120,8 @@ class _Supervisor:
                 continue
             next_tick = now + _TICK
             self._notice_deaths()
+            if shown := self._ranks[0].told.pop("progress", None):
+                report_progress(shown[-1])
             is_stuck = self._is_stuck()
             if failed_at and (is_stuck or now > min(failed_at) + _GRACE):
                 break
@@ -163,7 +178,9 @@ class _Supervisor:
             rank.position = None
             rank.send("position")
 
-    def _stall(self, reason: str, *, deadlock: bool = False, flooding: list[int] | None = None) -> diagnosis.Stall:
+    def _stall(
+        self, reason: str, *, deadlock: bool = False, flooding: list[int] | None = None
+    ) -> diagnosis.Stall:
         running = [rank for rank in self._ranks if rank.ended_at is None]
         stalled = [rank for rank in running if not rank.met]
         for rank in stalled:

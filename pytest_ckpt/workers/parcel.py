@@ -57,6 +57,28 @@ def pack(value: T) -> Parcel[T]:
     return Parcel(buffer.getvalue())
 
 
+@dataclass(frozen=True)
+class ModelCopy:
+    """A builder of copies of one model. `torch.save` keeps the views that plain pickling would part."""
+
+    data: bytes
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelCopy":
+        import torch
+
+        buffer = io.BytesIO()
+        torch.save(
+            model, buffer, pickle_module=sys.modules[__name__], pickle_protocol=pickle.HIGHEST_PROTOCOL
+        )
+        return cls(buffer.getvalue())
+
+    def __call__(self) -> Any:
+        import torch
+
+        return torch.load(io.BytesIO(self.data), map_location="cpu", weights_only=False)
+
+
 class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType) and _is_users(value):

@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -57,6 +57,8 @@ class Rank:
     def __init__(self, index: int, placement: Placement, pipes: Pipes, native_stack: bool) -> None:
         self.index = index
         self.placement = placement
+        self.until_exit = ExitStack()
+        """Holds what must outlast the task, since threads and exit handlers run after it."""
         self._pipes = pipes
         self._native_stack = native_stack
         self._channel = Channel(socket.socket(fileno=pipes.channel))
@@ -134,10 +136,10 @@ def main(
         rank.stage("exit")
         cpython.shut_down()
         ending: tuple[str, Any] = "finished", None
-    except CannotRun as reason:
-        ending = "skipped", str(reason)
     except BaseException as error:
-        ending = "raised", describe(error)
+        # By name, so as to import neither pytest nor unittest.
+        skips = isinstance(error, CannotRun) or type(error).__name__ in ("Skipped", "SkipTest")
+        ending = ("skipped", str(error) or "skipped") if skips else ("raised", describe(error))
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()

@@ -1,0 +1,152 @@
+"""From the values of `--ckpt-model` to cases."""
+
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pytest_ckpt.compat.huggingface_hub import relay_downloads
+from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.errors import BadInput, CannotRun, canonical
+from pytest_ckpt.core.job import Machine, Placement, Settings
+from pytest_ckpt.plan.limits import check_model_size
+from pytest_ckpt.workers.launch import launch
+from pytest_ckpt.workers.parallel import usable_cores
+from pytest_ckpt.workers.rank import Rank
+from pytest_ckpt.workers.shipped import Shipped, ship
+from pytest_ckpt.zoo import catalog, sources
+from pytest_ckpt.zoo.build import forms
+from pytest_ckpt.zoo.spec import Configured, Tiny, Unbuildable
+
+_CALLABLE = re.compile(r"[\w.]+:[\w.]+")
+_LONG_WAIT = 3600  # For a download, or for a look at every architecture.
+
+
+def resolve_models(settings: Settings, machine: Machine, scratch: Path) -> list[Shipped[Case]]:
+    architectures: dict[str, str] = {}
+    others = []
+    for name in settings.models or ("core",):
+        if found := _architectures(name):
+            architectures |= found
+        else:
+            others.append(name)
+    if settings.real_weights and all(_CALLABLE.fullmatch(name) for name in others):
+        raise BadInput(
+            "--ckpt-real-weights needs --ckpt-model=<folder or Hub id>, such as openai-community/gpt2"
+        )
+
+    def on_ranks(task: Any, what: str, count: int = 1) -> list[Any]:
+        """In ranks, since this runs the user's code or imports hundreds of modules."""
+        done = launch(
+            task, Placement(world_size=count), scratch, max(settings.timeout, _LONG_WAIT), learn=False
+        )
+        for rank in done.ranks:
+            if rank.raised and rank.raised.kind == "BadInput":
+                raise BadInput(f"--ckpt-model={what}: {rank.raised.text}")
+        if done.findings:
+            raise BadInput(f"--ckpt-model={what}: {done.findings[0].message.splitlines()[0]}")
+        return [value for rank in done.ranks for value in rank.value]
+
+    cases = [
+        case
+        for name in dict.fromkeys(others)
+        for case in on_ranks(partial(_named, name, others, settings, machine), name)
+    ]
+    if architectures:
+        count = min(settings.jobs or usable_cores(), 1 + len(architectures) // 50, 8)
+        built_in = on_ranks(partial(_built_in, architectures), ",".join(settings.models), count)
+        order = {name: index for index, name in enumerate(architectures)}
+        cases[:0] = [Shipped(case) for name, case in sorted(built_in, key=lambda pair: order[pair[0]])]
+    return cases
+
+
+def _architectures(name: str) -> dict[str, str]:
+    """The architectures that a name stands for, each with its model type. None for another kind of name."""
+    if canonical(name) in ("core", "all"):
+        known = catalog.model_types()
+        return {each: each for each in (known if canonical(name) == "all" else catalog.CORE) if each in known}
+    if "/" in name or ":" in name or name.endswith(".json"):
+        return {}
+    try:
+        model_type, class_name = catalog.resolve(name)
+    except BadInput as error:
+        if os.path.exists(name):
+            return {}
+        raise BadInput(f"--ckpt-model: {error}") from None
+    return {class_name or model_type: model_type}
+
+
+def _built_in(architectures: dict[str, str], rank: Rank) -> list[tuple[str, Case]]:
+    share = list(architectures)[rank.index :: rank.placement.world_size]
+    cases = []
+    for index, name in enumerate(share):
+        rank.tell("progress", f"sizing architectures, {100 * index // len(share)}%")
+        try:
+            for tied in forms(name):
+                cases.append(
+                    (
+                        name,
+                        Case(f"{name}-{'tied' if tied else 'untied'}", Tiny(name, architectures[name], tied)),
+                    )
+                )
+        except CannotRun as reason:
+            cases.append((name, Case(name, Unbuildable(str(reason)))))
+    return cases
+
+
+def _named(
+    name: str, others: list[str], settings: Settings, machine: Machine, rank: Rank
+) -> list[Shipped[Case]]:
+    if _CALLABLE.fullmatch(name) and not os.path.exists(name):
+        return _from_callable(name)
+    rank.tell("progress", f"reading {name}")
+    file = sources.config_file(name)
+    origin = str(file.parent) if os.path.exists(os.path.expanduser(name)) else name
+    size = "real weights" if settings.real_weights else "shrunk"
+    spec = Configured(str(file), size, origin if settings.trust_remote_code else None)
+    sources.read_config(spec)
+    if settings.real_weights:
+        check_model_size(*sources.real_size(spec), machine)
+        with relay_downloads(lambda text: rank.tell("progress", f"{name}: {text}")):
+            try:
+                sources.load_real(spec, origin)  # Downloads once, so that no test waits for the network.
+            except Exception as error:
+                raise BadInput(f"its weights cannot be loaded: {error}") from None
+    label = _label(name)
+    is_unique = sum(_label(other) == label for other in set(others)) == 1
+    return [Shipped(Case(label if is_unique else name, spec, fill=not settings.real_weights))]
+
+
+def _label(name: str) -> str:
+    path = Path(name).expanduser().absolute()
+    if not path.exists():
+        return name
+    path = Path(os.path.normpath(path))
+    return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+
+
+def _from_callable(name: str) -> list[Shipped[Case]]:
+    sys.path.append(os.getcwd())
+    try:
+        function = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise BadInput(f"the callable cannot be imported: {type(error).__name__}: {error}") from None
+    try:
+        builder = Case(name.partition(":")[2], function)
+        made = function()
+    except BadInput:
+        raise
+    except Exception:
+        return [ship(builder)]  # A builder that raises fails its own tests, with its traceback.
+    if isinstance(made, nn.Module):
+        return [ship(builder)]
+    cases = list(made) if isinstance(made, Iterable) and not isinstance(made, str) else [made]
+    if not cases or not all(isinstance(case, Case) for case in cases):
+        raise BadInput(f"the callable must return a model, a Case or several cases, not {made!r:.100}")
+    return [ship(case) for case in cases]

@@ -1,0 +1,40 @@
+"""Run a user's function on isolated ranks. This is what a conductor does for `ckpt_run`."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.job import Machine, Settings
+from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.result import Finding, root_cause_first
+from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.workers.launch import launch
+from pytest_ckpt.workers.parcel import Parcel, pack
+from pytest_ckpt.workers.rank import Rank
+
+
+def run_function(
+    function: Parcel[Callable[[], Any]], settings: Settings, machine: Machine, scratch: Path
+) -> tuple[list[Parcel[Any] | None], list[Finding]] | CannotRun:
+    try:
+        placement = place(
+            settings.device, machine.gpus, settings.world_size, distributed=settings.world_size > 1
+        )
+        if placement.device == "cuda" and placement.backend is None:
+            machine = dataclasses.replace(machine, gpus=0)  # A lone function may use every GPU.
+        with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+            task = partial(_call, function, machine, Path(folder))
+            done = launch(task, placement, scratch, settings.timeout, settings.native_stack)
+    except CannotRun as reason:
+        return reason
+    return [rank.value for rank in done.ranks], root_cause_first(done.findings)
+
+
+def _call(function: Parcel[Callable[[], Any]], machine: Machine, folder: Path, rank: Rank) -> Parcel[Any]:
+    settle_in(rank.placement, machine, folder)
+    rank.stage("run")
+    return pack(function.open()())

@@ -1,0 +1,116 @@
+"""From cases, routes and options to jobs."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.errors import BadInput, CannotRun, canonical, choose
+from pytest_ckpt.core.job import Job, Machine, Placement, Settings
+from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.route import Route
+from pytest_ckpt.routes import DEFAULTS, ROUTES
+from pytest_ckpt.scenarios import SCENARIOS
+from pytest_ckpt.topologies import TOPOLOGIES
+from pytest_ckpt.zoo.spec import Unbuildable
+
+_USUAL_TOPOLOGIES = ("single", "fsdp2")
+
+
+def plan_jobs(
+    settings: Settings, machine: Machine, cases: Sequence[Case], users: Sequence[Route]
+) -> list[Job]:
+    _check_unique("case", [case.name for case in cases])
+    _check_unique("route", [*ROUTES, *(route.name for route in users)])
+    routes = {**ROUTES, **{route.name: route for route in users}}
+    named_routes = _chosen("route", settings.routes, routes)
+    topologies = _chosen("topology", settings.topologies, TOPOLOGIES)
+    scenarios = _scenarios(settings)
+    jobs = []
+    for case in cases:
+        own = _chosen(f"route (in case {case.name!r})", case.routes or (), routes)
+        for scenario, name in itertools.product(
+            scenarios, named_routes or dict.fromkeys([*DEFAULTS, *own, *(r.name for r in users)])
+        ):
+            route = routes[name]
+            is_asked_for = bool(named_routes) or name in own or name not in ROUTES
+            unsuited = (
+                None if case.routes is None or name in own else f"case {case.name} does not list route {name}"
+            )
+            for topology, dtype in itertools.product(
+                topologies or _default_topologies(route), settings.dtypes or [None]
+            ):
+                # A default that cannot run a topology or scenario is not in the plan; what was named is a skip.
+                if not is_asked_for and _unsuited(route, topology, scenario):
+                    continue
+                jobs.append(make_job(settings, machine, case, route, topology, scenario, dtype, unsuited))
+    if not jobs:
+        asked = f"scenario {', '.join(scenarios)} on {', '.join(topologies) or 'its default topologies'}"
+        raise BadInput(f"the options select no test: no default route runs {asked}")
+    return jobs
+
+
+def make_job(
+    settings: Settings,
+    machine: Machine,
+    case: Case,
+    route: Route,
+    topology: str,
+    scenario: str,
+    dtype: str | None,
+    skip: str | None = None,
+) -> Job:
+    if scenario == "golden" and settings.golden is None:
+        raise BadInput("the golden scenario needs --ckpt-golden=DIR")
+    skip = skip or _unsuited(route, topology, scenario)
+    if isinstance(case.build, Unbuildable):
+        skip = case.build.reason
+    if TOPOLOGIES[topology].fsdp and settings.world_size == 1:
+        skip = skip or "FSDP shards nothing on one rank; use a world size of 2 or more"
+    try:
+        placement = place(
+            settings.device, machine.gpus, settings.world_size, distributed=TOPOLOGIES[topology].distributed
+        )
+    except CannotRun as reason:
+        placement, skip = Placement("cuda", "nccl", settings.world_size), skip or str(reason)
+    return Job(case.name, route.name, topology, scenario, dtype, placement, skip)
+
+
+def _scenarios(settings: Settings) -> list[str]:
+    if not settings.scenarios:
+        return ["golden" if settings.golden_update else "roundtrip"]
+    scenarios = _chosen("scenario", settings.scenarios, SCENARIOS)
+    if settings.golden is None and "golden" not in map(canonical, settings.scenarios):
+        return [name for name in scenarios if name != "golden"]  # Of `all`.
+    if settings.golden_update and "golden" not in scenarios:
+        raise BadInput("--ckpt-golden-update selects no test without --ckpt-scenario=golden")
+    return scenarios
+
+
+def _chosen(kind: str, names: Iterable[str], known: Mapping[str, object]) -> list[str]:
+    picked = [choose(kind, name, [*known, "all"]) for name in names]
+    return list(known if "all" in picked else dict.fromkeys(picked))
+
+
+def _supported(route: Route) -> list[str]:
+    return _chosen(f"topology (in route {route.name!r})", route.topologies or ["all"], TOPOLOGIES)
+
+
+def _default_topologies(route: Route) -> Sequence[str]:
+    return DEFAULTS.get(route.name) or (_supported(route) if route.topologies else _USUAL_TOPOLOGIES)
+
+
+def _unsuited(route: Route, topology: str, scenario: str) -> str | None:
+    if topology not in _supported(route):
+        return f"route {route.name} runs only on {', '.join(_supported(route))}"
+    return SCENARIOS[scenario].unsuited(route, TOPOLOGIES[topology])
+
+
+def _check_unique(kind: str, names: Sequence[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            owner = (
+                "a built-in route has it" if kind == "route" and name in ROUTES else "names must be unique"
+            )
+            raise BadInput(f"duplicate {kind} name: two {kind}s are named {name!r}, and {owner}")
+        seen.add(name)

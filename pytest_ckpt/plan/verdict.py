@@ -1,0 +1,51 @@
+"""From findings to an outcome, given what the user and the table of known faults expect."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_ckpt.core.job import Job
+from pytest_ckpt.core.result import Finding, Outcome
+from pytest_ckpt.plan.faults.fault import Fault
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reason: str = ""
+    hints: Sequence[str] = ()
+
+
+def applicable(faults: Iterable[Fault], job: Job, model: Mapping[str, Any]) -> list[Fault]:
+    def applies(fault: Fault) -> bool:
+        axes = (
+            (fault.models, model.get("type")),
+            (fault.routes, job.route),
+            (fault.topologies, job.topology),
+            (fault.scenarios, job.scenario),
+            (fault.dtypes, job.dtype or "float32"),
+        )
+        has_form = fault.form in (None, "tied" if model.get("tied") else "untied")
+        return (
+            has_form and all(not listed or value in listed for listed, value in axes) and fault.is_installed()
+        )
+
+    return [fault for fault in faults if applies(fault)]
+
+
+def judge(
+    findings: Sequence[Finding], xfail: Mapping[str, str], faults: Sequence[Fault], *, built_in: bool
+) -> Verdict:
+    """The table excuses a finding only on a built-in case. On a user's it gives a hint."""
+    excusing = faults if built_in else ()
+    if not findings:
+        expected = [*xfail.values(), *map(str, excusing)]
+        return Verdict("xpassed", "; ".join(expected)) if expected else Verdict("passed")
+    reasons = [
+        xfail.get(finding.code, next((str(fault) for fault in excusing if fault.explains(finding)), None))
+        for finding in findings
+    ]
+    if None not in reasons:
+        return Verdict("xfailed", "; ".join(dict.fromkeys(map(str, reasons))))
+    hints = [f"a known fault of {fault}" for fault in faults if any(map(fault.explains, findings))]
+    return Verdict("failed", hints=hints)

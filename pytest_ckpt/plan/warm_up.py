@@ -1,0 +1,31 @@
+"""What the server does once, so that no fork has to."""
+
+import importlib
+import tempfile
+from pathlib import Path
+
+import torch
+
+from pytest_ckpt.checks import outputs
+from pytest_ckpt.checks.fill import fill
+from pytest_ckpt.checks.snapshot import Snapshot
+from pytest_ckpt.core.route import Context
+from pytest_ckpt.routes import DEFAULTS, ROUTES
+from pytest_ckpt.zoo.build import build_tiny
+from pytest_ckpt.zoo.inputs import infer_inputs
+
+
+def warm_up() -> None:
+    """One round trip by each default route, which imports and caches what the libraries leave until first use."""
+    torch.set_num_threads(1)
+    for name in ("cases", "execute", "functions", "machine"):
+        importlib.import_module(f"{__package__}.{name}")
+    ctx = Context(0, 1, "single", torch.device("cpu"))
+    model = build_tiny("llama")
+    fill(model, 0)
+    outputs.compute(model, infer_inputs(model), ctx.device)
+    for name in DEFAULTS:
+        with tempfile.TemporaryDirectory() as folder:
+            Snapshot.take(model, Path(folder, "truth")).write()
+            ctx.call(ROUTES[name].save, model, Path(folder))
+            ctx.call(ROUTES[name].load, model, Path(folder))

@@ -1,0 +1,180 @@
+"""What the fixtures `ckpt_roundtrip`, `ckpt_run` and `ckpt_minimize` do."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import pytest
+
+from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.errors import BadInput, CannotRun, canonical
+from pytest_ckpt.core.job import Settings
+from pytest_ckpt.core.result import ABSENT, Finding, Result, RunResult
+from pytest_ckpt.core.route import Route
+from pytest_ckpt.plan import limits
+from pytest_ckpt.plugin.options import CURRENT_ITEM
+from pytest_ckpt.plugin.progress import say
+from pytest_ckpt.plugin.runtime import Failed, conclude, runtime_of
+from pytest_ckpt.plugin.settings import dtype_name, positive
+from pytest_ckpt.reports.text import describe_findings
+from pytest_ckpt.workers.minimize import Verdict, fewest
+from pytest_ckpt.workers.parcel import ModelCopy, pack
+from pytest_ckpt.workers.shipped import ship
+
+
+class Calls:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._runtime = config, runtime_of(config)
+
+    def _settings(self, world_size: int | None, timeout: float | None) -> Settings:
+        self._runtime.remember_conftests()
+        settings = self._runtime.settings
+        if world_size is not None:
+            settings = dataclasses.replace(settings, world_size=positive("world_size", world_size, int))
+        if timeout is not None:
+            settings = dataclasses.replace(settings, timeout=positive("timeout", timeout, float))
+        limits.check_world_size(settings.world_size, self._runtime.machine)
+        return settings
+
+    def roundtrip(
+        self,
+        case: Any,
+        *,
+        route: Route | str = "pretrained",
+        topology: str = "single",
+        scenario: str = "roundtrip",
+        world_size: int | None = None,
+        dtype: Any = None,
+        timeout: float | None = None,
+        check: bool = True,
+    ) -> Result:
+        """Run one test. With `check`, a finding fails the calling test, and what cannot run skips it."""
+        __tracebackhide__ = True
+        runtime, item = self._runtime, self._config.stash[CURRENT_ITEM]
+        settings = self._settings(world_size, timeout)
+        shipped = ship(_as_case(case))
+        if isinstance(route, str):
+            declared = {canonical(each.value.name): each.value for each in runtime.declared.routes()}
+            route = declared.get(canonical(route), route)
+        elif not isinstance(route, Route):
+            raise BadInput(f"route must be a Route or the name of one, not {route!r}")
+        own = ship(route) if isinstance(route, Route) else None
+        axes = shipped.outline, own.outline if own else route, topology, scenario, dtype and dtype_name(dtype)
+        job = runtime.server.call("pytest_ckpt.plan.execute:plan_one", settings, runtime.machine, *axes)
+        rerun = shlex.join(["pytest", self._config.cwd_relative_nodeid(item.nodeid)])
+        result = runtime.result(job, runtime.submit(job, shipped, own, settings), item.nodeid, rerun)
+        if check:
+            conclude(item, result)
+        return result
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        world_size: int = 1,
+        timeout: float | None = None,
+        check: bool = True,
+    ) -> RunResult:
+        """Call `function(*args)` on each rank. With several, a process group is up."""
+        __tracebackhide__ = True
+        runtime, settings = self._runtime, self._settings(world_size, timeout)
+        arguments = pack(partial(function, *args)), settings, runtime.machine, runtime.server.scratch
+        answer = runtime.server.call("pytest_ckpt.plan.functions:run_function", *arguments)
+        if isinstance(answer, CannotRun):
+            pytest.skip(str(answer))
+        values, findings = answer
+        if check and findings:
+            raise Failed(describe_findings(findings))
+        return RunResult([value and value.open() for value in values], findings)
+
+    def minimize(
+        self,
+        function: Callable[..., Any],
+        good: Mapping[str, Any],
+        bad: Mapping[str, Any],
+        *,
+        world_size: int = 1,
+        timeout: float | None = None,
+        repeats: int = 1,
+    ) -> dict[str, Any]:
+        """The fewest changes to `good` that make `function(**settings)` fail as `bad` does.
+
+        A mixture counts as working only once it has worked `repeats` times.
+        """
+        changes = {key: bad.get(key, ABSENT) for key in {**good, **bad} if _differs(good, bad, key)}
+        runs = 0
+
+        def attempt(keys: frozenset[str]) -> Finding | None:
+            nonlocal runs
+            mixed = {**good, **{key: changes[key] for key in changes if key in keys}}
+            call = partial(function, **{key: value for key, value in mixed.items() if value is not ABSENT})
+            for _ in range(positive("repeats", repeats, int)):
+                runs += 1
+                findings = self.run(
+                    partial(_discard, call), world_size=world_size, timeout=timeout, check=False
+                ).findings
+                ending = (findings[0].signal or findings[0].code) if findings else "works"
+                say(
+                    self._config,
+                    f"ckpt_minimize: run {runs}, {len(keys)} of {len(changes)} changes: {ending}",
+                )
+                if findings:
+                    return findings[0]
+            return None
+
+        if failure := attempt(frozenset()):
+            raise BadInput(f"the good settings must work, but they fail:\n{describe_findings([failure])}")
+        if (target := attempt(frozenset(changes))) is None:
+            raise BadInput(
+                "the bad settings do not fail. If the failure comes only sometimes, raise `repeats`."
+            )
+
+        def verdict(keys: frozenset[str]) -> Verdict:
+            found = attempt(keys)
+            return (
+                "works"
+                if found is None
+                else "same failure"
+                if _kind(found) == _kind(target)
+                else "other failure"
+            )
+
+        return {key: changes[key] for key in fewest(list(changes), verdict)}
+
+
+def _as_case(value: Any) -> Case:
+    if isinstance(value, Case):
+        return value
+    if hasattr(value, "named_parameters") and not isinstance(value, type):
+        try:
+            return Case(type(value).__name__, ModelCopy.of(value), fill=False)
+        except Exception as error:
+            raise BadInput(
+                f"the model cannot be sent to a worker ({error}); pass a function that builds it"
+            ) from None
+    if not callable(value):
+        raise BadInput(f"expected a Case, a function that builds a model, or a model, not {value!r:.100}")
+    return Case(getattr(value, "__name__", "model"), value)
+
+
+def _discard(call: Callable[[], Any]) -> None:
+    call()  # Its value need not be one that can be sent back.
+
+
+def _differs(good: Mapping[str, Any], bad: Mapping[str, Any], key: str) -> bool:
+    first, second = good.get(key, ABSENT), bad.get(key, ABSENT)
+    try:
+        return first is not second and (type(first) is not type(second) or bool(first != second))
+    except (ValueError, RuntimeError):  # Arrays and tensors have no single truth value.
+        return True
+
+
+def _kind(finding: Finding) -> object:
+    """What makes two failures the same: the signal, the exit status, or the exception and its line."""
+    if finding.code != "raised":
+        return finding.code, finding.signal, re.findall(r"with status (\d+)", finding.message)[:1]
+    exception = re.sub(r"^ranks? [\d, ]+: ", "", finding.message).partition(":")[0].splitlines()[0]
+    return exception, re.findall(r'File ".+", line \d+', finding.message)[-1:]

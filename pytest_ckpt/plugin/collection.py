@@ -1,0 +1,175 @@
+"""Plan the generated tests and add them to the run."""
+
+import pickle
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_ckpt.core.errors import BadInput, unknown
+from pytest_ckpt.core.job import Job
+from pytest_ckpt.plugin import private
+from pytest_ckpt.plugin.items import ANCHOR, Matrix, Planned
+from pytest_ckpt.plugin.options import ID_MARK, key
+from pytest_ckpt.plugin.runtime import as_usage_error, runtime_of
+from pytest_ckpt.reports.text import header
+from pytest_ckpt.workers.shipped import ship
+
+_SELECTING = ("model", "route", "topology", "scenario", "dtype", "real-weights", "golden-update")
+
+
+def register(config: pytest.Config) -> None:
+    config.pluginmanager.register(Collection(config), "ckpt-collection")
+
+
+def parametrize_cases(metafunc: pytest.Metafunc) -> None:
+    if any(
+        "ckpt_case" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize") if mark.args
+    ):
+        return
+    runtime, here = runtime_of(metafunc.config), metafunc.definition.path
+    with as_usage_error():
+        declared = runtime.declared.cases()
+        cases = [
+            each.value
+            for each in declared
+            if each.conftest is None or here.is_relative_to(each.conftest.parent)
+        ]
+        if runtime.settings.models or not cases:
+            cases += [each.open() for each in runtime.named_cases]
+    metafunc.parametrize("ckpt_case", cases, ids=[case.name for case in cases], indirect=True)
+
+
+class Collection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._runtime = config, runtime_of(config)
+        # pytest would look for these ids in their files, and not find them.
+        self._ids = [arg for arg in config.args if ID_MARK in arg]
+        config.args = [arg for arg in config.args if ID_MARK not in arg]
+        self._generates = bool(config.getoption("ckpt_roundtrip") or self._ids)
+        self._announced = ""
+        self._errors_of_workers: list[str] = []
+        if hasattr(config, "workerinput"):
+            self._runtime.learn(pickle.loads(config.workerinput["ckpt_learnt"]))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionstart(self) -> Generator[None, None, None]:
+        """Before the header is printed and xdist starts its workers, who then need not do this again."""
+        for nodeid in self._ids:
+            for index, file in enumerate(nodeid.partition(ID_MARK)[0].split("::")):
+                path = (self._config.rootpath if index else self._config.invocation_params.dir) / file
+                if path.is_file():
+                    private.load_conftests(self._config, path.resolve().parent)
+        with as_usage_error():
+            if self._generates or self._runtime.settings.device == "cuda":
+                self._runtime.machine  # noqa: B018
+                self._runtime.declared.routes()
+            if self._runtime.settings.models and (self._generates or self._config.getoption("ckpt_model")):
+                self._runtime.named_cases  # noqa: B018
+        return (yield)
+
+    def pytest_report_header(self) -> list[str]:
+        if not self._generates:
+            return []
+        with as_usage_error():
+            self._announced = self._describe_cases()
+        return [*header(self._runtime.settings, self._runtime.machine), self._announced]
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        """Collection may have found more cases, in nested conftests."""
+        return [now] if self._announced and (now := self._describe_cases()) != self._announced else []
+
+    def _describe_cases(self) -> str:
+        try:
+            own = len(self._runtime.declared.cases())
+        except BadInput:
+            return self._announced  # Planning reports it.
+        named = ", ".join(self._runtime.settings.models)
+        if own and not named:
+            return f"ckpt cases: {own} of your own, which replace the built-in ones (add --ckpt-model=core for both)"
+        return f"ckpt cases: {named or 'core'}" + (f", and {own} of your own" if own else "")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        """First of all plugins, so that -k, -m, --deselect and --lf see the generated tests too."""
+        try:
+            with as_usage_error():
+                if self._generates:
+                    path = self._config.rootpath / ANCHOR
+                    matrix = Matrix.from_parent(
+                        session, name=ANCHOR, nodeid=ANCHOR, path=path, planned=self._plan()
+                    )
+                    items.extend(session.genitems(matrix))
+                else:
+                    self._require_a_use(items)
+        except pytest.UsageError as error:
+            if not hasattr(self._config, "workeroutput"):
+                raise
+            self._config.workeroutput["ckpt_error"] = str(error)  # xdist would take it for a crash.
+            items.clear()
+        return (yield)
+
+    def _require_a_use(self, items: Sequence[pytest.Item]) -> None:
+        given = [name for name in _SELECTING if self._config.getoption(key(name))]
+        fixtures = {name for item in items for name in getattr(item, "fixturenames", ())}
+        if given and not fixtures & {"ckpt_case", "ckpt_roundtrip"}:
+            raise BadInput(f"--ckpt-{given[0]} selects no test without --ckpt-roundtrip")
+
+    def _plan(self) -> list[Planned]:
+        runtime = self._runtime
+        runtime.remember_conftests()
+        own, routes = runtime.declared.cases(), runtime.declared.routes()
+        named = runtime.named_cases if runtime.settings.models or not own else []
+        cases = [(ship(each.value), each.conftest, False) for each in own] + [
+            (each, None, True) for each in named
+        ]
+        shipped = [(ship(each.value), each.conftest) for each in routes]
+        outlines = [case.outline for case, _, _ in cases], [route.outline for route, _ in shipped]
+        jobs: list[Job] = runtime.ask(
+            "planning", "pytest_ckpt.plan.matrix:plan_jobs", runtime.settings, runtime.machine, *outlines
+        )
+        by_case = {each[0].outline.name: each for each in cases}
+        by_route = {each[0].outline.name: each for each in shipped}
+        planned = []
+        for job in jobs:
+            case, case_file, is_from_option = by_case[job.case]
+            route, route_file = by_route.get(job.route, (None, None))
+            planned.append(Planned(job, case, route, _deepest(case_file, route_file), is_from_option))
+        return self._select(planned) if self._ids else planned
+
+    def _select(self, planned: list[Planned]) -> list[Planned]:
+        by_name = {each.name: each for each in planned}
+        names = dict.fromkeys(nodeid[nodeid.index(ID_MARK) + 2 :] for nodeid in self._ids)
+        for name in names:
+            if name not in by_name:
+                raise BadInput(f"{unknown('test', name, by_name)} Give the options that made it, too.")
+        return [by_name[name] for name in names]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["ckpt_learnt"] = pickle.dumps(self._runtime.learnt())
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if error := getattr(node, "workeroutput", {}).get("ckpt_error"):
+            self._errors_of_workers.append(error)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        result = yield
+        if self._errors_of_workers:
+            raise pytest.UsageError(self._errors_of_workers[0])
+        return result
+
+
+def _deepest(*conftests: Path | None) -> list[Path]:
+    """Loading a conftest loads those above it, so an id need not name them."""
+    files = list(dict.fromkeys(filter(None, conftests)))
+    return [
+        file
+        for file in files
+        if not any(other != file and other.is_relative_to(file.parent) for other in files)
+    ]

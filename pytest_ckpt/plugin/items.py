@@ -1,0 +1,122 @@
+"""The generated tests, as pytest sees them."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.job import Job, Settings
+from pytest_ckpt.core.route import Route
+from pytest_ckpt.plugin.runtime import conclude, runtime_of
+from pytest_ckpt.workers.client import Call
+from pytest_ckpt.workers.parallel import Lookahead, usable_cores
+from pytest_ckpt.workers.shipped import Shipped
+from pytest_ckpt.zoo.spec import Tiny
+
+ANCHOR = "pytest-ckpt"
+"""Stands in an id in place of a file, for a test that needs no conftest."""
+_LOOKAHEAD = pytest.StashKey[Lookahead]()
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A job with what it needs. `conftests` have to be loaded for it to exist."""
+
+    job: Job
+    case: Shipped[Case]
+    route: Shipped[Route] | None
+    conftests: Sequence[Path]
+    is_from_option: bool
+
+    @property
+    def name(self) -> str:
+        return f"ckpt[{'/'.join(self.job.parts)}]"
+
+
+class Matrix(pytest.Collector):
+    def __init__(self, *, planned: Sequence[Planned], **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._planned = planned
+
+    def collect(self) -> Iterator["RoundTrip"]:
+        root = self.config.rootpath
+        for planned in self._planned:
+            files = [Path(os.path.relpath(file, root)).as_posix() for file in planned.conftests] or [ANCHOR]
+            nodeid = "::".join([*files, planned.name])
+            yield RoundTrip.from_parent(
+                self, name=planned.name, nodeid=nodeid, path=root / files[0], planned=planned
+            )
+
+
+class RoundTrip(pytest.Item):
+    def __init__(self, *, planned: Planned, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.planned = planned
+        self.add_marker("ckpt")
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+    def runtest(self) -> None:
+        call = _lookahead(self.session).wait_for(self, self.submit)
+        conclude(self, runtime_of(self.config).result(self.planned.job, call, self.nodeid, self._rerun()))
+
+    def submit(self) -> Call:
+        runtime, planned = runtime_of(self.config), self.planned
+        return runtime.submit(planned.job, planned.case, planned.route, runtime.settings)
+
+    def can_share_the_machine(self) -> bool:
+        """A user's route may write to a fixed path, and real weights and GPUs need their memory."""
+        settings, planned = runtime_of(self.config).settings, self.planned
+        is_safe = (
+            planned.route is None and not settings.real_weights and planned.job.placement.device == "cpu"
+        )
+        return (is_safe or settings.jobs is not None) and not any(self.iter_markers("skip"))
+
+    def _rerun(self) -> str:
+        settings, job, build = (
+            runtime_of(self.config).settings,
+            self.planned.job,
+            self.planned.case.outline.build,
+        )
+        models = [build.architecture] if isinstance(build, Tiny) else settings.models
+        values: list[tuple[str, object]] = [
+            ("model", model) for model in models if self.planned.is_from_option
+        ]
+        values += [("route", job.route), ("topology", job.topology), ("dtype", job.dtype)]
+        values += [("scenario", job.scenario != "roundtrip" and job.scenario)]
+        values += [("allow-warning", pattern) for pattern in settings.allow_warnings]
+        for name in ("world_size", "device", "timeout", "golden", "trust_remote_code", "real_weights"):
+            is_default = getattr(settings, name) == getattr(Settings, name)
+            if not is_default and not (name == "real_weights" and self.planned.case.outline.fill):
+                values.append((name.replace("_", "-"), getattr(settings, name)))
+        words = [
+            f"--ckpt-{name}" if value is True else f"--ckpt-{name}={value}" for name, value in values if value
+        ]
+        if (mode := self.config.getoption("importmode")) != "prepend":
+            words.append(f"--import-mode={mode}")
+        return shlex.join(
+            ["pytest", "--ckpt-roundtrip", *words, self.config.cwd_relative_nodeid(self.nodeid)]
+        )
+
+
+def _lookahead(session: pytest.Session) -> Lookahead:
+    config = session.config
+    if _LOOKAHEAD not in config.stash:
+        # An xdist worker does not know its next tests, and its peers fill the other cores.
+        items = [] if hasattr(config, "workerinput") else session.items
+        upcoming = [
+            (item, item.submit, item.can_share_the_machine())
+            if isinstance(item, RoundTrip)
+            else (item, None, False)
+            for item in items
+        ]
+        width = runtime_of(config).settings.jobs or min(usable_cores() + 1, 8)
+        config.stash[_LOOKAHEAD] = Lookahead(width, upcoming)
+        config.add_cleanup(config.stash[_LOOKAHEAD].close)
+    return config.stash[_LOOKAHEAD]

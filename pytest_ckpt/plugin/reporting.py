@@ -1,0 +1,65 @@
+"""Gather the results from the test reports, wherever the tests ran, and write them out."""
+
+import pytest
+
+from pytest_ckpt.core import golden
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.core.result import Result
+from pytest_ckpt.plugin.options import ID_MARK
+from pytest_ckpt.plugin.runtime import runtime_of
+from pytest_ckpt.reports import terminal
+from pytest_ckpt.reports.files import write_report
+
+
+def register(config: pytest.Config) -> None:
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Reporting(config), "ckpt-reporting")
+
+
+class Reporting:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._runtime = config, runtime_of(config)
+        self._results: list[Result] = []
+        self._written: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._results += map(Result.from_dict, getattr(report, "ckpt_results", ()))
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        # A run that never began must not replace the report of one that did.
+        if exitstatus == pytest.ExitCode.USAGE_ERROR or self._config.option.collectonly:
+            return
+        if self._config.pluginmanager.has_plugin("dsession"):
+            self._results.sort(key=lambda result: result.nodeid)
+        for path in self._runtime.settings.reports:
+            try:
+                write_report(path, self._runtime.machine.environment, self._results)
+                self._written.append(f"ckpt report: {path}")
+            except (OSError, BadInput) as error:
+                self._written.append(f"ckpt report: {path} could not be written: {error}")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if generated := [result for result in self._results if ID_MARK in result.nodeid]:
+            terminalreporter.section("checkpoints")
+            width = self._config.get_terminal_writer().fullwidth
+            for line in terminal.summary(generated, width, verbose=self._config.get_verbosity() > 0):
+                terminalreporter.write_line(line)
+        for line in (*self._unused_goldens(), *self._written):
+            terminalreporter.write_line(line)
+
+    def _unused_goldens(self) -> list[str]:
+        root = self._runtime.settings.golden
+        checked = [result for result in self._results if result.scenario == "golden"]
+        if root is None or not checked:
+            return []
+        # A result has a dtype even if none was asked for, and then the folder's name lacks it.
+        asked = self._runtime.settings.dtypes
+        used = {
+            golden.entry_folder(root, each.case, each.route, each.topology, dtype)
+            for each in checked
+            for dtype in ([each.dtype] if asked else [None] if ID_MARK in each.nodeid else [None, each.dtype])
+        }
+        unused = [entry for entry in golden.entries(root) if entry not in used]
+        lines = [f"unused golden: {entry}" for entry in unused[:20]]
+        return lines + [f"and {len(unused) - 20} more unused goldens"] * (len(unused) > 20)

@@ -1,0 +1,137 @@
+"""What one pytest run holds: its settings, its warm server, and what it has learnt from that."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.core.job import Job, Machine, Settings
+from pytest_ckpt.core.result import Finding, Result
+from pytest_ckpt.core.route import Route
+from pytest_ckpt.plan import limits
+from pytest_ckpt.plugin.declarations import Declarations
+from pytest_ckpt.plugin.options import RESULTS
+from pytest_ckpt.plugin.progress import Progress
+from pytest_ckpt.plugin.settings import read_settings
+from pytest_ckpt.reports.keep import Keep
+from pytest_ckpt.reports.text import describe
+from pytest_ckpt.workers import parcel
+from pytest_ckpt.workers.client import Call, Server, WorkerLost
+from pytest_ckpt.workers.shipped import Shipped
+
+_SERVER = pytest.StashKey[Server]()
+_RUNTIME = pytest.StashKey["Runtime"]()
+_LEARNT = ("machine", "named_cases")
+
+
+def server_of(config: pytest.Config) -> Server:
+    if _SERVER not in config.stash:
+        config.stash[_SERVER] = Server("pytest_ckpt.plan.warm_up:warm_up")
+        config.add_cleanup(config.stash[_SERVER].close)
+    return config.stash[_SERVER]
+
+
+def runtime_of(config: pytest.Config) -> "Runtime":
+    if _RUNTIME not in config.stash:
+        config.stash[_RUNTIME] = Runtime(config)
+    return config.stash[_RUNTIME]
+
+
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except (BadInput, WorkerLost) as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+class Runtime:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        with as_usage_error():
+            self.settings = read_settings(config)
+        self.declared = Declarations(config)
+
+    @cached_property
+    def server(self) -> Server:
+        server = server_of(self.config)
+        server.restart_if_outdated()
+        server.preload(self.settings.preload, trusted=True)
+        return server
+
+    @cached_property
+    def machine(self) -> Machine:
+        machine: Machine = self.ask("importing torch and transformers", "pytest_ckpt.plan.machine:survey")
+        limits.check_device(self.settings.device, machine)
+        limits.check_world_size(self.settings.world_size, machine)
+        return machine
+
+    @cached_property
+    def named_cases(self) -> list[Shipped[Case]]:
+        """The cases of `--ckpt-model`, or the core."""
+        arguments = self.settings, self.machine, self.server.scratch
+        return list(self.ask("sizing models", "pytest_ckpt.plan.cases:resolve_models", *arguments))
+
+    def learnt(self) -> dict[str, Any]:
+        """What another process of this run need not find out again."""
+        return {name: vars(self)[name] for name in _LEARNT if name in vars(self)}
+
+    def learn(self, learnt: dict[str, Any]) -> None:
+        vars(self).update(learnt)
+
+    def ask(self, what: str, function: str, *args: Any) -> Any:
+        with contextlib.closing(Progress(self.config, what)) as progress:
+            return self.server.submit(function, *args).result(progress.show)
+
+    def remember_conftests(self) -> None:
+        """Before packing: of several modules named `conftest`, `sys.modules` has only the last."""
+        for plugin in self.config.pluginmanager.get_plugins():
+            if isinstance(plugin, ModuleType):
+                parcel.remember(plugin)
+
+    def submit(self, job: Job, case: Shipped[Case], route: Shipped[Route] | None, settings: Settings) -> Call:
+        keep = settings.keep and Keep(settings.keep)
+        arguments = job, case, route, settings, self.machine, self.server.scratch, keep
+        return self.server.submit("pytest_ckpt.plan.execute:execute", *arguments)
+
+    def result(self, job: Job, call: Call, nodeid: str, rerun: str) -> Result:
+        try:
+            result: Result = call.result()
+        except WorkerLost as error:
+            cause = "Something killed the process that ran this test, perhaps the out-of-memory killer."
+            lost = Finding(
+                "crashed", [], str(error).strip(), cause, "Run the test again; the server restarts."
+            )
+            result = dataclasses.replace(Result.of(job, "failed"), findings=[lost])
+        if result.outcome == "xfailed" and self.config.option.runxfail:
+            result = dataclasses.replace(result, outcome="failed")
+        return dataclasses.replace(result, nodeid=nodeid, rerun=rerun)
+
+
+def conclude(item: pytest.Item, result: Result) -> None:
+    """Put the result into the reports, and end the test as it says."""
+    __tracebackhide__ = True
+    item.stash.setdefault(RESULTS, []).append(dataclasses.asdict(result))
+    if result.outcome == "skipped":
+        raise pytest.skip.Exception(result.reason, _use_item_location=True)
+    if result.outcome == "xfailed":
+        pytest.xfail(result.reason)
+    if result.outcome == "failed":
+        raise Failed(result)
+    if result.outcome == "xpassed":
+        item.add_marker(pytest.mark.xfail(reason=result.reason, strict=False, raises=Failed))
+
+
+class Failed(pytest.fail.Exception, AssertionError):  # type: ignore[misc, name-defined]
+    """Both a pytest failure without a traceback and an `AssertionError`, which Hypothesis shrinks."""
+
+    __module__ = "builtins"  # As for pytest's own: the short summary then has room for the message.
+
+    def __init__(self, result: Result | str) -> None:
+        super().__init__(result if isinstance(result, str) else describe(result), pytrace=False)

@@ -1,0 +1,139 @@
+"""Read the options once, and refuse what is wrong with them."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+from pytest_ckpt.core.declared import patterns
+from pytest_ckpt.core.errors import BadInput, choose
+from pytest_ckpt.core.job import DEVICES, DTYPES, Settings
+from pytest_ckpt.plugin.options import key, raw_ini
+
+REPORT_SUFFIXES = (".json", ".md", ".html")
+Number = TypeVar("Number", int, float)
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    options = _Options(config)
+    settings = Settings(
+        models=tuple(options.relative_to_ini("model", name) for name in options.names("model")),
+        routes=options.names("route"),
+        topologies=options.names("topology"),
+        scenarios=options.names("scenario"),
+        dtypes=tuple(dict.fromkeys(dtype_name(name) for name in options.names("dtype"))),
+        allow_warnings=patterns(
+            "--ckpt-allow-warning", [*options.given("allow-warning"), *options.ini("allow-warning")]
+        ),
+        preload=options.names("preload"),
+        reports=options.paths("report"),
+        real_weights=options.flag("real-weights"),
+        trust_remote_code=options.flag("trust-remote-code"),
+        world_size=options.number("world-size", int) or Settings.world_size,
+        device=choose("device", (options.values("device") or ["auto"])[-1], DEVICES),
+        timeout=options.number("timeout", float) or Settings.timeout,
+        jobs=options.number("jobs", int),
+        native_stack=options.flag("native-stack"),
+        keep=next(iter(options.paths("keep")), None),
+        golden=next(iter(options.paths("golden")), None),
+        golden_update=config.getoption("ckpt_golden_update"),
+    )
+    _check_paths(settings)
+    return settings
+
+
+def dtype_name(dtype: object) -> str:
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    return choose("dtype", {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name), DTYPES)
+
+
+def positive(what: str, value: Any, kind: Callable[[str], Number]) -> Number:
+    try:
+        number = kind(str(value))
+    except ValueError:
+        number = kind("0")
+    if not 0 < number < math.inf:
+        wanted = "a whole number of at least 1" if kind is int else "a number above 0"
+        raise BadInput(f"{what} must be {wanted}, not {value}")
+    return number
+
+
+class _Options:
+    """The command line wins over the ini file. A path counts from where it was written."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def given(self, name: str) -> list[str]:
+        return _texts(self._config.getoption(key(name)))
+
+    def ini(self, name: str) -> list[str]:
+        return list(filter(None, _texts(raw_ini(self._config, key(name)))))
+
+    def values(self, name: str) -> list[str]:
+        return self.given(name) or self.ini(name)
+
+    def flag(self, name: str) -> bool:
+        try:
+            return bool(self._config.getoption(key(name)) or self._config.getini(key(name)))
+        except (TypeError, ValueError) as error:
+            raise BadInput(f"{key(name)} must be true or false: {error}") from None
+
+    def number(self, name: str, kind: Callable[[str], Number]) -> Number | None:
+        values = self.values(name)
+        return positive(f"--ckpt-{name} (the {name.replace('-', ' ')})", values[-1], kind) if values else None
+
+    def names(self, name: str) -> tuple[str, ...]:
+        values = self.values(name)
+        # A path may hold a comma.
+        parts = [
+            each for value in values for each in ([value] if os.path.exists(value) else value.split(","))
+        ]
+        names = tuple(dict.fromkeys(filter(None, map(str.strip, parts))))
+        if values and not names:
+            raise BadInput(f"--ckpt-{name} is empty, and so selects no test")
+        return names
+
+    def paths(self, name: str) -> tuple[Path, ...]:
+        return tuple(self._base(name) / os.path.expanduser(value) for value in self.values(name))
+
+    def relative_to_ini(self, name: str, value: str) -> str:
+        is_path = "/" in value or value.endswith(".json")
+        path = self._base(name) / value
+        return str(path) if not self.given(name) and is_path and path.exists() else value
+
+    def _base(self, name: str) -> Path:
+        inipath = self._config.inipath
+        return self._config.invocation_params.dir if self.given(name) or inipath is None else inipath.parent
+
+
+def _texts(value: Any) -> list[str]:
+    return [] if value is None else [str(each) for each in (value if isinstance(value, list) else [value])]
+
+
+def _check_paths(settings: Settings) -> None:
+    for report in settings.reports:
+        if report.suffix.lower() not in REPORT_SUFFIXES:
+            raise BadInput(f"--ckpt-report={report}: the name must end in {', '.join(REPORT_SUFFIXES)}")
+        if report.is_dir():
+            raise BadInput(f"--ckpt-report={report} cannot be written: it is a folder")
+        _check_writable(f"--ckpt-report={report}", report.parent)
+    if settings.keep:
+        _check_writable(f"--ckpt-keep={settings.keep}", settings.keep)
+    if settings.golden_update:
+        if settings.golden is None:
+            raise BadInput("--ckpt-golden-update needs --ckpt-golden=DIR")
+        _check_writable(f"--ckpt-golden={settings.golden}", settings.golden)
+
+
+def _check_writable(option: str, folder: Path) -> None:
+    """A missing folder is made later, so its nearest existing parent has to take a file."""
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise BadInput(f"{option} cannot be written: {existing}: {error.strerror}") from None

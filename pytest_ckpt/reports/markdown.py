@@ -1,0 +1,65 @@
+"""A report for a GitHub job summary."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from pytest_ckpt.core.result import Result
+from pytest_ckpt.reports.grid import by_cause, grids, reasons, tally, worst
+from pytest_ckpt.reports.text import describe, printable
+
+_CELLS = {
+    "passed": "✅",
+    "failed": "❌ failed",
+    "xfailed": "⚠️ xfailed",
+    "xpassed": "✅ xpassed",
+    "skipped": "skipped",
+}
+_MOST_FAILURES = 3  # In full, for each cause.
+_MOST_BYTES = 900_000  # GitHub drops a summary of more than 1 MiB.
+
+
+def render_markdown(environment: Mapping[str, str], results: Sequence[Result]) -> str:
+    blocks, size = [], 0
+    for block in _blocks(environment, results):
+        size += len(block.encode(errors="replace")) + 2
+        if size > _MOST_BYTES:
+            blocks.append("The rest is left out for its size. The JSON and HTML reports have it all.")
+            break
+        blocks.append(block)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _blocks(environment: Mapping[str, str], results: Sequence[Result]) -> Iterator[str]:
+    yield f"## Checkpoints: {tally(results)}"
+    yield ", ".join(_text(f"{name} {version}") for name, version in environment.items())
+    for group in by_cause(results):
+        yield f"### {len(group.results)} failed with {group.code}"
+        for result in group.results[:_MOST_FAILURES]:
+            yield _code(describe(result))
+        if rest := group.results[_MOST_FAILURES:]:
+            yield "With the same cause: " + ", ".join(_text(f"{r.case}/{r.route}/{r.topology}") for r in rest)
+    for grid in grids(results):
+        yield f"### {grid.scenario}"
+        lines = [["case", *(_text(f"{route} {topology}") for route, topology in grid.columns)]]
+        lines.append(["---"] * len(lines[0]))
+        lines += [
+            [_text(label), *(_CELLS.get(worst(cell) or "", "") for cell in row)]
+            for label, row in grid.rows.items()
+        ]
+        yield "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    for outcome in ("xfailed", "skipped"):
+        if counted := reasons(results, outcome):
+            yield "\n".join(f"- {count} {outcome}: {_text(reason)}" for reason, count in counted)
+
+
+def _text(text: str) -> str:
+    """One line that Markdown shows as it is. Entities are safe in a table, where backslashes are not."""
+    line = " ".join(printable(text).split())
+    return re.sub(
+        r"[\\`*\[\]<>|&~!#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)", lambda match: f"&#{ord(match[0])};", line
+    )
+
+
+def _code(text: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall(r"`+", text)), default=0))
+    return f"{fence}text\n{text}\n{fence}"

@@ -1,0 +1,70 @@
+"""The summary that ends the terminal output."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from pytest_ckpt.core.result import Result
+from pytest_ckpt.reports.grid import MARKS, Grid, by_cause, grids, reasons, worst
+from pytest_ckpt.reports.text import printable
+
+_MOST_ROWS = 40
+_MOST_REASONS = 5
+
+
+def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str]:
+    lines = [line for grid in grids(results) for line in _grid(grid, width, verbose)]
+    seen = {result.outcome for result in results}
+    lines.append("  ".join(f"{mark} {outcome}" for outcome, mark in MARKS.items() if outcome in seen))
+    judged = [result for result in results if result.outcome in ("passed", "xpassed")]
+    if blind := sum(any(note.startswith("outputs were not") for note in result.notes) for result in judged):
+        lines.append(f"{blind} passed on weights alone: their outputs were not compared (see --ckpt-report)")
+    for outcome in ("skipped", "xfailed"):
+        counted = reasons(results, outcome)
+        lines += [
+            f"{count} {outcome}: {reason}" for reason, count in counted[: None if verbose else _MOST_REASONS]
+        ]
+        if not verbose and len(counted) > _MOST_REASONS:
+            lines.append(f"and {len(counted) - _MOST_REASONS} more reasons (-v shows them)")
+    for group in by_cause(results):
+        tests = [f"{each.case}/{each.route}/{each.topology}" for each in group.results]
+        rest = f" and {len(tests) - 4} more" if len(tests) > 4 else ""
+        lines += ["", f"{len(tests)} failed with {group.code}: {', '.join(tests[:4])}{rest}"]
+        lines += [
+            f"  {label}  {text}" for label, text in (("cause", group.cause), ("fix  ", group.fix)) if text
+        ]
+    return [printable(line) for line in lines]
+
+
+def _grid(grid: Grid, width: int, verbose: bool) -> Iterator[str]:
+    rows = grid.rows
+    if len(rows) > _MOST_ROWS and not verbose:
+        rows = {
+            label: row
+            for label, row in rows.items()
+            if worst(itertools.chain(*row)) not in ("passed", "skipped")
+        }
+    left = max(map(len, [grid.scenario, *rows])) + 2
+    # A route is a block of columns. Blocks that do not fit the terminal go into a further table.
+    tables: list[list[tuple[str, list[int], int]]] = [[]]
+    for route, group in itertools.groupby(range(len(grid.columns)), key=lambda index: grid.columns[index][0]):
+        indexes = list(group)
+        size = max(len(route), sum(len(grid.columns[index][1]) + 1 for index in indexes) - 1) + 2
+        if tables[-1] and left + sum(block[2] for block in tables[-1]) + size - 2 > width:
+            tables.append([])
+        tables[-1].append((route, indexes, size))
+
+    def line(label: str, texts: Sequence[str], blocks: list[tuple[str, list[int], int]]) -> str:
+        parts = (
+            " ".join(texts[i].ljust(len(grid.columns[i][1])) for i in indexes).ljust(size)
+            for _, indexes, size in blocks
+        )
+        return (label.ljust(left) + "".join(parts)).rstrip()
+
+    for blocks in tables:
+        yield (grid.scenario.ljust(left) + "".join(route.ljust(size) for route, _, size in blocks)).rstrip()
+        yield line("", [topology for _, topology in grid.columns], blocks)
+        for label, row in rows.items():
+            yield line(label, [MARKS[outcome] if (outcome := worst(cell)) else "" for cell in row], blocks)
+        if hidden := len(grid.rows) - len(rows):
+            yield f"{hidden} more cases passed or were skipped (-v shows them)"
+        yield ""

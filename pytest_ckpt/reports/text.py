@@ -1,0 +1,62 @@
+"""A failure, and the run's header, as text."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.job import Machine, Settings
+from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.result import Finding, Result
+
+
+def header(settings: Settings, machine: Machine) -> list[str]:
+    versions = ", ".join(
+        f"{name} {machine.environment[name]}" for name in ("torch", "transformers", "accelerate")
+    )
+    alone = place(settings.device, machine.gpus, 1, distributed=False)
+    try:
+        group = place(settings.device, machine.gpus, settings.world_size, distributed=True)
+        ranks = f"{group.world_size} ranks over {group.backend} on {group.device}"
+    except CannotRun as reason:
+        ranks = f"tests on several ranks skip: {reason}"
+    return [f"ckpt: {versions}", f"ckpt device: single on {alone.device}; {ranks}; {machine.gpus} GPUs found"]
+
+
+def title(result: Result) -> str:
+    where = f" ({result.world_size} ranks, {result.backend})" if result.backend else ""
+    dtype = [result.dtype] if result.dtype not in (None, "float32") else []
+    return "  ".join([result.case, result.route, result.topology + where, result.scenario, *map(str, dtype)])
+
+
+def describe(result: Result) -> str:
+    said = [("while saving", each) for each in result.while_saving[:5]]
+    closing = [*(("note", note) for note in result.notes), ("rerun", result.rerun)]
+    return f"{title(result)}\n\n{describe_findings(result.findings, said, closing)}"
+
+
+def describe_findings(
+    findings: Sequence[Finding], said: Iterable[tuple[str, str]] = (), closing: Iterable[tuple[str, str]] = ()
+) -> str:
+    """Every finding, then the advice. A warning only repeats what another finding has explained."""
+    telling = [each for each in findings if each.code not in ("load-warned", "output-changed")] or findings
+    advice = dict.fromkeys((each.cause, each.fix) for each in telling)
+    rows = [row for cause, fix in list(advice)[:3] for row in (("cause", cause), ("fix", fix))]
+    found = _table([*((each.code, each.message) for each in findings), *said])
+    return f"{found}\n\n{_table([*rows, *closing])}".rstrip()
+
+
+def _table(rows: Sequence[tuple[str, str]]) -> str:
+    width = max((len(label) for label, _ in rows), default=0) + 2
+    lines = []
+    for label, text in rows:
+        first, _, rest = printable(text).partition("\n")
+        if first:
+            lines.append(label.ljust(width) + first)
+        if rest:
+            lines.append(textwrap.indent(rest, " " * min(width, 16)))
+    return "\n".join(lines)
+
+
+def printable(text: str) -> str:
+    """Control characters in a user's text must not steer the terminal."""
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)

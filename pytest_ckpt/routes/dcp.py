@@ -1,0 +1,48 @@
+"""`torch.distributed.checkpoint`: every rank writes its own shards."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint import state_dict as states
+
+from pytest_ckpt.core.route import Context, Route
+from pytest_ckpt.routes.state import progress, restore_progress
+
+
+def dcp_state(model: nn.Module, ctx: Context) -> dict[str, Any]:
+    state: dict[str, Any] = {"model": states.get_model_state_dict(model)}
+    if ctx.optimizer is not None:
+        state["optimizer"] = states.get_optimizer_state_dict(model, ctx.optimizer)
+    return state
+
+
+def save_dcp(model: nn.Module, path: Path, ctx: Context, files_per_rank: int = 1) -> None:
+    writer = dcp.FileSystemWriter(path, thread_count=files_per_rank)
+    dcp.save(dcp_state(model, ctx), storage_writer=writer)
+    if ctx.optimizer is not None:
+        torch.save(progress(ctx), path / f"progress-{ctx.rank}.pt")
+
+
+def load_dcp(fresh: nn.Module, path: Path, ctx: Context) -> nn.Module:
+    state = dcp_state(fresh, ctx)
+    dcp.load(state, checkpoint_id=path)
+    states.set_model_state_dict(fresh, state["model"])
+    if ctx.optimizer is not None:
+        states.set_optimizer_state_dict(fresh, ctx.optimizer, state["optimizer"])
+        restore_progress(torch.load(path / f"progress-{ctx.rank}.pt"), ctx)
+    return fresh
+
+
+DCP = Route(
+    "dcp",
+    save_dcp,
+    load_dcp,
+    sharded_load="reshard",
+    resumable=True,
+    earlier=[partial(save_dcp, files_per_rank=2)],
+    resave=True,
+)

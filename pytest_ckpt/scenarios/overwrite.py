@@ -1,0 +1,96 @@
+"""Save, change the weights, and save to the same folder: the second model has to come back."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from pytest_ckpt.checks.audit import files_in
+from pytest_ckpt.checks.fill import nudge
+from pytest_ckpt.checks.phrasing import listed
+from pytest_ckpt.checks.snapshot import Snapshot
+from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.scenarios.steps.loading import Load, load
+from pytest_ckpt.scenarios.steps.saving import save
+from pytest_ckpt.scenarios.steps.site import Site
+from pytest_ckpt.scenarios.steps.truth import EXPECTED, recorded
+from pytest_ckpt.scenarios.steps.verifying import verify_save
+from pytest_ckpt.scenarios.trial import Scenario, Trial
+from pytest_ckpt.topologies.wrapped import settle, unwrap
+from pytest_ckpt.workers.rank import Rank
+
+Stamps = dict[str, tuple[int, int, int]]
+
+
+def run(trial: Trial) -> list[Finding]:
+    truth, route = trial.folder / "truth", trial.route.outline
+    findings = _overwrite(trial, truth, None)
+    if route.resave and not findings:
+        saved = trial.launch(_save_over_source, truth, on=Placement(trial.job.placement.device))
+        findings = _labelled(verify_save(trial, saved, truth), "saving a loaded model over its source")
+    for index in range(len(route.earlier)):
+        if findings:
+            break
+        shutil.rmtree(trial.checkpoint.parent)
+        trial.checkpoint.mkdir(parents=True)
+        findings = _labelled(_overwrite(trial, truth, index), "over a save in another layout")
+    return findings
+
+
+def _overwrite(trial: Trial, truth: Path, earlier: int | None) -> list[Finding]:
+    saved = trial.launch(_save_twice, truth, earlier)
+    first, now = next(iter(saved.told("first save")), {}), _stamps(trial.checkpoint)
+    stale = [name for name, stamp in first.items() if now.get(name) == stamp]
+    findings = verify_save(trial, saved, truth)
+    if not stale or saved.findings:
+        return findings
+    trial.note(f"the second save left the first one's {listed(stale)} in place")
+    cause = f"The second save left stale files of the first: {listed(stale, 6)}."
+    fix = "Save into a new folder and rename it into place, or delete the old weight files first."
+    is_stale = ("bits-changed", "file-invalid", "tensor-unexpected")
+    return [
+        replace(each, message=f"{each.message}\nstale: {listed(stale, 6)}", cause=cause, fix=fix)
+        if each.code in is_stale
+        else each
+        for each in findings
+    ]
+
+
+def _labelled(findings: list[Finding], label: str) -> list[Finding]:
+    return [replace(finding, message=f"{label}: {finding.message}") for finding in findings]
+
+
+def _stamps(folder: Path) -> Stamps:
+    stats = {str(file.relative_to(folder)): file.stat() for file in files_in(folder)}
+    return {name: (stat.st_ino, stat.st_mtime_ns, stat.st_size) for name, stat in stats.items()}
+
+
+def changed_source(site: Site) -> nn.Module:
+    model = site.source()
+    nudge(model)
+    return model
+
+
+def _save_twice(trial: Trial, truth: Path, earlier: int | None, rank: Rank) -> None:
+    """Both saves in one process, as in training, where a cached state dict goes stale."""
+    site = Site(trial, rank)
+    recorded(site, lambda: changed_source(site), truth)
+    wrapped = site.wrap(site.source())
+    save(site, wrapped, None if earlier is None else site.route.earlier[earlier])
+    rank.meet()
+    if rank.index == 0:
+        rank.tell("first save", _stamps(trial.checkpoint))
+    nudge(unwrap(settle(wrapped.model)))
+    rank.meet()
+    save(site, wrapped)
+
+
+def _save_over_source(trial: Trial, truth: Path, rank: Rank) -> None:
+    site = Site(trial, rank)
+    loaded = load(site, Load(trial.checkpoint, truth), Snapshot.read(truth / EXPECTED))
+    save(site, site.wrap(loaded.models[0]))
+
+
+OVERWRITE = Scenario("overwrite", run)

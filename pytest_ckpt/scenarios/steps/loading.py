@@ -1,0 +1,191 @@
+"""Load in new processes, and hold what comes back against the truth."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pytest_ckpt.checks.compare import Clues, Expected, compare_tensors
+from pytest_ckpt.checks.drift import Drift
+from pytest_ckpt.checks.listening import Heard, listening, listening_to_loaders
+from pytest_ckpt.checks.load_warnings import judge_load
+from pytest_ckpt.checks.outputs import compare_outputs, decode_inputs
+from pytest_ckpt.checks.phrasing import listed
+from pytest_ckpt.checks.settings import compare_settings, read_settings
+from pytest_ckpt.checks.snapshot import Snapshot
+from pytest_ckpt.checks.tensors import digest, digests, named_tensors, transient_names
+from pytest_ckpt.checks.ties import Ties, compare_ties, find_ties
+from pytest_ckpt.compat.torch_fsdp import clean_name, fsdp_version
+from pytest_ckpt.compat.transformers_models import is_kept_in_float32
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.scenarios.steps.site import Site
+from pytest_ckpt.scenarios.steps.truth import EXPECTED, source_snapshot
+from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.topologies.wrapped import gather, modules_in, unwrap
+from pytest_ckpt.workers.rank import Rank
+
+
+class NoModel(TypeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Load:
+    """What to load, and the folder of snapshots to hold it against. The rest is what the audit knows."""
+
+    checkpoint: Path
+    truth: Path
+    not_seen: Collection[str] = ()
+    lacking: Collection[str] = ()
+    drift: Drift = field(default_factory=Drift)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    models: list[nn.Module]
+    heard: Heard
+    said_by_build: list[str]
+    before_load: dict[str, str]
+    left_out: set[str]
+
+
+def load_and_compare(trial: Trial, order: Load, rank: Rank) -> list[Finding]:
+    site = Site(trial, rank)
+    truth = Snapshot.read(order.truth / EXPECTED)
+    loaded = load(site, order, truth)
+    return [finding for model in loaded.models for finding in _compare(site, order, truth, loaded, model)]
+
+
+def load(site: Site, order: Load, truth: Snapshot) -> Loaded:
+    with listening() as build:
+        fresh = site.fresh(avoid=truth.digests().values())
+    left_out = _give_left_out(site, fresh, order.truth) if site.route.saves else set()
+    before_load = digests(fresh)
+    wraps = site.rank.placement.backend or site.route.sharded_load is True
+    wrapped = site.wrap(fresh) if wraps else None
+    site.rank.stage("load")
+    with listening_to_loaders() as heard:
+        models = returned_models(
+            site.ctx.call(site.route.load, wrapped.handle if wrapped else fresh, order.checkpoint)
+        )
+    if wrapped:
+        site.tell_sharding(wrapped.model)
+    site.rank.stage("compare")
+    site.rank.meet()
+    return Loaded(models, heard, build.messages, before_load, left_out)
+
+
+def returned_models(value: Any) -> list[nn.Module]:
+    if models := modules_in(value):
+        return models
+    kind = "None" if value is None else f"a {type(value).__name__}"
+    raise NoModel(f"load(fresh, path) must return the loaded model, but returned {kind}")
+
+
+@torch.no_grad()
+def _give_left_out(site: Site, fresh: nn.Module, folder: Path) -> set[str]:
+    """A tensor that the route leaves out under all of its names gets the source's value."""
+    assert site.route.saves
+    source, tensors = source_snapshot(folder), named_tensors(fresh)
+    left_out = {name for name in source.tensors if not site.ctx.call(site.route.saves, name)}
+    for name in left_out & set(tensors):
+        entry = source.tensors[name]
+        if source.ties.partners(name) <= left_out and list(tensors[name].shape) == entry.shape:
+            tensors[name].copy_(source.value(entry))
+    return left_out
+
+
+def whole_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return gather(model) if fsdp_version(model) else named_tensors(unwrap(model))
+
+
+def _compare(site: Site, order: Load, truth: Snapshot, loaded: Loaded, wrapper: nn.Module) -> list[Finding]:
+    is_sharded, model = fsdp_version(wrapper) is not None, unwrap(wrapper)
+    if site.route.expect:
+        _accept_rebuilt_buffers(model, truth, source_snapshot(order.truth))
+    actual = whole_tensors(wrapper)
+    expected = {
+        name: Expected(entry.dtype, entry.shape, entry.digest, partial(truth.value, entry))
+        for name, entry in truth.tensors.items()
+    }
+    transient = {*truth.transient, *map(clean_name, transient_names(model))}
+    ties = find_ties(actual)
+    order.drift.set_aside(actual, expected, transient, site.note)
+    upcast = _set_aside_upcasts(model, actual, expected, site.note)
+
+    missing = loaded.heard.missing | loaded.heard.unfilled
+    explained = {name for name in missing if ties.partners(name) - missing} | loaded.left_out
+    explained |= {name for name in truth.tensors if ties.partners(name) and name not in missing}
+    not_found = {*order.lacking, *missing} - explained
+    findings = compare_tensors(
+        actual, expected, Clues(transient, loaded.before_load, not_found, order.not_seen)
+    )
+    tensors_match = not findings and not upcast
+
+    if is_sharded:  # FSDP keeps ties between parameters, but not overlapping views.
+        ties, saved_ties = (Ties(each.one_parameter, each.one_parameter) for each in (ties, truth.ties))
+    else:
+        saved_ties = truth.ties
+    findings += compare_ties(ties, saved_ties, (set(actual) & set(expected)) - transient)
+    findings += compare_settings(*order.drift.comparable(read_settings(model), truth.settings))
+    allowed = (*site.trial.settings.allow_warnings, *site.case.allow_warnings, *site.route.allow_warnings)
+    findings += judge_load(loaded.heard, model, loaded.said_by_build, allowed, explained)
+
+    if tensors_match and truth.outputs and site.ctx.rank == 0:
+        if order.drift.environment:
+            site.note(f"outputs were not compared: {order.drift.environment}")
+        elif is_sharded and len(loaded.models) == 1:
+            site.note("outputs were not compared: the load is sharded")
+        elif not is_sharded:
+            findings += _outputs(site, model, truth)
+    return findings
+
+
+def _outputs(site: Site, model: nn.Module, truth: Snapshot) -> list[Finding]:
+    site.rank.stage("forward")
+    inputs = site.inputs(model) if truth.inputs is None else decode_inputs(truth.inputs, truth)
+    if site.ctx.device.type == "cuda" or site.trial.machine.gpus:
+        model.to(site.ctx.device)
+    if site.ctx.device.type != site.trial.job.placement.device:
+        site.note("outputs were not compared where the load ran on another kind of device")
+        return []
+    findings = compare_outputs(model, truth, inputs, site.ctx.device, site.note)
+    site.rank.tell("outputs compared", findings is not None)
+    return findings or []
+
+
+def _accept_rebuilt_buffers(model: nn.Module, truth: Snapshot, source: Snapshot) -> None:
+    """`expect` speaks of what is saved. A non-persistent buffer may as well come back as it was built."""
+    for name, tensor in model.named_buffers():
+        if (
+            name in truth.transient
+            and name in source.tensors
+            and digest(tensor) == source.tensors[name].digest
+        ):
+            tensor.data = truth.value(truth.tensors[name]).to(tensor.device)
+
+
+def _set_aside_upcasts(
+    model: nn.Module, actual: dict[str, Tensor], expected: dict[str, Expected], note: Callable[[str], None]
+) -> list[str]:
+    """A model may declare modules that it loads in float32. Their values must still be exact."""
+    upcast = [
+        name
+        for name, entry in expected.items()
+        if name in actual
+        and entry.dtype in ("float16", "bfloat16")
+        and actual[name].dtype == torch.float32
+        and is_kept_in_float32(model, name, entry.dtype)
+        and digest(entry.value().float()) == digest(actual[name])
+    ]
+    for name in upcast:
+        del actual[name], expected[name]
+    if upcast:
+        note(
+            f"outputs were not compared: the model loads {listed(upcast)} as float32 on purpose, with equal values"
+        )
+    return upcast

@@ -1,0 +1,154 @@
+"""One rank's view of a trial: it opens the user's code, and builds and wraps models."""
+
+import dataclasses
+import traceback
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from pytest_ckpt.checks.fill import disturb_integers, fill, seed_everything
+from pytest_ckpt.checks.tensors import dtype_name, transient_names
+from pytest_ckpt.compat.torch_fsdp import fsdp_version
+from pytest_ckpt.compat.transformers_models import model_type
+from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.route import Context
+from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.topologies.wrapped import live_model, local_size
+from pytest_ckpt.workers.launch import Launched
+from pytest_ckpt.workers.rank import Rank
+from pytest_ckpt.zoo.build import is_tied
+from pytest_ckpt.zoo.inputs import infer_inputs
+from pytest_ckpt.zoo.spec import Configured, Tiny
+
+SOURCE_SEED, FRESH_SEED = 1, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrapped:
+    """`handle` is what the route's functions get, and `built` the model that went in."""
+
+    handle: Any
+    built: nn.Module
+
+    @property
+    def model(self) -> nn.Module:
+        return live_model(self.handle, self.built)
+
+
+class Site:
+    def __init__(self, trial: Trial, rank: Rank) -> None:
+        placement = rank.placement
+        settle_in(placement, trial.machine, trial.folder / "tmp")
+        rank.stage("build")
+        self.trial, self.rank = trial, rank
+        self.case, self.route = trial.case.open(), trial.route.open()
+        device = torch.device("cuda", rank.index) if placement.device == "cuda" else torch.device("cpu")
+        topology = trial.job.topology if placement.backend else "single"
+        self.ctx = Context(rank.index, placement.world_size, topology, device)
+
+    def note(self, text: str) -> None:
+        self.rank.tell("note", text)
+
+    def source(self) -> nn.Module:
+        """The model to save, the same on every rank."""
+        model = self._build(SOURCE_SEED)
+        if self.case.fill:
+            fill(model, SOURCE_SEED)
+        return model.to(self.ctx.device) if self.ctx.device.type == "cuda" else model
+
+    def fresh(self, avoid: Collection[str] = ()) -> nn.Module:
+        """A model to load into, unlike the source in every tensor that a checkpoint should hold."""
+        model = self._build(FRESH_SEED)
+        fill(model, FRESH_SEED, avoid)
+        disturb_integers(model)
+        return model
+
+    def _build(self, seed: int) -> nn.Module:
+        self.rank.stage("build")
+        seed_everything(seed)
+        dtype = self.trial.job.dtype and getattr(torch, self.trial.job.dtype)
+        if dtype:
+            torch.set_default_dtype(dtype)
+        model = self.case.build()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"build() must return an nn.Module, not {type(model).__name__}")
+        if dtype:
+            torch.set_default_dtype(torch.float32)
+            if not isinstance(self.case.build, Tiny | Configured):
+                _cast_saved_tensors(model, dtype)
+        if lacking := [name for name in self.route.needs if not hasattr(model, name)]:
+            raise CannotRun(f"route {self.route.name} needs {lacking[0]}, which {type(model).__name__} lacks")
+        prepared: nn.Module | None = self.route.prepare and self.ctx.call(self.route.prepare, model)
+        model = model if prepared is None else prepared
+        count = sum(parameter.numel() for parameter in model.parameters())
+        built_in = next((dtype_name(each) for each in model.parameters() if each.is_floating_point()), None)
+        self.rank.tell(
+            "model", ({"type": model_type(model), "parameters": count, "tied": is_tied(model)}, built_in)
+        )
+        return model
+
+    def inputs(self, model: nn.Module) -> Any:
+        seed_everything(SOURCE_SEED)
+        return self.case.inputs(model) if self.case.inputs else infer_inputs(model)
+
+    def wrap(self, model: nn.Module) -> Wrapped:
+        self.rank.stage("wrap")
+        topology, wrap = self.trial.topology, self.route.wrap
+        if self.ctx.device.type == "cuda":
+            model.to(self.ctx.device)
+        refusal = topology.refuses(model) if self.rank.placement.backend else None
+        if refusal and wrap is None:
+            raise CannotRun(refusal)
+        try:
+            if wrap is None:
+                return Wrapped(
+                    topology.wrap(model, self.ctx) if self.rank.placement.backend else model, model
+                )
+            handle = self.ctx.call(wrap, model)
+        except Exception as error:
+            # Under a user's own policy, only what FSDP is known to refuse is not that policy's fault.
+            is_ours = wrap is None or self.trial.route.parcel is None
+            if _is_fsdps(error) and (refusal or is_ours):
+                raise CannotRun(refusal or f"FSDP refuses the model: {error}") from None
+            raise
+        return Wrapped(model if handle is None else handle, model)
+
+    def tell_sharding(self, model: nn.Module) -> None:
+        if self.trial.topology.fsdp and self.rank.placement.backend:
+            self.rank.tell("sharding", (fsdp_version(model), local_size(model)))
+
+
+def prove_sharding(trial: Trial, done: Launched) -> list[Finding]:
+    """By totals, as FSDP1's shards are uneven and may be empty."""
+    told = [rank.told["sharding"][-1] for rank in done.ranks if rank.told["sharding"]]
+    if len(told) < max(len(done.ranks), 2) or trial.observed.model is None:
+        return []
+    version, whole = told[0][0], trial.observed.model["parameters"]
+    if version and sum(size for _, size in told) < whole * len(told):
+        if version != trial.topology.fsdp:
+            trial.note(
+                f"the route's wrap shards by FSDP{version}, though the topology is {trial.job.topology}"
+            )
+        return []
+    if trial.route.outline.wrap is None and trial.route.outline.train is None:
+        raise CannotRun(f"FSDP left each rank with all of the model's {whole} parameters")
+    message = f"the model was not sharded: each of {len(told)} ranks holds all of its {whole} parameters"
+    cause = "The route's wrap does not use FSDP, so nothing was learnt about this topology."
+    fix = "Shard in wrap (give Accelerator an fsdp_plugin, or Trainer fsdp=), or set Route(topologies=...)."
+    return [Finding("not-sharded", [], message, cause, fix, list(range(len(told))))]
+
+
+def _is_fsdps(error: Exception) -> bool:
+    return "/torch/distributed/fsdp/" in traceback.extract_tb(error.__traceback__)[-1].filename
+
+
+def _cast_saved_tensors(model: nn.Module, dtype: torch.dtype) -> None:
+    """For a builder that names float32 itself. `model.to` would also cast what a load rebuilds."""
+    transient = transient_names(model)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.dtype == torch.float32 and name not in transient:
+            tensor.data = tensor.data.to(dtype)

@@ -1,0 +1,19 @@
+"""What a topology is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from pytest_ckpt.core.route import Context
+
+
+@dataclass(frozen=True)
+class Topology:
+    """`fsdp` is the version of FSDP that it shards by. `refuses(model)` says why a model cannot be wrapped."""
+
+    name: str
+    wrap: Callable[[nn.Module, Context], nn.Module]
+    distributed: bool = True
+    fsdp: int | None = None
+    refuses: Callable[[nn.Module], str | None] = lambda model: None

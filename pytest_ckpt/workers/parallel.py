@@ -1,0 +1,59 @@
+"""Run the next requests while pytest waits for this one, so that every core has work."""
+
+import os
+import select
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+
+from pytest_ckpt.workers.client import Call
+
+_MOST_AHEAD = 32
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Lookahead:
+    """Starts requests in the order in which their answers will be asked for, `width` at a time.
+
+    A request that is not `shared` runs alone, and only once it is asked for.
+    """
+
+    def __init__(
+        self, width: int, upcoming: Iterable[tuple[Hashable, Callable[[], Call] | None, bool]]
+    ) -> None:
+        self._width = width
+        self._waiting = deque(upcoming)
+        self._started: dict[Hashable, Call] = {}
+
+    def wait_for(self, key: Hashable, submit: Callable[[], Call]) -> Call:
+        """The call for `key`, once it has ended."""
+        shared = key in self._started
+        if not shared:
+            if any(each == key for each, _, _ in self._waiting):
+                while (head := self._waiting.popleft())[0] != key:
+                    pass  # pytest has passed over it.
+                shared = head[2]
+            self._started[key] = submit()
+        call = self._started[key]
+        while True:
+            running = [each for each in self._started.values() if not each.is_done()]
+            if shared and len(running) < self._width and self._can_start():
+                other, start, _ = self._waiting.popleft()
+                assert start is not None
+                self._started[other] = start()
+            elif call not in running:
+                return self._started.pop(key)
+            else:
+                poll = select.poll()
+                for each in running:
+                    poll.register(each, select.POLLIN)
+                poll.poll()
+
+    def _can_start(self) -> bool:
+        return bool(self._waiting) and self._waiting[0][2] and len(self._started) < _MOST_AHEAD
+
+    def close(self) -> None:
+        for call in self._started.values():
+            call.close()

@@ -1,0 +1,41 @@
+"""A case or route on its way to the ranks. Only they import the user's code."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.core.route import Route
+from pytest_ckpt.workers.parcel import Parcel, pack
+
+T = TypeVar("T", Case, Route)
+
+
+@dataclass(frozen=True)
+class Shipped(Generic[T]):
+    """`outline` has every setting, for planning. With a `parcel`, its functions are only stand-ins."""
+
+    outline: T
+    parcel: Parcel[T] | None = None
+
+    def open(self) -> T:
+        return self.outline if self.parcel is None else self.parcel.open()
+
+
+def ship(value: T) -> Shipped[T]:
+    """For a user's case or route. It travels as one piece, so that its closures go on sharing state."""
+    stand_ins: dict[str, Any] = {name: _in_a_rank for name, each in vars(value).items() if callable(each)}
+    if isinstance(value, Route):
+        stand_ins["earlier"] = [_in_a_rank] * len(value.earlier)
+    try:
+        return Shipped(dataclasses.replace(value, **stand_ins), pack(value))
+    except Exception as error:
+        raise BadInput(
+            f"{type(value).__name__.lower()} {value.name!r} cannot be sent to a worker: {error}. "
+            "Create that object inside the function that uses it."
+        ) from None
+
+
+def _in_a_rank(*_: Any) -> None:
+    raise RuntimeError("a user's function can be called only in a rank")

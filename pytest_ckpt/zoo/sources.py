@@ -1,0 +1,119 @@
+"""Models that a user names: a config file, a checkpoint folder or a Hub id."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub import utils as hub_errors
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from pytest_ckpt.compat.transformers_configs import construct
+from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT
+from pytest_ckpt.core.errors import BadInput, unknown
+from pytest_ckpt.zoo.build import build_shrunk
+from pytest_ckpt.zoo.catalog import model_class, resolve
+from pytest_ckpt.zoo.spec import Configured
+
+
+def config_file(source: str) -> Path:
+    """The config of a file, a folder or a Hub id. Nothing else is downloaded."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path.absolute()
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise BadInput("the folder has no config.json")
+        return path.absolute() / "config.json"
+    if path.suffix == ".json" or source.count("/") != 1 or source.startswith((".", "/", "~")):
+        raise BadInput("there is no such file or folder")
+    try:
+        return Path(huggingface_hub.hf_hub_download(source, "config.json"))
+    except hub_errors.GatedRepoError:
+        raise BadInput("the Hub model is gated: accept its terms, and log in or set HF_TOKEN") from None
+    except hub_errors.RepositoryNotFoundError:
+        raise BadInput("no such folder, and the Hub model was not found: it is missing or private") from None
+    except Exception as error:
+        reason = " ".join(str(error.__cause__ or error).split())[:300]
+        raise BadInput(f"no such folder, and the Hub is unreachable or does not serve it: {reason}") from None
+
+
+def read_config(spec: Configured) -> tuple[Any, Any]:
+    """The config, and the class that it names."""
+    try:
+        settings = json.loads(Path(spec.file).read_bytes())  # Detects UTF-16 and a byte-order mark.
+    except (ValueError, OSError) as error:
+        raise BadInput(f"{spec.file} is not valid JSON: {error}") from None
+    if not isinstance(settings, dict) or not isinstance(
+        settings.get("model_type") or settings.get("auto_map"), str | dict
+    ):
+        raise BadInput(f"{spec.file} is not a transformers config: it has no model_type")
+    config_cls, model_cls = _classes(settings, spec.code_from)
+    with tempfile.TemporaryDirectory() as folder:  # Only the library's own reader knows its encodings.
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        try:
+            return config_cls.from_json_file(Path(folder, "config.json")), model_cls
+        except Exception as error:
+            raise BadInput(f"{config_cls.__name__} refuses {spec.file}: {error}") from None
+
+
+def _classes(settings: dict[str, Any], code_from: str | None) -> tuple[Any, Any]:
+    model_type = settings.get("model_type", "")
+    named = next(iter(settings.get("architectures") or ()), "").removeprefix("FSDP")
+    remote = settings.get("auto_map") or {}
+    models = [target for auto, target in remote.items() if auto.startswith("AutoModel")]
+    is_known = model_type in transformers.CONFIG_MAPPING
+    if (models or "AutoConfig" in remote) and not (
+        is_known and code_from is None and hasattr(transformers, named)
+    ):
+        if code_from is None:
+            raise BadInput("it needs remote code. Read that code, then pass --ckpt-trust-remote-code")
+        target = next((each for each in models if each.endswith(f".{named}")), next(iter(models), None))
+        model_cls = get_class_from_dynamic_module(target, code_from) if target else model_class(model_type)
+        if "AutoConfig" not in remote:
+            return transformers.CONFIG_MAPPING[model_type], model_cls
+        model_cls.register_for_auto_class(
+            next((auto for auto in remote if remote[auto] == target), "AutoModel")
+        )
+        return get_class_from_dynamic_module(remote["AutoConfig"], code_from), model_cls
+    if not is_known:
+        raise unknown(
+            f"model type (in transformers {transformers.__version__})",
+            model_type,
+            transformers.CONFIG_MAPPING.keys(),
+        )
+    if named and not hasattr(transformers, named):
+        try:
+            named = resolve(named)[1] or ""
+        except BadInput:  # A class that transformers has since renamed, such as T5WithLMHeadModel.
+            named = ""
+    return transformers.CONFIG_MAPPING[model_type], model_class(model_type, named or None)
+
+
+def real_size(spec: Configured) -> tuple[int, int]:
+    """The parameters and bytes of the model at its own size, counted without building it."""
+    config, cls = read_config(spec)
+    dtype = vars(config).get("dtype") or vars(config).get("torch_dtype") or torch.float32
+    with torch.device("meta"):
+        count = sum(parameter.numel() for parameter in cls(config).parameters())
+    return count, count * dtype.itemsize
+
+
+def load_real(spec: Configured, source: str) -> Any:
+    config, cls = read_config(spec)
+    default = torch.get_default_dtype()
+    return cls.from_pretrained(
+        source, config=config, **{DTYPE_ARGUMENT: "auto" if default == torch.float32 else default}
+    )
+
+
+def build_configured(spec: Configured) -> Any:
+    if spec.size == "real weights":
+        return load_real(spec, str(Path(spec.file).parent))
+    config, cls = read_config(spec)
+    if spec.size == "shrunk":
+        return build_shrunk(config, cls)
+    return construct(cls, config, torch.get_default_dtype())

@@ -1,0 +1,46 @@
+"""Builders as plain data. They import torch only when called, so pytest can hold them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Tiny:
+    """Builds a built-in case, in torch's default dtype."""
+
+    architecture: str
+    model_type: str
+    tied: bool | None
+
+    def __call__(self) -> Any:
+        from pytest_ckpt.zoo.build import build_tiny
+
+        return build_tiny(self.architecture, tied=self.tied)
+
+
+@dataclass(frozen=True)
+class Configured:
+    """Builds what a config file describes: shrunk, at its own size, or with the weights beside it."""
+
+    file: str
+    size: str = "shrunk"
+    """`shrunk`, `as configured` or `real weights`."""
+    code_from: str | None = None
+    """The folder or Hub id whose own code may run."""
+
+    def __call__(self) -> Any:
+        from pytest_ckpt.zoo.sources import build_configured
+
+        return build_configured(self)
+
+
+@dataclass(frozen=True)
+class Unbuildable:
+    """Stands for a model that cannot be built here."""
+
+    reason: str
+
+    def __call__(self) -> Any:
+        from pytest_ckpt.core.errors import CannotRun
+
+        raise CannotRun(self.reason)
