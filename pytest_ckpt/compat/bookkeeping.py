@@ -17,6 +17,7 @@ SETTINGS = {
     "_attn_implementation_autoset": "the kernel is chosen anew on every load",
     "_attn_was_changed": "the kernel is chosen anew on every load",
     "_experts_implementation_internal": "the kernel is chosen anew on every load",
+    "explicit_per_layer_attributes": "which settings were spelled out by layer; their values are compared",
     "_from_model_config": "whether a generation config was derived from the model's",
     "_original_object_hash": "a generation config's record of whether it was edited",
     "_class_name": "diffusers writes the class name",

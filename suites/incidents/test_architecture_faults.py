@@ -104,3 +104,21 @@ def test_a_model_of_a_borrowed_class_warns_when_that_class_loads_it(model_type, 
 def test_levit_lengthens_its_config_on_every_load(model_type, reload):
     model = build_tiny(model_type)
     assert reload(model).config.down_ops == [*model.config.down_ops, [""]]
+
+
+@shows("maskformer-own-backbone")
+def test_maskformer_calls_the_backbone_that_it_saved_unsupported(model_type, tmp_path, warned):
+    model = build_tiny(model_type)
+    assert model.config.backbone_config.model_type == "swin"
+    model.save_pretrained(tmp_path)
+    assert "Backbone maskformer-swin is not a supported model" in warned(
+        lambda: type(model).from_pretrained(tmp_path)
+    )
+
+
+@shows("cohere-compass-default-rope")
+def test_cohere_compass_misses_rope_parameters_that_are_there(model_type, tmp_path, warned):
+    model = build_tiny(model_type)
+    model.save_pretrained(tmp_path)
+    assert "rope_theta" in (tmp_path / "config.json").read_text()
+    assert "no RoPE parameters were found" in warned(lambda: type(model).from_pretrained(tmp_path))

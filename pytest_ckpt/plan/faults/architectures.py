@@ -76,4 +76,29 @@ FAULTS: tuple[Fault, ...] = (
         models=("levit",),
         routes=PRETRAINED_ROUTES,
     ),
+    Fault(
+        key="maskformer-own-backbone",
+        reason="MaskFormer swaps a Swin backbone's config for one of its own, which is saved under a type "
+        "that its loader calls unsupported",
+        library="transformers",
+        versions=">=5",
+        findings={
+            "config-changed": r"^config\.backbone_config\.model_type$",
+            "load-warned": r"^Backbone maskformer-swin is not a supported model[^\n]*\Z",
+        },
+        models=("maskformer",),
+        routes=PRETRAINED_ROUTES,
+    ),
+    Fault(
+        key="cohere-compass-default-rope",
+        reason="every load of Cohere Compass warns that RoPE parameters are missing, which is true only of "
+        "the default config that transformers builds for comparison",
+        library="transformers",
+        versions=">=5",
+        findings={
+            "load-warned": r"^`standardize_rope_params` was called but no RoPE parameters were found\.\Z"
+        },
+        models=("cohere_compass",),
+        routes=PRETRAINED_ROUTES,
+    ),
 )
