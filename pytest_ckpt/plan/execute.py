@@ -84,7 +84,7 @@ def _run(trial: Trial) -> list[Finding]:
         with suppress(CannotRun):
             model_class(build.model_type)  # Imported here once, and not in every rank.
     try:
-        trial.checkpoint.mkdir(parents=True)
+        trial.empty_checkpoint()
         (trial.folder / "tmp").mkdir()
         return SCENARIOS[trial.job.scenario].run(trial)
     except OSError as error:

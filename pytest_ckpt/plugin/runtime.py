@@ -32,7 +32,7 @@ _LEARNT = ("machine", "named_cases")
 
 def server_of(config: pytest.Config) -> Server:
     if _SERVER not in config.stash:
-        config.stash[_SERVER] = Server("pytest_ckpt.plan.warm_up:warm_up")
+        config.stash[_SERVER] = Server()
         config.add_cleanup(config.stash[_SERVER].close)
     return config.stash[_SERVER]
 

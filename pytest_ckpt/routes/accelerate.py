@@ -43,7 +43,7 @@ def accelerate(model: nn.Module, ctx: Context, state_dict_type: str = "FULL_STAT
         accelerator.register_for_checkpointing(ctx.scheduler)
         return accelerator, accelerator.prepare(model, ctx.optimizer)[0]
     if version == 2:  # Some versions prepare a model for FSDP2 only together with an optimizer.
-        return accelerator, accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0))[0]
+        return accelerator, accelerator.prepare(model, torch.optim.AdamW(model.parameters()))[0]
     return accelerator, accelerator.prepare(model)
 
 

@@ -150,7 +150,11 @@ def _judge_folder(trial: Trial, old: Path, new: Path) -> tuple[str, str, list[st
         stayed = [name for name in changed if found.get(name) == before[name]]
         moved = [name for name in changed if found.get(name) == after[name]]
         if lost := [name for name in changed if name not in stayed and name not in moved]:
-            return "silently loads values of neither model", f"neither old nor new: {listed(lost)}", lost
+            return (
+                "silently loads mixed or damaged tensors",
+                f"wholly neither old nor new: {listed(lost)}",
+                lost,
+            )
         if stayed and moved:
             return "silently mixes the two models", f"old: {listed(stayed)}; new: {listed(moved)}", stayed
     return None

@@ -1,6 +1,5 @@
 """Save, change the weights, and save to the same folder: the second model has to come back."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,12 +29,9 @@ def run(trial: Trial) -> list[Finding]:
     if route.resave and not findings:
         saved = trial.launch(_save_over_source, truth, on=Placement(trial.job.placement.device))
         findings = _labelled(verify_save(trial, saved, truth), "saving a loaded model over its source")
-    for index in range(len(route.earlier)):
-        if findings:
-            break
-        shutil.rmtree(trial.checkpoint.parent)
-        trial.checkpoint.mkdir(parents=True)
-        findings = _labelled(_overwrite(trial, truth, index), "over a save in another layout")
+    for index in range(0 if findings else len(route.earlier)):
+        trial.empty_checkpoint()
+        findings += _labelled(_overwrite(trial, truth, index), "over a save in another layout")
     return findings
 
 
@@ -46,7 +42,11 @@ def _overwrite(trial: Trial, truth: Path, earlier: int | None) -> list[Finding]:
     findings = verify_save(trial, saved, truth)
     if not stale or saved.findings:
         return findings
-    trial.note(f"the second save left the first one's {listed(stale)} in place")
+    trial.note(f"the second save left stale files of the first: {listed(stale)}")
+    if earlier is not None and all(
+        each.code == "file-invalid" and {*each.names} <= {*stale} for each in findings
+    ):
+        return []  # This scenario changed the layout, the right model came back, and the note names the rest.
     cause = f"The second save left stale files of the first: {listed(stale, 6)}."
     fix = "Save into a new folder and rename it into place, or delete the old weight files first."
     is_stale = ("bits-changed", "file-invalid", "tensor-unexpected")

@@ -1,6 +1,5 @@
 """Train, save and go on. A new process that loads the checkpoint has to go on in the same way."""
 
-import shutil
 from dataclasses import replace
 
 from torch import nn
@@ -60,8 +59,7 @@ def run(trial: Trial) -> list[Finding]:
     if (diverged := _first_difference(resumed, first)) is None:
         return findings
     # Had the runs agreed, that would have proved them deterministic. Now it has to be checked.
-    shutil.rmtree(trial.checkpoint.parent)
-    trial.checkpoint.mkdir(parents=True)
+    trial.empty_checkpoint()
     again = trial.launch(_train, False)
     if again.findings:
         return findings + again.findings
@@ -90,7 +88,7 @@ def _first_difference(second: Launched, first: Launched) -> Finding | None:
                     if step == Run.save_at
                     else f"the save was before step {Run.save_at}"
                 )
-                message = f"first difference at step {step} ({when}), in the {part}: {listed(names)}"
+                message = f"first difference at step {step} ({when}), in the {part}: {listed(names).replace(f'{part}: ', '')}"
                 return Finding("resume-diverged", names, message, *_ADVICE[part], list(differing))
     return None
 

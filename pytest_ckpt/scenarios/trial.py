@@ -1,5 +1,6 @@
 """One test under way, as its conductor holds it."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -45,6 +46,10 @@ class Trial:
     def checkpoint(self) -> Path:
         """Its parent holds nothing else, so that a save may stage its files beside it."""
         return self.folder / "saved" / "checkpoint"
+
+    def empty_checkpoint(self) -> None:
+        shutil.rmtree(self.checkpoint.parent, ignore_errors=True)
+        self.checkpoint.mkdir(parents=True)
 
     def launch(self, task: Callable[..., Any], *args: Any, on: Placement | None = None) -> Launched:
         """Run `task(trial, *args, rank)` on new ranks, and take in what they observe."""
