@@ -122,3 +122,11 @@ def test_cohere_compass_misses_rope_parameters_that_are_there(model_type, tmp_pa
     model.save_pretrained(tmp_path)
     assert "rope_theta" in (tmp_path / "config.json").read_text()
     assert "no RoPE parameters were found" in warned(lambda: type(model).from_pretrained(tmp_path))
+
+
+@shows("siglip-default-tokens")
+def test_siglip_warns_of_tokens_that_the_checkpoint_does_not_have(model_type, tmp_path, warned):
+    model = build_tiny(model_type)
+    model.save_pretrained(tmp_path)
+    assert "49406" not in (tmp_path / "config.json").read_text()
+    assert "(between 0 and 31999), got 49406" in warned(lambda: type(model).from_pretrained(tmp_path))

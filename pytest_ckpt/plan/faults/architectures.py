@@ -101,4 +101,16 @@ FAULTS: tuple[Fault, ...] = (
         models=("cohere_compass",),
         routes=PRETRAINED_ROUTES,
     ),
+    Fault(
+        key="siglip-default-tokens",
+        reason="every load of SigLIP warns of special tokens beyond the vocabulary, which is true only of "
+        "the default config that transformers builds for comparison",
+        library="transformers",
+        versions=">=5",
+        findings={
+            "load-warned": r"\A(Model config: [be]os_token_id [^\n]* 31999\), got 4940[67]\.[^\n]*\n?)+\Z"
+        },
+        models=("siglip", "siglip2"),
+        routes=PRETRAINED_ROUTES,
+    ),
 )

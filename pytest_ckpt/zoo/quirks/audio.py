@@ -83,4 +83,9 @@ QUIRKS: tuple[Quirk, ...] = (
         "The Auto table of waveform models lists a class of another type.",
         head="FastSpeech2ConformerModel",
     ),
+    Quirk(
+        "clvp_decoder",
+        "The codes that end a speech must be in the vocabulary.",
+        {"decoder_fixing_codes": [83, 45, 45, 48]},
+    ),
 )
