@@ -4,7 +4,10 @@ import logging
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from pytest_ckpt.plan.faults.architectures import FAULTS
 from pytest_ckpt.zoo.build import build_tiny
@@ -130,3 +133,25 @@ def test_siglip_warns_of_tokens_that_the_checkpoint_does_not_have(model_type, tm
     model.save_pretrained(tmp_path)
     assert "49406" not in (tmp_path / "config.json").read_text()
     assert "(between 0 and 31999), got 49406" in warned(lambda: type(model).from_pretrained(tmp_path))
+
+
+@pytest.fixture
+def mesh():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+@shows("deepseek-v4-sharded-class")
+def test_deepseek_v4_loses_its_embeddings_if_saved_from_a_sharded_model(model_type, mesh, tmp_path):
+    model = build_tiny(model_type, tied=False)
+    cls, state = type(model), {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+    def missing_after_save():
+        model.save_pretrained(tmp_path, state_dict=dict(state))
+        return cls.from_pretrained(tmp_path, output_loading_info=True)[1]["missing_keys"]
+
+    assert not missing_after_save()
+    fully_shard(model, mesh=mesh)
+    assert model.is_custom_code()
+    assert "model.embed_tokens.weight" in missing_after_save()

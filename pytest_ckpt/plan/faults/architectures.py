@@ -3,6 +3,7 @@
 from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
 
 _OTHER_TYPE = r"^You are using a model of type `?\w+`? to instantiate a model of type [^\n]*\Z"
+_DEEPSEEK_V4_NAMES = r"^model\.(embed(_tokens)?\.weight|hc_head[._](hc_)?(fn|base|scale))$"
 
 FAULTS: tuple[Fault, ...] = (
     Fault(
@@ -43,7 +44,7 @@ FAULTS: tuple[Fault, ...] = (
         key="qwen-omni-speakers",
         reason="Qwen2.5-Omni's from_pretrained needs spk_dict.pt, which its save_pretrained does not write",
         library="transformers",
-        versions=">=4.52",
+        versions=">=4.57",
         findings={"load-raised": r"spk_dict\.pt"},
         models=("qwen2_5_omni",),
         routes=PRETRAINED_ROUTES,
@@ -107,10 +108,23 @@ FAULTS: tuple[Fault, ...] = (
         "the default config that transformers builds for comparison",
         library="transformers",
         versions=">=5",
-        findings={
-            "load-warned": r"\A(Model config: [be]os_token_id [^\n]* 31999\), got 4940[67]\.[^\n]*\n?)+\Z"
-        },
+        findings={"load-warned": r"\A(Model config: [be]os_token_id .* 31999\), got 4940[67]\..*\n?)+\Z"},
         models=("siglip", "siglip2"),
         routes=PRETRAINED_ROUTES,
+    ),
+    Fault(
+        key="deepseek-v4-sharded-class",
+        reason="save_pretrained takes the class that fully_shard gives DeepSeek-V4 for custom code, and saves "
+        "its embeddings and hc_head under names that no load maps back",
+        library="transformers",
+        versions=">=5",
+        findings={
+            "tensor-missing": _DEEPSEEK_V4_NAMES,
+            "tensor-unexpected": _DEEPSEEK_V4_NAMES,
+            "load-warned": _DEEPSEEK_V4_NAMES,
+        },
+        models=("deepseek_v4",),
+        routes=PRETRAINED_ROUTES,
+        topologies=("fsdp2",),
     ),
 )
