@@ -5,6 +5,7 @@ from typing import Any
 
 from pytest_ckpt.zoo.sizes import HEAD_DIM
 
+ROPE_SETTINGS = ("rope_parameters", "rope_scaling")  # Its name in transformers 5, and in 4.
 _AXES = 3  # Time, height and width.
 _PER_FREQUENCY = ("short_factor", "long_factor")
 
@@ -13,7 +14,7 @@ def fit_rope(settings: Mapping[str, Any], mrope: bool) -> dict[str, Any]:
     """The rotary settings, with their lists cut to the number of frequencies that is left."""
     return {
         name: _fitted(settings[name], settings, mrope)
-        for name in ("rope_parameters", "rope_scaling")
+        for name in ROPE_SETTINGS
         if isinstance(settings.get(name), dict)
     }
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,9 +17,9 @@ from pytest_ckpt.compat.transformers_configs import (
 from pytest_ckpt.zoo.layers import shrink_layers
 from pytest_ckpt.zoo.quirks import quirk_of
 from pytest_ckpt.zoo.quirks.quirk import merged
-from pytest_ckpt.zoo.rope import fit_rope
+from pytest_ckpt.zoo.rope import ROPE_SETTINGS, fit_rope
 from pytest_ckpt.zoo.sizes import shrink_sizes
-from pytest_ckpt.zoo.tokens import fit_tokens
+from pytest_ckpt.zoo.tokens import fit_tokens, leaves
 
 # What describes a checkpoint's files rather than its model. `out_features` repeats `out_indices`.
 _DROPPED = (
@@ -72,12 +71,8 @@ def _shrunk(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str,
 
 def _scales_positions(settings: Mapping[str, Any]) -> bool:
     """Whether RoPE is scaled from a shorter length. The lengths must keep their ratio, and cost nothing."""
-    return bool(
-        re.search(
-            r"original_max_position|'yarn'",
-            repr([settings.get(name) for name in ("rope_parameters", "rope_scaling")]),
-        )
-    )
+    rope = leaves({name: settings.get(name) for name in ROPE_SETTINGS})
+    return any(name == "original_max_position_embeddings" or value == "yarn" for name, value in rope)
 
 
 def _dividing(settings: Mapping[str, Any]) -> dict[str, int]:

@@ -114,8 +114,8 @@ FAULTS: tuple[Fault, ...] = (
     ),
     Fault(
         key="deepseek-v4-sharded-class",
-        reason="save_pretrained takes the class that fully_shard gives DeepSeek-V4 for custom code, and saves "
-        "its embeddings and hc_head under names that no load maps back",
+        reason="save_pretrained takes the class that fully_shard gives DeepSeek-V4 for custom code, and "
+        "saves its embeddings and hc_head under names that no load maps back",
         library="transformers",
         versions=">=5",
         findings={
