@@ -23,7 +23,9 @@ def assert_bitwise_equal(actual: Any, expected: Any) -> None:
     if findings := differences(actual, expected):
         lines = [f"{finding.code}  {finding.message}" for finding in findings]
         names = list(dict.fromkeys(name for finding in findings for name in finding.names))
-        raise AssertionError("\n".join([*lines, *([f"all names  {', '.join(names[:50])}"] * (len(names) > 1))]))
+        raise AssertionError(
+            "\n".join([*lines, *([f"all names  {', '.join(names[:50])}"] * (len(names) > 1))])
+        )
 
 
 def differences(actual: Any, expected: Any) -> list[Finding]:

@@ -88,16 +88,22 @@ class Audit:
 
     def _check_indexes(self, listings: Mapping[Path, list[Stored]]) -> None:
         indexed: set[Path] = set()
-        for index in (file for file in self.files if re.search(r"\.(safetensors|bin)\.index\.json$", file.name)):
+        for index in (
+            file for file in self.files if re.search(r"\.(safetensors|bin)\.index\.json$", file.name)
+        ):
             try:
                 shards = {key: index.parent / name for key, name in read_index(index).items()}
             except Invalid as error:
                 self._reject(index, str(error))
                 continue
             indexed.update(shards.values())
-            held = {shard: {each.key for each in listings[shard]} for shard in {*shards.values()} & {*listings}}
+            held = {
+                shard: {each.key for each in listings[shard]} for shard in {*shards.values()} & {*listings}
+            }
             if gone := sorted({shard.name for shard in shards.values() if not shard.is_file()}):
-                self._reject(index, f"is stale or incomplete: it lists {listed(gone)}, missing from the folder")
+                self._reject(
+                    index, f"is stale or incomplete: it lists {listed(gone)}, missing from the folder"
+                )
             elif absent := [key for key, shard in shards.items() if key not in held.get(shard, {key})]:
                 self._reject(index, f"places {listed(absent)} in a shard without it")
             elif unlisted := sorted({key for keys in held.values() for key in keys} - set(shards)):
@@ -106,7 +112,11 @@ class Audit:
             if whole in self.files and whole not in shards.values() and not gone:
                 self._reject(whole, f"lies beside {index.name}: one is stale, and loaders prefer this one")
         for file in self.files:
-            if _SHARD.fullmatch(file.name) and file not in indexed and any(i.parent == file.parent for i in indexed):
+            if (
+                _SHARD.fullmatch(file.name)
+                and file not in indexed
+                and any(i.parent == file.parent for i in indexed)
+            ):
                 self._reject(file, "is a stale shard: the index does not list it")
 
     def not_seen(self, left_out: Collection[str] = ()) -> set[str]:
@@ -114,7 +124,9 @@ class Audit:
         if not self.has_tensors or self.has_unknown_format:
             return set()
         due = set(self.truth.tensors) - {*self.truth.transient, *self.truth.unsaved, *left_out, *self.pieces}
-        return {name for name in due if not self.truth.ties.partners(name) & set(self.pieces) and "[" not in name}
+        return {
+            name for name in due if not self.truth.ties.partners(name) & set(self.pieces) and "[" not in name
+        }
 
     def lacking(self, left_out: Collection[str] = ()) -> set[str]:
         """`not_seen`, where no key of another spelling could be the tensor."""
@@ -141,8 +153,12 @@ class Audit:
             size = math.prod(entry.shape)
             if not odd or (came_back and not sharded and all(each.numel for _, each in odd)):
                 continue
-            is_one_set = len({file.parent for file, _ in odd}) == 1 or len({writers.get(f) for f, _ in odd}) > 1
-            is_complete = sum(each.numel for _, each in odd) >= size if is_one_set else odd[0][1].numel >= size
+            is_one_set = (
+                len({file.parent for file, _ in odd}) == 1 or len({writers.get(f) for f, _ in odd}) > 1
+            )
+            is_complete = (
+                sum(each.numel for _, each in odd) >= size if is_one_set else odd[0][1].numel >= size
+            )
             is_rearranged = len(odd) == 1 and is_complete and len(odd[0][1].shape) > 1
             if not (is_complete and (came_back or len(odd) > 1)) and not is_rearranged:
                 wrong[name] = odd[0]

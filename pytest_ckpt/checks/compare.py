@@ -72,7 +72,9 @@ class Clues:
     """Names that the audit did not see in any file, perhaps because the format renames them."""
 
 
-def compare_tensors(actual: Mapping[str, Tensor], expected: Mapping[str, Expected], clues: Clues) -> list[Finding]:
+def compare_tensors(
+    actual: Mapping[str, Tensor], expected: Mapping[str, Expected], clues: Clues
+) -> list[Finding]:
     differing: dict[str, dict[str, str]] = {}
     found = {name: digest(tensor) for name, tensor in actual.items() if name in expected}
     for name, entry in expected.items():
@@ -121,9 +123,15 @@ def _missing(names: list[str], actual: Mapping[str, Tensor], clues: Clues) -> Fi
 def _form_changed(code: str, names: list[str], tensor: Tensor, entry: Expected, clues: Clues) -> Finding:
     is_transient = all(name in clues.transient for name in names)
     if code == "shape-changed":
-        change, advice = f"{entry.shape} came back as {list(tensor.shape)}", _TRANSIENT if is_transient else _RESHAPED
+        change, advice = (
+            f"{entry.shape} came back as {list(tensor.shape)}",
+            _TRANSIENT if is_transient else _RESHAPED,
+        )
     else:
-        change, advice = f"{entry.dtype} came back as {dtype_name(tensor)}", _CAST_TRANSIENT if is_transient else _CAST
+        change, advice = (
+            f"{entry.dtype} came back as {dtype_name(tensor)}",
+            _CAST_TRANSIENT if is_transient else _CAST,
+        )
     return Finding(code, names, f"{names[0]}: {change}{more(len(names) - 1)}", *advice)
 
 
@@ -154,7 +162,10 @@ def _recognize(actual: Tensor, expected: Tensor) -> Advice:
                 cause = f"The values were rounded through {str(narrow).removeprefix('torch.')} on the way."
                 return cause, "Save in the model's own dtype, or declare the export with Route(expect=...)."
     if actual.dim() == 2 and digest(expected.T.reshape(expected.shape)) == found:
-        return "The tensor was transposed.", "Save tensor.contiguous(), and transpose on both sides or neither."
+        return (
+            "The tensor was transposed.",
+            "Save tensor.contiguous(), and transpose on both sides or neither.",
+        )
     if actual.is_complex() and digest(expected.conj()) == found:
         return "A conjugate view was saved without its sign.", "Save tensor.resolve_conj()."
     return _ALTERED

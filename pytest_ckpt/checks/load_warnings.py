@@ -15,7 +15,11 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 def judge_load(
-    heard: Heard, model: nn.Module, said_by_build: Sequence[str], allowed: Sequence[str], explained: Collection[str]
+    heard: Heard,
+    model: nn.Module,
+    said_by_build: Sequence[str],
+    allowed: Sequence[str],
+    explained: Collection[str],
 ) -> list[Finding]:
     """`explained` are names that may be missing: a surviving tie fills them, or the route leaves them out."""
 
@@ -30,7 +34,11 @@ def judge_load(
         usual = construction.messages if has_config else said_by_build
         messages = [tidy(message) for message in messages if message not in usual]
 
-    keys = {"missing": heard.missing - set(explained), "unexpected": heard.unexpected, "mismatched": heard.mismatched}
+    keys = {
+        "missing": heard.missing - set(explained),
+        "unexpected": heard.unexpected,
+        "mismatched": heard.mismatched,
+    }
     reported = {
         kind: sorted(name for name in names if name not in accepted and not is_allowed(f"{kind} key: {name}"))
         for kind, names in keys.items()
@@ -57,5 +65,7 @@ def tidy(message: str) -> str:
 def _lists_only(message: str, explained: Collection[str]) -> bool:
     """Whether the message reports missing keys, all of which are explained."""
     quoted = re.findall(r"""['"]([\w.]+)['"]""", message)
-    is_about_missing = "missing" in message.lower() and "unexpected" not in message.lower().replace("unexpected_keys=[]", "")
+    is_about_missing = "missing" in message.lower() and "unexpected" not in message.lower().replace(
+        "unexpected_keys=[]", ""
+    )
     return is_about_missing and bool(quoted) and all(name in explained for name in quoted)

@@ -39,12 +39,17 @@ def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Tensor]]:
         for index, each in enumerate(value):
             yield from leaves(each, f"{path}[{index}]")
     elif dataclasses.is_dataclass(value):
-        yield from leaves({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, path)
+        yield from leaves(
+            {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, path
+        )
 
 
 def compute(model: nn.Module, inputs: Any, device: torch.device) -> dict[str, Tensor]:
     modes = [(module, module.training) for module in model.modules()]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.eval()
+    for parameter in trained:  # `matmul` picks its kernel by this too, even under `no_grad`.
+        parameter.requires_grad = False
     seed_everything(0)
     try:
         with torch.no_grad():
@@ -52,6 +57,8 @@ def compute(model: nn.Module, inputs: Any, device: torch.device) -> dict[str, Te
     finally:
         for module, training in modes:
             module.training = training
+        for parameter in trained:
+            parameter.requires_grad = True
 
 
 def is_finite(outputs: Mapping[str, Tensor]) -> bool:
@@ -92,7 +99,9 @@ def compare_outputs(
     try:
         outputs = compute(model, inputs, device)
     except Exception as error:
-        message = f"the loaded model raises on inputs that the saved one took: {type(error).__name__}: {error}"
+        message = (
+            f"the loaded model raises on inputs that the saved one took: {type(error).__name__}: {error}"
+        )
         return [_finding([], message)]
     found = {name: digest(tensor) for name, tensor in outputs.items()}
     expected = {name: entry.digest for name, entry in truth.outputs.items()}

@@ -77,7 +77,9 @@ class Snapshot:
                 if id(tensor) not in entries:
                     values = tensors.dense(tensor)
                     described = tensors.dtype_name(tensor), list(tensor.shape), tensors.digest(tensor)
-                    entries[id(tensor)] = Entry(*described, file.tell(), tensors.dtype_name(values), layout_of(tensor))
+                    entries[id(tensor)] = Entry(
+                        *described, file.tell(), tensors.dtype_name(values), layout_of(tensor)
+                    )
                     file.write(tensors.buffer(values))
         return {name: entries[id(tensor)] for name, tensor in named.items()}
 

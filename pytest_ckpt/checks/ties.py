@@ -41,7 +41,9 @@ def _overlapping(tensors: Mapping[str, Tensor]) -> Iterable[Pair]:
     for name, whole in tensors.items():
         tensor = local(whole)
         if tensor.layout == torch.strided and tensor.numel() and not is_hollow(tensor):
-            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            last = sum(
+                (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+            )
             spans.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize, name))
     spans.sort()
     for index, (_, end, name) in enumerate(spans):

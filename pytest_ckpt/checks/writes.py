@@ -115,7 +115,9 @@ def many_writers(log: Mapping[int, Sequence[Operation]], checkpoint: Path) -> li
                 source = each.source if each.verb.startswith("copy") else ""
                 lines.setdefault((each.path, source), {}).setdefault(rank, each.line)
     shared = {
-        path.removeprefix(f"{checkpoint}/"): by_rank for (path, _), by_rank in sorted(lines.items()) if len(by_rank) > 1
+        path.removeprefix(f"{checkpoint}/"): by_rank
+        for (path, _), by_rank in sorted(lines.items())
+        if len(by_rank) > 1
     }
     if not shared:
         return []

@@ -27,10 +27,13 @@ SETTINGS = {
     "base_model_name_or_path": "where an adapter's base was loaded from",
     "auto_mapping": "peft writes the class of the base",
     "peft_version": "the version that wrote the file",
+    "_peft_version_missing": "whether the file named the version that wrote it",
 }
 
 # Regular expressions for what a sound load may say, each with the reason.
 NOTICES = {
     r"assuming the intent is to load in a single process": "DCP's notice that it runs in one process",
+    r"When using ``NO_SHARD``": "FSDP1's notice that it runs on one rank",
+    r"Multiple backends are registered": "FSDP1's remark on any gloo group, which serves both CPU and CUDA",
     r"Detected kernel version": "Accelerate's remark on the machine, whatever the checkpoint",
 }

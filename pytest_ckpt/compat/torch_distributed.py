@@ -1,9 +1,11 @@
 """Join a process group, and read from torch's flight recorder what a rank waits for."""
 
+import itertools
 import json
 import os
 import sys
 import threading
+import traceback
 from datetime import timedelta
 
 import torch
@@ -34,13 +36,18 @@ def join_group(rank: int, placement: Placement, store: str) -> None:
         backend = "cuda:nccl,cpu:gloo"  # State that is offloaded to the CPU needs a backend too.
     # The supervisor's timeout decides what a hang is, not torch's.
     timeout = timedelta(days=1)
-    dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(
+        backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout
+    )
 
 
 def position() -> Position:
     """Where this rank's main thread stands. Called from another thread."""
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
-    inside = "/torch/distributed/" in frame.f_code.co_filename
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    in_torch = itertools.takewhile(
+        lambda file: "/torch/" in file, (frame.f_code.co_filename for frame, _ in stack)
+    )
+    inside = any("/torch/distributed/" in file for file in in_torch)
     c10d = torch._C._distributed_c10d
     dumps = [getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
     issued: dict[str, int] = {}

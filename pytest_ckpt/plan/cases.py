@@ -1,6 +1,7 @@
 """From the values of `--ckpt-model` to cases."""
 
 import os
+import pickle
 import pkgutil
 import re
 import sys
@@ -21,7 +22,7 @@ from pytest_ckpt.workers.parallel import usable_cores
 from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.workers.shipped import Shipped, ship
 from pytest_ckpt.zoo import catalog, sources
-from pytest_ckpt.zoo.build import forms
+from pytest_ckpt.zoo.build import blueprints
 from pytest_ckpt.zoo.spec import Configured, Tiny, Unbuildable
 
 _CALLABLE = re.compile(r"[\w.]+:[\w.]+")
@@ -59,7 +60,7 @@ def resolve_models(settings: Settings, machine: Machine, scratch: Path) -> list[
         for case in on_ranks(partial(_named, name, others, settings, machine), name)
     ]
     if architectures:
-        count = min(settings.jobs or usable_cores(), 1 + len(architectures) // 50, 8)
+        count = min(settings.jobs or usable_cores(), 1 + len(architectures) // 8, 8)
         built_in = on_ranks(partial(_built_in, architectures), ",".join(settings.models), count)
         order = {name: index for index, name in enumerate(architectures)}
         cases[:0] = [Shipped(case) for name, case in sorted(built_in, key=lambda pair: order[pair[0]])]
@@ -88,13 +89,10 @@ def _built_in(architectures: dict[str, str], rank: Rank) -> list[tuple[str, Case
     for index, name in enumerate(share):
         rank.tell("progress", f"sizing architectures, {100 * index // len(share)}%")
         try:
-            for tied in forms(name):
-                cases.append(
-                    (
-                        name,
-                        Case(f"{name}-{'tied' if tied else 'untied'}", Tiny(name, architectures[name], tied)),
-                    )
-                )
+            cls, configs = blueprints(name)
+            for tied, config in configs.items():
+                build = Tiny(name, architectures[name], tied, cls.__module__, pickle.dumps((cls, config)))
+                cases.append((name, Case(f"{name}-{'tied' if tied else 'untied'}", build)))
         except CannotRun as reason:
             cases.append((name, Case(name, Unbuildable(str(reason)))))
     return cases

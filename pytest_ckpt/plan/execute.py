@@ -1,10 +1,10 @@
 """Run one job to its result. This is what a conductor does for a test."""
 
+import importlib
 import shutil
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,7 +22,6 @@ from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.workers import causes
 from pytest_ckpt.workers.shipped import Shipped
-from pytest_ckpt.zoo.catalog import model_class
 from pytest_ckpt.zoo.spec import Tiny
 
 
@@ -81,8 +80,7 @@ def _run(trial: Trial) -> list[Finding]:
     if trial.job.skip:
         raise CannotRun(trial.job.skip)
     if isinstance(build := trial.case.outline.build, Tiny):
-        with suppress(CannotRun):
-            model_class(build.model_type)  # Imported here once, and not in every rank.
+        importlib.import_module(build.module)  # Here once, and not in every rank.
     try:
         trial.empty_checkpoint()
         (trial.folder / "tmp").mkdir()

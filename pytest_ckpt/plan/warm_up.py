@@ -2,9 +2,12 @@
 
 import importlib
 import tempfile
+import threading
 from pathlib import Path
 
 import torch
+import tqdm
+import transformers
 
 from pytest_ckpt.checks import outputs
 from pytest_ckpt.checks.fill import fill
@@ -14,12 +17,18 @@ from pytest_ckpt.routes import DEFAULTS, ROUTES
 from pytest_ckpt.zoo.build import build_tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
 
+_MODULES = ("plan.cases", "plan.execute", "plan.functions", "plan.machine", "compat.torch_distributed")
+
 
 def warm_up() -> None:
     """One round trip by each default route, which imports and caches what the libraries leave until first use."""
     torch.set_num_threads(1)
-    for name in ("cases", "execute", "functions", "machine"):
-        importlib.import_module(f"{__package__}.{name}")
+    # tqdm would start a thread, and make a lock that all forks share and that a killed one never releases.
+    tqdm.tqdm.monitor_interval = 0
+    tqdm.tqdm.set_lock(threading.RLock())
+    transformers.utils.logging.disable_progress_bar()
+    for name in _MODULES:
+        importlib.import_module(f"pytest_ckpt.{name}")
     ctx = Context(0, 1, "single", torch.device("cpu"))
     model = build_tiny("llama")
     fill(model, 0)

@@ -123,6 +123,7 @@ class Collection:
         runtime.remember_conftests()
         own, routes = runtime.declared.cases(), runtime.declared.routes()
         named = runtime.named_cases if runtime.settings.models or not own else []
+        runtime.preload_models(named)
         cases = [(ship(each.value), each.conftest, False) for each in own] + [
             (each, None, True) for each in named
         ]

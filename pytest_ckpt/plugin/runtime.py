@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from types import ModuleType
 from typing import Any
@@ -24,9 +24,11 @@ from pytest_ckpt.reports.text import describe
 from pytest_ckpt.workers import parcel
 from pytest_ckpt.workers.client import Call, Server, WorkerLost
 from pytest_ckpt.workers.shipped import Shipped
+from pytest_ckpt.zoo.spec import Tiny
 
 _SERVER = pytest.StashKey[Server]()
 _RUNTIME = pytest.StashKey["Runtime"]()
+_MOST_PRELOADED = 40
 _LEARNT = ("machine", "named_cases")
 
 
@@ -77,6 +79,12 @@ class Runtime:
         """The cases of `--ckpt-model`, or the core."""
         arguments = self.settings, self.machine, self.server.scratch
         return list(self.ask("sizing models", "pytest_ckpt.plan.cases:resolve_models", *arguments))
+
+    def preload_models(self, cases: Sequence[Shipped[Case]]) -> None:
+        """A few architectures are worth importing in the server. Hundreds would slow down every fork."""
+        modules = {each.outline.build.module for each in cases if isinstance(each.outline.build, Tiny)}
+        if len(modules) <= _MOST_PRELOADED:
+            self.server.preload(sorted(modules))
 
     def learnt(self) -> dict[str, Any]:
         """What another process of this run need not find out again."""

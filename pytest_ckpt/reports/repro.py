@@ -109,9 +109,8 @@ def _standalone(trial: Trial, findings: list[Finding], folder: Path) -> str:
     route = home_of("pytest_ckpt.routes", trial.route.outline)
     topology = home_of("pytest_ckpt.topologies", trial.topology)
     stand_ins = [(standalone.__name__, name) for name in ("Route", "Topology")]
-    imports, definitions = inline(
-        stand_ins, [(standalone.__name__, show), route, topology], provided=["TEST"]
-    )
+    wanted = [(standalone.__name__, name) for name in ("Path", "SimpleNamespace", "tempfile", "torch", show)]
+    imports, definitions = inline(stand_ins, [*wanted, route, topology], provided=["TEST"])
     config = _literal(model.config)
     return _STANDALONE.format(
         test=" ".join(job.parts),

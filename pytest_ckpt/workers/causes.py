@@ -57,7 +57,10 @@ _ERRORS: dict[str, Advice] = {
 }
 _BY_STAGE: dict[str, Advice] = {
     "build": ("The case's builder failed before anything was saved.", "Make build() return an nn.Module."),
-    "wrap": ("The model could not be wrapped for this topology.", "Mend the line that the traceback ends in."),
+    "wrap": (
+        "The model could not be wrapped for this topology.",
+        "Mend the line that the traceback ends in.",
+    ),
     "save": ("The save code failed on this model.", "Mend the line that the traceback ends in."),
     "load": ("The load code cannot read what the save wrote.", "Make both use the same files and names."),
     "forward": ("The model does not accept the case's inputs.", "Mend the case's inputs(model)."),

@@ -11,7 +11,12 @@ from pytest_ckpt.workers.parcel import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
 from pytest_ckpt.workers.watched import Watched
 
-_RAISED_CODES = {"build": "build-raised", "wrap": "build-raised", "save": "save-raised", "load": "load-raised"}
+_RAISED_CODES = {
+    "build": "build-raised",
+    "wrap": "build-raised",
+    "save": "save-raised",
+    "load": "load-raised",
+}
 _DURING = {
     "build": " while building the model",
     "wrap": " while wrapping the model",
@@ -87,7 +92,9 @@ def _flooded(ranks: list[Watched], stall: Stall) -> Finding:
     rank = ranks[stall.flooding[0]]
     message = f"rank {rank.index} flooded its output: it {stall.reason} and was stopped{_users_line(rank)}"
     cause = "A loop prints without end, or prints whole tensors."
-    return Finding("hung", [], message + _evidence(rank), cause, "Print less, or end the loop.", stall.flooding)
+    return Finding(
+        "hung", [], message + _evidence(rank), cause, "Print less, or end the loop.", stall.flooding
+    )
 
 
 def _hung(ranks: list[Watched], stall: Stall) -> Finding:
@@ -131,7 +138,9 @@ def _evidence(rank: Watched, whose: str = "") -> str:
         "last output": "\n".join(line[:300] for line in output[-20:]),
     }
     return "".join(
-        f"\n{title}{whose}:\n{textwrap.indent(text, '  ')}" for title, text in sections.items() if text.strip()
+        f"\n{title}{whose}:\n{textwrap.indent(text, '  ')}"
+        for title, text in sections.items()
+        if text.strip()
     )
 
 
@@ -142,7 +151,9 @@ def _tidy_stacks(dump: str) -> str:
         if thread.startswith(("Fatal Python error", "Extension modules")) or " in _listen\n" in thread:
             continue
         ours = (f"{PACKAGE}workers/", f"{PACKAGE}scenarios/", f"{PACKAGE}plan/", "/_pytest/", "/pluggy/")
-        lines = [line for line in thread.splitlines() if not any(each in line for each in (*ours, '"<string>"'))]
+        lines = [
+            line for line in thread.splitlines() if not any(each in line for each in (*ours, '"<string>"'))
+        ]
         threads.append("\n".join(lines))
     return "\n".join(threads).strip()
 

@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import gc
+import itertools
 import os
 import queue
 import resource
@@ -143,7 +144,10 @@ def main(
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
-    rank._send("imported", list(sys.modules)[modules:])
+    # From the end, since touching every name would copy the pages that hold them.
+    rank._send(
+        "imported", list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - modules, 0)))[::-1]
+    )
     rank._send(*ending)
     if placement.backend and os.getpid() == rank._pid:
         # Leaving would break the other ranks' connections, and turn their hang into an error.

@@ -63,13 +63,22 @@ def build_shrunk(
 
 def forms(architecture: str) -> list[bool]:
     """Which of tied (True) and untied (False) the architecture can really be."""
+    return list(blueprints(architecture)[1])
+
+
+def blueprints(architecture: str) -> tuple[type, dict[bool, PretrainedConfig]]:
+    """The class and each form's tiny config, from which to build without shrinking and sizing again."""
     stock, cls = _stock(architecture)
-    try:
-        if not is_tied(_outline(stock, cls, True)[1]):
-            return [False]
-        return [True] if is_tied(_outline(stock, cls, False)[1]) else [True, False]
-    except CannotRun:  # Some refuse one of the forms, and then have only their default.
-        return [is_tied(_outline(stock, cls, None)[1])]
+    found = {}
+    for tied in (True, False):
+        with contextlib.suppress(CannotRun):  # Some refuse one of the forms.
+            small, outline = _outline(stock, cls, tied)
+            if is_tied(outline) == tied:
+                found[tied] = small
+    if not found:
+        small, outline = _outline(stock, cls, None)
+        found[is_tied(outline)] = small
+    return cls, found
 
 
 def is_tied(model: nn.Module) -> bool:

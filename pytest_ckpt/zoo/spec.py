@@ -1,21 +1,27 @@
 """Builders as plain data. They import torch only when called, so pytest can hold them."""
 
-from dataclasses import dataclass
+import pickle
+from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Tiny:
-    """Builds a built-in case, in torch's default dtype."""
+    """Builds a built-in case, in torch's default dtype. `blueprint` is its class and config, pickled."""
 
     architecture: str
     model_type: str
-    tied: bool | None
+    tied: bool
+    module: str
+    blueprint: bytes = field(repr=False)
 
     def __call__(self) -> Any:
-        from pytest_ckpt.zoo.build import build_tiny
+        import torch
 
-        return build_tiny(self.architecture, tied=self.tied)
+        from pytest_ckpt.compat.transformers_configs import construct
+
+        cls, config = pickle.loads(self.blueprint)
+        return construct(cls, config, torch.get_default_dtype())
 
 
 @dataclass(frozen=True)

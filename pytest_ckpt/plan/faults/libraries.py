@@ -15,15 +15,17 @@ FAULTS: tuple[Fault, ...] = (
         findings={"nothing-written": ""},
     ),
     Fault(
-        key="trainer-resume-loses-experts",
-        reason="Trainer saves experts under their old names and resumes without converting them back",
+        key="trainer-resume-loses-renamed",
+        reason="Trainer saves renamed weights under their old names and resumes without converting them back",
         library="transformers",
         versions=">=5,<5.28",
-        models=("mixtral", "qwen3_moe"),
+        models=("llava", "mixtral", "qwen3_moe", "vit"),
         routes=("trainer",),
         topologies=("single", "ddp"),
         scenarios=("resume",),
-        findings={"resume-diverged": r"\.mlp\.(experts|gate)\."},
+        findings={
+            "resume-diverged": r"\.mlp\.(experts|gate)\.|^vit\.layers\.|^model\.(vision_tower|language_model|multi_modal_projector)\.|^lm_head\."
+        },
     ),
     Fault(
         key="sharded-optimizer-dropped-fsdp1",
@@ -44,6 +46,20 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("fsdp2",),
         scenarios=("resume",),
         findings={"resume-diverged": "^optimizer: "},
+    ),
+    Fault(
+        key="accelerate-fsdp2-unties",
+        reason="under FSDP2, prepare shards the embeddings and the head by themselves, which breaks other ties",
+        library="accelerate",
+        versions="==1.16.*",
+        models=("bart", "bert", "t5", "xlm-roberta"),
+        form="tied",
+        routes=("accelerate", "accelerate-sharded"),
+        topologies=("fsdp2",),
+        scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden"),
+        findings={
+            "tie-lost": r"(predictions|lm_head)\.(decoder\.)?bias$|(shared|embed_tokens|lm_head)\.weight$"
+        },
     ),
     Fault(
         key="stale-file-shadows-shards",
