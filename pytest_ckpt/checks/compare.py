@@ -26,7 +26,8 @@ _TRANSIENT = (
     "Register it with persistent=True, or compute it again in _init_weights.",
 )
 _CAST_TRANSIENT = (
-    "model.to(dtype) also casts non-persistent buffers such as RoPE's inv_freq, which a load rebuilds in float32.",
+    "model.to(dtype) also casts non-persistent buffers such as RoPE's inv_freq, which a load rebuilds "
+    "in float32.",
     "Build or load the model in the dtype (from_config(config, dtype=...)) instead of casting it.",
 )
 _CAST = (

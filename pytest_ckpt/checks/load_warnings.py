@@ -46,7 +46,7 @@ def judge_load(
     lists = [f"the loader lists {kind} keys: {listed(names)}" for kind, names in reported.items() if names]
     findings = []
     if extra := reported["unexpected"]:
-        cause = "The checkpoint has a name that the model lacks: a wrapper's prefix, a renamed or a removed layer."
+        cause = "The names have a wrapper's prefix, or a layer was renamed or removed."
         fix = "Save the state dict of the model that will load it, and load with strict=True."
         message = f"the checkpoint holds {listed(extra)}, which the model lacks"
         findings.append(Finding("tensor-unexpected", extra, message, cause, fix))

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -85,6 +86,13 @@ def _plain(value: Any, depth: int) -> Any:
 def compare_settings(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[Finding]:
     def differs(name: str) -> bool:
         ours, theirs = actual.get(name), expected.get(name)
+        # transformers 4 moves generation settings out of the config when it saves.
+        moved = re.sub(r"\bconfig\.", "generation_config.", name, count=1)
+        origin = name.replace("generation_config.", "config.")
+        if name not in actual and origin == name:
+            ours = actual.get(moved)
+        elif name not in expected and origin not in actual:
+            theirs = expected.get(origin)
         return bool(ours != theirs) and json.dumps(ours) != json.dumps(theirs)  # NaN equals NaN.
 
     def show(settings: Mapping[str, Any], name: str) -> str:
@@ -100,5 +108,5 @@ def compare_settings(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> 
         fix = "Save them with model.generation_config.save_pretrained(path), and keep that file."
     else:
         cause = "The setting is not in the saved files, or the load sets it anew."
-        fix = "Keep it in the config as JSON data with text keys, save the config, and build from what was saved."
+        fix = "Keep it in the config as JSON data with text keys, and build from the saved config."
     return [Finding("config-changed", names, "\n".join(lines), cause, fix)]

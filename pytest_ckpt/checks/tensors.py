@@ -26,7 +26,7 @@ def extra_state(model: nn.Module) -> dict[str, Any]:
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             found[f"{prefix}._extra_state".lstrip(".")] = module.get_extra_state()
         elif hasattr(type(module), "_weight_bias") and not any(module.children()):
-            found[f"{prefix}._packed_params".lstrip(".")] = module._weight_bias()  # type: ignore[operator]
+            found[f"{prefix}._packed_params".lstrip(".")] = module._weight_bias()
     return found
 
 
@@ -71,7 +71,7 @@ def buffer(tensor: Tensor) -> memoryview:
     """The bytes without a copy. `numpy()` would forbid resizing the storage, which FSDP relies on."""
     data = as_bytes(tensor)
     if data.numel() == 0:
-        return memoryview(b"")
+        return memoryview(bytearray())
     array = (ctypes.c_ubyte * data.numel()).from_address(data.data_ptr())
     array.owner = data  # type: ignore[attr-defined]
     return memoryview(array)

@@ -111,6 +111,11 @@ class _Object:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __call__(self, *args: Any) -> None:
+        """Whatever else a pickle does to it is ignored."""
+
+    __setitem__ = append = extend = __call__
+
 
 class _Dict(dict[Any, Any]):
     """Unlike a plain dict it takes attributes, as a state dict's `_metadata`."""

@@ -10,7 +10,8 @@ import tqdm
 @contextlib.contextmanager
 def relay_downloads(show: Callable[[str], None]) -> Iterator[None]:
     """Every version reports through tqdm, but switches its bars off where there is no terminal."""
-    update = tqdm.std.tqdm.update
+    bar: Any = tqdm.std.tqdm
+    update = bar.update
     received = 0.0
 
     def relay(self: Any, n: float = 1) -> Any:
@@ -20,8 +21,8 @@ def relay_downloads(show: Callable[[str], None]) -> Iterator[None]:
             show(f"downloaded {received / 2**20:.0f} MB")
         return update(self, n)
 
-    tqdm.std.tqdm.update = relay
+    bar.update = relay
     try:
         yield
     finally:
-        tqdm.std.tqdm.update = update
+        bar.update = update

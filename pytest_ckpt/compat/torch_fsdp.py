@@ -35,20 +35,21 @@ def fsdp_version(model: nn.Module) -> int | None:
 def adapt_torch_to_cpu() -> None:
     """Let FSDP code that was written for GPUs run on CPU. No adjustment changes a value."""
     # A CUDA build of torch answers "cuda" even with no GPU, and `fully_shard` builds its mesh there.
-    torch._C._get_accelerator = lambda *_: torch.device("cpu")  # type: ignore[assignment]
+    torch._C._get_accelerator = lambda *_: torch.device("cpu")
 
     construct = FullyShardedDataParallel.__init__
 
     @functools.wraps(construct)
-    def construct_on_cpu(*args: Any, device_id: Any = None, **kwargs: Any) -> None:
-        construct(*args, device_id=torch.device("cpu"), **kwargs)
+    def construct_on_cpu(*args: Any, **kwargs: Any) -> None:
+        kwargs["device_id"] = torch.device("cpu")
+        construct(*args, **kwargs)
 
     FullyShardedDataParallel.__init__ = construct_on_cpu  # type: ignore[method-assign]
     # `sync_module_states` refuses CPU tensors, though gloo broadcasts them well.
     _init_utils._check_module_states_for_sync_module_states = lambda module_states: None
 
     # Offloading takes `.cpu()` for a copy and frees the original. On CPU the two are one tensor.
-    _flat_param.FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()  # type: ignore[assignment]
+    _flat_param.FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()  # type: ignore[assignment, return-value]
     unflatten = _optim_utils._unflatten_orig_param_states
 
     def unflatten_to_copies(*args: Any) -> None:

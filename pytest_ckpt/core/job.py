@@ -14,7 +14,7 @@ class Settings:
     models: tuple[str, ...] = ()
     routes: tuple[str, ...] = ()
     topologies: tuple[str, ...] = ()
-    scenarios: tuple[str, ...] = ()
+    scenarios: tuple[str, ...] = ("roundtrip",)
     dtypes: tuple[str, ...] = ()
     allow_warnings: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()

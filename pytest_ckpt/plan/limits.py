@@ -25,7 +25,7 @@ def check_device(device: str, machine: Machine) -> None:
 def check_model_size(parameters: int, size: int, machine: Machine) -> None:
     if size > (limit := machine.memory / MODEL_COPIES):
         raise BadInput(
-            f"the model is too large for this machine's memory: {parameters:,} parameters take {size / 2**30:.1f} GB, "
-            f"and with {machine.memory / 2**30:.1f} GB the limit is {limit / 2**30:.1f} GB. "
-            "Without --ckpt-real-weights its config is shrunk."
+            f"the model is too large for this machine's memory: {parameters:,} parameters take "
+            f"{size / 2**30:.1f} GB, and with {machine.memory / 2**30:.1f} GB the limit is "
+            f"{limit / 2**30:.1f} GB. Without --ckpt-real-weights its config is shrunk."
         )

@@ -33,13 +33,11 @@ def plan_jobs(
         ):
             route = routes[name]
             is_asked_for = bool(named_routes) or name in own or name not in ROUTES
-            unsuited = (
-                None if case.routes is None or name in own else f"case {case.name} does not list route {name}"
-            )
+            unsuited = None if case.routes is None or name in own else f"the case does not list route {name}"
             for topology, dtype in itertools.product(
                 topologies or _default_topologies(route), settings.dtypes or [None]
             ):
-                # A default that cannot run a topology or scenario is not in the plan; what was named is a skip.
+                # What cannot run is left out if it is only a default, and a skip if it was named.
                 if not is_asked_for and _unsuited(route, topology, scenario):
                     continue
                 jobs.append(make_job(settings, machine, case, route, topology, scenario, dtype, unsuited))
@@ -76,8 +74,6 @@ def make_job(
 
 
 def _scenarios(settings: Settings) -> list[str]:
-    if not settings.scenarios:
-        return ["golden" if settings.golden_update else "roundtrip"]
     scenarios = _chosen("scenario", settings.scenarios, SCENARIOS)
     if settings.golden is None and "golden" not in map(canonical, settings.scenarios):
         return [name for name in scenarios if name != "golden"]  # Of `all`.

@@ -1,5 +1,6 @@
 """What the server does once, so that no fork has to."""
 
+import contextlib
 import importlib
 import tempfile
 import threading
@@ -21,7 +22,7 @@ _MODULES = ("plan.cases", "plan.execute", "plan.functions", "plan.machine", "com
 
 
 def warm_up() -> None:
-    """One round trip by each default route, which imports and caches what the libraries leave until first use."""
+    """Import all that a test needs, down to what the libraries leave until first use."""
     torch.set_num_threads(1)
     # tqdm would start a thread, and make a lock that all forks share and that a killed one never releases.
     tqdm.tqdm.monitor_interval = 0
@@ -29,6 +30,11 @@ def warm_up() -> None:
     transformers.utils.logging.disable_progress_bar()
     for name in _MODULES:
         importlib.import_module(f"pytest_ckpt.{name}")
+    with contextlib.suppress(Exception):  # If a library is broken, the tests will say how.
+        _try_the_default_routes()
+
+
+def _try_the_default_routes() -> None:
     ctx = Context(0, 1, "single", torch.device("cpu"))
     model = build_tiny("llama")
     fill(model, 0)

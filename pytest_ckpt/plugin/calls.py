@@ -17,7 +17,7 @@ from pytest_ckpt.core.route import Route
 from pytest_ckpt.plan import limits
 from pytest_ckpt.plugin.options import CURRENT_ITEM
 from pytest_ckpt.plugin.progress import say
-from pytest_ckpt.plugin.runtime import Failed, conclude, runtime_of
+from pytest_ckpt.plugin.runtime import Failed, argument_for, conclude, runtime_of
 from pytest_ckpt.plugin.settings import dtype_name, positive
 from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.workers.minimize import Verdict, fewest
@@ -64,7 +64,7 @@ class Calls:
         own = ship(route) if isinstance(route, Route) else None
         axes = shipped.outline, own.outline if own else route, topology, scenario, dtype and dtype_name(dtype)
         job = runtime.server.call("pytest_ckpt.plan.execute:plan_one", settings, runtime.machine, *axes)
-        rerun = shlex.join(["pytest", self._config.cwd_relative_nodeid(item.nodeid)])
+        rerun = shlex.join(["pytest", argument_for(item)])
         result = runtime.result(job, runtime.submit(job, shipped, own, settings), item.nodeid, rerun)
         if check:
             conclude(item, result)
@@ -106,6 +106,7 @@ class Calls:
         """
         changes = {key: bad.get(key, ABSENT) for key in {**good, **bad} if _differs(good, bad, key)}
         runs = 0
+        say(self._config, "")  # Below pytest's own line of progress.
 
         def attempt(keys: frozenset[str]) -> Finding | None:
             nonlocal runs

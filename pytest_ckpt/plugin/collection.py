@@ -87,7 +87,7 @@ class Collection:
             return self._announced  # Planning reports it.
         named = ", ".join(self._runtime.settings.models)
         if own and not named:
-            return f"ckpt cases: {own} of your own, which replace the built-in ones (add --ckpt-model=core for both)"
+            return f"ckpt cases: {own} of your own, which replace the built-in ones (see --ckpt-model)"
         return f"ckpt cases: {named or 'core'}" + (f", and {own} of your own" if own else "")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

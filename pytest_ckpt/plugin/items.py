@@ -12,7 +12,7 @@ import pytest
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.job import Job, Settings
 from pytest_ckpt.core.route import Route
-from pytest_ckpt.plugin.runtime import conclude, runtime_of
+from pytest_ckpt.plugin.runtime import argument_for, conclude, runtime_of
 from pytest_ckpt.workers.client import Call
 from pytest_ckpt.workers.parallel import Lookahead, usable_cores
 from pytest_ckpt.workers.shipped import Shipped
@@ -100,9 +100,7 @@ class RoundTrip(pytest.Item):
         ]
         if (mode := self.config.getoption("importmode")) != "prepend":
             words.append(f"--import-mode={mode}")
-        return shlex.join(
-            ["pytest", "--ckpt-roundtrip", *words, self.config.cwd_relative_nodeid(self.nodeid)]
-        )
+        return shlex.join(["pytest", "--ckpt-roundtrip", *words, argument_for(self)])
 
 
 def _lookahead(session: pytest.Session) -> Lookahead:

@@ -74,7 +74,7 @@ def raw_ini(config: pytest.Config, name: str) -> Any:
     """An ini value, even where native TOML has typed it otherwise than it was declared: 3, or "core"."""
     try:
         return config.getini(name)
-    except TypeError:
+    except (TypeError, pytest.UsageError):
         from pytest_ckpt.plugin.private import toml_value
 
         return toml_value(config, name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from types import ModuleType
@@ -122,6 +123,12 @@ class Runtime:
         return dataclasses.replace(result, nodeid=nodeid, rerun=rerun)
 
 
+def argument_for(item: pytest.Item) -> str:
+    """The test's id as a command line needs it: from the working folder, not from the root."""
+    file, mark, rest = item.nodeid.partition("::")
+    return os.path.relpath(item.config.rootpath / file, item.config.invocation_params.dir) + mark + rest
+
+
 def conclude(item: pytest.Item, result: Result) -> None:
     """Put the result into the reports, and end the test as it says."""
     __tracebackhide__ = True
@@ -136,10 +143,10 @@ def conclude(item: pytest.Item, result: Result) -> None:
         item.add_marker(pytest.mark.xfail(reason=result.reason, strict=False, raises=Failed))
 
 
-class Failed(pytest.fail.Exception, AssertionError):  # type: ignore[misc, name-defined]
+class Failed(pytest.fail.Exception, AssertionError):  # type: ignore[name-defined]
     """Both a pytest failure without a traceback and an `AssertionError`, which Hypothesis shrinks."""
 
     __module__ = "builtins"  # As for pytest's own: the short summary then has room for the message.
 
     def __init__(self, result: Result | str) -> None:
-        super().__init__(result if isinstance(result, str) else describe(result), pytrace=False)
+        super().__init__(result if isinstance(result, str) else describe(result), pytrace=False)  # type: ignore[call-arg]

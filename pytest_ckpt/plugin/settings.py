@@ -20,11 +20,12 @@ Number = TypeVar("Number", int, float)
 
 def read_settings(config: pytest.Config) -> Settings:
     options = _Options(config)
+    asks_for_goldens = options.given("golden") or config.getoption("ckpt_golden_update")
     settings = Settings(
         models=tuple(options.relative_to_ini("model", name) for name in options.names("model")),
         routes=options.names("route"),
         topologies=options.names("topology"),
-        scenarios=options.names("scenario"),
+        scenarios=options.names("scenario") or (("golden",) if asks_for_goldens else ("roundtrip",)),
         dtypes=tuple(dict.fromkeys(dtype_name(name) for name in options.names("dtype"))),
         allow_warnings=patterns(
             "--ckpt-allow-warning", [*options.given("allow-warning"), *options.ini("allow-warning")]

@@ -56,7 +56,7 @@ def wrap(model: Any, ctx: Any) -> Any:
 def on_ranks(count: int, function: Any, *args: Any) -> None:
     """Run `function(ctx, *args)` in new processes. A count of 0 is one process with no group."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(rank_main, (count, f"{folder}/store", function, args), max(count, 1))  # type: ignore[attr-defined]
+        torch.multiprocessing.spawn(rank_main, (count, f"{folder}/store", function, args), max(count, 1))
 
 
 def rank_main(rank: int, count: int, store: str, function: Any, args: Any) -> None:

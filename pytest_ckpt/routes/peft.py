@@ -17,6 +17,8 @@ def add_adapter(model: nn.Module) -> Any:
         import peft
     except ImportError:
         raise SkipTest("the peft route needs the optional package peft") from None
+    if isinstance(model, peft.PeftModel):
+        return model
     uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
     layers = {
         name: module
@@ -38,7 +40,8 @@ def add_adapter(model: nn.Module) -> Any:
 
 
 def is_adapters(name: str) -> bool:
-    return ".lora_" in name or ".modules_to_save." in name
+    """peft keeps each of an adapter's tensors under the adapter's name."""
+    return "default" in name.split(".")
 
 
 def save_adapter(model: nn.Module, path: Path, ctx: Context) -> None:

@@ -48,12 +48,19 @@ def load_pretrained(fresh: Any, path: Path) -> Any:
     return cls.from_pretrained(path, torch_dtype=inner.dtype) if is_diffusers else cls.from_pretrained(path)
 
 
+def refuse_adapters(model: Any) -> Any:
+    if hasattr(model, "peft_config"):
+        raise SkipTest("save_pretrained writes only this model's adapter, which the peft route tests")
+    return model
+
+
 _NEEDS = ("save_pretrained", "from_pretrained")
 
 PRETRAINED = Route(
     "pretrained",
     save_pretrained,
     load_pretrained,
+    prepare=refuse_adapters,
     needs=_NEEDS,
     earlier=[save_in_shards, *(partial(save_pretrained, **options) for options in other_formats())],
     resave=True,
@@ -62,6 +69,7 @@ PRETRAINED_SHARDED = Route(
     "pretrained-sharded",
     save_in_shards,
     load_pretrained,
+    prepare=refuse_adapters,
     needs=_NEEDS,
     earlier=[partial(save_pretrained, shards=7), save_pretrained],
     resave=True,

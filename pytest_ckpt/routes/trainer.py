@@ -13,7 +13,7 @@ from torch import nn
 from pytest_ckpt.compat.transformers_trainer import allow_own_checkpoints, fsdp_arguments
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.accelerate import fsdp_wanted
-from pytest_ckpt.routes.pretrained import load_pretrained
+from pytest_ckpt.routes.pretrained import load_pretrained, refuse_adapters
 from pytest_ckpt.topologies.units import unit_classes
 
 
@@ -77,12 +77,19 @@ def train_by_trainer(
 
 
 TRAINER = Route(
-    "trainer", save_by_trainer, load_from_trainer, wrap=start_trainer, resumable=True, train=train_by_trainer
+    "trainer",
+    save_by_trainer,
+    load_from_trainer,
+    prepare=refuse_adapters,
+    wrap=start_trainer,
+    resumable=True,
+    train=train_by_trainer,
 )
 TRAINER_SHARDED = Route(
     "trainer-sharded",
     save_by_trainer,
     load_from_trainer,
+    prepare=refuse_adapters,
     wrap=partial(start_trainer, state_dict_type="SHARDED_STATE_DICT"),
     topologies=["fsdp1", "fsdp2"],
     resumable=True,

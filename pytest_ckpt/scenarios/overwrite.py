@@ -37,8 +37,8 @@ def run(trial: Trial) -> list[Finding]:
 
 def _overwrite(trial: Trial, truth: Path, earlier: int | None) -> list[Finding]:
     saved = trial.launch(_save_twice, truth, earlier)
-    first, now = next(iter(saved.told("first save")), {}), _stamps(trial.checkpoint)
-    stale = [name for name, stamp in first.items() if now.get(name) == stamp]
+    now = _stamps(trial.checkpoint)
+    stale = [name for first in saved.told("first save") for name in first if now.get(name) == first[name]]
     findings = verify_save(trial, saved, truth)
     if not stale or saved.findings:
         return findings

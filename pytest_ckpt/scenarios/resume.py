@@ -88,7 +88,8 @@ def _first_difference(second: Launched, first: Launched) -> Finding | None:
                     if step == Run.save_at
                     else f"the save was before step {Run.save_at}"
                 )
-                message = f"first difference at step {step} ({when}), in the {part}: {listed(names).replace(f'{part}: ', '')}"
+                shown = listed([name.removeprefix(f"{part}: ") for name in names])
+                message = f"first difference at step {step} ({when}), in the {part}: {shown}"
                 return Finding("resume-diverged", names, message, *_ADVICE[part], list(differing))
     return None
 

@@ -46,7 +46,8 @@ def tiny_configs(draw: st.DrawFn, architecture: str) -> dict[str, Any]:
 
     They shrink towards no setting at all, so a failure names only those that matter.
     """
-    settings: dict[str, Any] = draw(st.fixed_dictionaries({}, optional=_choices(architecture)))
+    entries = [st.tuples(st.just(name), values) for name, values in _choices(architecture).items()]
+    settings = dict(draw(st.lists(st.one_of(entries), unique_by=lambda entry: entry[0]))) if entries else {}
     try:
         build_tiny(architecture, config=settings)
     except BadInput:

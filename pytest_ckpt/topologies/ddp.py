@@ -11,9 +11,9 @@ def replicate(model: nn.Module, ctx: Context) -> nn.Module:
     return DistributedDataParallel(model, find_unused_parameters=True)
 
 
-def _refuses(model: nn.Module) -> str | None:
+def _nothing_to_train(model: nn.Module) -> str | None:
     trains = any(parameter.requires_grad for parameter in model.parameters())
     return None if trains else "DDP refuses a model with nothing to train"
 
 
-DDP = Topology("ddp", replicate, refuses=_refuses)
+DDP = Topology("ddp", replicate, refuses=_nothing_to_train)

@@ -10,7 +10,7 @@ from pytest_ckpt.core.route import Context
 
 @dataclass(frozen=True)
 class Topology:
-    """`fsdp` is the version of FSDP that it shards by. `refuses(model)` says why a model cannot be wrapped."""
+    """`fsdp` is the version of FSDP that it shards by. `refuses` says why a model cannot be wrapped."""
 
     name: str
     wrap: Callable[[nn.Module, Context], nn.Module]

@@ -93,6 +93,12 @@ def of_error(text: str, stage: str) -> Advice:
     return _BY_STAGE.get(stage, ("", ""))
 
 
+def names_in(text: str) -> list[str]:
+    """The tensors that an error refuses for sharing memory."""
+    groups = re.findall(r"\[\{.*\}\]", text) if re.search("share memory|shared tensors", text) else []
+    return sorted({name for group in groups for name in re.findall(r"'([^']+)'", group)})
+
+
 def of_death(signal: str | None, stderr: str) -> Advice:
     if "op.preamble.length" in stderr:  # gloo aborts when it receives the data of another collective.
         return DEADLOCK

@@ -71,9 +71,10 @@ def _raised(ranks: list[Watched], world_size: int) -> list[Finding]:
         assert error
         who = f"{name_ranks(indexes)}: " if world_size > 1 else ""
         headline = textwrap.shorten(error.text, 400, placeholder=" ...")
+        code = _RAISED_CODES.get(stage, "raised")
         cause, fix = causes.of_error(f"{kind}: {error.text}", stage)
         message = f"{who}{kind}: {headline}".removesuffix(": ") + f"\n{_shorten(error.trace)}"
-        findings.append(Finding(_RAISED_CODES.get(stage, "raised"), [], message, cause, fix, indexes))
+        findings.append(Finding(code, causes.names_in(error.text), message, cause, fix, indexes))
     return findings
 
 
@@ -150,7 +151,11 @@ def _tidy_stacks(dump: str) -> str:
     for thread in dump.split("\n\n"):
         if thread.startswith(("Fatal Python error", "Extension modules")) or " in _listen\n" in thread:
             continue
-        ours = (f"{PACKAGE}workers/", f"{PACKAGE}scenarios/", f"{PACKAGE}plan/", "/_pytest/", "/pluggy/")
+        ours = (
+            *(f"{PACKAGE}{each}/" for each in ("core", "plan", "plugin", "scenarios", "workers")),
+            "/_pytest/",
+            "/pluggy/",
+        )
         lines = [
             line for line in thread.splitlines() if not any(each in line for each in (*ours, '"<string>"'))
         ]

@@ -29,7 +29,7 @@ def held_by(stacks: str) -> int | None:
 
 def stack(pid: int) -> str:
     settings = ["set debuginfod enabled off", "set auto-load off", "set print frame-arguments none"]
-    command = ["gdb", "--batch", "--nx", "--readnever", *(f"-iex={each}" for each in settings)]
+    command = ["gdb", "--batch", "--nx", *(f"-iex={each}" for each in settings)]
     try:
         done = subprocess.run(
             [*command, f"--pid={pid}", "-ex=thread apply all -ascending bt 24"],

@@ -9,6 +9,7 @@ travels as its file: the worker imports that, then takes over the module's plain
 import importlib
 import importlib.util
 import io
+import marshal
 import pickle
 import sys
 import sysconfig
@@ -91,6 +92,8 @@ class Pickler(cloudpickle.Pickler):
             for module in _users_modules(value.__globals__.get("__name__", "")):
                 if vars(module) is value.__globals__:
                     return _reduce_inner_function(value, module)
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file name, which stacks need.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.CellType):
             return _reduce_cell(value)
         return super().reducer_override(value)

@@ -72,7 +72,9 @@ def _classes(settings: dict[str, Any], code_from: str | None) -> tuple[Any, Any]
         if code_from is None:
             raise BadInput("it needs remote code. Read that code, then pass --ckpt-trust-remote-code")
         target = next((each for each in models if each.endswith(f".{named}")), next(iter(models), None))
-        model_cls = get_class_from_dynamic_module(target, code_from) if target else model_class(model_type)
+        model_cls: Any = (
+            get_class_from_dynamic_module(target, code_from) if target else model_class(model_type)
+        )
         if "AutoConfig" not in remote:
             return transformers.CONFIG_MAPPING[model_type], model_cls
         model_cls.register_for_auto_class(

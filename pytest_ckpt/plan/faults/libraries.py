@@ -2,6 +2,7 @@
 
 from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
 
+_LLAVA = r"^(lm_head|model\.(vision_tower|language_model|multi_modal_projector))\."
 _SHARDED = ("accelerate-sharded", "trainer-sharded")
 
 FAULTS: tuple[Fault, ...] = (
@@ -23,9 +24,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=("trainer",),
         topologies=("single", "ddp"),
         scenarios=("resume",),
-        findings={
-            "resume-diverged": r"\.mlp\.(experts|gate)\.|^vit\.layers\.|^model\.(vision_tower|language_model|multi_modal_projector)\.|^lm_head\."
-        },
+        findings={"resume-diverged": rf"\.mlp\.(experts|gate)\.|^vit\.layers\.|{_LLAVA}"},
     ),
     Fault(
         key="sharded-optimizer-dropped-fsdp1",
@@ -49,7 +48,7 @@ FAULTS: tuple[Fault, ...] = (
     ),
     Fault(
         key="accelerate-fsdp2-unties",
-        reason="under FSDP2, prepare shards the embeddings and the head by themselves, which breaks other ties",
+        reason="for FSDP2, prepare shards the embeddings and the head alone, which breaks other ties",
         library="accelerate",
         versions="==1.16.*",
         models=("bart", "bert", "t5", "xlm-roberta"),
@@ -62,8 +61,67 @@ FAULTS: tuple[Fault, ...] = (
         },
     ),
     Fault(
+        key="get-state-dict-flat",
+        reason="accelerator.get_state_dict returns flat shards under FSDP1",
+        library="accelerate",
+        versions="==0.34.2",
+        routes=("accelerate", "trainer"),
+        topologies=("fsdp1",),
+        scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden"),
+        findings={
+            "shape-changed": "",
+            "tensor-missing": "",
+            "load-raised": "size mismatch",
+            "save-raised": "_is_root",
+        },
+    ),
+    Fault(
+        key="random-state-not-loaded",
+        reason="load_state swallows the error by which a newer torch.load refuses its random state",
+        library="accelerate",
+        versions="==0.34.*",
+        routes=("accelerate", "accelerate-sharded"),
+        scenarios=("resume",),
+        findings={"resume-diverged": "^random state: "},
+    ),
+    Fault(
+        key="trainer-resume-loses-llava",
+        reason="Trainer saves LLaVA's weights under their old names and resumes without converting them back",
+        library="transformers",
+        versions="==4.57.*",
+        models=("llava",),
+        routes=("trainer",),
+        topologies=("single", "ddp"),
+        scenarios=("resume",),
+        findings={"resume-diverged": _LLAVA},
+    ),
+    Fault(
+        key="xlm-roberta-bias-zeroed",
+        reason="from_pretrained initializes XLM-RoBERTa's output bias again, which has two names",
+        library="transformers",
+        versions="==4.44.*",
+        models=("xlm-roberta",),
+        routes=PRETRAINED_ROUTES,
+        topologies=("single", "ddp"),
+        scenarios=("roundtrip", "overwrite", "interrupt", "golden"),
+        findings={"bits-changed": r"^lm_head\.(decoder\.)?bias$"},
+    ),
+    Fault(
+        key="bart-untied-embeddings",
+        reason="an untied BART is built with shared input embeddings, and loaded without them",
+        library="transformers",
+        versions=">=4.44,<5",
+        models=("bart",),
+        form="untied",
+        routes=PRETRAINED_ROUTES,
+        scenarios=("roundtrip", "overwrite", "interrupt", "golden"),
+        findings=dict.fromkeys(
+            ("tensor-missing", "bits-changed", "tie-lost", "load-warned"), r"(shared|embed_tokens)\.weight$"
+        ),
+    ),
+    Fault(
         key="stale-file-shadows-shards",
-        reason="save_pretrained leaves an old model.safetensors beside new shards, and from_pretrained loads it",
+        reason="save_pretrained leaves an old model.safetensors beside new shards, and the load takes it",
         library="transformers",
         versions=">=4.44,<5.28",
         routes=("pretrained-sharded",),

@@ -185,7 +185,5 @@ def _set_aside_upcasts(
     for name in upcast:
         del actual[name], expected[name]
     if upcast:
-        note(
-            f"outputs were not compared: the model loads {listed(upcast)} as float32 on purpose, with equal values"
-        )
+        note(f"outputs were not compared: the model loads {listed(upcast)} as float32 on purpose")
     return upcast

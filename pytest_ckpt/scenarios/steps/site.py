@@ -1,6 +1,7 @@
 """One rank's view of a trial: it opens the user's code, and builds and wraps models."""
 
 import dataclasses
+import inspect
 import traceback
 from collections.abc import Collection
 from typing import Any
@@ -80,7 +81,7 @@ class Site:
             torch.set_default_dtype(torch.float32)
             if not isinstance(self.case.build, Tiny | Configured):
                 _cast_saved_tensors(model, dtype)
-        if lacking := [name for name in self.route.needs if not hasattr(model, name)]:
+        if lacking := [name for name in self.route.needs if not inspect.getattr_static(model, name, None)]:
             raise CannotRun(f"route {self.route.name} needs {lacking[0]}, which {type(model).__name__} lacks")
         prepared: nn.Module | None = self.route.prepare and self.ctx.call(self.route.prepare, model)
         model = model if prepared is None else prepared

@@ -58,7 +58,7 @@ def training_state(model: nn.Module, optimizer: Any, scheduler: Any, device: tor
     inner = unwrap(settle(model))
     transient = transient_names(inner)
     names = {id(parameter): clean_name(name) for name, parameter in inner.named_parameters()}
-    moments = {}
+    moments: dict[str, Any] = {}
     for index, group in enumerate(optimizer.param_groups):
         settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         moments.update(settings_in(f"param_groups[{index}]", settings))

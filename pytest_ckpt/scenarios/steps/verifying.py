@@ -109,5 +109,6 @@ def nothing_written(trial: Trial, files: list[Path], log: Mapping[int, Sequence[
         fix = "Check the conditions around the write, such as a step interval that rounds down to zero."
         if trial.topology.fsdp and trial.route.outline.wrap:
             cause += " Under SHARDED_STATE_DICT, Trainer.save_model writes nothing."
-            fix += " Before save_model, call trainer.accelerator.state.fsdp_plugin.set_state_dict_type('FULL_STATE_DICT')."
+            fix += " Before save_model, call "
+            fix += "trainer.accelerator.state.fsdp_plugin.set_state_dict_type('FULL_STATE_DICT')."
     return Finding("nothing-written", [], message, cause, fix, list(log))

@@ -1,0 +1,243 @@
+"""Each fault of save and load code: present on the affected versions, and absent on the others.
+
+The libraries alone save, load and compare. `ckpt_run` only starts processes, and lets FSDP run on CPU.
+"""
+
+import contextlib
+import os
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from hypothesis import find, settings
+from safetensors.torch import load_file, save_file
+
+from pytest_ckpt import strategies, tiny_model
+from pytest_ckpt.compat.transformers_trainer import allow_own_checkpoints
+from pytest_ckpt.plan.faults.libraries import FAULTS
+from pytest_ckpt.zoo.catalog import model_types
+from suites.incidents.trainers import trainer_for
+from suites.incidents.versions import FSDP_VERSIONS, installed
+from suites.subjects import codes, finding, llama, tied_llama
+
+ROWS = {fault.key: fault for fault in FAULTS}
+
+
+def is_affected(key):
+    return ROWS[key].is_installed()
+
+
+def equal(first, second):
+    return all(torch.equal(tensor, second.state_dict()[name]) for name, tensor in first.state_dict().items())
+
+
+def test_every_row_of_the_table_is_reproduced_here():
+    text = Path(__file__).read_text()
+    assert [key for key in ROWS if key not in text] == []
+
+
+@pytest.mark.parametrize("model_type", [*ROWS["trainer-resume-loses-renamed"].models, "llama", "gpt2"])
+def test_trainer_resumes_without_the_weights_that_it_renamed(ckpt_run, tmp_path, model_type):
+    if model_type not in model_types():
+        pytest.skip("not in this transformers")
+
+    def resumes_with_the_saved_weights():
+        allow_own_checkpoints()
+        saved, fresh = tiny_model(model_type), tiny_model(model_type)
+        for model, checkpoint in ((saved, None), (fresh, str(tmp_path / "checkpoint-1"))):
+            for parameter in model.parameters():
+                torch.nn.init.normal_(parameter, std=0.1 if checkpoint else 0.2)
+            trainer = trainer_for(
+                model,
+                output_dir=str(tmp_path),
+                save_strategy="steps",
+                save_steps=1,
+                use_cpu=True,
+                remove_unused_columns=False,
+            )
+            trainer.compute_loss = lambda model, *_, **__: sum(each.sum() for each in model.parameters())
+            trainer.train(resume_from_checkpoint=checkpoint)
+        return equal(saved, fresh)
+
+    is_lost = is_affected("trainer-resume-loses-renamed") and model_type not in ("llama", "gpt2")
+    is_lost |= is_affected("trainer-resume-loses-llava") and model_type == "llava"
+    assert ckpt_run(resumes_with_the_saved_weights).values == [not is_lost]
+
+
+def test_the_resume_scenario_finds_it_in_mixtral(ckpt_roundtrip):
+    result = ckpt_roundtrip(lambda: tiny_model("mixtral"), route="trainer", scenario="resume", check=False)
+    assert codes(result) == ["resume-diverged"] * is_affected("trainer-resume-loses-renamed")
+
+
+def test_load_state_leaves_the_random_state_unloaded(ckpt_run, tmp_path):
+    def draws_alike():
+        accelerator = Accelerator()
+        accelerator.save_state(str(tmp_path))
+        first = torch.rand(())
+        accelerator.load_state(str(tmp_path))
+        return bool(first == torch.rand(()))
+
+    assert ckpt_run(draws_alike).values == [not is_affected("random-state-not-loaded")]
+
+
+def prepared(model, version, state="FULL_STATE_DICT", **policy):
+    options = {"fsdp_version": 2} if version == 2 else {"use_orig_params": True}
+    plugin = FullyShardedDataParallelPlugin(state_dict_type=state, **options, **policy)
+    accelerator = Accelerator(fsdp_plugin=plugin)
+    return accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+
+
+@pytest.mark.parametrize("version", FSDP_VERSIONS)
+def test_resuming_from_a_sharded_state_dict_drops_the_optimizers_state(
+    ckpt_run, ckpt_roundtrip, tmp_path, version
+):
+    def steps_known(resuming):
+        accelerator, model, optimizer = prepared(llama(), version, "SHARDED_STATE_DICT")
+        if resuming:
+            accelerator.load_state(str(tmp_path))
+        else:
+            for _ in range(3):
+                model(torch.ones(1, 2, dtype=torch.long)).logits.sum().backward()
+                optimizer.step()
+            accelerator.save_state(str(tmp_path))
+        return max((int(state["step"]) for state in optimizer.state.values() if "step" in state), default=0)
+
+    is_dropped = is_affected(
+        {1: "sharded-optimizer-dropped-fsdp1", 2: "sharded-optimizer-dropped-fsdp2"}[version]
+    )
+    assert ckpt_run(steps_known, False, world_size=2).values == [3, 3]
+    assert ckpt_run(steps_known, True, world_size=2).values == [0 if is_dropped else 3] * 2
+    result = ckpt_roundtrip(
+        llama, route="accelerate-sharded", topology=f"fsdp{version}", scenario="resume", check=False
+    )
+    assert any(each.names[0].startswith("optimizer: ") for each in result.findings) == is_dropped
+
+
+@pytest.mark.parametrize("version", FSDP_VERSIONS)
+def test_trainer_writes_nothing_under_a_sharded_state_dict(ckpt_run, tmp_path, version):
+    def train_and_save():
+        trainer = trainer_for(llama(), fsdp=version, state="SHARDED_STATE_DICT")
+        trainer.train()
+        trainer.save_model(str(tmp_path))
+
+    ckpt_run(train_and_save, world_size=2)
+    assert (os.listdir(tmp_path) == []) == is_affected("trainer-sharded-writes-nothing")
+
+
+def test_get_state_dict_returns_flat_shards(ckpt_run):
+    def dimensions():
+        accelerator, model, _ = prepared(llama(), 1, auto_wrap_policy="TRANSFORMER_BASED_WRAP")
+        return [
+            each.dim() for name, each in accelerator.get_state_dict(model).items() if "embed_tokens" in name
+        ]
+
+    assert ckpt_run(dimensions, world_size=2).values[0] == [1 if is_affected("get-state-dict-flat") else 2]
+
+
+@pytest.mark.parametrize("version", FSDP_VERSIONS[1:])
+@pytest.mark.parametrize("model_type", ROWS["accelerate-fsdp2-unties"].models)
+def test_accelerate_unties_parameters_under_fsdp2(ckpt_run, model_type, version):
+    def gained_parameters():
+        model = tiny_model(model_type, tied=True)
+        before = len(list(model.parameters()))
+        return len(list(prepared(model, version)[1].parameters())) > before
+
+    assert ckpt_run(gained_parameters, world_size=2).values[0] == is_affected("accelerate-fsdp2-unties")
+
+
+def test_save_pretrained_writes_though_it_is_not_the_main_process(tmp_path):
+    llama().save_pretrained(tmp_path, is_main_process=False)
+    assert (tmp_path / "model.safetensors").exists() == installed("transformers", "<5")
+
+
+def test_a_conjugate_view_is_saved_with_the_wrong_sign(tmp_path):
+    if installed("safetensors", "<0.7"):
+        pytest.skip("this safetensors has no complex dtype")
+    view = torch.tensor([1 + 2j]).conj()
+    save_file({"view": view}, tmp_path / "file")
+    assert load_file(tmp_path / "file")["view"].item() == (
+        1 + 2j if installed("safetensors", "==0.8.0") else 1 - 2j
+    )
+
+
+@pytest.mark.skipif(not installed("safetensors", "==0.8.0"), reason="the fault is in safetensors 0.8.0")
+@pytest.mark.filterwarnings("ignore:ComplexHalf support is experimental")
+def test_the_strategies_rediscover_the_conjugate_fault_unaided(ckpt_roundtrip, tmp_path):
+    def is_silently_changed(tensor):
+        with contextlib.suppress(KeyError, ValueError, RuntimeError):  # A refusal loses nothing.
+            save_file({"t": tensor}, tmp_path / "file")
+            return (
+                load_file(tmp_path / "file")["t"].flatten().view(torch.uint8).tolist()
+                != tensor.flatten().clone().view(torch.uint8).tolist()
+            )
+
+    found = find(
+        strategies.tensors(),
+        is_silently_changed,
+        settings=settings(derandomize=True, database=None, max_examples=3000),
+    )
+    assert (found.is_conj(), found.numel()) == (True, 1)
+    model = torch.nn.Module()
+    model.register_buffer("view", found)
+    assert (
+        "conjugate view"
+        in finding(ckpt_roundtrip(model, route="safetensors", check=False), "bits-changed").cause
+    )
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("build", [llama, tied_llama])
+def test_dcps_hugging_face_writer_raises_on_tied_weights(tmp_path, build):
+    raises = build is tied_llama and installed("torch", "<2.15")
+    with pytest.raises(dcp.CheckpointException, match="share memory") if raises else contextlib.nullcontext():
+        dcp.save(build().state_dict(), storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path)))
+    assert bool(list(tmp_path.glob("*.safetensors"))) or raises
+
+
+def test_a_stale_file_shadows_new_shards(tmp_path):
+    old, new = llama(), llama()
+    torch.nn.init.ones_(new.lm_head.weight)
+    old.save_pretrained(tmp_path)
+    new.save_pretrained(tmp_path, max_shard_size=20_000)
+    assert equal(
+        type(old).from_pretrained(tmp_path), old if is_affected("stale-file-shadows-shards") else new
+    )
+
+
+IN_PLACE = {
+    "torch.save": ("torch-in-place", lambda model, path: torch.save(model.state_dict(), path / "file")),
+    "dcp.save": ("torch-in-place", lambda model, path: dcp.save(model.state_dict(), checkpoint_id=path)),
+    "save_file": ("safetensors-in-place", lambda model, path: save_file(model.state_dict(), path / "file")),
+    "save_pretrained": ("save-pretrained-in-place", lambda model, path: model.save_pretrained(path)),
+}
+
+
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_a_save_that_is_cut_short_destroys_the_old_files(ckpt_run, tmp_path, name):
+    key, save = IN_PLACE[name]
+
+    def save_on_a_full_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        save(llama(), tmp_path)
+
+    ckpt_run(lambda: save(llama(), tmp_path) and None)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert ckpt_run(save_on_a_full_disk, check=False).findings
+    assert any(file.read_bytes() != data for file, data in before.items()) == is_affected(key)
+
+
+def test_xlm_roberta_loses_its_output_bias(tmp_path):
+    model = tiny_model("xlm-roberta")
+    model.save_pretrained(tmp_path)
+    assert (not type(model).from_pretrained(tmp_path).lm_head.bias.any()) == is_affected(
+        "xlm-roberta-bias-zeroed"
+    )
+
+
+def test_untied_bart_loses_its_shared_embeddings(tmp_path):
+    model = tiny_model("bart", tied=False)
+    model.save_pretrained(tmp_path)
+    assert (not equal(model, type(model).from_pretrained(tmp_path))) == is_affected("bart-untied-embeddings")

@@ -1,0 +1,299 @@
+"""What a case's keywords and the fixture's arguments promise."""
+
+import os
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_ckpt import Case, Route, assert_bitwise_equal, tiny_model
+from suites.subjects import Net, by, codes, finding, llama, load, save
+
+PYTEST_PID = os.getpid()
+SHARED = {}
+
+
+def test_a_load_that_loads_nothing_fails_even_for_a_model_that_is_not_filled(ckpt_roundtrip):
+    result = ckpt_roundtrip(nn.LayerNorm(3), route=by(load=lambda fresh, path: fresh), check=False)
+    assert finding(result, "bits-changed").names == ["weight", "bias"]
+    assert "never set it" in result.findings[0].cause
+
+
+def test_a_model_passed_as_an_instance_is_saved_as_it_is_and_left_alone(ckpt_roundtrip, tmp_path):
+    model = Net()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    ckpt_roundtrip(
+        model,
+        route=by(lambda m, path: [torch.save(m.state_dict(), p / "model.pt") for p in (path, tmp_path)]),
+    )
+    assert_bitwise_equal(torch.load(tmp_path / "model.pt"), before)
+    assert_bitwise_equal(model.state_dict(), before)
+
+
+def test_build_save_and_load_run_in_other_processes(ckpt_roundtrip, tmp_path):
+    def mark(name):
+        assert os.getpid() != PYTEST_PID
+        (tmp_path / name).write_text(str(os.getpid()))
+
+    route = by(
+        lambda model, path, ctx: mark("save") or save(model, path, ctx),
+        lambda m, p: mark("load") or load(m, p),
+    )
+    ckpt_roundtrip(lambda: mark("build") or Net(), route=route)
+    assert (tmp_path / "save").read_text() != (tmp_path / "load").read_text()
+
+
+def remember(model):
+    SHARED["model"] = model
+    return model
+
+
+def test_a_lambda_shares_its_modules_globals_and_closures_their_variables(ckpt_roundtrip):
+    seen = None
+
+    def wrap(model):
+        nonlocal seen
+        seen = remember(model)
+
+    route = by(lambda model, path, ctx: save(seen if seen is SHARED["model"] else None, path, ctx), wrap=wrap)
+    assert ckpt_roundtrip(Net, route=route).outcome == "passed"
+
+
+def test_a_whole_model_can_be_pickled_by_its_class_name(ckpt_roundtrip):
+    route = by(
+        lambda model, path: torch.save(model, path / "m.pt"),
+        lambda _, path: torch.load(path / "m.pt", weights_only=False),
+    )
+    assert ckpt_roundtrip(Net, route=route).outputs_compared
+
+
+def test_outputs_that_cannot_be_compared_are_noted(ckpt_roundtrip):
+    result = ckpt_roundtrip(lambda: nn.Linear(2, 3), route="torch")
+    assert not result.outputs_compared
+    assert "outputs were not compared" in result.notes[0]
+
+
+@pytest.mark.parametrize("inputs", [lambda model: (torch.ones(2),), lambda model: {"input": torch.randn(2)}])
+@pytest.mark.parametrize("dtype", [None, "bf16"])
+def test_inputs_are_a_tuple_or_a_dict(ckpt_roundtrip, inputs, dtype):
+    result = ckpt_roundtrip(
+        Case("linear", lambda: nn.Linear(2, 3), inputs=inputs), route="torch", dtype=dtype
+    )
+    assert result.outputs_compared
+    assert result.dtype == ("bfloat16" if dtype else "float32")
+
+
+def test_inputs_that_the_model_refuses_are_a_finding(ckpt_roundtrip):
+    case = Case("linear", lambda: nn.Linear(2, 3), inputs=lambda model: (torch.ones(5),))
+    assert codes(ckpt_roundtrip(case, route="torch", check=False)) == ["raised"]
+
+
+class Counting(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, input_ids):
+        self.calls += 1
+        return super().forward(input_ids) * self.calls
+
+
+class Noisy(Net):
+    def forward(self, input_ids):
+        return super().forward(input_ids) + int.from_bytes(os.urandom(2))
+
+
+def test_a_forward_pass_that_changes_the_model_is_no_finding(ckpt_roundtrip):
+    assert ckpt_roundtrip(Counting, route="torch").outputs_compared
+
+
+def test_a_forward_pass_that_is_not_deterministic_is_noted(ckpt_roundtrip):
+    assert "two forward passes" in ckpt_roundtrip(Noisy, route="torch").notes[0]
+
+
+def test_eager_attention_and_channels_last_are_no_finding(ckpt_roundtrip):
+    def build():
+        model = tiny_model("vit")
+        model.config._attn_implementation = "eager"
+        return type(model)(model.config).to(memory_format=torch.channels_last)
+
+    assert ckpt_roundtrip(build).outputs_compared
+
+
+def test_a_declared_upcast_is_a_note(ckpt_roundtrip):
+    result = ckpt_roundtrip(lambda: tiny_model("t5"), dtype="float16")
+    assert result.outputs_compared or "float32 on purpose" in result.notes[0]
+
+
+def warning_load(fresh, path):
+    warnings.warn("harmless remark", stacklevel=1)
+    return load(fresh, path)
+
+
+def test_an_allowed_warning_passes_and_any_other_fails(ckpt_roundtrip):
+    assert (
+        ckpt_roundtrip(Case("net", Net, allow_warnings=["harmless"]), route=by(load=warning_load)).outcome
+        == "passed"
+    )
+    assert ckpt_roundtrip(Net, route=by(load=warning_load, allow_warnings="remark$")).outcome == "passed"
+    assert codes(ckpt_roundtrip(Net, route=by(load=warning_load, allow_warnings=["other"]), check=False)) == [
+        "load-warned"
+    ]
+
+
+class Chatty(Net):
+    def __init__(self):
+        super().__init__()
+        warnings.warn("experimental", stacklevel=1)
+
+
+def test_what_the_constructor_says_is_no_load_warning(ckpt_roundtrip):
+    assert ckpt_roundtrip(Chatty, route=by(load=lambda fresh, path: load(Chatty(), path))).outcome == "passed"
+
+
+def test_a_missing_key_that_a_tie_explains_is_no_finding(ckpt_roundtrip):
+    def save_once(model, path):
+        torch.save({k: v for k, v in model.state_dict().items() if k != "head.weight"}, path / "model.pt")
+
+    assert (
+        ckpt_roundtrip(Net, route=by(save_once, lambda fresh, path: load(fresh, path, strict=False))).outcome
+        == "passed"
+    )
+
+
+@pytest.mark.parametrize(
+    ("loader", "xfail", "outcome"),
+    [
+        (warning_load, "load-warned", "xfailed"),
+        (warning_load, "tie-lost", "failed"),
+        (load, "tie-lost", "xpassed"),
+    ],
+)
+def test_xfail_excuses_only_its_own_code(ckpt_roundtrip, loader, xfail, outcome):
+    assert (
+        ckpt_roundtrip(Case("net", Net, xfail={xfail: "known"}), route=by(load=loader), check=False).outcome
+        == outcome
+    )
+
+
+def test_a_known_fault_fails_a_users_case_with_its_reason_as_a_hint(ckpt_roundtrip):
+    result = ckpt_roundtrip(llama, route="trainer-sharded", topology="fsdp1", check=False)
+    assert result.outcome == "failed"
+    assert "Trainer.save_model writes nothing" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("build", "said"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: "model", "not str")]
+)
+def test_a_builder_that_fails_is_build_raised(ckpt_roundtrip, build, said):
+    result = ckpt_roundtrip(build, route="torch", topology="fsdp2", check=False)
+    assert (codes(result), result.model) == (["build-raised"], None)
+    assert said in result.findings[0].message
+
+
+def with_a_scalar():
+    model = Net()
+    model.temperature = nn.Parameter(torch.tensor(1.0))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "reason"),
+    [
+        (Net, {}, "needs save_pretrained"),
+        (with_a_scalar, {"route": "dcp", "topology": "fsdp2"}, "scalar parameter temperature"),
+        (with_a_scalar, {"route": "torch", "topology": "fsdp1"}, "scalar parameter temperature"),
+        (Net, {"route": "dcp", "topology": "fsdp2", "world_size": 1}, "shards nothing"),
+        (Net, {"route": "safetensors", "topology": "fsdp2"}, "runs only on single, ddp"),
+        (nn.ReLU, {"route": "torch"}, "no parameter or buffer"),
+    ],
+)
+def test_what_cannot_be_checked_is_a_skip_with_its_reason(ckpt_roundtrip, build, options, reason):
+    result = ckpt_roundtrip(build, **options, check=False)
+    assert result.outcome == "skipped"
+    assert reason in result.reason
+
+
+def test_check_fails_the_test_with_the_findings(ckpt_roundtrip):
+    with pytest.raises(AssertionError, match="nothing-written"):
+        ckpt_roundtrip(Net, route=by(lambda model, path: None))
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"route": "pretraind"}, "Did you mean 'pretrained'"),
+        ({"topology": "fsdp3"}, "unknown topology"),
+        ({"scenario": "golden"}, "--ckpt-golden=DIR"),
+        ({"dtype": "int8"}, "unknown dtype"),
+        ({"world_size": 0}, "at least 1"),
+        ({"world_size": 10**6}, "the limit for this machine"),
+    ],
+)
+def test_a_bad_argument_is_named(ckpt_roundtrip, options, said):
+    with pytest.raises(ValueError, match=said):
+        ckpt_roundtrip(Net, **options)
+
+
+def test_what_cannot_be_sent_to_a_worker_is_named(ckpt_roundtrip):
+    lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"'locked' cannot be sent.*lock"):
+        ckpt_roundtrip(Case("locked", lambda: lock and Net()))
+
+
+@pytest.mark.parametrize(
+    ("declare", "said"),
+    [
+        (lambda: Route("r", lambda model: None, load), r"Write save\(model, path\)"),
+        (lambda: Route("r", save, lambda path: None), r"Write load\(fresh, path\)"),
+        (lambda: Case("c", Net()), r"must be a function, build\(\)"),
+        (lambda: Case("c", Net, xfail={"tie-los": ""}), "Did you mean 'tie-lost'"),
+        (lambda: Case("c", Net, allow_warnings=["("]), "not a regular expression"),
+        (lambda: Case("", Net), "one line of text"),
+    ],
+)
+def test_a_wrong_declaration_shows_the_right_form(declare, said):
+    with pytest.raises(ValueError, match=said):
+        declare()
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [lambda fresh, path: None, lambda fresh, path: fresh.load_state_dict(torch.load(path / "model.pt"))],
+)
+def test_a_load_that_returns_no_model_is_shown_the_right_form(ckpt_roundtrip, loader):
+    found = finding(ckpt_roundtrip(Net, route=by(load=loader), check=False), "load-raised")
+    assert "load(fresh, path) must return the loaded model" in found.message
+
+
+def test_a_model_with_an_adapter_is_for_the_peft_route(ckpt_roundtrip):
+    peft = pytest.importorskip("peft")
+
+    def build():
+        return peft.get_peft_model(llama(), peft.IA3Config())
+
+    assert "the peft route" in ckpt_roundtrip(build, check=False).reason
+    assert ckpt_roundtrip(build, route="peft").outputs_compared
+
+
+def test_a_diffusers_model_goes_through_pretrained(ckpt_roundtrip):
+    diffusers = pytest.importorskip("diffusers")
+
+    def build():
+        blocks = {
+            "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+            "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
+        }
+        return diffusers.UNet2DModel(
+            sample_size=8, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=4, **blocks
+        )
+
+    case = Case("unet", build, inputs=lambda model: (torch.randn(1, 3, 8, 8), 5))
+    for route, topology in (
+        ("pretrained", "single"),
+        ("pretrained-sharded", "single"),
+        ("pretrained", "fsdp2"),
+    ):
+        assert ckpt_roundtrip(case, route=route, topology=topology).outputs_compared

@@ -1,0 +1,136 @@
+"""Golden checkpoints."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_ckpt.core import golden
+from suites.plugin.projects import outcomes
+
+STORED = Path(__file__).with_name("goldens")
+GOLDEN = ("--ckpt-roundtrip", "--ckpt-route=torch", "--ckpt-scenario=golden", "--ckpt-golden=goldens")
+PROJECT = """
+import os, torch
+from pytest_ckpt import Case
+
+LATER = "LATER" in os.environ
+
+class Model(torch.nn.Module):
+    def __init__(self, name="layer", scale=1):
+        super().__init__()
+        self.add_module(name, torch.nn.Embedding(9, 3))
+        self.scale = scale
+    def forward(self, input_ids):
+        return next(self.children())(input_ids) * self.scale
+
+def pytest_ckpt_cases():
+    builders = {
+        "same/../model": Model,
+        "renamed": lambda: Model("new" if LATER else "layer"),
+        "rescaled": lambda: Model(scale=1 + LATER),
+        "rescaled-elsewhere": lambda: Model(scale=1 + LATER),
+        **dict.fromkeys(["damaged", "garbled", "future", "added" if LATER else "removed"], Model),
+    }
+    return [Case(name, build) for name, build in builders.items()]
+"""
+
+
+def edit(entry, **fields):
+    manifest = entry / "torch" / "single" / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | fields))
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_later_code_is_held_against_stored_checkpoints(run, pytester, monkeypatch):
+    pytester.makeconftest(PROJECT)
+    root = pytester.path / "goldens"
+    run(*GOLDEN, "--ckpt-golden-update").assert_outcomes(passed=8)
+    next((root / "damaged").rglob("model.pt")).write_bytes(b"other")
+    next((root / "garbled").rglob("manifest.json")).write_text("{")
+    edit(root / "future", format=golden.FORMAT + 1)
+    edit(root / "rescaled-elsewhere", environment={"torch": "1.0"})
+    before = contents(root)
+
+    monkeypatch.setenv("LATER", "1")
+    done = run(*GOLDEN)
+    assert {result["case"]: [each["code"] for each in result["findings"]] for result in done.results} == {
+        "same/../model": [],
+        "renamed": ["load-raised"],
+        "rescaled": ["output-changed"],
+        "rescaled-elsewhere": [],
+        "damaged": ["file-invalid"],
+        "garbled": ["file-invalid"],
+        "future": ["file-invalid"],
+        "added": ["golden-missing"],
+    }
+    assert "outputs were not compared: torch was 1.0" in done.results[3]["notes"][0]
+    done.stdout.fnmatch_lines(
+        [
+            "*checkpoint/model.pt",
+            "*from a newer pytest-ckpt*",
+            "*--ckpt-golden-update*",
+            "unused golden: *removed*",
+        ]
+    )
+    assert contents(root) == before
+
+    updated = outcomes(run(*GOLDEN, "--ckpt-golden-update"))
+    assert [case for case, outcome in updated.items() if outcome != "passed"] == ["future"]
+    assert len(list((root / "renamed").rglob("model.pt"))) == 1
+
+
+def test_goldens_of_format_1_from_older_libraries_still_load(run, pytester):
+    shutil.copytree(STORED, pytester.path / "goldens")
+    done = run(
+        "--ckpt-roundtrip",
+        "--ckpt-model=llama,mixtral",
+        "-k",
+        "untied",
+        *GOLDEN[2:],
+        "--ckpt-route=pretrained",
+        "--ckpt-topology=single",
+    )
+    assert outcomes(done) == {"llama-untied": "passed", "mixtral-untied": "passed"}
+
+
+def test_an_update_that_is_killed_at_any_point_leaves_a_whole_golden(ckpt_run, tmp_path):
+    def update(text, kill_at=None):
+        (tmp_path / "data").mkdir(exist_ok=True)
+        (tmp_path / "data" / "weights").write_text(text)
+        events = []
+
+        def count(event, arguments):
+            if event == "open" or event.startswith("os.r"):
+                events.append(event)
+                if len(events) == kill_at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(count)
+        golden.store(tmp_path / "entry", tmp_path / "data", {}, 1, [])
+
+    seen = []
+    for kill_at in range(1, 100):
+        ckpt_run(update, "old")
+        is_killed = ckpt_run(update, "new", kill_at, check=False).findings
+        manifest = golden.Manifest.read(tmp_path / "entry")
+        assert manifest.damaged_files(tmp_path / "entry") == []
+        seen.append((tmp_path / "entry" / manifest.data / "weights").read_text())
+        if not is_killed:
+            break
+    assert seen == sorted(seen, reverse=True)
+    assert seen.count("old") > 3
+    assert seen.count("new") > 1
+
+
+@pytest.mark.parametrize("name", ["..", "../x", "a/b", ".hidden", "é", "x" * 300])
+def test_a_name_stays_one_folder_inside_the_root(name):
+    assert golden.slug(name) not in (name, golden.slug(name + "_"))
+    assert Path(golden.slug(name)).name == golden.slug(name)

@@ -1,0 +1,108 @@
+"""Each private API that is replaced or read still exists, and each adjustment for CPU is still needed."""
+
+import inspect
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import _flat_param, _init_utils, _optim_utils
+
+from pytest_ckpt import tiny_model
+from pytest_ckpt.checks.listening import listening, listening_to_loaders
+from pytest_ckpt.checks.weight_files import list_tensors
+from pytest_ckpt.compat import native_writers
+from pytest_ckpt.compat.huggingface_hub import relay_downloads
+from pytest_ckpt.compat.torch_distributed import position
+
+
+@pytest.mark.parametrize(
+    ("function", "last"),
+    [
+        (_optim_utils._unflatten_orig_param_states, "cpu_offload"),
+        (_init_utils._check_module_states_for_sync_module_states, "module_states"),
+        (_flat_param.FlatParamHandle.to_cpu, "self"),
+    ],
+)
+def test_what_is_replaced_in_fsdp_has_the_signature_of_its_replacement(function, last):
+    assert list(inspect.signature(function).parameters)[-1] == last
+
+
+def test_fully_shard_still_asks_for_the_accelerator():
+    from torch.distributed.fsdp._fully_shard import _fsdp_init
+
+    assert "torch._C._get_accelerator()" in inspect.getsource(_fsdp_init)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="concerns machines without a GPU")
+def test_accelerate_still_refuses_sync_module_states_on_cpu():
+    from accelerate import FullyShardedDataParallelPlugin
+
+    with pytest.raises(RuntimeError, match=r"not supported on cpu|no available devices"):
+        FullyShardedDataParallelPlugin(sync_module_states=True)
+
+
+def test_the_flight_recorder_counts_collectives(ckpt_run):
+    def count():
+        for _ in range(3):
+            dist.barrier()
+        return list(position().issued.values())
+
+    assert ckpt_run(count, world_size=2).values == [[3], [3]]
+
+
+def test_native_writers_are_announced(tmp_path):
+    seen = []
+    with native_writers.announcing(lambda path: seen.append(str(path))):
+        torch.save({}, tmp_path / "a")
+        safetensors.torch.save_file({}, tmp_path / "b")
+    torch.save({}, tmp_path / "c")
+    assert seen == [str(tmp_path / "a"), str(tmp_path / "b")]
+
+
+def test_a_warning_that_was_given_once_is_heard_again():
+    logger = transformers.utils.logging.get_logger("transformers.any")
+    logger.warning_once("once")
+    with listening() as heard:
+        logger.warning_once("once")
+    assert heard.messages == ["once"]
+
+
+def test_the_loaders_lists_are_heard_though_its_log_is_turned_down(tmp_path, monkeypatch):
+    model = tiny_model("gpt2", tied=False)
+    model.save_pretrained(
+        tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "ln_f.bias" not in k}
+    )
+    monkeypatch.setattr(transformers.utils.logging.get_logger("transformers"), "level", 50)
+    with listening_to_loaders() as heard:
+        assert isinstance(type(model).from_pretrained(tmp_path), type(model))
+    assert heard.missing == {"transformer.ln_f.bias"}
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("the audit ran code from a file",)
+
+
+def test_torch_files_are_listed_without_running_their_code(tmp_path):
+    state = {
+        "model": torch.nn.Linear(2, 3).state_dict(),
+        "p": torch.nn.Parameter(torch.ones(4)),
+        "trap": Trap(),
+    }
+    torch.save(state, tmp_path / "a.pt")
+    assert {each.key: each.shape for each in list_tensors(tmp_path / "a.pt")} == {
+        "model.weight": [3, 2],
+        "model.bias": [3],
+        "p": [4],
+    }
+
+
+def test_download_progress_is_relayed_from_a_bar_that_is_switched_off():
+    from huggingface_hub.utils import tqdm
+
+    shown = []
+    with relay_downloads(shown.append):
+        tqdm(disable=True).update(3 << 20)
+    assert shown == ["downloaded 3 MB"]
