@@ -114,7 +114,7 @@ def _lookahead(session: pytest.Session) -> Lookahead:
             else (item, None, False)
             for item in items
         ]
-        width = runtime_of(config).settings.jobs or min(usable_cores() + 1, 8)
+        width = runtime_of(config).settings.jobs or min(2 * usable_cores(), 8)
         config.stash[_LOOKAHEAD] = Lookahead(width, upcoming)
         config.add_cleanup(config.stash[_LOOKAHEAD].close)
     return config.stash[_LOOKAHEAD]
