@@ -13,7 +13,7 @@ from pytest_ckpt.checks.phrasing import listed, more
 from pytest_ckpt.checks.snapshot import Snapshot
 from pytest_ckpt.checks.weight_files import Invalid, Stored, list_tensors, read_index
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.workers.causes import GATHER, Advice
+from pytest_ckpt.workers.causes import GATHER
 
 NOT_GATHERED = (
     "The state was not gathered: the state dict came from the sharded or the unwrapped model, so it holds "
@@ -26,6 +26,7 @@ _BROKEN = (
     "Save into a new folder from one rank, close every file, and then rename the folder into place.",
 )
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(\.\w+)")
+_INDEX = re.compile(r"(.+)(\.safetensors|\.bin)\.index(\.\w+|)\.json")  # The last group is a variant.
 _WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 _TEXT = (".json", ".txt", ".md", ".yaml", ".yml", ".jinja", ".log", ".py")
 
@@ -88,9 +89,7 @@ class Audit:
 
     def _check_indexes(self, listings: Mapping[Path, list[Stored]]) -> None:
         indexed: set[Path] = set()
-        for index in (
-            file for file in self.files if re.search(r"\.(safetensors|bin)\.index\.json$", file.name)
-        ):
+        for index in (file for file in self.files if _INDEX.fullmatch(file.name)):
             try:
                 shards = {key: index.parent / name for key, name in read_index(index).items()}
             except Invalid as error:
@@ -108,7 +107,7 @@ class Audit:
                 self._reject(index, f"places {listed(absent)} in a shard without it")
             elif unlisted := sorted({key for keys in held.values() for key in keys} - set(shards)):
                 self._reject(index, f"does not list {listed(unlisted)}, though a shard holds it")
-            whole = index.with_name(index.name.removesuffix(".index.json"))
+            whole = index.with_name(_INDEX.sub(r"\1\3\2", index.name))
             if whole in self.files and whole not in shards.values() and not gone:
                 self._reject(whole, f"lies beside {index.name}: one is stale, and loaders prefer this one")
         for file in self.files:
@@ -172,9 +171,9 @@ class Audit:
         )
         return [Finding("shape-changed", list(wrong), message, *(NOT_GATHERED if sharded else _CUT))]
 
-    def missing(self, names: Collection[str], advice: Advice = DROPPED) -> list[Finding]:
+    def missing(self, names: Collection[str]) -> list[Finding]:
         ordered = [name for name in self.truth.tensors if name in names]
         if not ordered:
             return []
         message = f"{ordered[0]} is not in the checkpoint{more(len(ordered) - 1)}"
-        return [Finding("tensor-missing", ordered, message, *advice)]
+        return [Finding("tensor-missing", ordered, message, *DROPPED)]

@@ -28,19 +28,19 @@ def plan_jobs(
     jobs = []
     for case in cases:
         own = _chosen(f"route (in case {case.name!r})", case.routes or (), routes)
+        asked_for = named_routes or [*own, *(route.name for route in users)]
         for scenario, name in itertools.product(
-            scenarios, named_routes or dict.fromkeys([*DEFAULTS, *own, *(r.name for r in users)])
+            scenarios, named_routes or dict.fromkeys([*DEFAULTS, *asked_for])
         ):
             route = routes[name]
-            is_asked_for = bool(named_routes) or name in own or name not in ROUTES
-            unsuited = None if case.routes is None or name in own else f"the case does not list route {name}"
-            for topology, dtype in itertools.product(
-                topologies or _default_topologies(route), settings.dtypes or [None]
-            ):
-                # What cannot run is left out if it is only a default, and a skip if it was named.
-                if not is_asked_for and _unsuited(route, topology, scenario):
-                    continue
-                jobs.append(make_job(settings, machine, case, route, topology, scenario, dtype, unsuited))
+            skip = None if case.routes is None or name in own else f"the case does not list route {name}"
+            jobs += [
+                make_job(settings, machine, case, route, topology, scenario, dtype, skip)
+                for topology in topologies or _default_topologies(route)
+                # What cannot run is left out if it is only a default, and a skip if it was asked for.
+                if name in asked_for or not _unsuited(route, topology, scenario)
+                for dtype in settings.dtypes or [None]
+            ]
     if not jobs:
         asked = f"scenario {', '.join(scenarios)} on {', '.join(topologies) or 'its default topologies'}"
         raise BadInput(f"the options select no test: no default route runs {asked}")

@@ -10,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -40,6 +39,8 @@ _SERVE = (
     f"import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); from {__package__}.server import main; main()"
 )
 
+Show = Callable[[str | None], None]
+
 
 def _import_conditions() -> object:
     prefixes = ("HF_", "TRANSFORMERS_", "TORCH_", "CUDA_", "ACCELERATE_")
@@ -55,39 +56,52 @@ class WorkerError(RuntimeError):
     """Our own code raised in a conductor."""
 
 
-@dataclass(frozen=True)
 class Call:
     """A request under way. Closing it kills its processes."""
 
-    server: "Server"
-    channel: Channel
+    def __init__(self, server: "Server", request: Request) -> None:
+        self._server, self._request = server, request
+        self._channel, self._taken_by = server.send(request)
 
     def fileno(self) -> int:
-        return self.channel.fileno()
+        return self._channel.fileno()
 
     def close(self) -> None:
-        self.channel.close()
+        self._channel.close()
 
     def is_done(self, timeout: float = 0) -> bool:
         poll = select.poll()
         poll.register(self.fileno(), select.POLLIN)
-        return self.channel.has_message() or bool(poll.poll(timeout * 1000))
+        return self._channel.has_message() or bool(poll.poll(timeout * 1000))
 
-    def result(self, show: Callable[[str | None], None] | None = None) -> Any:
+    def result(self, show: Show | None = None) -> Any:
         """Wait for the answer. Meanwhile `show` gets each word of progress, and None twice a second."""
+        try:
+            return self._answer(show)
+        except WorkerLost:
+            try:
+                self._taken_by.wait(1)
+            except subprocess.TimeoutExpired:
+                pass
+            else:  # The server died, most likely with the request still in its queue.
+                self._channel, self._taken_by = self._server.send(self._request)
+                return self._answer(show)
+            raise
+
+    def _answer(self, show: Show | None) -> Any:
         try:
             kind = "progress"
             while kind == "progress":
                 while show and not self.is_done(0.5):
                     show(None)
-                kind, value, imported = self.channel.receive()
+                kind, value, imported = self._channel.receive()
                 if show and kind == "progress":
                     show(value)
         except EOFError:
-            raise WorkerLost(f"the worker server ended without an answer\n{self.server.output()}") from None
+            raise WorkerLost(f"a worker ended without an answer\n{self._server.output()}") from None
         finally:
             self.close()
-        self.server.preload(imported)
+        self._server.preload(imported)
         if kind != "value":
             raise BadInput(value) if kind == "bad input" else WorkerError(value)
         return value
@@ -106,7 +120,7 @@ class Server:
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         arguments = ["\n".join(sys.path), str(theirs.fileno()), str(self.scratch), self._warm_up]
-        self.scratch.mkdir(exist_ok=True)
+        self.scratch.mkdir(0o700, exist_ok=True)
         with theirs, open(self.scratch / "server.log", "wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _SERVE, *arguments],
@@ -140,18 +154,22 @@ class Server:
         if self._modules_seen != len(sys.modules):
             self._modules_seen = len(sys.modules)
             self.preload(list(sys.modules))
+        request = Request(function, pickle.dumps(args), os.getcwd(), self._environment(), list(sys.path))
+        return Call(self, request)
+
+    def send(self, request: Request) -> tuple[Channel, subprocess.Popen[bytes]]:
+        """The channel on which the answer will come, and the server that took the request."""
         if self._process.poll() is not None:
             self._control.close()
             self._start()
-        request = Request(function, pickle.dumps(args), os.getcwd(), self._environment(), list(sys.path))
         ours, theirs = socket.socketpair()
-        call = Call(self, Channel(ours))
-        with suppress(ConnectionError):  # The server has just died, as `result` will say.
+        channel = Channel(ours)
+        with suppress(ConnectionError):  # The server has just died, as the channel will show.
             with theirs:
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            call.channel.send((list(self._wanted)[self._sent :], request))
+            channel.send((list(self._wanted)[self._sent :], request))
         self._sent = len(self._wanted)
-        return call
+        return channel, self._process
 
     def call(self, function: str, *args: Any) -> Any:
         return self.submit(function, *args).result()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pytest_ckpt import Case, Route, assert_bitwise_equal, tiny_model
-from suites.subjects import Net, by, codes, finding, llama, load, save
+from suites.subjects import Net, by, codes, finding, llama, load, load_pretrained, save
 
 PYTEST_PID = os.getpid()
 SHARED = {}
@@ -19,6 +19,23 @@ def test_a_load_that_loads_nothing_fails_even_for_a_model_that_is_not_filled(ckp
     result = ckpt_roundtrip(nn.LayerNorm(3), route=by(load=lambda fresh, path: fresh), check=False)
     assert finding(result, "bits-changed").names == ["weight", "bias"]
     assert "never set it" in result.findings[0].cause
+
+
+def test_weights_that_are_not_filled_must_be_in_the_files_even_if_the_load_rebuilds_them(ckpt_roundtrip):
+    route = by(
+        lambda model, path: torch.save({"weight": model.weight}, path / "model.pt"),
+        lambda fresh, path: load(nn.LayerNorm(3), path, strict=False),
+    )
+    result = ckpt_roundtrip(nn.LayerNorm(3), route=route, check=False)
+    assert finding(result, "tensor-missing").names == ["bias"]
+
+
+def test_a_sharded_variant_beside_the_weights_is_no_finding(ckpt_roundtrip):
+    def save_both(model, path):
+        for variant in (None, "ema"):
+            model.save_pretrained(path, variant=variant, max_shard_size=20_000)
+
+    assert ckpt_roundtrip(llama, route=by(save_both, load_pretrained)).outcome == "passed"
 
 
 def test_a_model_passed_as_an_instance_is_saved_as_it_is_and_left_alone(ckpt_roundtrip, tmp_path):

@@ -1,5 +1,6 @@
 """Real signals, dead servers and full disks."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import time
 import psutil
 import pytest
 
+from pytest_ckpt.workers.client import Server
 from suites.plugin.projects import ONE_TEST, outcomes
 from suites.subjects import Net, by, finding
 
@@ -82,6 +84,16 @@ def test_a_server_that_dies_is_restarted_and_costs_one_test_at_most(run, pyteste
     done = run(*ONE_TEST, "--ckpt-jobs=1")
     assert outcomes(done) == {"killer": "failed", "next": "passed"}
     assert done.results[0]["findings"][0]["code"] == "crashed"
+
+
+def test_requests_in_the_queue_of_a_server_that_dies_are_sent_again():
+    before = set(psutil.Process().children())
+    with contextlib.closing(Server(warm_up="signal:pause")) as server:
+        calls = [server.submit("operator:neg", number) for number in range(3)]
+        (process,) = set(psutil.Process().children()) - before
+        server._warm_up = "os:getpid"
+        process.kill()
+        assert [call.result() for call in calls] == [0, -1, -2]
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

@@ -17,8 +17,9 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
-from pytest_ckpt import tiny_model
+from pytest_ckpt import Context, tiny_model
 from pytest_ckpt.compat.transformers_trainer import fsdp_arguments
+from pytest_ckpt.routes import ROUTES
 from suites.plugin.wrong_saves import MISTAKES
 from suites.subjects import Net, by, codes, finding, gathered, llama, load, load_pretrained, save, tied_llama
 
@@ -292,9 +293,11 @@ def test_the_training_routes_pass_outside_the_core(ckpt_roundtrip, route, topolo
     ).outputs_compared
 
 
-def test_the_sharded_route_writes_several_shards(ckpt_roundtrip):
-    result = ckpt_roundtrip(lambda: tiny_model("gpt2"), route="pretrained-sharded")
-    assert result.outcome == "passed"  # It would be a skip without a shard index.
+def test_the_sharded_route_writes_several_shards(tmp_path):
+    Context(0, 1, "single", torch.device("cpu")).call(
+        ROUTES["pretrained-sharded"].save, tiny_model("gpt2"), tmp_path
+    )
+    assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) >= 3
 
 
 @pytest.mark.cuda(1)

@@ -61,7 +61,9 @@ def verify_folder(
     is_sharded = trial.topology.fsdp is not None
     shapes = audit.shapes(came_back=came_back, sharded=is_sharded, writers=writers_by_path(log or {}))
     missing = []
-    if done.findings:  # The load gave no model, so the files have to speak for themselves.
+    # The files have to speak for themselves if the load gave no model, or if it may have got weights that
+    # were never filled right by building them anew.
+    if done.findings or not trial.case.outline.fill:
         said = " ".join(finding.message for finding in done.findings)
         names = {*order.lacking, *(name for name in order.not_seen if f'"{name}"' in said)}
         missing = audit.missing(names)

@@ -1,0 +1,47 @@
+"""The docs' examples run, and the reference is complete.
+
+A Python block that starts with `# <file>` is written to that file. A command that ends in `# passes` or
+`# fails with <text>` is run.
+"""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from pytest_ckpt.core.result import CODES
+from pytest_ckpt.plugin import options
+
+ROOT = Path(__file__).parents[2]
+STEP = re.compile(
+    r"```python\n# (\S+)\n(.*?)```|^pytest ([^\n]*?)  # (passes|fails with [^\n]+)|```text\n(.*?)```",
+    re.S | re.M,
+)
+
+
+@pytest.mark.parametrize("page", ["models", "save-code", "crashes", "scenarios", "strategies"])
+def test_the_examples_do_as_they_say(run, pytester, page):
+    done = None
+    for file, code, command, ending, shown in STEP.findall((ROOT / "docs" / f"{page}.md").read_text()):
+        if file:
+            (pytester.path / file).write_text(code)
+        elif shown:
+            assert shown in done.text
+        else:
+            done = run(*shlex.split(command))
+            assert done.ret == (0 if ending == "passes" else 1)
+            assert ending.removeprefix("fails with ").replace("passes", " passed") in done.text
+    assert done
+
+
+def test_the_reference_has_every_option_and_code():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    names = [f"--ckpt-{name}" for name in (*options.ACTIONS, *options.FLAGS, *options.LISTS, *options.VALUES)]
+    assert [name for name in (*names, *CODES) if f"| `{name}` |" not in reference] == []
+
+
+def test_every_link_leads_to_a_page():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
