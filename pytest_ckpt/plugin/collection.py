@@ -139,6 +139,7 @@ class Collection:
             case, case_file, is_from_option = by_case[job.case]
             route, route_file = by_route.get(job.route, (None, None))
             planned.append(Planned(job, case, route, _deepest(case_file, route_file), is_from_option))
+        planned.sort(key=lambda each: tuple(each.conftests))  # pytest starts a line for each change of file.
         return self._select(planned) if self._ids else planned
 
     def _select(self, planned: list[Planned]) -> list[Planned]:

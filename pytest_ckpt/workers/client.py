@@ -32,6 +32,9 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     # Lets `torch.cuda.is_available()` answer without initializing the driver.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # glibc would otherwise keep freed tensors of up to 32 MB, and so half a copy of a real model.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
     # Sets of names then iterate alike on every rank, spawned or forked.
     "PYTHONHASHSEED": "0",
 }

@@ -148,6 +148,18 @@ def test_accelerate_unties_parameters_under_fsdp2(ckpt_run, model_type, version)
     assert ckpt_run(gained_parameters, world_size=2).values[0] == is_affected("accelerate-fsdp2-unties")
 
 
+@pytest.mark.parametrize("version", FSDP_VERSIONS[1:])
+@pytest.mark.parametrize("model_type", ROWS["accelerate-fsdp2-cannot-train-ties"].models)
+def test_fsdp2_then_refuses_the_forward_pass(ckpt_run, model_type, version):
+    def forward():
+        tokens = torch.ones(1, 2, dtype=torch.long)
+        prepared(tiny_model(model_type, tied=True), version)[1](input_ids=tokens, labels=tokens)
+
+    said = [each.message for each in ckpt_run(forward, world_size=2, check=False).findings]
+    is_refused = is_affected("accelerate-fsdp2-cannot-train-ties")
+    assert ["already managed by another FSDP group" in each for each in said] == [True] * is_refused
+
+
 def test_save_pretrained_writes_though_it_is_not_the_main_process(tmp_path):
     llama().save_pretrained(tmp_path, is_main_process=False)
     assert (tmp_path / "model.safetensors").exists() == installed("transformers", "<5")

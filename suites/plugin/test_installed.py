@@ -15,7 +15,8 @@ def test_a_built_wheel_runs_the_main_job_and_is_typed(run, pytester, monkeypatch
     pytester.makepyfile(
         f"""
         def test_where(ckpt_run):
-            assert ckpt_run(lambda: __import__("pytest_ckpt").__file__).values[0].startswith({str(tmp_path)!r})
+            (file,) = ckpt_run(lambda: __import__("pytest_ckpt").__file__).values
+            assert file.startswith({str(tmp_path)!r})
         """
     )
     run("--ckpt-roundtrip", "--ckpt-model=vit", "--ckpt-report=report.html").assert_outcomes(passed=8)

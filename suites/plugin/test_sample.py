@@ -1,4 +1,4 @@
-"""A fixed sample of the sweep over every architecture, which `tox -e sweep` runs whole."""
+"""Built-in cases beyond the default matrix. `tox -e sweep` runs every architecture."""
 
 import pytest
 import transformers
@@ -44,3 +44,9 @@ def test_architectures_of_every_kind_pass(run):
     )
     assert {result["model"]["type"] for result in done.results if result["outputs_compared"]} == set(SAMPLE)
     assert set(outcomes(done).values()) == {"passed"}
+
+
+def test_the_table_excuses_exactly_the_core_models_that_trainer_cannot_resume(run):
+    done = run("--ckpt-roundtrip", "--ckpt-scenario=resume", "--ckpt-route=trainer", "--ckpt-topology=single")
+    assert set(outcomes(done).values()) <= {"passed", "xfailed"}
+    assert outcomes(done)["llama-tied"] == "passed"

@@ -24,7 +24,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=("trainer",),
         topologies=("single", "ddp"),
         scenarios=("resume",),
-        findings={"resume-diverged": rf"\.mlp\.(experts|gate)\.|^vit\.layers\.|{_LLAVA}"},
+        findings={"resume-diverged": rf"\.mlp\.(experts|gate)\.|^(vit\.)?layers\.|{_LLAVA}"},
     ),
     Fault(
         key="sharded-optimizer-dropped-fsdp1",
@@ -59,6 +59,18 @@ FAULTS: tuple[Fault, ...] = (
         findings={
             "tie-lost": r"(predictions|lm_head)\.(decoder\.)?bias$|(shared|embed_tokens|lm_head)\.weight$"
         },
+    ),
+    Fault(
+        key="accelerate-fsdp2-cannot-train-ties",
+        reason="for FSDP2, prepare puts tied parameters into different groups, which FSDP refuses to train",
+        library="accelerate",
+        versions="==1.16.*",
+        models=("bart", "bert", "t5", "xlm-roberta"),
+        form="tied",
+        routes=("accelerate", "trainer", *_SHARDED),
+        topologies=("fsdp2",),
+        scenarios=("resume",),
+        findings={"raised": "already managed by another FSDP group"},
     ),
     Fault(
         key="get-state-dict-flat",
