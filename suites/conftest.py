@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,15 @@ HUB_CACHE = os.environ.get("HF_HOME") or str(Path.home() / ".cache" / "huggingfa
 
 
 @pytest.fixture
-def run(pytester, monkeypatch):
+def kept_modules():
+    """pytester forgets what a test imports, while transformers' lazy modules keep the classes from it."""
+    kept = {}
+    yield kept
+    sys.modules.update(kept)
+
+
+@pytest.fixture
+def run(kept_modules, pytester, monkeypatch):
     """Run pytest in a new process and an empty folder. The result's `results` is its JSON report's."""
     monkeypatch.setenv("HF_HOME", HUB_CACHE)  # pytester moves the home folder.
     monkeypatch.setenv("COLUMNS", "150")
@@ -22,4 +31,5 @@ def run(pytester, monkeypatch):
         done.text = "\n".join([*done.outlines, *done.errlines])
         return done
 
-    return run
+    yield run
+    kept_modules.update(sys.modules)
