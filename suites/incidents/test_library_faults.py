@@ -19,6 +19,7 @@ from pytest_ckpt import strategies, tiny_model
 from pytest_ckpt.compat.transformers_trainer import allow_own_checkpoints
 from pytest_ckpt.plan.faults.libraries import FAULTS
 from pytest_ckpt.zoo.catalog import model_types
+from pytest_ckpt.zoo.inputs import infer_inputs
 from suites.incidents.trainers import trainer_for
 from suites.incidents.versions import FSDP_VERSIONS, installed
 from suites.subjects import codes, finding, llama, tied_llama
@@ -152,8 +153,9 @@ def test_accelerate_unties_parameters_under_fsdp2(ckpt_run, model_type, version)
 @pytest.mark.parametrize("model_type", ROWS["accelerate-fsdp2-cannot-train-ties"].models)
 def test_fsdp2_then_refuses_the_forward_pass(ckpt_run, model_type, version):
     def forward():
-        tokens = torch.ones(1, 2, dtype=torch.long)
-        prepared(tiny_model(model_type, tied=True), version)[1](input_ids=tokens, labels=tokens)
+        model = tiny_model(model_type, tied=True)
+        inputs = infer_inputs(model)
+        prepared(model, version)[1](**inputs)
 
     said = [each.message for each in ckpt_run(forward, world_size=2, check=False).findings]
     is_refused = is_affected("accelerate-fsdp2-cannot-train-ties")
