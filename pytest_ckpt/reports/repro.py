@@ -1,5 +1,6 @@
 """Write the script that shows a failure again. Users' text enters it only as string literals."""
 
+import copy
 import os
 import pickle
 import pprint
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PretrainedConfig
+from transformers import AutoConfig, PretrainedConfig
 
 from pytest_ckpt.checks.snapshot import Snapshot
 from pytest_ckpt.compat.transformers_configs import stored_settings
@@ -65,6 +66,7 @@ if __name__ == "__main__":
 _WITH_THE_PLUGIN = '''\
 """Runs one checkpoint test again: `python repro.py` fails for as long as the failure stands."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -80,8 +82,8 @@ sys.exit(run_again(here / "test.pickle"))
 
 
 def write_repro(trial: Trial, findings: list[Finding], folder: Path) -> None:
-    if isinstance(trial.case.outline.build, Tiny) and trial.route.parcel is None:
-        script = _standalone(trial, findings, folder)
+    if isinstance(build := trial.case.outline.build, Tiny) and trial.route.parcel is None:
+        script = _standalone(trial, build, findings, folder)
     else:
         route = trial.route if trial.route.parcel else None
         (folder / "test.pickle").write_bytes(pickle.dumps((trial.job, trial.case, route, trial.settings)))
@@ -90,8 +92,8 @@ def write_repro(trial: Trial, findings: list[Finding], folder: Path) -> None:
     (folder / "repro.py").write_text(script, encoding="utf-8")
 
 
-def _standalone(trial: Trial, findings: list[Finding], folder: Path) -> str:
-    job, model = trial.job, trial.case.outline.build()
+def _standalone(trial: Trial, build: Tiny, findings: list[Finding], folder: Path) -> str:
+    job, model = trial.job, build()
     dtype = getattr(torch, job.dtype or "float32")
     inputs = infer_inputs(model.to(dtype))
     torch.save(inputs, folder / "inputs.pt")
@@ -111,7 +113,7 @@ def _standalone(trial: Trial, findings: list[Finding], folder: Path) -> str:
     stand_ins = [(standalone.__name__, name) for name in ("Route", "Topology")]
     wanted = [(standalone.__name__, name) for name in ("Path", "SimpleNamespace", "tempfile", "torch", show)]
     imports, definitions = inline(stand_ins, [*wanted, route, topology], provided=["TEST"])
-    config = _literal(model.config)
+    config = config_arguments(pickle.loads(build.blueprint)[1])  # As it was before a constructor changed it.
     return _STANDALONE.format(
         test=" ".join(job.parts),
         versions=", ".join(
@@ -134,8 +136,17 @@ def _standalone(trial: Trial, findings: list[Finding], folder: Path) -> str:
     )
 
 
+def config_arguments(config: Any) -> dict[str, Any]:
+    """The config's attributes, if its constructor takes them back. `to_dict` would lose what a save loses."""
+    arguments: dict[str, Any] = _literal(config)
+    try:
+        AutoConfig.for_model(**copy.deepcopy(arguments))
+    except Exception:
+        return dict(_literal(config.to_dict()))
+    return arguments
+
+
 def _literal(value: Any) -> Any:
-    """A config as constructor arguments. `to_dict` would lose what a save loses."""
     if isinstance(value, PretrainedConfig):
         settings = {"model_type": value.model_type, **stored_settings(value)}
         value = {name: each for name, each in settings.items() if not isinstance(each, torch.dtype)}

@@ -61,6 +61,7 @@ def on_ranks(count: int, function: Any, *args: Any) -> None:
 
 def rank_main(rank: int, count: int, store: str, function: Any, args: Any) -> None:
     torch.set_num_threads(1)
+    transformers.utils.logging.disable_progress_bar()
     device = torch.device("cuda", rank) if TEST.device == "cuda" else torch.device("cpu")
     if count:
         os.environ.update(

@@ -1,14 +1,19 @@
 """`--ckpt-keep` and its `repro.py`."""
 
+import ast
 import subprocess
 import sys
 
 import pytest
+import transformers
 
+from pytest_ckpt import tiny_model
 from pytest_ckpt.reports import standalone
 from pytest_ckpt.reports.inline import home_of, inline
+from pytest_ckpt.reports.repro import config_arguments
 from pytest_ckpt.routes import ROUTES
 from pytest_ckpt.topologies import TOPOLOGIES
+from pytest_ckpt.zoo.catalog import model_types
 from suites.plugin.projects import CASES, ONE_TEST
 
 
@@ -61,3 +66,13 @@ def test_every_route_can_be_copied_out_with_every_topology_and_scenario(route):
     names = {}
     exec(f"from __future__ import annotations\n{imports}\n{definitions}", names)
     assert names[home[1]].save.__name__ == ROUTES[route].save.__name__
+
+
+@pytest.mark.parametrize("model_type", ["llava", "t5", "zaya"])
+def test_the_config_in_a_script_builds_the_same_model(model_type):
+    if model_type not in model_types():
+        pytest.skip("not in this transformers")
+    model = tiny_model(model_type)
+    arguments = ast.literal_eval(repr(config_arguments(model.config)))
+    again = type(model)(transformers.AutoConfig.for_model(**arguments))
+    assert [each.shape for each in again.parameters()] == [each.shape for each in model.parameters()]
