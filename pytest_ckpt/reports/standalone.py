@@ -3,6 +3,7 @@
 Each function `show_<scenario>` raises or exits with status 1 while the failure stands.
 """
 
+import copy
 import inspect
 import logging
 import os
@@ -41,7 +42,7 @@ def call(function: Any, ctx: Any, *args: Any) -> Any:
 
 def build(seed: int) -> Any:
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(TEST.model_type, **TEST.config)
+    config = transformers.AutoConfig.for_model(TEST.model_type, **copy.deepcopy(TEST.config))
     model = TEST.model_class._from_config(config, **{DTYPE_ARGUMENT: TEST.dtype})
     model = TEST.route.prepare(model) if TEST.route.prepare else model
     fill(model, seed)
