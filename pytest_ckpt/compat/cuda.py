@@ -1,8 +1,14 @@
-"""Whether this process has touched CUDA, asked without touching it."""
+"""Ask about CUDA, and limit it, without initializing it."""
 
 import os
 import sys
 from contextlib import suppress
+
+
+def hide_gpus(keep: int) -> None:
+    """Leave this process the first `keep` GPUs. CUDA reads the list once, when it is initialized."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:keep])
 
 
 def is_driver_loaded() -> bool:
@@ -19,3 +25,8 @@ def is_driver_loaded() -> bool:
                 if os.readlink(f"/proc/self/fd/{descriptor}") == "/dev/nvidia-uvm":
                     return True
     return False
+
+
+def has_gpu() -> bool:
+    """Harmless only with PYTORCH_NVML_BASED_CUDA_CHECK=1, which the server has."""
+    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_available())

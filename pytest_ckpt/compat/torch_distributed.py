@@ -15,10 +15,12 @@ from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.waiting import Collective, Position
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_stream: torch.cuda.Stream | None = None
 
 
 def join_group(rank: int, placement: Placement, store: str) -> None:
     """Meet through a file, talk over loopback, and set what `torchrun` sets."""
+    global _stream
     size = placement.world_size
     os.environ.update(
         RANK=str(rank),
@@ -39,6 +41,11 @@ def join_group(rank: int, placement: Placement, store: str) -> None:
     dist.init_process_group(
         backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout
     )
+    if placement.device == "cuda":
+        # NCCL connects in the first collective, where a rank that waits alone would leave no record.
+        dist.all_reduce(torch.zeros(1, device="cuda"))
+        _stream = torch.cuda.current_stream()
+        _stream.synchronize()
 
 
 def position() -> Position:
@@ -57,12 +64,14 @@ def position() -> Position:
         for entry in trace.get("entries", ()):
             if entry["is_p2p"]:
                 continue
-            group, number = entry["process_group"][0], entry["collective_seq_id"]
+            backend, _, name = entry["profiling_name"].partition(":")
+            # Each backend of a group counts by itself.
+            group, number = f"{backend} {entry['process_group'][0]}", entry["collective_seq_id"]
             issued[group] = max(number, issued.get(group, 0))
-            if not entry["retired"]:
-                name = entry["profiling_name"].partition(":")[2]
-                pending.append(Collective(name, group, number, _members(group)))
-    return Position(pending[0] if pending and inside else None, issued)
+            # NCCL returns at once and holds up the GPU's queue, so the thread then waits anywhere.
+            if not entry["retired"] and (inside or (backend == "nccl" and _stream and not _stream.query())):
+                pending.append(Collective(name, group, number, _members(entry["process_group"][0])))
+    return Position(pending[0] if pending else None, issued)
 
 
 def _members(group: str) -> tuple[int, ...]:

@@ -33,12 +33,17 @@ class Settings:
 
 @dataclass(frozen=True)
 class Machine:
-    """What the workers run on. `environment` names the versions of Python and the libraries."""
+    """What the workers run on. `environment` names the versions of Python and the libraries.
+
+    `gpu_memory` is what is free on the first GPU. `gpu_fault` says why GPUs that are there do not count.
+    """
 
     environment: dict[str, str]
     gpus: int
     memory: int
     gpu_name: str = ""
+    gpu_memory: int = 0
+    gpu_fault: str = ""
 
 
 @dataclass(frozen=True)

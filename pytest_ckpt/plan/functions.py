@@ -1,6 +1,5 @@
 """Run a user's function on isolated ranks. This is what a conductor does for `ckpt_run`."""
 
-import dataclasses
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -24,17 +23,15 @@ def run_function(
         placement = place(
             settings.device, machine.gpus, settings.world_size, distributed=settings.world_size > 1
         )
-        if placement.device == "cuda" and placement.backend is None:
-            machine = dataclasses.replace(machine, gpus=0)  # A lone function may use every GPU.
         with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
-            task = partial(_call, function, machine, Path(folder))
+            task = partial(_call, function, Path(folder))
             done = launch(task, placement, scratch, settings.timeout, settings.native_stack)
     except CannotRun as reason:
         return reason
     return [rank.value for rank in done.ranks], root_cause_first(done.findings)
 
 
-def _call(function: Parcel[Callable[[], Any]], machine: Machine, folder: Path, rank: Rank) -> Parcel[Any]:
-    settle_in(rank.placement, machine, folder)
+def _call(function: Parcel[Callable[[], Any]], folder: Path, rank: Rank) -> Parcel[Any]:
+    settle_in(rank.placement, folder, every_gpu=True)
     rank.stage("run")
     return pack(function.open()())

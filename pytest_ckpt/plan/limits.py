@@ -4,6 +4,7 @@ from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.job import Machine
 
 RANK_MEMORY = 400 << 20  # A rank with the libraries imported and a tiny model.
+GPU_WORKER_MEMORY = 1 << 30  # A CUDA context, its libraries and a tiny model.
 MODEL_COPIES = 2.5  # The most that one process holds of a model.
 
 
@@ -17,8 +18,9 @@ def check_world_size(world_size: int, machine: Machine) -> None:
 
 def check_device(device: str, machine: Machine) -> None:
     if device == "cuda" and not machine.gpus:
+        found = f"cannot use the GPU: {machine.gpu_fault}" if machine.gpu_fault else "finds no GPU"
         raise BadInput(
-            f"--ckpt-device=cuda, but torch {machine.environment['torch']} finds no GPU. Use auto or cpu."
+            f"--ckpt-device=cuda, but torch {machine.environment['torch']} {found}. Use auto or cpu."
         )
 
 

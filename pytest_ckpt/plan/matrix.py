@@ -66,7 +66,11 @@ def make_job(
         skip = skip or "FSDP shards nothing on one rank; use a world size of 2 or more"
     try:
         placement = place(
-            settings.device, machine.gpus, settings.world_size, distributed=TOPOLOGIES[topology].distributed
+            settings.device,
+            machine.gpus,
+            settings.world_size,
+            distributed=TOPOLOGIES[topology].distributed,
+            spare=SCENARIOS[scenario].extra_ranks,
         )
     except CannotRun as reason:
         placement, skip = Placement("cuda", "nccl", settings.world_size), skip or str(reason)

@@ -12,6 +12,7 @@ import pytest
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.job import Job, Settings
 from pytest_ckpt.core.route import Route
+from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY
 from pytest_ckpt.plugin.runtime import argument_for, conclude, runtime_of
 from pytest_ckpt.workers.client import Call
 from pytest_ckpt.workers.parallel import Lookahead, usable_cores
@@ -70,12 +71,15 @@ class RoundTrip(pytest.Item):
         runtime, planned = runtime_of(self.config), self.planned
         return runtime.submit(planned.job, planned.case, planned.route, runtime.settings)
 
-    def can_share_the_machine(self) -> bool:
-        """A user's route may write to a fixed path, and real weights and GPUs need their memory."""
-        settings, planned = runtime_of(self.config).settings, self.planned
-        is_safe = (
-            planned.route is None and not settings.real_weights and planned.job.placement.device == "cpu"
+    def can_share_the_machine(self, width: int) -> bool:
+        """A user's route may write to a fixed path. Real weights, and users' models on a GPU, need memory."""
+        runtime, planned = runtime_of(self.config), self.planned
+        settings = runtime.settings
+        fits = planned.job.placement.device == "cpu" or (
+            isinstance(planned.case.outline.build, Tiny)
+            and width * GPU_WORKER_MEMORY <= runtime.machine.gpu_memory
         )
+        is_safe = planned.route is None and not settings.real_weights and fits
         return (is_safe or settings.jobs is not None) and not any(self.iter_markers("skip"))
 
     def _rerun(self) -> str:
@@ -108,13 +112,13 @@ def _lookahead(session: pytest.Session) -> Lookahead:
     if _LOOKAHEAD not in config.stash:
         # An xdist worker does not know its next tests, and its peers fill the other cores.
         items = [] if hasattr(config, "workerinput") else session.items
+        width = runtime_of(config).settings.jobs or min(2 * usable_cores(), 8)
         upcoming = [
-            (item, item.submit, item.can_share_the_machine())
+            (item, item.submit, item.can_share_the_machine(width))
             if isinstance(item, RoundTrip)
             else (item, None, False)
             for item in items
         ]
-        width = runtime_of(config).settings.jobs or min(2 * usable_cores(), 8)
         config.stash[_LOOKAHEAD] = Lookahead(width, upcoming)
         config.add_cleanup(config.stash[_LOOKAHEAD].close)
     return config.stash[_LOOKAHEAD]

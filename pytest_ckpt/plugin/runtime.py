@@ -70,7 +70,8 @@ class Runtime:
 
     @cached_property
     def machine(self) -> Machine:
-        machine: Machine = self.ask("importing torch and transformers", "pytest_ckpt.plan.machine:survey")
+        survey = "pytest_ckpt.plan.machine:survey", self.settings.device
+        machine: Machine = self.ask("importing torch and transformers", *survey)
         limits.check_device(self.settings.device, machine)
         limits.check_world_size(self.settings.world_size, machine)
         return machine

@@ -19,6 +19,7 @@ import transformers
 
 from pytest_ckpt.checks.fill import fill
 from pytest_ckpt.compat.accelerate_cpu import adapt_accelerate_to_cpu
+from pytest_ckpt.compat.cuda import hide_gpus
 from pytest_ckpt.compat.torch_fsdp import adapt_torch_to_cpu
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT
 from pytest_ckpt.topologies.wrapped import gather, live_model, modules_in, unwrap
@@ -56,6 +57,8 @@ def wrap(model: Any, ctx: Any) -> Any:
 
 def on_ranks(count: int, function: Any, *args: Any) -> None:
     """Run `function(ctx, *args)` in new processes. A count of 0 is one process with no group."""
+    if TEST.device == "cpu" or not count:
+        hide_gpus(keep=int(TEST.device == "cuda"))
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(rank_main, (count, f"{folder}/store", function, args), max(count, 1))
 
@@ -147,7 +150,7 @@ def load_step(ctx: Any, folder: Path, seed: int) -> None:
                 problems.append(f"{path}: {was!r} became {now!r}")
         if "output-changed" in TEST.codes:
             inputs = torch.load(TEST.here / "inputs.pt")
-            outputs = [each.eval()(**inputs).items() for each in (model, source)]
+            outputs = [each.cpu().eval()(**inputs).items() for each in (model, source)]
             problems += differences(*({k: v for k, v in each if torch.is_tensor(v)} for each in outputs))
     if "load-warned" in TEST.codes:
         problems += [f"the load warned: {message}" for message in heard]

@@ -19,7 +19,15 @@ def header(settings: Settings, machine: Machine) -> list[str]:
         ranks = f"{group.world_size} ranks over {group.backend} on {group.device}"
     except CannotRun as reason:
         ranks = f"tests on several ranks skip: {reason}"
-    return [f"ckpt: {versions}", f"ckpt device: single on {alone.device}; {ranks}; {machine.gpus} GPUs found"]
+    return [f"ckpt: {versions}", f"ckpt device: single on {alone.device}; {ranks}{_gpus(settings, machine)}"]
+
+
+def _gpus(settings: Settings, machine: Machine) -> str:
+    if machine.gpu_fault:
+        return f"; the GPU cannot be used: {machine.gpu_fault}"
+    if machine.gpus:
+        return f"; found {machine.gpus} x {machine.gpu_name}"
+    return "" if settings.device == "cpu" else "; no GPU found"
 
 
 def title(result: Result) -> str:

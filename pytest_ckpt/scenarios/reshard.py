@@ -22,7 +22,10 @@ def run(trial: Trial) -> list[Finding]:
     for size in sorted({1, max(saved_on - 1, 1), saved_on + 1}):
         try:
             on = place(
-                trial.settings.device, trial.machine.gpus, size, distributed=size > 1 or is_always_wrapped
+                trial.job.placement.device,
+                trial.machine.gpus,
+                size,
+                distributed=size > 1 or is_always_wrapped,
             )
         except CannotRun as reason:
             trial.note(f"not loaded on {size} ranks: {reason}")
@@ -54,4 +57,4 @@ def unsuited(route: Route, topology: Topology) -> str | None:
     )
 
 
-RESHARD = Scenario("reshard", run, unsuited)
+RESHARD = Scenario("reshard", run, unsuited, extra_ranks=1)

@@ -16,6 +16,7 @@ from pytest_ckpt.scenarios.steps.site import FRESH_SEED, SOURCE_SEED, Site
 from pytest_ckpt.scenarios.steps.training import PARTS, Run, State, new_optimizer, train
 from pytest_ckpt.scenarios.steps.verifying import nothing_written
 from pytest_ckpt.scenarios.trial import Scenario, Trial
+from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.topologies.wrapped import unwrap
 from pytest_ckpt.workers.launch import Launched
@@ -104,7 +105,7 @@ def _differing(ours: dict[int, State], theirs: dict[int, State], step: int, part
 
 def _train(trial: Trial, resuming: bool, rank: Rank) -> dict[int, State]:
     site = Site(trial, rank)
-    model = site.fresh().to(site.ctx.device) if resuming else site.source()
+    model = move(site.fresh(), site.ctx.device) if resuming else site.source()
     if resuming and site.route.saves:
         _keep_left_out(site, model)
     if not any(parameter.requires_grad for parameter in model.parameters()):

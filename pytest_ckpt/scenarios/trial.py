@@ -73,8 +73,12 @@ class Trial:
 
 @dataclass(frozen=True)
 class Scenario:
-    """What happens between build and compare. `unsuited` says why a route and topology cannot run it."""
+    """What happens between build and compare. `unsuited` says why a route and topology cannot run it.
+
+    `extra_ranks` is how many ranks beyond the world size it starts at once.
+    """
 
     name: str
     run: Callable[[Trial], list[Finding]]
     unsuited: Callable[[Route, Topology], str | None] = lambda route, topology: None
+    extra_ranks: int = 0

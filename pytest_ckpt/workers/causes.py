@@ -46,6 +46,15 @@ _ERRORS: dict[str, Advice] = {
         "The state dict came from a DDP or torch.compile wrapper, which prefixes every name.",
         "Save the state dict of the model inside: model.module, or model._orig_mod.",
     ),
+    r"Expected all tensors to be on the same device|with arguments from the '\w*CUDA' backend": (
+        "The test ran on a GPU, and part of the model or of the code works only on the CPU.",
+        "Register tensors as buffers so that they move, and make new ones on ctx.device. Or run with "
+        "--ckpt-device=cpu.",
+    ),
+    r"CUDA out of memory|CUDA error: out of memory": (
+        "The GPU is full. That is no fault of the checkpoint.",
+        "Run fewer tests at once (-n, --ckpt-jobs), or run with --ckpt-device=cpu.",
+    ),
     r"Weights only load failed": (
         "The file holds objects other than tensors, which torch.load refuses by default.",
         "Save a state dict of plain tensors.",

@@ -6,7 +6,6 @@ initializes CUDA, which keeps each fork safe.
 """
 
 import gc
-import importlib
 import os
 import pickle
 import pkgutil
@@ -15,7 +14,6 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -23,6 +21,7 @@ from typing import Any
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.workers import launch, process
 from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.preloading import preload
 from pytest_ckpt.workers.request import Request
 
 
@@ -47,19 +46,12 @@ def main() -> None:
             stop()
         _reap(conductors)
         with suppress(EOFError, ConnectionError), socket.socket(fileno=descriptors[0]) as client:
-            preload, request = Channel(client).receive()
+            modules, request = Channel(client).receive()
             if process.can_fork():
-                _import(preload)
+                preload(modules)
+                gc.freeze()  # A collection in a fork would otherwise copy every page that holds an object.
             conduct = partial(_conduct, client.fileno(), request)
             conductors.add(process.start(conduct, keep=descriptors, close=[control.fileno()]))
-
-
-def _import(names: Iterable[str]) -> None:
-    for name in names:
-        # Only a head start: a worker that needs the module imports it again, and reports the error.
-        with suppress(Exception):
-            importlib.import_module(name)
-    gc.freeze()  # A collection in a fork would otherwise copy every page that holds an object.
 
 
 def _reap(conductors: set[int]) -> None:

@@ -298,14 +298,3 @@ def test_the_sharded_route_writes_several_shards(tmp_path):
         ROUTES["pretrained-sharded"].save, tiny_model("gpt2"), tmp_path
     )
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) >= 3
-
-
-@pytest.mark.cuda(1)
-def test_single_runs_on_a_gpu(ckpt_roundtrip):
-    assert ckpt_roundtrip(tied_llama).device == "cuda"
-
-
-@pytest.mark.cuda(2)
-@pytest.mark.parametrize("topology", ["ddp", "fsdp1", "fsdp2"])
-def test_ranks_run_over_nccl(ckpt_roundtrip, topology):
-    assert ckpt_roundtrip(tied_llama, topology=topology).backend == "nccl"

@@ -29,6 +29,12 @@ def test_cuda_never_falls_back(gpus):
         place("cuda", gpus, 4, distributed=True)
 
 
+def test_a_test_that_needs_a_rank_more_stays_on_one_kind_of_device():
+    devices = [place("auto", gpus, 2, distributed=True, spare=1).device for gpus in range(5)]
+    assert devices == ["cpu", "cpu", "cpu", "cuda", "cuda"]
+    assert place("cuda", 2, 2, distributed=True, spare=1).device == "cuda"
+
+
 def waiting(name, number):
     return Position(Collective(name, "0", number, (0, 1)), {"0": number})
 

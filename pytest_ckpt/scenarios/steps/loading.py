@@ -25,6 +25,7 @@ from pytest_ckpt.core.result import Finding
 from pytest_ckpt.scenarios.steps.site import Site
 from pytest_ckpt.scenarios.steps.truth import EXPECTED, source_snapshot
 from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.wrapped import gather, modules_in, unwrap
 from pytest_ckpt.workers.rank import Rank
 
@@ -148,11 +149,7 @@ def _compare(site: Site, order: Load, truth: Snapshot, loaded: Loaded, wrapper: 
 def _outputs(site: Site, model: nn.Module, truth: Snapshot) -> list[Finding]:
     site.rank.stage("forward")
     inputs = site.inputs(model) if truth.inputs is None else decode_inputs(truth.inputs, truth)
-    if site.ctx.device.type == "cuda" or site.trial.machine.gpus:
-        model.to(site.ctx.device)
-    if site.ctx.device.type != site.trial.job.placement.device:
-        site.note("outputs were not compared where the load ran on another kind of device")
-        return []
+    move(model, site.ctx.device)
     findings = compare_outputs(model, truth, inputs, site.ctx.device, site.note)
     site.rank.tell("outputs compared", findings is not None)
     return findings or []

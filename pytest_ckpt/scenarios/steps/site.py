@@ -17,6 +17,7 @@ from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.environment import settle_in
 from pytest_ckpt.topologies.wrapped import live_model, local_size
 from pytest_ckpt.workers.launch import Launched
@@ -43,11 +44,12 @@ class Wrapped:
 class Site:
     def __init__(self, trial: Trial, rank: Rank) -> None:
         placement = rank.placement
-        settle_in(placement, trial.machine, trial.folder / "tmp")
+        settle_in(placement, trial.folder / "tmp")
         rank.stage("build")
         self.trial, self.rank = trial, rank
         self.case, self.route = trial.case.open(), trial.route.open()
-        device = torch.device("cuda", rank.index) if placement.device == "cuda" else torch.device("cpu")
+        is_gpu = placement.device == "cuda"
+        device = torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu")
         topology = trial.job.topology if placement.backend else "single"
         self.ctx = Context(rank.index, placement.world_size, topology, device)
 
@@ -59,7 +61,7 @@ class Site:
         model = self._build(SOURCE_SEED)
         if self.case.fill:
             fill(model, SOURCE_SEED)
-        return model.to(self.ctx.device) if self.ctx.device.type == "cuda" else model
+        return move(model, self.ctx.device)
 
     def fresh(self, avoid: Collection[str] = ()) -> nn.Module:
         """A model to load into, unlike the source in every tensor that a checkpoint should hold."""
@@ -99,8 +101,7 @@ class Site:
     def wrap(self, model: nn.Module) -> Wrapped:
         self.rank.stage("wrap")
         topology, wrap = self.trial.topology, self.route.wrap
-        if self.ctx.device.type == "cuda":
-            model.to(self.ctx.device)
+        move(model, self.ctx.device)
         refusal = topology.refuses(model) if self.rank.placement.backend else None
         if refusal and wrap is None:
             raise CannotRun(refusal)
