@@ -20,10 +20,11 @@ STEP = re.compile(
 )
 
 
-@pytest.mark.parametrize("page", ["models", "save-code", "crashes", "scenarios", "strategies"])
-def test_the_examples_do_as_they_say(run, pytester, page):
+@pytest.mark.parametrize("pages", ["models.md", "save-code.md", "crashes.md", "scenarios.md scenarios/*", "strategies.md"])
+def test_the_examples_do_as_they_say(run, pytester, pages):
+    text = "".join(page.read_text() for each in pages.split() for page in sorted(ROOT.glob(f"docs/{each}")))
     done = None
-    for file, code, command, ending, shown in STEP.findall((ROOT / "docs" / f"{page}.md").read_text()):
+    for file, code, command, ending, shown in STEP.findall(text):
         if file:
             (pytester.path / file).write_text(code)
         elif shown:
@@ -42,6 +43,6 @@ def test_the_reference_has_every_option_and_code():
 
 
 def test_every_link_leads_to_a_page():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
