@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from pytest_ckpt.checks.bitwise import difference
 from pytest_ckpt.checks.fill import seed_everything
 from pytest_ckpt.checks.snapshot import ALIGNMENT, Entry, Snapshot, layout_of
 from pytest_ckpt.checks.tensors import dense, digest, dtype_name, named_tensors
+from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.transformers_models import use_kernels
 from pytest_ckpt.core.result import Finding
 
@@ -52,7 +54,7 @@ def compute(model: nn.Module, inputs: Any, device: torch.device) -> dict[str, Te
         parameter.requires_grad = False
     seed_everything(0)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), deterministic_kernels() if device.type == "cuda" else nullcontext():
             return dict(leaves(call(model, inputs, device)))
     finally:
         for module, training in modes:

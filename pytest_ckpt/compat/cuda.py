@@ -1,14 +1,33 @@
-"""Ask about CUDA, and limit it, without initializing it."""
+"""Ask about CUDA, limit it and steady it, all without initializing it."""
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 
 def hide_gpus(keep: int) -> None:
     """Leave this process the first `keep` GPUs. CUDA reads the list once, when it is initialized."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:keep])
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """By default a GPU adds up in whatever order its threads finish, and two like runs differ by chance."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    was = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(was[0], warn_only=was[1])
+        torch.backends.cudnn.benchmark = benchmark
 
 
 def is_driver_loaded() -> bool:

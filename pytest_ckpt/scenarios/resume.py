@@ -1,5 +1,6 @@
 """Train, save and go on. A new process that loads the checkpoint has to go on in the same way."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from torch import nn
@@ -7,6 +8,7 @@ from torch import nn
 from pytest_ckpt.checks.audit import files_in
 from pytest_ckpt.checks.fill import seed_everything
 from pytest_ckpt.checks.phrasing import listed
+from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.route import Route
@@ -38,7 +40,8 @@ _ADVICE = {
     ),
     "random state": (
         "Dropout and shuffling draw other numbers from here on.",
-        "Save each rank's torch.get_rng_state(), and numpy's and Python's if used. Restore them last.",
+        "Save each rank's torch.get_rng_state(), on a GPU torch.cuda.get_rng_state() too, and numpy's and "
+        "Python's if used. Restore them last.",
     ),
     "loss": (
         "The recorded state is equal, so the model keeps state that no checkpoint holds.",
@@ -47,26 +50,43 @@ _ADVICE = {
 }
 
 
-def run(trial: Trial) -> list[Finding]:
-    first = trial.launch(_train, False)
+_ONE_RANDOM_STATE = (
+    "every rank resumes with one rank's random state, which is right only while all ranks draw alike; "
+    "to be safe, save each rank's own"
+)
+
+
+def run(trial: Trial, in_step: bool = False) -> list[Finding]:
+    first = trial.launch(_train, False, in_step)
     findings = judge_save(trial, first)
     if first.findings:
         return findings
     if not files_in(trial.checkpoint):
         return [*findings, nothing_written(trial, [], {})]
-    resumed = trial.launch(_train, True)
+    resumed = trial.launch(_train, True, in_step)
     if resumed.findings:
         return findings + resumed.findings
     if (diverged := _first_difference(resumed, first)) is None:
         return findings
-    # Had the runs agreed, that would have proved them deterministic. Now it has to be checked.
     trial.empty_checkpoint()
-    again = trial.launch(_train, False)
+    if not in_step and _share_one_random_state(resumed, first):
+        trial.note(_ONE_RANDOM_STATE)
+        return run(trial, in_step=True)
+    # Had the runs agreed, that would have proved them deterministic. Now it has to be checked.
+    again = trial.launch(_train, False, in_step)
     if again.findings:
         return findings + again.findings
     if noise := _first_difference(again, first):
         raise CannotRun(f"training is not deterministic: two uninterrupted runs differ, {noise.message}")
     return [*findings, diverged]
+
+
+def _share_one_random_state(resumed: Launched, first: Launched) -> bool:
+    restored, saved = (
+        {rank.value.get(Run.save_at, {}).get("random state", {}).get("torch") for rank in each.ranks}
+        for each in (resumed, first)
+    )
+    return len(restored) == 1 and restored < saved
 
 
 def _first_difference(second: Launched, first: Launched) -> Finding | None:
@@ -103,7 +123,7 @@ def _differing(ours: dict[int, State], theirs: dict[int, State], step: int, part
     return [name if part in ("weights", "loss") else f"{part}: {name}" for name in names]
 
 
-def _train(trial: Trial, resuming: bool, rank: Rank) -> dict[int, State]:
+def _train(trial: Trial, resuming: bool, in_step: bool, rank: Rank) -> dict[int, State]:
     site = Site(trial, rank)
     model = move(site.fresh(), site.ctx.device) if resuming else site.source()
     if resuming and site.route.saves:
@@ -115,19 +135,22 @@ def _train(trial: Trial, resuming: bool, rank: Rank) -> dict[int, State]:
         if trial.topology.distributed:
             raise CannotRun("no inputs are known to train this model on several ranks; give Case(inputs=...)")
         site.note("no inputs are known for this model, so it was trained without a forward pass")
-    training = Run(inputs, site.ctx.device, rank.index, resuming)
+    training = Run(inputs, site.ctx.device, rank.index, site.ctx.world_size, resuming, in_step)
     seed_everything(FRESH_SEED if resuming else SOURCE_SEED)
-    if site.route.train:
-        if refusal := trial.topology.refuses(model):
-            raise CannotRun(refusal)
-        rank.stage("train")
-        replace(site.ctx, training=training).call(site.route.train, model, trial.checkpoint)
-        if not resuming and sorted(training.states) != list(range(training.steps)):
-            raise ValueError(f"train must call ctx.training.loss for each of its {training.steps} steps")
-        site.tell_sharding(training.model or model)
-    else:
-        _train_around_route(site, model, training)
+    with deterministic_kernels() if site.ctx.device.type == "cuda" else nullcontext():
+        (_train_by_route if site.route.train else _train_around_route)(site, model, training)
     return training.states
+
+
+def _train_by_route(site: Site, model: nn.Module, training: Run) -> None:
+    assert site.route.train
+    if refusal := site.trial.topology.refuses(model):
+        raise CannotRun(refusal)
+    site.rank.stage("train")
+    replace(site.ctx, training=training).call(site.route.train, model, site.trial.checkpoint)
+    if not training.resuming and sorted(training.states) != list(range(training.steps)):
+        raise ValueError(f"train must call ctx.training.loss for each of its {training.steps} steps")
+    site.tell_sharding(training.model or model)
 
 
 def _train_around_route(site: Site, model: nn.Module, training: Run) -> None:

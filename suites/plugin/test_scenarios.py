@@ -13,14 +13,19 @@ from suites.subjects import Net, by, codes, finding, gathered, llama, load, save
 WHOLE = StateDictOptions(full_state_dict=True)
 
 
-def resumable(forgets=None):
+def resumable(forgets=None, whose=lambda ctx: ctx.rank):
     def save_all(model, path, ctx):
         weights, moments = get_state_dict(model, ctx.optimizer, options=WHOLE)
         if ctx.rank == 0:
-            torch.save([weights, moments, ctx.scheduler.state_dict(), torch.get_rng_state()], path / "all.pt")
+            torch.save([weights, moments, ctx.scheduler.state_dict()], path / "all.pt")
+        on_gpu = torch.cuda.get_rng_state() if ctx.device.type == "cuda" else None
+        torch.save([torch.get_rng_state(), on_gpu], path / f"random-{ctx.rank}.pt")
 
     def load_all(fresh, path, ctx):
-        weights, moments, schedule, generator = torch.load(path / "all.pt")
+        weights, moments, schedule = torch.load(path / "all.pt")
+        generator, on_gpu = torch.load(path / f"random-{whose(ctx)}.pt")
+        if on_gpu is not None:
+            torch.cuda.set_rng_state(on_gpu)
         if forgets == "weights":
             weights["norm.running_mean"].zero_()
         if forgets == "optimizer":
@@ -60,7 +65,20 @@ def test_resume_names_the_first_part_and_step_that_differ(ckpt_roundtrip, topolo
     ids=lambda each: getattr(each, "name", each),
 )
 def test_a_whole_training_state_resumes(ckpt_roundtrip, route, topology):
-    assert ckpt_roundtrip(llama, route=route, topology=topology, scenario="resume").outcome == "passed"
+    result = ckpt_roundtrip(llama, route=route, topology=topology, scenario="resume")
+    assert (result.outcome, result.notes) == ("passed", [])
+
+
+def test_each_rank_has_a_random_state_of_its_own(ckpt_roundtrip):
+    def resume(**options):
+        return ckpt_roundtrip(Net, route=resumable(**options), topology="ddp", scenario="resume", check=False)
+
+    swapped = resume(whose=lambda ctx: 1 - ctx.rank)
+    assert finding(swapped, "resume-diverged").names == ["random state: torch"]
+    shared = resume(whose=lambda ctx: 0)
+    assert shared.outcome == "passed"
+    assert "one rank's random state" in shared.notes[0]
+    assert codes(resume(whose=lambda ctx: 0, forgets="scheduler")) == ["resume-diverged"]
 
 
 class Jittery(Net):

@@ -25,12 +25,18 @@ State = dict[str, dict[str, Any]]
 
 @dataclass
 class Run:
-    """Implements `Training`. Without `inputs`, the loss is made from the parameters alone."""
+    """Implements `Training`. Without `inputs`, the loss is made from the parameters alone.
+
+    Unless `in_step`, the ranks' generators differ between two steps, where the save is. They meet again for
+    the forward pass, or buffers such as running means would differ by rank, which no checkpoint holds.
+    """
 
     inputs: Any
     device: torch.device
     rank: int
+    world_size: int
     resuming: bool
+    in_step: bool
     steps: int = 5
     save_at: int = 2
     states: dict[int, State] = field(default_factory=dict)
@@ -39,6 +45,9 @@ class Run:
     def loss(self, model: nn.Module, step: int, optimizer: Any, scheduler: Any) -> Tensor:
         self.model = model
         state = self.states[step] = training_state(model, optimizer, scheduler, self.device)
+        lead = 0 if self.in_step else self.rank
+        if step:
+            torch.rand(self.world_size - lead)
         if self.inputs is None:
             tensors: list[Tensor] = list(model.parameters())
         else:
@@ -50,6 +59,7 @@ class Run:
                 target = torch.randn(tensor.shape).to(self.device) + self.rank
                 loss = loss + (tensor.float().nan_to_num(0, 0, 0).clamp(-10, 10) - target).square().mean()
         state["loss"] = {"loss": digest(loss)}
+        torch.rand(lead)
         return loss
 
 
