@@ -69,6 +69,18 @@ def is_kept_in_float32(model: nn.Module, name: str, dtype: str) -> bool:
     return any(re.search(part.replace("*", ".*"), name) for part in parts)
 
 
+def renamed_on_save(model: nn.Module) -> set[str]:
+    """The tensors that transformers 5 saves under the names of older versions, and those tied to them."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        return set()
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = {name: each for name, each in model.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
+    saved = revert_weight_conversion(model, {name: each.detach().to("meta") for name, each in state.items()})
+    renamed = {id(each) for name, each in state.items() if name not in saved}
+    return {name for name, each in state.items() if id(each) in renamed}
+
+
 def forget_warnings() -> None:
     """`warning_once` is a cache, which a fork inherits and a build fills."""
     transformers.utils.logging.warning_once.cache_clear()

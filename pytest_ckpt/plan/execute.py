@@ -14,8 +14,9 @@ from pytest_ckpt.core.job import Job, Machine, Settings
 from pytest_ckpt.core.result import Finding, Result, root_cause_first
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.plan.faults import FAULTS
+from pytest_ckpt.plan.faults.fault import Fault
 from pytest_ckpt.plan.matrix import make_job
-from pytest_ckpt.plan.verdict import Verdict, applicable, judge
+from pytest_ckpt.plan.verdict import Verdict, applicable, judge, possible
 from pytest_ckpt.routes import ROUTES
 from pytest_ckpt.scenarios import SCENARIOS
 from pytest_ckpt.scenarios.trial import Trial
@@ -50,12 +51,13 @@ def execute(
 ) -> Result:
     """`route` is None for a built-in one. `on_failure` sees the trial's folder before it is removed."""
     started = time.monotonic()
-    trial = Trial(
-        job, case, route or Shipped(ROUTES[job.route]), settings, machine, scratch / uuid.uuid4().hex[:12]
-    )
+    faults = possible(FAULTS, job) if route is None else []
+    probes = {fault.key: fault.probe for fault in faults if fault.probe}
+    folder = scratch / uuid.uuid4().hex[:12]
+    trial = Trial(job, case, route or Shipped(ROUTES[job.route]), settings, machine, folder, probes)
     try:
         findings = root_cause_first(_run(trial))
-        verdict = _judge(trial, findings)
+        verdict = _judge(trial, findings, faults)
         if findings and on_failure:
             on_failure(trial, findings)
     except CannotRun as reason:
@@ -90,10 +92,10 @@ def _run(trial: Trial) -> list[Finding]:
         return [Finding("raised", [], message, *causes.of_error(message, ""))]
 
 
-def _judge(trial: Trial, findings: list[Finding]) -> Verdict:
+def _judge(trial: Trial, findings: list[Finding], faults: list[Fault]) -> Verdict:
     build, model = trial.case.outline.build, trial.observed.model or {}
     if isinstance(build, Tiny):
         model = {"type": build.model_type, "tied": build.tied}
-    faults = applicable(FAULTS, trial.job, model) if trial.route.parcel is None else []
+    faults = applicable(faults, model, trial.observed.probed)
     xfail = {**trial.case.outline.xfail, **trial.route.outline.xfail}
     return judge(findings, xfail, faults, built_in=isinstance(build, Tiny))

@@ -1,7 +1,7 @@
 """From findings to an outcome, given what the user and the table of known faults expect."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_ckpt.core.job import Job
@@ -16,21 +16,32 @@ class Verdict:
     hints: Sequence[str] = ()
 
 
-def applicable(faults: Iterable[Fault], job: Job, model: Mapping[str, Any]) -> list[Fault]:
+def possible(faults: Iterable[Fault], job: Job) -> list[Fault]:
+    """The faults that the job may meet, depending on its model."""
+
     def applies(fault: Fault) -> bool:
         axes = (
-            (fault.models, model.get("type")),
             (fault.routes, job.route),
             (fault.topologies, job.topology),
             (fault.scenarios, job.scenario),
             (fault.dtypes, job.dtype or "float32"),
         )
-        has_form = fault.form in (None, "tied" if model.get("tied") else "untied")
-        return (
-            has_form and all(not listed or value in listed for listed, value in axes) and fault.is_installed()
-        )
+        return all(not listed or value in listed for listed, value in axes) and fault.is_installed()
 
     return [fault for fault in faults if applies(fault)]
+
+
+def applicable(
+    faults: Iterable[Fault], model: Mapping[str, Any], probed: Mapping[str, Collection[str]]
+) -> list[Fault]:
+    """Those of the faults that hold for this model. `probed` has what each one's probe found in it."""
+    return [
+        replace(fault, probed=probed.get(fault.key, ()))
+        for fault in faults
+        if not fault.models or model.get("type") in fault.models
+        if fault.form in (None, "tied" if model.get("tied") else "untied")
+        if fault.probe is None or probed.get(fault.key)
+    ]
 
 
 def judge(

@@ -1,7 +1,7 @@
 """One test under way, as its conductor holds it."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,7 @@ class Observed:
     notes: list[str] = field(default_factory=list)
     while_saving: list[str] = field(default_factory=list)
     outputs_compared: bool = False
+    probed: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Trial:
     settings: Settings
     machine: Machine
     folder: Path
+    probes: Mapping[str, Callable[[Any], Collection[str]]] = field(default_factory=dict)
+    """Each names some tensors of the built model. `observed.probed` gets the answers."""
     observed: Observed = field(default_factory=Observed)
 
     @property
@@ -64,6 +67,7 @@ class Trial:
         if self.observed.model is None and (described := done.told("model")):
             self.observed.model, self.observed.dtype = described[0]
         self.observed.outputs_compared |= any(done.told("outputs compared"))
+        self.observed.probed.update(done.told("probed"))
         self.note(*done.told("note"))
         return done
 

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 
 from torch import nn
+
+from pytest_ckpt.compat.accelerate_fsdp import embeddings
 
 
 def units(model: nn.Module) -> list[nn.Module]:
@@ -32,11 +33,8 @@ def units(model: nn.Module) -> list[nn.Module]:
 
 def unit_classes(model: nn.Module) -> list[str]:
     """The same for Accelerate, which goes by class, and which shards the embeddings itself."""
-    embeddings = set()
-    for name in ("get_input_embeddings", "get_output_embeddings"):
-        with suppress(AttributeError, NotImplementedError):
-            embeddings.add(getattr(model, name)())
-    chosen = [unit for unit in units(model) if embeddings.isdisjoint(unit.modules())]
+    apart = set(embeddings(model))
+    chosen = [unit for unit in units(model) if apart.isdisjoint(unit.modules())]
     others = {type(module) for module in set(model.modules()) - set(chosen)}
     return sorted({type(unit).__name__ for unit in chosen if type(unit) not in others})
 

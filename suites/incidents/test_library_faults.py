@@ -25,6 +25,7 @@ from suites.incidents.versions import FSDP_VERSIONS, installed
 from suites.subjects import codes, finding, llama, tied_llama
 
 ROWS = {fault.key: fault for fault in FAULTS}
+WITH_OTHER_TIES = ["bart", "bert", "mt5", "roberta", "t5", "xlm-roberta"]
 
 
 def is_affected(key):
@@ -40,7 +41,7 @@ def test_every_row_of_the_table_is_reproduced_here():
     assert [key for key in ROWS if key not in text] == []
 
 
-@pytest.mark.parametrize("model_type", [*ROWS["trainer-resume-loses-renamed"].models, "llama", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llava", "mixtral", "olmoe", "qwen3_moe", "vit", "llama", "gpt2"])
 def test_trainer_resumes_without_the_weights_that_it_renamed(ckpt_run, tmp_path, model_type):
     if model_type not in model_types():
         pytest.skip("not in this transformers")
@@ -64,6 +65,8 @@ def test_trainer_resumes_without_the_weights_that_it_renamed(ckpt_run, tmp_path,
         return equal(saved, fresh)
 
     is_lost = is_affected("trainer-resume-loses-renamed") and model_type not in ("llama", "gpt2")
+    if is_affected("trainer-resume-loses-renamed"):
+        assert bool(ROWS["trainer-resume-loses-renamed"].probe(tiny_model(model_type))) == is_lost
     is_lost |= is_affected("trainer-resume-loses-llava") and model_type == "llava"
     assert ckpt_run(resumes_with_the_saved_weights).values == [not is_lost]
 
@@ -139,18 +142,22 @@ def test_get_state_dict_returns_flat_shards(ckpt_run):
 
 
 @pytest.mark.parametrize("version", FSDP_VERSIONS[1:])
-@pytest.mark.parametrize("model_type", ROWS["accelerate-fsdp2-unties"].models)
+@pytest.mark.parametrize("model_type", [*WITH_OTHER_TIES, "llama", "gpt2"])
 def test_accelerate_unties_parameters_under_fsdp2(ckpt_run, model_type, version):
-    def gained_parameters():
+    def untied():
         model = tiny_model(model_type, tied=True)
-        before = len(list(model.parameters()))
-        return len(list(prepared(model, version)[1].parameters())) > before
+        before = dict(model.named_parameters(remove_duplicate=False))
+        after = dict(prepared(model, version)[1].named_parameters(remove_duplicate=False))
+        return {a for a in before for b in before if before[a] is before[b] and after[a] is not after[b]}
 
-    assert ckpt_run(gained_parameters, world_size=2).values[0] == is_affected("accelerate-fsdp2-unties")
+    lost = ckpt_run(untied, world_size=2).values[0]
+    assert bool(lost) == (is_affected("accelerate-fsdp2-unties") and model_type in WITH_OTHER_TIES)
+    if is_affected("accelerate-fsdp2-unties"):
+        assert lost == ROWS["accelerate-fsdp2-unties"].probe(tiny_model(model_type, tied=True))
 
 
 @pytest.mark.parametrize("version", FSDP_VERSIONS[1:])
-@pytest.mark.parametrize("model_type", ROWS["accelerate-fsdp2-cannot-train-ties"].models)
+@pytest.mark.parametrize("model_type", WITH_OTHER_TIES)
 def test_fsdp2_then_refuses_the_forward_pass(ckpt_run, model_type, version):
     def forward():
         model = tiny_model(model_type, tied=True)

@@ -1,6 +1,7 @@
 """The pure functions that decide where a test runs and how it ends."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from pytest_ckpt.core.job import Job, Placement
 from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.waiting import Collective, Position, is_deadlock
 from pytest_ckpt.plan.faults.fault import Fault
-from pytest_ckpt.plan.verdict import applicable, judge
+from pytest_ckpt.plan.verdict import applicable, judge, possible
 from pytest_ckpt.workers.minimize import fewest
 
 
@@ -76,12 +77,26 @@ JOB = Job("llama-tied", "torch", "single", "roundtrip", None, Placement())
     ],
 )
 def test_a_known_fault_excuses_nothing_else(findings, outcome):
-    assert judge(findings, {}, applicable([FAULT], JOB, {"type": "llama"}), built_in=True).outcome == outcome
+    assert judge(findings, {}, applicable([FAULT], {"type": "llama"}, {}), built_in=True).outcome == outcome
 
 
 def test_a_known_fault_holds_only_for_its_models_and_versions():
-    assert applicable([FAULT], JOB, {"type": "gpt2"}) == []
-    assert applicable([Fault(**vars(FAULT) | {"versions": "<1"})], JOB, {"type": "llama"}) == []
+    assert applicable([FAULT], {"type": "gpt2"}, {}) == []
+    assert possible([FAULT, replace(FAULT, versions="<1"), replace(FAULT, routes=("dcp",))], JOB) == [FAULT]
+
+
+@pytest.mark.parametrize(
+    ("probed", "lost", "outcome"),
+    [
+        (["norm.a", "norm.b"], ["norm.a"], "xfailed"),
+        (["norm.a"], ["norm.a", "norm.b"], "failed"),
+        ([], ["norm.a"], "failed"),
+        ([], [], "passed"),
+    ],
+)
+def test_a_fault_with_a_probe_excuses_only_the_tensors_that_it_found(probed, lost, outcome):
+    faults = applicable([replace(FAULT, models=(), probe=set)], {"type": "any"}, {"k": probed})
+    assert judge([Finding("bits-changed", lost)] * bool(lost), {}, faults, built_in=True).outcome == outcome
 
 
 @pytest.mark.parametrize("cause", list(itertools.combinations("abcdefghijkl", 2)), ids="".join)

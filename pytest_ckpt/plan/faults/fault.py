@@ -1,9 +1,10 @@
 """One row of the table of known library faults."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
@@ -20,6 +21,9 @@ class Fault:
     `findings` maps each code that the fault brings on to a regular expression. It must be found in
     every name of the finding or, for a finding without names, in its message. An empty tuple of
     models, routes, topologies or dtypes means any. `form` narrows to tied or untied models.
+
+    A fault that goes by a model's structure has a `probe`, which names the tensors that it would hit. It
+    then holds only for models with such tensors, and for findings that name no others.
     """
 
     key: str
@@ -33,6 +37,8 @@ class Fault:
     topologies: tuple[str, ...] = ()
     scenarios: tuple[str, ...] = ("roundtrip", "overwrite", "golden")
     dtypes: tuple[str, ...] = ()
+    probe: Callable[[Any], Collection[str]] | None = None
+    probed: Collection[str] = ()
 
     def __str__(self) -> str:
         return f"{self.library} {self.versions}: {self.reason}"
@@ -41,6 +47,8 @@ class Fault:
         return SpecifierSet(self.versions).contains(version(self.library), prereleases=True)
 
     def explains(self, finding: Finding) -> bool:
+        if self.probe and not set(finding.names) <= set(self.probed):
+            return False
         pattern = self.findings.get(finding.code)
         return pattern is not None and all(
             re.search(pattern, text) for text in finding.names or [finding.message]

@@ -1,5 +1,7 @@
 """Faults of save and load code that is not an architecture's own."""
 
+from pytest_ckpt.compat.accelerate_fsdp import ties_across_groups
+from pytest_ckpt.compat.transformers_models import renamed_on_save
 from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
 
 _LLAVA = r"^(lm_head|model\.(vision_tower|language_model|multi_modal_projector))\."
@@ -20,11 +22,11 @@ FAULTS: tuple[Fault, ...] = (
         reason="Trainer saves renamed weights under their old names and resumes without converting them back",
         library="transformers",
         versions=">=5,<5.28",
-        models=("llava", "mixtral", "qwen3_moe", "vit"),
+        probe=renamed_on_save,
         routes=("trainer",),
         topologies=("single", "ddp"),
         scenarios=("resume",),
-        findings={"resume-diverged": rf"\.mlp\.(experts|gate)\.|^(vit\.)?layers\.|{_LLAVA}"},
+        findings={"resume-diverged": "."},
     ),
     Fault(
         key="sharded-optimizer-dropped-fsdp1",
@@ -51,22 +53,18 @@ FAULTS: tuple[Fault, ...] = (
         reason="for FSDP2, prepare shards the embeddings and the head alone, which breaks other ties",
         library="accelerate",
         versions="==1.16.*",
-        models=("bart", "bert", "t5", "xlm-roberta"),
-        form="tied",
+        probe=ties_across_groups,
         routes=("accelerate", "accelerate-sharded"),
         topologies=("fsdp2",),
         scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden"),
-        findings={
-            "tie-lost": r"(predictions|lm_head)\.(decoder\.)?bias$|(shared|embed_tokens|lm_head)\.weight$"
-        },
+        findings={"tie-lost": "."},
     ),
     Fault(
         key="accelerate-fsdp2-cannot-train-ties",
         reason="for FSDP2, prepare puts tied parameters into different groups, which FSDP refuses to train",
         library="accelerate",
         versions="==1.16.*",
-        models=("bart", "bert", "t5", "xlm-roberta"),
-        form="tied",
+        probe=ties_across_groups,
         routes=("accelerate", "trainer", *_SHARDED),
         topologies=("fsdp2",),
         scenarios=("resume",),

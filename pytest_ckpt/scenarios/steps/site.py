@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import traceback
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -59,6 +60,9 @@ class Site:
     def source(self) -> nn.Module:
         """The model to save, the same on every rank."""
         model = self._build(SOURCE_SEED)
+        for key, probe in self.trial.probes.items():
+            with suppress(Exception):  # The fault then excuses nothing.
+                self.rank.tell("probed", (key, sorted(probe(model))))
         if self.case.fill:
             fill(model, SOURCE_SEED)
         return move(model, self.ctx.device)

@@ -1,0 +1,26 @@
+"""How Accelerate divides a model for FSDP2."""
+
+from contextlib import suppress
+
+from torch import nn
+
+
+def embeddings(model: nn.Module) -> list[nn.Module]:
+    """The input and output embeddings, which Accelerate shards apart from the rest."""
+    found = []
+    for name in ("get_input_embeddings", "get_output_embeddings"):
+        with suppress(AttributeError, NotImplementedError):
+            found.append(getattr(model, name)())
+    return [each for each in found if isinstance(each, nn.Module)]
+
+
+def ties_across_groups(model: nn.Module) -> set[str]:
+    """All names of the parameters that those embeddings share with any other module."""
+    apart = {module for each in embeddings(model) for module in each.modules()}
+    inside, outside = (
+        {id(each) for module in modules for each in module.parameters(recurse=False)}
+        for modules in (apart, set(model.modules()) - apart)
+    )
+    return {
+        name for name, each in model.named_parameters(remove_duplicate=False) if id(each) in inside & outside
+    }
