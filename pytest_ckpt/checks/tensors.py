@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+_Bytes = ctypes.c_ubyte * (1 << 48)  # One type for all sizes: ctypes is slow to make a new one.
+
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer, and the tensors that modules keep as extra or packed state."""
@@ -69,12 +71,12 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def buffer(tensor: Tensor) -> memoryview:
     """The bytes without a copy. `numpy()` would forbid resizing the storage, which FSDP relies on."""
-    data = as_bytes(tensor)
+    data = dense(tensor)
     if data.numel() == 0:
         return memoryview(bytearray())
-    array = (ctypes.c_ubyte * data.numel()).from_address(data.data_ptr())
+    array = _Bytes.from_address(data.data_ptr())
     array.owner = data  # type: ignore[attr-defined]
-    return memoryview(array)
+    return memoryview(array)[: data.nbytes]
 
 
 def digest(tensor: Tensor) -> str:

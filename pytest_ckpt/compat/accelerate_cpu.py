@@ -8,7 +8,8 @@ from typing import Any
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import parse_flag_from_env
-from transformers import TrainingArguments
+
+from pytest_ckpt.compat.cpython import when_imported
 
 HAS_FSDP2 = any(field.name == "fsdp_version" for field in dataclasses.fields(FullyShardedDataParallelPlugin))
 
@@ -19,7 +20,7 @@ def adapt_accelerate_to_cpu() -> None:
     _join_the_group()
     _upgrade_to_fsdp()
     _accept_sync_module_states()
-    _accept_bf16()
+    when_imported("transformers.training_args", _accept_bf16)  # It takes seconds, so not before it is used.
 
 
 def _join_the_group() -> None:
@@ -75,12 +76,12 @@ def _accept_sync_module_states() -> None:
     FullyShardedDataParallelPlugin.__post_init__ = validate_on_cpu
 
 
-def _accept_bf16() -> None:
+def _accept_bf16(module: Any) -> None:
     """`TrainingArguments` refuses `bf16=True` without a GPU, unless it is told to use the CPU."""
-    validate = TrainingArguments.__post_init__
+    validate = module.TrainingArguments.__post_init__
 
     def validate_on_cpu(self: Any) -> None:
         self.use_cpu = True
         validate(self)
 
-    TrainingArguments.__post_init__ = validate_on_cpu
+    module.TrainingArguments.__post_init__ = validate_on_cpu

@@ -1,9 +1,30 @@
-"""What the interpreter does on exit, for a forked process that ends by `os._exit`."""
+"""Steps of the interpreter: an import, and the exit that a fork which ends by `os._exit` would miss."""
 
 import atexit
 import gc
 import multiprocessing
+import sys
 import threading
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+
+def when_imported(name: str, adapt: Callable[[ModuleType], object]) -> None:
+    """Call `adapt` with the module, now if it is imported and else as soon as it is."""
+
+    def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = PathFinder.find_spec(wanted, path) if wanted == name else None
+        if spec:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: execute(module) or adapt(module)
+        return spec
+
+    if name in sys.modules:
+        adapt(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
 
 
 def forget_exit_handlers() -> None:

@@ -1,46 +1,57 @@
 """What the server does once, so that no fork has to."""
 
-import contextlib
 import importlib
+import os
 import tempfile
 import threading
+import warnings
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 import tqdm
 import transformers
+from torch import nn
 
 from pytest_ckpt.checks import outputs
 from pytest_ckpt.checks.fill import fill
 from pytest_ckpt.checks.snapshot import Snapshot
 from pytest_ckpt.core.route import Context
+from pytest_ckpt.plan.faults import FAULTS
 from pytest_ckpt.routes import DEFAULTS, ROUTES
+from pytest_ckpt.workers.preloading import Step, get_ahead
 from pytest_ckpt.zoo.build import build_tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
 
 _MODULES = ("plan.cases", "plan.execute", "plan.functions", "plan.machine", "compat.torch_distributed")
+_ALONE = Context(0, 1, "single", torch.device("cpu"))
 
 
 def warm_up() -> None:
     """Import all that a test needs, down to what the libraries leave until first use."""
     torch.set_num_threads(1)
+    # A fork makes torch's thread pool anew on first use, and aborts if two threads get there at once.
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
     # tqdm would start a thread, and make a lock that all forks share and that a killed one never releases.
     tqdm.tqdm.monitor_interval = 0
     tqdm.tqdm.set_lock(threading.RLock())
     transformers.utils.logging.disable_progress_bar()
     for name in _MODULES:
         importlib.import_module(f"pytest_ckpt.{name}")
-    with contextlib.suppress(Exception):  # If a library is broken, the tests will say how.
-        _try_the_default_routes()
+    steps: list[Step] = [("model", _model), *((name, partial(_try_route, name)) for name in DEFAULTS)]
+    get_ahead([*steps, *((fault.key, fault.is_installed) for fault in FAULTS)])
 
 
-def _try_the_default_routes() -> None:
-    ctx = Context(0, 1, "single", torch.device("cpu"))
+@cache
+def _model() -> nn.Module:
     model = build_tiny("llama")
     fill(model, 0)
-    outputs.compute(model, infer_inputs(model), ctx.device)
-    for name in DEFAULTS:
-        with tempfile.TemporaryDirectory() as folder:
-            Snapshot.take(model, Path(folder, "truth")).write()
-            ctx.call(ROUTES[name].save, model, Path(folder))
-            ctx.call(ROUTES[name].load, model, Path(folder))
+    outputs.compute(model, infer_inputs(model), _ALONE.device)
+    return model
+
+
+def _try_route(name: str) -> None:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        Snapshot.take(_model(), Path(folder, "truth")).write()
+        _ALONE.call(ROUTES[name].save, _model(), Path(folder))
+        _ALONE.call(ROUTES[name].load, _model(), Path(folder))

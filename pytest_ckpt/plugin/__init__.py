@@ -1,6 +1,6 @@
 """The pytest entry point. It loads in every run, so all else is imported only once it is needed."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import pytest
 
@@ -14,17 +14,23 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     options.add_options(parser)
+    if config := pluginmanager.get_plugin("pytestconfig"):
+        _start_early(config, config.invocation_params.args)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    """Start the server now, so that it warms up while a conftest imports torch."""
-    if "--ckpt-roundtrip" in args and not early_config.pluginmanager.has_plugin(options.ISOLATED_CHILD):
+    _start_early(early_config, args)  # These include `addopts`.
+
+
+def _start_early(config: pytest.Config, args: Sequence[str]) -> None:
+    """The server then warms up while other plugins load and a conftest imports torch."""
+    if "--ckpt-roundtrip" in args and not config.pluginmanager.has_plugin(options.ISOLATED_CHILD):
         from pytest_ckpt.plugin.runtime import server_of
 
-        server_of(early_config)
+        server_of(config)
 
 
 def pytest_configure(config: pytest.Config) -> None:

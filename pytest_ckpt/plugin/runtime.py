@@ -60,6 +60,7 @@ class Runtime:
         with as_usage_error():
             self.settings = read_settings(config)
         self.declared = Declarations(config)
+        self._preloaded: set[str] = set()
 
     @cached_property
     def server(self) -> Server:
@@ -86,6 +87,7 @@ class Runtime:
         """A few architectures are worth importing in the server. Hundreds would slow down every fork."""
         modules = {each.outline.build.module for each in cases if isinstance(each.outline.build, Tiny)}
         if len(modules) <= _MOST_PRELOADED:
+            self._preloaded = modules
             self.server.preload(sorted(modules))
 
     def learnt(self) -> dict[str, Any]:
@@ -108,7 +110,10 @@ class Runtime:
     def submit(self, job: Job, case: Shipped[Case], route: Shipped[Route] | None, settings: Settings) -> Call:
         keep = settings.keep and Keep(settings.keep)
         arguments = job, case, route, settings, self.machine, self.server.scratch, keep
-        return self.server.submit("pytest_ckpt.plan.execute:execute", *arguments)
+        build = case.outline.build
+        is_stocked = isinstance(build, Tiny) and build.module in self._preloaded and not job.skip
+        ahead = ("pytest_ckpt.scenarios.steps.stock:stock_up", build, job.dtype) if is_stocked else ()
+        return self.server.submit("pytest_ckpt.plan.execute:execute", *arguments, ahead=ahead)
 
     def result(self, job: Job, call: Call, nodeid: str, rerun: str) -> Result:
         try:

@@ -51,8 +51,9 @@ class Keep:
 def run_again(test: Path) -> int:
     """What the `repro.py` of a user's case or route calls. Returns its exit status."""
     with contextlib.closing(Server()) as server:
-        machine = server.call("pytest_ckpt.plan.machine:survey")
-        arguments = *pickle.loads(test.read_bytes()), machine, server.scratch
+        job, case, route, settings = pickle.loads(test.read_bytes())
+        machine = server.call("pytest_ckpt.plan.machine:survey", job.placement.device)
+        arguments = job, case, route, settings, machine, server.scratch
         result: Result = server.call("pytest_ckpt.plan.execute:execute", *arguments)
     print(describe(result) if result.findings else f"The failure did not show. {result.reason}")
     return int(bool(result.findings))

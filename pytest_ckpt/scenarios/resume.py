@@ -14,7 +14,8 @@ from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.scenarios.steps.loading import returned_models
 from pytest_ckpt.scenarios.steps.saving import judge_save, save
-from pytest_ckpt.scenarios.steps.site import FRESH_SEED, SOURCE_SEED, Site
+from pytest_ckpt.scenarios.steps.site import Site
+from pytest_ckpt.scenarios.steps.stock import FRESH_SEED, SOURCE_SEED
 from pytest_ckpt.scenarios.steps.training import PARTS, Run, State, new_optimizer, train
 from pytest_ckpt.scenarios.steps.verifying import nothing_written
 from pytest_ckpt.scenarios.trial import Scenario, Trial

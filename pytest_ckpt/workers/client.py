@@ -152,12 +152,13 @@ class Server:
             if trusted or name.partition(".")[0] in _FORK_SAFE:
                 self._wanted[name] = None
 
-    def submit(self, function: str, *args: Any) -> Call:
-        """Start `module:function(*args)` in a new conductor."""
+    def submit(self, function: str, *args: Any, ahead: tuple[Any, ...] = ()) -> Call:
+        """Start `module:function(*args)` in a new conductor, after the server has made the call `ahead`."""
         if self._modules_seen != len(sys.modules):
             self._modules_seen = len(sys.modules)
             self.preload(list(sys.modules))
-        request = Request(function, pickle.dumps(args), os.getcwd(), self._environment(), list(sys.path))
+        surroundings = os.getcwd(), self._environment(), list(sys.path)
+        request = Request(function, pickle.dumps(args), *surroundings, pickle.dumps(ahead) if ahead else b"")
         return Call(self, request)
 
     def send(self, request: Request) -> tuple[Channel, subprocess.Popen[bytes]]:

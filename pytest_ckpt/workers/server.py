@@ -21,7 +21,7 @@ from typing import Any
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.workers import launch, process
 from pytest_ckpt.workers.channel import Channel
-from pytest_ckpt.workers.preloading import preload
+from pytest_ckpt.workers.preloading import get_ahead, preload
 from pytest_ckpt.workers.request import Request
 
 
@@ -40,6 +40,7 @@ def main() -> None:
     gc.disable()  # Importing makes millions of objects and no garbage.
     if process.can_fork():
         pkgutil.resolve_name(sys.argv[3])()
+    ahead = b""
     while True:
         _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
         if not descriptors:
@@ -49,9 +50,18 @@ def main() -> None:
             modules, request = Channel(client).receive()
             if process.can_fork():
                 preload(modules)
+                if request.ahead and request.ahead != ahead:
+                    ahead = request.ahead
+                    get_ahead([("", partial(_call, ahead))])
                 gc.freeze()  # A collection in a fork would otherwise copy every page that holds an object.
+                gc.collect()  # With all frozen this only empties the free lists, which each fork would do.
             conduct = partial(_conduct, client.fileno(), request)
             conductors.add(process.start(conduct, keep=descriptors, close=[control.fileno()]))
+
+
+def _call(pickled: bytes) -> None:
+    function, *args = pickle.loads(pickled)
+    pkgutil.resolve_name(function)(*args)
 
 
 def _reap(conductors: set[int]) -> None:

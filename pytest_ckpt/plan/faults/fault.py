@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -12,6 +13,11 @@ from pytest_ckpt.core.result import Finding
 
 # The routes that save by `save_pretrained` and load by `from_pretrained`.
 PRETRAINED_ROUTES = ("pretrained", "pretrained-sharded", "trainer", "accelerate")
+
+
+@cache
+def _is_installed(library: str, versions: str) -> bool:
+    return SpecifierSet(versions).contains(version(library), prereleases=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +50,7 @@ class Fault:
         return f"{self.library} {self.versions}: {self.reason}"
 
     def is_installed(self) -> bool:
-        return SpecifierSet(self.versions).contains(version(self.library), prereleases=True)
+        return _is_installed(self.library, self.versions)
 
     def explains(self, finding: Finding) -> bool:
         if self.probe and not set(finding.names) <= set(self.probed):

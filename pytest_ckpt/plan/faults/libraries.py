@@ -151,7 +151,7 @@ FAULTS: tuple[Fault, ...] = (
         key="torch-in-place",
         reason="torch.save and dcp.save overwrite their files in place",
         library="torch",
-        versions=">=2.13",
+        versions=">=2.11",
         routes=("torch", "dcp", "accelerate-sharded"),
         scenarios=("interrupt",),
         findings={"torn-checkpoint": ""},

@@ -17,6 +17,7 @@ from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.route import Context
+from pytest_ckpt.scenarios.steps.stock import FRESH_SEED, SOURCE_SEED, built
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.environment import settle_in
@@ -26,8 +27,6 @@ from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.zoo.build import is_tied
 from pytest_ckpt.zoo.inputs import infer_inputs
 from pytest_ckpt.zoo.spec import Configured, Tiny
-
-SOURCE_SEED, FRESH_SEED = 1, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,17 +75,12 @@ class Site:
 
     def _build(self, seed: int) -> nn.Module:
         self.rank.stage("build")
-        seed_everything(seed)
-        dtype = self.trial.job.dtype and getattr(torch, self.trial.job.dtype)
-        if dtype:
-            torch.set_default_dtype(dtype)
-        model = self.case.build()
+        dtype = self.trial.job.dtype
+        model = built(self.case.build, dtype, seed)
         if not isinstance(model, nn.Module):
             raise TypeError(f"build() must return an nn.Module, not {type(model).__name__}")
-        if dtype:
-            torch.set_default_dtype(torch.float32)
-            if not isinstance(self.case.build, Tiny | Configured):
-                _cast_saved_tensors(model, dtype)
+        if dtype and not isinstance(self.case.build, Tiny | Configured):
+            _cast_saved_tensors(model, getattr(torch, dtype))
         if lacking := [name for name in self.route.needs if not inspect.getattr_static(model, name, None)]:
             raise CannotRun(f"route {self.route.name} needs {lacking[0]}, which {type(model).__name__} lacks")
         prepared: nn.Module | None = self.route.prepare and self.ctx.call(self.route.prepare, model)
