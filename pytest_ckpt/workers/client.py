@@ -82,14 +82,11 @@ class Call:
         try:
             return self._answer(show)
         except WorkerLost:
-            try:
-                self._taken_by.wait(1)
-            except subprocess.TimeoutExpired:
-                pass
-            else:  # The server died, most likely with the request still in its queue.
-                self._channel, self._taken_by = self._server.send(self._request)
-                return self._answer(show)
-            raise
+            if self._taken_by.poll() is None:
+                raise
+        # The server died, most likely with the request still in its queue.
+        self._channel, self._taken_by = self._server.send(self._request)
+        return self._answer(show)
 
     def _answer(self, show: Show | None) -> Any:
         try:
@@ -101,6 +98,8 @@ class Call:
                 if show and kind == "progress":
                     show(value)
         except EOFError:
+            with suppress(subprocess.TimeoutExpired):  # A dying server must not be sent the next request.
+                self._taken_by.wait(1)
             raise WorkerLost(f"a worker ended without an answer\n{self._server.output()}") from None
         finally:
             self.close()

@@ -26,7 +26,8 @@ class Fault:
 
     `findings` maps each code that the fault brings on to a regular expression. It must be found in
     every name of the finding or, for a finding without names, in its message. An empty tuple of
-    models, routes, topologies or dtypes means any. `form` narrows to tied or untied models.
+    models, routes, topologies or dtypes means any. `form` narrows to tied or untied models, and
+    `torch` to some versions of it.
 
     A fault that goes by a model's structure has a `probe`, which names the tensors that it would hit. It
     then holds only for models with such tensors, and for findings that name no others.
@@ -43,6 +44,7 @@ class Fault:
     topologies: tuple[str, ...] = ()
     scenarios: tuple[str, ...] = ("roundtrip", "overwrite", "golden")
     dtypes: tuple[str, ...] = ()
+    torch: str = ""
     probe: Callable[[Any], Collection[str]] | None = None
     probed: Collection[str] = ()
 
@@ -50,7 +52,7 @@ class Fault:
         return f"{self.library} {self.versions}: {self.reason}"
 
     def is_installed(self) -> bool:
-        return _is_installed(self.library, self.versions)
+        return _is_installed(self.library, self.versions) and _is_installed("torch", self.torch)
 
     def explains(self, finding: Finding) -> bool:
         if self.probe and not set(finding.names) <= set(self.probed):

@@ -64,6 +64,7 @@ FAULTS: tuple[Fault, ...] = (
         reason="for FSDP2, prepare puts tied parameters into different groups, which FSDP refuses to train",
         library="accelerate",
         versions="==1.16.*",
+        torch=">=2.13",
         probe=ties_across_groups,
         routes=("accelerate", "trainer", *_SHARDED),
         topologies=("fsdp2",),
