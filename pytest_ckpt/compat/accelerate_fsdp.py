@@ -14,6 +14,15 @@ def embeddings(model: nn.Module) -> list[nn.Module]:
     return [each for each in found if isinstance(each, nn.Module)]
 
 
+def lacking_embeddings(model: nn.Module) -> list[str]:
+    """Every parameter of a model that raises when it is asked for its input embeddings."""
+    try:
+        getattr(model, "get_input_embeddings", lambda: None)()
+    except NotImplementedError:
+        return [name for name, _ in model.named_parameters()]
+    return []
+
+
 def ties_across_groups(model: nn.Module) -> set[str]:
     """All names of the parameters that those embeddings share with any other module."""
     apart = {module for each in embeddings(model) for module in each.modules()}

@@ -77,8 +77,8 @@ def renamed_on_save(model: nn.Module) -> set[str]:
 
     state = {name: each for name, each in model.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
     saved = revert_weight_conversion(model, {name: each.detach().to("meta") for name, each in state.items()})
-    renamed = {id(each) for name, each in state.items() if name not in saved}
-    return {name for name, each in state.items() if id(each) in renamed}
+    kept = {id(each): name for name, each in reversed(state.items())}  # Of a tie, the first name is saved.
+    return {name for name, each in state.items() if kept[id(each)] not in saved}
 
 
 def forget_warnings() -> None:

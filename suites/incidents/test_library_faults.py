@@ -169,6 +169,16 @@ def test_fsdp2_then_refuses_the_forward_pass(ckpt_run, model_type, version):
     assert ["already managed by another FSDP group" in each for each in said] == [True] * is_refused
 
 
+@pytest.mark.parametrize("version", FSDP_VERSIONS[1:])
+@pytest.mark.parametrize("model_type", ["resnet", "wav2vec2", "vit"])
+def test_accelerate_refuses_a_model_without_embeddings_under_fsdp2(ckpt_run, model_type, version):
+    result = ckpt_run(lambda: prepared(tiny_model(model_type), version) and None, world_size=2, check=False)
+    row = ROWS["accelerate-fsdp2-needs-embeddings"]
+    is_refused = row.is_installed() and model_type != "vit"
+    assert ["`get_input_embeddings`" in each.message for each in result.findings] == [True] * is_refused
+    assert bool(row.is_installed() and row.probe(tiny_model(model_type))) == is_refused
+
+
 def test_save_pretrained_writes_though_it_is_not_the_main_process(tmp_path):
     llama().save_pretrained(tmp_path, is_main_process=False)
     assert (tmp_path / "model.safetensors").exists() == installed("transformers", "<5")

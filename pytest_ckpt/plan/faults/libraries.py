@@ -1,6 +1,6 @@
 """Faults of save and load code that is not an architecture's own."""
 
-from pytest_ckpt.compat.accelerate_fsdp import ties_across_groups
+from pytest_ckpt.compat.accelerate_fsdp import lacking_embeddings, ties_across_groups
 from pytest_ckpt.compat.transformers_models import renamed_on_save
 from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
 
@@ -70,6 +70,17 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("fsdp2",),
         scenarios=("resume",),
         findings={"raised": "already managed by another FSDP group"},
+    ),
+    Fault(
+        key="accelerate-fsdp2-needs-embeddings",
+        reason="for FSDP2, prepare raises on a transformers model that has no input embeddings",
+        library="accelerate",
+        versions="==1.16.*",
+        probe=lacking_embeddings,
+        routes=("accelerate", "trainer", *_SHARDED),
+        topologies=("fsdp2",),
+        scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden", "resume"),
+        findings=dict.fromkeys(("build-raised", "raised"), "NotImplementedError: `get_input_embeddings`"),
     ),
     Fault(
         key="get-state-dict-flat",
