@@ -1,9 +1,13 @@
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from pytest_ckpt.plugin.runtime import runtime_of
+from suites import borrowed_server
 
 HUB_CACHE = os.environ.get("HF_HOME") or str(Path.home() / ".cache" / "huggingface")
 
@@ -17,15 +21,39 @@ def kept_modules():
 
 
 @pytest.fixture
-def run(kept_modules, pytester, monkeypatch):
-    """Run pytest in a new process and an empty folder. The result's `results` is its JSON report's."""
+def warm_server(pytestconfig):
+    return runtime_of(pytestconfig).server
+
+
+@pytest.fixture
+def run(warm_server, kept_modules, pytester, monkeypatch, pytestconfig):
+    """Run pytest in a new process and an empty folder. The result's `results` is its JSON report's.
+
+    Only with `cold` does it start a server of its own, which takes far longer than most tests.
+    """
     monkeypatch.setenv("HF_HOME", HUB_CACHE)  # pytester moves the home folder.
     monkeypatch.setenv("COLUMNS", "150")
 
-    def run(*arguments):
+    def borrowing(*arguments):
+        warm_server.call("os:getpid")  # Restarts it if a test has killed it.
+        control = warm_server._control.fileno()
+        path = [os.environ.get("PYTHONPATH"), str(pytestconfig.rootpath)]
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            borrowed_server.VARIABLE: f"{control} {warm_server.scratch}",
+        }
+        command = [sys.executable, "-m", "pytest", "-p", borrowed_server.__name__, *map(str, arguments)]
+        done = subprocess.run(
+            command, env=environment, pass_fds=[control], capture_output=True, text=True, timeout=600
+        )
+        print(done.stdout, done.stderr)
+        return pytest.RunResult(done.returncode, done.stdout.splitlines(), done.stderr.splitlines(), 0)
+
+    def run(*arguments, cold=False):
         report = pytester.path / "report.json"
         report.unlink(missing_ok=True)
-        done = pytester.runpytest_subprocess(f"--ckpt-report={report}", *arguments, timeout=600)
+        arguments = f"--ckpt-report={report}", *arguments
+        done = pytester.runpytest_subprocess(*arguments, timeout=600) if cold else borrowing(*arguments)
         done.report = json.loads(report.read_text()) if report.exists() else None
         done.results = done.report and done.report["results"]
         done.text = "\n".join([*done.outlines, *done.errlines])

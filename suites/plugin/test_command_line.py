@@ -34,6 +34,7 @@ def test_the_report_has_the_documented_fields_and_nothing_is_left_behind(run, py
         "no:cacheprovider",
         "-W",
         "error",
+        cold=True,
     )
     done.assert_outcomes(passed=8)
     done.stdout.fnmatch_lines(["ckpt device: single on cpu; 3 ranks over gloo on cpu*"])
@@ -245,6 +246,6 @@ def test_the_pytest_process_does_not_import_torch_for_the_main_job(run, pytester
     pytester.makeconftest(
         "import sys\ndef pytest_unconfigure(): print('torch here:', 'torch' in sys.modules)"
     )
-    done = run(*ONE_TEST, "--ckpt-model=vit", "--ckpt-keep=kept", "--ckpt-report=a.html")
+    done = run(*ONE_TEST, "--ckpt-model=vit", "--ckpt-keep=kept", "--ckpt-report=a.html", cold=True)
     done.assert_outcomes(passed=1)
     assert "torch here: False" in done.text

@@ -56,7 +56,7 @@ def test_a_module_that_initializes_cuda_is_kept_out_of_the_server(run, pytester)
             assert ckpt_run(look).values == [(False, True, True)]
         """,
     )
-    run("--ckpt-preload=eager,this").assert_outcomes(passed=1)
+    run("--ckpt-preload=eager,this", cold=True).assert_outcomes(passed=1)
 
 
 def test_the_cpu_is_used_alone_when_it_is_asked_for(run, pytester):
@@ -75,10 +75,10 @@ def test_the_cpu_is_used_alone_when_it_is_asked_for(run, pytester):
 def test_a_gpu_that_cannot_be_used_is_named_and_left_alone(run, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "per_process_memory_fraction:0.0000001")
     options = "--ckpt-roundtrip", "--ckpt-model=gpt2", "--ckpt-route=torch"
-    done = run(*options)
+    done = run(*options, cold=True)
     assert "the GPU cannot be used: CUDA out of memory" in done.text
     assert set(outcomes(done, "device").items()) == {("cpu", "passed")}
-    refused = run(*options, "--ckpt-device=cuda")
+    refused = run(*options, "--ckpt-device=cuda", cold=True)
     assert refused.ret == pytest.ExitCode.USAGE_ERROR
     assert "cannot use the GPU: CUDA out of memory" in refused.text
 
@@ -87,7 +87,7 @@ def test_a_gpu_that_cannot_be_used_is_named_and_left_alone(run, monkeypatch):
 def run_over_nccl(run, monkeypatch, pytestconfig):
     monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
     sharing = ["--ckpt-preload=suites.one_gpu"] if torch.cuda.device_count() < 2 else []
-    return lambda *arguments: run(*sharing, "--ckpt-device=cuda", *arguments)
+    return lambda *arguments: run(*sharing, "--ckpt-device=cuda", *arguments, cold=True)
 
 
 def test_ranks_run_over_nccl(run_over_nccl):

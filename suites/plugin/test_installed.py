@@ -19,4 +19,6 @@ def test_a_built_wheel_runs_the_main_job_and_is_typed(run, pytester, monkeypatch
             assert file.startswith({str(tmp_path)!r})
         """
     )
-    run("--ckpt-roundtrip", "--ckpt-model=vit", "--ckpt-report=report.html").assert_outcomes(passed=8)
+    run("--ckpt-roundtrip", "--ckpt-model=vit", "--ckpt-report=report.html", cold=True).assert_outcomes(
+        passed=8
+    )

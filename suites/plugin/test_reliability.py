@@ -81,7 +81,7 @@ def test_a_server_that_dies_is_restarted_and_costs_one_test_at_most(run, pyteste
             return [Case("killer", kills_its_ancestors), Case("next", lambda: torch.nn.Linear(2, 3))]
         """
     )
-    done = run(*ONE_TEST, "--ckpt-jobs=1")
+    done = run(*ONE_TEST, "--ckpt-jobs=1", cold=True)
     assert outcomes(done) == {"killer": "failed", "next": "passed"}
     assert done.results[0]["findings"][0]["code"] == "crashed"
 

@@ -161,7 +161,7 @@ def test_a_hub_id_that_is_refused_is_a_usage_error(run, monkeypatch, status, cod
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-        done = run(*SINGLE, "--ckpt-model=someone/private")
+        done = run(*SINGLE, "--ckpt-model=someone/private", cold=True)
         hub.shutdown()
     assert done.ret == pytest.ExitCode.USAGE_ERROR
     assert "someone/private: " in done.text
