@@ -69,11 +69,14 @@ def idle_import_seconds():
 
 def main():
     llama = {"llama.py": LLAMA}
-    alone = statistics.median(
-        measure(sys.executable, "-c", "import llama; llama.round_trip()", files=llama).seconds
-        for _ in range(3)
-    )
-    default = measure_matrix()
+
+    def new_interpreters():
+        command = sys.executable, "-c", "import llama; llama.round_trip()"
+        return [measure(*command, files=llama).seconds for _ in range(2)]
+
+    # On both sides of the default run, as a shared machine's speed drifts.
+    before, default, after = new_interpreters(), measure_matrix(), new_interpreters()
+    alone = statistics.median(before + after)
     each = default.seconds / len(default.results)
     print(f"new interpreter, one round trip: {alone:.2f} s")
     print(
