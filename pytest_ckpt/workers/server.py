@@ -6,6 +6,7 @@ initializes CUDA, which keeps each fork safe.
 """
 
 import gc
+import itertools
 import os
 import pickle
 import pkgutil
@@ -21,8 +22,12 @@ from typing import Any
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.workers import launch, process
 from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.pages import merge_pages
 from pytest_ckpt.workers.preloading import get_ahead, preload
 from pytest_ckpt.workers.request import Request
+
+# Requests. Merging pages takes half a second, which a run of a few tests would not win back.
+_MERGE_AFTER = 12
 
 
 def main() -> None:
@@ -41,7 +46,7 @@ def main() -> None:
     if process.can_fork():
         pkgutil.resolve_name(sys.argv[3])()
     ahead = b""
-    while True:
+    for served in itertools.count():
         _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
         if not descriptors:
             stop()
@@ -55,6 +60,8 @@ def main() -> None:
                     get_ahead([("", partial(_call, ahead))])
                 gc.freeze()  # A collection in a fork would otherwise copy every page that holds an object.
                 gc.collect()  # With all frozen this only empties the free lists, which each fork would do.
+                if served == _MERGE_AFTER:
+                    merge_pages()
             conduct = partial(_conduct, client.fileno(), request)
             conductors.add(process.start(conduct, keep=descriptors, close=[control.fileno()]))
 
