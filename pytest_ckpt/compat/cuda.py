@@ -1,9 +1,12 @@
 """Ask about CUDA, limit it and steady it, all without initializing it."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+
+_CUDA_SUCCESS = 0
 
 
 def hide_gpus(keep: int) -> None:
@@ -30,20 +33,19 @@ def deterministic_kernels() -> Iterator[None]:
         torch.backends.cudnn.benchmark = benchmark
 
 
-def is_driver_loaded() -> bool:
-    """True once torch has a CUDA context, or any library has initialized the driver.
+def is_driver_initialized() -> bool:
+    """True once any library has called `cuInit`, after which no fork of this process can use a GPU.
 
-    The driver keeps its unified-memory device open. NVML, by which torch counts GPUs, does not open it.
+    The driver itself is asked. Its open device files prove nothing, since counting GPUs opens the same ones.
     """
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         return True
-    if os.path.exists("/dev/nvidia-uvm"):
-        for descriptor in os.listdir("/proc/self/fd"):
-            with suppress(OSError):
-                if os.readlink(f"/proc/self/fd/{descriptor}") == "/dev/nvidia-uvm":
-                    return True
-    return False
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) == _CUDA_SUCCESS)
 
 
 def has_gpu() -> bool:

@@ -42,9 +42,8 @@ def accelerate(model: nn.Module, ctx: Context, state_dict_type: str = "FULL_STAT
     if ctx.optimizer is not None:
         accelerator.register_for_checkpointing(ctx.scheduler)
         return accelerator, accelerator.prepare(model, ctx.optimizer)[0]
-    if (
-        version == 2
-    ):  # Some versions insist on an optimizer. `resume` tests a real one, so keep this one small.
+    if version == 2:
+        # Some versions insist on an optimizer. `resume` tests a real one, so keep this one small.
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained[:1] or model.parameters())
         return accelerator, accelerator.prepare(model, optimizer)[0]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from pytest_ckpt.compat.cuda import has_gpu, is_driver_loaded
+from pytest_ckpt.compat.cuda import has_gpu, is_driver_initialized
 from pytest_ckpt.workers import process
 
 Step = tuple[str, Callable[[], object]]
@@ -32,9 +32,8 @@ def get_ahead(steps: Sequence[Step]) -> None:
 
 
 def _take(function: Callable[[], object]) -> None:
-    with suppress(
-        Exception
-    ):  # Only a head start: a worker that needs it does it again, and reports the error.
+    # Only a head start: a worker that needs it does it again, and reports the error.
+    with suppress(Exception):
         function()
 
 
@@ -51,6 +50,6 @@ def _count_harmless(steps: Sequence[Step]) -> int:
 def _try(steps: Sequence[Step], marks: int) -> None:
     for _, function in steps:
         _take(function)
-        if is_driver_loaded():
+        if is_driver_initialized():
             return
         os.write(marks, b".")

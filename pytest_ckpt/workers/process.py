@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from pytest_ckpt.compat.cuda import is_driver_loaded
+from pytest_ckpt.compat.cuda import is_driver_initialized
 
 START_VARIABLE = "PYTEST_CKPT_START"
 
@@ -25,7 +25,9 @@ _RESUME = (
 
 def can_fork() -> bool:
     """A fork is unsafe on macOS, whose system libraries start threads, and once CUDA is in use."""
-    return sys.platform == "linux" and os.environ.get(START_VARIABLE) != "spawn" and not is_driver_loaded()
+    return (
+        sys.platform == "linux" and os.environ.get(START_VARIABLE) != "spawn" and not is_driver_initialized()
+    )
 
 
 def start(function: Callable[[], object], *, keep: Sequence[int], close: Sequence[int]) -> int:

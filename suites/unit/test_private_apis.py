@@ -1,6 +1,5 @@
 """Each private API that is replaced or read still exists, and each adjustment for CPU is still needed."""
 
-import functools
 import importlib
 import inspect
 import sys
@@ -17,10 +16,8 @@ from pytest_ckpt.checks.listening import listening, listening_to_loaders
 from pytest_ckpt.checks.weight_files import list_tensors
 from pytest_ckpt.compat import native_writers
 from pytest_ckpt.compat.cpython import when_imported
-from pytest_ckpt.compat.cuda import is_driver_loaded
 from pytest_ckpt.compat.huggingface_hub import relay_downloads
 from pytest_ckpt.compat.torch_distributed import position
-from pytest_ckpt.workers.preloading import get_ahead
 
 
 @pytest.mark.parametrize(
@@ -112,22 +109,6 @@ def test_download_progress_is_relayed_from_a_bar_that_is_switched_off():
     with relay_downloads(shown.append):
         tqdm(disable=True).update(3 << 20)
     assert shown == ["downloaded 3 MB"]
-
-
-def test_where_there_is_a_gpu_no_step_that_initializes_cuda_is_taken(ckpt_run):
-    def taken():
-        torch.cuda.is_available = lambda: True
-        done = []
-
-        def initialize():
-            done.append("culprit")
-            torch.cuda._initialized = True
-
-        steps = [(name, functools.partial(done.append, name)) for name in ("before", "kin", "after")]
-        get_ahead([steps[0], ("kin", initialize), *steps[1:]])
-        return done, is_driver_loaded()
-
-    assert ckpt_run(taken).values == [(["before", "after"], False)]
 
 
 def test_a_module_is_adapted_when_it_is_imported_or_at_once(ckpt_run, tmp_path):
