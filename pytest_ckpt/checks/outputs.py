@@ -19,6 +19,7 @@ from pytest_ckpt.core.result import Finding
 
 # Whether a model returns its cache depends on `use_cache`, which is bookkeeping.
 _CACHES = ("past_key_values", "cache_params", "mems", "state", "past_buckets_states")
+_PASSES = 8  # Enough that a model which varies only now and then shows it.
 
 
 def call(model: nn.Module, inputs: Any, device: torch.device) -> Any:
@@ -93,9 +94,18 @@ def decode_inputs(encoded: Any, snapshot: Snapshot) -> Any:
 
 
 def compare_outputs(
-    model: nn.Module, truth: Snapshot, inputs: Any, device: torch.device, note: Callable[[str], None]
+    model: nn.Module,
+    truth: Snapshot,
+    inputs: Any,
+    device: torch.device,
+    note: Callable[[str], None],
+    build_source: Callable[[], nn.Module],
 ) -> list[Finding] | None:
-    """Findings on a model whose tensors are right. None, with a note, where outputs cannot be judged."""
+    """Findings on a model whose tensors are right. None, with a note, where outputs cannot be judged.
+
+    Outputs that vary from pass to pass are excused only if the source's do too. A load can bring that on,
+    by leaving a tensor without values.
+    """
     use_kernels(model, truth.kernels)
     _use_layouts(model, truth)
     try:
@@ -105,11 +115,11 @@ def compare_outputs(
             f"the loaded model raises on inputs that the saved one took: {type(error).__name__}: {error}"
         )
         return [_finding([], message)]
-    found = {name: digest(tensor) for name, tensor in outputs.items()}
+    found = _digests(outputs)
     expected = {name: entry.digest for name, entry in truth.outputs.items()}
     if found == expected:
         return []
-    if found != {name: digest(tensor) for name, tensor in compute(model, inputs, device).items()}:
+    if found != _digests(compute(model, inputs, device)) and not _is_steady(build_source, inputs, device):
         note("outputs were not compared: two forward passes of one model differ")
         return None
     names = [name for name in {**expected, **found} if found.get(name) != expected.get(name)]
@@ -123,9 +133,25 @@ def compare_outputs(
     return [_finding(names, f"{names[0]}: {how}")]
 
 
+def _digests(outputs: Mapping[str, Tensor]) -> dict[str, str]:
+    return {name: digest(tensor) for name, tensor in outputs.items()}
+
+
+def _is_steady(build: Callable[[], nn.Module], inputs: Any, device: torch.device) -> bool:
+    model = build()
+    try:
+        first = _digests(compute(model, inputs, device))
+    except Exception:  # The inputs suit only what the route's `expect` makes of it.
+        return False
+    return all(_digests(compute(model, inputs, device)) == first for _ in range(_PASSES))
+
+
 def _finding(names: list[str], message: str) -> Finding:
     cause = "The tensors came back, but something else that the forward pass reads did not."
-    fix = "Keep such state in the config, in a registered buffer, or in get_extra_state()."
+    fix = (
+        "Keep such state in the config, in a registered buffer, or in get_extra_state(). "
+        "Layers in a plain list or dict are not saved: use nn.ModuleList or nn.ModuleDict."
+    )
     return Finding("output-changed", names, message, cause, fix)
 
 

@@ -150,7 +150,7 @@ def _outputs(site: Site, model: nn.Module, truth: Snapshot) -> list[Finding]:
     site.rank.stage("forward")
     inputs = site.inputs(model) if truth.inputs is None else decode_inputs(truth.inputs, truth)
     move(model, site.ctx.device)
-    findings = compare_outputs(model, truth, inputs, site.ctx.device, site.note)
+    findings = compare_outputs(model, truth, inputs, site.ctx.device, site.note, site.source)
     site.rank.tell("outputs compared", findings is not None)
     return findings or []
 

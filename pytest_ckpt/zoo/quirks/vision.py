@@ -75,7 +75,12 @@ QUIRKS: tuple[Quirk, ...] = (
             "use_timm_backbone": False,
         },
     ),
-    Quirk("mask2former", "The head's loss needs scipy.", head="Mask2FormerModel"),
+    Quirk(
+        "mask2former",
+        "The head's loss needs scipy. `feature_size` is a width here, equal to `hidden_dim`.",
+        {"feature_size": 32},
+        head="Mask2FormerModel",
+    ),
     Quirk("maskformer", "The head's loss needs scipy.", head="MaskFormerModel"),
     Quirk("oneformer", "The head's loss needs scipy.", head="OneFormerModel"),
     Quirk("pp_lcnet_v3", "Widths are scaled from a plan of blocks.", {"scale": 0.25}),
