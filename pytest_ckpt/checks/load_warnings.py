@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from pytest_ckpt.checks.listening import Heard, listening
 from pytest_ckpt.checks.phrasing import listed
@@ -30,8 +31,9 @@ def judge_load(
     messages = [each for each in heard.messages if not is_allowed(each) and not _lists_only(each, explained)]
     if messages:
         with listening() as construction:
-            has_config = construct_again(model)
-        usual = construction.messages if has_config else said_by_build
+            construct_again(model)
+        # A transformers model may have been built by a load, whose warnings excuse nothing.
+        usual = [*construction.messages, *(() if isinstance(model, PreTrainedModel) else said_by_build)]
         messages = [tidy(message) for message in messages if message not in usual]
 
     keys = {

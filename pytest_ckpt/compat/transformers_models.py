@@ -108,13 +108,19 @@ def reporting_loads(
         owner.from_pretrained = original
 
 
-def construct_again(model: nn.Module) -> bool:
-    """Run `type(model)(config)` without memory, for what it says. False if there is no such thing."""
-    owners = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
-    if owners:
-        with contextlib.suppress(Exception), torch.device("meta"):
-            type(owners[0])(owners[0].config)
-    return bool(owners)
+def construct_again(model: nn.Module) -> None:
+    """Run `type(model)(config)` for what it says. In a plain module, do so for each such model inside."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        for child in model.children():
+            construct_again(child)
+        return
+    from accelerate import init_empty_weights
+
+    # The cheapest place first. A constructor that reads a tensor's values needs a later one.
+    for place in (torch.device("meta"), init_empty_weights(), torch.device("cpu")):
+        with contextlib.suppress(Exception), place:
+            type(model)(model.config)
+            return
 
 
 def model_type(model: nn.Module) -> str:

@@ -130,6 +130,11 @@ def test_a_forward_pass_that_is_not_deterministic_is_noted(ckpt_roundtrip):
     assert "two forward passes" in ckpt_roundtrip(Noisy, route="torch").notes[0]
 
 
+def test_a_load_that_makes_the_forward_pass_vary_is_not_excused_by_that(ckpt_roundtrip):
+    result = ckpt_roundtrip(Net, route=by(load=lambda fresh, path: load(Noisy(), path)), check=False)
+    assert codes(result) == ["output-changed"]
+
+
 def test_eager_attention_and_channels_last_are_no_finding(ckpt_roundtrip):
     def build():
         model = tiny_model("vit")
@@ -168,6 +173,28 @@ class Chatty(Net):
 
 def test_what_the_constructor_says_is_no_load_warning(ckpt_roundtrip):
     assert ckpt_roundtrip(Chatty, route=by(load=lambda fresh, path: load(Chatty(), path))).outcome == "passed"
+
+
+@pytest.mark.parametrize("reads", ["nothing", "buffer", "parameter"])
+def test_nor_is_it_if_the_constructor_cannot_run_on_the_meta_device(ckpt_roundtrip, reads):
+    from transformers import LlamaForCausalLM
+
+    class Reading(LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            tensors = {"buffer": self.model.rotary_emb.inv_freq, "parameter": self.lm_head.weight}
+            tensors.get(reads, torch.ones(1, device="cpu")).sum().item()
+            warnings.warn("experimental", stacklevel=1)
+
+    route = by(load=lambda fresh, path: load(Reading(fresh.config), path))
+    assert ckpt_roundtrip(lambda: Reading(llama().config), route=route).outcome == "passed"
+
+
+def test_nor_is_it_for_a_plain_module_around_a_transformers_model(ckpt_roundtrip):
+    def build():
+        return nn.ModuleDict({"text": llama(), "head": Chatty()})
+
+    assert ckpt_roundtrip(build, route=by(load=lambda fresh, path: load(build(), path))).outcome == "passed"
 
 
 def test_a_missing_key_that_a_tie_explains_is_no_finding(ckpt_roundtrip):
