@@ -9,18 +9,17 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from pytest_ckpt.plan.faults.architectures import FAULTS
+from pytest_ckpt.plan.faults import ARCHITECTURE_FAULTS
 from pytest_ckpt.zoo.build import build_tiny
 from pytest_ckpt.zoo.catalog import model_types
 
-ROWS = {fault.key: fault for fault in FAULTS}
+ROWS = {fault.key: fault for fault in ARCHITECTURE_FAULTS}
 SHOWN = set()
 
 
-def shows(key):
-    """Runs a test on each model of a row, where the installed versions are among the row's."""
-    SHOWN.add(key)
-    fault = ROWS[key]
+def shows(*keys):
+    """Runs a test on each model of these rows, where the installed versions are among the row's."""
+    SHOWN.update(keys)
     models = [
         pytest.param(
             name,
@@ -28,6 +27,7 @@ def shows(key):
                 not (fault.is_installed() and name in model_types()), reason="not in this transformers"
             ),
         )
+        for fault in map(ROWS.get, keys)
         for name in fault.models
     ]
     return pytest.mark.parametrize("model_type", models)
@@ -35,9 +35,9 @@ def shows(key):
 
 @pytest.fixture
 def reload(tmp_path):
-    def save_and_load(model):
+    def save_and_load(model, **options):
         model.save_pretrained(tmp_path)
-        return type(model).from_pretrained(tmp_path)
+        return type(model).from_pretrained(tmp_path, **options)
 
     return save_and_load
 
@@ -95,12 +95,12 @@ def test_qwen_omni_cannot_load_what_it_saved(model_type, reload):
         reload(model)
 
 
-@shows("borrowed-class")
+@shows("borrowed-class", "borrowed-class-4.57")
 def test_a_model_of_a_borrowed_class_warns_when_that_class_loads_it(model_type, tmp_path, warned):
     model = build_tiny(model_type)
     model.save_pretrained(tmp_path)
     said = warned(lambda: type(model).from_pretrained(tmp_path))
-    assert f"You are using a model of type `{model_type}` to instantiate" in said
+    assert f"You are using a model of type {model_type} to instantiate" in said.replace("`", "")
 
 
 @shows("levit-growing-config")
@@ -155,3 +155,85 @@ def test_deepseek_v4_loses_its_embeddings_if_saved_from_a_sharded_model(model_ty
     fully_shard(model, mesh=mesh)
     assert model.is_custom_code()
     assert "model.embed_tokens.weight" in missing_after_save()
+
+
+def changed(model, loaded):
+    """The names whose dtype or values differ."""
+    before, after = (
+        dict([*each.named_parameters(remove_duplicate=False), *each.named_buffers()])
+        for each in (model, loaded)
+    )
+    return [
+        name
+        for name, each in before.items()
+        if each.dtype != after[name].dtype or not each.equal(after[name])
+    ]
+
+
+@shows("table-computed-in-half")
+def test_a_table_that_was_computed_in_half_precision_comes_back_otherwise(model_type, reload):
+    model = build_tiny(model_type, dtype=torch.bfloat16)
+    loaded, exact = reload(model), build_tiny(model_type)
+    names = changed(model, loaded)
+    assert names
+    assert all(
+        loaded.get_buffer(name).equal(exact.get_buffer(name).to(model.get_buffer(name))) for name in names
+    )
+    assert not set(names) & set(model.state_dict())
+
+
+@shows("first-parameter-float32")
+def test_one_float32_parameter_makes_the_load_cast_all(model_type, reload):
+    model = build_tiny(model_type, dtype=torch.bfloat16)
+    assert torch.bfloat16 in {each.dtype for each in model.parameters()}
+    assert {each.dtype for each in reload(model, dtype="auto").parameters()} == {torch.float32}
+
+
+@shows("granite-counter-float32")
+def test_granite_loads_an_integer_counter_as_float32(model_type, reload):
+    loaded = reload(build_tiny(model_type, dtype=torch.bfloat16))
+    assert {each.dtype for name, each in loaded.named_buffers() if "num_batches" in name} == {torch.float32}
+
+
+@shows("untied-embeddings", "untied-embeddings-4.44", "untied-embeddings-4.57")
+def test_an_untied_encoder_decoder_loses_its_shared_embeddings(model_type, reload):
+    model = build_tiny(model_type, tied=False)
+    assert any(name.endswith("decoder.embed_tokens.weight") for name in changed(model, reload(model)))
+
+
+@shows("longt5-recovers-embeddings")
+def test_longt5_warns_of_embeddings_that_it_has(model_type, reload, warned):
+    model = build_tiny(model_type, tied=False)
+    assert "are newly initialized" in warned(lambda: reload(model))
+    assert changed(model, reload(model)) == []
+
+
+@shows("output-bias-zeroed")
+def test_the_output_bias_is_lost(model_type, reload):
+    model = build_tiny(model_type)
+    torch.nn.init.ones_(model.get_output_embeddings().bias)
+    assert not reload(model).get_output_embeddings().bias.any()
+
+
+@shows("tie-setting-lost")
+def test_the_setting_for_a_tie_is_not_saved(model_type, reload):
+    model = build_tiny(model_type, tied=True)
+    assert (model.config.tie_word_embeddings, reload(model).config.tie_word_embeddings) == (True, False)
+
+
+@shows("bark-heads-lost")
+def test_bark_loses_its_fine_heads(model_type, reload):
+    model = build_tiny(model_type, tied=True)
+    assert "fine_acoustics.lm_heads.0.weight" in changed(model, reload(model))
+
+
+@shows("undeclared-tie", "zamba2-shared-block")
+def test_a_tie_that_is_not_declared_cannot_be_saved(model_type, tmp_path):
+    with pytest.raises(RuntimeError, match="shared tensors"):
+        build_tiny(model_type, tied=model_type != "zamba2").save_pretrained(tmp_path)
+
+
+@shows("xcodec-semantic-type")
+def test_xcodec_cannot_tell_the_type_that_it_saved(model_type, reload, warned):
+    model = build_tiny(model_type)
+    assert "Could not determine semantic model type" in warned(lambda: reload(model))

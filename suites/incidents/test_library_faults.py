@@ -258,17 +258,3 @@ def test_a_save_that_is_cut_short_destroys_the_old_files(ckpt_run, tmp_path, nam
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     assert ckpt_run(save_on_a_full_disk, check=False).findings
     assert any(file.read_bytes() != data for file, data in before.items()) == is_affected(key)
-
-
-def test_xlm_roberta_loses_its_output_bias(tmp_path):
-    model = tiny_model("xlm-roberta")
-    model.save_pretrained(tmp_path)
-    assert (not type(model).from_pretrained(tmp_path).lm_head.bias.any()) == is_affected(
-        "xlm-roberta-bias-zeroed"
-    )
-
-
-def test_untied_bart_loses_its_shared_embeddings(tmp_path):
-    model = tiny_model("bart", tied=False)
-    model.save_pretrained(tmp_path)
-    assert (not equal(model, type(model).from_pretrained(tmp_path))) == is_affected("bart-untied-embeddings")

@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 from pytest_ckpt.core.result import Result
-from pytest_ckpt.plan.faults.architectures import FAULTS
+from pytest_ckpt.plan.faults import ARCHITECTURE_FAULTS
 from suites.benchmarks.coverage import PAGE, Sweep
 
 
@@ -36,4 +36,4 @@ def test_a_type_passes_only_if_all_of_its_forms_do(tmp_path):
 
 def test_the_docs_name_every_type_that_has_a_known_fault():
     page = PAGE.with_name("architecture-faults.md").read_text()
-    assert [name for fault in FAULTS for name in fault.models if f"`{name}`" not in page] == []
+    assert [name for fault in ARCHITECTURE_FAULTS for name in fault.models if f"`{name}`" not in page] == []

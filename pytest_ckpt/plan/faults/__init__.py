@@ -1,5 +1,6 @@
 """The table of known library faults. It never excuses a fault of this plugin."""
 
-from pytest_ckpt.plan.faults import architectures, libraries
+from pytest_ckpt.plan.faults import architectures, half_precision, libraries, transformers4
 
-FAULTS = (*libraries.FAULTS, *architectures.FAULTS)
+ARCHITECTURE_FAULTS = (*architectures.FAULTS, *half_precision.FAULTS, *transformers4.FAULTS)
+FAULTS = (*libraries.FAULTS, *ARCHITECTURE_FAULTS)

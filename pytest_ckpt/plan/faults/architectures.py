@@ -82,7 +82,7 @@ FAULTS: tuple[Fault, ...] = (
         reason="MaskFormer swaps a Swin backbone's config for one of its own, which is saved under a type "
         "that its loader calls unsupported",
         library="transformers",
-        versions=">=5",
+        versions=">=4.44",
         findings={
             "config-changed": r"^config\.backbone_config\.model_type$",
             "load-warned": r"^Backbone maskformer-swin is not a supported model[^\n]*\Z",

@@ -118,30 +118,6 @@ FAULTS: tuple[Fault, ...] = (
         findings={"resume-diverged": _LLAVA},
     ),
     Fault(
-        key="xlm-roberta-bias-zeroed",
-        reason="from_pretrained initializes XLM-RoBERTa's output bias again, which has two names",
-        library="transformers",
-        versions="==4.44.*",
-        models=("xlm-roberta",),
-        routes=PRETRAINED_ROUTES,
-        topologies=("single", "ddp"),
-        scenarios=("roundtrip", "overwrite", "interrupt", "golden"),
-        findings={"bits-changed": r"^lm_head\.(decoder\.)?bias$"},
-    ),
-    Fault(
-        key="bart-untied-embeddings",
-        reason="an untied BART is built with shared input embeddings, and loaded without them",
-        library="transformers",
-        versions=">=4.44,<5",
-        models=("bart",),
-        form="untied",
-        routes=PRETRAINED_ROUTES,
-        scenarios=("roundtrip", "overwrite", "interrupt", "golden"),
-        findings=dict.fromkeys(
-            ("tensor-missing", "bits-changed", "tie-lost", "load-warned"), r"(shared|embed_tokens)\.weight$"
-        ),
-    ),
-    Fault(
         key="stale-file-shadows-shards",
         reason="save_pretrained leaves an old model.safetensors beside new shards, and the load takes it",
         library="transformers",
