@@ -40,7 +40,10 @@ def layout_of(tensor: Tensor) -> list[int]:
 
 @dataclass
 class Snapshot:
-    """`transient` names the non-persistent buffers, and `unsaved` what the model declares it never saves."""
+    """`transient` names the non-persistent buffers, and `unsaved` what the model declares it never saves.
+
+    `unregistered` has the digests of parameters in plain containers, for a model without `outputs`.
+    """
 
     folder: Path
     tensors: dict[str, Entry] = field(default_factory=dict)
@@ -51,6 +54,7 @@ class Snapshot:
     kernels: Kernels = field(default_factory=dict)
     inputs: Any = None
     outputs: dict[str, Entry] = field(default_factory=dict)
+    unregistered: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def empty(cls, folder: Path) -> Self:

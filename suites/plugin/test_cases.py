@@ -135,6 +135,33 @@ def test_a_load_that_makes_the_forward_pass_vary_is_not_excused_by_that(ckpt_rou
     assert codes(result) == ["output-changed"]
 
 
+class Listed(nn.Module):
+    def __init__(self, holder):
+        super().__init__()
+        self.first, self.rest = nn.Linear(4, 4), holder([nn.Linear(4, 4)])
+        self.shortcuts = {"first": [self.first], "owner": self}
+
+    def forward(self, batch):
+        return self.first(batch["features"])
+
+
+@pytest.mark.parametrize(("route", "topology"), [("torch", "single"), ("accelerate", "fsdp1")])
+def test_layers_in_a_plain_list_are_missed_even_without_inputs(ckpt_roundtrip, route, topology):
+    how = {"route": route, "topology": topology}
+    result = ckpt_roundtrip(lambda: Listed(list), **how, check=False)
+    assert finding(result, "tensor-missing").names == ["rest[0].weight", "rest[0].bias"]
+    assert ckpt_roundtrip(lambda: Listed(nn.ModuleList), **how).outcome == "passed"
+
+
+def test_a_listed_layer_that_is_rebuilt_alike_or_not_used_is_no_finding(ckpt_roundtrip):
+    def rebuilt(layers):
+        return [nn.LayerNorm(4)]
+
+    assert ckpt_roundtrip(lambda: Listed(rebuilt), route="torch").outcome == "passed"
+    unused = Case("unused", lambda: Listed(list), inputs=lambda model: ({"features": torch.ones(4)},))
+    assert ckpt_roundtrip(unused, route="torch").outputs_compared
+
+
 def test_eager_attention_and_channels_last_are_no_finding(ckpt_roundtrip):
     def build():
         model = tiny_model("vit")

@@ -19,6 +19,7 @@ from pytest_ckpt.checks.settings import compare_settings, read_settings
 from pytest_ckpt.checks.snapshot import Snapshot
 from pytest_ckpt.checks.tensors import digest, digests, named_tensors, transient_names
 from pytest_ckpt.checks.ties import Ties, compare_ties, find_ties
+from pytest_ckpt.checks.unregistered import compare_unregistered
 from pytest_ckpt.compat.torch_fsdp import clean_name, fsdp_version
 from pytest_ckpt.compat.transformers_models import is_kept_in_float32
 from pytest_ckpt.core.result import Finding
@@ -132,6 +133,8 @@ def _compare(site: Site, order: Load, truth: Snapshot, loaded: Loaded, wrapper: 
     else:
         saved_ties = truth.ties
     findings += compare_ties(ties, saved_ties, (set(actual) & set(expected)) - transient)
+    if not order.drift.environment:  # They are computed, not stored.
+        findings += compare_unregistered(model, truth.unregistered)
     findings += compare_settings(*order.drift.comparable(read_settings(model), truth.settings))
     allowed = (*site.trial.settings.allow_warnings, *site.case.allow_warnings, *site.route.allow_warnings)
     findings += judge_load(loaded.heard, model, loaded.said_by_build, allowed, explained)

@@ -12,6 +12,7 @@ from torch.utils import _pytree
 from pytest_ckpt.checks import outputs
 from pytest_ckpt.checks.snapshot import Snapshot
 from pytest_ckpt.checks.tensors import digests, is_hollow, named_tensors
+from pytest_ckpt.checks.unregistered import unregistered_digests
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.scenarios.steps.site import Site
 
@@ -36,6 +37,8 @@ def recorded(site: Site, make: Callable[[], nn.Module], folder: Path) -> nn.Modu
         expected = expected if returned is None else returned
     truth = Snapshot.take(expected, folder / EXPECTED)
     _record_outputs(site, expected, truth)
+    if not truth.outputs:
+        truth.unregistered = unregistered_digests(expected)
     if not truth.tensors:
         raise CannotRun("the model has no parameter or buffer to check")
     truth.write()
