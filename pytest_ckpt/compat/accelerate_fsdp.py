@@ -33,3 +33,10 @@ def ties_across_groups(model: nn.Module) -> set[str]:
     return {
         name for name, each in model.named_parameters(remove_duplicate=False) if id(each) in inside & outside
     }
+
+
+def second_names(model: nn.Module) -> set[str]:
+    """The tensors under the further names of a module that the model holds more than once."""
+    every = dict(model.named_modules(remove_duplicate=False))
+    further = set(every) - set(dict(model.named_modules()))
+    return {f"{prefix}.{name}" for prefix in further for name in every[prefix].state_dict()}

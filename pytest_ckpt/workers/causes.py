@@ -59,6 +59,11 @@ _ERRORS: dict[str, Advice] = {
         "The file holds objects other than tensors, which torch.load refuses by default.",
         "Save a state dict of plain tensors.",
     ),
+    r"^KeyError: .*/torch/distributed/_state_dict_utils\.py:": (
+        "With broadcast_from_rank0, set_model_state_dict fails on a name that it does not visit, such as the "
+        "second name of a shared module. Accelerate's load_state loads so under FSDP2.",
+        "Save and load by torch.distributed.checkpoint. With Accelerate or Trainer, use SHARDED_STATE_DICT.",
+    ),
     r"NoModel: ": (
         "The check compares what load returns. load_state_dict returns lists of keys, not the model.",
         "def load(fresh, path): fresh.load_state_dict(...); return fresh",

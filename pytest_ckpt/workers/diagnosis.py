@@ -72,7 +72,7 @@ def _raised(ranks: list[Watched], world_size: int) -> list[Finding]:
         who = f"{name_ranks(indexes)}: " if world_size > 1 else ""
         headline = textwrap.shorten(error.text, 400, placeholder=" ...")
         code = _RAISED_CODES.get(stage, "raised")
-        cause, fix = causes.of_error(f"{kind}: {error.text}", stage)
+        cause, fix = causes.of_error(f"{kind}: {error.text}\n{error.where}", stage)
         message = f"{who}{kind}: {headline}".removesuffix(": ") + f"\n{_shorten(error.trace)}"
         findings.append(Finding(code, causes.names_in(error.text), message, cause, fix, indexes))
     return findings

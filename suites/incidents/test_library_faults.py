@@ -14,6 +14,9 @@ import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from hypothesis import find, settings
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from pytest_ckpt import strategies, tiny_model
 from pytest_ckpt.compat.transformers_trainer import allow_own_checkpoints
@@ -258,3 +261,41 @@ def test_a_save_that_is_cut_short_destroys_the_old_files(ckpt_run, tmp_path, nam
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     assert ckpt_run(save_on_a_full_disk, check=False).findings
     assert any(file.read_bytes() != data for file, data in before.items()) == is_affected(key)
+
+
+def twice(shared=True):
+    layer = torch.nn.Linear(4, 4)
+    return torch.nn.Sequential(layer, layer if shared else torch.nn.Linear(4, 4))
+
+
+misses_shared_modules = pytest.mark.skipif(
+    not (is_affected("load-misses-shared-module") and is_affected("trainer-misses-shared-module")),
+    reason="not seen on this torch",
+)
+
+
+@misses_shared_modules
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize(
+    ("broadcast", "error"), [(True, "KeyError: '1.weight'"), (False, "mixed torch.Tensor")]
+)
+def test_a_whole_state_dict_does_not_load_into_a_shared_module(ckpt_run, shared, broadcast, error):
+    def load():
+        state = {} if broadcast and torch.distributed.get_rank() else twice(shared).state_dict()
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast, cpu_offload=True)
+        set_model_state_dict(
+            fully_shard(twice(shared), mesh=init_device_mesh("cpu", (2,))), state, options=options
+        )
+
+    said = [each.message for each in ckpt_run(load, world_size=2, check=False).findings]
+    assert [error in each for each in said] == [True] * shared
+
+
+@misses_shared_modules
+@pytest.mark.parametrize("version", FSDP_VERSIONS[1:])
+def test_a_shared_module_gets_its_cause_and_fixes_that_work(ckpt_roundtrip, version):
+    result = ckpt_roundtrip(twice, route="accelerate", topology="fsdp2", check=False)
+    assert "SHARDED_STATE_DICT" in finding(result, "load-raised").fix
+    assert "second name of a shared module" in result.notes[0]
+    for route in ("accelerate-sharded", "dcp"):
+        assert ckpt_roundtrip(twice, route=route, topology="fsdp2").outcome == "passed"

@@ -1,11 +1,27 @@
 """Faults of save and load code that is not an architecture's own."""
 
-from pytest_ckpt.compat.accelerate_fsdp import lacking_embeddings, ties_across_groups
+from dataclasses import replace
+
+from pytest_ckpt.compat.accelerate_fsdp import lacking_embeddings, second_names, ties_across_groups
 from pytest_ckpt.compat.transformers_models import renamed_on_save
 from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
 
 _LLAVA = r"^(lm_head|model\.(vision_tower|language_model|multi_modal_projector))\."
 _SHARDED = ("accelerate-sharded", "trainer-sharded")
+_SHARED_MODULE = Fault(
+    key="load-misses-shared-module",
+    reason="set_model_state_dict, by which Accelerate loads a whole state dict under FSDP2, does not "
+    "distribute the second name of a shared module",
+    library="torch",
+    versions="==2.13.*",
+    probe=second_names,
+    routes=("accelerate",),
+    topologies=("fsdp2",),
+    scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden", "resume"),
+    findings=dict.fromkeys(
+        ("load-raised", "raised"), r"(?s)in set_model_state_dict\n.*(KeyError|mixed torch.Tensor and DTensor)"
+    ),
+)
 
 FAULTS: tuple[Fault, ...] = (
     Fault(
@@ -82,6 +98,8 @@ FAULTS: tuple[Fault, ...] = (
         scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden", "resume"),
         findings=dict.fromkeys(("build-raised", "raised"), "NotImplementedError: `get_input_embeddings`"),
     ),
+    _SHARED_MODULE,
+    replace(_SHARED_MODULE, key="trainer-misses-shared-module", routes=("trainer",), scenarios=("resume",)),
     Fault(
         key="get-state-dict-flat",
         reason="accelerator.get_state_dict returns flat shards under FSDP1",
