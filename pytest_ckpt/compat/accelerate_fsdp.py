@@ -1,4 +1,4 @@
-"""How Accelerate divides a model for FSDP2."""
+"""How Accelerate divides a model for FSDP, and what in a model it trips over."""
 
 from contextlib import suppress
 
@@ -40,3 +40,9 @@ def second_names(model: nn.Module) -> set[str]:
     every = dict(model.named_modules(remove_duplicate=False))
     further = set(every) - set(dict(model.named_modules()))
     return {f"{prefix}.{name}" for prefix in further for name in every[prefix].state_dict()}
+
+
+def ties_by_pattern(model: nn.Module) -> list[str]:
+    """The entries of `_tied_weights_keys` that are not whole names, as transformers 4 allows."""
+    names = dict(model.named_parameters(remove_duplicate=False))
+    return [key for key in getattr(model, "_tied_weights_keys", None) or () if key not in names]

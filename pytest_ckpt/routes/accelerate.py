@@ -44,8 +44,9 @@ def accelerate(model: nn.Module, ctx: Context, state_dict_type: str = "FULL_STAT
         return accelerator, accelerator.prepare(model, ctx.optimizer)[0]
     if version == 2:
         # Some versions insist on an optimizer. `resume` tests a real one, so keep this one small.
+        # Saving steps it on zero gradients, which with the default eps is 0 / 0 in float16.
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(trained[:1] or model.parameters())
+        optimizer = torch.optim.AdamW(trained[:1] or model.parameters(), eps=1e-3)
         return accelerator, accelerator.prepare(model, optimizer)[0]
     return accelerator, accelerator.prepare(model)
 

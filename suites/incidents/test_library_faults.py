@@ -263,6 +263,14 @@ def test_a_save_that_is_cut_short_destroys_the_old_files(ckpt_run, tmp_path, nam
     assert any(file.read_bytes() != data for file, data in before.items()) == is_affected(key)
 
 
+@pytest.mark.parametrize("model_type", ["bart", "bert", "llama"])
+def test_accelerate_takes_tied_keys_for_whole_names_under_fsdp1(ckpt_run, model_type):
+    result = ckpt_run(lambda: prepared(tiny_model(model_type), 1) and None, world_size=2, check=False)
+    row = ROWS["accelerate-fsdp1-tied-keys"]
+    is_refused = row.is_installed() and bool(row.probe(tiny_model(model_type)))
+    assert ["in ensure_weights_retied" in each.message for each in result.findings] == [True] * is_refused
+
+
 def twice(shared=True):
     layer = torch.nn.Linear(4, 4)
     return torch.nn.Sequential(layer, layer if shared else torch.nn.Linear(4, 4))

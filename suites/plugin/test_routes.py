@@ -298,3 +298,8 @@ def test_the_sharded_route_writes_several_shards(tmp_path):
         ROUTES["pretrained-sharded"].save, tiny_model("gpt2"), tmp_path
     )
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) >= 3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_accelerate_route_leaves_half_precision_weights_alone(ckpt_roundtrip, dtype):
+    assert ckpt_roundtrip(tied_llama, route="accelerate", topology="fsdp2", dtype=dtype).outcome == "passed"

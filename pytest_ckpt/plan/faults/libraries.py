@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
-from pytest_ckpt.compat.accelerate_fsdp import lacking_embeddings, second_names, ties_across_groups
+from pytest_ckpt.compat.accelerate_fsdp import (
+    lacking_embeddings,
+    second_names,
+    ties_across_groups,
+    ties_by_pattern,
+)
 from pytest_ckpt.compat.transformers_models import renamed_on_save
 from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
 
@@ -97,6 +102,17 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("fsdp2",),
         scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden", "resume"),
         findings=dict.fromkeys(("build-raised", "raised"), "NotImplementedError: `get_input_embeddings`"),
+    ),
+    Fault(
+        key="accelerate-fsdp1-tied-keys",
+        reason="for FSDP1, prepare takes the patterns in _tied_weights_keys for whole names, and raises",
+        library="accelerate",
+        versions="==1.12.*",
+        probe=ties_by_pattern,
+        routes=("accelerate", "trainer", *_SHARDED),
+        topologies=("fsdp1",),
+        scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden", "resume"),
+        findings=dict.fromkeys(("build-raised", "raised"), r"(?s)in ensure_weights_retied\n.*AttributeError"),
     ),
     _SHARED_MODULE,
     replace(_SHARED_MODULE, key="trainer-misses-shared-module", routes=("trainer",), scenarios=("resume",)),

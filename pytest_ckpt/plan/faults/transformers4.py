@@ -23,7 +23,7 @@ _UNTIED = _fault(
         *("seamless_m4t", "seamless_m4t_v2", "switch_transformers"),
     ),
     form="untied",
-    findings=dict.fromkeys(_LOST, r"(shared|embed_tokens)\.weight$"),
+    findings=dict.fromkeys(_LOST, r"(shared|embed_tokens)\.weight($|'\]\n)"),
 )
 
 FAULTS: tuple[Fault, ...] = (
