@@ -211,7 +211,7 @@ def train_step(ctx: Any, folder: Path, resuming: bool) -> None:
     if TEST.route.train:
         call(TEST.route.train, ctx, model, folder)
     else:
-        ctx.optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        ctx.optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
         ctx.scheduler = torch.optim.lr_scheduler.LambdaLR(ctx.optimizer, lambda step: 1 / (1 + step))
         handle = wrap(model, ctx)
         model = live_model(handle, model)

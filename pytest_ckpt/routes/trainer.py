@@ -66,6 +66,7 @@ def train_by_trainer(
         "max_steps": run.steps,
         "save_steps": run.save_at,
         "learning_rate": 0.01,
+        "adam_epsilon": 1e-4,  # The default is zero in float16.
     }
     trainer = make_trainer(model, ctx, state_dict_type, **arguments)
 

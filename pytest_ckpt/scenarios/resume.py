@@ -140,6 +140,8 @@ def _train(trial: Trial, resuming: bool, in_step: bool, rank: Rank) -> dict[int,
     seed_everything(FRESH_SEED if resuming else SOURCE_SEED)
     with deterministic_kernels() if site.ctx.device.type == "cuda" else nullcontext():
         (_train_by_route if site.route.train else _train_around_route)(site, model, training)
+    if training.saves_nan:
+        site.note("training made some weights NaN before the save, so comparing them proves little")
     return training.states
 
 

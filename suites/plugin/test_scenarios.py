@@ -246,3 +246,17 @@ def test_write_then_rename_survives_every_interruption(ckpt_roundtrip, route, to
 def test_a_plain_round_trip_misses_what_these_scenarios_find(ckpt_roundtrip):
     for route in (by(keeps_what_exists), by(save_in_two, load_two), by(save, load)):
         assert ckpt_roundtrip(Net, route=route).outcome == "passed"
+
+
+@pytest.mark.parametrize("route", ["torch", "trainer"])
+def test_resume_trains_float16_without_nan(ckpt_roundtrip, route):
+    result = ckpt_roundtrip(llama, route=route, scenario="resume", dtype="float16")
+    assert (result.outcome, result.notes) == ("passed", [])
+
+
+def test_a_resume_of_weights_that_became_nan_says_that_it_proves_little(ckpt_roundtrip):
+    class Unstable(Net):
+        def forward(self, input_ids):
+            return (super().forward(input_ids) * 0).sqrt()
+
+    assert "NaN" in ckpt_roundtrip(Unstable, route="torch", scenario="resume").notes[0]

@@ -41,10 +41,15 @@ class Run:
     save_at: int = 2
     states: dict[int, State] = field(default_factory=dict)
     model: nn.Module | None = None
+    saves_nan: bool = False
 
     def loss(self, model: nn.Module, step: int, optimizer: Any, scheduler: Any) -> Tensor:
         self.model = model
         state = self.states[step] = training_state(model, optimizer, scheduler, self.device)
+        if step == self.save_at:
+            self.saves_nan = any(
+                local(each).isnan().any() for each in model.parameters() if each.requires_grad
+            )
         lead = 0 if self.in_step else self.rank
         if step:
             torch.rand(self.world_size - lead)
