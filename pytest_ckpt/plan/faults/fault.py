@@ -26,8 +26,8 @@ class Fault:
 
     `findings` maps each code that the fault brings on to a regular expression. It must be found in
     every name of the finding or, for a finding without names, in its message. An empty tuple of
-    models, routes, topologies or dtypes means any. `form` narrows to tied or untied models, and
-    `torch` to some versions of it.
+    models, routes, topologies, scenarios or dtypes means any. `form` narrows to tied or untied models,
+    and `torch` to some versions of it.
 
     A fault that goes by a model's structure has a `probe`, which names the tensors that it would hit. It
     then holds only for models with such tensors, and for findings that name no others.

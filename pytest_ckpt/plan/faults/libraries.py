@@ -22,7 +22,7 @@ _SHARED_MODULE = Fault(
     probe=second_names,
     routes=("accelerate",),
     topologies=("fsdp2",),
-    scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden", "resume"),
+    scenarios=(),
     findings=dict.fromkeys(
         ("load-raised", "raised"), r"(?s)in set_model_state_dict\n.*(KeyError|mixed torch.Tensor and DTensor)"
     ),
@@ -100,7 +100,7 @@ FAULTS: tuple[Fault, ...] = (
         probe=lacking_embeddings,
         routes=("accelerate", "trainer", *_SHARDED),
         topologies=("fsdp2",),
-        scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden", "resume"),
+        scenarios=(),
         findings=dict.fromkeys(("build-raised", "raised"), "NotImplementedError: `get_input_embeddings`"),
     ),
     Fault(
@@ -111,7 +111,7 @@ FAULTS: tuple[Fault, ...] = (
         probe=ties_by_pattern,
         routes=("accelerate", "trainer", *_SHARDED),
         topologies=("fsdp1",),
-        scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden", "resume"),
+        scenarios=(),
         findings=dict.fromkeys(("build-raised", "raised"), r"(?s)in ensure_weights_retied\n.*AttributeError"),
     ),
     _SHARED_MODULE,
