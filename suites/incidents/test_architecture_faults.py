@@ -237,3 +237,14 @@ def test_a_tie_that_is_not_declared_cannot_be_saved(model_type, tmp_path):
 def test_xcodec_cannot_tell_the_type_that_it_saved(model_type, reload, warned):
     model = build_tiny(model_type)
     assert "Could not determine semantic model type" in warned(lambda: reload(model))
+
+
+def test_xlm_roberta_keeps_its_output_bias_on_the_other_versions(reload):
+    model = build_tiny("xlm-roberta")
+    torch.nn.init.ones_(model.lm_head.bias)
+    assert (not reload(model).lm_head.bias.any()) == ROWS["output-bias-zeroed"].is_installed()
+
+
+def test_untied_bart_keeps_its_shared_embeddings_on_the_other_versions(reload):
+    model = build_tiny("bart", tied=False)
+    assert bool(changed(model, reload(model))) == ROWS["untied-embeddings"].is_installed()
