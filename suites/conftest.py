@@ -56,7 +56,7 @@ def run(warm_server, kept_modules, pytester, monkeypatch, pytestconfig):
         done = pytester.runpytest_subprocess(*arguments, timeout=600) if cold else borrowing(*arguments)
         done.report = json.loads(report.read_text()) if report.exists() else None
         done.results = done.report and done.report["results"]
-        done.text = "\n".join([*done.outlines, *done.errlines])
+        done.text = "\n".join([*done.specs, *done.errlines])
         return done
 
     yield run

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from pytest_ckpt.checks.compare import Clues, Expected, compare_tensors
-from pytest_ckpt.checks.settings import compare_settings, read_settings, settings_in
-from pytest_ckpt.checks.tensors import digest, dtype_name, is_hollow, local, named_tensors, transient_names
-from pytest_ckpt.checks.ties import compare_ties, find_ties
 from pytest_ckpt.core.result import Finding, root_cause_first
+from pytest_ckpt.state.settings import compare_settings, read_settings, settings_in
+from pytest_ckpt.state.tensors import digest, dtype_name, is_hollow, local, named_tensors, transient_names
+from pytest_ckpt.state.ties import compare_ties, find_ties
 
 
 def assert_bitwise_equal(actual: Any, expected: Any) -> None:

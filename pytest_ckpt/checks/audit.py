@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Self
 
 from pytest_ckpt.checks.compare import DROPPED
-from pytest_ckpt.checks.phrasing import listed, more
-from pytest_ckpt.checks.snapshot import Snapshot
 from pytest_ckpt.checks.weight_files import Invalid, Stored, list_tensors, read_index
+from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.state.snapshot import Snapshot
 from pytest_ckpt.workers.causes import GATHER
 
 NOT_GATHERED = (

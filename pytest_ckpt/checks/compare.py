@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from pytest_ckpt.checks.bitwise import difference
-from pytest_ckpt.checks.phrasing import listed, more
-from pytest_ckpt.checks.tensors import dense, digest, dtype_name, is_hollow, local
+from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.state.bitwise import difference
+from pytest_ckpt.state.tensors import dense, digest, dtype_name, is_hollow, local
 from pytest_ckpt.workers.causes import Advice
 
 DROPPED = (

@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from pytest_ckpt.checks.compare import Expected
-from pytest_ckpt.checks.phrasing import listed
-from pytest_ckpt.checks.tensors import buffer, digest, dtype_name
+from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.state.tensors import buffer, digest, dtype_name
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from torch import nn
 from transformers import PreTrainedModel
 
-from pytest_ckpt.checks.listening import Heard, listening
-from pytest_ckpt.checks.phrasing import listed
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.compat.transformers_models import construct_again
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.recording.listening import Heard, listening
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from pytest_ckpt.checks.bitwise import difference
-from pytest_ckpt.checks.fill import seed_everything
-from pytest_ckpt.checks.snapshot import ALIGNMENT, Entry, Snapshot, layout_of
-from pytest_ckpt.checks.tensors import dense, digest, dtype_name, named_tensors
 from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.transformers_models import use_kernels
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.state.bitwise import difference
+from pytest_ckpt.state.fill import seed_everything
+from pytest_ckpt.state.snapshot import ALIGNMENT, Entry, Snapshot, layout_of
+from pytest_ckpt.state.tensors import dense, digest, dtype_name, named_tensors
 
 # Whether a model returns its cache depends on `use_cache`, which is bookkeeping.
 _CACHES = ("past_key_values", "cache_params", "mems", "state", "past_buckets_states")

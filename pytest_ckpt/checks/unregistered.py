@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from pytest_ckpt.checks.phrasing import more
-from pytest_ckpt.checks.tensors import digest
 from pytest_ckpt.compat.torch_fsdp import clean_name
+from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.state.tensors import digest
 
 _DEPTH = 3
 _OWN = frozenset(vars(nn.Module()))

@@ -11,7 +11,7 @@ from pytest_ckpt.core.route import Route
 from pytest_ckpt.routes import DEFAULTS, ROUTES
 from pytest_ckpt.scenarios import SCENARIOS
 from pytest_ckpt.topologies import TOPOLOGIES
-from pytest_ckpt.zoo.spec import Unbuildable
+from pytest_ckpt.zoo.builders import Unbuildable
 
 _USUAL_TOPOLOGIES = ("single", "fsdp2")
 

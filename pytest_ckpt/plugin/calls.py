@@ -21,7 +21,7 @@ from pytest_ckpt.plugin.runtime import Failed, argument_for, conclude, runtime_o
 from pytest_ckpt.plugin.settings import dtype_name, positive
 from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.workers.minimize import Verdict, fewest
-from pytest_ckpt.workers.parcel import ModelCopy, pack
+from pytest_ckpt.workers.pickling import ModelCopy, pack
 from pytest_ckpt.workers.shipped import ship
 
 
@@ -62,8 +62,8 @@ class Calls:
         elif not isinstance(route, Route):
             raise BadInput(f"route must be a Route or the name of one, not {route!r}")
         own = ship(route) if isinstance(route, Route) else None
-        axes = shipped.outline, own.outline if own else route, topology, scenario, dtype and dtype_name(dtype)
-        job = runtime.server.call("pytest_ckpt.plan.execute:plan_one", settings, runtime.machine, *axes)
+        axes = shipped.spec, own.spec if own else route, topology, scenario, dtype and dtype_name(dtype)
+        job = runtime.server.call("pytest_ckpt.runner.execute:plan_one", settings, runtime.machine, *axes)
         rerun = shlex.join(["pytest", argument_for(item)])
         result = runtime.result(job, runtime.submit(job, shipped, own, settings), item.nodeid, rerun)
         if check:
@@ -82,7 +82,7 @@ class Calls:
         __tracebackhide__ = True
         runtime, settings = self._runtime, self._settings(world_size, timeout)
         arguments = pack(partial(function, *args)), settings, runtime.machine, runtime.server.scratch
-        answer = runtime.server.call("pytest_ckpt.plan.functions:run_function", *arguments)
+        answer = runtime.server.call("pytest_ckpt.runner.functions:run_function", *arguments)
         if isinstance(answer, CannotRun):
             pytest.skip(str(answer))
         values, findings = answer

@@ -128,12 +128,12 @@ class Collection:
             (each, None, True) for each in named
         ]
         shipped = [(ship(each.value), each.conftest) for each in routes]
-        outlines = [case.outline for case, _, _ in cases], [route.outline for route, _ in shipped]
+        specs = [case.spec for case, _, _ in cases], [route.spec for route, _ in shipped]
         jobs: list[Job] = runtime.ask(
-            "planning", "pytest_ckpt.plan.matrix:plan_jobs", runtime.settings, runtime.machine, *outlines
+            "planning", "pytest_ckpt.plan.matrix:plan_jobs", runtime.settings, runtime.machine, *specs
         )
-        by_case = {each[0].outline.name: each for each in cases}
-        by_route = {each[0].outline.name: each for each in shipped}
+        by_case = {each[0].spec.name: each for each in cases}
+        by_route = {each[0].spec.name: each for each in shipped}
         planned = []
         for job in jobs:
             case, case_file, is_from_option = by_case[job.case]

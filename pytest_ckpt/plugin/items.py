@@ -17,7 +17,7 @@ from pytest_ckpt.plugin.runtime import argument_for, conclude, runtime_of
 from pytest_ckpt.workers.client import Call
 from pytest_ckpt.workers.parallel import Lookahead, usable_cores
 from pytest_ckpt.workers.shipped import Shipped
-from pytest_ckpt.zoo.spec import Tiny
+from pytest_ckpt.zoo.builders import Tiny
 
 ANCHOR = "pytest-ckpt"
 """Stands in an id in place of a file, for a test that needs no conftest."""
@@ -76,7 +76,7 @@ class RoundTrip(pytest.Item):
         runtime, planned = runtime_of(self.config), self.planned
         settings = runtime.settings
         fits = planned.job.placement.device == "cpu" or (
-            isinstance(planned.case.outline.build, Tiny)
+            isinstance(planned.case.spec.build, Tiny)
             and width * GPU_WORKER_MEMORY <= runtime.machine.gpu_memory
         )
         is_safe = planned.route is None and not settings.real_weights and fits
@@ -86,7 +86,7 @@ class RoundTrip(pytest.Item):
         settings, job, build = (
             runtime_of(self.config).settings,
             self.planned.job,
-            self.planned.case.outline.build,
+            self.planned.case.spec.build,
         )
         models = [build.architecture] if isinstance(build, Tiny) else settings.models
         values: list[tuple[str, object]] = [
@@ -97,7 +97,7 @@ class RoundTrip(pytest.Item):
         values += [("allow-warning", pattern) for pattern in settings.allow_warnings]
         for name in ("world_size", "device", "timeout", "golden", "trust_remote_code", "real_weights"):
             is_default = getattr(settings, name) == getattr(Settings, name)
-            if not is_default and not (name == "real_weights" and self.planned.case.outline.fill):
+            if not is_default and not (name == "real_weights" and self.planned.case.spec.fill):
                 values.append((name.replace("_", "-"), getattr(settings, name)))
         words = [
             f"--ckpt-{name}" if value is True else f"--ckpt-{name}={value}" for name, value in values if value

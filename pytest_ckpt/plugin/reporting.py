@@ -2,9 +2,9 @@
 
 import pytest
 
-from pytest_ckpt.core import golden
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.result import Result
+from pytest_ckpt.goldens import store as golden
 from pytest_ckpt.plugin.options import ID_MARK
 from pytest_ckpt.plugin.runtime import runtime_of
 from pytest_ckpt.reports import terminal

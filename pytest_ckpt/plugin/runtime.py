@@ -20,12 +20,12 @@ from pytest_ckpt.plugin.declarations import Declarations
 from pytest_ckpt.plugin.options import RESULTS
 from pytest_ckpt.plugin.progress import Progress
 from pytest_ckpt.plugin.settings import read_settings
-from pytest_ckpt.reports.keep import Keep
 from pytest_ckpt.reports.text import describe
-from pytest_ckpt.workers import parcel
+from pytest_ckpt.runner.keep import Keep
+from pytest_ckpt.workers import pickling
 from pytest_ckpt.workers.client import Call, Server, WorkerLost
 from pytest_ckpt.workers.shipped import Shipped
-from pytest_ckpt.zoo.spec import Tiny
+from pytest_ckpt.zoo.builders import Tiny
 
 _SERVER = pytest.StashKey[Server]()
 _RUNTIME = pytest.StashKey["Runtime"]()
@@ -71,7 +71,7 @@ class Runtime:
 
     @cached_property
     def machine(self) -> Machine:
-        survey = "pytest_ckpt.plan.machine:survey", self.settings.device
+        survey = "pytest_ckpt.runner.machine:survey", self.settings.device
         machine: Machine = self.ask("importing torch and transformers", *survey)
         limits.check_device(self.settings.device, machine)
         limits.check_world_size(self.settings.world_size, machine)
@@ -81,11 +81,11 @@ class Runtime:
     def named_cases(self) -> list[Shipped[Case]]:
         """The cases of `--ckpt-model`, or the core."""
         arguments = self.settings, self.machine, self.server.scratch
-        return list(self.ask("sizing models", "pytest_ckpt.plan.cases:resolve_models", *arguments))
+        return list(self.ask("sizing models", "pytest_ckpt.runner.cases:resolve_models", *arguments))
 
     def preload_models(self, cases: Sequence[Shipped[Case]]) -> None:
         """A few architectures are worth importing in the server. Hundreds would slow down every fork."""
-        modules = {each.outline.build.module for each in cases if isinstance(each.outline.build, Tiny)}
+        modules = {each.spec.build.module for each in cases if isinstance(each.spec.build, Tiny)}
         if len(modules) <= _MOST_PRELOADED:
             self._preloaded = modules
             self.server.preload(sorted(modules))
@@ -105,15 +105,17 @@ class Runtime:
         """Before packing: of several modules named `conftest`, `sys.modules` has only the last."""
         for plugin in self.config.pluginmanager.get_plugins():
             if isinstance(plugin, ModuleType):
-                parcel.remember(plugin)
+                pickling.remember(plugin)
 
     def submit(self, job: Job, case: Shipped[Case], route: Shipped[Route] | None, settings: Settings) -> Call:
         keep = settings.keep and Keep(settings.keep)
         arguments = job, case, route, settings, self.machine, self.server.scratch, keep
-        build = case.outline.build
-        is_stocked = isinstance(build, Tiny) and build.module in self._preloaded and not job.skip
-        ahead = ("pytest_ckpt.scenarios.steps.stock:stock_up", build, job.dtype) if is_stocked else ()
-        return self.server.submit("pytest_ckpt.plan.execute:execute", *arguments, ahead=ahead)
+        build = case.spec.build
+        is_cached = isinstance(build, Tiny) and build.module in self._preloaded and not job.skip
+        ahead = (
+            ("pytest_ckpt.scenarios.steps.model_cache:cache_models", build, job.dtype) if is_cached else ()
+        )
+        return self.server.submit("pytest_ckpt.runner.execute:execute", *arguments, ahead=ahead)
 
     def result(self, job: Job, call: Call, nodeid: str, rerun: str) -> Result:
         try:

@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from pytest_ckpt.checks.fill import fill
 from pytest_ckpt.compat.accelerate_cpu import adapt_accelerate_to_cpu
 from pytest_ckpt.compat.cuda import hide_gpus
 from pytest_ckpt.compat.torch_fsdp import adapt_torch_to_cpu
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT
+from pytest_ckpt.state.fill import fill
 from pytest_ckpt.topologies.wrapped import gather, live_model, modules_in, unwrap
 
 TEST: Any = None

@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 
 from pytest_ckpt.checks.drift import Drift
-from pytest_ckpt.checks.phrasing import listed
-from pytest_ckpt.core import golden
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.goldens import store as golden
 from pytest_ckpt.scenarios.steps.saving import build_and_save
 from pytest_ckpt.scenarios.steps.verifying import verify_folder, verify_save
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.workers.shipped import Shipped
-from pytest_ckpt.zoo.spec import Configured, Tiny
+from pytest_ckpt.zoo.builders import Configured, Tiny
 
 _UPDATE = "Run again with --ckpt-golden-update, and commit what it writes."
 
@@ -62,7 +62,7 @@ def _update(trial: Trial, entry: Path) -> list[Finding]:
         return findings
     shutil.copytree(trial.checkpoint, data / "checkpoint")
     if _is_shrunk(trial):  # How a config shrinks changes with both libraries, and this model must not.
-        model = trial.case.outline.build()
+        model = trial.case.spec.build()
         model.config.architectures = [type(model).__name__]
         model.config.to_json_file(data / "config.json")
     left_out = sorted({name for names in saved.told("left out") for name in names})
@@ -86,7 +86,7 @@ def _check(trial: Trial, entry: Path) -> list[Finding]:
     data = Path(shutil.copytree(entry / manifest.data, trial.folder / "golden"))  # A load may write.
     shutil.copytree(data / "checkpoint", trial.checkpoint, dirs_exist_ok=True)
     if _is_shrunk(trial) and (data / "config.json").exists():
-        case = replace(trial.case.outline, build=Configured(str(data / "config.json"), "as configured"))
+        case = replace(trial.case.spec, build=Configured(str(data / "config.json"), "as configured"))
         trial = replace(trial, case=Shipped(case))
     now, then = _environment(trial), manifest.environment
     changes = [f"{key} was {then.get(key)} and is {now[key]}" for key in now if then.get(key) != now[key]]
@@ -95,7 +95,7 @@ def _check(trial: Trial, entry: Path) -> list[Finding]:
 
 
 def _is_shrunk(trial: Trial) -> bool:
-    build = trial.case.outline.build
+    build = trial.case.spec.build
     return isinstance(build, Tiny) or (isinstance(build, Configured) and build == Configured(build.file))
 
 

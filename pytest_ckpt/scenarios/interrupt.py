@@ -17,19 +17,19 @@ from pathlib import Path
 import torch
 
 from pytest_ckpt.checks.audit import files_in
-from pytest_ckpt.checks.phrasing import listed, more
-from pytest_ckpt.checks.snapshot import Snapshot
-from pytest_ckpt.checks.tensors import digest
-from pytest_ckpt.checks.writes import Operation
 from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.recording.file_log import Operation
 from pytest_ckpt.scenarios.overwrite import changed_source
 from pytest_ckpt.scenarios.steps.loading import Load, load, whole_tensors
+from pytest_ckpt.scenarios.steps.reference import EXPECTED, recorded
 from pytest_ckpt.scenarios.steps.saving import operations, save
-from pytest_ckpt.scenarios.steps.site import Site
-from pytest_ckpt.scenarios.steps.truth import EXPECTED, recorded
+from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.scenarios.steps.verifying import load_placement, round_trip, verify_save
 from pytest_ckpt.scenarios.trial import Scenario, Trial
+from pytest_ckpt.state.snapshot import Snapshot
+from pytest_ckpt.state.tensors import digest
 from pytest_ckpt.workers.rank import Rank
 
 _WRITES = ("write", "create", "update", "append to")
@@ -116,8 +116,8 @@ def _final_size(path: str, later: Sequence[Operation]) -> int:
 
 
 def _save_changed(trial: Trial, truth: Path | None, cut: Cut | None, rank: Rank) -> None:
-    site = Site(trial, rank)
-    model = recorded(site, lambda: changed_source(site), truth) if truth else changed_source(site)
+    subject = Subject(trial, rank)
+    model = recorded(subject, lambda: changed_source(subject), truth) if truth else changed_source(subject)
     count = -1
 
     def before(operation: Operation) -> None:
@@ -134,7 +134,7 @@ def _save_changed(trial: Trial, truth: Path | None, cut: Cut | None, rank: Rank)
                 resource.RLIMIT_FSIZE, (cut.limit, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
             )
 
-    save(site, site.wrap(model), before_operation=before)
+    save(subject, subject.wrap(model), before_operation=before)
 
 
 def _judge_folder(trial: Trial, old: Path, new: Path) -> tuple[str, str, list[str]] | None:
@@ -162,7 +162,7 @@ def _judge_folder(trial: Trial, old: Path, new: Path) -> tuple[str, str, list[st
 
 def _load_digests(trial: Trial, truth: Path, rank: Rank) -> list[object]:
     snapshot = Snapshot.read(truth / EXPECTED)
-    loaded = load(Site(trial, rank), Load(trial.checkpoint, truth), snapshot)
+    loaded = load(Subject(trial, rank), Load(trial.checkpoint, truth), snapshot)
     dtypes = {name: getattr(torch, entry.stored_as) for name, entry in snapshot.tensors.items()}
     models = (whole_tensors(model).items() for model in loaded.models)
     # The round trip before has judged the dtypes, of which a model may upcast some on purpose.

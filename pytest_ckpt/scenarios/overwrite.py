@@ -6,17 +6,17 @@ from pathlib import Path
 from torch import nn
 
 from pytest_ckpt.checks.audit import files_in
-from pytest_ckpt.checks.fill import nudge
-from pytest_ckpt.checks.phrasing import listed
-from pytest_ckpt.checks.snapshot import Snapshot
 from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.scenarios.steps.loading import Load, load
+from pytest_ckpt.scenarios.steps.reference import EXPECTED, recorded
 from pytest_ckpt.scenarios.steps.saving import save
-from pytest_ckpt.scenarios.steps.site import Site
-from pytest_ckpt.scenarios.steps.truth import EXPECTED, recorded
+from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.scenarios.steps.verifying import verify_save
 from pytest_ckpt.scenarios.trial import Scenario, Trial
+from pytest_ckpt.state.fill import nudge
+from pytest_ckpt.state.snapshot import Snapshot
 from pytest_ckpt.topologies.wrapped import settle, unwrap
 from pytest_ckpt.workers.rank import Rank
 
@@ -24,7 +24,7 @@ Stamps = dict[str, tuple[int, int, int]]
 
 
 def run(trial: Trial) -> list[Finding]:
-    truth, route = trial.folder / "truth", trial.route.outline
+    truth, route = trial.folder / "truth", trial.route.spec
     findings = _overwrite(trial, truth, None)
     if route.resave and not findings:
         saved = trial.launch(_save_over_source, truth, on=Placement(trial.job.placement.device))
@@ -67,30 +67,30 @@ def _stamps(folder: Path) -> Stamps:
     return {name: (stat.st_ino, stat.st_mtime_ns, stat.st_size) for name, stat in stats.items()}
 
 
-def changed_source(site: Site) -> nn.Module:
-    model = site.source()
+def changed_source(subject: Subject) -> nn.Module:
+    model = subject.source()
     nudge(model)
     return model
 
 
 def _save_twice(trial: Trial, truth: Path, earlier: int | None, rank: Rank) -> None:
     """Both saves in one process, as in training, where a cached state dict goes stale."""
-    site = Site(trial, rank)
-    recorded(site, lambda: changed_source(site), truth)
-    wrapped = site.wrap(site.source())
-    save(site, wrapped, None if earlier is None else site.route.earlier[earlier])
-    rank.meet()
+    subject = Subject(trial, rank)
+    recorded(subject, lambda: changed_source(subject), truth)
+    wrapped = subject.wrap(subject.source())
+    save(subject, wrapped, None if earlier is None else subject.route.earlier[earlier])
+    rank.barrier()
     if rank.index == 0:
         rank.tell("first save", _stamps(trial.checkpoint))
     nudge(unwrap(settle(wrapped.model)))
-    rank.meet()
-    save(site, wrapped)
+    rank.barrier()
+    save(subject, wrapped)
 
 
 def _save_over_source(trial: Trial, truth: Path, rank: Rank) -> None:
-    site = Site(trial, rank)
-    loaded = load(site, Load(trial.checkpoint, truth), Snapshot.read(truth / EXPECTED))
-    save(site, site.wrap(loaded.models[0]))
+    subject = Subject(trial, rank)
+    loaded = load(subject, Load(trial.checkpoint, truth), Snapshot.read(truth / EXPECTED))
+    save(subject, subject.wrap(loaded.models[0]))
 
 
 OVERWRITE = Scenario("overwrite", run)

@@ -16,7 +16,7 @@ def run(trial: Trial) -> list[Finding]:
     truth, saved_on = trial.folder / "truth", trial.job.placement.world_size
     saved = trial.launch(build_and_save, truth)
     # A group of one, for a load that expects its model to be wrapped.
-    is_always_wrapped = trial.route.outline.sharded_load is True
+    is_always_wrapped = trial.route.spec.sharded_load is True
     findings: dict[tuple[str, ...], tuple[Finding, list[int]]] = {}
     loaded_on = []
     for size in sorted({1, max(saved_on - 1, 1), saved_on + 1}):

@@ -6,19 +6,19 @@ from dataclasses import replace
 from torch import nn
 
 from pytest_ckpt.checks.audit import files_in
-from pytest_ckpt.checks.fill import seed_everything
-from pytest_ckpt.checks.phrasing import listed
 from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.scenarios.steps.loading import returned_models
+from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED
 from pytest_ckpt.scenarios.steps.saving import judge_save, save
-from pytest_ckpt.scenarios.steps.site import Site
-from pytest_ckpt.scenarios.steps.stock import FRESH_SEED, SOURCE_SEED
+from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.scenarios.steps.training import PARTS, Run, State, new_optimizer, train
 from pytest_ckpt.scenarios.steps.verifying import nothing_written
 from pytest_ckpt.scenarios.trial import Scenario, Trial
+from pytest_ckpt.state.fill import seed_everything
 from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.topologies.wrapped import unwrap
@@ -125,66 +125,68 @@ def _differing(ours: dict[int, State], theirs: dict[int, State], step: int, part
 
 
 def _train(trial: Trial, resuming: bool, in_step: bool, rank: Rank) -> dict[int, State]:
-    site = Site(trial, rank)
-    model = move(site.fresh(), site.ctx.device) if resuming else site.source()
-    if resuming and site.route.saves:
-        _keep_left_out(site, model)
+    subject = Subject(trial, rank)
+    model = move(subject.fresh(), subject.ctx.device) if resuming else subject.source()
+    if resuming and subject.route.saves:
+        _keep_left_out(subject, model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise CannotRun("the model has nothing to train")
-    inputs = site.inputs(model)
+    inputs = subject.inputs(model)
     if inputs is None:
         if trial.topology.distributed:
             raise CannotRun("no inputs are known to train this model on several ranks; give Case(inputs=...)")
-        site.note("no inputs are known for this model, so it was trained without a forward pass")
-    training = Run(inputs, site.ctx.device, rank.index, site.ctx.world_size, resuming, in_step)
+        subject.note("no inputs are known for this model, so it was trained without a forward pass")
+    training = Run(inputs, subject.ctx.device, rank.index, subject.ctx.world_size, resuming, in_step)
     seed_everything(FRESH_SEED if resuming else SOURCE_SEED)
-    with deterministic_kernels() if site.ctx.device.type == "cuda" else nullcontext():
-        (_train_by_route if site.route.train else _train_around_route)(site, model, training)
+    with deterministic_kernels() if subject.ctx.device.type == "cuda" else nullcontext():
+        (_train_by_route if subject.route.train else _train_around_route)(subject, model, training)
     if training.saves_nan:
-        site.note("training made some weights NaN before the save, so comparing them proves little")
+        subject.note("training made some weights NaN before the save, so comparing them proves little")
     return training.states
 
 
-def _train_by_route(site: Site, model: nn.Module, training: Run) -> None:
-    assert site.route.train
-    if refusal := site.trial.topology.refuses(model):
+def _train_by_route(subject: Subject, model: nn.Module, training: Run) -> None:
+    assert subject.route.train
+    if refusal := subject.trial.topology.refuses(model):
         raise CannotRun(refusal)
-    site.rank.stage("train")
-    replace(site.ctx, training=training).call(site.route.train, model, site.trial.checkpoint)
+    subject.rank.stage("train")
+    replace(subject.ctx, training=training).call(subject.route.train, model, subject.trial.checkpoint)
     if not training.resuming and sorted(training.states) != list(range(training.steps)):
         raise ValueError(f"train must call ctx.training.loss for each of its {training.steps} steps")
-    site.tell_sharding(training.model or model)
+    subject.tell_sharding(training.model or model)
 
 
-def _train_around_route(site: Site, model: nn.Module, training: Run) -> None:
+def _train_around_route(subject: Subject, model: nn.Module, training: Run) -> None:
     optimizer, scheduler = new_optimizer(model)  # Before wrapping, for a wrap that prepares both.
-    site.ctx = replace(site.ctx, optimizer=optimizer, scheduler=scheduler)
-    wrapped = site.wrap(model)
+    subject.ctx = replace(subject.ctx, optimizer=optimizer, scheduler=scheduler)
+    wrapped = subject.wrap(model)
     optimizer.param_groups[0]["params"] = [each for each in wrapped.model.parameters() if each.requires_grad]
     if training.resuming:
-        site.rank.stage("load")
-        loaded = returned_models(site.ctx.call(site.route.load, wrapped.handle, site.trial.checkpoint))
+        subject.rank.stage("load")
+        loaded = returned_models(
+            subject.ctx.call(subject.route.load, wrapped.handle, subject.trial.checkpoint)
+        )
         if unwrap(loaded[0]) is not unwrap(wrapped.model):
             raise ValueError(
                 "in resume, load must fill and return `fresh`, whose parameters ctx.optimizer holds"
             )
-        site.rank.meet()
+        subject.rank.barrier()
 
     def after_step(done: int) -> None:
         if done == training.save_at and not training.resuming:
-            save(site, wrapped)
-            site.rank.meet()
-            site.rank.stage("train")
+            save(subject, wrapped)
+            subject.rank.barrier()
+            subject.rank.stage("train")
 
-    site.rank.stage("train")
-    train(wrapped.model, site.ctx, training, after_step)
+    subject.rank.stage("train")
+    train(wrapped.model, subject.ctx, training, after_step)
 
 
-def _keep_left_out(site: Site, fresh: nn.Module) -> None:
-    assert site.route.saves
-    state = site.source().state_dict()
+def _keep_left_out(subject: Subject, fresh: nn.Module) -> None:
+    assert subject.route.saves
+    state = subject.source().state_dict()
     fresh.load_state_dict(
-        {name: state[name] for name in state if not site.ctx.call(site.route.saves, name)}, strict=False
+        {name: state[name] for name in state if not subject.ctx.call(subject.route.saves, name)}, strict=False
     )
 
 

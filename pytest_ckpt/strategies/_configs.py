@@ -23,8 +23,8 @@ _CHOICES: dict[str, st.SearchStrategy[Any]] = {
 
 @cache
 def _choices(architecture: str) -> dict[str, st.SearchStrategy[Any]]:
-    stock: Any = build_tiny(architecture).config
-    present = vars(stock)
+    default: Any = build_tiny(architecture).config
+    present = vars(default)
     choices = {name: values for name, values in _CHOICES.items() if name in present}
     if isinstance(size := present.get("vocab_size"), int):
         choices["vocab_size"] = st.integers(size, size + 9)  # Never smaller, for the special tokens.

@@ -10,8 +10,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from pytest_ckpt.checks.tensors import local, named_tensors
 from pytest_ckpt.compat.torch_fsdp import clean_name
+from pytest_ckpt.state.tensors import local, named_tensors
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -112,7 +112,7 @@ class Call:
 class Server:
     """Starts at once and warms up in the background. It is started again if it dies."""
 
-    def __init__(self, warm_up: str = "pytest_ckpt.plan.warm_up:warm_up") -> None:
+    def __init__(self, warm_up: str = "pytest_ckpt.runner.warm_up:warm_up") -> None:
         self._warm_up = warm_up
         self._wanted: dict[str, None] = {}
         self._modules_seen = 0

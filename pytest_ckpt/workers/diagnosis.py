@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.workers import causes
-from pytest_ckpt.workers.parcel import is_library_file
+from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
-from pytest_ckpt.workers.watched import Watched
+from pytest_ckpt.workers.rank_process import RankProcess
 
 _RAISED_CODES = {
     "build": "build-raised",
@@ -42,7 +42,7 @@ class Stall:
     flooding: list[int]
 
 
-def explain(ranks: list[Watched], stall: Stall | None) -> list[Finding]:
+def explain(ranks: list[RankProcess], stall: Stall | None) -> list[Finding]:
     dead = [rank for rank in ranks if rank.exit_code is not None]
     raised = [rank for rank in ranks if rank.raised]
     if dead:
@@ -60,8 +60,8 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
 
 
-def _raised(ranks: list[Watched], world_size: int) -> list[Finding]:
-    groups: dict[tuple[str, str, str], list[Watched]] = {}
+def _raised(ranks: list[RankProcess], world_size: int) -> list[Finding]:
+    groups: dict[tuple[str, str, str], list[RankProcess]] = {}
     for rank in ranks:
         assert rank.raised
         groups.setdefault((rank.stage, rank.raised.kind, rank.raised.where), []).append(rank)
@@ -78,7 +78,7 @@ def _raised(ranks: list[Watched], world_size: int) -> list[Finding]:
     return findings
 
 
-def _crashed(rank: Watched, ranks: list[Watched]) -> Finding:
+def _crashed(rank: RankProcess, ranks: list[RankProcess]) -> Finding:
     assert rank.exit_code is not None
     name = _signal_name(-rank.exit_code) if rank.exit_code < 0 else None
     how = f"was killed by {name}" if name else f"exited early with status {rank.exit_code}"
@@ -89,7 +89,7 @@ def _crashed(rank: Watched, ranks: list[Watched]) -> Finding:
     return Finding("crashed", [], message, cause, fix, [rank.index], name)
 
 
-def _flooded(ranks: list[Watched], stall: Stall) -> Finding:
+def _flooded(ranks: list[RankProcess], stall: Stall) -> Finding:
     rank = ranks[stall.flooding[0]]
     message = f"rank {rank.index} flooded its output: it {stall.reason} and was stopped{_users_line(rank)}"
     cause = "A loop prints without end, or prints whole tensors."
@@ -98,7 +98,7 @@ def _flooded(ranks: list[Watched], stall: Stall) -> Finding:
     )
 
 
-def _hung(ranks: list[Watched], stall: Stall) -> Finding:
+def _hung(ranks: list[RankProcess], stall: Stall) -> Finding:
     states, evidence, waiting = [], "", []
     for rank in ranks:
         collective = rank.position and rank.position.waits_in
@@ -123,7 +123,7 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def _users_line(rank: Watched) -> str:
+def _users_line(rank: RankProcess) -> str:
     stacks = rank.decoded("stacks")
     for file, line, function in _FRAME.findall(stacks[max(stacks.find("Current thread"), 0) :] + stacks):
         if not is_library_file(file) and not file.startswith("<"):
@@ -131,7 +131,7 @@ def _users_line(rank: Watched) -> str:
     return ""
 
 
-def _evidence(rank: Watched, whose: str = "") -> str:
+def _evidence(rank: RankProcess, whose: str = "") -> str:
     output = (rank.decoded("stdout") + rank.decoded("stderr")).splitlines()
     sections = {
         "Python stacks": _tidy_stacks(rank.decoded("stacks")),

@@ -17,7 +17,7 @@ from pytest_ckpt.core.waiting import Position, is_deadlock
 from pytest_ckpt.workers import diagnosis, gdb, process
 from pytest_ckpt.workers.channel import Channel
 from pytest_ckpt.workers.rank import STACK_SIGNAL, Rank
-from pytest_ckpt.workers.watched import Watched
+from pytest_ckpt.workers.rank_process import RankProcess
 
 OUTPUT_LIMIT = 64 << 20
 _TICK = 0.25
@@ -46,7 +46,7 @@ def imported_by_ranks() -> list[str]:
 class Launched:
     """The ranks after their end, and the findings on how they ended."""
 
-    ranks: list[Watched]
+    ranks: list[RankProcess]
     findings: list[Finding]
 
     def told(self, topic: str) -> list[Any]:
@@ -67,11 +67,11 @@ def launch(
     """
     store = scratch / f"rendezvous-{uuid.uuid4().hex}"
     debug = native_stack and gdb.is_installed()
-    ranks: list[Watched] = []
+    ranks: list[RankProcess] = []
     inherited = [_client.fileno()] if _client else []
     try:
         for index in range(placement.world_size):
-            ranks.append(Watched(task, index, placement, str(store), debug, inherited))
+            ranks.append(RankProcess(task, index, placement, str(store), debug, inherited))
             inherited = [*inherited, *ranks[-1].descriptors]
         stall = _Supervisor(ranks, timeout, debug).run()
     finally:
@@ -91,7 +91,7 @@ def launch(
 
 
 class _Supervisor:
-    def __init__(self, ranks: list[Watched], timeout: float, debug: bool) -> None:
+    def __init__(self, ranks: list[RankProcess], timeout: float, debug: bool) -> None:
         self._ranks = ranks
         self._timeout = timeout
         self._debug = debug

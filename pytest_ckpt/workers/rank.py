@@ -75,7 +75,7 @@ class Rank:
         """Hand the supervisor plain data, which it keeps even if this rank then dies."""
         self._send("told", (topic, value))
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait for every rank, without a collective: ours must never pair with one of the user's."""
         if self.placement.world_size > 1:
             self._send("met", None)

@@ -7,20 +7,20 @@ from typing import Any, Generic, TypeVar
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.route import Route
-from pytest_ckpt.workers.parcel import Parcel, pack
+from pytest_ckpt.workers.pickling import Pickled, pack
 
 T = TypeVar("T", Case, Route)
 
 
 @dataclass(frozen=True)
 class Shipped(Generic[T]):
-    """`outline` has every setting, for planning. With a `parcel`, its functions are only stand-ins."""
+    """`spec` has every setting, for planning. Beside `pickled`, its functions are only stand-ins."""
 
-    outline: T
-    parcel: Parcel[T] | None = None
+    spec: T
+    pickled: Pickled[T] | None = None
 
     def open(self) -> T:
-        return self.outline if self.parcel is None else self.parcel.open()
+        return self.spec if self.pickled is None else self.pickled.open()
 
 
 def ship(value: T) -> Shipped[T]:

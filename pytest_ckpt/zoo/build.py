@@ -29,16 +29,16 @@ def build_tiny(
     config: Mapping[str, Any] | None = None,
 ) -> nn.Module:
     """A tiny model of a model type or class name. `config` overrides settings after shrinking."""
-    stock, cls = _stock(architecture)
+    full, cls = _full_size(architecture)
     if not config:
-        return build_shrunk(stock, cls, tied=tied, dtype=dtype)
+        return build_shrunk(full, cls, tied=tied, dtype=dtype)
     # The size is the caller's own choice here, and so is a setting that the library refuses.
     try:
         model = construct(
-            cls, shrink(_restructured(stock, config), tied, config), dtype or torch.get_default_dtype()
+            cls, shrink(_restructured(full, config), tied, config), dtype or torch.get_default_dtype()
         )
     except Exception as error:
-        _outline(stock, cls, tied)
+        _shrunk_on_meta(full, cls, tied)
         raise BadInput(f"{cls.__name__} cannot be built with {dict(config)}: {_reason(error)}") from error
     _require_form(model, tied)
     return model
@@ -49,15 +49,15 @@ def build_shrunk(
 ) -> nn.Module:
     """A tiny `cls` with the structure that `config` describes."""
     try:
-        small, outline = _outline(config, cls, tied)
+        small, on_meta = _shrunk_on_meta(config, cls, tied)
     except CannotRun as error:
         if tied is None:
             raise
-        _outline(config, cls, None)  # Raises if the form is not to blame.
+        _shrunk_on_meta(config, cls, None)  # Raises if the form is not to blame.
         raise BadInput(
             f"{cls.__name__} cannot be {_FORMS[tied]}: {_reason(error.__cause__ or error)}"
         ) from error
-    _require_form(outline, tied)
+    _require_form(on_meta, tied)
     return construct(cls, small, dtype or torch.get_default_dtype())
 
 
@@ -68,16 +68,16 @@ def forms(architecture: str) -> list[bool]:
 
 def blueprints(architecture: str) -> tuple[type, dict[bool, PretrainedConfig]]:
     """The class and each form's tiny config, from which to build without shrinking and sizing again."""
-    stock, cls = _stock(architecture)
+    full, cls = _full_size(architecture)
     found = {}
     for tied in (True, False):
         with contextlib.suppress(CannotRun):  # Some refuse one of the forms.
-            small, outline = _outline(stock, cls, tied)
-            if is_tied(outline) == tied:
+            small, on_meta = _shrunk_on_meta(full, cls, tied)
+            if is_tied(on_meta) == tied:
                 found[tied] = small
     if not found:
-        small, outline = _outline(stock, cls, None)
-        found[is_tied(outline)] = small
+        small, on_meta = _shrunk_on_meta(full, cls, None)
+        found[is_tied(on_meta)] = small
     return cls, found
 
 
@@ -90,7 +90,7 @@ def is_tied(model: nn.Module) -> bool:
     return named.count(id(head)) > 1 if isinstance(head, nn.Parameter) else len(set(named)) < len(named)
 
 
-def _stock(architecture: str) -> tuple[PretrainedConfig, type]:
+def _full_size(architecture: str) -> tuple[PretrainedConfig, type]:
     """The full-size config of an architecture, and the class to build."""
     model_type, class_name = resolve(architecture)
     cls = model_class(model_type, class_name)
@@ -98,8 +98,8 @@ def _stock(architecture: str) -> tuple[PretrainedConfig, type]:
         return config_class(model_type)(**copy.deepcopy(dict(quirk_of(model_type).start))), cls
 
 
-def _restructured(stock: PretrainedConfig, overrides: Mapping[str, Any]) -> PretrainedConfig:
-    """The stock config with those overrides that are not sizes, so that it derives its lists from them."""
+def _restructured(full: PretrainedConfig, overrides: Mapping[str, Any]) -> PretrainedConfig:
+    """The config with those overrides that are not sizes, so that it derives its lists from them."""
     switches = {
         name: value
         for name, value in overrides.items()
@@ -107,12 +107,14 @@ def _restructured(stock: PretrainedConfig, overrides: Mapping[str, Any]) -> Pret
     }
     try:
         with silence():
-            return type(stock)(**copy.deepcopy(merged(quirk_of(stock.model_type).start, switches)))
+            return type(full)(**copy.deepcopy(merged(quirk_of(full.model_type).start, switches)))
     except Exception:  # They suit only the tiny sizes.
-        return stock
+        return full
 
 
-def _outline(config: PretrainedConfig, cls: type, tied: bool | None) -> tuple[PretrainedConfig, nn.Module]:
+def _shrunk_on_meta(
+    config: PretrainedConfig, cls: type, tied: bool | None
+) -> tuple[PretrainedConfig, nn.Module]:
     """The tiny config, and its model on the meta device, where a size costs no memory."""
     with _or_cannot_run(cls), silence():
         small = shrink(config, tied, {})

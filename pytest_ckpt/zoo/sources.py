@@ -15,8 +15,8 @@ from pytest_ckpt.compat.transformers_configs import construct
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT
 from pytest_ckpt.core.errors import BadInput, unknown
 from pytest_ckpt.zoo.build import build_shrunk
+from pytest_ckpt.zoo.builders import Configured
 from pytest_ckpt.zoo.catalog import model_class, resolve
-from pytest_ckpt.zoo.spec import Configured
 
 
 def config_file(source: str) -> Path:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from pytest_ckpt.checks.fill import fill
 from pytest_ckpt.core.errors import choose
 from pytest_ckpt.core.job import DTYPES
+from pytest_ckpt.state.fill import fill
 from pytest_ckpt.zoo.build import build_tiny
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_ckpt.core import golden
+from pytest_ckpt.goldens import store as golden
 from suites.plugin.projects import outcomes
 
 STORED = Path(__file__).with_name("goldens")

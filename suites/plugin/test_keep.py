@@ -10,8 +10,8 @@ import transformers
 from pytest_ckpt import tiny_model
 from pytest_ckpt.reports import standalone
 from pytest_ckpt.reports.inline import home_of, inline
-from pytest_ckpt.reports.repro import config_arguments
 from pytest_ckpt.routes import ROUTES
+from pytest_ckpt.runner.repro import config_arguments
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.zoo.catalog import model_types
 from suites.plugin.projects import CASES, ONE_TEST

@@ -111,7 +111,8 @@ def test_where_a_fork_is_unsafe_workers_are_spawned(run, pytester, monkeypatch):
         """
         import sys, torch.distributed as dist
         def test_spawned(ckpt_run):
-            run = ckpt_run(lambda: (dist.get_rank(), "pytest_ckpt.plan.warm_up" in sys.modules), world_size=2)
+            warm_up = "pytest_ckpt.runner.warm_up"
+            run = ckpt_run(lambda: (dist.get_rank(), warm_up in sys.modules), world_size=2)
             assert run.values == [(0, False), (1, False)]
         """
     )

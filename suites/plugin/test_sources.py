@@ -106,7 +106,7 @@ def resolve(pytestconfig):
 
     def resolve(name, **settings):
         arguments = Settings(models=(name,), **settings), Machine({}, 0, 16 << 30), server.scratch
-        return server.call("pytest_ckpt.plan.cases:resolve_models", *arguments)
+        return server.call("pytest_ckpt.runner.cases:resolve_models", *arguments)
 
     return resolve
 

@@ -8,10 +8,10 @@ from torch import nn
 
 from pytest_ckpt import assert_bitwise_equal, strategies, tiny_model
 from pytest_ckpt.checks.assertion import differences
-from pytest_ckpt.checks.fill import fill
-from pytest_ckpt.checks.snapshot import Snapshot
-from pytest_ckpt.checks.tensors import as_bytes, dense, digest, named_tensors
-from pytest_ckpt.workers.parcel import ModelCopy
+from pytest_ckpt.state.fill import fill
+from pytest_ckpt.state.snapshot import Snapshot
+from pytest_ckpt.state.tensors import as_bytes, dense, digest, named_tensors
+from pytest_ckpt.workers.pickling import ModelCopy
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support is experimental")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)

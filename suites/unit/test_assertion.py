@@ -5,8 +5,8 @@ import torch
 
 from pytest_ckpt import assert_bitwise_equal, tiny_model
 from pytest_ckpt.checks.assertion import differences
-from pytest_ckpt.checks.tensors import digests
-from pytest_ckpt.checks.ties import find_ties
+from pytest_ckpt.state.tensors import digests
+from pytest_ckpt.state.ties import find_ties
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,12 @@ import transformers
 from torch.distributed.fsdp import _flat_param, _init_utils, _optim_utils
 
 from pytest_ckpt import tiny_model
-from pytest_ckpt.checks.listening import listening, listening_to_loaders
 from pytest_ckpt.checks.weight_files import list_tensors
 from pytest_ckpt.compat import native_writers
 from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.huggingface_hub import relay_downloads
 from pytest_ckpt.compat.torch_distributed import position
+from pytest_ckpt.recording.listening import listening, listening_to_loaders
 
 
 @pytest.mark.parametrize(

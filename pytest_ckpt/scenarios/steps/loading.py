@@ -11,21 +11,21 @@ from torch import Tensor, nn
 
 from pytest_ckpt.checks.compare import Clues, Expected, compare_tensors
 from pytest_ckpt.checks.drift import Drift
-from pytest_ckpt.checks.listening import Heard, listening, listening_to_loaders
 from pytest_ckpt.checks.load_warnings import judge_load
 from pytest_ckpt.checks.outputs import compare_outputs, decode_inputs
-from pytest_ckpt.checks.phrasing import listed
-from pytest_ckpt.checks.settings import compare_settings, read_settings
-from pytest_ckpt.checks.snapshot import Snapshot
-from pytest_ckpt.checks.tensors import digest, digests, named_tensors, transient_names
-from pytest_ckpt.checks.ties import Ties, compare_ties, find_ties
 from pytest_ckpt.checks.unregistered import compare_unregistered
 from pytest_ckpt.compat.torch_fsdp import clean_name, fsdp_version
 from pytest_ckpt.compat.transformers_models import is_kept_in_float32
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.scenarios.steps.site import Site
-from pytest_ckpt.scenarios.steps.truth import EXPECTED, source_snapshot
+from pytest_ckpt.recording.listening import Heard, listening, listening_to_loaders
+from pytest_ckpt.scenarios.steps.reference import EXPECTED, source_snapshot
+from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.state.settings import compare_settings, read_settings
+from pytest_ckpt.state.snapshot import Snapshot
+from pytest_ckpt.state.tensors import digest, digests, named_tensors, transient_names
+from pytest_ckpt.state.ties import Ties, compare_ties, find_ties
 from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.wrapped import gather, modules_in, unwrap
 from pytest_ckpt.workers.rank import Rank
@@ -56,28 +56,28 @@ class Loaded:
 
 
 def load_and_compare(trial: Trial, order: Load, rank: Rank) -> list[Finding]:
-    site = Site(trial, rank)
+    subject = Subject(trial, rank)
     truth = Snapshot.read(order.truth / EXPECTED)
-    loaded = load(site, order, truth)
-    return [finding for model in loaded.models for finding in _compare(site, order, truth, loaded, model)]
+    loaded = load(subject, order, truth)
+    return [finding for model in loaded.models for finding in _compare(subject, order, truth, loaded, model)]
 
 
-def load(site: Site, order: Load, truth: Snapshot) -> Loaded:
+def load(subject: Subject, order: Load, truth: Snapshot) -> Loaded:
     with listening() as build:
-        fresh = site.fresh(avoid=truth.digests().values())
-    left_out = _give_left_out(site, fresh, order.truth) if site.route.saves else set()
+        fresh = subject.fresh(avoid=truth.digests().values())
+    left_out = _give_left_out(subject, fresh, order.truth) if subject.route.saves else set()
     before_load = digests(fresh)
-    wraps = site.rank.placement.backend or site.route.sharded_load is True
-    wrapped = site.wrap(fresh) if wraps else None
-    site.rank.stage("load")
+    wraps = subject.rank.placement.backend or subject.route.sharded_load is True
+    wrapped = subject.wrap(fresh) if wraps else None
+    subject.rank.stage("load")
     with listening_to_loaders() as heard:
         models = returned_models(
-            site.ctx.call(site.route.load, wrapped.handle if wrapped else fresh, order.checkpoint)
+            subject.ctx.call(subject.route.load, wrapped.handle if wrapped else fresh, order.checkpoint)
         )
     if wrapped:
-        site.tell_sharding(wrapped.model)
-    site.rank.stage("compare")
-    site.rank.meet()
+        subject.tell_sharding(wrapped.model)
+    subject.rank.stage("compare")
+    subject.rank.barrier()
     return Loaded(models, heard, build.messages, before_load, left_out)
 
 
@@ -89,11 +89,11 @@ def returned_models(value: Any) -> list[nn.Module]:
 
 
 @torch.no_grad()
-def _give_left_out(site: Site, fresh: nn.Module, folder: Path) -> set[str]:
+def _give_left_out(subject: Subject, fresh: nn.Module, folder: Path) -> set[str]:
     """A tensor that the route leaves out under all of its names gets the source's value."""
-    assert site.route.saves
+    assert subject.route.saves
     source, tensors = source_snapshot(folder), named_tensors(fresh)
-    left_out = {name for name in source.tensors if not site.ctx.call(site.route.saves, name)}
+    left_out = {name for name in source.tensors if not subject.ctx.call(subject.route.saves, name)}
     for name in left_out & set(tensors):
         entry = source.tensors[name]
         if source.ties.partners(name) <= left_out and list(tensors[name].shape) == entry.shape:
@@ -105,9 +105,11 @@ def whole_tensors(model: nn.Module) -> dict[str, Tensor]:
     return gather(model) if fsdp_version(model) else named_tensors(unwrap(model))
 
 
-def _compare(site: Site, order: Load, truth: Snapshot, loaded: Loaded, wrapper: nn.Module) -> list[Finding]:
+def _compare(
+    subject: Subject, order: Load, truth: Snapshot, loaded: Loaded, wrapper: nn.Module
+) -> list[Finding]:
     is_sharded, model = fsdp_version(wrapper) is not None, unwrap(wrapper)
-    if site.route.expect:
+    if subject.route.expect:
         _accept_rebuilt_buffers(model, truth, source_snapshot(order.truth))
     actual = whole_tensors(wrapper)
     expected = {
@@ -116,8 +118,8 @@ def _compare(site: Site, order: Load, truth: Snapshot, loaded: Loaded, wrapper: 
     }
     transient = {*truth.transient, *map(clean_name, transient_names(model))}
     ties = find_ties(actual)
-    order.drift.set_aside(actual, expected, transient, site.note)
-    upcast = _set_aside_upcasts(model, actual, expected, site.note)
+    order.drift.set_aside(actual, expected, transient, subject.note)
+    upcast = _set_aside_upcasts(model, actual, expected, subject.note)
 
     missing = loaded.heard.missing | loaded.heard.unfilled
     explained = {name for name in missing if ties.partners(name) - missing} | loaded.left_out
@@ -136,25 +138,29 @@ def _compare(site: Site, order: Load, truth: Snapshot, loaded: Loaded, wrapper: 
     if not order.drift.environment:  # They are computed, not stored.
         findings += compare_unregistered(model, truth.unregistered)
     findings += compare_settings(*order.drift.comparable(read_settings(model), truth.settings))
-    allowed = (*site.trial.settings.allow_warnings, *site.case.allow_warnings, *site.route.allow_warnings)
+    allowed = (
+        *subject.trial.settings.allow_warnings,
+        *subject.case.allow_warnings,
+        *subject.route.allow_warnings,
+    )
     findings += judge_load(loaded.heard, model, loaded.said_by_build, allowed, explained)
 
-    if tensors_match and truth.outputs and site.ctx.rank == 0:
+    if tensors_match and truth.outputs and subject.ctx.rank == 0:
         if order.drift.environment:
-            site.note(f"outputs were not compared: {order.drift.environment}")
+            subject.note(f"outputs were not compared: {order.drift.environment}")
         elif is_sharded and len(loaded.models) == 1:
-            site.note("outputs were not compared: the load is sharded")
+            subject.note("outputs were not compared: the load is sharded")
         elif not is_sharded:
-            findings += _outputs(site, model, truth)
+            findings += _outputs(subject, model, truth)
     return findings
 
 
-def _outputs(site: Site, model: nn.Module, truth: Snapshot) -> list[Finding]:
-    site.rank.stage("forward")
-    inputs = site.inputs(model) if truth.inputs is None else decode_inputs(truth.inputs, truth)
-    move(model, site.ctx.device)
-    findings = compare_outputs(model, truth, inputs, site.ctx.device, site.note, site.source)
-    site.rank.tell("outputs compared", findings is not None)
+def _outputs(subject: Subject, model: nn.Module, truth: Snapshot) -> list[Finding]:
+    subject.rank.stage("forward")
+    inputs = subject.inputs(model) if truth.inputs is None else decode_inputs(truth.inputs, truth)
+    move(model, subject.ctx.device)
+    findings = compare_outputs(model, truth, inputs, subject.ctx.device, subject.note, subject.source)
+    subject.rank.tell("outputs compared", findings is not None)
     return findings or []
 
 

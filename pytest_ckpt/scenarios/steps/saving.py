@@ -3,39 +3,39 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_ckpt.checks.listening import listening
 from pytest_ckpt.checks.load_warnings import tidy
-from pytest_ckpt.checks.phrasing import more
-from pytest_ckpt.checks.tensors import digest, digests, transient_names
-from pytest_ckpt.checks.writes import Operation, logging_writes, many_writers, unseen_writes
 from pytest_ckpt.compat.torch_fsdp import clean_name, fsdp_version
 from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.scenarios.steps.site import Site, Wrapped, prove_sharding
-from pytest_ckpt.scenarios.steps.truth import recorded
+from pytest_ckpt.recording.file_log import Operation, logging_writes, many_writers, unseen_writes
+from pytest_ckpt.recording.listening import listening
+from pytest_ckpt.scenarios.steps.reference import recorded
+from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped, prove_sharding
 from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.state.tensors import digest, digests, transient_names
 from pytest_ckpt.topologies.wrapped import gather, settle, unwrap
 from pytest_ckpt.workers.launch import Launched
 from pytest_ckpt.workers.rank import Rank
 
 
 def build_and_save(trial: Trial, truth: Path, rank: Rank) -> None:
-    site = Site(trial, rank)
-    save(site, site.wrap(recorded(site, site.source, truth)))
+    subject = Subject(trial, rank)
+    save(subject, subject.wrap(recorded(subject, subject.source, truth)))
 
 
 def save(
-    site: Site,
+    subject: Subject,
     wrapped: Wrapped,
     function: Callable[..., object] | None = None,
     before_operation: Callable[[Operation], None] | None = None,
 ) -> None:
     """Call the route's save, or `function`, on the trial's checkpoint folder."""
-    rank = site.rank
+    rank = subject.rank
     was_sharded = fsdp_version(wrapped.model)
     before = _live_digests(wrapped)
-    if site.route.saves:
-        rank.tell("left out", [name for name in before if not site.ctx.call(site.route.saves, name)])
+    if subject.route.saves:
+        rank.tell("left out", [name for name in before if not subject.ctx.call(subject.route.saves, name)])
 
     def log(operation: Operation) -> None:
         rank.tell("operation", operation)
@@ -47,14 +47,14 @@ def save(
     rank.until_exit.close()
     rank.until_exit.enter_context(logging_writes(log))
     with listening(lambda message: rank.tell("said", f"rank {rank.index}: {tidy(message)}")):
-        site.ctx.call(function or site.route.save, wrapped.handle, site.trial.checkpoint)
+        subject.ctx.call(function or subject.route.save, wrapped.handle, subject.trial.checkpoint)
     rank.stage("saved")
     if fsdp_version(wrapped.model) == was_sharded:
         after = _live_digests(wrapped)
     else:  # A Trainer shards its model only when it trains, which a save function may make it do.
-        rank.meet()
+        rank.barrier()
         after = {name: digest(tensor) for name, tensor in gather(wrapped.model).items() if name in before}
-    site.tell_sharding(wrapped.model)
+    subject.tell_sharding(wrapped.model)
     if changed := [name for name in {**before, **after} if before.get(name) != after.get(name)]:
         rank.tell("source changed", changed)
 

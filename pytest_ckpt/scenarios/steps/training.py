@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from pytest_ckpt.checks.outputs import call, leaves
-from pytest_ckpt.checks.settings import settings_in
-from pytest_ckpt.checks.tensors import digest, digests, local, transient_names
 from pytest_ckpt.compat.torch_fsdp import clean_name
 from pytest_ckpt.core.route import Context
+from pytest_ckpt.state.settings import settings_in
+from pytest_ckpt.state.tensors import digest, digests, local, transient_names
 from pytest_ckpt.topologies.wrapped import settle, unwrap
 
 # The parts of the state, in the order in which one's difference brings on the next's.

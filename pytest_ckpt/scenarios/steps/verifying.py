@@ -6,16 +6,16 @@ from pathlib import Path
 
 from pytest_ckpt.checks.audit import NOT_GATHERED, Audit
 from pytest_ckpt.checks.drift import Drift
-from pytest_ckpt.checks.phrasing import listed
-from pytest_ckpt.checks.snapshot import Snapshot
-from pytest_ckpt.checks.writes import Operation, writers_by_path
 from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.recording.file_log import Operation, writers_by_path
 from pytest_ckpt.scenarios.steps.loading import Load, load_and_compare
+from pytest_ckpt.scenarios.steps.reference import EXPECTED
 from pytest_ckpt.scenarios.steps.saving import build_and_save, judge_save, operations
-from pytest_ckpt.scenarios.steps.site import prove_sharding
-from pytest_ckpt.scenarios.steps.truth import EXPECTED
+from pytest_ckpt.scenarios.steps.subject import prove_sharding
 from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.state.snapshot import Snapshot
 from pytest_ckpt.workers.launch import Launched
 
 _NOT_BACK = ("load-raised", "crashed", "hung", "tensor-missing", "shape-changed", "bits-changed")
@@ -24,7 +24,7 @@ _NOT_BACK = ("load-raised", "crashed", "hung", "tensor-missing", "shape-changed"
 def load_placement(trial: Trial) -> Placement:
     """One new process, or for a sharded load as many as saved."""
     saved_on = trial.job.placement
-    return saved_on if trial.route.outline.sharded_load is True else Placement(saved_on.device)
+    return saved_on if trial.route.spec.sharded_load is True else Placement(saved_on.device)
 
 
 def round_trip(trial: Trial, truth: Path) -> list[Finding]:
@@ -63,7 +63,7 @@ def verify_folder(
     missing = []
     # The files have to speak for themselves if the load gave no model, or if it may have got weights that
     # were never filled right by building them anew.
-    if done.findings or not trial.case.outline.fill:
+    if done.findings or not trial.case.spec.fill:
         said = " ".join(finding.message for finding in done.findings)
         names = {*order.lacking, *(name for name in order.not_seen if f'"{name}"' in said)}
         missing = audit.missing(names)
@@ -109,7 +109,7 @@ def nothing_written(trial: Trial, files: list[Path], log: Mapping[int, Sequence[
             "The write was never reached: a rank guard that no rank passes, or a callback that never fires."
         )
         fix = "Check the conditions around the write, such as a step interval that rounds down to zero."
-        if trial.topology.fsdp and trial.route.outline.wrap:
+        if trial.topology.fsdp and trial.route.spec.wrap:
             cause += " Under SHARDED_STATE_DICT, Trainer.save_model writes nothing."
             fix += " Before save_model, call "
             fix += "trainer.accelerator.state.fsdp_plugin.set_state_dict_type('FULL_STATE_DICT')."

@@ -11,11 +11,11 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "autoformer informer time_series_transformer",
-        "The stock config has no horizon.",
+        "The default config has no horizon.",
         start={"prediction_length": 8, "num_time_features": 1},
     ),
     Quirk(
-        "wav2vec2-bert wav2vec2-conformer", "The stock config has no vocabulary.", start={"vocab_size": 32}
+        "wav2vec2-bert wav2vec2-conformer", "The default config has no vocabulary.", start={"vocab_size": 32}
     ),
     Quirk(
         "cohere_asr_v2_alignment_head",
@@ -29,7 +29,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "moonshine_streaming",
-        "The stock config lacks the key-value heads that its decoder reads.",
+        "The default config lacks the key-value heads that its decoder reads.",
         start={"num_key_value_heads": 8},
     ),
     Quirk("musicgen", "The causal LM is only the decoder.", head="MusicgenForConditionalGeneration"),

@@ -23,16 +23,18 @@ QUIRKS: tuple[Quirk, ...] = (
         {"hidden_size": 64},
     ),
     Quirk(
-        "chameleon", "The stock config has no map of image tokens.", start={"vocabulary_map": {"<image>": 60}}
+        "chameleon",
+        "The default config has no map of image tokens.",
+        start={"vocabulary_map": {"<image>": 60}},
     ),
     Quirk(
         "emu3",
-        "The stock config has no map of image tokens.",
+        "The default config has no map of image tokens.",
         start={"vocabulary_map": {"<image>": 60, "<|extra_200|>": 61}},
     ),
     Quirk(
         "deepseek_ocr2",
-        "The stock config does not say which layers have experts.",
+        "The default config does not say which layers have experts.",
         start={
             "text_config": {
                 "num_hidden_layers": 2,
@@ -43,7 +45,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "granite4_vision",
-        "The stock config has no projectors.",
+        "The default config has no projectors.",
         start={"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]]},
     ),
     Quirk(
@@ -53,7 +55,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "qwen3_omni_moe",
-        "The stock config lacks what the talker reads.",
+        "The default config lacks what the talker reads.",
         start={
             "talker_config": {
                 "text_config": {"shared_expert_intermediate_size": 768},
@@ -83,12 +85,12 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "blip-2 instructblip",
-        "The stock config has no token to stand for the image.",
+        "The default config has no token to stand for the image.",
         start={"image_token_index": 4},
     ),
     Quirk(
         "instructblipvideo",
-        "The stock config has no token to stand for the video.",
+        "The default config has no token to stand for the video.",
         start={"video_token_index": 4},
     ),
     Quirk(
@@ -103,7 +105,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "qwen2_5_omni_thinker qwen3_omni_moe_thinker",
-        "The stock config lacks a token that its positions are read from.",
+        "The default config lacks a token that its positions are read from.",
         start={"vision_start_token_id": 151652},
     ),
     Quirk("kosmos-2", "An image takes one token for each query.", {"latent_query_num": 4}),
@@ -123,37 +125,37 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "qwen2_vl_text qwen2_5_vl_text qwen3_vl_text qwen3_vl_moe_text glm4v_text",
-        "The stock config has no rotary sections.",
+        "The default config has no rotary sections.",
         {"rope_scaling": {"rope_type": "default", "mrope_section": [1, 1, 2]}},
         versions="<5",
     ),
     Quirk(
         "mllama_text_model",
-        "The stock config has no kind of RoPE.",
+        "The default config has no kind of RoPE.",
         {"rope_scaling": {"rope_type": "default"}},
         versions="<5",
     ),
     Quirk(
         "vision-encoder-decoder",
-        "The stock config has no parts.",
+        "The default config has no parts.",
         start={"encoder": {"model_type": "vit"}, "decoder": _TEXT_DECODER},
         versions="<5",
     ),
     Quirk(
         "speech-encoder-decoder",
-        "The stock config has no parts.",
+        "The default config has no parts.",
         start={"encoder": {"model_type": "wav2vec2"}, "decoder": _TEXT_DECODER},
         versions="<5",
     ),
     Quirk(
         "vision-text-dual-encoder",
-        "The stock config has no parts.",
+        "The default config has no parts.",
         start={"vision_config": {"model_type": "vit"}, "text_config": {"model_type": "bert"}},
         versions="<5",
     ),
     Quirk(
         "musicgen musicgen_melody",
-        "The stock config has no parts.",
+        "The default config has no parts.",
         start={
             "text_encoder": {"model_type": "t5"},
             "audio_encoder": {"model_type": "encodec"},

@@ -10,7 +10,7 @@ class Quirk:
     """What the general rules get wrong about some model types, and why.
 
     `types` holds model types, separated by spaces. A row also applies where such a type is a sub-config
-    of another. `start` is what the stock config needs to describe a model at all, and is not applied
+    of another. `start` is what the default config needs to describe a model at all, and is not applied
     to a user's config. `sizes` replaces the outcome of the general rules, with a nested mapping for a
     sub-config; `keep` names settings that they must leave alone. `head` names the class to build.
     `versions` narrows a row to some versions of transformers.

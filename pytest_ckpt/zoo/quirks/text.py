@@ -6,23 +6,25 @@ from pytest_ckpt.zoo.sizes import HEAD_DIM, HEADS, POSITIONS, WIDTH
 QUIRKS: tuple[Quirk, ...] = (
     Quirk(
         "hunyuan_v1_dense hunyuan_v1_moe ministral",
-        "The stock config leaves the head size unset.",
+        "The default config leaves the head size unset.",
         start={"head_dim": 128},
     ),
     Quirk(
         "hunyuan_vl_text",
-        "The stock config leaves the head size and the rotary sections unset.",
+        "The default config leaves the head size and the rotary sections unset.",
         {"head_dim": HEAD_DIM, "rope_parameters": {"mrope_section": [1, 1, 1, 1]}},
     ),
-    Quirk("nemotron", "The stock config leaves the key-value heads unset.", start={"num_key_value_heads": 8}),
+    Quirk(
+        "nemotron", "The default config leaves the key-value heads unset.", start={"num_key_value_heads": 8}
+    ),
     Quirk(
         "esm",
-        "The stock config has no vocabulary.",
+        "The default config has no vocabulary.",
         start={"vocab_size": 33, "pad_token_id": 1, "mask_token_id": 32},
     ),
     Quirk(
         "dots1",
-        "The stock config has no experts.",
+        "The default config has no experts.",
         start={
             "n_routed_experts": 128,
             "n_shared_experts": 2,
@@ -32,33 +34,33 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "dbrx",
-        "The stock config lacks what its attention reads.",
+        "The default config lacks what its attention reads.",
         start={"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
     ),
     Quirk(
         "lfm2 lfm2_moe",
-        "The stock config has no convolution layers.",
+        "The default config has no convolution layers.",
         start={"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     ),
-    Quirk("bamba", "The stock config has no attention layers.", start={"attn_layer_indices": [9, 18, 27]}),
+    Quirk("bamba", "The default config has no attention layers.", start={"attn_layer_indices": [9, 18, 27]}),
     Quirk(
         "granitemoehybrid",
-        "The stock config has no attention layers.",
+        "The default config has no attention layers.",
         start={"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
     ),
     Quirk(
         "cohere_compass_text",
-        "The stock config has no rotary settings.",
+        "The default config has no rotary settings.",
         {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 10000.0}}},
     ),
     Quirk(
         "diffusion_gemma",
-        "The stock config has no experts.",
+        "The default config has no experts.",
         start={"text_config": {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}},
     ),
     Quirk(
         "qwen4_exp_text",
-        "The stock config has no indexer.",
+        "The default config has no indexer.",
         {
             "indexer_n_heads": HEADS,
             "indexer_kv_heads": 1,
@@ -126,7 +128,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "deepseek_v2",
-        "The stock config does not say how many experts a token takes.",
+        "The default config does not say how many experts a token takes.",
         start={"num_experts_per_tok": 6, "first_k_dense_replace": 1},
     ),
     Quirk(
@@ -168,7 +170,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "encoder-decoder",
-        "The stock config has no parts.",
+        "The default config has no parts.",
         versions="<5",
         start={
             "encoder": {"model_type": "bert"},

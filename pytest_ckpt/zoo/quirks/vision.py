@@ -52,7 +52,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "vitmatte",
-        "The decoder joins lists, and the stock config gives it tuples.",
+        "The decoder joins lists, and the default config gives it tuples.",
         start={"fusion_hidden_sizes": [256, 128, 64, 32], "convstream_hidden_sizes": [48, 96, 192]},
     ),
     Quirk(
@@ -99,7 +99,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "pp_ocrv5_server_det pp_ocrv6_medium_det",
-        "The stock config describes neither the neck's convolutions nor the head's.",
+        "The default config describes neither the neck's convolutions nor the head's.",
         start={
             "intraclass_block_config": _INTRACLASS,
             "scale_factor_list": [1, 2, 4, 8],
@@ -131,10 +131,10 @@ QUIRKS: tuple[Quirk, ...] = (
         "mobilevit mobilevitv2", "Patches are cut from feature maps, not from the image.", {"image_size": 64}
     ),
     Quirk("depth_pro", "Its patches are whole images to the encoders.", {"patch_size": 56}),
-    Quirk("lw_detr", "The stock config has no feature levels.", start={"projector_scale_factors": [1.0]}),
+    Quirk("lw_detr", "The default config has no feature levels.", start={"projector_scale_factors": [1.0]}),
     Quirk(
         "pp_doclayout_v2",
-        "The stock config has no classes.",
+        "The default config has no classes.",
         start={"class_thresholds": [0.5, 0.5], "class_order": [0, 1]},
     ),
     Quirk(
@@ -188,13 +188,13 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "edgetam",
-        "The stock config fetches its backbone's from the Hub.",
+        "The default config fetches its backbone's from the Hub.",
         start={"vision_config": _TIMM_BACKBONE},
         versions="<5",
     ),
     Quirk(
         "edgetam_vision_model",
-        "The stock config fetches its backbone's from the Hub.",
+        "The default config fetches its backbone's from the Hub.",
         start=_TIMM_BACKBONE,
         versions="<5",
     ),

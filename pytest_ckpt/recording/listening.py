@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from pytest_ckpt.compat import transformers_models
-from pytest_ckpt.workers.parcel import is_library_file
+from pytest_ckpt.workers.pickling import is_library_file
 
 # Remarks on code rather than on a checkpoint.
 _ON_CODE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ImportWarning, ResourceWarning)

@@ -12,13 +12,13 @@ from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.result import Finding, root_cause_first
 from pytest_ckpt.topologies.environment import settle_in
 from pytest_ckpt.workers.launch import launch
-from pytest_ckpt.workers.parcel import Parcel, pack
+from pytest_ckpt.workers.pickling import Pickled, pack
 from pytest_ckpt.workers.rank import Rank
 
 
 def run_function(
-    function: Parcel[Callable[[], Any]], settings: Settings, machine: Machine, scratch: Path
-) -> tuple[list[Parcel[Any] | None], list[Finding]] | CannotRun:
+    function: Pickled[Callable[[], Any]], settings: Settings, machine: Machine, scratch: Path
+) -> tuple[list[Pickled[Any] | None], list[Finding]] | CannotRun:
     try:
         placement = place(
             settings.device, machine.gpus, settings.world_size, distributed=settings.world_size > 1
@@ -31,7 +31,7 @@ def run_function(
     return [rank.value for rank in done.ranks], root_cause_first(done.findings)
 
 
-def _call(function: Parcel[Callable[[], Any]], folder: Path, rank: Rank) -> Parcel[Any]:
+def _call(function: Pickled[Callable[[], Any]], folder: Path, rank: Rank) -> Pickled[Any]:
     settle_in(rank.placement, folder, every_gpu=True)
     rank.stage("run")
     return pack(function.open()())

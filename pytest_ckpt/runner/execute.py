@@ -23,7 +23,7 @@ from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.workers import causes
 from pytest_ckpt.workers.shipped import Shipped
-from pytest_ckpt.zoo.spec import Tiny
+from pytest_ckpt.zoo.builders import Tiny
 
 
 def plan_one(
@@ -81,7 +81,7 @@ def execute(
 def _run(trial: Trial) -> list[Finding]:
     if trial.job.skip:
         raise CannotRun(trial.job.skip)
-    if isinstance(build := trial.case.outline.build, Tiny):
+    if isinstance(build := trial.case.spec.build, Tiny):
         importlib.import_module(build.module)  # Here once, and not in every rank.
     try:
         trial.empty_checkpoint()
@@ -93,9 +93,9 @@ def _run(trial: Trial) -> list[Finding]:
 
 
 def _judge(trial: Trial, findings: list[Finding], faults: list[Fault]) -> Verdict:
-    build, model = trial.case.outline.build, trial.observed.model or {}
+    build, model = trial.case.spec.build, trial.observed.model or {}
     if isinstance(build, Tiny):
         model = {"type": build.model_type, "tied": build.tied}
     faults = applicable(faults, model, trial.observed.probed)
-    xfail = {**trial.case.outline.xfail, **trial.route.outline.xfail}
+    xfail = {**trial.case.spec.xfail, **trial.route.spec.xfail}
     return judge(findings, xfail, faults, built_in=isinstance(build, Tiny))

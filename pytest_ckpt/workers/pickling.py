@@ -42,7 +42,7 @@ def remember(module: types.ModuleType) -> None:
 
 
 @dataclass(frozen=True)
-class Parcel(Generic[T]):
+class Pickled(Generic[T]):
     """A pickled value that passes through other processes unopened."""
 
     data: bytes
@@ -52,10 +52,10 @@ class Parcel(Generic[T]):
         return value
 
 
-def pack(value: T) -> Parcel[T]:
+def pack(value: T) -> Pickled[T]:
     buffer = io.BytesIO()
     Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
-    return Parcel(buffer.getvalue())
+    return Pickled(buffer.getvalue())
 
 
 @dataclass(frozen=True)

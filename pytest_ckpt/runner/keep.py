@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_ckpt.core.golden import slug
 from pytest_ckpt.core.result import Finding, Result
+from pytest_ckpt.goldens.store import slug
 from pytest_ckpt.reports.text import describe, describe_findings
 from pytest_ckpt.workers.client import Server
 
@@ -24,7 +24,7 @@ class Keep:
     root: Path
 
     def __call__(self, trial: "Trial", findings: list[Finding]) -> None:
-        from pytest_ckpt.reports.repro import write_repro
+        from pytest_ckpt.runner.repro import write_repro
 
         try:
             folder = self._new_folder(slug("-".join(trial.job.parts)))
@@ -52,8 +52,8 @@ def run_again(test: Path) -> int:
     """What the `repro.py` of a user's case or route calls. Returns its exit status."""
     with contextlib.closing(Server()) as server:
         job, case, route, settings = pickle.loads(test.read_bytes())
-        machine = server.call("pytest_ckpt.plan.machine:survey", job.placement.device)
+        machine = server.call("pytest_ckpt.runner.machine:survey", job.placement.device)
         arguments = job, case, route, settings, machine, server.scratch
-        result: Result = server.call("pytest_ckpt.plan.execute:execute", *arguments)
+        result: Result = server.call("pytest_ckpt.runner.execute:execute", *arguments)
     print(describe(result) if result.findings else f"The failure did not show. {result.reason}")
     return int(bool(result.findings))

@@ -18,7 +18,7 @@ from pytest_ckpt.workers.channel import Channel
 _KEPT_OUTPUT = 1 << 20
 
 
-class Watched:
+class RankProcess:
     def __init__(
         self,
         task: Callable[[rank.Rank], Any],

@@ -14,10 +14,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from pytest_ckpt.checks import tensors
-from pytest_ckpt.checks.settings import read_settings
-from pytest_ckpt.checks.ties import Ties, find_ties
 from pytest_ckpt.compat.transformers_models import Kernels, kernels, unsaved_names
+from pytest_ckpt.state import tensors
+from pytest_ckpt.state.settings import read_settings
+from pytest_ckpt.state.ties import Ties, find_ties
 
 ALIGNMENT = 64
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from pytest_ckpt.checks.phrasing import more
-from pytest_ckpt.checks.tensors import digest, extra_state
 from pytest_ckpt.compat import bookkeeping
+from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.state.tensors import digest, extra_state
 
 _HOLDERS = ("config", "generation_config", "peft_config")
 _DEPTH = 12

@@ -14,16 +14,22 @@ import transformers
 from torch import nn
 
 from pytest_ckpt.checks import outputs
-from pytest_ckpt.checks.fill import fill
-from pytest_ckpt.checks.snapshot import Snapshot
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.plan.faults import FAULTS
 from pytest_ckpt.routes import DEFAULTS, ROUTES
+from pytest_ckpt.state.fill import fill
+from pytest_ckpt.state.snapshot import Snapshot
 from pytest_ckpt.workers.preloading import Step, get_ahead
 from pytest_ckpt.zoo.build import build_tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
 
-_MODULES = ("plan.cases", "plan.execute", "plan.functions", "plan.machine", "compat.torch_distributed")
+_MODULES = (
+    "runner.cases",
+    "runner.execute",
+    "runner.functions",
+    "runner.machine",
+    "compat.torch_distributed",
+)
 _ALONE = Context(0, 1, "single", torch.device("cpu"))
 
 

@@ -10,33 +10,33 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from pytest_ckpt.checks import outputs
-from pytest_ckpt.checks.snapshot import Snapshot
-from pytest_ckpt.checks.tensors import digests, is_hollow, named_tensors
 from pytest_ckpt.checks.unregistered import unregistered_digests
 from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.scenarios.steps.site import Site
+from pytest_ckpt.scenarios.steps.subject import Subject
+from pytest_ckpt.state.snapshot import Snapshot
+from pytest_ckpt.state.tensors import digests, is_hollow, named_tensors
 
 EXPECTED, SOURCE = "expected", "source"
 
 
-def recorded(site: Site, make: Callable[[], nn.Module], folder: Path) -> nn.Module:
+def recorded(subject: Subject, make: Callable[[], nn.Module], folder: Path) -> nn.Module:
     """A model from `make`, with its snapshots in `folder`: `expected` and, if that differs, `source`."""
     model = make()
-    if site.ctx.world_size > 1 and not site.case.fill:
-        site.rank.tell("as built", digests(model))
-    if site.ctx.rank != 0:
+    if subject.ctx.world_size > 1 and not subject.case.fill:
+        subject.rank.tell("as built", digests(model))
+    if subject.ctx.rank != 0:
         return model
     if hollow := [name for name, tensor in named_tensors(model).items() if is_hollow(tensor)]:
         raise ValueError(f"build() returned a model without values for {hollow[0]}: it is on the meta device")
     expected = model
-    if site.route.expect:
-        site.rank.stage("expect")
+    if subject.route.expect:
+        subject.rank.stage("expect")
         Snapshot.take(model, folder / SOURCE).write()
         expected = copy.deepcopy(model)
-        returned = site.ctx.call(site.route.expect, expected)
+        returned = subject.ctx.call(subject.route.expect, expected)
         expected = expected if returned is None else returned
     truth = Snapshot.take(expected, folder / EXPECTED)
-    _record_outputs(site, expected, truth)
+    _record_outputs(subject, expected, truth)
     if not truth.outputs:
         truth.unregistered = unregistered_digests(expected)
     if not truth.tensors:
@@ -50,26 +50,28 @@ def source_snapshot(folder: Path) -> Snapshot:
     return Snapshot.read(folder / (SOURCE if (folder / SOURCE).exists() else EXPECTED))
 
 
-def _record_outputs(site: Site, model: nn.Module, truth: Snapshot) -> None:
-    site.rank.stage("forward")
+def _record_outputs(subject: Subject, model: nn.Module, truth: Snapshot) -> None:
+    subject.rank.stage("forward")
     try:
-        inputs = site.inputs(model)
+        inputs = subject.inputs(model)
         if inputs is None:
-            site.note("outputs were not compared: no inputs are known for this model; give Case(inputs=...)")
+            subject.note(
+                "outputs were not compared: no inputs are known for this model; give Case(inputs=...)"
+            )
             return
-        if site.trial.job.dtype or site.route.expect:
+        if subject.trial.job.dtype or subject.route.expect:
             inputs = _in_models_dtype(inputs, model)
-        computed = outputs.compute(model, inputs, site.ctx.device)
+        computed = outputs.compute(model, inputs, subject.ctx.device)
     except Exception as error:
-        if site.case.inputs:
+        if subject.case.inputs:
             raise
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        site.note(f"outputs were not compared: the model refuses the inferred inputs ({reason})")
+        subject.note(f"outputs were not compared: the model refuses the inferred inputs ({reason})")
         return
     if not computed:
-        site.note("outputs were not compared: the model returns no tensor")
+        subject.note("outputs were not compared: the model returns no tensor")
     elif not outputs.is_finite(computed):
-        site.note("outputs are not finite, so comparing them proves little")
+        subject.note("outputs are not finite, so comparing them proves little")
     truth.outputs = truth.store(computed)
     with suppress(TypeError):  # The load then asks the case for them again.
         truth.inputs = outputs.encode_inputs(inputs, truth)

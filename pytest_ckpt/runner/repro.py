@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from transformers import AutoConfig, PretrainedConfig
 
-from pytest_ckpt.checks.snapshot import Snapshot
 from pytest_ckpt.compat.transformers_configs import stored_settings
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.reports import standalone
 from pytest_ckpt.reports.inline import home_of, inline
 from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.state.snapshot import Snapshot
+from pytest_ckpt.zoo.builders import Tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
-from pytest_ckpt.zoo.spec import Tiny
 
 # The snapshots, under the trial's folder, that a kept checkpoint is held against.
 _KEPT_TRUTHS = {"interrupt": {"old": "old", "new": "new"}, "golden": {"golden": "golden/truth"}}
@@ -75,17 +75,17 @@ here = Path(__file__).resolve().parent
 sys.path[:0] = {path!r}
 os.chdir({cwd!r})
 
-from pytest_ckpt.reports.keep import run_again
+from pytest_ckpt.runner.keep import run_again
 
 sys.exit(run_again(here / "test.pickle"))
 '''
 
 
 def write_repro(trial: Trial, findings: list[Finding], folder: Path) -> None:
-    if isinstance(build := trial.case.outline.build, Tiny) and trial.route.parcel is None:
+    if isinstance(build := trial.case.spec.build, Tiny) and trial.route.pickled is None:
         script = _standalone(trial, build, findings, folder)
     else:
-        route = trial.route if trial.route.parcel else None
+        route = trial.route if trial.route.pickled else None
         (folder / "test.pickle").write_bytes(pickle.dumps((trial.job, trial.case, route, trial.settings)))
         own = [entry for entry in sys.path if not entry.startswith((sys.prefix, sys.base_prefix))]
         script = _WITH_THE_PLUGIN.format(path=own, cwd=os.getcwd())
@@ -108,7 +108,7 @@ def _standalone(trial: Trial, build: Tiny, findings: list[Finding], folder: Path
         )
     show = "show_kept" if kept else f"show_{job.scenario}"
     show = show if hasattr(standalone, show) else "show_roundtrip"
-    route = home_of("pytest_ckpt.routes", trial.route.outline)
+    route = home_of("pytest_ckpt.routes", trial.route.spec)
     topology = home_of("pytest_ckpt.topologies", trial.topology)
     stand_ins = [(standalone.__name__, name) for name in ("Route", "Topology")]
     wanted = [(standalone.__name__, name) for name in ("Path", "SimpleNamespace", "tempfile", "torch", show)]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pytest_ckpt.checks.phrasing import more
-from pytest_ckpt.checks.tensors import is_hollow, local
+from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.state.tensors import is_hollow, local
 
 Pair = tuple[str, str]
 
@@ -51,11 +51,11 @@ def _overlapping(tensors: Mapping[str, Tensor]) -> Iterable[Pair]:
             if start >= end:
                 break
             # Interleaved views, such as two columns of a matrix, span one range and share nothing.
-            if np.shares_memory(_outline(local(tensors[name])), _outline(local(tensors[other]))):
+            if np.shares_memory(_addresses(local(tensors[name])), _addresses(local(tensors[other]))):
                 yield min(name, other), max(name, other)
 
 
-def _outline(tensor: Tensor) -> np.ndarray:
+def _addresses(tensor: Tensor) -> np.ndarray:
     """An array with the tensor's addresses. It is never read."""
     interface = {
         "version": 3,

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytest_ckpt.checks.tensors import as_bytes, dense
 from pytest_ckpt.core.result import DiffMap
+from pytest_ckpt.state.tensors import as_bytes, dense
 
 _MAP_ROWS, _MAP_COLUMNS = 32, 64
 

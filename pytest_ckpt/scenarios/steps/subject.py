@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from pytest_ckpt.checks.fill import disturb_integers, fill, seed_everything
-from pytest_ckpt.checks.tensors import dtype_name, transient_names
 from pytest_ckpt.compat.torch_fsdp import fsdp_version
 from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.route import Context
-from pytest_ckpt.scenarios.steps.stock import FRESH_SEED, SOURCE_SEED, built
+from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built
 from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.state.fill import disturb_integers, fill, seed_everything
+from pytest_ckpt.state.tensors import dtype_name, transient_names
 from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.environment import settle_in
 from pytest_ckpt.topologies.wrapped import live_model, local_size
 from pytest_ckpt.workers.launch import Launched
 from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.zoo.build import is_tied
+from pytest_ckpt.zoo.builders import Configured, Tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
-from pytest_ckpt.zoo.spec import Configured, Tiny
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Wrapped:
         return live_model(self.handle, self.built)
 
 
-class Site:
+class Subject:
     def __init__(self, trial: Trial, rank: Rank) -> None:
         placement = rank.placement
         settle_in(placement, trial.folder / "tmp")
@@ -111,7 +111,7 @@ class Site:
             handle = self.ctx.call(wrap, model)
         except Exception as error:
             # Under a user's own policy, only what FSDP is known to refuse is not that policy's fault.
-            is_ours = wrap is None or self.trial.route.parcel is None
+            is_ours = wrap is None or self.trial.route.pickled is None
             if _is_fsdps(error) and (refusal or is_ours):
                 raise CannotRun(refusal or f"FSDP refuses the model: {error}") from None
             raise
@@ -134,7 +134,7 @@ def prove_sharding(trial: Trial, done: Launched) -> list[Finding]:
                 f"the route's wrap shards by FSDP{version}, though the topology is {trial.job.topology}"
             )
         return []
-    if trial.route.outline.wrap is None and trial.route.outline.train is None:
+    if trial.route.spec.wrap is None and trial.route.spec.train is None:
         raise CannotRun(f"FSDP left each rank with all of the model's {whole} parameters")
     message = f"the model was not sharded: each of {len(told)} ranks holds all of its {whole} parameters"
     cause = "The route's wrap does not use FSDP, so nothing was learnt about this topology."

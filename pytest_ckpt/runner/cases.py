@@ -23,7 +23,7 @@ from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.workers.shipped import Shipped, ship
 from pytest_ckpt.zoo import catalog, sources
 from pytest_ckpt.zoo.build import blueprints
-from pytest_ckpt.zoo.spec import Configured, Tiny, Unbuildable
+from pytest_ckpt.zoo.builders import Configured, Tiny, Unbuildable
 
 _CALLABLE = re.compile(r"[\w.]+:[\w.]+")
 _LONG_WAIT = 3600  # For a download, or for a look at every architecture.

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from pytest_ckpt.checks.phrasing import more
 from pytest_ckpt.compat import native_writers
+from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.workers.diagnosis import name_ranks
-from pytest_ckpt.workers.parcel import is_library_file
+from pytest_ckpt.workers.pickling import is_library_file
 
 # For each audit event: our verb, and the positions of its path, that path's folder descriptor and its source.
 _EVENTS: dict[str, tuple[str, int, int | None, int | None]] = {

@@ -2,6 +2,10 @@
 
 import ctypes
 import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +13,28 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 _Bytes = ctypes.c_ubyte * (1 << 48)  # One type for all sizes: ctypes is slow to make a new one.
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor whose values are read only when they are needed. It can be pickled if `read` can.
+
+    `dtype` is as `dtype_name` spells it. `layout` is the strides and misalignment that it had in memory.
+    """
+
+    dtype: str
+    shape: list[int]
+    read: Callable[[], Tensor]
+    known_digest: str = ""
+    layout: tuple[int, ...] = ()
+
+    @cached_property
+    def digest(self) -> str:
+        return self.known_digest or digest(self.read())
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:

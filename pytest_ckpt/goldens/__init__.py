@@ -1,0 +1,1 @@
+"""Golden checkpoints on disk."""

@@ -1,0 +1,1 @@
+"""What a rank records of the code under test: warnings, file operations, outputs."""

@@ -1,0 +1,1 @@
+"""Run jobs and functions in worker processes, and keep what failed."""
