@@ -129,7 +129,7 @@ pytest --ckpt-roundtrip --ckpt-model=all --ckpt-route=pretrained --ckpt-topology
 
 The second sweep is the same with `--ckpt-topology=fsdp2`, on the types that `AutoModelForCausalLM` lists.
 
-- Each type is built from its stock config, shrunk to at most 2M parameters, with the head that can tie
+- Each type is built from its default config, shrunk to at most 2M parameters, with the head that can tie
   where there is one. For an encoder-decoder or a multimodal type, that is the whole model and not its
   causal LM alone.
 - A type runs tied and untied where both forms exist, and passes only if every form does.

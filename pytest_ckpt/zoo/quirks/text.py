@@ -71,7 +71,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "gemma4_assistant",
-        "The stock text config has per-layer inputs, which an assistant refuses.",
+        "The default text config has per-layer inputs, which an assistant refuses.",
         start={
             "text_config": {
                 "model_type": "gemma4_text",

@@ -57,7 +57,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "conditional_detr dab-detr deformable_detr detr table-transformer",
-        "The stock backbone is timm's ResNet; transformers has the same one.",
+        "The default backbone is timm's ResNet; transformers has the same one.",
         start={
             "backbone_config": {"model_type": "resnet", "out_indices": [4]},
             "backbone": None,
@@ -67,7 +67,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "omdet-turbo",
-        "The stock backbone is timm's Swin; transformers has the same one.",
+        "The default backbone is timm's Swin; transformers has the same one.",
         {"vision_features_channels": [16, 32, 64]},
         start={
             "backbone_config": {"model_type": "swin", "out_indices": [2, 3, 4]},
@@ -139,7 +139,7 @@ QUIRKS: tuple[Quirk, ...] = (
     ),
     Quirk(
         "pp_ocrv6_medium_det pp_ocrv6_small_det",
-        "The neck takes four stages, and the stock backbone gives one.",
+        "The neck takes four stages, and the default backbone gives one.",
         start={"backbone_config": {"model_type": "pp_lcnet_v4", "out_indices": [1, 2, 3, 4]}},
     ),
     Quirk(
