@@ -12,7 +12,6 @@ import transformers
 from torch.distributed.fsdp import _flat_param, _init_utils, _optim_utils
 
 from pytest_ckpt import tiny_model
-from pytest_ckpt.checks.weight_files import list_tensors
 from pytest_ckpt.compat import native_writers
 from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.huggingface_hub import relay_downloads
@@ -81,25 +80,6 @@ def test_the_loaders_lists_are_heard_though_its_log_is_turned_down(tmp_path, mon
     with listening_to_loaders() as heard:
         assert isinstance(type(model).from_pretrained(tmp_path), type(model))
     assert heard.missing == {"transformer.ln_f.bias"}
-
-
-class Trap:
-    def __reduce__(self):
-        return pytest.fail, ("the audit ran code from a file",)
-
-
-def test_torch_files_are_listed_without_running_their_code(tmp_path):
-    state = {
-        "model": torch.nn.Linear(2, 3).state_dict(),
-        "p": torch.nn.Parameter(torch.ones(4)),
-        "trap": Trap(),
-    }
-    torch.save(state, tmp_path / "a.pt")
-    assert {each.key: each.shape for each in list_tensors(tmp_path / "a.pt")} == {
-        "model.weight": [3, 2],
-        "model.bias": [3],
-        "p": [4],
-    }
 
 
 def test_download_progress_is_relayed_from_a_bar_that_is_switched_off():

@@ -1,0 +1,80 @@
+"""What `torch.save` writes, as a zip archive or in the legacy layout, and TorchScript archives."""
+
+import io
+import mmap
+import struct
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from pytest_ckpt.formats import pickles
+from pytest_ckpt.formats.contents import Contents, Invalid, Region
+from pytest_ckpt.formats.torch_objects import Decoder, storage_dtype
+
+_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+def read(file: Path) -> Contents | None:
+    """Any name will do for a whole file. A damaged one is this format's only if its suffix says so."""
+    if size := file.stat().st_size:
+        try:
+            return read_archive(file, size)
+        except Invalid:
+            if file.suffix in _SUFFIXES:
+                raise
+    elif file.suffix in _SUFFIXES and file.suffix != ".bin":
+        raise Invalid("is empty")
+    return None
+
+
+def read_archive(file: Path, end: int, start: int = 0) -> Contents | None:
+    """What one call of `torch.save` wrote between two offsets of a file."""
+    with open(file, "rb") as opened, mmap.mmap(opened.fileno(), end, access=mmap.ACCESS_READ) as data:
+        head = data[start : start + 32]
+        try:
+            if head.startswith(b"PK"):
+                return _zip(file, data)
+            return _legacy(file, data, start) if _LEGACY_MAGIC in head else None
+        except (
+            zipfile.BadZipFile,
+            struct.error,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+        ) as error:
+            raise Invalid(f"is not a whole torch file: {error}") from None
+
+
+def _zip(file: Path, data: Any) -> Contents | None:
+    records = {}
+    for entry in zipfile.ZipFile(data).infolist():
+        if entry.compress_type == zipfile.ZIP_STORED:
+            lengths = struct.unpack_from(
+                "<2H", data, entry.header_offset + 26
+            )  # Of the name and the padding.
+            start = entry.header_offset + 30 + sum(lengths)
+            records[entry.filename.partition("/")[2]] = slice(start, min(start + entry.file_size, len(data)))
+    if "data.pkl" not in records:
+        return None
+    storages = {name.removeprefix("data/"): each for name, each in records.items()}
+    has_constants = any(name.startswith("constants/") for name in records)
+    return Decoder(file, storages).contents(
+        pickles.load(io.BytesIO(data[records["data.pkl"]]))[0], has_constants
+    )
+
+
+def _legacy(file: Path, data: Any, start: int) -> Contents | None:
+    """Three pickles of preamble, the object, the storages' keys, and each storage after its length."""
+    data.seek(start)
+    *_, (value, references), (keys, _) = (pickles.load(data) for _ in range(5))
+    dtypes = {each[2]: storage_dtype(each[1]) for each in references if each[0] == "storage"}
+    if not dtypes.keys() >= set(keys):
+        return None
+    storages, end = {}, data.tell()
+    for key in keys:
+        start = end + 8
+        end = start + Region(file, start, dtypes[key], list(struct.unpack_from("<Q", data, end))).nbytes
+        storages[key] = slice(start, min(end, len(data)))
+    return Decoder(file, storages).contents(value)
