@@ -35,7 +35,7 @@ def run(warm_server, kept_modules, pytester, monkeypatch, pytestconfig):
     monkeypatch.setenv("COLUMNS", "150")
 
     def borrowing(*arguments):
-        warm_server.call("os:getpid")  # Restarts it if a test has killed it.
+        warm_server.call(os.getpid)  # Restarts it if a test has killed it.
         control = warm_server._control.fileno()
         path = [os.environ.get("PYTHONPATH"), str(pytestconfig.rootpath)]
         environment = os.environ | {
@@ -56,7 +56,7 @@ def run(warm_server, kept_modules, pytester, monkeypatch, pytestconfig):
         done = pytester.runpytest_subprocess(*arguments, timeout=600) if cold else borrowing(*arguments)
         done.report = json.loads(report.read_text()) if report.exists() else None
         done.results = done.report and done.report["results"]
-        done.text = "\n".join([*done.specs, *done.errlines])
+        done.text = "\n".join([*done.outlines, *done.errlines])
         return done
 
     yield run

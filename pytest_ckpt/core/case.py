@@ -39,4 +39,4 @@ class Case:
         declared.check_xfail(owner, self.xfail)
         object.__setattr__(self, "allow_warnings", declared.patterns(owner, self.allow_warnings))
         if self.routes is not None:
-            object.__setattr__(self, "routes", declared.texts(self.routes))
+            object.__setattr__(self, "routes", declared.texts(f"{owner}: routes", self.routes))

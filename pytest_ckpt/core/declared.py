@@ -37,12 +37,15 @@ def check_function(owner: str, function: Any, role: str, *parameters: str, ctx: 
         raise BadInput(f"{owner}: {role}{signature} has the wrong signature. Write {form}.") from None
 
 
-def texts(value: str | Iterable[str]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value)
+def texts(what: str, value: Any) -> tuple[str, ...]:
+    found = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(each, str | re.Pattern) for each in found):
+        raise BadInput(f"{what} must be a string or a list of strings, not {value!r}")
+    return found
 
 
 def patterns(owner: str, value: str | Iterable[str]) -> tuple[str, ...]:
-    found = texts(value)
+    found = texts(f"{owner}: allow_warnings", value)
     for pattern in found:
         try:
             re.compile(pattern)

@@ -26,6 +26,7 @@ class Settings:
     timeout: float = 120.0
     jobs: int | None = None
     native_stack: bool = False
+    debug: bool = False
     keep: Path | None = None
     golden: Path | None = None
     golden_update: bool = False

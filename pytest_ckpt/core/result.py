@@ -89,7 +89,8 @@ class Result:
 
     `model` holds `type`, `parameters` and `tied`, and is None where no model was built. `reason` says
     why a test was skipped or expected to fail, and is also among the `notes`. `while_saving` is what
-    the save warned of, and `rerun` a shell command that runs this test alone.
+    the save warned of, and `rerun` a shell command that runs this test alone. `checks` has each check by
+    name, with "passed", "failed" or the reason why it did not run. `events` is filled by `--ckpt-debug`.
     """
 
     nodeid: str
@@ -110,6 +111,8 @@ class Result:
     outputs_compared: bool = False
     while_saving: list[str] = field(default_factory=list)
     rerun: str = ""
+    checks: dict[str, str] = field(default_factory=dict)
+    events: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, job: Job, outcome: Outcome) -> Self:

@@ -1,10 +1,11 @@
 """Which save and load code."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Protocol
 
 from pytest_ckpt.core import declared
+from pytest_ckpt.core.errors import BadInput
 
 
 class Training(Protocol):
@@ -33,8 +34,9 @@ class Context:
     scheduler: Any = None
     training: Training | None = None
 
-    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, function: Callable[..., Any] | None, *args: Any) -> Any:
         """Call a route's function, with this context if it asks for one."""
+        assert function, "no scenario that needs `save` and `load` suits a route without them"
         return function(*args, ctx=self) if declared.takes_ctx(function) else function(*args)
 
 
@@ -58,7 +60,8 @@ class Route:
         resumable: Opts in to `resume`, where `save` and `load` also handle `ctx.optimizer`,
             `ctx.scheduler` and the random state.
         train: `train(model, path, ctx)` makes `ctx.training`'s run in `resume`, for code that owns
-            its training loop. It replaces `wrap`, `save` and `load` there.
+            its training loop. It replaces `wrap`, `save` and `load` there, and implies `resumable`.
+            A route that has it needs no `save` and `load`, and then runs no other scenario.
         earlier: Other save functions that may have written the folder before, for `overwrite`.
         resave: In `overwrite`, also save the loaded model over its own source.
         allow_warnings: Regular expressions for load warnings to accept.
@@ -66,8 +69,8 @@ class Route:
     """
 
     name: str
-    save: Callable[..., object]
-    load: Callable[..., Any]
+    save: Callable[..., object] | None = None
+    load: Callable[..., Any] | None = None
     _: KW_ONLY
     prepare: Callable[..., Any] | None = None
     wrap: Callable[..., Any] | None = None
@@ -76,7 +79,7 @@ class Route:
     saves: Callable[..., object] | None = None
     expect: Callable[..., Any] | None = None
     needs: Sequence[str] = ()
-    resumable: bool = False
+    resumable: bool | None = None
     train: Callable[..., object] | None = None
     earlier: Sequence[Callable[..., object]] = ()
     resave: bool = False
@@ -86,18 +89,27 @@ class Route:
     def __post_init__(self) -> None:
         owner = f"route {self.name!r}"
         declared.check_name("route", self.name)
-        for save in (self.save, *self.earlier):
-            declared.check_function(owner, save, "save", "model", "path", ctx=True)
-        declared.check_function(owner, self.load, "load", "fresh", "path", ctx=True)
+        if self.resumable is None:
+            object.__setattr__(self, "resumable", self.train is not None)
+        if (self.save, self.load) != (None, None) or not (self.train and self.resumable):
+            declared.check_function(owner, self.save, "save", "model", "path", ctx=True)
+            declared.check_function(owner, self.load, "load", "fresh", "path", ctx=True)
         for role, parameters in _OPTIONAL_FUNCTIONS.items():
             if getattr(self, role) is not None:
                 declared.check_function(owner, getattr(self, role), role, *parameters, ctx=True)
+        for name, more in (("sharded_load", ["reshard"]), ("resumable", []), ("resave", [])):
+            if (value := getattr(self, name)) not in [True, False, None, *more]:
+                raise BadInput(f"{owner}: {name} must be one of {[True, False, *more]}, not {value!r}")
+        if not isinstance(self.earlier, Iterable):
+            raise BadInput(f"{owner}: earlier must be a list of save functions, not {self.earlier!r}")
+        object.__setattr__(self, "earlier", tuple(self.earlier))
+        for save in self.earlier:
+            declared.check_function(owner, save, "save", "model", "path", ctx=True)
         declared.check_xfail(owner, self.xfail)
         object.__setattr__(self, "allow_warnings", declared.patterns(owner, self.allow_warnings))
-        object.__setattr__(self, "needs", declared.texts(self.needs))
-        object.__setattr__(self, "earlier", tuple(self.earlier))
+        object.__setattr__(self, "needs", declared.texts(f"{owner}: needs", self.needs))
         if self.topologies is not None:
-            object.__setattr__(self, "topologies", declared.texts(self.topologies))
+            object.__setattr__(self, "topologies", declared.texts(f"{owner}: topologies", self.topologies))
 
 
 _OPTIONAL_FUNCTIONS = {

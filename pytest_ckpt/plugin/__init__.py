@@ -72,9 +72,19 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if results := item.stash.get(options.RESULTS, None):
-        del item.stash[options.RESULTS]
-        vars(report)["ckpt_results"] = results  # Plain data on a report survives xdist.
+    if carried := item.stash.get(options.FOR_REPORT, None):
+        del item.stash[options.FOR_REPORT]
+        vars(report).update(carried)  # Plain data on a report survives xdist.
         if item.get_closest_marker("ckpt"):
-            report.duration = results[0]["seconds"]  # It may have run beside the tests before it.
+            report.duration = carried["ckpt_results"][0]["seconds"]  # It may have run beside earlier tests.
     return report
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    """A run with no option of ours may still have used the fixture."""
+    reports = [each for group in terminalreporter.stats.values() for each in group]
+    carrying = [each for each in reports if hasattr(each, "ckpt_results")]
+    if carrying and not config.pluginmanager.has_plugin("ckpt-reporting"):
+        from pytest_ckpt.plugin.reporting import Reporting
+
+        Reporting(config, carrying).pytest_terminal_summary(terminalreporter)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import shlex
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -17,9 +16,11 @@ from pytest_ckpt.core.route import Route
 from pytest_ckpt.plan import limits
 from pytest_ckpt.plugin.options import CURRENT_ITEM
 from pytest_ckpt.plugin.progress import say
-from pytest_ckpt.plugin.runtime import Failed, argument_for, conclude, runtime_of
+from pytest_ckpt.plugin.rerun import rerun_line
+from pytest_ckpt.plugin.runtime import Failed, conclude, runtime_of
 from pytest_ckpt.plugin.settings import dtype_name, positive
 from pytest_ckpt.reports.text import describe_findings
+from pytest_ckpt.runner import remote
 from pytest_ckpt.workers.minimize import Verdict, fewest
 from pytest_ckpt.workers.pickling import ModelCopy, pack
 from pytest_ckpt.workers.shipped import ship
@@ -63,9 +64,10 @@ class Calls:
             raise BadInput(f"route must be a Route or the name of one, not {route!r}")
         own = ship(route) if isinstance(route, Route) else None
         axes = shipped.spec, own.spec if own else route, topology, scenario, dtype and dtype_name(dtype)
-        job = runtime.server.call("pytest_ckpt.runner.execute:plan_one", settings, runtime.machine, *axes)
-        rerun = shlex.join(["pytest", argument_for(item)])
-        result = runtime.result(job, runtime.submit(job, shipped, own, settings), item.nodeid, rerun)
+        job = runtime.server.call(remote.plan_one, settings, runtime.machine, *axes)
+        models = runtime.settings.models if "ckpt_case" in getattr(item, "fixturenames", ()) else ()
+        rerun = rerun_line(item, runtime.settings, [("model", model) for model in models])
+        result = runtime.result(item, job, runtime.submit(job, shipped, own, settings), rerun)
         if check:
             conclude(item, result)
         return result
@@ -81,8 +83,9 @@ class Calls:
         """Call `function(*args)` on each rank. With several, a process group is up."""
         __tracebackhide__ = True
         runtime, settings = self._runtime, self._settings(world_size, timeout)
-        arguments = pack(partial(function, *args)), settings, runtime.machine, runtime.server.scratch
-        answer = runtime.server.call("pytest_ckpt.runner.functions:run_function", *arguments)
+        task: Callable[[], Any] = partial(function, *args)
+        arguments = pack(task), settings, runtime.machine, runtime.server.scratch
+        answer = runtime.server.call(remote.run_function, *arguments)
         if isinstance(answer, CannotRun):
             pytest.skip(str(answer))
         values, findings = answer

@@ -2,18 +2,19 @@
 
 import pickle
 from collections.abc import Generator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_ckpt.core.errors import BadInput, unknown
-from pytest_ckpt.core.job import Job
 from pytest_ckpt.plugin import private
 from pytest_ckpt.plugin.items import ANCHOR, Matrix, Planned
 from pytest_ckpt.plugin.options import ID_MARK, key
 from pytest_ckpt.plugin.runtime import as_usage_error, runtime_of
 from pytest_ckpt.reports.text import header
+from pytest_ckpt.runner import remote
 from pytest_ckpt.workers.shipped import ship
 
 _SELECTING = ("model", "route", "topology", "scenario", "dtype", "real-weights", "golden-update")
@@ -129,9 +130,7 @@ class Collection:
         ]
         shipped = [(ship(each.value), each.conftest) for each in routes]
         specs = [case.spec for case, _, _ in cases], [route.spec for route, _ in shipped]
-        jobs: list[Job] = runtime.ask(
-            "planning", "pytest_ckpt.plan.matrix:plan_jobs", runtime.settings, runtime.machine, *specs
-        )
+        jobs = runtime.ask("planning", partial(remote.plan_jobs, runtime.settings, runtime.machine, *specs))
         by_case = {each[0].spec.name: each for each in cases}
         by_route = {each[0].spec.name: each for each in shipped}
         planned = []

@@ -7,7 +7,7 @@ from typing import Literal
 import pytest
 
 from pytest_ckpt.plugin import private
-from pytest_ckpt.plugin.isolation_child import Order, Outcome, chain_of
+from pytest_ckpt.plugin.isolation_child import Order, Outcome, chain_of, conduct
 from pytest_ckpt.plugin.runtime import runtime_of
 from pytest_ckpt.plugin.settings import positive
 from pytest_ckpt.reports.text import describe_findings
@@ -40,9 +40,7 @@ def _run_child(item: pytest.Item, timeout: float | None) -> Outcome:
         learnt=runtime.learnt(),
     )
     seconds = runtime.settings.timeout if timeout is None else positive("the mark's timeout", timeout, float)
-    arguments = order, runtime.server.scratch, seconds, runtime.settings.native_stack
-    outcome: Outcome = runtime.server.call("pytest_ckpt.plugin.isolation_child:conduct", *arguments)
-    return outcome
+    return runtime.server.call(conduct, order, runtime.server.scratch, seconds, runtime.settings.native_stack)
 
 
 def _reports(item: pytest.Item, outcome: Outcome) -> list[pytest.TestReport]:

@@ -1,19 +1,20 @@
 """The generated tests, as pytest sees them."""
 
 import os
-import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_ckpt.core.case import Case
-from pytest_ckpt.core.job import Job, Settings
+from pytest_ckpt.core.job import Job
+from pytest_ckpt.core.result import Result
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY
-from pytest_ckpt.plugin.runtime import argument_for, conclude, runtime_of
+from pytest_ckpt.plugin.rerun import rerun_line
+from pytest_ckpt.plugin.runtime import conclude, runtime_of
 from pytest_ckpt.workers.client import Call
 from pytest_ckpt.workers.parallel import Lookahead, usable_cores
 from pytest_ckpt.workers.shipped import Shipped
@@ -65,9 +66,9 @@ class RoundTrip(pytest.Item):
 
     def runtest(self) -> None:
         call = _lookahead(self.session).wait_for(self, self.submit)
-        conclude(self, runtime_of(self.config).result(self.planned.job, call, self.nodeid, self._rerun()))
+        conclude(self, runtime_of(self.config).result(self, self.planned.job, call, self._rerun()))
 
-    def submit(self) -> Call:
+    def submit(self) -> Call[Result]:
         runtime, planned = runtime_of(self.config), self.planned
         return runtime.submit(planned.job, planned.case, planned.route, runtime.settings)
 
@@ -83,28 +84,14 @@ class RoundTrip(pytest.Item):
         return (is_safe or settings.jobs is not None) and not any(self.iter_markers("skip"))
 
     def _rerun(self) -> str:
-        settings, job, build = (
-            runtime_of(self.config).settings,
-            self.planned.job,
-            self.planned.case.spec.build,
-        )
-        models = [build.architecture] if isinstance(build, Tiny) else settings.models
-        values: list[tuple[str, object]] = [
-            ("model", model) for model in models if self.planned.is_from_option
-        ]
-        values += [("route", job.route), ("topology", job.topology), ("dtype", job.dtype)]
-        values += [("scenario", job.scenario != "roundtrip" and job.scenario)]
-        values += [("allow-warning", pattern) for pattern in settings.allow_warnings]
-        for name in ("world_size", "device", "timeout", "golden", "trust_remote_code", "real_weights"):
-            is_default = getattr(settings, name) == getattr(Settings, name)
-            if not is_default and not (name == "real_weights" and self.planned.case.spec.fill):
-                values.append((name.replace("_", "-"), getattr(settings, name)))
-        words = [
-            f"--ckpt-{name}" if value is True else f"--ckpt-{name}={value}" for name, value in values if value
-        ]
-        if (mode := self.config.getoption("importmode")) != "prepend":
-            words.append(f"--import-mode={mode}")
-        return shlex.join(["pytest", "--ckpt-roundtrip", *words, argument_for(self)])
+        settings, job, case = runtime_of(self.config).settings, self.planned.job, self.planned.case.spec
+        models = [case.build.architecture] if isinstance(case.build, Tiny) else settings.models
+        chosen = [("model", model) for model in models if self.planned.is_from_option]
+        axes = {name: getattr(job, name) for name in ("route", "topology", "dtype", "scenario")}
+        if settings.scenarios == ("roundtrip",) and not self.config.getoption("ckpt_scenario"):
+            del axes["scenario"]
+        settings = replace(settings, real_weights=settings.real_weights and not case.fill)
+        return rerun_line(self, settings, [("roundtrip", True), *chosen, *axes.items()])
 
 
 def _lookahead(session: pytest.Session) -> Lookahead:

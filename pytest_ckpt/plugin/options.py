@@ -6,8 +6,8 @@ import pytest
 
 ISOLATED_CHILD = "ckpt-isolated-child"
 """The name of the plugin that marks a pytest run as the subprocess of one isolated test."""
-RESULTS = pytest.StashKey[list[dict[str, Any]]]()
-"""On an item: the results that its next report has to carry."""
+FOR_REPORT = pytest.StashKey[dict[str, list[Any]]]()
+"""On an item: the attributes `ckpt_results` and `ckpt_events` that its next report has to carry."""
 CURRENT_ITEM = pytest.StashKey[pytest.Item]()
 ID_MARK = "::ckpt["
 
@@ -36,6 +36,7 @@ FLAGS = {
     "real-weights": "use a folder's or Hub id's own size and weights",
     "trust-remote-code": "let a checkpoint's own code run",
     "native-stack": "add gdb's stack to a crash or hang",
+    "debug": "print each test's events: what every rank did, in order",
 }
 # Flags that say what this one run does, and so have no ini key.
 ACTIONS = {

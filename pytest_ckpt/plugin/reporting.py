@@ -1,5 +1,7 @@
 """Gather the results from the test reports, wherever the tests ran, and write them out."""
 
+from collections.abc import Iterable
+
 import pytest
 
 from pytest_ckpt.core.errors import BadInput
@@ -17,13 +19,17 @@ def register(config: pytest.Config) -> None:
 
 
 class Reporting:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, reports: Iterable[pytest.TestReport] = ()) -> None:
         self._config, self._runtime = config, runtime_of(config)
         self._results: list[Result] = []
+        self._events: list[str] = []
         self._written: list[str] = []
+        for report in reports:
+            self.pytest_runtest_logreport(report)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._results += map(Result.from_dict, getattr(report, "ckpt_results", ()))
+        self._events += getattr(report, "ckpt_events", ())
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         # A run that never began must not replace the report of one that did.
@@ -40,11 +46,14 @@ class Reporting:
                 session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if generated := [result for result in self._results if ID_MARK in result.nodeid]:
-            terminalreporter.section("checkpoints")
-            width = self._config.get_terminal_writer().fullwidth
-            for line in terminal.summary(generated, width, verbose=self._config.get_verbosity() > 0):
-                terminalreporter.write_line(line)
+        width, verbose = self._config.get_terminal_writer().fullwidth, self._config.get_verbosity() > 0
+        generated = [result for result in self._results if ID_MARK in result.nodeid]
+        summary = terminal.summary(generated, width, verbose=verbose) if generated else []
+        summary += terminal.unchecked(self._results, width, verbose=verbose)
+        for title, lines in (("checkpoint events", self._events), ("checkpoints", summary)):
+            if lines:
+                terminalreporter.section(title)
+                terminalreporter.write_line("\n".join(lines))
         for line in (*self._unused_goldens(), *self._written):
             terminalreporter.write_line(line)
 

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import os
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 
@@ -17,13 +16,14 @@ from pytest_ckpt.core.result import Finding, Result
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.plan import limits
 from pytest_ckpt.plugin.declarations import Declarations
-from pytest_ckpt.plugin.options import RESULTS
+from pytest_ckpt.plugin.options import FOR_REPORT
 from pytest_ckpt.plugin.progress import Progress
 from pytest_ckpt.plugin.settings import read_settings
-from pytest_ckpt.reports.text import describe
+from pytest_ckpt.reports.text import describe, printable, title
+from pytest_ckpt.runner import remote
 from pytest_ckpt.runner.keep import Keep
 from pytest_ckpt.workers import pickling
-from pytest_ckpt.workers.client import Call, Server, WorkerLost
+from pytest_ckpt.workers.client import Call, R, Server, WorkerLost
 from pytest_ckpt.workers.shipped import Shipped
 from pytest_ckpt.zoo.builders import Tiny
 
@@ -35,7 +35,7 @@ _LEARNT = ("machine", "named_cases")
 
 def server_of(config: pytest.Config) -> Server:
     if _SERVER not in config.stash:
-        config.stash[_SERVER] = Server()
+        config.stash[_SERVER] = Server(remote.WARM_UP)
         config.add_cleanup(config.stash[_SERVER].close)
     return config.stash[_SERVER]
 
@@ -71,8 +71,7 @@ class Runtime:
 
     @cached_property
     def machine(self) -> Machine:
-        survey = "pytest_ckpt.runner.machine:survey", self.settings.device
-        machine: Machine = self.ask("importing torch and transformers", *survey)
+        machine = self.ask("importing torch and transformers", partial(remote.survey, self.settings.device))
         limits.check_device(self.settings.device, machine)
         limits.check_world_size(self.settings.world_size, machine)
         return machine
@@ -80,8 +79,8 @@ class Runtime:
     @cached_property
     def named_cases(self) -> list[Shipped[Case]]:
         """The cases of `--ckpt-model`, or the core."""
-        arguments = self.settings, self.machine, self.server.scratch
-        return list(self.ask("sizing models", "pytest_ckpt.runner.cases:resolve_models", *arguments))
+        task = partial(remote.resolve_models, self.settings, self.machine, self.server.scratch)
+        return self.ask("sizing models", task)
 
     def preload_models(self, cases: Sequence[Shipped[Case]]) -> None:
         """A few architectures are worth importing in the server. Hundreds would slow down every fork."""
@@ -97,9 +96,9 @@ class Runtime:
     def learn(self, learnt: dict[str, Any]) -> None:
         vars(self).update(learnt)
 
-    def ask(self, what: str, function: str, *args: Any) -> Any:
+    def ask(self, what: str, task: Callable[[], R]) -> R:
         with contextlib.closing(Progress(self.config, what)) as progress:
-            return self.server.submit(function, *args).result(progress.show)
+            return self.server.submit(task).result(progress.show)
 
     def remember_conftests(self) -> None:
         """Before packing: of several modules named `conftest`, `sys.modules` has only the last."""
@@ -107,19 +106,19 @@ class Runtime:
             if isinstance(plugin, ModuleType):
                 pickling.remember(plugin)
 
-    def submit(self, job: Job, case: Shipped[Case], route: Shipped[Route] | None, settings: Settings) -> Call:
-        keep = settings.keep and Keep(settings.keep)
-        arguments = job, case, route, settings, self.machine, self.server.scratch, keep
+    def submit(
+        self, job: Job, case: Shipped[Case], route: Shipped[Route] | None, settings: Settings
+    ) -> Call[Result]:
+        keep = Keep.of(settings.keep, self.config.rootpath) if settings.keep else None
+        task = partial(remote.execute, job, case, route, settings, self.machine, self.server.scratch, keep)
         build = case.spec.build
-        is_cached = isinstance(build, Tiny) and build.module in self._preloaded and not job.skip
-        ahead = (
-            ("pytest_ckpt.scenarios.steps.model_cache:cache_models", build, job.dtype) if is_cached else ()
-        )
-        return self.server.submit("pytest_ckpt.runner.execute:execute", *arguments, ahead=ahead)
+        if isinstance(build, Tiny) and build.module in self._preloaded and not job.skip:
+            return self.server.submit(task, ahead=partial(remote.cache_models, build, job.dtype))
+        return self.server.submit(task)
 
-    def result(self, job: Job, call: Call, nodeid: str, rerun: str) -> Result:
+    def result(self, item: pytest.Item, job: Job, call: Call[Result], rerun: str) -> Result:
         try:
-            result: Result = call.result()
+            result = call.result()
         except WorkerLost as error:
             cause = "Something killed the process that ran this test, perhaps the out-of-memory killer."
             lost = Finding(
@@ -128,19 +127,19 @@ class Runtime:
             result = dataclasses.replace(Result.of(job, "failed"), findings=[lost])
         if result.outcome == "xfailed" and self.config.option.runxfail:
             result = dataclasses.replace(result, outcome="failed")
-        return dataclasses.replace(result, nodeid=nodeid, rerun=rerun)
+        if result.events:
+            _carry(item, "ckpt_events", printable("\n  ".join([title(result), *result.events])))
+        return dataclasses.replace(result, nodeid=item.nodeid, rerun=rerun)
 
 
-def argument_for(item: pytest.Item) -> str:
-    """The test's id as a command line needs it: from the working folder, not from the root."""
-    file, mark, rest = item.nodeid.partition("::")
-    return os.path.relpath(item.config.rootpath / file, item.config.invocation_params.dir) + mark + rest
+def _carry(item: pytest.Item, attribute: str, value: object) -> None:
+    item.stash.setdefault(FOR_REPORT, {}).setdefault(attribute, []).append(value)
 
 
 def conclude(item: pytest.Item, result: Result) -> None:
     """Put the result into the reports, and end the test as it says."""
     __tracebackhide__ = True
-    item.stash.setdefault(RESULTS, []).append(dataclasses.asdict(result))
+    _carry(item, "ckpt_results", dataclasses.asdict(result))
     if result.outcome == "skipped":
         raise pytest.skip.Exception(result.reason, _use_item_location=True)
     if result.outcome == "xfailed":

@@ -39,6 +39,7 @@ def read_settings(config: pytest.Config) -> Settings:
         timeout=options.number("timeout", float) or Settings.timeout,
         jobs=options.number("jobs", int),
         native_stack=options.flag("native-stack"),
+        debug=options.flag("debug"),
         keep=next(iter(options.paths("keep")), None),
         golden=next(iter(options.paths("golden")), None),
         golden_update=config.getoption("ckpt_golden_update"),

@@ -71,5 +71,15 @@ def tally(results: Iterable[Result]) -> str:
     return ", ".join(f"{counts[outcome]} {outcome}" for outcome in MARKS if counts[outcome]) or "no tests"
 
 
+def not_run(results: Iterable[Result]) -> dict[str, Counter[str]]:
+    """For each check that some test did not run, how many tests gave each reason."""
+    counts: dict[str, Counter[str]] = {}
+    for result in results:
+        for name, state in result.checks.items():
+            if state not in ("passed", "failed") and result.outcome != "skipped":
+                counts.setdefault(name, Counter())[state] += 1
+    return counts
+
+
 def reasons(results: Iterable[Result], outcome: Outcome) -> list[tuple[str, int]]:
     return Counter(result.reason for result in results if result.outcome == outcome).most_common()

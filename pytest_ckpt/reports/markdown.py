@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_ckpt.core.result import Result
-from pytest_ckpt.reports.grid import by_cause, grids, reasons, tally, worst
+from pytest_ckpt.reports.grid import by_cause, grids, not_run, reasons, tally, worst
 from pytest_ckpt.reports.text import describe, printable
 
 _CELLS = {
@@ -50,6 +50,8 @@ def _blocks(environment: Mapping[str, str], results: Sequence[Result]) -> Iterat
     for outcome in ("xfailed", "skipped"):
         if counted := reasons(results, outcome):
             yield "\n".join(f"- {count} {outcome}: {_text(reason)}" for reason, count in counted)
+    for name, why in not_run(results).items():
+        yield "\n".join(f"- {name} was not checked in {n}: {_text(reason)}" for reason, n in why.items())
 
 
 def _text(text: str) -> str:

@@ -1,10 +1,11 @@
 """The summary that ends the terminal output."""
 
 import itertools
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from pytest_ckpt.core.result import Result
-from pytest_ckpt.reports.grid import MARKS, Grid, by_cause, grids, reasons, worst
+from pytest_ckpt.reports.grid import MARKS, Grid, by_cause, grids, not_run, reasons, worst
 from pytest_ckpt.reports.text import printable
 
 _MOST_ROWS = 40
@@ -15,9 +16,6 @@ def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str
     lines = [line for grid in grids(results) for line in _grid(grid, width, verbose)]
     seen = {result.outcome for result in results}
     lines.append("  ".join(f"{mark} {outcome}" for outcome, mark in MARKS.items() if outcome in seen))
-    judged = [result for result in results if result.outcome in ("passed", "xpassed")]
-    if blind := sum(any(note.startswith("outputs were not") for note in result.notes) for result in judged):
-        lines.append(f"{blind} passed on weights alone: their outputs were not compared (see --ckpt-report)")
     for outcome in ("skipped", "xfailed"):
         counted = reasons(results, outcome)
         lines += [
@@ -32,6 +30,17 @@ def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str
         lines += [
             f"  {label}  {text}" for label, text in (("cause", group.cause), ("fix  ", group.fix)) if text
         ]
+    return [printable(line) for line in lines]
+
+
+def unchecked(results: Sequence[Result], width: int, *, verbose: bool) -> list[str]:
+    counts = not_run(results)
+    totals = ", ".join(f"{name} ({why.total()})" for name, why in counts.items())
+    lines = textwrap.wrap(totals and f"checks that did not run (-v says why): {totals}", width)
+    if verbose:
+        lines += [f"  {name} ({n}): {reason}" for name, why in counts.items() for reason, n in why.items()]
+    if blind := not_run(each for each in results if each.outcome in ("passed", "xpassed")).get("outputs"):
+        lines.append(f"{blind.total()} passed on weights alone: their outputs were not compared")
     return [printable(line) for line in lines]
 
 

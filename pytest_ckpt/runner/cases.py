@@ -1,5 +1,6 @@
 """From the values of `--ckpt-model` to cases."""
 
+import copy
 import os
 import pickle
 import pkgutil
@@ -108,12 +109,12 @@ def _named(
     origin = str(file.parent) if os.path.exists(os.path.expanduser(name)) else name
     size = "real weights" if settings.real_weights else "shrunk"
     spec = Configured(str(file), size, origin if settings.trust_remote_code else None)
-    sources.read_config(spec)
+    config, cls = sources.read_config(spec.file, spec.code_from)
     if settings.real_weights:
-        check_model_size(*sources.real_size(spec), machine)
+        check_model_size(*sources.real_size(copy.deepcopy(config), cls), machine)
         with relay_downloads(lambda text: rank.tell("progress", f"{name}: {text}")):
             try:
-                sources.load_real(spec, origin)  # Downloads once, so that no test waits for the network.
+                sources.load_real(config, cls, origin)  # Once, so that no test waits for a download.
             except Exception as error:
                 raise BadInput(f"its weights cannot be loaded: {error}") from None
     label = _label(name)

@@ -1,149 +1,76 @@
-"""Write the script that shows a failure again. Users' text enters it only as string literals."""
+"""A short script that shows a built-in test's failure with the libraries alone."""
 
+import contextlib
 import copy
-import os
 import pickle
 import pprint
-import sys
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import torch
 from transformers import AutoConfig, PretrainedConfig
 
 from pytest_ckpt.compat.transformers_configs import stored_settings
+from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT, other_formats, unsaved_names
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.reports import standalone
-from pytest_ckpt.reports.inline import home_of, inline
+from pytest_ckpt.routes.peft import add_adapter
 from pytest_ckpt.scenarios.trial import Trial
-from pytest_ckpt.state.snapshot import Snapshot
 from pytest_ckpt.zoo.builders import Tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
 
-# The snapshots, under the trial's folder, that a kept checkpoint is held against.
-_KEPT_TRUTHS = {"interrupt": {"old": "old", "new": "new"}, "golden": {"golden": "golden/truth"}}
-
-_STANDALONE = '''\
-"""Shows a checkpoint failure: `python repro.py` fails for as long as the failure stands.
-
-Test:  {test}
-Found: {codes}
-With:  {versions}
-"""
-
-from __future__ import annotations
-
-{imports}
-from {model_module} import {model_class}
-
-inf = float("inf")
-CONFIG = {config}
+MOST_LINES = 60
+_SYMPTOMS = ("output-changed", "load-warned")
+_ROUTES = ("pretrained", "pretrained-sharded", "safetensors", "torch", "dcp", "trainer", "accelerate", "peft")
 
 
-{definitions}
-
-
-TEST = SimpleNamespace(
-    model_class={model_class},
-    model_type={model_type!r},
-    config=CONFIG,
-    dtype={dtype},
-    route={route},
-    topology={topology},
-    ranks={ranks},
-    device={device!r},
-    codes={codes!r},
-    names={names!r},
-    here=Path(__file__).parent,
-)
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        {show}(Path(folder))
-    print("The failure did not show.")
-'''
-
-_WITH_THE_PLUGIN = '''\
-"""Runs one checkpoint test again: `python repro.py` fails for as long as the failure stands."""
-
-import copy
-import os
-import sys
-from pathlib import Path
-
-here = Path(__file__).resolve().parent
-sys.path[:0] = {path!r}
-os.chdir({cwd!r})
-
-from pytest_ckpt.runner.keep import run_again
-
-sys.exit(run_again(here / "test.pickle"))
-'''
-
-
-def write_repro(trial: Trial, findings: list[Finding], folder: Path) -> None:
-    if isinstance(build := trial.case.spec.build, Tiny) and trial.route.pickled is None:
-        script = _standalone(trial, build, findings, folder)
-    else:
-        route = trial.route if trial.route.pickled else None
-        (folder / "test.pickle").write_bytes(pickle.dumps((trial.job, trial.case, route, trial.settings)))
-        own = [entry for entry in sys.path if not entry.startswith((sys.prefix, sys.base_prefix))]
-        script = _WITH_THE_PLUGIN.format(path=own, cwd=os.getcwd())
-    (folder / "repro.py").write_text(script, encoding="utf-8")
-
-
-def _standalone(trial: Trial, build: Tiny, findings: list[Finding], folder: Path) -> str:
-    job, model = trial.job, build()
-    dtype = getattr(torch, job.dtype or "float32")
-    inputs = infer_inputs(model.to(dtype))
-    torch.save(inputs, folder / "inputs.pt")
-    kept = {
-        name: trial.folder / place / "expected" for name, place in _KEPT_TRUTHS.get(job.scenario, {}).items()
-    }
-    kept = {name: place for name, place in kept.items() if place.exists()}
-    for name, place in kept.items():
-        truth = Snapshot.read(place)
-        torch.save(
-            {key: truth.value(entry) for key, entry in truth.tensors.items()}, folder / f"{name}-model.pt"
-        )
-    show = "show_kept" if kept else f"show_{job.scenario}"
-    show = show if hasattr(standalone, show) else "show_roundtrip"
-    route = home_of("pytest_ckpt.routes", trial.route.spec)
-    topology = home_of("pytest_ckpt.topologies", trial.topology)
-    stand_ins = [(standalone.__name__, name) for name in ("Route", "Topology")]
-    wanted = [(standalone.__name__, name) for name in ("Path", "SimpleNamespace", "tempfile", "torch", show)]
-    imports, definitions = inline(stand_ins, [*wanted, route, topology], provided=["TEST"])
+def plain_script(trial: Trial, findings: list[Finding], folder: Path) -> str | None:
+    """None for a test that takes a user's code, several processes or another scenario."""
+    job, build, route = trial.job, trial.case.spec.build, trial.route.spec
+    is_plain = job.scenario in ("roundtrip", "overwrite") and job.route in _ROUTES
+    if not is_plain or not isinstance(build, Tiny) or trial.route.pickled or job.placement.backend:
+        return None
+    model, found = build(), {finding.code: finding.names for finding in findings}
+    if set(found) - {*_SYMPTOMS, "config-changed"}:
+        found = {code: names for code, names in found.items() if code not in _SYMPTOMS}
+    if "output-changed" in found:
+        torch.save(infer_inputs(model.to(getattr(torch, job.dtype or "float32"))), folder / "inputs.pt")
+    source = files(__package__).joinpath("repro.py.jinja").read_text(encoding="utf-8")
+    template = jinja2.Template(source, line_statement_prefix="%", keep_trailing_newline=True)
     config = config_arguments(pickle.loads(build.blueprint)[1])  # As it was before a constructor changed it.
-    return _STANDALONE.format(
-        test=" ".join(job.parts),
-        versions=", ".join(
-            f"{name} {each}" for name, each in trial.machine.environment.items() if "-" not in name
-        ),
-        imports=imports,
-        definitions=definitions,
-        model_module=type(model).__module__,
-        model_class=type(model).__name__,
-        model_type=config.pop("model_type"),
-        config=pprint.pformat(config, width=100, compact=True, sort_dicts=False),
-        dtype=dtype,
-        route=route[1],
-        topology=topology[1],
-        ranks=job.placement.world_size if job.placement.backend else 0,
-        device=job.placement.device,
-        codes=[finding.code for finding in findings],
-        names=[name for finding in findings for name in finding.names][:50],
-        show=show,
-    )
+    facts = {
+        **vars(job),
+        "found": found,
+        "versions": trial.machine.environment,
+        "cls": type(model),
+        "dtype_argument": DTYPE_ARGUMENT,
+        "size": sum({tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}.values()),
+        "unsaved": sorted(unsaved_names(model)),
+        "formats": other_formats(),
+        "resave": route.resave,
+        "lora": add_adapter(model).peft_config["default"] if job.route == "peft" else None,
+    }
+    for width in (100, 200, 400, 10**6):  # A large config gets long lines rather than many.
+        script: str = template.render(facts, config=pprint.pformat(config, width=width, compact=True))
+        if script.count("\n") <= MOST_LINES:
+            break
+    return script
 
 
 def config_arguments(config: Any) -> dict[str, Any]:
-    """The config's attributes, if its constructor takes them back. `to_dict` would lose what a save loses."""
-    arguments: dict[str, Any] = _literal(config)
+    """Few arguments that make the config again. `to_dict` comes last, as it loses what a save loses."""
+    every: dict[str, Any] = _literal(config)
+    with contextlib.suppress(Exception):
+        defaults = _literal(type(config)()) | {"model_type": None}
+        changed = {name: each for name, each in every.items() if each != defaults.get(name)}
+        if _literal(AutoConfig.for_model(**copy.deepcopy(changed))) == every:
+            return changed
     try:
-        AutoConfig.for_model(**copy.deepcopy(arguments))
+        AutoConfig.for_model(**copy.deepcopy(every))
     except Exception:
         return dict(_literal(config.to_dict()))
-    return arguments
+    return every
 
 
 def _literal(value: Any) -> Any:

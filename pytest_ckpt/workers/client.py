@@ -10,9 +10,10 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Generic, ParamSpec, TypeVar, cast
 
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.workers.channel import Channel
@@ -42,6 +43,8 @@ _SERVE = (
     f"import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); from {__package__}.server import main; main()"
 )
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Show = Callable[[str | None], None]
 
 
@@ -59,7 +62,7 @@ class WorkerError(RuntimeError):
     """Our own code raised in a conductor."""
 
 
-class Call:
+class Call(Generic[R]):
     """A request under way. Closing it kills its processes."""
 
     def __init__(self, server: "Server", request: Request) -> None:
@@ -77,7 +80,7 @@ class Call:
         poll.register(self.fileno(), select.POLLIN)
         return self._channel.has_message() or bool(poll.poll(timeout * 1000))
 
-    def result(self, show: Show | None = None) -> Any:
+    def result(self, show: Show | None = None) -> R:
         """Wait for the answer. Meanwhile `show` gets each word of progress, and None twice a second."""
         try:
             return self._answer(show)
@@ -88,7 +91,7 @@ class Call:
         self._channel, self._taken_by = self._server.send(self._request)
         return self._answer(show)
 
-    def _answer(self, show: Show | None) -> Any:
+    def _answer(self, show: Show | None) -> R:
         try:
             kind = "progress"
             while kind == "progress":
@@ -106,13 +109,13 @@ class Call:
         self._server.preload(imported)
         if kind != "value":
             raise BadInput(value) if kind == "bad input" else WorkerError(value)
-        return value
+        return cast(R, value)
 
 
 class Server:
     """Starts at once and warms up in the background. It is started again if it dies."""
 
-    def __init__(self, warm_up: str = "pytest_ckpt.runner.warm_up:warm_up") -> None:
+    def __init__(self, warm_up: str) -> None:
         self._warm_up = warm_up
         self._wanted: dict[str, None] = {}
         self._modules_seen = 0
@@ -151,13 +154,13 @@ class Server:
             if trusted or name.partition(".")[0] in _FORK_SAFE:
                 self._wanted[name] = None
 
-    def submit(self, function: str, *args: Any, ahead: tuple[Any, ...] = ()) -> Call:
-        """Start `module:function(*args)` in a new conductor, after the server has made the call `ahead`."""
+    def submit(self, task: Callable[[], R], ahead: Callable[[], object] | None = None) -> Call[R]:
+        """Start `task` in a new conductor, after the server itself has called `ahead`."""
         if self._modules_seen != len(sys.modules):
             self._modules_seen = len(sys.modules)
             self.preload(list(sys.modules))
         surroundings = os.getcwd(), self._environment(), list(sys.path)
-        request = Request(function, pickle.dumps(args), *surroundings, pickle.dumps(ahead) if ahead else b"")
+        request = Request(pickle.dumps(task), *surroundings, pickle.dumps(ahead) if ahead else b"")
         return Call(self, request)
 
     def send(self, request: Request) -> tuple[Channel, subprocess.Popen[bytes]]:
@@ -174,8 +177,8 @@ class Server:
         self._sent = len(self._wanted)
         return channel, self._process
 
-    def call(self, function: str, *args: Any) -> Any:
-        return self.submit(function, *args).result()
+    def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.submit(partial(function, *args, **kwargs)).result()
 
     def output(self) -> str:
         try:

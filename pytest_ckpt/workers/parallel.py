@@ -5,6 +5,7 @@ import select
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 
+from pytest_ckpt.core.result import Result
 from pytest_ckpt.workers.client import Call
 
 _MOST_AHEAD = 32
@@ -21,13 +22,13 @@ class Lookahead:
     """
 
     def __init__(
-        self, width: int, upcoming: Iterable[tuple[Hashable, Callable[[], Call] | None, bool]]
+        self, width: int, upcoming: Iterable[tuple[Hashable, Callable[[], Call[Result]] | None, bool]]
     ) -> None:
         self._width = width
         self._waiting = deque(upcoming)
-        self._started: dict[Hashable, Call] = {}
+        self._started: dict[Hashable, Call[Result]] = {}
 
-    def wait_for(self, key: Hashable, submit: Callable[[], Call]) -> Call:
+    def wait_for(self, key: Hashable, submit: Callable[[], Call[Result]]) -> Call[Result]:
         """The call for `key`, once it has ended."""
         shared = key in self._started
         if not shared:

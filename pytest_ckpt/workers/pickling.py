@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import io
 import marshal
+import os
 import pickle
 import sys
 import sysconfig
@@ -27,6 +28,8 @@ T = TypeVar("T")
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib") + "/", f"{Path(__file__).parents[1]}/")
 _shadowed: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
 _imported: dict[str, types.ModuleType] = {}
+MOVED = "PYTEST_CKPT_MOVED"
+"""A variable with two lines: where the user's project was when a value was packed, and where it is now."""
 
 
 def is_library_file(filename: str) -> bool:
@@ -39,6 +42,17 @@ def is_library_file(filename: str) -> bool:
 def remember(module: types.ModuleType) -> None:
     """Make known a module that another of the same name may push out of `sys.modules`."""
     _shadowed.add(module)
+
+
+def users_files() -> set[Path]:
+    return {Path(each.__file__ or "") for each in (*sys.modules.values(), *_shadowed) if _is_users(each)}
+
+
+def relocated(value: Any) -> Any:
+    """A path in the project, as it is now. Any other value stays as it is."""
+    old, _, new = os.environ.get(MOVED, "").partition("\n")
+    is_inside = old and isinstance(value, str | PurePath) and PurePath(value).is_relative_to(old)
+    return type(value)(PurePath(new) / PurePath(value).relative_to(old)) if is_inside else value
 
 
 @dataclass(frozen=True)
@@ -136,6 +150,7 @@ def _plain_globals(module: types.ModuleType) -> dict[str, Any]:
 
 def _import_file(name: str, file: str, values: dict[str, Any]) -> types.ModuleType:
     """The module in `file`. The first time, it also takes the values that its globals have in pytest."""
+    file, values = relocated(file), {key: relocated(value) for key, value in values.items()}
     if file not in _imported:
         known = [module for module in _users_modules(name) if module.__file__ == file]
         if known and known[0] in _shadowed:
@@ -173,10 +188,13 @@ def _reduce_inner_function(function: types.FunctionType, module: types.ModuleTyp
     """A lambda or closure goes by value, but shares the globals of its module as it does in pytest."""
     names = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
     state = (None, {name: getattr(function, name) for name in names})
-    return _make_function, (function.__code__, module, function.__closure__), state
+    # pytest has rewritten its asserts to use these globals, which a plain import of the module lacks.
+    helpers = {name: value for name, value in vars(module).items() if name.startswith("@py")}
+    return _make_function, (function.__code__, module, function.__closure__, helpers), state
 
 
-def _make_function(code: types.CodeType, module: types.ModuleType, cells: Any) -> types.FunctionType:
+def _make_function(code: types.CodeType, module: types.ModuleType, cells: Any, helpers: Any) -> Any:
+    vars(module).update(helpers)
     return types.FunctionType(code, vars(module), closure=cells)
 
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Request:
-    """Call `module:function` in a process that looks like the caller's.
+    """Call the pickled `task` in a process that looks like the caller's.
 
-    `ahead` is a pickled name and arguments that the server itself calls first, unless it was the last one.
+    `ahead` is a pickled call that the server itself makes first, unless it was the last one.
     """
 
-    function: str
-    args: bytes
+    task: bytes
     cwd: str
     environ: dict[str, str]
     path: list[str]

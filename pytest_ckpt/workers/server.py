@@ -66,9 +66,8 @@ def main() -> None:
             conductors.add(process.start(conduct, keep=descriptors, close=[control.fileno()]))
 
 
-def _call(pickled: bytes) -> None:
-    function, *args = pickle.loads(pickled)
-    pkgutil.resolve_name(function)(*args)
+def _call(pickled: bytes) -> Any:
+    return pickle.loads(pickled)()
 
 
 def _reap(conductors: set[int]) -> None:
@@ -89,7 +88,7 @@ def _conduct(descriptor: int, request: Request) -> None:
         os.environ.clear()
         os.environ.update(request.environ)
         sys.path[:] = request.path
-        answer = "value", pkgutil.resolve_name(request.function)(*pickle.loads(request.args))
+        answer = "value", _call(request.task)
     except BadInput as error:
         answer = "bad input", str(error)
     except Exception:

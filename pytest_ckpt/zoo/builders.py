@@ -1,5 +1,6 @@
 """Builders as plain data. They import torch only when called, so pytest can hold them."""
 
+import os
 import pickle
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,9 +36,17 @@ class Configured:
     """The folder or Hub id whose own code may run."""
 
     def __call__(self) -> Any:
-        from pytest_ckpt.zoo.sources import build_configured
+        import torch
 
-        return build_configured(self)
+        from pytest_ckpt.compat.transformers_configs import construct
+        from pytest_ckpt.zoo import build, sources
+
+        config, cls = sources.read_config(self.file, self.code_from)
+        if self.size == "real weights":
+            return sources.load_real(config, cls, os.path.dirname(self.file))
+        if self.size == "shrunk":
+            return build.build_shrunk(config, cls)
+        return construct(cls, config, torch.get_default_dtype())
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,8 @@ import transformers
 from huggingface_hub import utils as hub_errors
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from pytest_ckpt.compat.transformers_configs import construct
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT
 from pytest_ckpt.core.errors import BadInput, unknown
-from pytest_ckpt.zoo.build import build_shrunk
-from pytest_ckpt.zoo.builders import Configured
 from pytest_ckpt.zoo.catalog import model_class, resolve
 
 
@@ -41,23 +38,23 @@ def config_file(source: str) -> Path:
         raise BadInput(f"no such folder, and the Hub is unreachable or does not serve it: {reason}") from None
 
 
-def read_config(spec: Configured) -> tuple[Any, Any]:
+def read_config(file: str, code_from: str | None) -> tuple[Any, Any]:
     """The config, and the class that it names."""
     try:
-        settings = json.loads(Path(spec.file).read_bytes())  # Detects UTF-16 and a byte-order mark.
+        settings = json.loads(Path(file).read_bytes())  # Detects UTF-16 and a byte-order mark.
     except (ValueError, OSError) as error:
-        raise BadInput(f"{spec.file} is not valid JSON: {error}") from None
+        raise BadInput(f"{file} is not valid JSON: {error}") from None
     if not isinstance(settings, dict) or not isinstance(
         settings.get("model_type") or settings.get("auto_map"), str | dict
     ):
-        raise BadInput(f"{spec.file} is not a transformers config: it has no model_type")
-    config_cls, model_cls = _classes(settings, spec.code_from)
+        raise BadInput(f"{file} is not a transformers config: it has no model_type")
+    config_cls, model_cls = _classes(settings, code_from)
     with tempfile.TemporaryDirectory() as folder:  # Only the library's own reader knows its encodings.
         Path(folder, "config.json").write_text(json.dumps(settings))
         try:
             return config_cls.from_json_file(Path(folder, "config.json")), model_cls
         except Exception as error:
-            raise BadInput(f"{config_cls.__name__} refuses {spec.file}: {error}") from None
+            raise BadInput(f"{config_cls.__name__} refuses {file}: {error}") from None
 
 
 def _classes(settings: dict[str, Any], code_from: str | None) -> tuple[Any, Any]:
@@ -95,27 +92,16 @@ def _classes(settings: dict[str, Any], code_from: str | None) -> tuple[Any, Any]
     return transformers.CONFIG_MAPPING[model_type], model_class(model_type, named or None)
 
 
-def real_size(spec: Configured) -> tuple[int, int]:
+def real_size(config: Any, cls: Any) -> tuple[int, int]:
     """The parameters and bytes of the model at its own size, counted without building it."""
-    config, cls = read_config(spec)
     dtype = vars(config).get("dtype") or vars(config).get("torch_dtype") or torch.float32
     with torch.device("meta"):
         count = sum(parameter.numel() for parameter in cls(config).parameters())
     return count, count * dtype.itemsize
 
 
-def load_real(spec: Configured, source: str) -> Any:
-    config, cls = read_config(spec)
+def load_real(config: Any, cls: Any, source: str) -> Any:
     default = torch.get_default_dtype()
     return cls.from_pretrained(
         source, config=config, **{DTYPE_ARGUMENT: "auto" if default == torch.float32 else default}
     )
-
-
-def build_configured(spec: Configured) -> Any:
-    if spec.size == "real weights":
-        return load_real(spec, str(Path(spec.file).parent))
-    config, cls = read_config(spec)
-    if spec.size == "shrunk":
-        return build_shrunk(config, cls)
-    return construct(cls, config, torch.get_default_dtype())

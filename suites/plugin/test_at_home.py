@@ -96,3 +96,21 @@ def test_exitfirst_with_a_path_argument(run, pytester):
     done = run("--ckpt-roundtrip", "--ckpt-route=torch,safetensors", "-x", file)
     done.assert_outcomes(passed=3, failed=1)
     assert len(done.results) == 3
+
+
+def test_hooks_are_ordered_and_wrapped_as_any_others_and_each_runs_once(run, pytester):
+    pytester.makeconftest(CASES)
+    (pytester.mkdir("sub") / "conftest.py").write_text(
+        "import pytest, torch\n"
+        "from pytest_ckpt import Case\n"
+        "calls = []\n"
+        "@pytest.hookimpl(wrapper=True)\n"
+        "def pytest_ckpt_cases(config):\n"
+        "    answers = yield\n"
+        "    kept = [case for cases in answers for case in cases if case.name != 'lossy']\n"
+        "    return [kept, [Case('added', lambda: torch.nn.Linear(1, 1))]]\n"
+        "def pytest_ckpt_routes():\n"
+        "    calls.append(1)\n"
+        "    assert len(calls) == 1\n"
+    )
+    assert outcomes(run(*ONE_TEST)) == {"sound": "passed", "added": "passed"}

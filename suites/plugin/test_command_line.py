@@ -11,7 +11,7 @@ from suites.plugin.projects import CASES, ONE_TEST, outcomes
 
 def test_an_empty_folder_plans_the_default_matrix_over_the_core(run):
     done = run("--ckpt-roundtrip", "--collect-only", "-q")
-    tests = {tuple(line.partition("[")[2][:-1].split("/")) for line in done.specs if "::ckpt[" in line}
+    tests = {tuple(line.partition("[")[2][:-1].split("/")) for line in done.outlines if "::ckpt[" in line}
     assert len(tests) >= 150
     assert {test[1:3] for test in tests} == {
         *((route, "single") for route in ("pretrained", "pretrained-sharded", "safetensors", "torch")),

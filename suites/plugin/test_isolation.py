@@ -201,3 +201,10 @@ def test_minimize_repeats_a_crash_that_comes_only_sometimes(ckpt_minimize, tmp_p
 def test_minimize_refuses_settings_that_are_not_as_claimed(ckpt_minimize, good, said):
     with pytest.raises(ValueError, match=said):
         ckpt_minimize(lambda x: 1 / x, {"x": good}, {"x": 1})
+
+
+def test_an_assert_in_a_nested_function_gives_its_message(ckpt_run):
+    def work():
+        assert len("ab") == 3, "too short"
+
+    assert "AssertionError: too short" in ckpt_run(work, check=False).findings[0].message.splitlines()[0]

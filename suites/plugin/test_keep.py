@@ -1,71 +1,103 @@
 """`--ckpt-keep` and its `repro.py`."""
 
 import ast
+import pickle
+import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import transformers
 
-from pytest_ckpt import tiny_model
-from pytest_ckpt.reports import standalone
-from pytest_ckpt.reports.inline import home_of, inline
+from pytest_ckpt import Case, Finding, tiny_model
+from pytest_ckpt.core.job import Job, Placement
 from pytest_ckpt.routes import ROUTES
-from pytest_ckpt.runner.repro import config_arguments
-from pytest_ckpt.topologies import TOPOLOGIES
+from pytest_ckpt.runner.repro import config_arguments, plain_script
+from pytest_ckpt.workers.shipped import Shipped
+from pytest_ckpt.zoo.build import blueprints
+from pytest_ckpt.zoo.builders import Tiny
 from pytest_ckpt.zoo.catalog import model_types
 from suites.plugin.projects import CASES, ONE_TEST
+
+ALONE = ["pretrained", "pretrained-sharded", "safetensors", "torch", "dcp", "trainer", "accelerate", "peft"]
 
 
 def python(script, cwd):
     return subprocess.run([sys.executable, script], cwd=cwd, capture_output=True, text=True, timeout=300)
 
 
-def test_a_users_failure_is_kept_beside_what_was_there_and_shows_until_mended(run, pytester, tmp_path):
-    conftest = pytester.makeconftest(CASES.replace('"lossy"', '"\'\'\'\\"\\"\\"; import os"'))
-    (pytester.mkdir("kept") / "notes.txt").write_text("mine")
-    run(*ONE_TEST, "--ckpt-keep=kept").assert_outcomes(passed=1, failed=1)
-    (script,) = pytester.path.glob("kept/*/repro.py")
+def test_a_users_failure_shows_wherever_it_is_moved_until_it_is_mended(run, pytester, tmp_path):
+    project = pytester.mkdir("project")
+    (project / "pytest.ini").touch()
+    (project / "conftest.py").write_text(CASES.replace('"lossy"', '"\'\'\'\\"\\"\\"; import os"'))
+    (project / "kept").mkdir()
+    (project / "kept" / "notes.txt").write_text("mine")
+    run(*ONE_TEST, "--ckpt-keep=project/kept", "project").assert_outcomes(passed=1, failed=1)
+    assert (project / "kept" / "notes.txt").read_text() == "mine"
+    moved = project.rename(tmp_path / "moved")
+    (script,) = moved.glob("kept/*/repro.py")
     assert (script.parent / "checkpoint" / "model.pt").exists()
-    assert (pytester.path / "kept" / "notes.txt").read_text() == "mine"
-    shown = python(script, tmp_path)
+    (moved / "conftest.py").write_text(CASES.replace(".bfloat16()", ""))
+    assert python(script, pytester.path).returncode == 0
+    shown = python(script.parent.rename(tmp_path / "alone") / "repro.py", pytester.path)
     assert (shown.returncode, "bits-changed  bias" in shown.stdout) == (1, True)
-    conftest.write_text(conftest.read_text().replace(".bfloat16()", ""))
-    assert python(script, tmp_path).returncode == 0
 
 
-@pytest.mark.parametrize(
-    ("route", "topology", "scenario", "shown"),
-    [
-        ("trainer-sharded", "fsdp1", "roundtrip", "nothing was written"),
-        ("torch", "single", "interrupt", "in load_torch"),
-    ],
-)
-def test_a_built_in_failure_shows_without_pytest_or_the_plugin(
-    run, pytester, tmp_path, route, topology, scenario, shown
-):
-    options = f"--ckpt-route={route}", f"--ckpt-topology={topology}", f"--ckpt-scenario={scenario}"
-    run("--ckpt-roundtrip", "--ckpt-model=vit", *options, "--ckpt-keep=kept").assert_outcomes(xfailed=1)
+def test_a_built_in_failure_shows_without_pytest_or_the_plugin(run, pytester, tmp_path):
+    options = "--ckpt-model=vit", "--ckpt-route=pretrained-sharded", "--ckpt-scenario=overwrite", "--runxfail"
+    (result,) = run("--ckpt-roundtrip", *options, "--ckpt-keep=kept").results
+    assert {*options} < {*shlex.split(result["rerun"])}
     (script,) = pytester.path.glob("kept/*/repro.py")
     for module in ("pytest", "pytest_ckpt"):
         (script.parent / f"{module}.py").write_text("raise ImportError")
     done = python(script, tmp_path)
-    assert done.returncode == 1
-    assert shown in done.stderr
+    assert (done.returncode, "did not come back: ['embeddings." in done.stderr) == (1, True)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_every_route_can_be_copied_out_with_every_topology_and_scenario(route):
-    wanted = [(standalone.__name__, name) for name in vars(standalone) if name.startswith("show_")]
-    wanted += [home_of("pytest_ckpt.topologies", each) for each in TOPOLOGIES.values()]
-    home = home_of("pytest_ckpt.routes", ROUTES[route])
-    imports, definitions = inline(
-        [(standalone.__name__, "Route"), (standalone.__name__, "Topology")], [*wanted, home], ["TEST"]
+def script_for(folder, route, scenario, findings, model_type="llama"):
+    cls, configs = blueprints(model_type)
+    tied, config = next(iter(configs.items()))
+    build = Tiny(model_type, model_type, tied, cls.__module__, pickle.dumps((cls, config)))
+    trial = SimpleNamespace(
+        job=Job(model_type, route, "single", scenario, None, Placement()),
+        case=Shipped(Case(model_type, build)),
+        route=Shipped(ROUTES[route]),
+        machine=SimpleNamespace(environment={"torch": "2", "transformers": "5"}),
     )
-    assert "pytest" not in imports + definitions
-    names = {}
-    exec(f"from __future__ import annotations\n{imports}\n{definitions}", names)
-    assert names[home[1]].save.__name__ == ROUTES[route].save.__name__
+    script = plain_script(trial, findings, folder)
+    assert len(script.splitlines()) <= 60
+    return script, {"__file__": str(folder / "repro.py")}
+
+
+@pytest.mark.parametrize("route", ALONE)
+def test_a_routes_script_passes_on_sound_libraries_and_names_what_a_save_damages(ckpt_run, tmp_path, route):
+    scenario = "roundtrip" if route == "pretrained-sharded" else "overwrite"
+    script, names = script_for(tmp_path, route, scenario, [Finding("bits-changed"), Finding("tie-lost")])
+    ckpt_run(exec, script, names)
+    damage = "; [each.data.neg_() for each in model.parameters() if each.requires_grad]"
+    broken = script.replace("copy.deepcopy(model)", "copy.deepcopy(model)" + damage)
+    assert "q_proj" in ckpt_run(exec, broken, names, check=False).findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("model_type", "finding", "said"),
+    [
+        ("chinese_clip", Finding("bits-changed"), "word_embeddings.weight"),
+        ("levit", Finding("config-changed", ["config.down_ops"]), "config.down_ops: "),
+        ("siglip", Finding("load-warned"), "bos_token_id"),
+    ],
+)
+def test_a_known_fault_shows_in_its_script_and_not_on_a_sound_model(
+    ckpt_run, tmp_path, model_type, finding, said
+):
+    if transformers.__version__ < "5":
+        pytest.skip("these are faults of transformers 5")
+    shown = ckpt_run(
+        exec, *script_for(tmp_path, "pretrained", "roundtrip", [finding], model_type), check=False
+    )
+    assert said in shown.findings[0].message.splitlines()[0]
+    ckpt_run(exec, *script_for(tmp_path, "pretrained", "roundtrip", [finding, Finding("output-changed")]))
 
 
 @pytest.mark.parametrize("model_type", ["llava", "t5", "zaya"])

@@ -1,11 +1,13 @@
 """Real signals, dead servers and full disks."""
 
 import contextlib
+import operator
 import os
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -89,7 +91,7 @@ def test_a_server_that_dies_is_restarted_and_costs_one_test_at_most(run, pyteste
 def test_requests_in_the_queue_of_a_server_that_dies_are_sent_again():
     before = set(psutil.Process().children())
     with contextlib.closing(Server(warm_up="signal:pause")) as server:
-        calls = [server.submit("operator:neg", number) for number in range(3)]
+        calls = [server.submit(partial(operator.neg, number)) for number in range(3)]
         (process,) = set(psutil.Process().children()) - before
         server._warm_up = "os:getpid"
         process.kill()

@@ -136,3 +136,13 @@ def test_the_page_works_in_a_browser(results, tmp_path, browser):
     assert [each.text for each in visible("tbody th")] == ["one", "two"]
     visible("#search")[0].send_keys(" nothing")
     assert visible("#none")
+
+
+def test_the_summary_counts_checks_that_did_not_run_and_says_why_when_verbose():
+    checks = {"tensors": "passed", "outputs": "no inputs are known"}
+    results = [Result("", name, "torch", "single", "roundtrip", "passed", checks=checks) for name in "ab"]
+    assert terminal.unchecked(results, 80, verbose=True) == [
+        "checks that did not run (-v says why): outputs (2)",
+        "  outputs (2): no inputs are known",
+        "2 passed on weights alone: their outputs were not compared",
+    ]

@@ -10,6 +10,7 @@ import transformers
 from pytest_ckpt import tiny_model
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.job import Machine, Settings
+from pytest_ckpt.runner import remote
 from suites.plugin.projects import outcomes
 
 SINGLE = ("--ckpt-roundtrip", "--ckpt-route=pretrained", "--ckpt-topology=single")
@@ -106,7 +107,7 @@ def resolve(pytestconfig):
 
     def resolve(name, **settings):
         arguments = Settings(models=(name,), **settings), Machine({}, 0, 16 << 30), server.scratch
-        return server.call("pytest_ckpt.runner.cases:resolve_models", *arguments)
+        return server.call(remote.resolve_models, *arguments)
 
     return resolve
 

@@ -1,0 +1,33 @@
+"""The functions that pytest has the warm server run. Their modules import torch, and this one does not.
+
+A type checker sees the real functions. At run time each is a stand-in that imports its module when called.
+"""
+
+import pkgutil
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+WARM_UP = "pytest_ckpt.runner.warm_up:warm_up"
+
+
+def _call(name: str, *args: Any) -> Any:
+    return pkgutil.resolve_name(f"pytest_ckpt.{name}")(*args)
+
+
+if TYPE_CHECKING:
+    from pytest_ckpt.plan.matrix import plan_jobs
+    from pytest_ckpt.runner.cases import resolve_models
+    from pytest_ckpt.runner.execute import execute, plan_one
+    from pytest_ckpt.runner.functions import run_function
+    from pytest_ckpt.runner.machine import survey
+    from pytest_ckpt.scenarios.steps.model_cache import cache_models
+else:
+    plan_jobs = partial(_call, "plan.matrix:plan_jobs")
+    resolve_models = partial(_call, "runner.cases:resolve_models")
+    execute = partial(_call, "runner.execute:execute")
+    plan_one = partial(_call, "runner.execute:plan_one")
+    run_function = partial(_call, "runner.functions:run_function")
+    survey = partial(_call, "runner.machine:survey")
+    cache_models = partial(_call, "scenarios.steps.model_cache:cache_models")
+
+__all__ = ["cache_models", "execute", "plan_jobs", "plan_one", "resolve_models", "run_function", "survey"]
