@@ -1,1 +1,1 @@
-"""Fill a model, snapshot it, and turn differences into findings."""
+"""Judge a record. A check is a plain function, and a new one is one entry in `table.CHECKS`."""

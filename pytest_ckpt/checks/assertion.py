@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pytest_ckpt.checks.compare import Clues, Expected, compare_tensors
+from pytest_ckpt.checks.record import Comparison, Trip
+from pytest_ckpt.checks.settings import setting_findings
+from pytest_ckpt.checks.tensors import tensor_findings, tie_findings
 from pytest_ckpt.core.result import Finding, root_cause_first
-from pytest_ckpt.state.settings import compare_settings, read_settings, settings_in
-from pytest_ckpt.state.tensors import digest, dtype_name, is_hollow, local, named_tensors, transient_names
-from pytest_ckpt.state.ties import compare_ties, find_ties
+from pytest_ckpt.state.kinds import flattened
+from pytest_ckpt.state.settings import settings_in
+from pytest_ckpt.state.state import State, lazily, read_module
+from pytest_ckpt.state.tensors import HOLLOW
 
 
 def assert_bitwise_equal(actual: Any, expected: Any) -> None:
@@ -35,24 +38,17 @@ def differences(actual: Any, expected: Any) -> list[Finding]:
     if isinstance(actual, Tensor) != isinstance(expected, Tensor):
         raise TypeError(f"cannot compare a {type(actual).__name__} with a {type(expected).__name__}")
     if isinstance(actual, nn.Module) and isinstance(expected, nn.Module):
-        ours, theirs = named_tensors(actual), named_tensors(expected)
-        transient = transient_names(expected)
-        findings = compare_ties(find_ties(ours), find_ties(theirs), (set(ours) & set(theirs)) - transient)
-        findings += compare_settings(*(read_settings(each, holders=()) for each in (actual, expected)))
+        both = Comparison(read_module(actual, holders=()), read_module(expected, holders=()))
     else:
-        (ours, our_rest), (theirs, their_rest) = _split(actual), _split(expected)
-        findings = compare_settings(our_rest, their_rest)
-    if hollow := [name for name, tensor in theirs.items() if is_hollow(tensor)]:
+        both = Comparison(_state_of(actual), _state_of(expected))
+    if hollow := [name for name, tensor in both.expected.tensors.items() if tensor.digest == HOLLOW]:
         raise ValueError(f"{hollow[0]} has no values to compare: it is on the meta device")
-    described = {name: _describe(tensor) for name, tensor in theirs.items()}
-    return root_cause_first([*compare_tensors(ours, described, Clues()), *findings])
+    return root_cause_first(
+        [*tensor_findings(both, Trip()), *tie_findings(both), *setting_findings(both, Trip())]
+    )
 
 
-def _describe(tensor: Tensor) -> Expected:
-    return Expected(dtype_name(tensor), list(local(tensor).shape), digest(tensor), lambda: tensor)
-
-
-def _split(value: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _state_of(value: Any) -> State:
     """The tensors and the other values, each by its path."""
     tensors: dict[str, Tensor] = {}
     rest: dict[str, Any] = {}
@@ -67,4 +63,4 @@ def _split(value: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
             rest.update(settings_in(path, each))
 
     visit("", value.state_dict() if isinstance(value, nn.Module) else value)
-    return tensors, rest
+    return State(lazily(flattened(tensors)), settings=rest)

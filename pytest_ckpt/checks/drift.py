@@ -1,15 +1,14 @@
-"""What may rightly differ when a checkpoint is loaded on another machine or library version."""
+"""What may rightly differ after a load: by another machine or library version, or by a declared upcast."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
-from pytest_ckpt.checks.compare import Expected
 from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import buffer, digest, dtype_name
 
 
@@ -17,45 +16,48 @@ from pytest_ckpt.state.tensors import buffer, digest, dtype_name
 class Drift:
     """`environment` says how the environment differs, if it does. `library` is set if transformers does."""
 
+    written_with: str = ""
     environment: str = ""
     library: bool = False
 
-    def set_aside(
-        self,
-        actual: dict[str, Tensor],
-        expected: dict[str, Expected],
-        transient: Collection[str],
-        note: Callable[[str], None],
-    ) -> None:
-        """Take out of both what cannot be compared by name here."""
+    def set_aside(self, actual: State, expected: State) -> tuple[State, State, list[str]]:
+        """Both states without what cannot be compared by name here, and notes on that."""
         if not self.environment:
-            return
-        for name in transient:  # Computed, not stored, and so of a kind with the outputs.
-            actual.pop(name, None)
-            expected.pop(name, None)
-        gone = [name for name in expected if name not in actual]
-        new = [name for name in actual if name not in expected]
-        if not (self.library and gone and new):
-            return
-        # Each value is unique to its tensor, so the bytes tell which tensor was renamed to which.
-        kept = {digest(actual[name]) for name in new} & {expected[name].digest for name in gone}
-        regrouped = _rows(actual[name] for name in new if digest(actual[name]) not in kept)
-        if regrouped == _rows(expected[name].value() for name in gone if expected[name].digest not in kept):
-            how = "renamed or regrouped" if regrouped else "renamed"
-            note(f"transformers has {how} {listed(gone)}; their values came back under new names")
-            for name in gone:
-                del expected[name]
-            for name in new:
-                del actual[name]
-
-    def comparable(
-        self, actual: dict[str, Any], expected: dict[str, Any]
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Versions add, move and drop settings, so only those that both have are compared."""
+            return actual, expected, []
+        computed = actual.transient | expected.transient  # Not stored, and so of a kind with the outputs.
+        actual, expected = actual.without(computed), replace(expected.without(computed), unregistered={})
         if not self.library:
-            return actual, expected
-        shared = [name for name in expected if name in actual]
-        return {name: actual[name] for name in shared}, {name: expected[name] for name in shared}
+            return actual, expected, []
+        shared = actual.settings.keys() & expected.settings.keys()  # Versions add, move and drop settings.
+        actual, expected = (
+            replace(each, settings={name: each.settings[name] for name in shared})
+            for each in (actual, expected)
+        )
+        gone = {name: each for name, each in expected.tensors.items() if name not in actual.tensors}
+        new = {name: each for name, each in actual.tensors.items() if name not in expected.tensors}
+        # Each value is unique to its tensor, so the bytes tell which tensor was renamed to which.
+        kept = {each.digest for each in new.values()} & {each.digest for each in gone.values()}
+        rows = [
+            _rows(each.read() for each in side.values() if each.digest not in kept) for side in (new, gone)
+        ]
+        if not (gone and new) or rows[0] != rows[1]:
+            return actual, expected, []
+        how = "renamed or regrouped" if rows[0] else "renamed"
+        note = f"transformers has {how} {listed(list(gone))}; their values came back under new names"
+        return actual.without(new), expected.without(gone), [note]
+
+
+def set_aside_upcasts(
+    actual: State, expected: State, declared: Collection[str]
+) -> tuple[State, State, list[str]]:
+    """A model may declare modules that it loads in float32. Their values must still be exact."""
+    exact = [
+        name
+        for name, tensor in expected.tensors.items()
+        if name in declared and name in actual.tensors
+        if digest(tensor.read().float()) == actual.tensors[name].digest
+    ]
+    return (actual.without(exact), expected.without(exact), exact) if exact else (actual, expected, [])
 
 
 def _rows(tensors: Iterable[Tensor]) -> Counter[tuple[str, bytes]]:

@@ -1,35 +1,16 @@
-"""What is inside FSDP's wrappers, and what FSDP needs to run on CPU."""
+"""What FSDP needs to run on CPU."""
 
 import contextlib
 import functools
-import re
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.fsdp import (
-    FSDPModule,
     FullyShardedDataParallel,
     _flat_param,
     _init_utils,
     _optim_utils,
 )
-
-_WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-
-
-def clean_name(name: str) -> str:
-    return _WRAPPERS.sub("", name)
-
-
-def fsdp_version(model: nn.Module) -> int | None:
-    """Which FSDP manages any part of the model, even when only the inside of its wrapper is given."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            return 2
-        if isinstance(module, FullyShardedDataParallel) or hasattr(module, "_flat_param"):
-            return 1
-    return None
 
 
 def adapt_torch_to_cpu() -> None:

@@ -1,10 +1,14 @@
-"""Long lists of names, in one line."""
+"""Lists of names and ranks, in one line."""
 
 from collections.abc import Sequence
 
 
 def more(count: int) -> str:
     return f"  (+ {count} more)" if count > 0 else ""
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:

@@ -24,7 +24,7 @@ class Training(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """What a route's function gets by declaring a parameter `ctx`. The last three are for `resume`."""
+    """What a route's function gets by declaring a parameter `ctx`."""
 
     rank: int
     world_size: int
@@ -33,6 +33,8 @@ class Context:
     optimizer: Any = None
     scheduler: Any = None
     training: Training | None = None
+    sharding: str | None = None
+    """What the topology shards by, such as `"FSDP2"`."""
 
     def call(self, function: Callable[..., Any] | None, *args: Any) -> Any:
         """Call a route's function, with this context if it asks for one."""

@@ -22,6 +22,10 @@ MANIFEST = "manifest.json"
 _DATA = re.compile(r"data-[0-9a-f]{12}|staging-\w{8}")
 
 
+class Missing(Exception):
+    """No golden is stored for the test."""
+
+
 class Damaged(Exception):
     """The stored golden is not what its manifest describes."""
 
@@ -66,6 +70,8 @@ class Manifest:
             manifest = cls(**fields)
             if not _DATA.fullmatch(manifest.data):
                 raise ValueError(f"{manifest.data!r} is not a data folder")
+        except FileNotFoundError:
+            raise Missing from None
         except (ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{MANIFEST} cannot be read: {error}") from None
         return manifest

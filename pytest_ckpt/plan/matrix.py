@@ -62,7 +62,7 @@ def make_job(
     skip = skip or _unsuited(route, topology, scenario)
     if isinstance(case.build, Unbuildable):
         skip = case.build.reason
-    if TOPOLOGIES[topology].fsdp and settings.world_size == 1:
+    if TOPOLOGIES[topology].sharding and settings.world_size == 1:
         skip = skip or "FSDP shards nothing on one rank; use a world size of 2 or more"
     try:
         placement = place(

@@ -44,7 +44,7 @@ def applicable(
     ]
 
 
-def judge(
+def decide(
     findings: Sequence[Finding], xfail: Mapping[str, str], faults: Sequence[Fault], *, built_in: bool
 ) -> Verdict:
     """The table excuses a finding only on a built-in case. On a user's it gives a hint."""

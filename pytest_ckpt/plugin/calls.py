@@ -1,7 +1,6 @@
 """What the fixtures `ckpt_roundtrip`, `ckpt_run` and `ckpt_minimize` do."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ import pytest
 
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical
+from pytest_ckpt.core.events import Died, Launch, Raised
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.result import ABSENT, Finding, Result, RunResult
 from pytest_ckpt.core.route import Route
@@ -82,16 +82,21 @@ class Calls:
     ) -> RunResult:
         """Call `function(*args)` on each rank. With several, a process group is up."""
         __tracebackhide__ = True
-        runtime, settings = self._runtime, self._settings(world_size, timeout)
-        task: Callable[[], Any] = partial(function, *args)
-        arguments = pack(task), settings, runtime.machine, runtime.server.scratch
-        answer = runtime.server.call(remote.run_function, *arguments)
-        if isinstance(answer, CannotRun):
-            pytest.skip(str(answer))
-        values, findings = answer
+        done, findings = self._launch(partial(function, *args), world_size, timeout)
         if check and findings:
             raise Failed(describe_findings(findings))
-        return RunResult([value and value.open() for value in values], findings)
+        return RunResult([rank.value and rank.value.open() for rank in done.ranks], findings)
+
+    def _launch(
+        self, call: Callable[[], Any], world_size: int, timeout: float | None
+    ) -> tuple[Launch, list[Finding]]:
+        runtime, settings = self._runtime, self._settings(world_size, timeout)
+        answer = runtime.server.call(
+            remote.run_function, pack(call), settings, runtime.machine, runtime.server.scratch
+        )
+        if isinstance(answer, CannotRun):
+            pytest.skip(str(answer))
+        return answer
 
     def minimize(
         self,
@@ -111,26 +116,24 @@ class Calls:
         runs = 0
         say(self._config, "")  # Below pytest's own line of progress.
 
-        def attempt(keys: frozenset[str]) -> Finding | None:
+        def attempt(keys: frozenset[str]) -> tuple[Finding, object] | None:
             nonlocal runs
             mixed = {**good, **{key: changes[key] for key in changes if key in keys}}
             call = partial(function, **{key: value for key, value in mixed.items() if value is not ABSENT})
             for _ in range(positive("repeats", repeats, int)):
                 runs += 1
-                findings = self.run(
-                    partial(_discard, call), world_size=world_size, timeout=timeout, check=False
-                ).findings
+                done, findings = self._launch(partial(_discard, call), world_size, timeout)
                 ending = (findings[0].signal or findings[0].code) if findings else "works"
                 say(
                     self._config,
                     f"ckpt_minimize: run {runs}, {len(keys)} of {len(changes)} changes: {ending}",
                 )
                 if findings:
-                    return findings[0]
+                    return findings[0], _kind(findings[0], done)
             return None
 
         if failure := attempt(frozenset()):
-            raise BadInput(f"the good settings must work, but they fail:\n{describe_findings([failure])}")
+            raise BadInput(f"the good settings must work, but they fail:\n{describe_findings([failure[0]])}")
         if (target := attempt(frozenset(changes))) is None:
             raise BadInput(
                 "the bad settings do not fail. If the failure comes only sometimes, raise `repeats`."
@@ -138,13 +141,7 @@ class Calls:
 
         def verdict(keys: frozenset[str]) -> Verdict:
             found = attempt(keys)
-            return (
-                "works"
-                if found is None
-                else "same failure"
-                if _kind(found) == _kind(target)
-                else "other failure"
-            )
+            return "works" if found is None else "same failure" if found[1] == target[1] else "other failure"
 
         return {key: changes[key] for key in fewest(list(changes), verdict)}
 
@@ -176,9 +173,11 @@ def _differs(good: Mapping[str, Any], bad: Mapping[str, Any], key: str) -> bool:
         return True
 
 
-def _kind(finding: Finding) -> object:
+def _kind(finding: Finding, done: Launch) -> object:
     """What makes two failures the same: the signal, the exit status, or the exception and its line."""
-    if finding.code != "raised":
-        return finding.code, finding.signal, re.findall(r"with status (\d+)", finding.message)[:1]
-    exception = re.sub(r"^ranks? [\d, ]+: ", "", finding.message).partition(":")[0].splitlines()[0]
-    return exception, re.findall(r'File ".+", line \d+', finding.message)[-1:]
+    rank = done.ranks[finding.ranks[0]]
+    return (
+        finding.code,
+        [each.exit_code for each in rank.of(Died)],
+        [(each.kind, each.where) for each in rank.of(Raised)],
+    )

@@ -49,11 +49,23 @@ class Order:
 
 
 @dataclass(frozen=True)
+class Reported:
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Warned:
+    text: str
+    filename: str
+    line: int
+
+
+@dataclass(frozen=True)
 class Outcome:
     reports: list[dict[str, Any]]
     findings: list[Finding]
     output: dict[str, str]
-    warnings: list[tuple[str, str, int]]
+    warnings: list[Warned]
     log: str
     seconds: float
 
@@ -64,18 +76,19 @@ def chain_of(item: pytest.Item) -> list[str]:
 
 
 def conduct(order: Order, scratch: Path, timeout: float, native_stack: bool) -> Outcome:
+    from pytest_ckpt.checks.processes import explain
     from pytest_ckpt.workers.launch import launch
 
     started = time.monotonic()
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
         done = launch(partial(_run_pytest, order, Path(folder)), Placement(), scratch, timeout, native_stack)
     (rank,) = done.ranks
-    output = {name: rank.decoded(name) for name in ("stdout", "stderr")}
+    output = {name: rank.text[name] for name in ("stdout", "stderr")}
     return Outcome(
-        done.told("report"),
-        done.findings,
+        [each.data for each in done.events(Reported)],
+        explain(done),
         output,
-        done.told("warning"),
+        done.events(Warned),
         rank.value or "",
         time.monotonic() - started,
     )
@@ -138,11 +151,11 @@ class Child:
             )
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._rank.tell(
-            "report", self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        self._rank.emit(
+            Reported(self._config.hook.pytest_report_to_serializable(config=self._config, report=report))
         )
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             text = f"{warning_message.category.__name__}: {warning_message.message}"
-            self._rank.tell("warning", (text, warning_message.filename, warning_message.lineno))
+            self._rank.emit(Warned(text, warning_message.filename, warning_message.lineno))

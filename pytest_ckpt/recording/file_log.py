@@ -3,17 +3,13 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from pytest_ckpt.compat import native_writers
-from pytest_ckpt.core.phrasing import more
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.workers.diagnosis import name_ranks
+from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.workers.pickling import is_library_file
 
 # For each audit event: our verb, and the positions of its path, that path's folder descriptor and its source.
@@ -30,25 +26,15 @@ _SPAWNS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork")
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
-@dataclass(frozen=True)
-class Operation:
-    """A change to the file system, about to be made. For `spawn`, `path` is the command."""
-
-    verb: str
-    path: str
-    line: str
-    source: str = ""
-
-
 @contextmanager
-def logging_writes(log: Callable[[Operation], None]) -> Iterator[None]:
+def logging_writes(log: Callable[[FileOperation], None]) -> Iterator[None]:
     """Call `log` before each file operation of this process, on any thread."""
     active, busy = True, threading.local()
 
     def note(verb: str, path: str, source: str = "") -> None:
         is_scratch = "__pycache__" in path or path.endswith(".lock") or path.startswith(("/proc/", "/dev/"))
         if not is_scratch or path.startswith("/dev/shm/"):
-            log(Operation(verb, path, _users_line(), source))
+            log(FileOperation(verb, path, _users_line(), source))
 
     def hear(event: str, args: tuple[Any, ...]) -> None:
         if not active or not (event == "open" or event in _EVENTS or event in _SPAWNS) or vars(busy):
@@ -100,43 +86,3 @@ def _users_line() -> str:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return "library code"
-
-
-def writers_by_path(log: Mapping[int, Sequence[Operation]]) -> dict[Path, int]:
-    return {Path(each.path): rank for rank, operations in log.items() for each in operations}
-
-
-def many_writers(log: Mapping[int, Sequence[Operation]], checkpoint: Path) -> list[Finding]:
-    # Folders may be merged into one, so two copies clash only if they have one source.
-    lines: dict[tuple[str, str], dict[int, str]] = {}
-    for rank, operations in log.items():
-        for each in operations:
-            if each.verb in ("write", "rename to", "link", "copy a folder to"):
-                source = each.source if each.verb.startswith("copy") else ""
-                lines.setdefault((each.path, source), {}).setdefault(rank, each.line)
-    shared = {
-        path.removeprefix(f"{checkpoint}/"): by_rank
-        for (path, _), by_rank in sorted(lines.items())
-        if len(by_rank) > 1
-    }
-    if not shared:
-        return []
-    path, by_rank = next(iter(shared.items()))
-    message = f"{path} is written by {name_ranks(list(by_rank))}{more(len(shared) - 1)}"
-    message += "".join(f"\nrank {rank} at {line}" for rank, line in by_rank.items())
-    cause = "The write is not guarded, so the ranks race. The file can load and still mix their bytes."
-    fix = (
-        "Write or copy on one rank (`if dist.get_rank() == 0:`), with dist.barrier() on every rank between "
-        "the save and anything that reads it. Or give each rank a file of its own."
-    )
-    ranks = sorted({rank for by_rank in shared.values() for rank in by_rank})
-    return [Finding("many-writers", list(shared), message, cause, fix, ranks)]
-
-
-def unseen_writes(log: Mapping[int, Sequence[Operation]]) -> list[str]:
-    return [
-        f"rank {rank} started a subprocess ({each.path[:80]}) at {each.line}, whose writes cannot be seen"
-        for rank, operations in log.items()
-        for each in operations
-        if each.verb == "spawn"
-    ]

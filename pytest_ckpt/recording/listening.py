@@ -1,46 +1,41 @@
 """Hear what code warns of, and what the loaders list as missing or unexpected."""
 
 import logging
+import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from pytest_ckpt.compat import transformers_models
+from pytest_ckpt.core.events import LoaderKeys, Warned
+from pytest_ckpt.state.wrappers import clean_name
 from pytest_ckpt.workers.pickling import is_library_file
 
 # Remarks on code rather than on a checkpoint.
 _ON_CODE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ImportWarning, ResourceWarning)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
-
-@dataclass
-class Heard:
-    """`unfilled` are keys that a `load_state_dict` did not find; other code may have filled them since."""
-
-    messages: list[str] = field(default_factory=list)
-    missing: set[str] = field(default_factory=set)
-    unfilled: set[str] = field(default_factory=set)
-    unexpected: set[str] = field(default_factory=set)
-    mismatched: set[str] = field(default_factory=set)
+Emit = Callable[[object], None]
 
 
 @contextmanager
-def listening(relay: Callable[[str], None] | None = None) -> Iterator[Heard]:
-    """Collect warnings and log records of WARNING and above, even from loggers that were turned down."""
-    heard = Heard()
+def listening(emit: Emit) -> Iterator[set[str]]:
+    """Emit each warning and log record of WARNING and above once, even from loggers that were turned down."""
+    heard: set[str] = set()
     transformers_models.forget_warnings()
     call_handlers, is_enabled_for = logging.Logger.callHandlers, logging.Logger.isEnabledFor
 
     def add(text: str, source: str) -> None:
         is_deprecation = is_library_file(source) and "deprecat" in text.lower()
-        if not is_deprecation and text not in heard.messages:
-            heard.messages.append(text)
-            if relay:
-                relay(text)
+        if not is_deprecation and text not in heard:
+            heard.add(text)
+            emit(Warned(_COLOUR.sub("", text).strip()))
 
     def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
         frame = sys._getframe(1)
@@ -53,7 +48,7 @@ def listening(relay: Callable[[str], None] | None = None) -> Iterator[Heard]:
         if record.levelno >= logging.WARNING:
             try:
                 add(record.getMessage(), record.pathname)
-            except TypeError:  # Arguments that do not fit the format.
+            except Exception:  # Arguments that do not fit the format.
                 add(str(record.msg), record.pathname)
         else:
             call_handlers(self, record)
@@ -71,11 +66,10 @@ def listening(relay: Callable[[str], None] | None = None) -> Iterator[Heard]:
 
 
 @contextmanager
-def listening_to_loaders() -> Iterator[Heard]:
-    """`listening`, and also the lists that `from_pretrained` and `load_state_dict` return."""
+def listening_to_loaders(emit: Emit) -> Iterator[set[str]]:
+    """`listening`, and at the end the keys that `from_pretrained` and `load_state_dict` listed."""
     load_state_dict = nn.Module.load_state_dict
-    inside = 0
-    used: set[str] = set()
+    keys, used, inside = LoaderKeys(), set[str](), 0
 
     @contextmanager
     def around_from_pretrained() -> Iterator[dict[str, Any]]:
@@ -84,29 +78,50 @@ def listening_to_loaders() -> Iterator[Heard]:
         inside += 1
         try:
             yield report
+        except RuntimeError as error:
+            report.update(getattr(_variables_at(error).get("loading_info"), "__dict__", {}))
+            raise
         finally:
             inside -= 1
-        heard.missing.update(report.get("missing_keys", ()))
-        heard.unexpected.update(report.get("unexpected_keys", ()))
-        heard.mismatched.update(
-            key if isinstance(key, str) else key[0] for key in report.get("mismatched_keys", ())
-        )
+            keys.missing.update(report.get("missing_keys", ()))
+            keys.unexpected.update(report.get("unexpected_keys", ()))
+            for entry in report.get("mismatched_keys", ()):
+                if isinstance(entry, str):  # transformers 4 gives no shapes.
+                    keys.mismatched[entry] = []
+                else:
+                    keys.mismatched[entry[0]] = [list(shape) for shape in entry[1:]]
 
     def load(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        keys = load_state_dict(self, state_dict, *args, **kwargs)
-        if not inside:
-            # A state dict may be offered to several modules in turn, or come in several parts.
-            used.update(set(state_dict) - set(keys.unexpected_keys))
-            heard.unfilled = (heard.unfilled | set(keys.missing_keys)) - used
-            heard.unexpected = (heard.unexpected | set(keys.unexpected_keys)) - used
-        return keys
+        lists: dict[str, Any] = {}
+        try:
+            result = load_state_dict(self, state_dict, *args, **kwargs)
+            lists = result._asdict()
+            return result
+        except RuntimeError as error:
+            lists = _variables_at(error)
+            raise
+        finally:
+            if not inside and "missing_keys" in lists:
+                # A state dict may be offered to several modules in turn, or come in several parts.
+                used.update(set(state_dict) - set(lists["unexpected_keys"]))
+                keys.unfilled.update(lists["missing_keys"])
+                keys.unexpected.update(lists["unexpected_keys"])
 
-    with (
-        listening() as heard,
-        transformers_models.reporting_loads(around_from_pretrained),
-        _replaced(nn.Module, "load_state_dict", load),
-    ):
-        yield heard
+    try:
+        with (
+            listening(emit) as heard,
+            transformers_models.reporting_loads(around_from_pretrained),
+            _replaced(nn.Module, "load_state_dict", load),
+        ):
+            yield heard
+    finally:
+        unfilled = {clean_name(name) for name in keys.unfilled - used}
+        emit(replace(keys, unfilled=unfilled, unexpected=keys.unexpected - used))
+
+
+def _variables_at(error: BaseException) -> dict[str, Any]:
+    """A loader that raises has its lists of keys only in the frame that did."""
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_locals
 
 
 @contextmanager

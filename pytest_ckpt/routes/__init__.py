@@ -1,4 +1,4 @@
-"""The built-in routes, written with what any user's route has. A new one is one file and one entry here."""
+"""The built-in routes. A new one is one file and one entry here."""
 
 from pytest_ckpt.routes.accelerate import ACCELERATE, ACCELERATE_SHARDED
 from pytest_ckpt.routes.dcp import DCP

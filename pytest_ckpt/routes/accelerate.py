@@ -13,15 +13,15 @@ from torch import nn
 from pytest_ckpt.compat.accelerate_cpu import HAS_FSDP2
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.pretrained import load_pretrained
+from pytest_ckpt.state.wrappers import unwrap
 from pytest_ckpt.topologies.units import unit_classes
-from pytest_ckpt.topologies.wrapped import unwrap
 
 Prepared = tuple[Any, nn.Module]
 
 
 def fsdp_wanted(ctx: Context) -> int | None:
     """The version of FSDP that the topology asks of Accelerate."""
-    version = {"fsdp1": 1, "fsdp2": 2}.get(ctx.topology)
+    version = {"FSDP1": 1, "FSDP2": 2}.get(ctx.sharding or "")
     if version == 2 and not HAS_FSDP2:
         raise SkipTest("this version of Accelerate has no FSDP2")
     return version

@@ -8,7 +8,7 @@ from torch import nn
 
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.state import whole_state
-from pytest_ckpt.topologies.wrapped import unwrap
+from pytest_ckpt.state.wrappers import unwrap
 
 
 def add_adapter(model: nn.Module) -> Any:

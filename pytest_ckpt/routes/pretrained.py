@@ -10,7 +10,7 @@ import transformers
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT, other_formats
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.state import whole_state
-from pytest_ckpt.topologies.wrapped import unwrap
+from pytest_ckpt.state.wrappers import unwrap
 
 
 def save_pretrained(model: Any, path: Path, ctx: Context, shards: int = 1, **options: Any) -> None:
@@ -21,7 +21,7 @@ def save_pretrained(model: Any, path: Path, ctx: Context, shards: int = 1, **opt
         distinct = {tensor.data_ptr(): tensor.nbytes for tensor in state.values()}
         options["max_shard_size"] = max(sum(distinct.values()) // shards, 1)
     inner: Any = unwrap(model)
-    if ctx.topology in ("fsdp1", "fsdp2"):
+    if ctx.sharding:
         if isinstance(inner, transformers.PreTrainedModel):
             options["state_dict"] = state
         else:  # diffusers takes no state dict, and asks the model for one.

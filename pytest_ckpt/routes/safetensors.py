@@ -6,7 +6,7 @@ from safetensors.torch import load_model, save_model
 from torch import nn
 
 from pytest_ckpt.core.route import Context, Route
-from pytest_ckpt.topologies.wrapped import unwrap
+from pytest_ckpt.state.wrappers import unwrap
 
 
 def save_safetensors(model: nn.Module, path: Path, ctx: Context) -> None:

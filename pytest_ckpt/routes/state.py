@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
@@ -15,7 +16,7 @@ WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 def whole_state(model: nn.Module, ctx: Context) -> dict[str, Any]:
     """The gathered state dict, on rank 0. Every rank must call this."""
-    return model.state_dict() if ctx.topology == "single" else get_model_state_dict(model, options=WHOLE)
+    return get_model_state_dict(model, options=WHOLE) if dist.is_initialized() else model.state_dict()
 
 
 def progress(ctx: Context) -> dict[str, Any]:

@@ -13,9 +13,11 @@ from typing import Any
 
 from torch import nn
 
+from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.compat.huggingface_hub import relay_downloads
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical
+from pytest_ckpt.core.events import Progress, Raised
 from pytest_ckpt.core.job import Machine, Placement, Settings
 from pytest_ckpt.plan.limits import check_model_size
 from pytest_ckpt.workers.launch import launch
@@ -48,11 +50,11 @@ def resolve_models(settings: Settings, machine: Machine, scratch: Path) -> list[
         done = launch(
             task, Placement(world_size=count), scratch, max(settings.timeout, _LONG_WAIT), learn=False
         )
-        for rank in done.ranks:
-            if rank.raised and rank.raised.kind == "BadInput":
-                raise BadInput(f"--ckpt-model={what}: {rank.raised.text}")
-        if done.findings:
-            raise BadInput(f"--ckpt-model={what}: {done.findings[0].message.splitlines()[0]}")
+        for error in done.events(Raised):
+            if error.kind == "BadInput":
+                raise BadInput(f"--ckpt-model={what}: {error.text}")
+        if not done.ok:
+            raise BadInput(f"--ckpt-model={what}: {done.skipped or explain(done)[0].message.splitlines()[0]}")
         return [value for rank in done.ranks for value in rank.value]
 
     cases = [
@@ -88,7 +90,7 @@ def _built_in(architectures: dict[str, str], rank: Rank) -> list[tuple[str, Case
     share = list(architectures)[rank.index :: rank.placement.world_size]
     cases = []
     for index, name in enumerate(share):
-        rank.tell("progress", f"sizing architectures, {100 * index // len(share)}%")
+        rank.emit(Progress(f"sizing architectures, {100 * index // len(share)}%"))
         try:
             cls, configs = blueprints(name)
             for tied, config in configs.items():
@@ -104,7 +106,7 @@ def _named(
 ) -> list[Shipped[Case]]:
     if _CALLABLE.fullmatch(name) and not os.path.exists(name):
         return _from_callable(name)
-    rank.tell("progress", f"reading {name}")
+    rank.emit(Progress(f"reading {name}"))
     file = sources.config_file(name)
     origin = str(file.parent) if os.path.exists(os.path.expanduser(name)) else name
     size = "real weights" if settings.real_weights else "shrunk"
@@ -112,7 +114,7 @@ def _named(
     config, cls = sources.read_config(spec.file, spec.code_from)
     if settings.real_weights:
         check_model_size(*sources.real_size(copy.deepcopy(config), cls), machine)
-        with relay_downloads(lambda text: rank.tell("progress", f"{name}: {text}")):
+        with relay_downloads(lambda text: rank.emit(Progress(f"{name}: {text}"))):
             try:
                 sources.load_real(config, cls, origin)  # Once, so that no test waits for a download.
             except Exception as error:

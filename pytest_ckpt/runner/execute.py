@@ -8,20 +8,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_ckpt.checks import errors
+from pytest_ckpt.checks.record import Record, Setup
+from pytest_ckpt.checks.table import CHECKS, Judgement, judge
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import CannotRun, choose
+from pytest_ckpt.core.events import Built, Probed, Warned
 from pytest_ckpt.core.job import Job, Machine, Settings
-from pytest_ckpt.core.result import Finding, Result, root_cause_first
+from pytest_ckpt.core.result import Finding, Result
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.plan.faults import FAULTS
 from pytest_ckpt.plan.faults.fault import Fault
 from pytest_ckpt.plan.matrix import make_job
-from pytest_ckpt.plan.verdict import Verdict, applicable, judge, possible
+from pytest_ckpt.plan.verdict import Verdict, applicable, decide, possible
 from pytest_ckpt.routes import ROUTES
 from pytest_ckpt.scenarios import SCENARIOS
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies import TOPOLOGIES
-from pytest_ckpt.workers import causes
 from pytest_ckpt.workers.shipped import Shipped
 from pytest_ckpt.zoo.builders import Tiny
 
@@ -54,48 +57,77 @@ def execute(
     faults = possible(FAULTS, job) if route is None else []
     probes = {fault.key: fault.probe for fault in faults if fault.probe}
     folder = scratch / uuid.uuid4().hex[:12]
-    trial = Trial(job, case, route or Shipped(ROUTES[job.route]), settings, machine, folder, probes)
+    chosen = route or Shipped(ROUTES[job.route])
+    record = Record(_setup(job, case.spec, chosen, settings))
+    trial = Trial(job, case, chosen, settings, machine, folder, probes, record)
     try:
-        findings = root_cause_first(_run(trial))
-        verdict = _judge(trial, findings, faults)
-        if findings and on_failure:
-            on_failure(trial, findings)
-    except CannotRun as reason:
-        findings, verdict = [], Verdict("skipped", str(reason))
+        judgement = _run(trial)
+        verdict = _verdict(trial, judgement, faults)
+        if judgement.findings and on_failure:
+            on_failure(trial, judgement.findings)
     finally:
         shutil.rmtree(trial.folder, ignore_errors=True)
-    observed = trial.observed
+    built = next(iter(record.events(Built)), None)
+    said = [
+        (rank.index, each)
+        for launch in record.launches
+        for rank in launch.ranks
+        for each in rank.of(Warned, "save")
+    ]
     return replace(
         Result.of(job, verdict.outcome),
         seconds=round(time.monotonic() - started, 3),
-        dtype=job.dtype or observed.dtype,
-        model=observed.model,
-        notes=[*filter(None, [verdict.reason]), *verdict.hints, *observed.notes],
-        findings=findings,
+        dtype=job.dtype or (built.dtype if built else None),
+        model={"type": built.type, "parameters": built.parameters, "tied": built.tied} if built else None,
+        notes=[
+            *filter(None, [verdict.reason]),
+            *verdict.hints,
+            *dict.fromkeys([*judgement.notes, *record.notes]),
+        ],
+        findings=judgement.findings,
         reason=verdict.reason,
-        outputs_compared=observed.outputs_compared,
-        while_saving=observed.while_saving,
+        outputs_compared=judgement.checks["outputs"] in ("passed", "failed"),
+        while_saving=list(dict.fromkeys(f"rank {rank}: {each.text[:3000]}" for rank, each in said))[:20],
+        checks=judgement.checks,
+        events=list(record.describe()) if settings.debug else [],
     )
 
 
-def _run(trial: Trial) -> list[Finding]:
-    if trial.job.skip:
-        raise CannotRun(trial.job.skip)
-    if isinstance(build := trial.case.spec.build, Tiny):
-        importlib.import_module(build.module)  # Here once, and not in every rank.
+def _setup(job: Job, case: Case, route: Shipped[Route], settings: Settings) -> Setup:
+    return Setup(
+        allow_warnings=(*settings.allow_warnings, *case.allow_warnings, *route.spec.allow_warnings),
+        is_filled=case.fill,
+        sharding=TOPOLOGIES[job.topology].sharding,
+        route_wraps=bool(route.spec.wrap or route.spec.train),
+        built_in_route=None if route.pickled else job.route,
+    )
+
+
+def _run(trial: Trial) -> Judgement:
+    """What was recorded before a scenario had to stop is judged all the same."""
     try:
+        if trial.job.skip:
+            raise CannotRun(trial.job.skip)
+        if isinstance(build := trial.case.spec.build, Tiny):
+            importlib.import_module(build.module)  # Here once, and not in every rank.
         trial.empty_checkpoint()
         (trial.folder / "tmp").mkdir()
-        return SCENARIOS[trial.job.scenario].run(trial)
+        SCENARIOS[trial.job.scenario].run(trial)
+    except CannotRun as reason:
+        return replace(judge(trial.record), skip=str(reason))
     except OSError as error:
         message = f"{type(error).__name__}: {error}"
-        return [Finding("raised", [], message, *causes.of_error(message, ""))]
+        finding = Finding("raised", [], message, *(errors.recognized(message) or ("", "")))
+        return Judgement([finding], dict.fromkeys(CHECKS, "the test could not go on"), [], None)
+    return judge(trial.record)
 
 
-def _judge(trial: Trial, findings: list[Finding], faults: list[Fault]) -> Verdict:
-    build, model = trial.case.spec.build, trial.observed.model or {}
+def _verdict(trial: Trial, judgement: Judgement, faults: list[Fault]) -> Verdict:
+    if judgement.skip and not judgement.findings:
+        return Verdict("skipped", judgement.skip)
+    build, model = trial.case.spec.build, next(map(vars, trial.record.events(Built)), {})
     if isinstance(build, Tiny):
         model = {"type": build.model_type, "tied": build.tied}
-    faults = applicable(faults, model, trial.observed.probed)
+    faults = applicable(faults, model, {each.key: each.names for each in trial.record.events(Probed)})
     xfail = {**trial.case.spec.xfail, **trial.route.spec.xfail}
-    return judge(findings, xfail, faults, built_in=isinstance(build, Tiny))
+    return decide(judgement.findings, xfail, faults, built_in=isinstance(build, Tiny))

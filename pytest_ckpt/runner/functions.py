@@ -6,7 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.job import Machine, Settings
 from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.result import Finding, root_cause_first
@@ -18,7 +20,8 @@ from pytest_ckpt.workers.rank import Rank
 
 def run_function(
     function: Pickled[Callable[[], Any]], settings: Settings, machine: Machine, scratch: Path
-) -> tuple[list[Pickled[Any] | None], list[Finding]] | CannotRun:
+) -> tuple[Launch, list[Finding]] | CannotRun:
+    """The ranks, whose values are pickled, and the findings on how they ended."""
     try:
         placement = place(
             settings.device, machine.gpus, settings.world_size, distributed=settings.world_size > 1
@@ -28,7 +31,7 @@ def run_function(
             done = launch(task, placement, scratch, settings.timeout, settings.native_stack)
     except CannotRun as reason:
         return reason
-    return [rank.value for rank in done.ranks], root_cause_first(done.findings)
+    return CannotRun(done.skipped) if done.skipped else (done, root_cause_first(explain(done)))
 
 
 def _call(function: Pickled[Callable[[], Any]], folder: Path, rank: Rank) -> Pickled[Any]:

@@ -13,12 +13,12 @@ import tqdm
 import transformers
 from torch import nn
 
-from pytest_ckpt.checks import outputs
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.plan.faults import FAULTS
+from pytest_ckpt.recording import outputs
 from pytest_ckpt.routes import DEFAULTS, ROUTES
 from pytest_ckpt.state.fill import fill
-from pytest_ckpt.state.snapshot import Snapshot
+from pytest_ckpt.state.state import read_module
 from pytest_ckpt.workers.preloading import Step, get_ahead
 from pytest_ckpt.zoo.build import build_tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
@@ -58,6 +58,6 @@ def _model() -> nn.Module:
 
 def _try_route(name: str) -> None:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        Snapshot.take(_model(), Path(folder, "truth")).write()
+        read_module(_model()).stored(Path(folder, "values"))
         _ALONE.call(ROUTES[name].save, _model(), Path(folder))
         _ALONE.call(ROUTES[name].load, _model(), Path(folder))

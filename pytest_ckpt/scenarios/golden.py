@@ -9,78 +9,48 @@ from pathlib import Path
 import torch
 
 from pytest_ckpt.checks.drift import Drift
+from pytest_ckpt.checks.record import Golden, Trip
+from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import Finding
 from pytest_ckpt.goldens import store as golden
-from pytest_ckpt.scenarios.steps.saving import build_and_save
-from pytest_ckpt.scenarios.steps.verifying import verify_folder, verify_save
+from pytest_ckpt.scenarios.steps.snapshot import read_reference, write_reference
+from pytest_ckpt.scenarios.steps.trips import complete, round_trip
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.workers.shipped import Shipped
 from pytest_ckpt.zoo.builders import Configured, Tiny
 
-_UPDATE = "Run again with --ckpt-golden-update, and commit what it writes."
 
-
-def run(trial: Trial) -> list[Finding]:
+def run(trial: Trial) -> None:
     job, root = trial.job, trial.settings.golden
     assert root is not None
     entry = golden.entry_folder(root, job.case, job.route, job.topology, job.dtype)
+    trial.record.golden = Golden(entry)
     try:
-        return _update(trial, entry) if trial.settings.golden_update else _check(trial, entry)
-    except golden.TooNew as error:
-        message = f"{entry / golden.MANIFEST} {error}"
-        return [
-            Finding(
-                "file-invalid",
-                [golden.MANIFEST],
-                message,
-                "A newer release wrote it.",
-                "Upgrade pytest-ckpt.",
-            )
-        ]
-    except golden.Damaged as error:
-        cause = "The golden was edited, or changed by line-ending conversion or a missing Git LFS download."
-        fix = f"Restore it from version control. Or: {_UPDATE}"
-        return [
-            Finding(
-                "file-invalid",
-                list(error.args[1:]),
-                f"the golden in {entry} is damaged: {error.args[0]}",
-                cause,
-                fix,
-            )
-        ]
+        (_update if trial.settings.golden_update else _check)(trial, entry)
+    except (golden.Missing, golden.TooNew, golden.Damaged) as error:
+        trial.record.golden = Golden(entry, error)
 
 
-def _update(trial: Trial, entry: Path) -> list[Finding]:
-    with suppress(FileNotFoundError, golden.Damaged):
+def _update(trial: Trial, entry: Path) -> None:
+    with suppress(golden.Missing, golden.Damaged):
         golden.Manifest.read(entry)  # A newer format is never overwritten.
-    data = trial.folder / "golden"
-    saved = trial.launch(build_and_save, data / "truth")
-    if findings := verify_save(trial, saved, data / "truth"):
+    trip, data = round_trip(trial), trial.new_folder()
+    if not (trip.reference and trip.folder and trial.is_sound()):
         trial.note("no golden was stored, as the round trip failed")
-        return findings
-    shutil.copytree(trial.checkpoint, data / "checkpoint")
+        return
+    write_reference(trip.reference, data / "truth")
+    shutil.copytree(trip.folder.path, data / "checkpoint")
     if _is_shrunk(trial):  # How a config shrinks changes with both libraries, and this model must not.
         model = trial.case.spec.build()
         model.config.architectures = [type(model).__name__]
         model.config.to_json_file(data / "config.json")
-    left_out = sorted({name for names in saved.told("left out") for name in names})
+    left_out = sorted(trip.reference.left_out)
     golden.store(entry, data, _environment(trial), trial.job.placement.world_size, left_out)
     trial.note(f"stored the golden in {entry}")
-    return []
 
 
-def _check(trial: Trial, entry: Path) -> list[Finding]:
-    try:
-        manifest = golden.Manifest.read(entry)
-    except FileNotFoundError:
-        message = f"there is no golden in {entry}: store one with --ckpt-golden-update"
-        return [
-            Finding(
-                "golden-missing", [], message, "The test is new, or its case or route was renamed.", _UPDATE
-            )
-        ]
+def _check(trial: Trial, entry: Path) -> None:
+    manifest = golden.Manifest.read(entry)
     if damaged := manifest.damaged_files(entry):
         raise golden.Damaged(f"missing or changed: {listed(damaged)}", *damaged)
     data = Path(shutil.copytree(entry / manifest.data, trial.folder / "golden"))  # A load may write.
@@ -90,8 +60,10 @@ def _check(trial: Trial, entry: Path) -> list[Finding]:
         trial = replace(trial, case=Shipped(case))
     now, then = _environment(trial), manifest.environment
     changes = [f"{key} was {then.get(key)} and is {now[key]}" for key in now if then.get(key) != now[key]]
-    drift = Drift(", ".join(changes), library=then.get("transformers") != now["transformers"])
-    return verify_folder(trial, data / "truth", left_out=manifest.left_out, drift=drift)
+    versions = " and ".join(f"{name} {then.get(name)}" for name in ("torch", "transformers"))
+    is_other_library = then.get("transformers") != now["transformers"]
+    drift = Drift(f"The golden was written with {versions}.", ", ".join(changes), is_other_library)
+    complete(trial, Trip(read_reference(data / "truth", manifest.left_out), drift=drift))
 
 
 def _is_shrunk(trial: Trial) -> bool:
@@ -113,4 +85,8 @@ def _environment(trial: Trial) -> dict[str, str]:
     return {**versions, "processor": processor, "device": device}
 
 
-GOLDEN = Scenario("golden", run)
+def _unavailable(settings: Settings) -> str | None:
+    return None if settings.golden else "the golden scenario needs --ckpt-golden=DIR"
+
+
+GOLDEN = Scenario("golden", run, unavailable=_unavailable)

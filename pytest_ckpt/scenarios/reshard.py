@@ -4,20 +4,17 @@ from dataclasses import replace
 
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.placement import place
-from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.scenarios.steps.saving import build_and_save
-from pytest_ckpt.scenarios.steps.verifying import verify_save
+from pytest_ckpt.scenarios.steps.trips import complete, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.topologies.topology import Topology
 
 
-def run(trial: Trial) -> list[Finding]:
-    truth, saved_on = trial.folder / "truth", trial.job.placement.world_size
-    saved = trial.launch(build_and_save, truth)
+def run(trial: Trial) -> None:
+    trip, saved_on = saved_by(trial, trial.launch(build_and_save)), trial.job.placement.world_size
     # A group of one, for a load that expects its model to be wrapped.
     is_always_wrapped = trial.route.spec.sharded_load is True
-    findings: dict[tuple[str, ...], tuple[Finding, list[int]]] = {}
     loaded_on = []
     for size in sorted({1, max(saved_on - 1, 1), saved_on + 1}):
         try:
@@ -30,21 +27,13 @@ def run(trial: Trial) -> list[Finding]:
         except CannotRun as reason:
             trial.note(f"not loaded on {size} ranks: {reason}")
             continue
-        found = verify_save(trial, saved, truth, on)
-        if saved.findings:
-            return found
-        loaded_on.append(size)
-        for finding in found:
-            findings.setdefault((finding.code, *finding.names), (finding, []))[1].append(size)
-    trial.note(f"saved on {saved_on} ranks, loaded on {_listed(loaded_on)}")
-    return [
-        replace(finding, message=f"saved on {saved_on} ranks, loaded on {_listed(sizes)}: {finding.message}")
-        for finding, sizes in findings.values()
-    ]
-
-
-def _listed(sizes: list[int]) -> str:
-    return " and ".join(map(str, sizes))
+        if (
+            complete(trial, replace(trip, label=f"saved on {saved_on} ranks, loaded on {size}"), on).load
+            is None
+        ):
+            return
+        loaded_on.append(str(size))
+    trial.note(f"saved on {saved_on} ranks, loaded on {' and '.join(loaded_on)}")
 
 
 def unsuited(route: Route, topology: Topology) -> str | None:

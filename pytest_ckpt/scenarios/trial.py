@@ -1,32 +1,23 @@
 """One test under way, as its conductor holds it."""
 
 import shutil
+import tempfile
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pytest_ckpt.checks.record import Record
+from pytest_ckpt.checks.table import judge
 from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.job import Job, Machine, Placement, Settings
-from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.topologies.topology import Topology
-from pytest_ckpt.workers.launch import Launched, launch
+from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.shipped import Shipped
-
-
-@dataclass
-class Observed:
-    """What a trial learns beside its findings."""
-
-    model: dict[str, Any] | None = None
-    dtype: str | None = None
-    notes: list[str] = field(default_factory=list)
-    while_saving: list[str] = field(default_factory=list)
-    outputs_compared: bool = False
-    probed: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,8 +29,8 @@ class Trial:
     machine: Machine
     folder: Path
     probes: Mapping[str, Callable[[Any], Collection[str]]] = field(default_factory=dict)
-    """Each names some tensors of the built model. `observed.probed` gets the answers."""
-    observed: Observed = field(default_factory=Observed)
+    """Each names the tensors of the built model that a known fault would hit."""
+    record: Record = field(default_factory=Record)
 
     @property
     def topology(self) -> Topology:
@@ -54,35 +45,39 @@ class Trial:
         shutil.rmtree(self.checkpoint.parent, ignore_errors=True)
         self.checkpoint.mkdir(parents=True)
 
-    def launch(self, task: Callable[..., Any], *args: Any, on: Placement | None = None) -> Launched:
-        """Run `task(trial, *args, rank)` on new ranks, and take in what they observe."""
-        placement = on or self.job.placement
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
+    def launch(
+        self, task: Callable[..., Any], *args: Any, on: Placement | None = None, is_experiment: bool = False
+    ) -> Launch:
+        """Run `task(trial, *args, rank)` on new ranks, and add them to the record."""
+        call = partial(task, replace(self, record=Record()), *args)
         done = launch(
-            partial(task, self, *args),
-            placement,
-            self.folder,
-            self.settings.timeout,
-            self.settings.native_stack,
+            call, on or self.job.placement, self.folder, self.settings.timeout, self.settings.native_stack
         )
-        if self.observed.model is None and (described := done.told("model")):
-            self.observed.model, self.observed.dtype = described[0]
-        self.observed.outputs_compared |= any(done.told("outputs compared"))
-        self.observed.probed.update(done.told("probed"))
-        self.note(*done.told("note"))
+        (self.record.experiments if is_experiment else self.record.launches).append(done)
         return done
 
-    def note(self, *notes: str) -> None:
-        self.observed.notes = list(dict.fromkeys([*self.observed.notes, *notes]))
+    def note(self, text: str) -> None:
+        self.record.notes.append(text)
+
+    def is_sound(self) -> bool:
+        """Whether the record so far passes, so that going on can show something new."""
+        judgement = judge(self.record)
+        return not (judgement.findings or judgement.skip)
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """What happens between build and compare. `unsuited` says why a route and topology cannot run it.
+    """What happens between build and compare. `run` fills the trial's record, and judges nothing.
 
+    `unsuited` says why a route and topology cannot run it, and `unavailable` which option it lacks.
     `extra_ranks` is how many ranks beyond the world size it starts at once.
     """
 
     name: str
-    run: Callable[[Trial], list[Finding]]
+    run: Callable[[Trial], object]
     unsuited: Callable[[Route, Topology], str | None] = lambda route, topology: None
+    unavailable: Callable[[Settings], str | None] = lambda settings: None
     extra_ranks: int = 0

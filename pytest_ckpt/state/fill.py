@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from pytest_ckpt.compat.transformers_models import unsaved_names
-from pytest_ckpt.state.tensors import digest, local, transient_names
+from pytest_ckpt.state.kinds import local
+from pytest_ckpt.state.tensors import digest, transient_names
 
 _SMALL = 8  # A tensor with no more elements than this may equal another by chance, in a narrow dtype.
 

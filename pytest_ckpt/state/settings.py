@@ -13,19 +13,18 @@ import torch
 from torch import nn
 
 from pytest_ckpt.compat import bookkeeping
-from pytest_ckpt.core.phrasing import more
-from pytest_ckpt.core.result import Finding
 from pytest_ckpt.state.tensors import digest, extra_state
+from pytest_ckpt.state.wrappers import clean_name
 
-_HOLDERS = ("config", "generation_config", "peft_config")
+HOLDERS = ("config", "generation_config", "peft_config")
 _DEPTH = 12
 
 
-def read_settings(model: nn.Module, holders: tuple[str, ...] = _HOLDERS) -> dict[str, Any]:
+def read_settings(model: nn.Module, holders: tuple[str, ...] = HOLDERS) -> dict[str, Any]:
     """Each setting as JSON data, by its dotted path. Attributes are read, since `to_dict` can hide one."""
     found: dict[str, Any] = {}
     for name, holder in (*_holders(model, "", holders), *extra_state(model).items()):
-        found.update(settings_in(name, holder))
+        found.update(settings_in(clean_name(name), holder))
     return found
 
 
@@ -83,7 +82,7 @@ def _plain(value: Any, depth: int) -> Any:
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def compare_settings(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[Finding]:
+def differing_settings(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
     def differs(name: str) -> bool:
         ours, theirs = actual.get(name), expected.get(name)
         # transformers 4 moves generation settings out of the config when it saves.
@@ -95,18 +94,4 @@ def compare_settings(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> 
             theirs = expected.get(origin)
         return bool(ours != theirs) and json.dumps(ours) != json.dumps(theirs)  # NaN equals NaN.
 
-    def show(settings: Mapping[str, Any], name: str) -> str:
-        return repr(settings[name])[:100] if name in settings else "unset"
-
-    names = [name for name in {**expected, **actual} if differs(name)]
-    if not names:
-        return []
-    lines = [f"{name}: {show(expected, name)} became {show(actual, name)}" for name in names[:6]]
-    lines[0] += more(len(names) - 1)
-    if all("generation_config" in name for name in names):
-        cause = "The generation settings were not saved, or the load derived them from the model's config."
-        fix = "Save them with model.generation_config.save_pretrained(path), and keep that file."
-    else:
-        cause = "The setting is not in the saved files, or the load sets it anew."
-        fix = "Keep it in the config as JSON data with text keys, and build from the saved config."
-    return [Finding("config-changed", names, "\n".join(lines), cause, fix)]
+    return [name for name in {**expected, **actual} if differs(name)]

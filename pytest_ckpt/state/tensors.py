@@ -12,6 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from pytest_ckpt.state.kinds import is_dense, kind_of, local
+
+ALIGNMENT = 64
+HOLLOW = "hollow"
+"""Stands for the digest of a tensor that has a shape but no values."""
+
 _Bytes = ctypes.c_ubyte * (1 << 48)  # One type for all sizes: ctypes is slow to make a new one.
 
 
@@ -27,6 +33,10 @@ class LazyTensor:
     read: Callable[[], Tensor]
     known_digest: str = ""
     layout: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "LazyTensor":
+        return cls(dtype_name(tensor), list(tensor.shape), lambda: tensor, layout=layout_of(tensor))
 
     @cached_property
     def digest(self) -> str:
@@ -67,10 +77,8 @@ def transient_names(model: nn.Module) -> set[str]:
     }
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, or the tensor itself."""
-    part: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return part
+def layout_of(tensor: Tensor) -> tuple[int, ...]:
+    return (*tensor.stride(), tensor.data_ptr() % ALIGNMENT) if is_dense(tensor) else ()
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -80,12 +88,8 @@ def dtype_name(tensor: Tensor) -> str:
 
 def dense(tensor: Tensor) -> Tensor:
     """The values as a plain, contiguous CPU tensor. Copies only where it must."""
-    tensor = local(tensor).detach()
-    if tensor.is_quantized:
-        tensor = tensor.dequantize()
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    return tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    tensor = local(tensor)
+    return kind_of(tensor).values(tensor).cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -108,24 +112,14 @@ def buffer(tensor: Tensor) -> memoryview:
 def digest(tensor: Tensor) -> str:
     """Equal for two tensors exactly when their dtype, shape and bytes are."""
     part = local(tensor)
+    if is_hollow(part):
+        return HOLLOW
     state = hashlib.sha256(f"{dtype_name(part)}{list(part.shape)}".encode())
-    if not is_hollow(part):
-        state.update(buffer(part))
+    state.update(buffer(part))
     return state.hexdigest()
 
 
 def is_hollow(tensor: Tensor) -> bool:
     """Whether the tensor has a shape but no values: on the meta device, or with its storage freed."""
     part = local(tensor)
-    if part.is_meta:
-        return True
-    return part.layout == torch.strided and part.numel() > 0 and part.untyped_storage().nbytes() == 0
-
-
-def digests(model: nn.Module) -> dict[str, str]:
-    by_id: dict[int, str] = {}
-    tensors = named_tensors(model)
-    for tensor in tensors.values():
-        if id(tensor) not in by_id:
-            by_id[id(tensor)] = digest(tensor)
-    return {name: by_id[id(tensor)] for name, tensor in tensors.items()}
+    return part.is_meta or (is_dense(part) and part.numel() > 0 and part.untyped_storage().nbytes() == 0)

@@ -23,4 +23,4 @@ def _refuses(model: nn.Module) -> str | None:
     return refusal(model)
 
 
-FSDP2 = Topology("fsdp2", shard_by_rows, fsdp=2, refuses=_refuses)
+FSDP2 = Topology("fsdp2", shard_by_rows, sharding="FSDP2", refuses=_refuses)

@@ -10,10 +10,10 @@ from pytest_ckpt.core.route import Context
 
 @dataclass(frozen=True)
 class Topology:
-    """`fsdp` is the version of FSDP that it shards by. `refuses` says why a model cannot be wrapped."""
+    """`sharding` names the wrapper that it shards by. `refuses` says why a model cannot be wrapped."""
 
     name: str
     wrap: Callable[[nn.Module, Context], nn.Module]
     distributed: bool = True
-    fsdp: int | None = None
+    sharding: str | None = None
     refuses: Callable[[nn.Module], str | None] = lambda model: None

@@ -6,17 +6,15 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.events import Launch, Stalled
 from pytest_ckpt.core.job import Placement
-from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.waiting import Position, is_deadlock
-from pytest_ckpt.workers import diagnosis, gdb, process
+from pytest_ckpt.workers import gdb, process
 from pytest_ckpt.workers.channel import Channel
-from pytest_ckpt.workers.rank import STACK_SIGNAL, Rank
+from pytest_ckpt.workers.rank import STACK_SIGNAL, Control, Rank
 from pytest_ckpt.workers.rank_process import RankProcess
 
 OUTPUT_LIMIT = 64 << 20
@@ -42,17 +40,6 @@ def imported_by_ranks() -> list[str]:
     return list(_imported)
 
 
-@dataclass(frozen=True)
-class Launched:
-    """The ranks after their end, and the findings on how they ended."""
-
-    ranks: list[RankProcess]
-    findings: list[Finding]
-
-    def told(self, topic: str) -> list[Any]:
-        return [value for rank in self.ranks for value in rank.told[topic]]
-
-
 def launch(
     task: Callable[[Rank], Any],
     placement: Placement,
@@ -60,8 +47,8 @@ def launch(
     timeout: float,
     native_stack: bool = False,
     learn: bool = True,
-) -> Launched:
-    """Run `task(rank)` in new processes. Raises `CannotRun` if a rank does, and none fails.
+) -> Launch:
+    """Run `task(rank)` in new processes, and return their events, however they end.
 
     With `learn`, the server is told which library modules the ranks had to import.
     """
@@ -73,7 +60,7 @@ def launch(
         for index in range(placement.world_size):
             ranks.append(RankProcess(task, index, placement, str(store), debug, inherited))
             inherited = [*inherited, *ranks[-1].descriptors]
-        stall = _Supervisor(ranks, timeout, debug).run()
+        _Supervisor(ranks, timeout, debug).run()
     finally:
         for rank in ranks:
             rank.stop()
@@ -84,10 +71,7 @@ def launch(
     if native_stack and not debug:
         for rank in ranks:
             rank.native_stack = "gdb is not installed, so there is no native stack"
-    findings = diagnosis.explain(ranks, stall)
-    if not findings and (reasons := [rank.skipped for rank in ranks if rank.skipped]):
-        raise CannotRun(reasons[0])
-    return Launched(ranks, findings)
+    return Launch([rank.log() for rank in ranks], placement)
 
 
 class _Supervisor:
@@ -101,27 +85,28 @@ class _Supervisor:
             self._poll.register(descriptor, select.POLLIN)
         self._stuck_at: dict[int, Position] | None = None
 
-    def run(self) -> diagnosis.Stall | None:
-        """Returns when no rank has more to say, with the reason if some had to be stopped."""
+    def run(self) -> None:
+        """Returns when no rank has more to say, or when some have to be stopped."""
         deadline = time.monotonic() + self._timeout
         next_tick = time.monotonic() + _TICK
         while any(rank.ended_at is None for rank in self._ranks):
             self._listen(next_tick - time.monotonic())
-            if all(rank.met for rank in self._ranks):
+            if all(rank.at_barrier for rank in self._ranks):
                 for rank in self._ranks:
-                    rank.met = False
-                    rank.send("release")
-            if flooding := [rank.index for rank in self._ranks if rank.printed > OUTPUT_LIMIT]:
-                return self._stall(f"printed more than {OUTPUT_LIMIT >> 20} MB", flooding=flooding)
+                    rank.at_barrier = False
+                    rank.send(Control.RELEASE)
+            if any(rank.printed > OUTPUT_LIMIT for rank in self._ranks):
+                return self._stall(f"printed more than {OUTPUT_LIMIT >> 20} MB")
             failed_at = [rank.ended_at for rank in self._ranks if rank.has_failed and rank.ended_at]
-            if failed_at and all(rank.met or rank.ended_at for rank in self._ranks):
+            if failed_at and all(rank.at_barrier or rank.ended_at for rank in self._ranks):
                 break
             if (now := time.monotonic()) < next_tick:
                 continue
             next_tick = now + _TICK
             self._notice_deaths()
-            if shown := self._ranks[0].told.pop("progress", None):
-                report_progress(shown[-1])
+            if shown := self._ranks[0].progress:
+                self._ranks[0].progress = ""
+                report_progress(shown)
             is_stuck = self._is_stuck()
             if failed_at and (is_stuck or now > min(failed_at) + _GRACE):
                 break
@@ -129,7 +114,6 @@ class _Supervisor:
                 return self._stall("the ranks wait for each other", deadlock=True)
             if now > deadline and not failed_at and any(rank.ended_at is None for rank in self._ranks):
                 return self._stall(f"no end after {self._timeout:g} s")
-        return None
 
     def _listen(self, seconds: float) -> bool:
         ready = self._poll.poll(max(seconds, 0) * 1000)
@@ -153,15 +137,14 @@ class _Supervisor:
             elif rank.ended_at is None and self._debug and (number := gdb.held_by(rank.decoded("stacks"))):
                 rank.native_stack = gdb.stack(rank.pid)
                 rank.stop()
-                rank.notice_death()
-                rank.exit_code = -number
+                rank.notice_death(-number)
 
     def _is_stuck(self) -> bool:
         """Ask each rank where it stands. Two like answers in a row rule out a moment of passage."""
         if len(self._ranks) == 1:
             return False
         positions = {rank.index: rank.position for rank in self._ranks if rank.position}
-        done = [rank.index for rank in self._ranks if rank.met or rank.ended_at]
+        done = [rank.index for rank in self._ranks if rank.at_barrier or rank.ended_at]
         if len(positions) < len(self._ranks):
             if self._stuck_at is None:
                 self._stuck_at = {}
@@ -176,13 +159,10 @@ class _Supervisor:
     def _ask(self) -> None:
         for rank in self._ranks:
             rank.position = None
-            rank.send("position")
+            rank.send(Control.ASK_POSITION)
 
-    def _stall(
-        self, reason: str, *, deadlock: bool = False, flooding: list[int] | None = None
-    ) -> diagnosis.Stall:
-        running = [rank for rank in self._ranks if rank.ended_at is None]
-        stalled = [rank for rank in running if not rank.met]
+    def _stall(self, reason: str, *, deadlock: bool = False) -> None:
+        stalled = [rank for rank in self._ranks if rank.ended_at is None and not rank.at_barrier]
         for rank in stalled:
             with suppress(ProcessLookupError):
                 rank.signal(STACK_SIGNAL)
@@ -193,4 +173,6 @@ class _Supervisor:
         for rank in stalled:
             if self._debug and rank.ended_at is None:
                 rank.native_stack = gdb.stack(rank.pid)
-        return diagnosis.Stall(reason, [rank.index for rank in stalled], deadlock, flooding or [])
+            collective = rank.position and rank.position.waits_in
+            waits_in = collective.name if collective else None
+            rank.events.append(Stalled(reason, waits_in, deadlock, rank.printed > OUTPUT_LIMIT))

@@ -1,6 +1,7 @@
-"""The inside of one rank: runs a task, and keeps its supervisor told of how far it has come."""
+"""The inside of one rank: runs a task, and sends its events to the supervisor."""
 
 import ctypes
+import enum
 import faulthandler
 import gc
 import itertools
@@ -21,9 +22,11 @@ from typing import Any
 
 from pytest_ckpt.compat import cpython
 from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.events import Finished, Raised, Returned, Skipped, Stage
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.workers import process
 from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.pickling import is_library_file
 
 STACK_SIGNAL = signal.SIGUSR2
 FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
@@ -32,14 +35,17 @@ PACKAGE = f"{Path(__file__).parents[1]}/"
 _PR_SET_PTRACER = 0x59616D61
 
 
-@dataclass(frozen=True)
-class Raised:
-    """An exception as plain data. `where` is the file and line that raised it."""
+class Control(enum.Enum):
+    """What a rank and its supervisor say to each other, beside events."""
 
-    kind: str
-    text: str
-    trace: str
-    where: str
+    AT_BARRIER = enum.auto()
+    RELEASE = enum.auto()
+    ASK_POSITION = enum.auto()
+
+
+@dataclass(frozen=True)
+class Imported:
+    modules: list[str]
 
 
 @dataclass(frozen=True)
@@ -69,16 +75,18 @@ class Rank:
 
     def stage(self, name: str) -> None:
         """Say what runs from now on. An exception in stage `save` becomes `save-raised`."""
-        self._send("stage", name)
+        self.emit(Stage(name))
 
-    def tell(self, topic: str, value: Any) -> None:
+    def emit(self, event: object) -> None:
         """Hand the supervisor plain data, which it keeps even if this rank then dies."""
-        self._send("told", (topic, value))
+        if os.getpid() == self._pid:  # Not from a process that the user's code has forked.
+            with self._sending:
+                self._channel.send(event)
 
     def barrier(self) -> None:
         """Wait for every rank, without a collective: ours must never pair with one of the user's."""
         if self.placement.world_size > 1:
-            self._send("met", None)
+            self.emit(Control.AT_BARRIER)
             self._released.get()
 
     def watch_for_crashes(self) -> None:
@@ -93,20 +101,15 @@ class Rank:
         faulthandler.enable(self._pipes.stacks, all_threads=True)
         faulthandler.register(STACK_SIGNAL, self._pipes.stacks, all_threads=True)
 
-    def _send(self, kind: str, value: Any) -> None:
-        if os.getpid() == self._pid:  # Not from a process that the user's code has forked.
-            with self._sending:
-                self._channel.send((kind, value))
-
     def _listen(self) -> None:
         from pytest_ckpt.compat.torch_distributed import position
 
         with suppress(EOFError, ConnectionError):
             while True:
-                if self._channel.receive() == "release":
+                if self._channel.receive() is Control.RELEASE:
                     self._released.put(None)
                 else:
-                    self._send("position", position())
+                    self.emit(position())
 
 
 def main(
@@ -133,22 +136,21 @@ def main(
 
             join_group(index, placement, store)
             threading.Thread(target=rank._listen, name="pytest-ckpt", daemon=True).start()
-        rank._send("value", task(rank))
+        rank.emit(Returned(task(rank)))
         rank.stage("exit")
         cpython.shut_down()
-        ending: tuple[str, Any] = "finished", None
+        ending: Finished | Skipped | Raised = Finished()
     except BaseException as error:
         # By name, so as to import neither pytest nor unittest.
         skips = isinstance(error, CannotRun) or type(error).__name__ in ("Skipped", "SkipTest")
-        ending = ("skipped", str(error) or "skipped") if skips else ("raised", describe(error))
+        ending = Skipped(str(error) or "skipped") if skips else describe(error)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
     # From the end, since touching every name would copy the pages that hold them.
-    rank._send(
-        "imported", list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - modules, 0)))[::-1]
-    )
-    rank._send(*ending)
+    imported = list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - modules, 0)))
+    rank.emit(Imported(imported[::-1]))
+    rank.emit(ending)
     if placement.backend and os.getpid() == rank._pid:
         # Leaving would break the other ranks' connections, and turn their hang into an error.
         threading.Event().wait()
@@ -159,6 +161,12 @@ def describe(error: BaseException) -> Raised:
     start: TracebackType | None = error.__traceback__
     while start and start.tb_next and start.tb_frame.f_code.co_filename.startswith(PACKAGE):
         start = start.tb_next
-    last = traceback.extract_tb(start)[-1]
-    trace = "".join(traceback.format_exception(type(error), error, start))
-    return Raised(type(error).__name__, str(error), trace, f"{last.filename}:{last.lineno}")
+    frames = traceback.extract_tb(start)
+    trace, text = "".join(traceback.format_exception(type(error), error, start)), str(error)
+    if type(error).__name__ == "CheckpointException":  # DCP's text is each rank's whole traceback.
+        inner, frames_inside = next(iter(vars(error)["_failures"].values()))
+        text = f"{type(inner).__name__}: {inner}"
+        frames += frames_inside
+    lines = [f"{frame.filename}:{frame.lineno}" for frame in frames]
+    users = [line for line in lines if not is_library_file(line) and not line.startswith("<")]
+    return Raised(type(error).__name__, text, trace, lines[-1], users[-1] if users else "")

@@ -4,12 +4,12 @@ import os
 import signal
 import socket
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from pytest_ckpt.core.events import Died, Finished, Progress, Raised, RankLog, Skipped
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.waiting import Position
 from pytest_ckpt.workers import process, rank
@@ -29,17 +29,12 @@ class RankProcess:
         close: list[int],
     ) -> None:
         self.index = index
-        self.stage = "start"
-        self.value: Any = None
-        self.told: defaultdict[str, list[Any]] = defaultdict(list)
+        self.events: list[Any] = []
+        self.progress = ""
         self.imported: list[str] = []
         self.position: Position | None = None
-        self.met = False
-        self.finished = False
-        self.skipped: str | None = None
-        self.raised: rank.Raised | None = None
-        self.exit_code: int | None = None
-        """Set for a process that ended unannounced. Negative for a signal."""
+        self.at_barrier = False
+        self.has_failed = False
         self.ended_at: float | None = None
         self.native_stack = ""
         self.printed = 0
@@ -59,9 +54,9 @@ class RankProcess:
         for descriptor in self._names:
             os.set_blocking(descriptor, False)
 
-    @property
-    def has_failed(self) -> bool:
-        return self.ended_at is not None and not self.finished
+    def log(self) -> RankLog:
+        text = {name: self.decoded(name) for name in self.text}
+        return RankLog(self.index, self.events, text | {"native stack": self.native_stack})
 
     def decoded(self, name: str) -> str:
         return self.text[name].decode(errors="replace")
@@ -75,8 +70,8 @@ class RankProcess:
         except EOFError:
             self.notice_death()
             return False
-        for kind, value in messages:
-            self._take(kind, value)
+        for message in messages:
+            self._take(message)
         return True
 
     def _read_text(self, descriptor: int) -> bytes | None:
@@ -90,25 +85,32 @@ class RankProcess:
         self.printed += len(data)
         return data
 
-    def _take(self, kind: str, value: Any) -> None:
-        if kind == "told":
-            self.told[value[0]].append(value[1])
-        else:
-            setattr(self, kind, True if kind in ("met", "finished") else value)
-        if kind in ("finished", "skipped", "raised"):
-            self.ended_at = time.monotonic()
+    def _take(self, message: object) -> None:
+        match message:
+            case rank.Control.AT_BARRIER:
+                self.at_barrier = True
+            case rank.Imported(modules):
+                self.imported = modules
+            case Progress(text):
+                self.progress = text
+            case Position():
+                self.position = message
+            case _:
+                self.events.append(message)
+        if isinstance(message, Finished | Skipped | Raised | Died):
+            self.ended_at, self.has_failed = time.monotonic(), not isinstance(message, Finished)
 
     def is_gone(self) -> bool:
         """Whether the process has exited, though a child of it may hold its descriptors open."""
         flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
         return hasattr(os, "waitid") and not self._reaped and os.waitid(os.P_PID, self.pid, flags) is not None
 
-    def notice_death(self) -> None:
+    def notice_death(self, exit_code: int | None = None) -> None:
         if self.ended_at is None:
-            self.ended_at = time.monotonic()
-            self.exit_code = self._reap()
+            reaped = self._reap()
+            self._take(Died(exit_code or reaped, time.monotonic()))
 
-    def send(self, message: str) -> None:
+    def send(self, message: rank.Control) -> None:
         with suppress(ConnectionError):
             self._channel.send(message)
 

@@ -9,7 +9,7 @@ from torch import nn
 from pytest_ckpt import assert_bitwise_equal, strategies, tiny_model
 from pytest_ckpt.checks.assertion import differences
 from pytest_ckpt.state.fill import fill
-from pytest_ckpt.state.snapshot import Snapshot
+from pytest_ckpt.state.state import read_module
 from pytest_ckpt.state.tensors import as_bytes, dense, digest, named_tensors
 from pytest_ckpt.workers.pickling import ModelCopy
 
@@ -96,11 +96,9 @@ def test_any_broken_tie_is_found(model):
 
 @seeded
 @given(model=models)
-def test_a_snapshot_gives_back_every_byte(tmp_path_factory, model):
-    folder = tmp_path_factory.getbasetemp() / "snapshot"
-    Snapshot.take(model, folder).write()
-    snapshot = Snapshot.read(folder)
-    assert {name: digest(snapshot.value(entry)) for name, entry in snapshot.tensors.items()} == {
+def test_a_stored_state_gives_back_every_byte(tmp_path_factory, model):
+    state = read_module(model).stored(tmp_path_factory.getbasetemp() / "values")
+    assert {name: digest(tensor.read()) for name, tensor in state.tensors.items()} == {
         name: digest(tensor) for name, tensor in named_tensors(model).items()
     }
 

@@ -5,7 +5,7 @@ import torch
 
 from pytest_ckpt import assert_bitwise_equal, tiny_model
 from pytest_ckpt.checks.assertion import differences
-from pytest_ckpt.state.tensors import digests
+from pytest_ckpt.state.state import read_module
 from pytest_ckpt.state.ties import find_ties
 
 
@@ -49,6 +49,10 @@ def test_interleaved_views_are_not_a_tie():
         ("a", "c"),
         ("b", "c"),
     ]
+
+
+def digests(model):
+    return read_module(model).digests()
 
 
 def test_a_tiny_model_is_filled_alike_every_time_and_leaves_the_random_state_alone():

@@ -11,7 +11,7 @@ from pytest_ckpt.core.job import Job, Placement
 from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.waiting import Collective, Position, is_deadlock
 from pytest_ckpt.plan.faults.fault import Fault
-from pytest_ckpt.plan.verdict import applicable, judge, possible
+from pytest_ckpt.plan.verdict import applicable, decide, possible
 from pytest_ckpt.workers.minimize import fewest
 
 
@@ -77,7 +77,7 @@ JOB = Job("llama-tied", "torch", "single", "roundtrip", None, Placement())
     ],
 )
 def test_a_known_fault_excuses_nothing_else(findings, outcome):
-    assert judge(findings, {}, applicable([FAULT], {"type": "llama"}, {}), built_in=True).outcome == outcome
+    assert decide(findings, {}, applicable([FAULT], {"type": "llama"}, {}), built_in=True).outcome == outcome
 
 
 def test_a_known_fault_holds_only_for_its_models_and_versions():
@@ -96,7 +96,7 @@ def test_a_known_fault_holds_only_for_its_models_and_versions():
 )
 def test_a_fault_with_a_probe_excuses_only_the_tensors_that_it_found(probed, lost, outcome):
     faults = applicable([replace(FAULT, models=(), probe=set)], {"type": "any"}, {"k": probed})
-    assert judge([Finding("bits-changed", lost)] * bool(lost), {}, faults, built_in=True).outcome == outcome
+    assert decide([Finding("bits-changed", lost)] * bool(lost), {}, faults, built_in=True).outcome == outcome
 
 
 @pytest.mark.parametrize("cause", list(itertools.combinations("abcdefghijkl", 2)), ids="".join)

@@ -66,9 +66,9 @@ def test_native_writers_are_announced(tmp_path):
 def test_a_warning_that_was_given_once_is_heard_again():
     logger = transformers.utils.logging.get_logger("transformers.any")
     logger.warning_once("once")
-    with listening() as heard:
+    with listening([].append) as heard:
         logger.warning_once("once")
-    assert heard.messages == ["once"]
+    assert heard == {"once"}
 
 
 def test_the_loaders_lists_are_heard_though_its_log_is_turned_down(tmp_path, monkeypatch):
@@ -77,9 +77,10 @@ def test_the_loaders_lists_are_heard_though_its_log_is_turned_down(tmp_path, mon
         tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "ln_f.bias" not in k}
     )
     monkeypatch.setattr(transformers.utils.logging.get_logger("transformers"), "level", 50)
-    with listening_to_loaders() as heard:
+    events = []
+    with listening_to_loaders(events.append):
         assert isinstance(type(model).from_pretrained(tmp_path), type(model))
-    assert heard.missing == {"transformer.ln_f.bias"}
+    assert events[-1].missing == {"transformer.ln_f.bias"}
 
 
 def test_download_progress_is_relayed_from_a_bar_that_is_switched_off():

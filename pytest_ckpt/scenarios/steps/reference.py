@@ -3,78 +3,84 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from pytest_ckpt.checks import outputs
-from pytest_ckpt.checks.unregistered import unregistered_digests
+from pytest_ckpt.compat.transformers_models import kernels
 from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.events import Note
+from pytest_ckpt.recording import outputs
+from pytest_ckpt.recording.events import Computed, Reference
 from pytest_ckpt.scenarios.steps.subject import Subject
-from pytest_ckpt.state.snapshot import Snapshot
-from pytest_ckpt.state.tensors import digests, is_hollow, named_tensors
+from pytest_ckpt.state.state import lazily, read_module, store
+from pytest_ckpt.state.tensors import HOLLOW
+from pytest_ckpt.state.wrappers import unwrap
 
-EXPECTED, SOURCE = "expected", "source"
+
+@dataclass(frozen=True)
+class AsBuilt:
+    """The weights of a model that is not filled, which have to be the same on every rank."""
+
+    digests: tuple[str, ...]
 
 
-def recorded(subject: Subject, make: Callable[[], nn.Module], folder: Path) -> nn.Module:
-    """A model from `make`, with its snapshots in `folder`: `expected` and, if that differs, `source`."""
+def with_reference(subject: Subject, make: Callable[[], nn.Module]) -> tuple[nn.Module, Reference | None]:
+    """A model from `make`. Rank 0 also emits its `Reference`, and returns that."""
     model = make()
+    subject.rank.stage("record")
     if subject.ctx.world_size > 1 and not subject.case.fill:
-        subject.rank.tell("as built", digests(model))
+        subject.rank.emit(AsBuilt(tuple(read_module(model).digests().values())))
     if subject.ctx.rank != 0:
-        return model
-    if hollow := [name for name, tensor in named_tensors(model).items() if is_hollow(tensor)]:
+        return model, None
+    built, expected = subject.state_of(model), as_expected(subject, model)
+    if hollow := [name for name, tensor in built.tensors.items() if tensor.digest == HOLLOW]:
+        subject.rank.stage("build")
         raise ValueError(f"build() returned a model without values for {hollow[0]}: it is on the meta device")
-    expected = model
-    if subject.route.expect:
-        subject.rank.stage("expect")
-        Snapshot.take(model, folder / SOURCE).write()
-        expected = copy.deepcopy(model)
-        returned = subject.ctx.call(subject.route.expect, expected)
-        expected = expected if returned is None else returned
-    truth = Snapshot.take(expected, folder / EXPECTED)
-    _record_outputs(subject, expected, truth)
-    if not truth.outputs:
-        truth.unregistered = unregistered_digests(expected)
-    if not truth.tensors:
+    state = built if expected is model else subject.state_of(expected)
+    if not state.tensors:
         raise CannotRun("the model has no parameter or buffer to check")
-    truth.write()
+    chosen = kernels(unwrap(expected))
+    reference = Reference(state, built, subject.left_out(built.tensors), *_outputs(subject, expected), chosen)
+    subject.rank.emit(reference)
     # A forward pass may fill a cache or rescale weights, and then this is no longer the recorded model.
-    return make() if expected is model and digests(model) != truth.digests() else model
+    is_changed = expected is model and subject.state_of(model).digests() != built.digests()
+    return make() if is_changed else model, reference
 
 
-def source_snapshot(folder: Path) -> Snapshot:
-    return Snapshot.read(folder / (SOURCE if (folder / SOURCE).exists() else EXPECTED))
+def as_expected(subject: Subject, model: nn.Module) -> nn.Module:
+    if subject.route.expect is None:
+        return model
+    subject.rank.stage("expect")
+    returned: nn.Module | None = subject.ctx.call(subject.route.expect, expected := copy.deepcopy(model))
+    return expected if returned is None else returned
 
 
-def _record_outputs(subject: Subject, model: nn.Module, truth: Snapshot) -> None:
+def _outputs(subject: Subject, model: nn.Module) -> tuple[Computed, Any]:
+    """What the model computes, and its inputs if they can be stored."""
     subject.rank.stage("forward")
     try:
         inputs = subject.inputs(model)
         if inputs is None:
-            subject.note(
-                "outputs were not compared: no inputs are known for this model; give Case(inputs=...)"
-            )
-            return
+            return Computed(obstacle="no inputs are known for this model; give Case(inputs=...)"), None
         if subject.trial.job.dtype or subject.route.expect:
             inputs = _in_models_dtype(inputs, model)
         computed = outputs.compute(model, inputs, subject.ctx.device)
     except Exception as error:
         if subject.case.inputs:
             raise
-        reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        subject.note(f"outputs were not compared: the model refuses the inferred inputs ({reason})")
-        return
-    if not computed:
-        subject.note("outputs were not compared: the model returns no tensor")
-    elif not outputs.is_finite(computed):
-        subject.note("outputs are not finite, so comparing them proves little")
-    truth.outputs = truth.store(computed)
+        return Computed(obstacle=f"the model refuses the inferred inputs ({outputs.one_line(error)})"), None
+    subject.rank.stage("record")
+    if not outputs.is_finite(computed):
+        subject.rank.emit(Note("outputs are not finite, so comparing them proves little"))
+    stored = None
     with suppress(TypeError):  # The load then asks the case for them again.
-        truth.inputs = outputs.encode_inputs(inputs, truth)
+        stored = outputs.stored_inputs(inputs, subject.values)
+    return Computed(
+        store(lazily(computed), subject.values), "" if computed else "the model returns no tensor"
+    ), stored
 
 
 def _in_models_dtype(inputs: Any, model: nn.Module) -> Any:

@@ -3,26 +3,27 @@
 import dataclasses
 import inspect
 import traceback
-from collections.abc import Collection
+import uuid
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
-from pytest_ckpt.compat.torch_fsdp import fsdp_version
 from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.events import Built, Probed, Sharded
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.fill import disturb_integers, fill, seed_everything
-from pytest_ckpt.state.tensors import dtype_name, transient_names
+from pytest_ckpt.state.state import State, read_module
+from pytest_ckpt.state.tensors import LazyTensor, dtype_name, transient_names
+from pytest_ckpt.state.wrappers import held_parameters, modules_in, sharded_by
 from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.environment import settle_in
-from pytest_ckpt.topologies.wrapped import live_model, local_size
-from pytest_ckpt.workers.launch import Launched
+from pytest_ckpt.topologies.single import SINGLE
 from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.zoo.build import is_tied
 from pytest_ckpt.zoo.builders import Configured, Tiny
@@ -38,10 +39,16 @@ class Wrapped:
 
     @property
     def model(self) -> nn.Module:
-        return live_model(self.handle, self.built)
+        """The outermost wrapper in the handle. Wrappers change a model in place, so else `built`."""
+        found = modules_in(self.handle)
+        return next(
+            (each for each in found if self.built in set(each.modules())), found[0] if found else self.built
+        )
 
 
 class Subject:
+    """The case and route under test, as one rank holds them."""
+
     def __init__(self, trial: Trial, rank: Rank) -> None:
         placement = rank.placement
         settle_in(placement, trial.folder / "tmp")
@@ -50,18 +57,21 @@ class Subject:
         self.case, self.route = trial.case.open(), trial.route.open()
         is_gpu = placement.device == "cuda"
         device = torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu")
-        topology = trial.job.topology if placement.backend else "single"
-        self.ctx = Context(rank.index, placement.world_size, topology, device)
-
-    def note(self, text: str) -> None:
-        self.rank.tell("note", text)
+        topology = trial.topology if placement.backend else SINGLE
+        self.ctx = Context(
+            rank.index, placement.world_size, topology.name, device, sharding=topology.sharding
+        )
+        self.values = trial.folder / f"values-{uuid.uuid4().hex}"
+        """The file that holds the values of the tensors in this rank's events."""
+        self.on_disk: list[LazyTensor] = []
 
     def source(self) -> nn.Module:
         """The model to save, the same on every rank."""
         model = self._build(SOURCE_SEED)
         for key, probe in self.trial.probes.items():
             with suppress(Exception):  # The fault then excuses nothing.
-                self.rank.tell("probed", (key, sorted(probe(model))))
+                self.rank.emit(Probed(key, sorted(probe(model))))
+        self.rank.stage("fill")
         if self.case.fill:
             fill(model, SOURCE_SEED)
         return move(model, self.ctx.device)
@@ -69,6 +79,7 @@ class Subject:
     def fresh(self, avoid: Collection[str] = ()) -> nn.Module:
         """A model to load into, unlike the source in every tensor that a checkpoint should hold."""
         model = self._build(FRESH_SEED)
+        self.rank.stage("fill")
         fill(model, FRESH_SEED, avoid)
         disturb_integers(model)
         return model
@@ -83,13 +94,12 @@ class Subject:
             _cast_saved_tensors(model, getattr(torch, dtype))
         if lacking := [name for name in self.route.needs if not inspect.getattr_static(model, name, None)]:
             raise CannotRun(f"route {self.route.name} needs {lacking[0]}, which {type(model).__name__} lacks")
+        self.rank.stage("prepare")
         prepared: nn.Module | None = self.route.prepare and self.ctx.call(self.route.prepare, model)
         model = model if prepared is None else prepared
         count = sum(parameter.numel() for parameter in model.parameters())
         built_in = next((dtype_name(each) for each in model.parameters() if each.is_floating_point()), None)
-        self.rank.tell(
-            "model", ({"type": model_type(model), "parameters": count, "tied": is_tied(model)}, built_in)
-        )
+        self.rank.emit(Built(model_type(model), count, is_tied(model), built_in))
         return model
 
     def inputs(self, model: nn.Module) -> Any:
@@ -117,29 +127,20 @@ class Subject:
             raise
         return Wrapped(model if handle is None else handle, model)
 
-    def tell_sharding(self, model: nn.Module) -> None:
-        if self.trial.topology.fsdp and self.rank.placement.backend:
-            self.rank.tell("sharding", (fsdp_version(model), local_size(model)))
+    def emit_sharding(self, model: nn.Module) -> None:
+        if self.ctx.sharding:
+            self.rank.emit(Sharded(sharded_by(model), held_parameters(model)))
 
+    def left_out(self, names: Iterable[str]) -> frozenset[str]:
+        saves = self.route.saves
+        return frozenset(name for name in names if saves and not self.ctx.call(saves, name))
 
-def prove_sharding(trial: Trial, done: Launched) -> list[Finding]:
-    """By totals, as FSDP1's shards are uneven and may be empty."""
-    told = [rank.told["sharding"][-1] for rank in done.ranks if rank.told["sharding"]]
-    if len(told) < max(len(done.ranks), 2) or trial.observed.model is None:
-        return []
-    version, whole = told[0][0], trial.observed.model["parameters"]
-    if version and sum(size for _, size in told) < whole * len(told):
-        if version != trial.topology.fsdp:
-            trial.note(
-                f"the route's wrap shards by FSDP{version}, though the topology is {trial.job.topology}"
-            )
-        return []
-    if trial.route.spec.wrap is None and trial.route.spec.train is None:
-        raise CannotRun(f"FSDP left each rank with all of the model's {whole} parameters")
-    message = f"the model was not sharded: each of {len(told)} ranks holds all of its {whole} parameters"
-    cause = "The route's wrap does not use FSDP, so nothing was learnt about this topology."
-    fix = "Shard in wrap (give Accelerator an fsdp_plugin, or Trainer fsdp=), or set Route(topologies=...)."
-    return [Finding("not-sharded", [], message, cause, fix, list(range(len(told))))]
+    def state_of(self, model: nn.Module) -> State:
+        """This rank's share of the model by value. No value is written to disk twice."""
+        self.rank.stage("record")
+        state = read_module(model).stored(self.values, self.on_disk)
+        self.on_disk += state.tensors.values()
+        return state
 
 
 def _is_fsdps(error: Exception) -> bool:

@@ -1,12 +1,19 @@
-"""The likely cause of an exception, a death or a hang, and the fix."""
+"""What the exceptions and signals of libraries mean, and the fix for each."""
 
 import re
 
+from pytest_ckpt.core.events import Raised
+
 Advice = tuple[str, str]
+"""A cause and its fix."""
 
 GATHER = (
     "On every rank, state = accelerator.get_state_dict(model), or get_model_state_dict(model, "
     "options=StateDictOptions(full_state_dict=True)); then save state on rank 0."
+)
+PREFIXED = (
+    "The state dict came from a DDP or torch.compile wrapper, which prefixes every name.",
+    "Save the state dict of the model inside: model.module, or model._orig_mod.",
 )
 DEADLOCK = (
     "The ranks did not call the same collectives. Gathering a state dict, Trainer.save_model and a barrier "
@@ -17,11 +24,13 @@ SLOW = (
     "The code waits for something that never comes, or needs longer than the timeout.",
     "Look at the stack. If the work is only slow, raise --ckpt-timeout.",
 )
+FLOOD = ("A loop prints without end, or prints whole tensors.", "Print less, or end the loop.")
 DISK_FULL = (
     "The temporary folder is full. That is no fault of the checkpoint.",
     "Free some space, or point TMPDIR at a larger disk.",
 )
 
+_REPORT = "Report it as a bug of pytest-ckpt, with this traceback."
 _ERRORS: dict[str, Advice] = {
     r"No space left on device|Disk quota exceeded|StorageFull|unexpected pos \d+ vs \d+": DISK_FULL,
     r"tensors share memory": (
@@ -42,10 +51,7 @@ _ERRORS: dict[str, Advice] = {
         "The state dict holds this rank's shards, not whole tensors.",
         GATHER,
     ),
-    r'Unexpected key.*"(module|_orig_mod)\.': (
-        "The state dict came from a DDP or torch.compile wrapper, which prefixes every name.",
-        "Save the state dict of the model inside: model.module, or model._orig_mod.",
-    ),
+    r'Unexpected key.*"(module|_orig_mod)\.': PREFIXED,
     r"Expected all tensors to be on the same device|with arguments from the '\w*CUDA' backend": (
         "The test ran on a GPU, and part of the model or of the code works only on the CPU.",
         "Register tensors as buffers so that they move, and make new ones on ctx.device. Or run with "
@@ -69,14 +75,15 @@ _ERRORS: dict[str, Advice] = {
         "def load(fresh, path): fresh.load_state_dict(...); return fresh",
     ),
 }
-_BY_STAGE: dict[str, Advice] = {
-    "build": ("The case's builder failed before anything was saved.", "Make build() return an nn.Module."),
-    "wrap": (
-        "The model could not be wrapped for this topology.",
-        "Mend the line that the traceback ends in.",
+_OURS = {
+    "fill": (
+        "pytest-ckpt's own fill raised on this model. Your code is not at fault.",
+        "Keep the weights as they are built with Case(fill=False), and report this as a bug of pytest-ckpt.",
     ),
-    "save": ("The save code failed on this model.", "Mend the line that the traceback ends in."),
-    "load": ("The load code cannot read what the save wrote.", "Make both use the same files and names."),
+    "record": ("pytest-ckpt raised as it read the model. Your code is not at fault.", _REPORT),
+}
+_USERS = {
+    "build": ("The case's builder failed before anything was saved.", "Make build() return an nn.Module."),
     "forward": ("The model does not accept the case's inputs.", "Mend the case's inputs(model)."),
 }
 _SIGNALS: dict[str | None, Advice] = {
@@ -100,11 +107,17 @@ _NATIVE = (
 )
 
 
-def of_error(text: str, stage: str) -> Advice:
-    for pattern, advice in _ERRORS.items():
-        if re.search(pattern, text, re.DOTALL):
-            return advice
-    return _BY_STAGE.get(stage, ("", ""))
+def recognized(text: str) -> Advice | None:
+    return next((advice for pattern, advice in _ERRORS.items() if re.search(pattern, text, re.DOTALL)), None)
+
+
+def of_stage(error: Raised, stage: str, built_in_route: str | None) -> Advice:
+    """For an exception that says nothing of its cause: whose code it was."""
+    if error.users_line and stage not in _USERS:
+        return f"Your code raised, at {error.users_line}.", "Mend the line that the traceback ends in."
+    if built_in_route and stage in ("prepare", "wrap", "save", "load", "begin", "train"):
+        return f"The built-in route {built_in_route} raised, and none of your code is in the traceback.", ""
+    return (_OURS | _USERS).get(stage, ("", ""))
 
 
 def names_in(text: str) -> list[str]:

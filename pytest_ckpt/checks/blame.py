@@ -1,0 +1,197 @@
+"""Say which side is at fault, from three states: the source, the files and the loaded model."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from pytest_ckpt.checks.errors import GATHER, PREFIXED, Advice
+from pytest_ckpt.checks.record import Comparison, Trip
+from pytest_ckpt.checks.saved_tensors import Copy
+from pytest_ckpt.core.events import FileOperation, LoaderKeys, Sharded
+from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.state.state import State
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest
+from pytest_ckpt.state.wrappers import clean_name
+
+LEFT_OUT = (
+    "The save left it out, so the load kept or made up other values.",
+    "Save the whole state_dict(), buffers included, and load with strict=True.",
+)
+TIE_ADDED = (
+    "The load tied weights that the saved model kept apart.",
+    "Set tie_word_embeddings=False in the config before saving, or do not tie on load.",
+)
+NOT_GATHERED = (
+    "The state was not gathered: the state dict came from the sharded or the unwrapped model, so it holds "
+    "this rank's local or flat shards.",
+    GATHER,
+)
+_MISMATCHED = (
+    "The files hold the tensor in the shape that it had, but the saved config describes another.",
+    "Update the config when you resize a layer, as resize_token_embeddings does.",
+)
+_TRANSIENT = (
+    "It is a non-persistent buffer, which no checkpoint holds, and the load did not rebuild it. "
+    "transformers 5 builds on the meta device, so what __init__ computes is lost.",
+    "Register it with persistent=True, or compute it again in _init_weights.",
+)
+_CAST_TRANSIENT = (
+    "model.to(dtype) also casts non-persistent buffers such as RoPE's inv_freq, which a load rebuilds "
+    "in float32.",
+    "Build or load the model in the dtype (from_config(config, dtype=...)) instead of casting it.",
+)
+_LOAD_IT = "Load into the model that you return, with strict=True. After dcp.load, call load_state_dict."
+_DECLARE = "If the change is meant, declare it with Route(expect=...)."
+
+
+def of_tensor(name: str, comparison: Comparison, trip: Trip) -> Advice:
+    """Why a tensor that both models have differs."""
+    source, loaded = comparison.expected.tensors[name], comparison.actual.tensors[name]
+    if name in comparison.expected.transient:
+        return _CAST_TRANSIENT if loaded.dtype != source.dtype else _TRANSIENT
+    if any(name in pair for pair in comparison.differences.ties_added):
+        return TIE_ADDED
+    is_untouched = loaded.digest in (comparison.before_load.get(name), HOLLOW) or name in not_found(
+        comparison.loader
+    )
+    if copy := trip.files.holding(name, source):
+        if not is_untouched:
+            return _change("the load", source, loaded, comparison.expected)
+        if _has_wrapper_prefix(copy, name) and copy.key in comparison.loader.unexpected:
+            return PREFIXED
+        under = "" if copy.key.endswith(name) else f" as {copy.key}"
+        return f"{copy.file} holds the right values{under}, but the load never set it.", _LOAD_IT
+    copies = trip.files.named(name)
+    if written := next((copy for copy in copies if copy.equals(loaded)), None):
+        for when, state in trip.earlier.items():
+            if name in state.tensors and written.equals(state.tensors[name]):
+                cause = f"The save wrote stale values: {written.file} holds the weights {when}."
+                return cause, "Take the state dict from the live model in each save, and keep no copy."
+        return _change("the save", source, loaded, comparison.expected)
+    if copies and copies[0].tensor.dtype != source.dtype and not is_untouched:
+        return _change(
+            "the save", source, loaded if loaded.dtype == source.dtype else copies[0].tensor, State()
+        )
+    if is_absent(name, source, trip):
+        return LEFT_OUT
+    if is_untouched:
+        return "The load never set it: it still holds the values of the model to load into.", _LOAD_IT
+    if copies:
+        return f"{copies[0].file} holds values that are neither the source's nor the loaded model's.", ""
+    return _change("the save or the load", source, loaded, comparison.expected)
+
+
+def not_found(loader: LoaderKeys) -> set[str]:
+    return loader.missing | loader.unfilled
+
+
+def is_absent(name: str, source: LazyTensor, trip: Trip) -> bool:
+    """Whether every file can be read, and none holds the tensor by its name or by its values."""
+    return name in trip.files.not_seen() and not trip.files.holding(name, source)
+
+
+def _has_wrapper_prefix(copy: Copy, name: str) -> bool:
+    return copy.key != name and clean_name(copy.key).removeprefix("module.") == name
+
+
+def _change(side: str, before: LazyTensor, after: LazyTensor, model: State) -> Advice:
+    """What `side` did to a tensor, as far as the values show it."""
+    who = side.capitalize()
+    if before.shape != after.shape:
+        return (
+            f"{who} reshapes or resizes it.",
+            "Keep each tensor whole, and update the config when you resize.",
+        )
+    if before.dtype != after.dtype:
+        hint = (
+            "Load with dtype='auto', and give all weights one dtype."
+            if side == "the load"
+            else "Do not cast."
+        )
+        return f"{who} casts it from {before.dtype} to {after.dtype}.", f"{hint} {_DECLARE}"
+    if twins := [name for name, each in model.tensors.items() if each.digest == after.digest]:
+        return f"{who} gives it the values of {twins[0]}.", "Match tensors by name, not by position or shape."
+    if narrow := rounded_through(before, after):
+        return (
+            f"In {side}, the values are rounded through {narrow}.",
+            f"Keep the model's own dtype. {_DECLARE}",
+        )
+    values = dense(before.read())
+    if values.dim() == 2 and digest(values.T.reshape(values.shape)) == after.digest:
+        return (
+            f"In {side}, it is transposed.",
+            "Save tensor.contiguous(), and transpose on both sides or neither.",
+        )
+    if values.is_complex() and digest(values.conj()) == after.digest:
+        return f"In {side}, a conjugate view loses its sign.", "Save tensor.resolve_conj()."
+    return f"{who} changes the values.", f"Write and read the tensors as they are. {_DECLARE}"
+
+
+def rounded_through(before: LazyTensor, after: LazyTensor) -> str | None:
+    values = dense(before.read())
+    for narrow in ("bfloat16", "float16", "float32") if values.is_floating_point() else ():
+        if digest(values.to(getattr(torch, narrow)).to(values.dtype)) == after.digest:
+            return narrow
+    return None
+
+
+def cut_tensors(trip: Trip) -> dict[str, Copy]:
+    """The tensors that were saved flat, empty or in part, each with one such copy.
+
+    A load that restores them proves a format that reshapes or splits on purpose. Then only a copy that has
+    lost elements counts, such as a second checkpoint in a subfolder.
+    """
+    writers = {
+        each.path.removeprefix(f"{trip.saved_to}/"): rank.index
+        for rank in (trip.save.ranks if trip.save else ())
+        for each in rank.of(FileOperation)
+    }
+    cut = {}
+    for name, source in trip.files.model.tensors.items():
+        odd = [copy for copy in trip.files.copies.get(name, ()) if copy.tensor.shape != source.shape]
+        if not odd or (trip.came_back and not was_sharded(trip) and all(copy.tensor.numel for copy in odd)):
+            continue
+        is_one_set = len({copy.file.rpartition("/")[0] for copy in odd}) == 1 or (
+            len({writers.get(copy.file) for copy in odd}) > 1
+        )
+        held = sum(copy.tensor.numel for copy in odd) if is_one_set else odd[0].tensor.numel
+        is_rearranged = len(odd) == 1 and len(odd[0].tensor.shape) > 1
+        if held < math.prod(source.shape) or not (trip.came_back or len(odd) > 1 or is_rearranged):
+            cut[name] = odd[0]
+    return cut
+
+
+def was_sharded(trip: Trip) -> bool:
+    return trip.save is not None and any(each.library for each in trip.save.events(Sharded))
+
+
+def upstream(trip: Trip, finding: Finding) -> Finding:
+    """The finding, with the cause that explains all of a trip's findings if the files show one."""
+    if was_sharded(trip) and cut_tensors(trip):
+        return replace(finding, cause=NOT_GATHERED[0], fix=NOT_GATHERED[1])
+    if trip.stale and finding.code in ("bits-changed", "file-invalid", "tensor-unexpected"):
+        stale = listed(trip.stale, 6)
+        cause = f"The second save left stale files of the first: {stale}."
+        fix = "Save into a new folder and rename it into place, or delete the old weight files first."
+        return replace(finding, message=f"{finding.message}\nstale: {stale}", cause=cause, fix=fix)
+    return finding
+
+
+def failed_load(trip: Trip, finding: Finding, is_explained: bool) -> Finding:
+    """A load that raised or died, with what the files say of it. `is_explained` if its error did already."""
+    files, advice = trip.files, None
+    is_whole = files.due and all(files.holding(name, files.model.tensors[name]) for name in files.due)
+    if trip.load and any(keys.mismatched for keys in trip.load.events(LoaderKeys)) and is_whole:
+        advice = _MISMATCHED
+    elif is_explained:
+        pass
+    elif trip.folder and trip.folder.invalid:
+        advice = f"The save left {listed(list(trip.folder.invalid))} invalid.", "Mend the save first."
+    elif files.lacking():
+        advice = f"The save left out {listed(files.lacking())}.", LEFT_OUT[1]
+    elif is_whole and finding.code == "load-raised":
+        cause = f"The files hold every tensor as it was saved. {finding.cause}"
+        advice = cause, finding.fix or "Make the load use the files and names that the save wrote."
+    return upstream(trip, replace(finding, cause=advice[0], fix=advice[1]) if advice else finding)

@@ -1,0 +1,97 @@
+"""Judge the files on their own, whatever the load makes of them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_ckpt.checks import blame
+from pytest_ckpt.checks.record import Remark, Setup, Trip, for_each_trip
+from pytest_ckpt.core.events import FileOperation, LoaderKeys, Note
+from pytest_ckpt.core.phrasing import listed, more
+from pytest_ckpt.core.result import Finding
+
+_CUT = ("The tensor was flattened, cut or emptied before it was written.", "Save each tensor whole.")
+_BROKEN = (
+    "The write did not finish, several writers met, or an earlier save left files behind.",
+    "Save into a new folder from one rank, close every file, and then rename the folder into place.",
+)
+
+
+@for_each_trip
+def the_files_are_whole(trip: Trip, setup: Setup) -> Iterator[Remark]:
+    if trip.stale:
+        yield Note(f"the second save left stale files of the first: {listed(trip.stale)}")
+    if trip.holds_no_weights:
+        yield _nothing_written(trip, setup)
+    else:
+        yield from (
+            blame.upstream(trip, each) for each in (*_invalid(trip), *_cut(trip), *_lacking(trip, setup))
+        )
+
+
+def _invalid(trip: Trip) -> Iterator[Finding]:
+    assert trip.folder
+    # If the scenario changed the layout and the right model came back, the note on stale files is enough.
+    harmless = trip.stale if trip.changes_layout and trip.came_back else ()
+    if invalid := {name: reason for name, reason in trip.folder.invalid.items() if name not in harmless}:
+        lines = [f"{name} {reason}" for name, reason in invalid.items()]
+        yield Finding("file-invalid", list(invalid), "\n".join(lines[:8]), *_BROKEN)
+
+
+def _cut(trip: Trip) -> Iterator[Finding]:
+    cut = blame.cut_tensors(trip)
+    for name, copy in list(cut.items())[:1]:
+        kind = "empty" if not copy.tensor.numel else "flat" if len(copy.tensor.shape) == 1 else "partial"
+        message = (
+            f"{name}: {trip.files.model.tensors[name].shape} was saved as {copy.tensor.shape}"
+            f"{more(len(cut) - 1)}\n{copy.file} holds {kind} tensors in place of whole ones"
+        )
+        yield Finding("shape-changed", list(cut), message, *_CUT)
+
+
+def _lacking(trip: Trip, setup: Setup) -> Iterator[Finding]:
+    """The files must speak for themselves if the load gave no model, or could have built the values anew."""
+    if trip.comparisons and setup.is_filled:
+        return
+    missed = {
+        name for keys in (trip.load.events(LoaderKeys) if trip.load else ()) for name in blame.not_found(keys)
+    }
+    lacking, model = set(trip.files.lacking()), trip.files.model.tensors
+    names = [
+        name
+        for name in trip.files.not_seen()
+        if name in lacking or (name in missed and blame.is_absent(name, model[name], trip))
+    ]
+    if names:
+        message = f"{names[0]} is not in the checkpoint{more(len(names) - 1)}"
+        yield Finding("tensor-missing", names, message, *blame.LEFT_OUT)
+
+
+def _nothing_written(trip: Trip, setup: Setup) -> Finding:
+    assert trip.folder
+    held = trip.folder.files
+    message = (
+        f"the save wrote no weights, only {listed(held)}"
+        if held
+        else "the save wrote nothing into its folder"
+    )
+    operations = trip.save.events(FileOperation) if trip.save else []
+    written = dict.fromkeys(Path(each.path) for each in operations if each.verb == "write")
+    if elsewhere := [str(path) for path in written if trip.saved_to not in path.parents]:
+        cause, fix = f"It wrote to {listed(elsewhere)} instead.", "Write into the `path` that save is given."
+    elif trip.folder.contents:
+        cause = f"The state that it wrote to {listed(list(trip.folder.contents))} has no tensor."
+        fix = (
+            "Save on the rank that holds the gathered state, which is rank 0, and check any filter on names."
+        )
+    else:
+        cause = (
+            "The write was never reached: a rank guard that no rank passes, or a callback that never fires."
+        )
+        fix = "Check the conditions around the write, such as a step interval that rounds down to zero."
+    if setup.sharding and setup.route_wraps and not elsewhere:
+        cause += " Under SHARDED_STATE_DICT, Trainer.save_model writes nothing."
+        fix += " Before save_model, call "
+        fix += "trainer.accelerator.state.fsdp_plugin.set_state_dict_type('FULL_STATE_DICT')."
+    return Finding(
+        "nothing-written", [], message, cause, fix, list(range(len(trip.save.ranks) if trip.save else 0))
+    )

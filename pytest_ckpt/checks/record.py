@@ -1,0 +1,211 @@
+"""All that a test's processes did and left, as plain data. Scenarios make a record, and checks read it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
+from pathlib import Path
+
+from pytest_ckpt.checks.drift import Drift, set_aside_upcasts
+from pytest_ckpt.checks.saved_tensors import SavedTensors
+from pytest_ckpt.core.events import E, Launch, LoaderKeys, Note
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.formats import Folder
+from pytest_ckpt.recording.events import Loaded, Reference
+from pytest_ckpt.state.compare import Differences, compare
+from pytest_ckpt.state.state import State, assemble
+
+
+@dataclass(frozen=True)
+class NotRun:
+    """Why a check cannot run. If it `skips`, a test without findings has proved too little to pass."""
+
+    reason: str
+    skips: bool = False
+
+
+Remark = Finding | Note | NotRun
+Check = Callable[["Record"], Iterable[Remark]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One model that a load returned, as one rank has it, beside what had to come back."""
+
+    actual: State
+    expected: State
+    rank: int = 0
+    before_load: Mapping[str, str] = field(default_factory=dict)
+    loader: LoaderKeys = field(default_factory=LoaderKeys)
+    notes: Sequence[str] = ()
+    upcast: Sequence[str] = ()
+
+    @cached_property
+    def differences(self) -> Differences:
+        return compare(self.actual, self.expected)
+
+
+@dataclass(frozen=True, eq=False)
+class Trip:
+    """One checkpoint's way from the source through its files to a load, as far as it got."""
+
+    reference: Reference | None = None
+    save: Launch | None = None
+    folder: Folder | None = None
+    load: Launch | None = None
+    control: Launch | None = None
+    """Builds the source anew and computes its outputs, where those of the loaded model differ."""
+    label: str = ""
+    """Tells a scenario's trips apart in a message."""
+    saved_to: Path | None = None
+    earlier: Mapping[str, State] = field(default_factory=dict)
+    """What the model was before, each with words for when, by which stale values are recognized."""
+    stale: Sequence[str] = ()
+    """The files that an earlier save left, and this one did not touch."""
+    changes_layout: bool = False
+    drift: Drift = field(default_factory=Drift)
+    by_rank: Sequence[State] = ()
+    """What each rank has to get back, where training has made the ranks differ."""
+    step: int | None = None
+    """The training step that was saved."""
+
+    @cached_property
+    def files(self) -> SavedTensors:
+        if self.reference is None or self.folder is None:
+            return SavedTensors()
+        return SavedTensors.of(self.folder, self.reference.expected, self.reference.left_out)
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        if self.reference is None or self.load is None:
+            return []
+        found = []
+        for shares in zip(*(rank.of(Loaded) for rank in self.load.ranks), strict=False):
+            wholes = assemble([loaded.state for loaded in shares])
+            for rank, loaded, actual in zip(self.load.ranks, shares, wholes, strict=True):
+                expected = self.by_rank[rank.index] if self.by_rank else self.reference.expected
+                actual, expected, notes = self.drift.set_aside(actual, expected)
+                actual, expected, upcast = set_aside_upcasts(actual, expected, loaded.upcast)
+                loader = rank.last(LoaderKeys) or LoaderKeys()
+                found.append(Comparison(actual, expected, rank.index, loaded.before, loader, notes, upcast))
+        return found
+
+    @property
+    def came_back(self) -> bool:
+        """Whether nothing shows that the load lacked values, whatever their dtype."""
+        codes = {code for each in self.comparisons for code in each.differences.tensors.values()}
+        return not (self.load and self.load.failed) and codes <= {"dtype-changed", "tensor-unexpected"}
+
+    @property
+    def holds_no_weights(self) -> bool:
+        """A load that restores the model proves that files of any kind are weights."""
+        return self.folder is not None and (
+            not self.folder.files or (self.files.is_empty and not self.came_back)
+        )
+
+    def labelled(self, finding: Finding) -> Finding:
+        if self.drift.written_with:
+            finding = replace(finding, cause=f"{finding.cause} {self.drift.written_with}".strip())
+        return replace(finding, message=f"{self.label}: {finding.message}") if self.label else finding
+
+
+@dataclass(frozen=True)
+class Training:
+    """An uninterrupted run, and one that resumed from its save at `step`.
+
+    If they differ, the run is made `again`, to show whether training is deterministic at all.
+    """
+
+    whole: Launch
+    resumed: Launch
+    step: int
+    again: Launch | None = None
+
+
+@dataclass(frozen=True)
+class Interruption:
+    """A save that was cut short on `rank`, and the load of what it left.
+
+    `damaged` are the old checkpoint's weight files that it had changed or removed by then.
+    """
+
+    description: str
+    rank: int
+    trip: Trip
+    damaged: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Golden:
+    """A stored golden, and the error by which it could not be read."""
+
+    entry: Path
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the case, route and topology declare. `sharding` names the wrapper that should shard."""
+
+    allow_warnings: Sequence[str] = ()
+    is_filled: bool = True
+    sharding: str | None = None
+    route_wraps: bool = False
+    built_in_route: str | None = None
+
+
+@dataclass
+class Record:
+    """Every one of the `launches` has to end well. The `experiments` are made to fail or to find out more."""
+
+    setup: Setup = field(default_factory=Setup)
+    launches: list[Launch] = field(default_factory=list)
+    experiments: list[Launch] = field(default_factory=list)
+    trips: list[Trip] = field(default_factory=list)
+    trainings: list[Training] = field(default_factory=list)
+    interruptions: list[Interruption] = field(default_factory=list)
+    golden: Golden | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def events(self, kind: type[E]) -> list[E]:
+        return [event for launch in self.launches for event in launch.events(kind)]
+
+    def describe(self) -> Iterator[str]:
+        """Every event, a line each."""
+        for kind, launches in (("launch", self.launches), ("experiment", self.experiments)):
+            for number, launch in enumerate(launches, 1):
+                for rank in launch.ranks:
+                    yield from (f"{kind} {number}, rank {rank.index}: {each!r:.300}" for each in rank.events)
+
+    def saves(self) -> list[Trip]:
+        """One trip for each launch that saved."""
+        return list({trip.save: trip for trip in reversed(self.trips) if trip.save}.values())[::-1]
+
+
+def for_each_trip(check: Callable[[Trip, Setup], Iterable[Remark]]) -> Check:
+    """Make a check of a function that judges one trip whose files were read."""
+
+    @wraps(check)
+    def checked(record: Record) -> Iterator[Remark]:
+        trips = [trip for trip in record.trips if trip.folder and trip.reference]
+        if not trips:
+            yield NotRun("no save finished")
+        for trip in trips:
+            for remark in check(trip, record.setup):
+                yield trip.labelled(remark) if isinstance(remark, Finding) else remark
+
+    return checked
+
+
+def for_each_model(check: Callable[[Comparison, Trip, Setup], Iterable[Remark]]) -> Check:
+    """Make a check of a function that judges one loaded model on one rank."""
+
+    @wraps(check)
+    def checked(trip: Trip, setup: Setup) -> Iterator[Remark]:
+        if trip.holds_no_weights or not trip.comparisons:
+            yield NotRun("no weights were saved" if trip.holds_no_weights else "the load gave no model")
+            return
+        for comparison in trip.comparisons:
+            for remark in check(comparison, trip, setup):
+                yield replace(remark, ranks=[comparison.rank]) if isinstance(remark, Finding) else remark
+
+    return for_each_trip(checked)

@@ -1,0 +1,57 @@
+"""Every setting has to come back."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_ckpt.checks.errors import Advice
+from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
+from pytest_ckpt.checks.saving import edits
+from pytest_ckpt.core.phrasing import more
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.state.settings import settings_in
+
+_KEEP_IT = {
+    "config": "Keep it in the config as JSON data with text keys, and build from the saved config.",
+    "generation_config": "Save it with model.generation_config.save_pretrained(path), and keep that file.",
+}
+
+
+@for_each_model
+def settings_come_back(comparison: Comparison, trip: Trip, setup: Setup) -> list[Finding]:
+    return setting_findings(comparison, trip)
+
+
+def setting_findings(comparison: Comparison, trip: Trip) -> list[Finding]:
+    def show(settings: Mapping[str, Any], name: str) -> str:
+        return repr(settings[name])[:100] if name in settings else "unset"
+
+    if not (names := comparison.differences.settings):
+        return []
+    actual, expected = comparison.actual.settings, comparison.expected.settings
+    lines = [f"{name}: {show(expected, name)} became {show(actual, name)}" for name in names[:6]]
+    lines[0] += more(len(names) - 1)
+    return [
+        Finding("config-changed", names, "\n".join(lines), *_blame(names[0], expected.get(names[0]), trip))
+    ]
+
+
+def _blame(name: str, value: Any, trip: Trip) -> Advice:
+    if trip.save and any(name in each.settings for _, each in edits(trip.save)):
+        return "The save edits the setting in the live model, and writes that.", "Edit a copy of the config."
+    holder = name.partition(".")[0]
+    if holder not in _KEEP_IT or trip.folder is None:
+        return "The load did not restore it.", "Save it with the weights, and set it again in the load."
+    file = f"{holder}.json"
+    try:
+        saved = dict(settings_in(holder, json.loads((trip.folder.path / file).read_bytes())))
+    except (OSError, ValueError):
+        return f"The save wrote no {file} that can be read, and the load set it anew.", _KEEP_IT[holder]
+    if name in saved and saved[name] == value:
+        return (
+            f"{file} holds the right value, but the load sets it anew.",
+            "Let the load keep the saved value.",
+        )
+    return f"The save wrote {'another value' if name in saved else 'no such setting'} to {file}.", _KEEP_IT[
+        holder
+    ]

@@ -1,0 +1,79 @@
+"""Every check. All of them run on every record, or say why they cannot."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from pytest_ckpt.checks import (
+    files,
+    golden,
+    interruption,
+    outputs,
+    processes,
+    saving,
+    settings,
+    tensors,
+    training,
+    warnings,
+)
+from pytest_ckpt.checks.record import Check, NotRun, Record
+from pytest_ckpt.core.events import Note
+from pytest_ckpt.core.result import Finding, root_cause_first
+
+CHECKS: dict[str, Check] = {
+    "processes": processes.processes_end_well,
+    "writers": saving.each_path_has_one_writer,
+    "source": saving.the_live_model_is_left_alone,
+    "sharding": saving.the_model_is_sharded,
+    "files": files.the_files_are_whole,
+    "tensors": tensors.every_tensor_comes_back,
+    "ties": tensors.ties_come_back,
+    "settings": settings.settings_come_back,
+    "outputs": outputs.outputs_are_equal,
+    "warnings": warnings.the_load_is_silent,
+    "training": training.training_goes_on_alike,
+    "interruption": interruption.a_cut_save_leaves_a_whole_checkpoint,
+    "golden": golden.the_golden_can_be_read,
+}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`checks` has `passed`, `failed` or a reason for each. `skip` says why no finding is not yet a pass."""
+
+    findings: list[Finding]
+    checks: dict[str, str]
+    notes: list[str]
+    skip: str | None
+
+
+def judge(record: Record) -> Judgement:
+    remarks = {name: list(check(record)) for name, check in CHECKS.items()}
+    every = [remark for each in remarks.values() for remark in each]
+    notes = [each.text for each in (*record.events(Note), *every) if isinstance(each, Note)]
+    skips = [launch.skipped for launch in record.launches]
+    skips += [each.reason for each in every if isinstance(each, NotRun) and each.skips]
+    return Judgement(
+        root_cause_first(_merged(each for each in every if isinstance(each, Finding))),
+        {name: _status(each) for name, each in remarks.items()},
+        list(dict.fromkeys(notes)),
+        next(filter(None, skips), None),
+    )
+
+
+def _status(remarks: list[Finding | Note | NotRun]) -> str:
+    if any(isinstance(each, Finding) for each in remarks):
+        return "failed"
+    return next((each.reason for each in remarks if isinstance(each, NotRun)), "passed")
+
+
+def _merged(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each code that names things, in the words of the first."""
+    merged: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        first = merged.setdefault(key := (finding.code, "" if finding.names else finding.message), finding)
+        names, ranks = (
+            list(dict.fromkeys(first.names + finding.names)),
+            sorted({*first.ranks, *finding.ranks}),
+        )
+        merged[key] = replace(first, names=names, ranks=ranks)
+    return list(merged.values())

@@ -1,0 +1,83 @@
+"""A load must not warn, nor list a key as missing, unexpected or mismatched."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from pytest_ckpt.checks import blame
+from pytest_ckpt.checks.errors import PREFIXED
+from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
+from pytest_ckpt.checks.tensors import may_be_missing
+from pytest_ckpt.compat import bookkeeping
+from pytest_ckpt.core.events import Warned
+from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.state.wrappers import clean_name
+
+_WARNED = (
+    "The loader is not content with the checkpoint, and everyone who loads it will be told so.",
+    "Mend what it names. If it is harmless, accept it with --ckpt-allow-warning=PATTERN.",
+)
+
+
+@for_each_model
+def the_load_is_silent(comparison: Comparison, trip: Trip, setup: Setup) -> Iterator[Finding]:
+    def is_allowed(text: str) -> bool:
+        return any(re.search(pattern, text) for pattern in (*setup.allow_warnings, *bookkeeping.NOTICES))
+
+    assert trip.load
+    log, loader, explained = (
+        trip.load.ranks[comparison.rank],
+        comparison.loader,
+        may_be_missing(comparison, trip),
+    )
+    # What a constructor says, or the start of any training run, is not about the checkpoint.
+    usual = {*log.of(Warned, "construct"), *(trip.save.events(Warned, "begin") if trip.save else ())}
+    said = [each.text for each in log.of(Warned, "load") if each not in usual]
+    accepted = " ".join(filter(is_allowed, said))
+    messages = [text[:3000] for text in said if not is_allowed(text) and not _lists_only(text, explained)]
+    keys = {
+        "missing": loader.missing - explained,
+        "unexpected": loader.unexpected,
+        "mismatched": {*loader.mismatched},
+    }
+    reported = {
+        kind: sorted(name for name in names if name not in accepted and not is_allowed(f"{kind} key: {name}"))
+        for kind, names in keys.items()
+    }
+    if extra := reported["unexpected"]:
+        yield blame.upstream(trip, _unexpected(extra, comparison, trip))
+    lists = [f"the loader lists {kind} keys: {listed(names)}" for kind, names in reported.items() if names]
+    if lists or messages:
+        names = sorted({name for names in reported.values() for name in names})
+        yield Finding("load-warned", names, "\n".join([*lists, *messages]), *_WARNED)
+
+
+def _unexpected(keys: list[str], comparison: Comparison, trip: Trip) -> Finding:
+    in_files = [*trip.files.strangers, *(copy for copies in trip.files.copies.values() for copy in copies)]
+    if not trip.files.unread and not any(copy.key.endswith(keys[0]) for copy in in_files):
+        message = f"the load offers {listed(keys)}, which the model lacks"
+        advice = (
+            "No file holds that key, so the load renames it.",
+            "Hand the model the keys as they were saved.",
+        )
+    else:
+        message = f"the checkpoint holds {listed(keys)}, which the model lacks"
+        advice = (
+            "The key names no tensor of the model.",
+            "Save the state dict of the model that will load it.",
+        )
+        if clean_name(keys[0]).removeprefix("module.") in comparison.expected.tensors:
+            advice = PREFIXED
+    return Finding("tensor-unexpected", keys, message, *advice)
+
+
+def _lists_only(message: str, explained: Collection[str]) -> bool:
+    """Whether a library's warning reports missing keys, all of which are explained."""
+    quoted = re.findall(r"""['"]([\w.]+)['"]""", message)
+    words = message.lower().replace("unexpected_keys=[]", "")
+    return (
+        "missing" in words
+        and "unexpected" not in words
+        and bool(quoted)
+        and all(name in explained for name in quoted)
+    )

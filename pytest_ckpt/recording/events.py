@@ -1,0 +1,68 @@
+"""The events that carry a model's values. The plain ones are in `core.events`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_ckpt.compat.transformers_models import Kernels
+from pytest_ckpt.state.state import State
+from pytest_ckpt.state.tensors import LazyTensor
+
+
+@dataclass(frozen=True)
+class Computed:
+    """What a model computed on the fixed inputs, or else the `obstacle`. It `varies` from pass to pass."""
+
+    outputs: dict[str, LazyTensor] = field(default_factory=dict, repr=False)
+    obstacle: str = ""
+    varies: bool = False
+
+    def digests(self) -> dict[str, str]:
+        return {name: tensor.digest for name, tensor in self.outputs.items()}
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What has to come back, taken before the model met any code under test.
+
+    `built` is the model before the route's `expect`, and `left_out` what the route does not mean to save.
+    """
+
+    expected: State
+    built: State | None = None
+    left_out: frozenset[str] = frozenset()
+    computed: Computed = field(default_factory=Computed)
+    inputs: Any = field(default=None, repr=False)
+    kernels: Kernels = field(default_factory=dict, repr=False)
+
+    @property
+    def source(self) -> State:
+        return self.built or self.expected
+
+
+@dataclass(frozen=True)
+class Saved:
+    """This rank's share of the live model, before a save and after it."""
+
+    before: State
+    after: State
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """This rank's share of one model that a load returned.
+
+    `before` has the digests of the model that it was given, and `upcast` the tensors that the model declares
+    it loads in float32.
+    """
+
+    state: State
+    before: dict[str, str] = field(default_factory=dict, repr=False)
+    upcast: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Step:
+    """What an optimizer step starts from: for each part, such as `weights`, its values by name."""
+
+    number: int
+    parts: dict[str, dict[str, Any]] = field(repr=False)

@@ -1,0 +1,102 @@
+"""What a model computes on fixed inputs, in eval mode."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from pytest_ckpt.compat.cuda import deterministic_kernels
+from pytest_ckpt.state.fill import seed_everything
+from pytest_ckpt.state.state import State, lazily, store
+from pytest_ckpt.state.tensors import ALIGNMENT, LazyTensor, dense, layout_of
+from pytest_ckpt.state.wrappers import share_of
+
+# Whether a model returns its cache depends on `use_cache`, which is bookkeeping.
+_CACHES = ("past_key_values", "cache_params", "mems", "state", "past_buckets_states")
+
+
+def call(model: nn.Module, inputs: Any, device: torch.device) -> Any:
+    """One forward pass, on copies: a model may change its inputs in place."""
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    inputs = _pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), inputs)
+    if isinstance(inputs, dict):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, each in value.items():
+            if key not in _CACHES or not dataclasses.is_dataclass(value):
+                yield from leaves(each, f"{path}.{key}")
+    elif isinstance(value, tuple | list):
+        for index, each in enumerate(value):
+            yield from leaves(each, f"{path}[{index}]")
+    elif dataclasses.is_dataclass(value):
+        yield from leaves(
+            {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, path
+        )
+
+
+def compute(model: nn.Module, inputs: Any, device: torch.device) -> dict[str, Tensor]:
+    modes = [(module, module.training) for module in model.modules()]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.eval()
+    for parameter in trained:  # `matmul` picks its kernel by this too, even under `no_grad`.
+        parameter.requires_grad = False
+    seed_everything(0)
+    try:
+        with torch.no_grad(), deterministic_kernels() if device.type == "cuda" else nullcontext():
+            return dict(leaves(call(model, inputs, device)))
+    finally:
+        for module, training in modes:
+            module.training = training
+        for parameter in trained:
+            parameter.requires_grad = True
+
+
+def is_finite(outputs: Mapping[str, Tensor]) -> bool:
+    return all(bool(dense(each).to(torch.complex128).isfinite().all()) for each in outputs.values())
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+
+
+def stored_inputs(value: Any, file: Path) -> Any:
+    """The inputs as plain data, with their tensors in `file`. Raises `TypeError` for other objects."""
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return store(lazily({"": value}), file)[""]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: stored_inputs(each, file) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(stored_inputs(each, file) for each in value)
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    raise TypeError(type(value).__name__)
+
+
+def read_inputs(stored: Any) -> Any:
+    return _pytree.tree_map_only(LazyTensor, lambda tensor: tensor.read(), stored)
+
+
+@torch.no_grad()
+def use_layouts(model: nn.Module, source: State) -> None:
+    """Strides and alignment pick the kernel, and so move the last bit. A mapped file has its own."""
+    for name, (tensor, _) in share_of(model).items():
+        layout = source.tensors[name].layout if name in source.tensors else ()
+        if not layout or layout_of(tensor) in (layout, ()) or 0 in layout[:-1]:
+            continue
+        *strides, misalignment = layout
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+        if tensor.numel() <= span:
+            room = tensor.new_empty(span + ALIGNMENT)
+            moved = room.as_strided(tensor.shape, strides, misalignment // tensor.itemsize)
+            tensor.data = moved.copy_(tensor)

@@ -1,0 +1,53 @@
+"""The conductor's side of a save and a load: launch each, and put them into the record as a trip."""
+
+import shutil
+from dataclasses import replace
+
+from pytest_ckpt.checks.record import Trip
+from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.events import Launch
+from pytest_ckpt.core.job import Placement
+from pytest_ckpt.formats import read_folder
+from pytest_ckpt.recording.events import Computed, Reference
+from pytest_ckpt.scenarios.steps.loading import load_and_record, run_control
+from pytest_ckpt.scenarios.steps.reference import AsBuilt
+from pytest_ckpt.scenarios.steps.saving import build_and_save
+from pytest_ckpt.scenarios.trial import Trial
+
+
+def round_trip(trial: Trial) -> Trip:
+    return complete(trial, saved_by(trial, trial.launch(build_and_save)))
+
+
+def saved_by(trial: Trial, save: Launch) -> Trip:
+    """The first half of a trip."""
+    if len({each.digests for each in save.events(AsBuilt)}) > 1:
+        raise CannotRun("with fill=False every rank must build the same weights, and build() does not")
+    return Trip(next(iter(save.events(Reference)), None), save, saved_to=trial.checkpoint)
+
+
+def load_placement(trial: Trial) -> Placement:
+    """One new process, or for a sharded load as many as saved."""
+    saved_on = trial.job.placement
+    return saved_on if trial.route.spec.sharded_load is True else Placement(saved_on.device)
+
+
+def with_files(trial: Trial, trip: Trip) -> Trip:
+    """The files are read lazily, and so from a copy that no later save changes."""
+    copy = shutil.copytree(trial.checkpoint.parent, trial.new_folder() / "saved", symlinks=True)
+    return replace(trip, folder=read_folder(copy / trial.checkpoint.name))
+
+
+def complete(trial: Trial, trip: Trip, on: Placement | None = None) -> Trip:
+    """Load what the trip's save left, if it finished, and add the trip to the record."""
+    if trip.reference and (trip.save is None or trip.save.ok):
+        reference, on = trip.reference, on or load_placement(trial)
+        trip = with_files(trial, trip)
+        if trip.folder and trip.folder.files:
+            computes = not trip.drift.environment
+            load = trial.launch(load_and_record, trial.checkpoint, reference, computes, on=on)
+            differs = any(each.digests() != reference.computed.digests() for each in load.events(Computed))
+            control = trial.launch(run_control, reference, on=on, is_experiment=True) if differs else None
+            trip = replace(trip, load=load, control=control)
+    trial.record.trips.append(trip)
+    return trip

@@ -1,0 +1,59 @@
+"""How two states differ. This is data; `checks` puts it into words."""
+
+from dataclasses import dataclass
+
+from pytest_ckpt.state.settings import differing_settings
+from pytest_ckpt.state.state import State
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
+from pytest_ckpt.state.ties import Pair
+
+
+@dataclass(frozen=True)
+class Differences:
+    """`tensors` has the finding code of each tensor that differs.
+
+    The names of `ties_split` still share memory, but as two parameters.
+    """
+
+    tensors: dict[str, str]
+    ties_lost: list[Pair]
+    ties_split: list[Pair]
+    ties_added: list[Pair]
+    settings: list[str]
+
+
+def compare(actual: State, expected: State) -> Differences:
+    """Hold two states against each other, wherever each was read from. Only digests are read."""
+    codes = {name: _code(actual.tensors.get(name), tensor) for name, tensor in expected.tensors.items()}
+    codes |= {name: "tensor-unexpected" for name in actual.tensors if name not in expected.tensors}
+    shared = (actual.tensors.keys() & expected.tensors.keys()) - actual.transient - expected.transient
+
+    def only_in(first: list[Pair], second: list[Pair]) -> list[Pair]:
+        return sorted(pair for pair in set(first) - set(second) if shared.issuperset(pair))
+
+    ours, theirs = actual.ties, expected.ties
+    split = only_in(theirs.one_parameter, ours.one_parameter)
+    if actual.sharded_by or expected.sharded_by:  # Sharding keeps ties, but not overlapping views.
+        lost, added = split, only_in(ours.one_parameter, theirs.one_parameter)
+    else:
+        lost, added = (
+            only_in(theirs.share_memory, ours.share_memory),
+            only_in(ours.share_memory, theirs.share_memory),
+        )
+    return Differences(
+        {name: code for name, code in codes.items() if code},
+        lost,
+        [pair for pair in split if pair not in lost],
+        added,
+        differing_settings(actual.settings, expected.settings),
+    )
+
+
+def _code(actual: LazyTensor | None, expected: LazyTensor) -> str | None:
+    if actual is None or actual.digest == HOLLOW:
+        return "tensor-missing"
+    if actual.shape != expected.shape:
+        return "shape-changed"
+    if actual.dtype != expected.dtype:
+        return "dtype-changed"
+    return None if actual.digest == expected.digest else "bits-changed"

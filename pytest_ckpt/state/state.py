@@ -1,0 +1,131 @@
+"""A model by value: read from a live module, put together from the ranks' pieces, or read from files."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from pytest_ckpt.compat.transformers_models import unsaved_names
+from pytest_ckpt.state.kinds import flattened, local
+from pytest_ckpt.state.settings import HOLDERS, read_settings
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, buffer, dense, dtype_name, transient_names
+from pytest_ckpt.state.ties import Ties, find_ties
+from pytest_ckpt.state.unregistered import unregistered_parameters
+from pytest_ckpt.state.wrappers import Region, clean_name, sharded_by, share_of, unwrap
+
+
+@dataclass(frozen=True)
+class State:
+    """Each tensor under all of its names, with the ties and the settings.
+
+    `transient` names the non-persistent buffers, `unsaved` what the model declares that it never saves, and
+    `unregistered` the parameters that only a plain list or dict leads to. Of a tensor with one of the
+    `regions`, this state has one rank's piece.
+    """
+
+    tensors: dict[str, LazyTensor] = field(default_factory=dict, repr=False)
+    ties: Ties = field(default_factory=Ties)
+    settings: dict[str, Any] = field(default_factory=dict, repr=False)
+    transient: frozenset[str] = frozenset()
+    unsaved: frozenset[str] = frozenset()
+    unregistered: dict[str, str] = field(default_factory=dict, repr=False)
+    regions: dict[str, Region] = field(default_factory=dict, repr=False)
+    sharded_by: str | None = None
+
+    def digests(self) -> dict[str, str]:
+        return {name: tensor.digest for name, tensor in self.tensors.items()}
+
+    def without(self, names: Collection[str]) -> Self:
+        return replace(self, tensors={name: each for name, each in self.tensors.items() if name not in names})
+
+    def stored(self, file: Path, known: Iterable[LazyTensor] = ()) -> Self:
+        """A state that outlives its model, and that can be sent to another process."""
+        return replace(self, tensors=store(self.tensors, file, known))
+
+
+def read_module(model: nn.Module, holders: tuple[str, ...] = HOLDERS) -> State:
+    """This rank's share of a model in any wrapper. Its tensors are still the live ones."""
+    inner, share = unwrap(model), share_of(model)
+    named = {name: tensor for name, (tensor, _) in share.items()}
+    tensors = flattened(named)
+    transient = {clean_name(name) for name in transient_names(inner)}
+    return State(
+        lazily(tensors),
+        find_ties({name: named.get(name, tensor) for name, tensor in tensors.items()}),
+        read_settings(inner, holders),
+        frozenset(transient & set(tensors)),
+        frozenset(map(clean_name, unsaved_names(inner))),
+        {name: tensor.digest for name, tensor in lazily(flattened(unregistered_parameters(inner))).items()},
+        {name: region for name, (_, region) in share.items() if region},
+        sharded_by(model),
+    )
+
+
+def lazily(tensors: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
+    distinct = {id(tensor): LazyTensor.of(local(tensor)) for tensor in tensors.values()}
+    return {name: distinct[id(tensor)] for name, tensor in tensors.items()}
+
+
+@dataclass(frozen=True)
+class Blob:
+    """Reads the bytes of one tensor back from a file."""
+
+    file: str
+    offset: int
+    dtype: str
+    shape: list[int]
+
+    def __call__(self) -> Tensor:
+        tensor = torch.empty(self.shape, dtype=getattr(torch, self.dtype))
+        with open(self.file, "rb") as opened:
+            opened.seek(self.offset)
+            opened.readinto(buffer(tensor))
+        return tensor
+
+
+def store(
+    tensors: Mapping[str, LazyTensor], file: Path, known: Iterable[LazyTensor] = ()
+) -> dict[str, LazyTensor]:
+    """Append the values to `file`, except those that one of the `known` tensors has on disk already."""
+    readers = {each.digest: each.read for each in known} | {HOLLOW: partial(torch.empty, 0)}
+    with open(file, "ab") as opened:
+        for tensor in tensors.values():
+            if tensor.digest not in readers:
+                values = dense(tensor.read())
+                readers[tensor.digest] = Blob(str(file), opened.tell(), dtype_name(values), tensor.shape)
+                opened.write(buffer(values))
+    return {
+        name: replace(each, read=readers[each.digest], known_digest=each.digest)
+        for name, each in tensors.items()
+    }
+
+
+def assemble(shares: Sequence[State]) -> list[State]:
+    """The whole model as each rank has it. Where ranks hold the same piece, its own counts."""
+
+    def whole(name: str, own: State) -> LazyTensor:
+        pieces = [(each.tensors[name], each.regions[name]) for each in (*shares, own) if name in each.regions]
+        is_hollow = any(piece.digest == HOLLOW for piece, _ in pieces)
+        read = partial(_join, pieces)
+        return LazyTensor(own.tensors[name].dtype, own.regions[name].shape, read, HOLLOW * is_hollow)
+
+    return [
+        replace(own, tensors=own.tensors | {name: whole(name, own) for name in own.regions}, regions={})
+        for own in shares
+    ]
+
+
+def _join(pieces: Sequence[tuple[LazyTensor, Region]]) -> Tensor:
+    last, region = pieces[-1]
+    dtype = getattr(torch, last.dtype)
+    whole = torch.zeros([*region.shape, dtype.itemsize], dtype=torch.uint8)  # Not every dtype can be indexed.
+    for piece, region in pieces:
+        if piece.numel:
+            target = whole.view(-1, dtype.itemsize) if len(region.indexes) == 1 else whole
+            grid = torch.meshgrid(*map(torch.as_tensor, region.indexes), indexing="ij")
+            target[grid] = piece.read().view(-1).view(torch.uint8).view(*grid[0].shape, -1)
+    return whole.view(dtype).squeeze(-1)
