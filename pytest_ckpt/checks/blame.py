@@ -147,6 +147,7 @@ def cut_tensors(trip: Trip) -> dict[str, Copy]:
         each.path.removeprefix(f"{trip.saved_to}/"): rank.index
         for rank in (trip.save.ranks if trip.save else ())
         for each in rank.of(FileOperation)
+        if each.changes
     }
     cut = {}
     for name, source in trip.files.model.tensors.items():

@@ -1,8 +1,8 @@
-"""Writers that open their file in native code, where Python's audit hooks see nothing."""
+"""Writers and readers that open their file in native code, where Python's audit hooks see nothing."""
 
 import contextlib
 import functools
-import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,29 +12,37 @@ import torch
 
 
 @contextlib.contextmanager
-def announcing(announce: Callable[[Any], None]) -> Iterator[None]:
-    """Call `announce(path)` before each of them starts to write."""
+def announcing(announce: Callable[[str, Any], None]) -> Iterator[None]:
+    """Call `announce(verb, path)` as each of them starts."""
     # The path is the second argument of each.
-    writers: list[tuple[Any, str]] = [
-        (torch.serialization._open_zipfile_writer_file, "__init__"),
-        (torch.jit.RecursiveScriptModule, "save"),
-        (safetensors.torch, "serialize_file"),
+    openers: list[tuple[str, Any, str]] = [
+        ("write", torch.serialization._open_zipfile_writer_file, "__init__"),
+        ("write", torch._C.ScriptModule, "save"),
+        ("write", torch._C.ScriptFunction, "save"),
+        ("write", safetensors.torch, "serialize_file"),
+        ("write", sys.modules.get("safetensors.numpy"), "serialize_file"),
+        ("read", torch._C, "import_ir_module"),
+        # Libraries import this class by name, so it is changed in place. Its `__new__` has opened the file.
+        ("read", safetensors.safe_open, "__init__"),
     ]
-    if "safetensors.numpy" in sys.modules:
-        writers.append((sys.modules["safetensors.numpy"], "serialize_file"))
 
-    def announced(original: Callable[..., Any]) -> Callable[..., Any]:
+    def announced(verb: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
-        def write(*args: Any, **kwargs: Any) -> Any:
-            if len(args) > 1:
-                announce(args[1])
-            return original(*args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            path = args[1] if len(args) > 1 else kwargs.get("filename")
+            if isinstance(path, str | os.PathLike):
+                announce(verb, path)
+            return None if original is object.__init__ else original(*args, **kwargs)
 
-        return write
+        return call
 
     with contextlib.ExitStack() as stack:
-        for owner, name in writers:
-            original = inspect.getattr_static(owner, name)
-            stack.callback(setattr, owner, name, original)
-            setattr(owner, name, announced(original))
+        for verb, owner, name in openers:
+            if owner is None:
+                continue
+            if name in vars(owner):
+                stack.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                stack.callback(delattr, owner, name)
+            setattr(owner, name, announced(verb, getattr(owner, name)))
         yield

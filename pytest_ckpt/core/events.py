@@ -72,12 +72,16 @@ class LoaderKeys:
 
 @dataclass(frozen=True)
 class FileOperation:
-    """A change to the file system, about to be made by `line`. For `spawn`, `path` is the command."""
+    """What `line` is about to do to the file system. For `spawn`, `path` is the command."""
 
     verb: str
     path: str
     line: str
     source: str = ""
+
+    @property
+    def changes(self) -> bool:
+        return self.verb not in ("read", "list", "spawn")
 
 
 @dataclass(frozen=True)

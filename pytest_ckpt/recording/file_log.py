@@ -1,4 +1,4 @@
-"""A log of which rank changes which path, so that a race is found without having to lose it."""
+"""A log of which rank reads or changes which path, so that a race is found without having to lose it."""
 
 import os
 import sys
@@ -23,7 +23,10 @@ _EVENTS: dict[str, tuple[str, int, int | None, int | None]] = {
     "shutil.copytree": ("copy a folder to", 1, None, 0),
 }
 _SPAWNS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork")
+_LISTINGS = ("os.listdir", "os.scandir")
+_HEARD = frozenset({"open", *_EVENTS, *_SPAWNS, *_LISTINGS})
 _WRITING = os.O_WRONLY | os.O_RDWR
+_SYSTEM = ("/proc/", "/dev/", "/sys/", "/etc/")
 
 
 @contextmanager
@@ -32,12 +35,17 @@ def logging_writes(log: Callable[[FileOperation], None]) -> Iterator[None]:
     active, busy = True, threading.local()
 
     def note(verb: str, path: str, source: str = "") -> None:
-        is_scratch = "__pycache__" in path or path.endswith(".lock") or path.startswith(("/proc/", "/dev/"))
+        is_scratch = "__pycache__" in path or path.endswith(".lock") or path.startswith(_SYSTEM)
         if not is_scratch or path.startswith("/dev/shm/"):
             log(FileOperation(verb, path, _users_line(), source))
 
+    def note_opening(verb: str, path: Any) -> None:
+        name = os.fsdecode(path)
+        if verb not in ("read", "list") or not (is_library_file(name) or _is_for_source_code()):
+            note(verb, os.path.realpath(name))
+
     def hear(event: str, args: tuple[Any, ...]) -> None:
-        if not active or not (event == "open" or event in _EVENTS or event in _SPAWNS) or vars(busy):
+        if not active or event not in _HEARD or vars(busy):
             return
         busy.now = True
         try:
@@ -48,20 +56,40 @@ def logging_writes(log: Callable[[FileOperation], None]) -> Iterator[None]:
                 if not isinstance(args[path], int):
                     target = _absolute(args[path], None if folder is None else args[folder])
                     note(verb, target, "" if source is None else _absolute(args[source]))
-            elif args[2] & _WRITING and not isinstance(args[0], int):
-                # Appending ranks keep each other's lines, and only one rank can create a file exclusively.
-                verb = "append to" if args[2] & os.O_APPEND else "create" if args[2] & os.O_EXCL else "write"
-                if not os.path.isdir(args[0]):
-                    note(verb if args[2] & os.O_CREAT else "update", os.path.realpath(os.fsdecode(args[0])))
+            elif event in _LISTINGS:
+                folder = args[0]
+                note_opening("list", f"/proc/self/fd/{folder}" if isinstance(folder, int) else folder or ".")
+            elif not isinstance(args[0], int) and (verb := _verb_of_open(*args)):
+                note_opening(verb, args[0])
         finally:
             del busy.now
 
     sys.addaudithook(hear)
     try:
-        with native_writers.announcing(lambda path: note("write", os.path.realpath(os.fsdecode(path)))):
+        with native_writers.announcing(note_opening):
             yield
     finally:
         active = False
+
+
+def _verb_of_open(path: Any, mode: str | None, flags: int) -> str | None:
+    if os.path.isdir(path):
+        return None
+    if not flags & _WRITING:
+        # The event of `os.open` leaves out the folder that a name is relative to, as in `shutil.rmtree`.
+        return "read" if mode or os.path.isabs(path) or os.path.exists(path) else None
+    if not flags & os.O_CREAT:
+        return "update"
+    # Appending ranks keep each other's lines, and only one rank can create a file exclusively.
+    return "append to" if flags & os.O_APPEND else "create" if flags & os.O_EXCL else "write"
+
+
+def _is_for_source_code() -> bool:
+    """Whether the caller of our hook is the import system, or reads lines for a traceback."""
+    frame = sys._getframe(3)
+    return frame.f_globals.get("__name__", "").startswith(
+        ("importlib", "_frozen_importlib", "tokenize", "zipimport")
+    )
 
 
 def _command(event: str, args: tuple[Any, ...]) -> str:

@@ -78,7 +78,7 @@ def run(trial: Trial) -> None:
 
 
 def _inside(operation: FileOperation, folder: Path) -> bool:
-    return Path(operation.path).is_relative_to(folder)
+    return operation.changes and Path(operation.path).is_relative_to(folder)
 
 
 def _cuts(rank: int, log: Sequence[FileOperation], folder: Path) -> Iterator[Cut]:

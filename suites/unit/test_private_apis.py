@@ -56,7 +56,7 @@ def test_the_flight_recorder_counts_collectives(ckpt_run):
 
 def test_native_writers_are_announced(tmp_path):
     seen = []
-    with native_writers.announcing(lambda path: seen.append(str(path))):
+    with native_writers.announcing(lambda verb, path: seen.append(str(path))):
         torch.save({}, tmp_path / "a")
         safetensors.torch.save_file({}, tmp_path / "b")
     torch.save({}, tmp_path / "c")
