@@ -1,12 +1,10 @@
-"""What a file format promises, and a tensor that lies in a file."""
+"""What a file format promises."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-import torch
-
-from pytest_ckpt.state.tensors import LazyTensor, buffer
+from pytest_ckpt.state.tensors import LazyTensor
 
 
 class Invalid(Exception):
@@ -17,45 +15,18 @@ class Invalid(Exception):
 class Contents:
     """A file's tensors by dotted key, and the keys of its other values.
 
-    `is_opaque` says that the file also holds objects that could hide tensors.
+    `is_opaque` says that the file also holds objects that could hide tensors. `values` has those of the
+    `others` that are plain data, and the plain attributes of the rest. `masters` has the float32 copies that
+    a format keeps of weights in half precision.
     """
 
     tensors: dict[str, LazyTensor]
     others: frozenset[str] = frozenset()
     is_opaque: bool = False
+    values: dict[str, Any] = field(default_factory=dict)
+    masters: dict[str, LazyTensor] = field(default_factory=dict)
 
 
 class Format(Protocol):
     def __call__(self, file: Path, /) -> Contents | None:
-        """List a file without reading its values. Return None for another format's, or raise `Invalid`."""
-
-
-@dataclass(frozen=True)
-class Region:
-    """Reads a tensor whose first element is at byte `start` of a file. Without `strides` it is contiguous."""
-
-    file: Path
-    start: int
-    dtype: str
-    shape: list[int]
-    strides: list[int] | None = None
-
-    @property
-    def nbytes(self) -> int:
-        """The distance from the first element to the end of the last."""
-        count = 1
-        for axis, size in enumerate(self.shape):
-            count = count + (size - 1) * self.strides[axis] if self.strides else count * size
-        return 0 if 0 in self.shape else count * int(getattr(torch, self.dtype).itemsize)
-
-    def __call__(self) -> torch.Tensor:
-        dtype = getattr(torch, self.dtype)
-        flat = torch.empty(self.nbytes // dtype.itemsize, dtype=dtype, device="cpu")
-        with open(self.file, "rb") as opened:
-            opened.seek(self.start)
-            if opened.readinto(buffer(flat)) < flat.nbytes:
-                raise Invalid("was cut off after it was listed")
-        return flat.as_strided(self.shape, self.strides) if self.strides else flat.view(self.shape)
-
-    def lazy(self) -> LazyTensor:
-        return LazyTensor(self.dtype, self.shape, self)
+        """List a file without reading its tensors. Return None for another format's, or raise `Invalid`."""

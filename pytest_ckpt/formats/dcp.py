@@ -1,57 +1,99 @@
 """A distributed checkpoint: `.metadata` says where each chunk of a tensor lies in the files beside it."""
 
+import io
+import math
 from collections import defaultdict
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from pytest_ckpt.formats import pickles
 from pytest_ckpt.formats.contents import Contents, Invalid
+from pytest_ckpt.formats.readers import Box, Reader, block_reader, check_shape, sizes
 from pytest_ckpt.formats.torch_save import read_archive
-from pytest_ckpt.state.tensors import LazyTensor
 
 
-class _Chunk(NamedTuple):
+@dataclass(frozen=True)
+class Record:
+    """One call of `torch.save` within a `.distcp` file."""
+
     file: Path
     start: int
     end: int
-    offsets: tuple[int, ...]
+
+    def contents(self) -> Contents:
+        try:
+            contents = read_archive(self.file, self.end, self.start)
+        except Invalid:
+            contents = None
+        if contents is None:
+            raise Invalid(f"lists {self.file.name}, which is damaged from byte {self.start} on")
+        return contents
+
+
+@dataclass(frozen=True)
+class Chunked(Reader):
+    chunks: list[tuple[Box, Record]]
+
+    def block(self, box: Box) -> Tensor:
+        values = self.empty(sizes(box)).zero_()
+        for place, record in self.chunks:
+            common = [
+                slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, place, strict=True)
+            ]
+            if all(each.start < each.stop for each in common):
+                chunk = record.contents().tensors.get("")
+                if chunk is None or chunk.shape != sizes(place):
+                    raise Invalid(f"lists {record.file.name}, which holds a chunk of another kind or shape")
+                values[_within(box, common)] = block_reader(chunk)(_within(place, common))
+        return values
+
+
+def _within(outer: Box, inner: list[slice]) -> Box:
+    return tuple(slice(b.start - a.start, b.stop - a.start) for a, b in zip(outer, inner, strict=True))
 
 
 def read(file: Path) -> Contents | None:
     if file.name != ".metadata":
         return None
     try:
-        with open(file, "rb") as opened:
-            metadata = pickles.load(opened)[0].state
-        chunks, is_opaque = defaultdict(list), False
-        for index, place in metadata["storage_data"].items():
-            shard, start = file.parent / place.state["relative_path"], place.state["offset"]
-            if not shard.is_file() or shard.stat().st_size < (end := start + place.state["length"]):
-                raise Invalid(f"lists {shard.name}, which is missing or cut off")
-            offsets = index.state["offset"].args[0] if index.state.get("offset") else ()
-            chunks[index.state["fqn"]].append(_Chunk(shard, start, end, offsets))
-            is_opaque |= "transform_descriptors" in place.state or shard.suffix == ".safetensors"
-        tensors, described = {}, metadata["state_dict_metadata"]
-        for key, each in described.items():
-            if each.name == "TensorStorageMetadata" and not is_opaque:
-                dtype, shape = each.state["properties"].state[0].name, list(each.state["size"].args[0])
-                tensors[key] = LazyTensor(dtype, shape, partial(_assemble, key, dtype, shape, chunks[key]))
-    except (ValueError, LookupError, TypeError, AttributeError):
+        return _contents(file.parent, pickles.load(io.BytesIO(file.read_bytes()))[0].state)
+    except pickles.DAMAGE:
         raise Invalid("is not whole checkpoint metadata") from None
-    return Contents(tensors, frozenset(described.keys() - tensors.keys()), is_opaque)
 
 
-def _assemble(key: str, dtype: str, shape: list[int], chunks: list[_Chunk]) -> torch.Tensor:
-    whole = torch.zeros(shape, dtype=getattr(torch, dtype), device="cpu")
-    for chunk in chunks:
-        contents = read_archive(chunk.file, chunk.end, chunk.start)
-        if contents is None or "" not in contents.tensors:
-            raise Invalid(f"places {key} in {chunk.file.name}, where there is no plain tensor")
-        part = contents.tensors[""].read()
-        if part.shape == whole.shape:
-            return part
-        whole[tuple(slice(at, at + size) for at, size in zip(chunk.offsets, part.shape, strict=True))] = part
-    return whole
+def _contents(folder: Path, metadata: dict[str, Any]) -> Contents:
+    described, places = metadata["state_dict_metadata"], metadata["storage_data"]
+    records: dict[str, dict[tuple[int, ...], Record]] = defaultdict(dict)
+    for index, place in places.items():
+        shard, start = folder / place.state["relative_path"], place.state["offset"]
+        if not shard.is_file() or shard.stat().st_size < (end := start + place.state["length"]):
+            raise Invalid(f"lists {shard.name}, which is missing or cut off")
+        offsets = index.state["offset"].args[0] if index.state.get("offset") else ()
+        records[index.state["fqn"]][offsets] = Record(shard, start, end)
+    if any("transform_descriptors" in each.state for each in places.values()):  # Compressed.
+        return Contents({}, frozenset(described), is_opaque=True)
+    tensors, values, is_opaque = {}, {}, False
+    for key, each in described.items():
+        if each.name == "TensorStorageMetadata":
+            tensors[key] = _tensor(key, each.state, records[key]).lazy()
+            continue
+        inner = records[key][()].contents()
+        values |= {f"{key}.{name}".rstrip("."): value for name, value in inner.values.items()}
+        is_opaque |= inner.is_opaque or bool(inner.tensors)
+    return Contents(tensors, frozenset(described.keys() - tensors.keys()), is_opaque, values)
+
+
+def _tensor(key: str, described: dict[str, Any], records: dict[tuple[int, ...], Record]) -> Chunked:
+    shape, chunks = list(described["size"].args[0]), []
+    check_shape(shape, sum(each.end - each.start for each in records.values()))
+    for chunk in described["chunks"]:
+        offsets, lengths = (chunk.state[name].args[0] for name in ("offsets", "sizes"))
+        box = tuple(slice(at, at + length) for at, length, _ in zip(offsets, lengths, shape, strict=True))
+        if offsets in records:
+            chunks.append((box, records[offsets]))
+    if (held := sum(math.prod(sizes(box)) for box, _ in chunks)) < math.prod(shape):
+        raise Invalid(f"has chunks for only {held} of the {math.prod(shape)} elements of {key}")
+    return Chunked(pickles.dtype_of(described["properties"].state[0]), shape, chunks)

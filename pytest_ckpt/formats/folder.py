@@ -1,21 +1,26 @@
 """The table of formats, and a folder read through it."""
 
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.formats import dcp, safetensors, torch_save
+from pytest_ckpt.formats import dcp, safetensors, text, torch_save, zero
 from pytest_ckpt.formats.contents import Contents, Format, Invalid
 
-FORMATS: tuple[Format, ...] = (safetensors.read, dcp.read, torch_save.read)
+FORMATS: tuple[Format, ...] = (
+    safetensors.read,
+    dcp.read,
+    zero.read,
+    text.read_sentencepiece,
+    torch_save.read,
+)
 
-_TEXT = (".json", ".jsonl", ".txt", ".md", ".yaml", ".yml", ".toml", ".csv", ".jinja", ".log", ".py")
+_TEXT = (".jsonl", ".txt", ".md", ".yaml", ".yml", ".toml", ".csv", ".jinja", ".log", ".py")
 # A variant, such as `.non-ema`, stands before or after a shard's number, and before or after `.index`.
-_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(.*)\.(safetensors|bin)")
-_INDEX = re.compile(r"(.+)\.(safetensors|bin)(\..+|)\.index(\..+|)\.json")
+SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(.*)\.(safetensors|bin)")
+INDEX = re.compile(r"(.+)\.(safetensors|bin)(\..+|)\.index(\..+|)\.json")
 
 
 @dataclass(frozen=True)
@@ -34,19 +39,25 @@ def read_file(file: Path) -> Contents | None:
     return next((contents for read in FORMATS if (contents := read(file)) is not None), None)
 
 
-def read_folder(path: Path) -> Folder:
-    """List every file below the path, and check each shard index against the shards."""
-    files = sorted(str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())
+def read_folder(path: Path, names: Iterable[str] | None = None) -> Folder:
+    """List every file below the path, or those named, and check each shard index against the shards."""
+    if names is None:
+        names = (str(file.relative_to(path)) for file in path.rglob("*") if file.is_file())
+    files = sorted(names)
     folder = Folder(path, files, {}, {}, [])
-    for name in (name for name in files if not name.endswith((*_TEXT, ".distcp"))):
+    for name in files:
         try:
-            if (contents := read_file(path / name)) is not None:
+            if name.endswith(".json"):
+                text.check_json(path / name)
+            elif name.endswith((*_TEXT, ".distcp")):
+                continue
+            elif (contents := read_file(path / name)) is not None:
                 folder.contents[name] = contents
             elif (path / name).stat().st_size:
                 folder.unknown.append(name)
         except Invalid as error:
             folder.invalid[name] = str(error)
-    for index in filter(None, map(_INDEX.fullmatch, files)):
+    for index in filter(None, map(INDEX.fullmatch, files)):
         for name, reason in _index_faults(folder, index):
             folder.invalid.setdefault(name, reason)
     return folder
@@ -55,9 +66,9 @@ def read_folder(path: Path) -> Folder:
 def _index_faults(folder: Folder, index: re.Match[str]) -> Iterator[tuple[str, str]]:
     name, whole = index[0], index.expand(r"\1\3\4.\2")
     try:
-        weight_map = json.loads((folder.path / name).read_bytes())["weight_map"]
+        weight_map = text.load_json(folder.path / name)["weight_map"]
         shards = {key: str(Path(name).parent / shard) for key, shard in weight_map.items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (Invalid, KeyError, TypeError, AttributeError) as error:
         yield name, f"is not a shard index: {error!r}"
         return
     indexed = set(shards.values())
@@ -75,7 +86,7 @@ def _index_faults(folder: Folder, index: re.Match[str]) -> Iterator[tuple[str, s
         yield name, f"does not list {listed(unlisted)}, though a shard holds it"
     if whole in folder.files and whole not in indexed and not gone:
         yield whole, f"lies beside {Path(name).name}: one is stale, and loaders prefer this one"
-    for shard in filter(None, map(_SHARD.fullmatch, folder.files)):
+    for shard in filter(None, map(SHARD.fullmatch, folder.files)):
         if shard[0] not in indexed and shard.expand(r"\1\2.\3") == whole:
             yield shard[0], "is a stale shard: the index does not list it"
 

@@ -1,9 +1,20 @@
 """Load a pickle with a stand-in for everything that it names, so that none of its code runs."""
 
+import io
 import pickle
 import pickletools
 from dataclasses import dataclass
 from typing import Any, Self
+
+import torch
+
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+"""What is raised when a pickle is malformed, or has another structure than its reader expects."""
+
+_MOST_COST = 10**8
+_STORAGES = {"Double": "float64", "Float": "float32", "Half": "float16", "Long": "int64", "Int": "int32"}
+_STORAGES |= {"Short": "int16", "Char": "int8", "Byte": "uint8", "Untyped": "uint8"}
+_STORAGES |= {"ComplexFloat": "complex64", "ComplexDouble": "complex128"}
 
 
 @dataclass(frozen=True)
@@ -60,12 +71,60 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(stream: Any) -> tuple[Any, list[Any]]:
-    """The next pickle and its persistent ids. Raises ValueError if it is damaged."""
-    start, unpickler = stream.tell(), _Unpickler(stream, errors="replace")
+    """The next pickle and its persistent ids. Raises one of `DAMAGE` if it is damaged."""
+    start = stream.tell()
+    _check_limits(stream)
+    end = stream.tell()
+    stream.seek(start)
+    unpickler = _Unpickler(io.BytesIO(stream.read(end - start)), errors="replace")
     unpickler.references = []
     try:
         return unpickler.load(), unpickler.references
-    except Exception:  # A pickle that needs real classes still parses.
-        stream.seek(start)
-        list(pickletools.genops(stream))
+    except Exception:  # It is well formed, but needs real classes.
         return Reference(None), []
+
+
+def _check_limits(stream: Any) -> None:
+    """Follow the stack without building anything, as the unpickler trusts what a pickle claims.
+
+    It would allocate for any length or memo index, and overflow the C stack to hash a deep tuple. So the
+    stack here holds a cost, which for a tuple grows with its size and doubles with each level.
+    """
+    costs: list[int] = []
+    marks: list[int] = []
+    memo: dict[int, int] = {}
+    for opcode, argument, _ in pickletools.genops(stream):
+        name, before = opcode.name, opcode.stack_before
+        if name.endswith("PUT") or name == "MEMOIZE":
+            index: Any = len(memo) if argument is None else argument
+            if not 0 <= index <= len(memo) + 1:
+                raise ValueError("its pickle has an impossible memo index")
+            memo[index] = costs[-1]
+        elif name.endswith("GET"):
+            costs.append(memo[argument])  # type: ignore[index]
+        elif name == "MARK":
+            marks.append(len(costs))
+        elif not before:
+            costs += [1] * len(opcode.stack_after)
+        else:
+            is_marked = pickletools.markobject in before
+            first = (
+                marks.pop() - before.index(pickletools.markobject) if is_marked else len(costs) - len(before)
+            )
+            if first < 0:
+                raise ValueError("its pickle is malformed")
+            cost = (
+                1 + 2 * sum(costs[first:]) if name.startswith("TUPLE") else costs[-1] if name == "DUP" else 1
+            )
+            if cost > _MOST_COST:
+                raise ValueError("its pickle is nested too deeply")
+            costs[first:] = [cost] * len(opcode.stack_after)
+
+
+def dtype_of(named: type[StandIn]) -> str:
+    """The dtype that a pickle names, or that of a storage class."""
+    name = named.name.removesuffix("Storage")
+    name = _STORAGES.get(name, name.lower())
+    if not isinstance(vars(torch).get(name), torch.dtype):
+        raise ValueError(f"it has the unknown dtype {name}")
+    return name

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from pytest_ckpt.formats.contents import Contents, Invalid, Region
+from pytest_ckpt.formats.contents import Contents, Invalid
+from pytest_ckpt.formats.readers import Strided, check_shape, row_major
 
 _DTYPES = {
     f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint", "float") for n in (8, 16, 32, 64)
@@ -19,16 +20,21 @@ def read(file: Path) -> Contents | None:
     if file.suffix != ".safetensors":
         return None
     try:
-        # The library validates the header, but does not say where a tensor lies.
-        with safe_open(file, framework="np"), open(file, "rb") as opened:
-            header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
-            start = opened.tell()
-    except SafetensorError as error:
+        return _contents(file)
+    except (SafetensorError, ValueError) as error:
         raise Invalid(f"is not a whole safetensors file: {error}") from None
+
+
+def _contents(file: Path) -> Contents:
+    # The library validates the header, but does not say where a tensor lies.
+    with open(file, "rb") as opened, safe_open(file, framework="np"):
+        header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+        start = opened.tell()
     header.pop("__metadata__", None)
-    tensors = {
-        key: Region(file, start + each["data_offsets"][0], _DTYPES[each["dtype"]], each["shape"]).lazy()
-        for key, each in header.items()
-        if each["dtype"] in _DTYPES
-    }
+    tensors = {}
+    for key, each in header.items():
+        if dtype := _DTYPES.get(each["dtype"]):
+            shape, (first, end) = each["shape"], each["data_offsets"]
+            check_shape(shape, end - first)
+            tensors[key] = Strided(dtype, shape, file, start + first, row_major(shape)).lazy()
     return Contents(tensors, is_opaque=len(tensors) < len(header))

@@ -1,5 +1,6 @@
 """Find the tensors among the stand-ins of a pickle that torch wrote."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,18 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_ckpt.formats.contents import Contents, Region
-from pytest_ckpt.formats.pickles import Reference, StandIn
+from pytest_ckpt.formats.contents import Contents
+from pytest_ckpt.formats.pickles import Reference, StandIn, dtype_of
+from pytest_ckpt.formats.readers import Strided, check_shape, itemsize
 from pytest_ckpt.state.tensors import LazyTensor
 
-_STORAGES = {"Double": "float64", "Float": "float32", "Half": "float16", "Long": "int64", "Int": "int32"}
-_STORAGES |= {"Short": "int16", "Char": "int8", "Byte": "uint8", "Untyped": "uint8"}
-_STORAGES |= {"ComplexFloat": "complex64", "ComplexDouble": "complex128"}
-
-
-def storage_dtype(storage_class: type[StandIn]) -> str:
-    name = storage_class.name.removesuffix("Storage")
-    return _STORAGES.get(name, name.lower())
+_MOST_LEAVES, _LONGEST_KEY = 1 << 19, 1 << 10
+_PLAIN = int | float | str | None
 
 
 @dataclass(frozen=True)
@@ -31,18 +27,26 @@ class Decoder:
     storages: dict[str, slice]
 
     def contents(self, value: Any, is_opaque: bool = False) -> Contents:
-        leaves = dict(self._leaves(value, ""))
+        found = self._leaves(value, "", ())
+        leaves = dict(itertools.islice(found, _MOST_LEAVES))
+        if next(found, None):
+            raise ValueError(f"it has more than {_MOST_LEAVES} entries")
         tensors = {key: each for key, each in leaves.items() if isinstance(each, LazyTensor)}
         others = {key: each for key, each in leaves.items() if key not in tensors}
-        return Contents(tensors, frozenset(others), is_opaque or _hides_data(others))
+        values = dict(pair for key, each in others.items() for pair in _plain_values(each, key))
+        return Contents(tensors, frozenset(others), is_opaque or _hides_data(others), values)
 
-    def _leaves(self, value: Any, key: str) -> Iterator[tuple[str, Any]]:
-        value = self._decode(value)
-        if isinstance(value, list | tuple) and not all(isinstance(each, int | float | str) for each in value):
+    def _leaves(self, value: Any, key: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+        if len(key) > _LONGEST_KEY:
+            raise ValueError("it is nested too deeply")
+        if id(value) in parents:
+            return
+        parents, value = (*parents, id(value)), self._decode(value)
+        if isinstance(value, list | tuple) and not _is_plain(value):
             value = dict(enumerate(value))
         if isinstance(value, dict) and value:
             for name, each in value.items():
-                yield from self._leaves(each, f"{key}.{name}" if key else str(name))
+                yield from self._leaves(each, f"{key}.{name}" if key else str(name), parents)
         else:
             yield key, value
 
@@ -57,19 +61,20 @@ class Decoder:
             case "_rebuild_tensor" | "_rebuild_tensor_v2", args:
                 return self._region(args).lazy()
             case "_rebuild_tensor_v3", args:
-                return self._region(args, args[6].name).lazy()
+                return self._region(args, dtype_of(args[6])).lazy()
             case "_rebuild_parameter" | "_rebuild_parameter_with_state", [data, *_]:
                 return self._decode(data)
             case "_rebuild_meta_tensor_no_storage", [dtype, shape, *_]:
-                return LazyTensor(dtype.name, list(shape), partial(_hollow, dtype.name, shape))
-            case "_rebuild_qtensor", [*view, (_, *scaling), _, _] if "x" not in storage_dtype(view[0].id[1]):
-                dtype = storage_dtype(view[0].id[1])
+                return LazyTensor(dtype_of(dtype), list(shape), partial(_hollow, dtype_of(dtype), shape))
+            case "_rebuild_qtensor", [*view, (_, *scaling), _, _] if "x" not in dtype_of(view[0].id[1]):
+                dtype = dtype_of(view[0].id[1])
                 read = partial(_quantized, self._region(view, dtype[1:]), *map(self._decode, scaling))
                 return LazyTensor(dtype, list(view[2]), read)
             case "_rebuild_sparse_tensor", [layout, data]:
                 layout = layout.args[0].removeprefix("torch.")
                 *parts, size = data[:3] if layout == "sparse_coo" else data
                 parts, shape = [self._decode(each) for each in parts], list(size.args[0])
+                check_shape(shape, parts[-1].numel)
                 return LazyTensor(
                     f"{parts[-1].dtype} {layout}", shape, partial(_sparse, layout, parts, shape)
                 )
@@ -81,19 +86,45 @@ class Decoder:
                     return self._decode(rebuild(*args))
                 inner = {name: self._decode(each) for name, each in _attributes(state).items()}
                 return inner["_local_tensor"] if kind.name == "DTensor" else inner or value
+            case "Size", [shape]:
+                return shape
             case "_reconstruct", _ if value.module.startswith("numpy"):
                 return _array(*value.state[1:]) or value
+        if isinstance(value.state, dict) and {"_parameters", "_buffers", "_modules"} <= value.state.keys():
+            return _module(value.state)
         return value.state if value.module.startswith("__torch__") else value.items or value
 
-    def _region(self, view: Any, dtype: str = "") -> Region:
+    def _region(self, view: Any, dtype: str = "") -> Strided:
         storage, offset, shape, strides, *_ = view
         _, kind, key, *_ = storage.id
-        stored, dtype = self.storages[key], dtype or storage_dtype(kind)
-        start = stored.start + Region(self.file, 0, dtype, [offset]).nbytes
-        region = Region(self.file, start, dtype, list(shape), list(strides))
+        stored, dtype = self.storages[key], dtype or dtype_of(kind)
+        start = stored.start + offset * itemsize(dtype)
+        check_shape(shape, stored.stop - stored.start)
+        if not all(type(each) is int and 0 <= each < 1 << 62 for each in (offset, *strides)):
+            raise ValueError("a tensor has impossible strides")
+        region = Strided(dtype, list(shape), self.file, start, list(strides))
         if region.nbytes and start + region.nbytes > stored.stop:
             raise ValueError(f"a tensor of shape {region.shape} reaches past the end of its data")
         return region
+
+
+def _module(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled module, under the names of its state dict."""
+    transient = getattr(state.get("_non_persistent_buffers_set"), "args", [()])[0]
+    members = {**state["_parameters"], **state["_buffers"], **state["_modules"]}
+    return {name: each for name, each in members.items() if each is not None and name not in transient}
+
+
+def _is_plain(value: Any) -> bool:
+    return all(isinstance(each, _PLAIN) for each in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _plain_values(value: Any, key: str, depth: int = 2) -> Iterator[tuple[str, Any]]:
+    if _is_plain(value):
+        yield key, list(value) if isinstance(value, tuple) else value
+    elif isinstance(value, StandIn) and depth:
+        for name, each in _attributes(value.state).items():
+            yield from _plain_values(each, f"{key}.{name}".lstrip("."), depth - 1)
 
 
 def _attributes(state: Any) -> dict[str, Any]:
@@ -136,12 +167,12 @@ def _hollow(dtype: str, shape: list[int]) -> torch.Tensor:
     return torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
 
 
-def _resolved(region: Region, flags: dict[str, bool]) -> torch.Tensor:
+def _resolved(region: Strided, flags: dict[str, bool]) -> torch.Tensor:
     values = region().conj() if flags.get("conj") else region()
     return -values if flags.get("neg") else values
 
 
-def _quantized(integers: Region, scale: Any, zero: Any, axis: int | None = None) -> torch.Tensor:
+def _quantized(integers: Strided, scale: Any, zero: Any, axis: int | None = None) -> torch.Tensor:
     if axis is None:
         return torch._make_per_tensor_quantized_tensor(integers(), scale, zero)
     return torch._make_per_channel_quantized_tensor(integers(), scale.read(), zero.read(), axis)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckpt.formats import pickles
-from pytest_ckpt.formats.contents import Contents, Invalid, Region
-from pytest_ckpt.formats.torch_objects import Decoder, storage_dtype
+from pytest_ckpt.formats.contents import Contents, Invalid
+from pytest_ckpt.formats.readers import itemsize
+from pytest_ckpt.formats.torch_objects import Decoder
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -21,7 +22,7 @@ def read(file: Path) -> Contents | None:
         try:
             return read_archive(file, size)
         except Invalid:
-            if file.suffix in _SUFFIXES:
+            if file.suffix in (*_SUFFIXES, ".pkl"):
                 raise
     elif file.suffix in _SUFFIXES and file.suffix != ".bin":
         raise Invalid("is empty")
@@ -36,15 +37,26 @@ def read_archive(file: Path, end: int, start: int = 0) -> Contents | None:
             if head.startswith(b"PK"):
                 return _zip(file, data)
             return _legacy(file, data, start) if _LEGACY_MAGIC in head else None
-        except (
-            zipfile.BadZipFile,
-            struct.error,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except (zipfile.BadZipFile, NotImplementedError, struct.error, *pickles.DAMAGE) as error:
             raise Invalid(f"is not a whole torch file: {error}") from None
+
+
+def verify_checksums(file: Path) -> None:
+    """Read all of a zip archive, which `torch.load` does not do. Raises `Invalid` if a byte has changed."""
+    with open(file, "rb") as opened:
+        if opened.read(2) != b"PK":
+            return
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for entry in archive.infolist():
+                if (
+                    entry.CRC and entry.compress_type == zipfile.ZIP_STORED
+                ):  # torch can be told to write none.
+                    with archive.open(entry) as record:
+                        while record.read(1 << 20):
+                            pass
+    except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise Invalid(f"has changed since it was written: {error}") from None
 
 
 def _zip(file: Path, data: Any) -> Contents | None:
@@ -69,12 +81,12 @@ def _legacy(file: Path, data: Any, start: int) -> Contents | None:
     """Three pickles of preamble, the object, the storages' keys, and each storage after its length."""
     data.seek(start)
     *_, (value, references), (keys, _) = (pickles.load(data) for _ in range(5))
-    dtypes = {each[2]: storage_dtype(each[1]) for each in references if each[0] == "storage"}
+    dtypes = {each[2]: pickles.dtype_of(each[1]) for each in references if each[0] == "storage"}
     if not dtypes.keys() >= set(keys):
         return None
     storages, end = {}, data.tell()
     for key in keys:
         start = end + 8
-        end = start + Region(file, start, dtypes[key], list(struct.unpack_from("<Q", data, end))).nbytes
+        end = start + struct.unpack_from("<Q", data, end)[0] * itemsize(dtypes[key])
         storages[key] = slice(start, min(end, len(data)))
     return Decoder(file, storages).contents(value)

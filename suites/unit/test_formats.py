@@ -80,11 +80,13 @@ def test_containers_are_flattened_and_no_code_is_run(tmp_path):
     assert contents.others == {"trap", "betas"}
 
 
-def test_a_script_module_is_read_and_an_object_with_tensors_is_opaque(tmp_path):
+def test_whole_modules_are_read_and_another_object_with_tensors_is_opaque(tmp_path):
     model = nn.Sequential(nn.Linear(2, 3))
     torch.jit.script(model).save(tmp_path / "script.pt")
     torch.save(torch.optim.SGD(model.parameters()), tmp_path / "object.pt")
+    torch.save(model, tmp_path / "module.pt")
     assert_holds(read_file(tmp_path / "script.pt"), model.state_dict())
+    assert_holds(read_file(tmp_path / "module.pt"), model.state_dict())
     assert read_file(tmp_path / "object.pt").is_opaque
 
 

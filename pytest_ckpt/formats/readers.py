@@ -1,0 +1,146 @@
+"""Read a tensor from a file: whole, or in blocks so that its size does not matter."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pytest_ckpt.formats.contents import Invalid
+from pytest_ckpt.state.tensors import LazyTensor, buffer, dense
+
+Box = tuple[slice, ...]
+
+_CACHED, _LARGE = 1 << 20, 1 << 24  # Bytes in a block: within the processor's cache, or worth many seeks.
+_MOST_UNBACKED = 1 << 31
+
+
+def itemsize(dtype: str) -> int:
+    return int(getattr(torch, dtype.split()[0]).itemsize)
+
+
+def check_shape(shape: Sequence[int], stored_bytes: int) -> None:
+    """An expanded or a sparse tensor has more elements than bytes, but not without limit."""
+    if not all(type(size) is int and 0 <= size < 1 << 48 for size in shape) or len(shape) > 64:
+        raise ValueError("a tensor has an impossible shape")
+    if math.prod(filter(None, shape)) > _MOST_UNBACKED + stored_bytes:
+        raise ValueError(f"a tensor claims the shape {list(shape)} with {stored_bytes} bytes of data")
+
+
+@dataclass(frozen=True)
+class Reader(ABC):
+    """The `read` of a `LazyTensor` that can also read a part."""
+
+    dtype: str
+    shape: list[int]
+
+    @abstractmethod
+    def block(self, box: Box) -> Tensor:
+        """The values within a slice of each dimension."""
+
+    def __call__(self) -> Tensor:
+        return self.block(tuple(slice(0, size) for size in self.shape))
+
+    def lazy(self) -> LazyTensor:
+        return LazyTensor(self.dtype, self.shape, self)
+
+    def empty(self, shape: Sequence[int]) -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, self.dtype), device="cpu")
+
+
+@dataclass(frozen=True)
+class Strided(Reader):
+    """A tensor whose first element is at byte `start` of a file."""
+
+    file: Path
+    start: int
+    strides: list[int]
+
+    @property
+    def nbytes(self) -> int:
+        return _extent(self.shape, self.strides) * itemsize(self.dtype)
+
+    def block(self, box: Box) -> Tensor:
+        shape, size = sizes(box), itemsize(self.dtype)
+        extent = _extent(shape, self.strides)
+        if extent > max(2 * math.prod(shape), _LARGE // size):  # Mostly gaps, as in a transposed tensor.
+            axis = max(range(len(box)), key=lambda each: (shape[each] - 1) * self.strides[each])
+            middle = box[axis].start + shape[axis] // 2
+            halves = slice(box[axis].start, middle), slice(middle, box[axis].stop)
+            return torch.cat(
+                [self.block((*box[:axis], half, *box[axis + 1 :])).clone() for half in halves], axis
+            )
+        flat = self.empty([extent])
+        with open(self.file, "rb") as opened:
+            opened.seek(self.start + _first(box, self.strides) * size)
+            if opened.readinto(buffer(flat)) < flat.nbytes:
+                raise Invalid("was cut off after it was listed")
+        return flat.as_strided(shape, self.strides)
+
+
+@dataclass(frozen=True)
+class Joined(Reader):
+    """A tensor whose elements, in order, are runs of flat tensors. They are cast to `dtype`."""
+
+    runs: list[tuple[Reader, range]]
+
+    def block(self, box: Box) -> Tensor:
+        shape, strides = sizes(box), row_major(self.shape)
+        flat, position = self.empty([_extent(shape, strides)]), -_first(box, strides)
+        for source, run in self.runs:
+            if wanted := run[max(-position, 0) : max(len(flat) - position, 0)]:
+                at = max(position, 0)
+                flat[at : at + len(wanted)] = source.block((slice(wanted.start, wanted.stop),))
+            position += len(run)
+        return flat.as_strided(shape, strides)
+
+
+def blocks(*tensors: LazyTensor) -> Iterator[tuple[Box, list[Tensor]]]:
+    """The same blocks of tensors of one shape, in the order of their elements."""
+    shape = tensors[0].shape
+    in_order = all(
+        isinstance(each.read, Strided) and each.read.strides == row_major(shape) for each in tensors
+    )
+    readers = [block_reader(each) for each in tensors]
+    for box in _boxes(shape, (_CACHED if in_order else _LARGE) // itemsize(tensors[0].dtype)):
+        yield box, [read(box) for read in readers]
+
+
+def block_reader(tensor: LazyTensor) -> Callable[[Box], Tensor]:
+    if isinstance(tensor.read, Reader):
+        return tensor.read.block
+    return partial(Tensor.__getitem__, dense(tensor.read()))
+
+
+def _boxes(shape: list[int], most: int) -> Iterator[Box]:
+    if 0 in shape:
+        return
+    steps = [min(max(most // stride, 1), size) for size, stride in zip(shape, row_major(shape), strict=True)]
+    for corner in itertools.product(*map(range, itertools.repeat(0), shape, steps)):
+        yield tuple(
+            slice(at, min(at + step, size)) for at, step, size in zip(corner, steps, shape, strict=True)
+        )
+
+
+def row_major(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def sizes(box: Box) -> list[int]:
+    return [each.stop - each.start for each in box]
+
+
+def _first(box: Box, strides: list[int]) -> int:
+    return sum(each.start * stride for each, stride in zip(box, strides, strict=True))
+
+
+def _extent(shape: list[int], strides: list[int]) -> int:
+    """The elements from the first to the last, gaps included."""
+    return (
+        0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    )
