@@ -57,6 +57,8 @@ def read_folder(path: Path, names: Iterable[str] | None = None) -> Folder:
                 folder.unknown.append(name)
         except Invalid as error:
             folder.invalid[name] = str(error)
+        except FileNotFoundError:
+            folder.invalid[name] = "is a link to a file that does not exist"
     for index in filter(None, map(INDEX.fullmatch, files)):
         for name, reason in _index_faults(folder, index):
             folder.invalid.setdefault(name, reason)

@@ -1,0 +1,1 @@
+"""Judge checkpoints that already exist, from their files alone."""

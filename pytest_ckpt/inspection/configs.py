@@ -1,0 +1,134 @@
+"""Hold the tensors against the model that `config.json` describes, built without any values."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.core.events import LoaderKeys, Note
+from pytest_ckpt.core.phrasing import listed, more
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.formats import Folder
+from pytest_ckpt.formats.text import load_json
+from pytest_ckpt.inspection.values import wrapper_in
+from pytest_ckpt.inspection.weights import STANDARD, Weights, common_prefixes, models_by_home, weights_in
+
+_MADE_UP = "from_pretrained would give it random values, and only warn."
+_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(encoder|decoder)_layers")
+_MOST_LAYERS = 10_000
+
+
+def tensors_fit_their_configs(folder: Folder) -> Iterator[Finding | Note]:
+    every = weights_in(folder)
+    preferred = models_by_home(every)
+    for weights in (each for each in every if each.is_model and "adapter_model" not in each.file.name):
+        if not STANDARD.fullmatch(weights.file.name) and weights is not preferred[weights.home]:
+            continue
+        config = str(weights.home / "config.json")
+        stem = re.escape(str(weights.file.parent / weights.file.stem))
+        if config not in folder.files:
+            yield Note(
+                f"not checked: whether {weights.name} has every tensor, as no config.json is beside it"
+            )
+        elif not any(name == config or re.match(stem, name) for name in folder.invalid):
+            yield from _judge(weights, folder.path / config, config)
+
+
+def empty_model_of(file: Path) -> Any:
+    """The model of a config, on the meta device. Raises `BadInput` if that would take a stranger's code."""
+    from pytest_ckpt.compat.dry_loading import empty_model
+    from pytest_ckpt.zoo.builders import Configured
+    from pytest_ckpt.zoo.sources import read_config
+
+    settings = load_json(file)
+    if max(_layer_counts(settings), default=0) > _MOST_LAYERS:
+        raise BadInput(f"it claims more than {_MOST_LAYERS} layers")
+    if "_class_name" in settings:
+        import diffusers
+
+        return empty_model(getattr(diffusers, settings["_class_name"]), settings)
+    try:
+        config, cls = read_config(Configured(str(file)))
+    except BadInput as error:
+        raise BadInput("its model needs remote code") if "auto_map" in settings else error from None
+    vars(config).pop("quantization_config", None)
+    return empty_model(cls, config)
+
+
+def _layer_counts(settings: dict[str, Any]) -> Iterator[int]:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from _layer_counts(value)
+        elif isinstance(value, int) and _LAYER_COUNT.fullmatch(key):
+            yield value
+
+
+def _judge(weights: Weights, file: Path, config: str) -> Iterator[Finding | Note]:
+    settings = load_json(file)
+    if not {"model_type", "_class_name", "auto_map"} & settings.keys():
+        yield Note(f"not checked: whether {weights.name} has every tensor, as {config} names no model")
+        return
+    from pytest_ckpt.compat.dry_loading import dry_load, quietly_and_offline
+
+    # A wrapper's prefix is a finding of its own, and would hide every other.
+    shapes = {
+        key.replace(wrapper_in(weights, key) or "", ""): tensor.shape
+        for key, tensor in weights.contents.tensors.items()
+    }
+    try:
+        with quietly_and_offline():
+            model = empty_model_of(file)
+            names = list(model.state_dict())
+            if not STANDARD.fullmatch(weights.file.name):
+                prefix = common_prefixes(shapes, names)[0]
+                shapes = {
+                    key.removeprefix(prefix): each for key, each in shapes.items() if key.startswith(prefix)
+                }
+            keys = dry_load(model, shapes)
+    except Exception as error:  # Any of the libraries' constructors may refuse.
+        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        yield Note(f"not checked: whether {weights.name} fits {config}, which cannot be built here: {reason}")
+        return
+    if "model_type" in settings and not settings.get("architectures"):
+        yield Note(f"not checked: the head of the model, as {config} names no class")
+        body = {id(each) for each in model.base_model.state_dict(keep_vars=True).values()}
+        due = {
+            name
+            for name, each in model.state_dict(keep_vars=True).items()
+            if id(each) in body and "pooler" not in name
+        }
+        keys = LoaderKeys(
+            keys.missing & due,
+            mismatched={name: keys.mismatched[name] for name in keys.mismatched.keys() & due},
+        )
+    if settings.get("quantization_config"):
+        yield Note(f"not checked: the shapes in {weights.name}, as the model is quantized")
+        held = {
+            key.rsplit(".", depth)[0] for key in (*keys.unexpected, *keys.mismatched) for depth in (1, 2, 3)
+        }
+        keys = LoaderKeys({name for name in keys.missing if name.rpartition(".")[0] not in held})
+    yield from _findings(keys, names, weights.name, config)
+
+
+def _findings(keys: LoaderKeys, names: list[str], file: str, config: str) -> Iterator[Finding | Note]:
+    order = {name: index for index, name in enumerate(names)}
+    missing, resized, unexpected = (
+        sorted(each, key=lambda name: (order.get(name, len(order)), name))
+        for each in (keys.missing, keys.mismatched, keys.unexpected)
+    )
+    if missing:
+        message = f"{missing[0]} is not in {file}, though {config} needs it{more(len(missing) - 1)}"
+        if alike := next((key for key in unexpected if key.endswith(f".{missing[0]}")), None):
+            message += f"\nthe file has it as {alike}"
+        yield Finding("tensor-missing", missing, message, _MADE_UP)
+    if resized:
+        saved, due = keys.mismatched[resized[0]]
+        message = f"{resized[0]} is {saved} in {file}, but {config} needs {due}{more(len(resized) - 1)}"
+        yield Finding("shape-changed", resized, message)
+    layers = {re.sub(r"\d+", "", name) for name in names}
+    if surplus := [key for key in unexpected if re.sub(r"\d+", "", key) in layers]:
+        message = f"{surplus[0]} is in {file}, but {config} has no such layer{more(len(surplus) - 1)}"
+        yield Finding("tensor-unexpected", surplus, message)
+    elif unexpected:
+        yield Note(f"{file} also has {listed(unexpected)}, which a load drops")

@@ -1,0 +1,282 @@
+"""Compare two checkpoints bitwise, block by block, whatever their formats and shardings.
+
+Importing transformers or FSDP takes longer than reading gigabytes, so they wait until they are needed.
+"""
+
+import filecmp
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.core.events import Note
+from pytest_ckpt.core.phrasing import listed, more
+from pytest_ckpt.core.result import Finding, root_cause_first
+from pytest_ckpt.formats import Contents, Folder, Invalid
+from pytest_ckpt.formats.text import load_json
+from pytest_ckpt.inspection import layout
+from pytest_ckpt.inspection.discovery import discover
+from pytest_ckpt.inspection.pairing import Side, paired_tensors
+from pytest_ckpt.inspection.progress import Progress
+from pytest_ckpt.inspection.streaming import are_equal, describe
+from pytest_ckpt.inspection.weights import STANDARD, Weights, models_by_home, weights_in
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
+
+Remarks = Iterator[Finding | Note]
+
+_SETTINGS = re.compile(r"(\w+_)?config\.json")
+_TOKENIZER = re.compile(r"(tokenizer|vocab|added_tokens|merges|spiece|chat_template)\.\w+")
+_UNORDERED = ("target_modules", "exclude_modules")  # peft writes these sets in any order.
+
+
+@dataclass(frozen=True)
+class Diff:
+    """How `b` differs from `a`. `tensors` counts those that were compared, and `notes` says what was not."""
+
+    a: str
+    b: str
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    tensors: int = 0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One side of a comparison. A live model has no files."""
+
+    label: str
+    folder: Folder
+    weights: list[Weights]
+    live: Any = None
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "Checkpoint":
+        """A run's folder stands for its final model, or for its only checkpoint."""
+        own, members = discover(path := Path(path).expanduser())
+        for member in (own, *(members if len(members) == 1 else ())):
+            folder = member.read()
+            if any(each.tensors for each in folder.contents.values()) or folder.invalid:
+                return cls(str(path), folder, weights_in(folder))
+        if len(members) > 1:
+            raise BadInput(f"{path}: it has several checkpoints; name one, such as {path / members[-1].name}")
+        raise BadInput(f"{path}: it holds no tensor in a known format")
+
+    @classmethod
+    def of(cls, label: str, tensors: Mapping[str, LazyTensor], live: Any) -> "Checkpoint":
+        return cls(label, Folder(Path(), [], {}, {}, []), [Weights(label, Contents(dict(tensors)))], live)
+
+    def side(self, weights: Weights) -> Side:
+        config = str(weights.home / "config.json")
+        has_config = config in self.folder.files
+        return Side(weights, self.folder.path / config if has_config else None, self.live)
+
+
+def diff_paths(a: str, b: str, *, progress: bool = False) -> Diff:
+    bar = Progress(progress)
+    try:
+        return diff(Checkpoint.at(a), Checkpoint.at(b), bar)
+    except OSError as error:
+        raise BadInput(f"{error.filename or a}: {error.strerror}") from None
+    finally:
+        bar.close()
+
+
+def diff(a: Checkpoint, b: Checkpoint, progress: Progress) -> Diff:
+    """A damaged checkpoint is equal to nothing."""
+    faults = {
+        str(each.folder.path / name): why
+        for each in (a, b)
+        for name, why in layout.faults_of(each.folder).items()
+    }
+    if faults:
+        return Diff(a.label, b.label, layout.invalid_files(faults))
+    pairs, remarks, count = _pairs(a, b), [], 0
+    for ours, theirs in pairs:
+        tensors, notes = paired_tensors(a.side(ours), b.side(theirs))
+        where = f"{ours.name}: " if len(pairs) > 1 else ""
+        progress.start(f"comparing {ours.name}", (old for old, new in tensors.values() if old and new))
+        found = [*_tensor_findings(tensors, a.label, b.label, progress), *_value_findings(ours, theirs)]
+        remarks += [*notes, *(replace(each, message=where + each.message) for each in found)]
+        count += sum(all(pair) for pair in tensors.values())
+    remarks += [
+        *_unpaired(a, b, pairs),
+        *_unpaired(b, a, [pair[::-1] for pair in pairs], "tensor-unexpected"),
+        *_beside(a, b),
+    ]
+    findings = root_cause_first(each for each in remarks if isinstance(each, Finding))
+    if not count and not findings:
+        raise BadInput(f"{a.label} and {b.label} have no tensors that can be compared")
+    return Diff(a.label, b.label, findings, [each.text for each in remarks if isinstance(each, Note)], count)
+
+
+def copies_agree(folder: Folder, progress: Progress) -> Remarks:
+    """Where a folder has its weights both as safetensors and as a pickle, loaders take the former."""
+    every = [
+        each for each in weights_in(folder) if (name := STANDARD.fullmatch(each.file.name)) and not name[2]
+    ]
+    for ours in (each for each in every if each.file.suffix == ".safetensors"):
+        for theirs in (
+            each
+            for each in every
+            if each.home == ours.home and _stem(each) == _stem(ours) and each is not ours
+        ):
+            tensors = paired_tensors(Side(ours), Side(theirs))[0]
+            alike = {
+                key: (x, y)
+                for key, (x, y) in tensors.items()
+                if x and y and (x.dtype, x.shape) == (y.dtype, y.shape)
+            }
+            progress.start(f"comparing {theirs.name}", (old for old, _ in alike.values()))
+            if names := [key for key, pair in alike.items() if not are_equal(*pair, progress)]:
+                message = f"{ours.name} and {theirs.name} differ in {listed(names)}: one is stale, and loaders prefer the first"
+                yield Finding("file-invalid", [ours.name, theirs.name], message)
+
+
+def _stem(weights: Weights) -> str:
+    return str(
+        weights.file.with_name(re.sub(r"^pytorch_|\.\w+$", "", weights.file.name) or weights.file.name)
+    )
+
+
+def _pairs(a: Checkpoint, b: Checkpoint) -> list[tuple[Weights, Weights]]:
+    """Files of one name go together, and so do the models of one folder, whatever they are called."""
+    if len(a.weights) == len(b.weights) == 1:
+        return [(a.weights[0], b.weights[0])]
+    pairs: list[tuple[Weights, Weights]] = []
+    ours, theirs = models_by_home(a.weights), models_by_home(b.weights)
+    candidates = [
+        (x, y)
+        for key in (lambda each: each.name, _stem)
+        for x in a.weights
+        for y in b.weights
+        if key(x) == key(y)
+    ]
+    candidates += [(ours[home], theirs[home]) for home in ours if home in theirs]
+    if len(ours) == len(theirs) == 1:
+        candidates.append((*ours.values(), *theirs.values()))
+    for x, y in candidates:
+        if not any(x is left or y is right for left, right in pairs):
+            pairs.append((x, y))
+    # How ZeRO splits the optimizer depends on the number of ranks.
+    is_split_alike = len(a.folder.contents) == len(b.folder.contents)
+    return [
+        pair for pair in pairs if is_split_alike or pair[0].is_model or "zero_pp_rank" not in pair[0].name
+    ]
+
+
+def _unpaired(
+    own: Checkpoint, other: Checkpoint, pairs: list[tuple[Weights, Weights]], code: str = "tensor-missing"
+) -> Remarks:
+    """A model that only one side has is a difference. A second copy, or the state of training, is noted."""
+    compared = {ours.name: ours for ours, _ in pairs}
+    homes = {each.home for each in compared.values() if each.is_model}
+    is_same_layout = any(ours.name == theirs.name for ours, theirs in pairs) and len(other.folder.files) > 1
+    left = []
+    for weights in (each for each in own.weights if each.name not in compared and each.contents.tensors):
+        is_copy = (
+            STANDARD.fullmatch(weights.file.name)
+            or weights.home != weights.file.parent
+            or "fsdp" in weights.name
+        )
+        if weights.is_model and (weights.home not in homes or (is_same_layout and not is_copy)):
+            yield Finding(code, [weights.name], f"{weights.name} is in {own.label}, but not in {other.label}")
+        else:
+            left.append(weights.name)
+    if left:
+        yield Note(f"not compared, as only {own.label} has it: {listed(left)}")
+    if opaque := [each.name for each in own.weights if each.contents.is_opaque]:
+        yield Note(
+            f"not compared: data that only the writer's own classes can read, in {listed(opaque)} of {own.label}"
+        )
+
+
+def _tensor_findings(
+    tensors: Mapping[str, tuple[LazyTensor | None, LazyTensor | None]], a: str, b: str, progress: Progress
+) -> Iterator[Finding]:
+    groups: dict[str, list[str]] = {}
+    try:
+        for name, pair in tensors.items():
+            if code := _code(*pair, progress):
+                groups.setdefault(code, []).append(name)
+        for code, names in groups.items():
+            (old, new), rest, maps = tensors[names[0]], more(len(names) - 1), []
+            if old is None or new is None:
+                what = f" is in {b if old is None else a}, but not in {a if old is None else b}"
+            elif code == "tensor-missing":
+                what = " has no values: it was saved from the meta device"
+            elif code == "bits-changed":
+                difference = describe(names[0], new, old)
+                what, maps = f": {difference}", [difference.map] if difference.map.rows else []
+            else:
+                what = (
+                    f": {old.shape} became {new.shape}"
+                    if code == "shape-changed"
+                    else f": {old.dtype} became {new.dtype}"
+                )
+            yield Finding(code, names, names[0] + what + rest, maps=maps)
+    except Invalid as error:
+        yield Finding("file-invalid", [name], f"{name} cannot be read, as its file {error}")
+
+
+def _code(old: LazyTensor | None, new: LazyTensor | None, progress: Progress) -> str | None:
+    if old is None:
+        return "tensor-unexpected"
+    if new is None or HOLLOW in (old.known_digest, new.known_digest):
+        return "tensor-missing"
+    if old.shape != new.shape:
+        return "shape-changed"
+    if old.dtype != new.dtype:
+        return "dtype-changed"
+    return None if are_equal(old, new, progress) else "bits-changed"
+
+
+def _value_findings(ours: Weights, theirs: Weights) -> Iterator[Finding]:
+    """Steps, learning rates and extra state that both files have."""
+    keys = [
+        key for key in ours.contents.values if key in ours.contents.others and key in theirs.contents.values
+    ]
+    keys = [key for key in keys if not (ours.is_zero and key.startswith(("ds_", "dp_")))]
+    yield from _changed("", *({key: each.contents.values[key] for key in keys} for each in (ours, theirs)))
+
+
+def _beside(a: Checkpoint, b: Checkpoint) -> Remarks:
+    """The other files that both have: configs by their settings, and a tokenizer's by content."""
+    left = []
+    for name in (name for name in a.folder.files if name in b.folder.files):
+        file, paths = PurePath(name), [each.folder.path / name for each in (a, b)]
+        is_weights = name in a.folder.contents and not _TOKENIZER.fullmatch(file.name)
+        if is_weights or file.suffix == ".distcp" or ".index." in name or filecmp.cmp(*paths, shallow=False):
+            continue
+        if _SETTINGS.fullmatch(file.name):
+            yield from _changed(str(file.with_suffix("")), *map(load_json, paths))
+        elif not _TOKENIZER.fullmatch(file.name):
+            left.append(name)
+        elif file.suffix != ".json" or load_json(paths[0]) != load_json(paths[1]):
+            yield Finding("part-changed", [name], f"{name} has other content in {b.label} than in {a.label}")
+    if left:
+        yield Note(f"these hold no known tensors or settings, and differ: {listed(left)}")
+
+
+def _changed(holder: str, old: Any, new: Any) -> Iterator[Finding]:
+    if repr(old) == repr(new):
+        return
+    from pytest_ckpt.state.settings import differing_settings, settings_in
+
+    old, new = (
+        {
+            path.lstrip("."): sorted(value, key=str)
+            if path.endswith(_UNORDERED) and isinstance(value, list)
+            else value
+            for path, value in settings_in(holder, each)
+        }
+        for each in (old, new)
+    )
+    if names := differing_settings(new, old):
+        lines = [
+            f"{name}: {repr(old.get(name))[:100]} became {repr(new.get(name))[:100]}" for name in names[:6]
+        ]
+        lines[0] += more(len(names) - 1)
+        yield Finding("config-changed", names, "\n".join(lines))

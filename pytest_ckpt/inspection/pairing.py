@@ -1,0 +1,152 @@
+"""Which tensor of one set of weights stands for which of another."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pytest_ckpt.core.events import Note
+from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.formats.text import load_json
+from pytest_ckpt.inspection.configs import empty_model_of
+from pytest_ckpt.inspection.streaming import are_equal, is_constant
+from pytest_ckpt.inspection.weights import Weights, common_prefixes, is_training_state
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dtype_name
+
+Tensors = dict[str, LazyTensor]
+
+
+@dataclass(frozen=True)
+class Side:
+    """Weights, with the config beside them or the live model that they are from."""
+
+    weights: Weights
+    config: Path | None = None
+    live: Any = None
+
+
+def paired_tensors(
+    a: Side, b: Side
+) -> tuple[dict[str, tuple[LazyTensor | None, LazyTensor | None]], list[Note]]:
+    """Each name with its tensor on either side, and what was allowed for.
+
+    Formats differ in the section that holds the model, in whether they write a tied tensor under all of its
+    names, and in whether they hold the state of training at all.
+    """
+    (ours, our_state), (theirs, their_state) = _split(a.weights, b.weights), _split(b.weights, a.weights)
+    prefixes = common_prefixes(ours, theirs)
+    notes = [
+        Note(f"the names in {side.weights.name} were taken without {prefix}")
+        for side, prefix in zip((a, b), prefixes, strict=True)
+        if prefix
+    ]
+    (ours, our_rest), (theirs, their_rest) = map(_strip, (ours, theirs), prefixes)
+    if ours.keys() - theirs.keys() and theirs.keys() - ours.keys():
+        theirs = _as_saved(theirs, ours, a.config, b.live)
+        ours = _as_saved(ours, theirs, b.config, a.live)
+    if tied := [*_aliases(ours, theirs, b.config), *_aliases(theirs, ours, a.config)]:
+        notes.append(
+            Note(f"taken as tied, since one side has it as a copy of another tensor: {listed(tied)}")
+        )
+    our_state, their_state = our_state | our_rest, their_state | their_rest
+    shared = {key.partition(".")[0] for key in our_state.keys() & their_state.keys()}
+    if a.weights.file.suffix == b.weights.file.suffix and prefixes[0] == prefixes[1]:
+        shared |= _sections(a.weights) & _sections(b.weights)
+    if left := sorted({key.partition(".")[0] for key in our_state | their_state} - shared):
+        notes.append(Note(f"not compared, as the two do not hold it alike: {listed(left)}"))
+    for tensors, state in ((ours, our_state), (theirs, their_state)):
+        tensors |= {key: each for key, each in state.items() if key.partition(".")[0] in shared}
+    return {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if key not in tied}, notes
+
+
+def _sections(weights: Weights) -> set[str]:
+    return {key.partition(".")[0] for key in (*weights.contents.tensors, *weights.contents.others)}
+
+
+def _split(own: Weights, other: Weights) -> tuple[Tensors, Tensors]:
+    """The model's tensors, and the rest. Against float32 weights, ZeRO's own float32 copies count."""
+    tensors = {key or "tensor": each for key, each in own.contents.tensors.items()}
+    dtypes = {each.dtype for each in other.contents.tensors.values() if "float" in each.dtype}
+    if dtypes == {"float32"}:
+        tensors |= own.contents.masters
+    state = {key: each for key, each in tensors.items() if is_training_state(key)}
+    return {key: each for key, each in tensors.items() if key not in state}, state
+
+
+def _strip(tensors: Tensors, prefix: str) -> tuple[Tensors, Tensors]:
+    """A tensor outside the prefix keeps its name, unless it is in an average that a training file keeps."""
+    rest = {
+        key: each
+        for key, each in tensors.items()
+        if prefix and not key.startswith(prefix) and "ema" in key.partition(".")[0].split("_")
+    }
+    return {key.removeprefix(prefix): each for key, each in tensors.items() if key not in rest}, rest
+
+
+def _aliases(own: Tensors, other: Tensors, config: Path | None) -> list[str]:
+    """The names that only `own` has, for what both have under another name.
+
+    Some formats write a tied tensor twice, so equal values are the sign. Norms and biases that are still
+    at their first, constant values are equal by chance, unless their layer's weight is tied too.
+    """
+    found: list[str] = []
+    is_untied = config is not None and load_json(config).get("tie_word_embeddings") is False
+    for key in sorted(own.keys() - other.keys(), reverse=True):
+        tensor = own[key]
+        twins = [
+            each
+            for name, each in own.items()
+            if name in other and (each.dtype, each.shape) == (tensor.dtype, tensor.shape)
+        ]
+        if tensor.known_digest == HOLLOW or (is_untied and key.endswith("lm_head.weight")):
+            continue
+        is_telling = f"{key.rpartition('.')[0]}.weight" in found or not is_constant(tensor)
+        if any(
+            each.read == tensor.read or (is_telling and are_equal(each, tensor))
+            for each in twins
+            if not each.known_digest
+        ):
+            found.append(key)
+    return found
+
+
+def _as_saved(own: Tensors, other: Tensors, config: Path | None, live: Any) -> Tensors:
+    """A state dict as `save_pretrained` writes it, if the other side was so written.
+
+    transformers 5 renames the tensors of some models on the way, and splits fused experts.
+    """
+    if config is None:
+        return own
+    from pytest_ckpt.compat.dry_loading import as_saved, quietly_and_offline
+
+    layers: dict[str, Tensors] = {}
+    for key in (key for key in own if key not in other):
+        layers.setdefault(key.rsplit(".", 2)[0], {})[key] = own[key]
+
+    @functools.lru_cache(maxsize=1)
+    def converted(layer: str) -> dict[str, torch.Tensor]:
+        return as_saved(model, {key: each.read() for key, each in layers[layer].items()})
+
+    def reader(layer: str, name: str) -> Callable[[], torch.Tensor]:
+        return lambda: converted(layer)[name]
+
+    found = {key: each for key, each in own.items() if key in other}
+    try:
+        with quietly_and_offline():
+            model = live if hasattr(live, "config") else empty_model_of(config)
+            for layer, tensors in layers.items():
+                empty = {
+                    key: torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="meta")
+                    for key, each in tensors.items()
+                }
+                for name, each in as_saved(model, empty).items():
+                    source = next((tensors[key] for key in empty if empty[key] is each), None)
+                    found[name] = source or LazyTensor(
+                        dtype_name(each), list(each.shape), reader(layer, name)
+                    )
+    except Exception:  # Not a model that can be built here, so the names stand as they are.
+        return own
+    return found if len(found.keys() & other.keys()) > len(own.keys() & other.keys()) else own
