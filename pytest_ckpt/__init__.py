@@ -12,9 +12,20 @@ if TYPE_CHECKING:
     from pytest_ckpt.core.case import Case
     from pytest_ckpt.core.result import ABSENT, Finding, Result
     from pytest_ckpt.core.route import Context, Route
+    from pytest_ckpt.inspection.inspect import inspect_checkpoint
     from pytest_ckpt.zoo.tiny import tiny_model
 
-__all__ = ["ABSENT", "Case", "Context", "Finding", "Result", "Route", "assert_bitwise_equal", "tiny_model"]
+__all__ = [
+    "ABSENT",
+    "Case",
+    "Context",
+    "Finding",
+    "Result",
+    "Route",
+    "assert_bitwise_equal",
+    "inspect_checkpoint",
+    "tiny_model",
+]
 
 _HOMES = {
     "ABSENT": "core.result",
@@ -24,6 +35,7 @@ _HOMES = {
     "Result": "core.result",
     "Route": "core.route",
     "assert_bitwise_equal": "checks.assertion",
+    "inspect_checkpoint": "inspection.inspect",
     "tiny_model": "zoo.tiny",
 }
 

@@ -1,4 +1,4 @@
-"""Build a transformers or diffusers model on the meta device, and see how a checkpoint's names would fit it."""
+"""Build a transformers or diffusers model on the meta device, and see how a checkpoint would fit it."""
 
 import contextlib
 import logging

@@ -19,6 +19,7 @@ CODES = {
     "not-sharded": "a route's `wrap` left the model whole under FSDP",
     "nothing-written": "the save left no weights",
     "file-invalid": "a file is cut off, stale or at odds with its index",
+    "not-finite": "an existing checkpoint holds NaN or infinite weights",
     "torn-checkpoint": "an interrupted save left neither the old model nor the new",
     "golden-missing": "no golden checkpoint is stored for the test",
     "source-changed": "saving altered the live model",

@@ -13,7 +13,7 @@ import torch
 from pytest_ckpt.formats.contents import Contents
 from pytest_ckpt.formats.pickles import Reference, StandIn, dtype_of
 from pytest_ckpt.formats.readers import Strided, check_shape, itemsize
-from pytest_ckpt.state.tensors import LazyTensor
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 _MOST_LEAVES, _LONGEST_KEY = 1 << 19, 1 << 10
 _PLAIN = int | float | str | None
@@ -65,7 +65,9 @@ class Decoder:
             case "_rebuild_parameter" | "_rebuild_parameter_with_state", [data, *_]:
                 return self._decode(data)
             case "_rebuild_meta_tensor_no_storage", [dtype, shape, *_]:
-                return LazyTensor(dtype_of(dtype), list(shape), partial(_hollow, dtype_of(dtype), shape))
+                return LazyTensor(
+                    dtype_of(dtype), list(shape), partial(_hollow, dtype_of(dtype), shape), HOLLOW
+                )
             case "_rebuild_qtensor", [*view, (_, *scaling), _, _] if "x" not in dtype_of(view[0].id[1]):
                 dtype = dtype_of(view[0].id[1])
                 read = partial(_quantized, self._region(view, dtype[1:]), *map(self._decode, scaling))

@@ -14,7 +14,7 @@ from pytest_ckpt.inspection.weights import Weights, weights_in
 _FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)([AB])(\.weight|)")
 _NOT_FOUND_BY_PEFT = re.compile(r"^(base_model\.model\.){2}|\.lora_[AB]\.[^.]+\.weight$")
 _MISNAMED = (
-    "The file has the model's own state dict, or that of a model that peft wrapped twice. peft loads none of it.",
+    "It is the model's own state dict, or peft wrapped the model twice. peft would not load the tensor.",
     "Wrap the model once, and save it with model.save_pretrained(path).",
 )
 
@@ -33,9 +33,8 @@ def adapters_fit_their_configs(folder: Folder) -> Iterator[Finding | Note]:
 
 def _judge(weights: Weights, config: dict[str, Any], config_name: str) -> Iterator[Finding | Note]:
     tensors = weights.contents.tensors
-    yield Note(
-        f"not checked: whether {weights.name} fits its base, {config.get('base_model_name_or_path') or 'which is not named'}"
-    )
+    base = config.get("base_model_name_or_path") or "which is not named"
+    yield Note(f"not checked: whether {weights.name} fits its base model, {base}")
     if misnamed := [key for key in tensors if _NOT_FOUND_BY_PEFT.search(key)]:
         message = f"{misnamed[0]} in {weights.name} is not a name that peft saves{more(len(misnamed) - 1)}"
         yield Finding("tensor-unexpected", misnamed, message, *_MISNAMED)
@@ -53,7 +52,7 @@ def _judge(weights: Weights, config: dict[str, Any], config_name: str) -> Iterat
         if wrong := [
             key
             for key, shape in shapes.items()
-            if len(shape) < 2 or shape[0] != rank and "experts" not in key
+            if len(shape) < 2 or (shape[0] != rank and "experts" not in key)
         ]:
             message = (
                 f"{wrong[0]} is {shapes[wrong[0]]}, but {config_name} says r={rank}{more(len(wrong) - 1)}"

@@ -131,8 +131,9 @@ def copies_agree(folder: Folder, progress: Progress) -> Remarks:
             }
             progress.start(f"comparing {theirs.name}", (old for old, _ in alike.values()))
             if names := [key for key, pair in alike.items() if not are_equal(*pair, progress)]:
-                message = f"{ours.name} and {theirs.name} differ in {listed(names)}: one is stale, and loaders prefer the first"
-                yield Finding("file-invalid", [ours.name, theirs.name], message)
+                message = f"{ours.name} and {theirs.name} differ in {listed(names)}"
+                cause = "One is left from an earlier save, and loaders prefer the safetensors file."
+                yield Finding("file-invalid", [ours.name, theirs.name], message, cause)
 
 
 def _stem(weights: Weights) -> str:
@@ -147,13 +148,7 @@ def _pairs(a: Checkpoint, b: Checkpoint) -> list[tuple[Weights, Weights]]:
         return [(a.weights[0], b.weights[0])]
     pairs: list[tuple[Weights, Weights]] = []
     ours, theirs = models_by_home(a.weights), models_by_home(b.weights)
-    candidates = [
-        (x, y)
-        for key in (lambda each: each.name, _stem)
-        for x in a.weights
-        for y in b.weights
-        if key(x) == key(y)
-    ]
+    candidates = [(x, y) for x in a.weights for y in b.weights if _stem(x) == _stem(y)]
     candidates += [(ours[home], theirs[home]) for home in ours if home in theirs]
     if len(ours) == len(theirs) == 1:
         candidates.append((*ours.values(), *theirs.values()))
@@ -188,9 +183,7 @@ def _unpaired(
     if left:
         yield Note(f"not compared, as only {own.label} has it: {listed(left)}")
     if opaque := [each.name for each in own.weights if each.contents.is_opaque]:
-        yield Note(
-            f"not compared: data that only the writer's own classes can read, in {listed(opaque)} of {own.label}"
-        )
+        yield Note(f"not compared: data that needs the writer's classes, in {listed(opaque)} of {own.label}")
 
 
 def _tensor_findings(

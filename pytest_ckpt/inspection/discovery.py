@@ -97,7 +97,7 @@ def _members(root: Path, groups: dict[PurePath | None, list[PurePath]]) -> list[
 
 
 def _age(member: Member) -> tuple[list[int], float, list[int]]:
-    """Go by the numbers, as copying a run changes its times. Lightning's `last.ckpt` has none, and is last."""
+    """Go by the numbers, as copying a run changes its times. Lightning's `last.ckpt` comes last."""
     name = PurePath(member.name)
     numbers = [int(each) for each in re.findall(r"\d+", name.name)]
     steps = [int(each) for each in re.findall(r"step[a-z]*[-_=.]?(\d+)", name.name, re.I)] or numbers

@@ -49,7 +49,7 @@ def files_are_whole(folder: Folder) -> Iterator[Finding | Note]:
     if unknown := [name for name in folder.unknown if name not in faults and not _is_incidental(name)]:
         yield Note(f"not checked, as the format is not known: {listed(unknown)}")
     if opaque:
-        yield Note(f"not checked: data that only the writer's own classes can read, in {listed(opaque)}")
+        yield Note(f"not checked: data that needs the writer's classes, in {listed(opaque)}")
 
 
 def lost_since(earlier: Folder, folder: Folder, name: str) -> list[Finding]:

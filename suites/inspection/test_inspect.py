@@ -1,0 +1,275 @@
+"""`inspect` passes what the libraries write, and names the damage in a copy of each."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+
+from pytest_ckpt import inspect_checkpoint
+from pytest_ckpt.__main__ import main
+
+WEIGHTS, NORM = "model.safetensors", "model.norm.weight"
+LAST, ZERO = "checkpoint-12", "stage3/global_step1"
+
+
+def only(folder, pattern):
+    return sorted(folder.glob(pattern))[-1]
+
+
+def cut(pattern, share=0.5):
+    return lambda folder: os.truncate(file := only(folder, pattern), int(file.stat().st_size * share))
+
+
+def remove(pattern):
+    return lambda folder: shutil.rmtree(each) if (each := only(folder, pattern)).is_dir() else each.unlink()
+
+
+def write(name, data):
+    return lambda folder: (folder / name).write_bytes(data)
+
+
+def overwrite(pattern, share, data):
+    def damage(folder):
+        with open(file := only(folder, pattern), "r+b") as opened:
+            opened.seek(int(file.stat().st_size * share))
+            opened.write(data)
+
+    return damage
+
+
+def tensors(pattern, change):
+    return lambda folder: save_file(change(load_file(file := only(folder, pattern))), file)
+
+
+def without(pattern, part):
+    return tensors(pattern, lambda state: {key: each for key, each in state.items() if part not in key})
+
+
+def renamed(old, new, pattern=WEIGHTS):
+    return tensors(pattern, lambda state: {key.replace(old, new, 1): each for key, each in state.items()})
+
+
+def settings(name, **changes):
+    return lambda folder: (folder / name).write_text(
+        json.dumps(json.loads((folder / name).read_text()) | changes)
+    )
+
+
+def pickled(pattern, change):
+    def damage(folder):
+        change(state := torch.load(file := only(folder, pattern), weights_only=False))
+        torch.save(state, file)
+
+    return damage
+
+
+def add_a_token(folder):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(folder)
+
+
+def leave_an_old_pickle(folder):
+    torch.save(
+        {key: each + 1 for key, each in load_file(folder / WEIGHTS).items()}, folder / "pytorch_model.bin"
+    )
+
+
+def break_a_link(folder):
+    (folder / WEIGHTS).unlink()
+    (folder / WEIGHTS).symlink_to("blobs/gone")
+
+
+def with_norm(value):
+    return tensors(WEIGHTS, lambda state: state | {NORM: value(state[NORM])})
+
+
+GALLERY = {
+    "cut weights": ("pretrained", cut(WEIGHTS), "file-invalid", f"{WEIGHTS} is not a whole"),
+    "no weights": ("pretrained", remove(WEIGHTS), "nothing-written", "no weights beside config.json"),
+    "lfs pointer": (
+        "pretrained",
+        write(WEIGHTS, b"version https://git-lfs.github.com"),
+        "file-invalid",
+        "Git LFS",
+    ),
+    "broken link": ("pretrained", break_a_link, "file-invalid", "is a link to a file that does not exist"),
+    "stale pickle": ("pretrained", leave_an_old_pickle, "file-invalid", "and pytorch_model.bin differ"),
+    "cut config": ("pretrained", cut("config.json"), "file-invalid", "config.json is not valid JSON"),
+    "cut tokenizer": ("pretrained", cut("tokenizer.json"), "file-invalid", "tokenizer.json is not valid"),
+    "cut pieces": (
+        "pretrained",
+        write("spiece.model", b"\n\x0e\n\x05<pad>"),
+        "file-invalid",
+        "SentencePiece",
+    ),
+    "added token": (
+        "pretrained",
+        add_a_token,
+        "file-invalid",
+        "100 ids, but model.embed_tokens.weight has only 99",
+    ),
+    "no norm": ("pretrained", without(WEIGHTS, NORM), "tensor-missing", f"{NORM} is not in {WEIGHTS}"),
+    "untied head": ("pretrained", without(WEIGHTS, "lm_head"), "tensor-missing", "lm_head.weight is not in"),
+    "other names": (
+        "pretrained",
+        renamed("", "net."),
+        "tensor-missing",
+        "the file has it as net.model.embed",
+    ),
+    "ddp": ("pretrained", renamed("", "module."), "tensor-unexpected", "the wrapper's prefix module."),
+    "compiled": ("pretrained", renamed(".mlp", "._orig_mod.mlp"), "tensor-unexpected", "prefix _orig_mod."),
+    "one rank's part": ("pretrained", with_norm(lambda norm: norm[:16]), "shape-changed", "is [16] in"),
+    "fewer layers": (
+        "pretrained",
+        settings("config.json", num_hidden_layers=1),
+        "tensor-unexpected",
+        "layers.1",
+    ),
+    "nan": ("pretrained", with_norm(lambda norm: norm * torch.nan), "not-finite", "32 NaN of 32"),
+    "overflow": ("pretrained", with_norm(lambda norm: (norm * 1e30).half()), "not-finite", "infinite of 32"),
+    "lost expert": ("experts", without(WEIGHTS, "experts.1.w1"), "tensor-missing", "experts.1.w1.weight"),
+    "lost shard": ("sharded", remove("model-00002*"), "file-invalid", "it lists model-00002-of"),
+    "cut shard": ("sharded", cut("model-00002*"), "file-invalid", "is not a whole safetensors file"),
+    "lost index": ("sharded", remove("*.index.json"), "file-invalid", "index is missing"),
+    "lost factor": ("adapter", without("*.safetensors", "q_proj.lora_B"), "tensor-missing", "q_proj.lora_B"),
+    "other rank": ("adapter", settings("adapter_config.json", r=4), "shape-changed", "says r=4"),
+    "wrapped twice": (
+        "adapter",
+        renamed("", "base_model.model.", "*.safetensors"),
+        "tensor-unexpected",
+        "peft",
+    ),
+    "empty adapter": ("adapter", without("*.safetensors", ""), "nothing-written", "adapter_config.json"),
+    "lost part": ("pipeline", remove("scheduler"), "file-invalid", "scheduler/ is missing"),
+    "lost bias": (
+        "pipeline",
+        without("unet/*.safetensors", "conv_in.bias"),
+        "tensor-missing",
+        "conv_in.bias",
+    ),
+    "no metadata": ("distributed", remove(".metadata"), "file-invalid", ".metadata is missing"),
+    "cut chunks": ("distributed", cut("*.distcp"), "file-invalid", "__0_0.distcp, which is missing or cut"),
+    "hole": ("distributed", overwrite("*.distcp", 0.5, bytes(20000)), "file-invalid", "is damaged from byte"),
+    "cut optimizer": ("trainer", cut(f"{LAST}/optimizer.pt"), "file-invalid", "optimizer.pt is not a whole"),
+    "rotten optimizer": (
+        "trainer",
+        overwrite(f"{LAST}/optimizer.pt", 0.4, b"\1" * 600),
+        "file-invalid",
+        "optimizer.pt",
+    ),
+    "no scheduler": ("trainer", remove(f"{LAST}/scheduler.pt"), "file-invalid", "scheduler.pt is missing"),
+    "cut generator": ("trainer", cut(f"{LAST}/rng_state_0.pth"), "file-invalid", "rng_state_0.pth is not"),
+    "last rank": ("trainer", remove(f"{LAST}/rng_state_1.pth"), "file-invalid", "rank 1 of 2 left no file"),
+    "cut state": ("trainer", cut(f"{LAST}/trainer_state.json"), "file-invalid", "trainer_state.json is not"),
+    "unfinished": (
+        "trainer",
+        remove(f"{LAST}/trainer_state.json"),
+        "file-invalid",
+        "the save did not finish",
+    ),
+    "lost config": ("trainer", remove(f"{LAST}/config.json"), "file-invalid", "though checkpoint-8 has it"),
+    "first rank": (
+        "accelerate",
+        remove("random_states_0.pkl"),
+        "file-invalid",
+        "random_states_0.pkl is missing",
+    ),
+    "cut random state": (
+        "accelerate",
+        cut("random_states_1.pkl"),
+        "file-invalid",
+        "random_states_1.pkl is not",
+    ),
+    "empty optimizer": ("accelerate", cut("optimizer.bin", 0), "file-invalid", "optimizer.bin is empty"),
+    "nan moment": (
+        "accelerate",
+        pickled("optimizer.bin", lambda state: state["state"][1]["exp_avg"][1].fill_(torch.nan)),
+        "not-finite",
+        "state.1.exp_avg in optimizer.bin: 1 NaN of 2 elements, the first at [1]",
+    ),
+    "cut ckpt": ("lightning", cut("*.ckpt"), "file-invalid", "epoch=1-step=8.ckpt is not a whole"),
+    "zero rank": ("zero", remove(f"{ZERO}/*rank_1*optim_states.pt"), "file-invalid", "needs zero_pp_rank_1"),
+    "zero pointer": ("zero", write("stage3/latest", b"global_step9"), "file-invalid", "names 'global_step9'"),
+}
+
+
+@pytest.mark.parametrize("kind", sorted({kind for kind, *_ in GALLERY.values()}))
+def test_what_the_libraries_write_is_sound_and_is_left_alone(written, kind):
+    folder = written(kind)
+    before = {file: file.stat().st_mtime_ns for file in (folder, *folder.rglob("*"))}
+    inspection = inspect_checkpoint(folder)
+    assert inspection
+    assert not [
+        note for each in (inspection, *inspection.checkpoints) for note in each.notes if "built" in note
+    ]
+    assert {file: file.stat().st_mtime_ns for file in (folder, *folder.rglob("*"))} == before
+
+
+@pytest.mark.parametrize("name", GALLERY)
+def test_damage_is_named(written, name):
+    kind, damage, code, said = GALLERY[name]
+    damage(folder := written(kind))
+    findings = inspect_checkpoint(folder).findings
+    assert [finding.code for finding in findings] == [code]
+    assert said in findings[0].message
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small", "openai/whisper-tiny"])
+def test_published_checkpoints_are_sound(name):
+    inspection = inspect_checkpoint(snapshot_download(name, allow_patterns=["*.json", "*.model", WEIGHTS]))
+    assert inspection
+    assert not [note for note in inspection.notes if note.startswith("not checked")]
+
+
+def test_a_run_names_its_newest_whole_checkpoint(written, capsys):
+    run = written("trainer")
+    assert inspect_checkpoint(run).newest_whole == str(run / LAST)
+    cut(f"{LAST}/{WEIGHTS}")(run)
+    assert main(["inspect", str(run / "checkpoint-4")]) == 0
+    assert main(["inspect", str(run)]) == 1
+    assert capsys.readouterr().out.endswith(f"newest whole checkpoint: {run / 'checkpoint-8'}\n")
+    assert main(["inspect", "--json", str(run)]) == 1
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert [len(each["findings"]) for each in result["checkpoints"]] == [0, 0, 1]
+
+
+def test_infinity_is_no_damage_in_a_mask_or_a_best_score(tmp_path):
+    mask = torch.full((3, 3), -torch.inf).triu(1)
+    state = {"model": {"weight": torch.ones(3), "causal_mask": mask}, "best_loss": torch.tensor(torch.inf)}
+    torch.save(state, tmp_path / "model.pt")
+    (tmp_path / "log.json").write_text('{"step": 1}\n{"step": 2}\n')
+    (tmp_path / "model.onnx").write_bytes(b"\x08")
+    inspection = inspect_checkpoint(tmp_path)
+    assert inspection
+    assert "not checked, as the format is not known: model.onnx" in inspection.notes
+
+
+@pytest.mark.parametrize(
+    "changes", [{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, {"num_hidden_layers": 10**9}]
+)
+def test_a_config_that_cannot_be_built_safely_is_not_built(written, changes):
+    folder = written("pretrained")
+    settings("config.json", **changes)(folder)
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    assert any("cannot be built here" in note for note in inspect_checkpoint(folder).notes)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["absent", "empty", "notes", "notes/a.txt", "notes/a.pt", "pipe"])
+@pytest.mark.parametrize("command", ["inspect", "diff"])
+def test_what_is_no_checkpoint_is_refused_in_one_line(tmp_path, capsys, command, name):
+    for folder in ("empty", "notes"):
+        (tmp_path / folder).mkdir()
+    for file in ("a.txt", "a.pt"):
+        (tmp_path / "notes" / file).write_text("hello")
+    os.mkfifo(tmp_path / "pipe")
+    assert main([command, *[str(tmp_path / name)] * (1 + (command == "diff"))]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith(f"error: {tmp_path / name}: ")
