@@ -12,7 +12,7 @@ from torch import Tensor
 from pytest_ckpt.formats import pickles
 from pytest_ckpt.formats.contents import Contents, Invalid
 from pytest_ckpt.formats.readers import Box, Reader, block_reader, check_shape, sizes
-from pytest_ckpt.formats.torch_save import read_archive
+from pytest_ckpt.formats.torch_save import read_archive, verify_checksums
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,18 @@ class Record:
         except Invalid:
             contents = None
         if contents is None:
-            raise Invalid(f"lists {self.file.name}, which is damaged from byte {self.start} on")
+            raise self._damaged()
         return contents
+
+    def verify(self) -> None:
+        self.contents()
+        try:
+            verify_checksums(self.file, self.end, self.start)
+        except Invalid:
+            raise self._damaged() from None
+
+    def _damaged(self) -> Invalid:
+        return Invalid(f"lists {self.file.name}, which is damaged between bytes {self.start} and {self.end}")
 
 
 @dataclass(frozen=True)

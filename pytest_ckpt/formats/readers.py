@@ -114,7 +114,10 @@ def blocks(*tensors: LazyTensor) -> Iterator[tuple[Box, list[Tensor]]]:
 def block_reader(tensor: LazyTensor) -> Callable[[Box], Tensor]:
     if isinstance(tensor.read, Reader):
         return tensor.read.block
-    return partial(Tensor.__getitem__, dense(tensor.read()))
+    try:
+        return partial(Tensor.__getitem__, dense(tensor.read()))
+    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise Invalid(f"holds a {tensor.dtype} tensor whose parts do not fit: {error}") from None
 
 
 def _boxes(shape: list[int], most: int) -> Iterator[Box]:

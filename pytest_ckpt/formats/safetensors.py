@@ -30,11 +30,14 @@ def _contents(file: Path) -> Contents:
     with open(file, "rb") as opened, safe_open(file, framework="np"):
         header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
         start = opened.tell()
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
     tensors = {}
     for key, each in header.items():
         if dtype := _DTYPES.get(each["dtype"]):
             shape, (first, end) = each["shape"], each["data_offsets"]
             check_shape(shape, end - first)
             tensors[key] = Strided(dtype, shape, file, start + first, row_major(shape)).lazy()
-    return Contents(tensors, is_opaque=len(tensors) < len(header))
+    aliases = {
+        name: kept for name, kept in metadata.items() if kept in tensors
+    }  # As `save_model` notes them.
+    return Contents(tensors, is_opaque=len(tensors) < len(header), aliases=aliases)

@@ -4,6 +4,8 @@ import io
 import mmap
 import struct
 import zipfile
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from pytest_ckpt.formats.readers import itemsize
 from pytest_ckpt.formats.torch_objects import Decoder
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_BLOCK = 1 << 20
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
@@ -41,40 +44,41 @@ def read_archive(file: Path, end: int, start: int = 0) -> Contents | None:
             raise Invalid(f"is not a whole torch file: {error}") from None
 
 
-def verify_checksums(file: Path) -> None:
-    """Read all of a zip archive, which `torch.load` does not do. Raises `Invalid` if a byte has changed."""
-    with open(file, "rb") as opened:
-        if opened.read(2) != b"PK":
+def verify_checksums(file: Path, end: int | None = None, start: int = 0) -> None:
+    """Read all of an archive that was listed. `torch.load` would not notice that a byte has changed."""
+    with open(file, "rb") as opened, mmap.mmap(opened.fileno(), end or 0, access=mmap.ACCESS_READ) as data:
+        if data[start : start + 2] != b"PK":
             return
-    try:
-        with zipfile.ZipFile(file) as archive:
-            for entry in archive.infolist():
-                if (
-                    entry.CRC and entry.compress_type == zipfile.ZIP_STORED
-                ):  # torch can be told to write none.
-                    with archive.open(entry) as record:
-                        while record.read(1 << 20):
-                            pass
-    except (zipfile.BadZipFile, EOFError, OSError, RuntimeError, ValueError) as error:
-        raise Invalid(f"has changed since it was written: {error}") from None
+        for name, span, expected in _records(data):
+            opened.seek(span.start)
+            checksum = 0
+            for at in range(span.start, span.stop, _BLOCK):
+                checksum = zlib.crc32(opened.read(min(_BLOCK, span.stop - at)), checksum)
+            if expected not in (checksum, 0):  # torch can be told to write none.
+                raise Invalid(f"has changed since it was written: its record {name} fails its checksum")
 
 
-def _zip(file: Path, data: Any) -> Contents | None:
-    records = {}
+def _records(data: Any) -> Iterator[tuple[str, slice, int]]:
     for entry in zipfile.ZipFile(data).infolist():
         if entry.compress_type == zipfile.ZIP_STORED:
             lengths = struct.unpack_from(
                 "<2H", data, entry.header_offset + 26
             )  # Of the name and the padding.
             start = entry.header_offset + 30 + sum(lengths)
-            records[entry.filename.partition("/")[2]] = slice(start, min(start + entry.file_size, len(data)))
+            yield (
+                entry.filename.partition("/")[2],
+                slice(start, min(start + entry.file_size, len(data))),
+                entry.CRC,
+            )
+
+
+def _zip(file: Path, data: Any) -> Contents | None:
+    records = {name: span for name, span, _ in _records(data)}
     if "data.pkl" not in records:
         return None
-    storages = {name.removeprefix("data/"): each for name, each in records.items()}
-    has_constants = any(name.startswith("constants/") for name in records)
-    return Decoder(file, storages).contents(
-        pickles.load(io.BytesIO(data[records["data.pkl"]]))[0], has_constants
-    )
+    value, _ = pickles.load(io.BytesIO(data[records["data.pkl"]]))
+    decoder = Decoder(file, {name.removeprefix("data/"): span for name, span in records.items()})
+    return decoder.contents(value, is_opaque=any(name.startswith("constants/") for name in records))
 
 
 def _legacy(file: Path, data: Any, start: int) -> Contents | None:

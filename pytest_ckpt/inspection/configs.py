@@ -38,7 +38,6 @@ def tensors_fit_their_configs(folder: Folder) -> Iterator[Finding | Note]:
 def empty_model_of(file: Path) -> Any:
     """The model of a config, on the meta device. Raises `BadInput` if that would take a stranger's code."""
     from pytest_ckpt.compat.dry_loading import empty_model
-    from pytest_ckpt.zoo.builders import Configured
     from pytest_ckpt.zoo.sources import read_config
 
     settings = load_json(file)
@@ -49,7 +48,7 @@ def empty_model_of(file: Path) -> Any:
 
         return empty_model(getattr(diffusers, settings["_class_name"]), settings)
     try:
-        config, cls = read_config(Configured(str(file)))
+        config, cls = read_config(str(file), None)
     except BadInput as error:
         raise BadInput("its model needs remote code") if "auto_map" in settings else error from None
     vars(config).pop("quantization_config", None)

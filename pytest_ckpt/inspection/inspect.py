@@ -81,9 +81,9 @@ def _is_opaque(member: Member) -> bool:
 def _inspect_in_order(run: Path, members: list[Member], progress: Progress) -> list[Inspection]:
     """Each is also held against the last whole one of its series. A folder that only has a number is none."""
     found: list[Inspection] = []
-    earlier: dict[str, tuple[str, Folder]] = {}
+    earlier: dict[tuple[Path, str], tuple[str, Folder]] = {}
     for member in members:
-        folder, series = member.read(), re.sub(r"\d+", "", member.name)
+        folder, series = member.read(), (Path(member.name).parent, re.sub(r"\d+", "", member.name))
         inspection = _inspect(str(run / member.name), folder, progress)
         if inspection and series in earlier:
             name, model = earlier[series]

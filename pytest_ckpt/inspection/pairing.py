@@ -69,9 +69,13 @@ def _sections(weights: Weights) -> set[str]:
 def _split(own: Weights, other: Weights) -> tuple[Tensors, Tensors]:
     """The model's tensors, and the rest. Against float32 weights, ZeRO's own float32 copies count."""
     tensors = {key or "tensor": each for key, each in own.contents.tensors.items()}
-    dtypes = {each.dtype for each in other.contents.tensors.values() if "float" in each.dtype}
-    if dtypes == {"float32"}:
-        tensors |= own.contents.masters
+    tensors |= {name: tensors[kept] for name, kept in own.contents.aliases.items()}
+    if masters := own.contents.masters:
+        theirs = other.contents.tensors
+        prefix, their_prefix = common_prefixes(masters, theirs)
+        for key, master in masters.items():
+            if (twin := theirs.get(their_prefix + key.removeprefix(prefix))) and twin.dtype == master.dtype:
+                tensors[key] = master
     state = {key: each for key, each in tensors.items() if is_training_state(key)}
     return {key: each for key, each in tensors.items() if key not in state}, state
 

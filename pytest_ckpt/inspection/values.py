@@ -9,6 +9,7 @@ from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Folder, Invalid
+from pytest_ckpt.formats.dcp import Chunked
 from pytest_ckpt.formats.readers import blocks
 from pytest_ckpt.formats.torch_save import verify_checksums
 from pytest_ckpt.inspection.layout import invalid_files
@@ -76,9 +77,12 @@ def values_are_finite(folder: Folder, progress: Progress) -> Iterator[Finding | 
                 lines.setdefault(key, f"{key} in {weights.name}: {text}")
         except Invalid as error:
             faults[weights.name] = str(error)
-    for name in folder.contents:
+    for name, contents in folder.contents.items():
         try:
             verify_checksums(folder.path / name)
+            for reader in (each.read for each in contents.tensors.values() if isinstance(each.read, Chunked)):
+                for _, record in reader.chunks:
+                    record.verify()
         except Invalid as error:
             faults[name] = str(error)
     yield from invalid_files(faults)

@@ -55,9 +55,8 @@ def main():
                 pairs = [(run(("cmp", a, b), code), run((*DIFF, a, b), code)) for _ in range(3)]
                 theirs, ours = (min(seconds for seconds, _ in side) for side in zip(*pairs, strict=True))
                 peak = max(memory for _, (_, memory) in pairs)
-                print(
-                    f"{label}, {state}: cmp {theirs:.2f} s, diff {ours:.2f} s, {ours / theirs:.2f} times, {peak / MB:.0f} MB"
-                )
+                times = f"cmp {theirs:.2f} s, diff {ours:.2f} s, {ours / theirs:.2f} times"
+                print(f"{label}, {state}: {times}, {peak / MB:.0f} MB")
                 is_met &= ours <= 3 * theirs and peak <= 1 << 30
                 flip_last_bit(b)
     sys.exit(0 if is_met else "diff took more than 3 times as long as cmp, or more than 1 GB")

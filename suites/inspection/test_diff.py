@@ -88,7 +88,7 @@ def test_the_built_in_routes_write_sound_checkpoints_that_equal_each_other(run, 
     )
     folders = sorted(pytester.path.glob("stored/*/*/*/data-*/checkpoint"))
     assert len(folders) >= 15
-    assert {str(each): found for each in folders if not (found := inspect_checkpoint(each))} == {}
+    assert {str(each): said for each in folders if not (said := inspect_checkpoint(each))} == {}
     untrained = [each for each in folders if each.parts[-4] not in ("peft", "trainer")]
     assert {str(each): wrong for each in untrained if (wrong := found(untrained[0], each))} == {}
 
@@ -98,7 +98,6 @@ def test_zero_gives_the_live_weights_and_their_float32_copies(written, stage):
     folder = written("zero")
     for name in (f"live{stage}.pt", f"float{stage}.pt"):
         state = torch.load(folder / name)
-        state["transformer.wpe.weight"] = state["transformer.wpe.weight"].clone()
         assert_bitwise_equal(folder / f"stage{stage}", folder / name)
         flip(state["transformer.h.1.mlp.c_fc.weight"], (31, 2))
         with pytest.raises(

@@ -155,7 +155,7 @@ GALLERY = {
     ),
     "no metadata": ("distributed", remove(".metadata"), "file-invalid", ".metadata is missing"),
     "cut chunks": ("distributed", cut("*.distcp"), "file-invalid", "__0_0.distcp, which is missing or cut"),
-    "hole": ("distributed", overwrite("*.distcp", 0.5, bytes(20000)), "file-invalid", "is damaged from byte"),
+    "hole": ("distributed", overwrite("*.distcp", 0.5, bytes(2000)), "file-invalid", "is damaged between"),
     "cut optimizer": ("trainer", cut(f"{LAST}/optimizer.pt"), "file-invalid", "optimizer.pt is not a whole"),
     "rotten optimizer": (
         "trainer",
