@@ -1,5 +1,6 @@
 """The bitwise comparison, for users' own tests."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,13 @@ from pytest_ckpt.checks.record import Comparison, Trip
 from pytest_ckpt.checks.settings import setting_findings
 from pytest_ckpt.checks.tensors import tensor_findings, tie_findings
 from pytest_ckpt.core.result import Finding, root_cause_first
+from pytest_ckpt.inspection.diff import Checkpoint, diff
+from pytest_ckpt.inspection.progress import Progress
 from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.state import State, lazily, read_module
 from pytest_ckpt.state.tensors import HOLLOW
+from pytest_ckpt.state.wrappers import unwrap
 
 
 def assert_bitwise_equal(actual: Any, expected: Any) -> None:
@@ -21,6 +25,8 @@ def assert_bitwise_equal(actual: Any, expected: Any) -> None:
     Takes two tensors, two state dicts (nested ones too) or two modules. Equal NaNs match, and `0.0` does
     not match `-0.0`. Modules are also compared in their non-persistent buffers and their ties, but not in
     their configs. A module against a state dict is compared by its `state_dict()`.
+
+    Either side may also be the path of a checkpoint, which is compared as `python -m pytest_ckpt diff` does.
     """
     __tracebackhide__ = True
     if findings := differences(actual, expected):
@@ -33,8 +39,12 @@ def assert_bitwise_equal(actual: Any, expected: Any) -> None:
 
 def differences(actual: Any, expected: Any) -> list[Finding]:
     for value in (actual, expected):
-        if not isinstance(value, nn.Module | Mapping | Tensor):
-            raise TypeError(f"expected a module, a state dict or a tensor, not a {type(value).__name__}")
+        if not isinstance(value, nn.Module | Mapping | Tensor | str | os.PathLike):
+            raise TypeError(
+                f"expected a module, a state dict, a tensor or a path, not a {type(value).__name__}"
+            )
+    if any(isinstance(each, str | os.PathLike) for each in (actual, expected)):
+        return diff(_checkpoint(expected, "expected"), _checkpoint(actual, "actual"), Progress()).findings
     if isinstance(actual, Tensor) != isinstance(expected, Tensor):
         raise TypeError(f"cannot compare a {type(actual).__name__} with a {type(expected).__name__}")
     if isinstance(actual, nn.Module) and isinstance(expected, nn.Module):
@@ -46,6 +56,13 @@ def differences(actual: Any, expected: Any) -> list[Finding]:
     return root_cause_first(
         [*tensor_findings(both, Trip()), *tie_findings(both), *setting_findings(both, Trip())]
     )
+
+
+def _checkpoint(value: Any, role: str) -> Checkpoint:
+    if isinstance(value, str | os.PathLike):
+        return Checkpoint.at(value)
+    model = unwrap(value) if isinstance(value, nn.Module) else None
+    return Checkpoint.of(f"the {role} state", _state_of(value).tensors, model)
 
 
 def _state_of(value: Any) -> State:

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from pytest_ckpt.checks import (
+    companions,
     files,
     golden,
     interruption,
     outputs,
     processes,
+    real_weights,
     saving,
     settings,
     tensors,
@@ -25,6 +27,7 @@ CHECKS: dict[str, Check] = {
     "source": saving.the_live_model_is_left_alone,
     "sharding": saving.the_model_is_sharded,
     "files": files.the_files_are_whole,
+    "tokenizer and config": companions.tokenizers_and_configs_fit,
     "tensors": tensors.every_tensor_comes_back,
     "ties": tensors.ties_come_back,
     "settings": settings.settings_come_back,
@@ -33,6 +36,7 @@ CHECKS: dict[str, Check] = {
     "training": training.training_goes_on_alike,
     "interruption": interruption.a_cut_save_leaves_a_whole_checkpoint,
     "golden": golden.the_golden_can_be_read,
+    "real weights": real_weights.the_first_load_is_faithful,
 }
 
 

@@ -32,6 +32,7 @@ CODES = {
     "tie-lost": "names that were one tensor are no longer",
     "tie-added": "names that were separate are one tensor",
     "config-changed": "a setting did not come back",
+    "part-changed": "a tokenizer, a scheduler, another part or an observed value did not come back",
     "resume-diverged": "training went on differently after the load",
     "output-changed": "the loaded model computes something else",
     "load-warned": "the load warned",

@@ -51,6 +51,9 @@ def empty_model_of(file: Path) -> Any:
         config, cls = read_config(str(file), None)
     except BadInput as error:
         raise BadInput("its model needs remote code") if "auto_map" in settings else error from None
+    named = next(iter(settings.get("architectures") or ()), cls.__name__).removeprefix("FSDP")
+    if named != cls.__name__:
+        raise BadInput(f"transformers has no class {named}")
     vars(config).pop("quantization_config", None)
     return empty_model(cls, config)
 

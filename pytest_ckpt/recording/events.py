@@ -1,9 +1,11 @@
 """The events that carry a model's values. The plain ones are in `core.events`."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pytest_ckpt.compat.transformers_models import Kernels
+from pytest_ckpt.core.events import LoaderKeys
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor
 
@@ -66,3 +68,12 @@ class Step:
 
     number: int
     parts: dict[str, dict[str, Any]] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class FirstLoad:
+    """The load of real weights from `folder`. `dtypes` has what each key of a file became."""
+
+    folder: Path
+    keys: LoaderKeys
+    dtypes: dict[str, str] = field(repr=False)

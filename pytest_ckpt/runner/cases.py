@@ -1,6 +1,5 @@
 """From the values of `--ckpt-model` to cases."""
 
-import copy
 import os
 import pickle
 import pkgutil
@@ -19,6 +18,7 @@ from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical
 from pytest_ckpt.core.events import Progress, Raised
 from pytest_ckpt.core.job import Machine, Placement, Settings
+from pytest_ckpt.formats import read_folder
 from pytest_ckpt.plan.limits import check_model_size
 from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.parallel import usable_cores
@@ -111,17 +111,20 @@ def _named(
     origin = str(file.parent) if os.path.exists(os.path.expanduser(name)) else name
     size = "real weights" if settings.real_weights else "shrunk"
     spec = Configured(str(file), size, origin if settings.trust_remote_code else None)
-    config, cls = sources.read_config(spec.file, spec.code_from)
-    if settings.real_weights:
-        check_model_size(*sources.real_size(copy.deepcopy(config), cls), machine)
-        with relay_downloads(lambda text: rank.emit(Progress(f"{name}: {text}"))):
-            try:
-                sources.load_real(config, cls, origin)  # Once, so that no test waits for a download.
-            except Exception as error:
-                raise BadInput(f"its weights cannot be loaded: {error}") from None
+    # A damaged folder is no usage error: it fails its own tests.
+    if not (settings.real_weights and os.path.isdir(os.path.expanduser(name)) and _is_damaged(file)):
+        config, cls = sources.read_config(spec.file, spec.code_from)
+        if settings.real_weights:
+            check_model_size(*sources.real_size(config, cls), machine)
+            with relay_downloads(lambda text: rank.emit(Progress(f"{name}: {text}"))):
+                sources.fetch_weights(file, origin)  # Once, so that no test waits for a download.
     label = _label(name)
     is_unique = sum(_label(other) == label for other in set(others)) == 1
     return [Shipped(Case(label if is_unique else name, spec, fill=not settings.real_weights))]
+
+
+def _is_damaged(config: Path) -> bool:
+    return bool(read_folder(config.parent, [config.name]).invalid)
 
 
 def _label(name: str) -> str:

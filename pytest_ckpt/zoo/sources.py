@@ -1,5 +1,6 @@
 """Models that a user names: a config file, a checkpoint folder or a Hub id."""
 
+import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -14,6 +15,14 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT
 from pytest_ckpt.core.errors import BadInput, unknown
 from pytest_ckpt.zoo.catalog import model_class, resolve
+
+# In the order in which `from_pretrained` prefers them.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def config_file(source: str) -> Path:
@@ -98,6 +107,31 @@ def real_size(config: Any, cls: Any) -> tuple[int, int]:
     with torch.device("meta"):
         count = sum(parameter.numel() for parameter in cls(config).parameters())
     return count, count * dtype.itemsize
+
+
+def fetch_weights(config: Path, source: str) -> None:
+    """Make sure that weights lie beside the config.
+
+    They are downloaded by name, since `from_pretrained` would ask the Hub to convert a pickled checkpoint.
+    """
+
+    def fetch(name: str) -> bool:
+        with contextlib.suppress(hub_errors.EntryNotFoundError):
+            return bool(huggingface_hub.hf_hub_download(source, name, revision=config.parent.name))
+        return False
+
+    if not Path(source).is_dir():
+        try:
+            fetch("generation_config.json")
+            if (found := next(filter(fetch, _WEIGHT_FILES), "")).endswith(".json"):
+                for shard in sorted(
+                    set(json.loads(config.with_name(found).read_bytes())["weight_map"].values())
+                ):
+                    huggingface_hub.hf_hub_download(source, shard, revision=config.parent.name)
+        except Exception as error:
+            raise BadInput(f"its weights cannot be loaded: {error}") from None
+    if not any(".safetensors" in file.name or ".bin" in file.name for file in config.parent.iterdir()):
+        raise BadInput(f"its weights cannot be loaded: it has none of {', '.join(_WEIGHT_FILES)}")
 
 
 def load_real(config: Any, cls: Any, source: str) -> Any:

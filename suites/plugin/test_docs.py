@@ -6,6 +6,7 @@ A Python block that starts with `# <file>` is written to that file. A command th
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,22 +16,28 @@ from pytest_ckpt.plugin import options
 
 ROOT = Path(__file__).parents[2]
 STEP = re.compile(
-    r"```python\n# (\S+)\n(.*?)```|^pytest ([^\n]*?)  # (passes|fails with [^\n]+)|```text\n(.*?)```",
+    r"```python\n# (\S+)\n(.*?)```|^(pytest|python) ([^\n]*?)  # (passes|fails with [^\n]+)|```text\n(.*?)```",
     re.S | re.M,
 )
 
 
 @pytest.mark.parametrize(
-    "pages", ["models.md", "save-code.md", "crashes.md", "scenarios.md scenarios/*", "strategies.md"]
+    "pages",
+    ["models.md", "save-code.md", "crashes.md", "scenarios.md scenarios/*", "strategies.md", "inspect.md"],
 )
 def test_the_examples_do_as_they_say(run, pytester, pages):
     text = "".join(page.read_text() for each in pages.split() for page in sorted(ROOT.glob(f"docs/{each}")))
     done = None
-    for file, code, command, ending, shown in STEP.findall(text):
+    for file, code, program, command, ending, shown in STEP.findall(text):
         if file:
             (pytester.path / file).write_text(code)
         elif shown:
             assert shown in done.text
+        elif program == "python":
+            done = pytester.run(sys.executable, *shlex.split(command))
+            done.text = done.stdout.str()
+            assert done.ret == (0 if ending == "passes" else 1)
+            assert ending == "passes" or ending.removeprefix("fails with ") in done.text
         else:
             done = run(*shlex.split(command))
             assert done.ret == (0 if ending == "passes" else 1)

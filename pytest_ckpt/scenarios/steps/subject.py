@@ -6,6 +6,8 @@ import traceback
 import uuid
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Probed, Sharded
 from pytest_ckpt.core.route import Context
+from pytest_ckpt.recording.first_load import watched_load
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.fill import disturb_integers, fill, seed_everything
@@ -87,7 +90,11 @@ class Subject:
     def _build(self, seed: int) -> nn.Module:
         self.rank.stage("build")
         dtype = self.trial.job.dtype
-        model = built(self.case.build, dtype, seed)
+        build = self.case.build
+        if isinstance(build, Configured) and build.size == "real weights":
+            is_cast = dtype not in (None, "float32")
+            build = partial(watched_load, build, Path(build.file).parent, is_cast, self.rank.emit)
+        model = built(build, dtype, seed)
         if not isinstance(model, nn.Module):
             raise TypeError(f"build() must return an nn.Module, not {type(model).__name__}")
         if dtype and not isinstance(self.case.build, Tiny | Configured):
