@@ -1,5 +1,6 @@
 """Files that are damaged, and files that the rest of a checkpoint shows to be missing."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -166,10 +167,11 @@ def _pipeline(folder: Folder) -> Faults:
 
 def _latest(folder: Folder) -> Faults:
     """DeepSpeed's pointer to its newest checkpoint."""
-    if "latest" in folder.files and (folder.path / "latest").is_file():
-        tag = (folder.path / "latest").read_text(errors="replace").strip()[:100]
-        if not tag or not (folder.path / tag).exists():
-            yield "latest", f"names {tag!r}, which is missing"
+    for name in folder.files:
+        if (file := folder.path / name).name == "latest" and file.is_file():
+            tag = file.read_text(errors="replace").strip()[:100]
+            if not tag or not os.path.exists(file.parent / tag):
+                yield name, f"names {tag!r}, which is missing"
 
 
 def weights_are_there(folder: Folder) -> Iterator[Finding]:

@@ -16,7 +16,8 @@ from pytest_ckpt.plugin import options
 
 ROOT = Path(__file__).parents[2]
 STEP = re.compile(
-    r"```python\n# (\S+)\n(.*?)```|^(pytest|python) ([^\n]*?)  # (passes|fails with [^\n]+)|```text\n(.*?)```",
+    r"```python\n# (\S+)\n(.*?)```"
+    r"|^(pytest|python) ([^\n]*?)  # (passes|fails with [^\n]+)|```text\n(.*?)```",
     re.S | re.M,
 )
 
@@ -35,7 +36,7 @@ def test_the_examples_do_as_they_say(run, pytester, pages):
             assert shown in done.text
         elif program == "python":
             done = pytester.run(sys.executable, *shlex.split(command))
-            done.text = done.stdout.str()
+            done.text = done.stdout.str() + "\n"
             assert done.ret == (0 if ending == "passes" else 1)
             assert ending == "passes" or ending.removeprefix("fails with ") in done.text
         else:
