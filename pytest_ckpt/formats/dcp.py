@@ -85,7 +85,7 @@ def _contents(folder: Path, metadata: dict[str, Any]) -> Contents:
         records[index.state["fqn"]][offsets] = Record(shard, start, end)
     if any("transform_descriptors" in each.state for each in places.values()):  # Compressed.
         return Contents({}, frozenset(described), is_opaque=True)
-    tensors, values, is_opaque = {}, {}, False
+    tensors, values, is_opaque = {}, dict[str, Any](), False
     for key, each in described.items():
         if each.name == "TensorStorageMetadata":
             tensors[key] = _tensor(key, each.state, records[key]).lazy()

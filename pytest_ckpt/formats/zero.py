@@ -73,7 +73,7 @@ def _beside(file: Path, name: str) -> Contents:
 
 def _stage_2(own: Contents, optimizers: list[Contents]) -> dict[str, Joined]:
     """A group's parameters are laid end to end, and that is split among the ranks."""
-    found, offsets = {}, {}
+    found, offsets = {}, dict[str, int]()
     paddings = _below(optimizers[0].values, "optimizer_state_dict.param_alignment_paddings.")
     gaps = {group: iter(each) for group, each in paddings.items()}
     flats = [_flats(each, "single_partition_of_fp32_groups") for each in optimizers]

@@ -151,7 +151,7 @@ def _pairs(a: Checkpoint, b: Checkpoint) -> list[tuple[Weights, Weights]]:
     candidates = [(x, y) for x in a.weights for y in b.weights if _stem(x) == _stem(y)]
     candidates += [(ours[home], theirs[home]) for home in ours if home in theirs]
     if len(ours) == len(theirs) == 1:
-        candidates.append((*ours.values(), *theirs.values()))
+        candidates += zip(ours.values(), theirs.values(), strict=True)
     for x, y in candidates:
         if not any(x is left or y is right for left, right in pairs):
             pairs.append((x, y))
@@ -241,7 +241,12 @@ def _beside(a: Checkpoint, b: Checkpoint) -> Remarks:
     for name in (name for name in a.folder.files if name in b.folder.files):
         file, paths = PurePath(name), [each.folder.path / name for each in (a, b)]
         is_weights = name in a.folder.contents and not _TOKENIZER.fullmatch(file.name)
-        if is_weights or file.suffix == ".distcp" or ".index." in name or filecmp.cmp(*paths, shallow=False):
+        if (
+            is_weights
+            or file.suffix == ".distcp"
+            or ".index." in name
+            or filecmp.cmp(paths[0], paths[1], shallow=False)
+        ):
             continue
         if _SETTINGS.fullmatch(file.name):
             yield from _changed(str(file.with_suffix("")), *map(load_json, paths))

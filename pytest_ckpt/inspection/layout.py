@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import PurePath
+from typing import Any
 
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
@@ -125,7 +126,7 @@ def _lost_ranks(folder: Folder) -> Faults:
                 yield f"{before}{rank:0{digits}}{after}", f"is missing: rank {rank} of {count} left no file"
 
 
-def _arguments(folder: Folder, home: PurePath) -> dict[str, object]:
+def _arguments(folder: Folder, home: PurePath) -> dict[str, Any]:
     contents = folder.contents.get(str(home / "training_args.bin"))
     return contents.values if contents else {}
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from tqdm import tqdm
 
@@ -13,7 +14,7 @@ class Progress:
 
     def __init__(self, is_shown: bool = False) -> None:
         self._is_shown = is_shown
-        self._bar: tqdm[None] | None = None  # type: ignore[type-var]
+        self._bar: Any = None
 
     def start(self, label: str, tensors: Iterable[LazyTensor]) -> None:
         self.close()

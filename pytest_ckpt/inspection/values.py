@@ -69,7 +69,7 @@ def values_are_finite(folder: Folder, progress: Progress) -> Iterator[Finding | 
         if (_MOMENT.search(key) or (is_model and not is_training_state(key)))
         and tensor.known_digest != HOLLOW
     ]
-    faults, lines = {}, {}
+    faults, lines = dict[str, str](), dict[str, str]()
     progress.start(f"reading {folder.path.name}", (tensor for _, _, tensor in due))
     for weights, key, tensor in due:
         try:
