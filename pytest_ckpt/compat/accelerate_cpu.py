@@ -20,7 +20,11 @@ def adapt_accelerate_to_cpu() -> None:
     _join_the_group()
     _upgrade_to_fsdp()
     _accept_sync_module_states()
-    when_imported("transformers.training_args", _accept_bf16)  # It takes seconds, so not before it is used.
+
+
+def adapt_trainer_to_cpu() -> None:
+    """For the rest of this process. Importing Trainer takes seconds, so that waits until it is used."""
+    when_imported("transformers.training_args", _accept_bf16)
 
 
 def _join_the_group() -> None:
@@ -77,11 +81,12 @@ def _accept_sync_module_states() -> None:
 
 
 def _accept_bf16(module: Any) -> None:
-    """`TrainingArguments` refuses `bf16=True` without a GPU, unless it is told to use the CPU."""
+    """`TrainingArguments` refuses `bf16=True` unless it is told to use the CPU, and `tf32=True` even then."""
     validate = module.TrainingArguments.__post_init__
 
     def validate_on_cpu(self: Any) -> None:
-        self.use_cpu = True
+        self.use_cpu, tf32, self.tf32 = True, self.tf32, None
         validate(self)
+        self.tf32 = tf32
 
     module.TrainingArguments.__post_init__ = validate_on_cpu

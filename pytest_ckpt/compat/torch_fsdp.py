@@ -1,16 +1,10 @@
 """What FSDP needs to run on CPU."""
 
-import contextlib
 import functools
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import (
-    FullyShardedDataParallel,
-    _flat_param,
-    _init_utils,
-    _optim_utils,
-)
+from torch.distributed.fsdp import FullyShardedDataParallel, _init_utils
 
 
 def adapt_torch_to_cpu() -> None:
@@ -28,12 +22,3 @@ def adapt_torch_to_cpu() -> None:
     FullyShardedDataParallel.__init__ = construct_on_cpu  # type: ignore[method-assign]
     # `sync_module_states` refuses CPU tensors, though gloo broadcasts them well.
     _init_utils._check_module_states_for_sync_module_states = lambda module_states: None
-
-    # Offloading takes `.cpu()` for a copy and frees the original. On CPU the two are one tensor.
-    _flat_param.FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()  # type: ignore[assignment, return-value]
-    unflatten = _optim_utils._unflatten_orig_param_states
-
-    def unflatten_to_copies(*args: Any) -> None:
-        unflatten(*args[:-1], False)  # type: ignore[call-arg]
-
-    _optim_utils._unflatten_orig_param_states = unflatten_to_copies  # type: ignore[assignment]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckpt.compat.transformers_models import Kernels
-from pytest_ckpt.core.events import LoaderKeys
+from pytest_ckpt.core.events import LoaderKeys, Note
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor
 
@@ -20,6 +20,16 @@ class Computed:
 
     def digests(self) -> dict[str, str]:
         return {name: tensor.digest for name, tensor in self.outputs.items()}
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The source model raised on its inputs."""
+
+
+@dataclass(frozen=True)
+class NotFinite(Note):
+    """The source model's outputs, or its weights after some training, are not all finite."""
 
 
 @dataclass(frozen=True)

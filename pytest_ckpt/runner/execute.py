@@ -23,6 +23,7 @@ from pytest_ckpt.plan.matrix import make_job
 from pytest_ckpt.plan.verdict import Verdict, applicable, decide, possible
 from pytest_ckpt.routes import ROUTES
 from pytest_ckpt.scenarios import SCENARIOS
+from pytest_ckpt.scenarios.steps.fallbacks import run_filled
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.workers.shipped import Shipped
@@ -112,7 +113,7 @@ def _run(trial: Trial) -> Judgement:
             importlib.import_module(build.module)  # Here once, and not in every rank.
         trial.empty_checkpoint()
         (trial.folder / "tmp").mkdir()
-        SCENARIOS[trial.job.scenario].run(trial)
+        run_filled(SCENARIOS[trial.job.scenario].run, trial)
     except CannotRun as reason:
         return replace(judge(trial.record), skip=str(reason))
     except OSError as error:

@@ -138,7 +138,8 @@ def _train_by_route(subject: Subject, model: nn.Module, training: Run, start: Ex
         subject.rank.stage("begin")
         start.enter_context(listening(subject.rank.emit))
         log_files(subject)
-    replace(subject.ctx, training=training).call(subject.route.train, model, subject.trial.checkpoint)
+    with subject.offloading():
+        replace(subject.ctx, training=training).call(subject.route.train, model, subject.trial.checkpoint)
 
 
 def _train_around_route(subject: Subject, model: nn.Module, training: Run, start: ExitStack) -> None:

@@ -14,6 +14,7 @@ from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.job import Job, Machine, Placement, Settings
 from pytest_ckpt.core.route import Route
+from pytest_ckpt.state.fill import Fallbacks
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.workers.launch import launch
@@ -31,6 +32,8 @@ class Trial:
     probes: Mapping[str, Callable[[Any], Collection[str]]] = field(default_factory=dict)
     """Each names the tensors of the built model that a known fault would hit."""
     record: Record = field(default_factory=Record)
+    fallbacks: Fallbacks = field(default_factory=dict)
+    """The tensors whose usual fill the model cannot compute with."""
 
     @property
     def topology(self) -> Topology:

@@ -1,19 +1,39 @@
 """Give every tensor values of its own, so that one that is dropped or swapped cannot compare equal."""
 
-import math
+import enum
 import random
+import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pytest_ckpt.compat.transformers_models import unsaved_names
+from pytest_ckpt.state import values
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.tensors import digest, transient_names
+from pytest_ckpt.state.wrappers import clean_name
 
 _SMALL = 8  # A tensor with no more elements than this may equal another by chance, in a narrow dtype.
+_FEW = 12  # A model of so few tensors can have an outlier in each, and outputs that are worth comparing.
+# Layers whose weights have the input channels first. `Conv1D` is GPT-2's linear layer.
+_TRANSPOSED = ("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "Conv1D")
+# A speech model makes as many frames as the exponential of what these say. An outlier would exhaust memory.
+_DURATIONS = re.compile(r"dur(ation)?_?(pred|proj)", re.IGNORECASE)
+
+
+class Fallback(enum.Enum):
+    """What a tensor gets if the model cannot compute with its usual values. The most telling is first."""
+
+    TAME = "got only tame values"
+    SCALED = "got only a multiple of the values that it was built with"
+    BUILT = "kept the values that it was built with"
+
+
+Fallbacks = Mapping[str, Fallback]
 
 
 def seed_everything(seed: int) -> None:
@@ -25,21 +45,75 @@ def seed_everything(seed: int) -> None:
 
 
 @torch.no_grad()
-def fill(model: nn.Module, seed: int, avoid: Collection[str] = ()) -> None:
-    """Fill the float tensors that a checkpoint must hold, in place. None gets a digest in `avoid`."""
-    generator = torch.Generator()
-    taken = set(avoid)
-    for name, tensor in _saved_tensors(model):
-        if not _is_float(tensor):
+def fill(
+    model: nn.Module, seed: int, avoid: Collection[str] = (), fallbacks: Fallbacks | None = None
+) -> None:
+    """Fill the float tensors that a checkpoint must hold, in place. None gets a digest in `avoid`.
+
+    The values depend on the seed and on the model's names and shapes, so every rank gets the same.
+    """
+    tensors, taken = filled_tensors(model), set(avoid)
+    layers = list(model.modules())
+    tables, transposed = _matrices_of(layers, "Embedding"), _matrices_of(layers, _TRANSPOSED)
+    roles = {
+        name: values.role_of(name, each, is_embedding=id(each) in tables) for name, each in tensors.items()
+    }
+    outliers = _with_outliers(tensors, roles)
+    for name, tensor in tensors.items():
+        generator = np.random.default_rng(zlib.crc32(f"{seed} {name}".encode()))
+        fallback, role = (fallbacks or {}).get(name), roles[name]
+        if fallback is Fallback.SCALED:
+            _writable(tensor).mul_(generator.uniform(0.5, 0.9))
+        if fallback in (Fallback.SCALED, Fallback.BUILT) and digest(tensor) not in avoid:
             continue
-        generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        target = _real_view(_writable(tensor))
+        if id(tensor) in transposed:
+            target = target.transpose(0, 1)
         for _ in range(100):
-            _draw(tensor, *_range(name, tensor), generator)
+            hard = values.hard_values(target, role, generator, seed=seed, outlier=name in outliers)
+            values.draw(target, role, generator, {} if fallback else hard)
             if not 0 < tensor.numel() <= _SMALL:
                 break
             if (drawn := digest(tensor)) not in taken:
                 taken.add(drawn)
                 break
+
+
+def find_fallbacks(
+    names: Sequence[str], not_finite: Callable[[Fallbacks], Set[str] | None]
+) -> dict[str, Fallback]:
+    """Fallbacks for as few of the named tensors as halving finds.
+
+    `not_finite` runs the model with some fallbacks, and names its results that are not finite, or is None if
+    it raises. What the model does with tame values too, and as it was built, is not held against the fill.
+    """
+    starts = [dict.fromkeys(names, each) for each in (Fallback.TAME, Fallback.BUILT)]
+    ran = [(found, start) for start in starts if (found := not_finite(start)) is not None]
+    if not names or not ran:
+        return {}
+    allowed, chosen = min(ran, key=lambda pair: len(pair[0]))
+
+    def works(fallbacks: Fallbacks) -> bool:
+        return (found := not_finite(fallbacks)) is not None and found <= allowed
+
+    def improve(group: Sequence[str]) -> None:
+        nonlocal chosen
+        others = {name: each for name, each in chosen.items() if name not in group}
+        if works(others):
+            chosen = others
+        elif len(group) > 1:
+            improve(group[: len(group) // 2])
+            improve(group[len(group) // 2 :])
+        else:
+            better = ({**chosen, group[0]: each} for each in Fallback)
+            chosen = next(each for each in better if each == chosen or works(each))
+
+    improve(names)
+    return chosen
+
+
+def filled_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in _saved_tensors(model) if _is_float(tensor)}
 
 
 @torch.no_grad()
@@ -52,14 +126,20 @@ def disturb_integers(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def nudge(model: nn.Module) -> None:
-    """Change every float element by itself, so that shards change exactly as the whole model does."""
+def nudge(model: nn.Module, fallbacks: Fallbacks | None = None) -> None:
+    """Change every float element by itself, so that shards change exactly as the whole model does.
+
+    A tensor that could only be scaled is scaled again, and one that had to stay as built stays so.
+    """
     seen = set()
-    for _, tensor in _saved_tensors(model):
-        target = _writable(local(tensor))
+    for name, tensor in _saved_tensors(model):
+        target, fallback = _writable(local(tensor)), (fallbacks or {}).get(clean_name(name))
         if _is_float(target) and target.itemsize > 1 and target.data_ptr() not in seen:
             seen.add(target.data_ptr())
-            target.mul_(0.5).add_(0.015625)
+            if fallback is not Fallback.BUILT:
+                target.mul_(0.5)
+            if fallback in (None, Fallback.TAME):
+                target.add_(0.015625)
 
 
 def _is_float(tensor: Tensor) -> bool:
@@ -76,14 +156,30 @@ def _saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def _range(name: str, tensor: Tensor) -> tuple[float, float]:
-    """Bounds that keep a forward pass finite: scales and variances positive, matrices near unit gain."""
-    if "bias" in name.rpartition(".")[2] or name.endswith("mean"):
-        return -0.1, 0.1
-    if sum(size > 1 for size in tensor.shape) <= 1:
-        return 0.5, 1.5
-    bound = 1 / math.sqrt(max(tensor.numel() // max(tensor.shape[0], 1), 1))
-    return (0.5, 1.5) if name.endswith(("var", "variance", "std")) else (-bound, bound)
+def _with_outliers(tensors: Mapping[str, Tensor], roles: Mapping[str, values.Role]) -> set[str]:
+    """The tensors that get an outlier.
+
+    One in a matrix does no harm. Neither does one in a norm without a bias, unless the gradients have to fit
+    float16. Others add up from layer to layer, until the outputs no longer depend on the inputs. So in a deep
+    model only the last tensor of each such kind gets one: the last bias, say.
+    """
+    harmless, kinds = set(), defaultdict(list)
+    for name, tensor in tensors.items():
+        if _DURATIONS.search(name):
+            continue
+        role, leaf = roles[name], name.rpartition(".")[2]
+        is_bare_norm = role is values.SCALE and leaf == "weight" and f"{name[:-6]}bias" not in tensors
+        if (is_bare_norm and tensor.dtype != torch.float16) or values.mixes_channels(role, tensor):
+            harmless.add(name)
+        elif tensor.numel() > 1 or tensor.is_complex():
+            kinds[role, leaf].append(name)
+    return harmless.union(*(names if len(tensors) <= _FEW else names[-1:] for names in kinds.values()))
+
+
+def _matrices_of(layers: Iterable[nn.Module], kinds: str | tuple[str, ...]) -> set[int]:
+    """The ids of the weights of those layers whose class has a name that ends so."""
+    chosen = (layer for layer in layers if type(layer).__name__.endswith(kinds))
+    return {id(tensor) for layer in chosen for tensor in layer.parameters() if tensor.dim() > 1}
 
 
 def _writable(tensor: Tensor) -> Tensor:
@@ -95,10 +191,8 @@ def _writable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _draw(tensor: Tensor, low: float, high: float, generator: torch.Generator) -> None:
-    target = _writable(tensor)
-    if target.is_cpu and target.is_contiguous() and target.is_floating_point() and target.itemsize > 1:
-        target.uniform_(low, high, generator=generator)
-    else:
-        wide = torch.complex128 if target.is_complex() else torch.float64
-        target.copy_(torch.empty(target.shape, dtype=wide).uniform_(low, high, generator=generator))
+def _real_view(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of floats. That of a conjugate view is of the memory beneath it."""
+    return (
+        torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
+    )

@@ -4,16 +4,20 @@ import os
 import tempfile
 from pathlib import Path
 
-from pytest_ckpt.compat.accelerate_cpu import adapt_accelerate_to_cpu
+from pytest_ckpt.compat.accelerate_cpu import adapt_accelerate_to_cpu, adapt_trainer_to_cpu
 from pytest_ckpt.compat.cuda import hide_gpus
+from pytest_ckpt.compat.offloading import copy_when_offloading
 from pytest_ckpt.compat.torch_fsdp import adapt_torch_to_cpu
 from pytest_ckpt.core.job import Placement
+from pytest_ckpt.workers.scratch import shortest
 
 
 def settle_in(placement: Placement, temporary: Path, *, every_gpu: bool = False) -> None:
-    tempfile.tempdir = os.environ["TMPDIR"] = str(temporary)
-    if placement.device == "cpu":  # Libraries would otherwise move the run to a GPU.
-        hide_gpus(keep=0)
+    tempfile.tempdir = os.environ["TMPDIR"] = str(shortest(temporary))
+    if placement.device == "cpu":
+        hide_gpus(keep=0)  # Libraries would otherwise move the run to a GPU.
+        copy_when_offloading()
+        adapt_trainer_to_cpu()
     elif placement.backend is None and not every_gpu:  # Trainer would spread it by DataParallel.
         hide_gpus(keep=1)
     if placement.backend == "gloo":

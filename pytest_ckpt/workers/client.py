@@ -3,21 +3,19 @@
 import os
 import pickle
 import select
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import PathFinder
-from pathlib import Path
 from typing import Generic, ParamSpec, TypeVar, cast
 
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.workers.channel import Channel
 from pytest_ckpt.workers.request import Request
+from pytest_ckpt.workers.scratch import make_scratch, remove_scratch, restore_scratch
 
 # Libraries that are known to survive a fork. What pytest or a rank has imported of them, the server
 # imports too, so that later forks need not.
@@ -119,13 +117,13 @@ class Server:
         self._warm_up = warm_up
         self._wanted: dict[str, None] = {}
         self._modules_seen = 0
-        self.scratch = Path(tempfile.mkdtemp(prefix="pytest-ckpt-")).resolve()
+        self.scratch = make_scratch()
         self._start()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         arguments = ["\n".join(sys.path), str(theirs.fileno()), str(self.scratch), self._warm_up]
-        self.scratch.mkdir(0o700, exist_ok=True)
+        restore_scratch(self.scratch)
         with theirs, open(self.scratch / "server.log", "wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _SERVE, *arguments],
@@ -194,4 +192,4 @@ class Server:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        remove_scratch(self.scratch)

@@ -10,13 +10,13 @@ import itertools
 import os
 import pickle
 import pkgutil
-import shutil
 import signal
 import socket
 import sys
 import traceback
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pytest_ckpt.core.errors import BadInput
@@ -25,6 +25,7 @@ from pytest_ckpt.workers.channel import Channel
 from pytest_ckpt.workers.pages import merge_pages
 from pytest_ckpt.workers.preloading import get_ahead, preload
 from pytest_ckpt.workers.request import Request
+from pytest_ckpt.workers.scratch import remove_scratch
 
 # Requests. Merging pages takes half a second, which a run of a few tests would not win back.
 _MERGE_AFTER = 12
@@ -37,7 +38,7 @@ def main() -> None:
     def stop(*_: object) -> None:
         for pid in conductors:
             process.kill_group(pid)
-        shutil.rmtree(scratch, ignore_errors=True)
+        remove_scratch(Path(scratch))
         os._exit(0)
 
     signal.signal(signal.SIGTERM, stop)

@@ -189,7 +189,7 @@ def ties_what_was_separate(broken):
 def clips_the_live_weights_while_saving(broken):
     model = Net()
     model.register_state_dict_pre_hook(
-        lambda module, *_: module.layers[0].weight.data.clamp_(max=0 if broken else 9)
+        lambda module, *_: module.layers[0].weight.data.clamp_(max=0 if broken else 99)
     )
     return model
 

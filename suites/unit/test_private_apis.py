@@ -24,7 +24,7 @@ from pytest_ckpt.recording.listening import listening, listening_to_loaders
     [
         (_optim_utils._unflatten_orig_param_states, "cpu_offload"),
         (_init_utils._check_module_states_for_sync_module_states, "module_states"),
-        (_flat_param.FlatParamHandle.to_cpu, "self"),
+        (_flat_param.FlatParamHandle.flat_param_to, "kwargs"),
     ],
 )
 def test_what_is_replaced_in_fsdp_has_the_signature_of_its_replacement(function, last):

@@ -11,9 +11,8 @@ from torch.utils import _pytree
 
 from pytest_ckpt.compat.transformers_models import kernels
 from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.core.events import Note
 from pytest_ckpt.recording import outputs
-from pytest_ckpt.recording.events import Computed, Reference
+from pytest_ckpt.recording.events import Computed, NotFinite, Reference, Refused
 from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.state.state import lazily, read_module, store
 from pytest_ckpt.state.tensors import HOLLOW
@@ -62,19 +61,18 @@ def _outputs(subject: Subject, model: nn.Module) -> tuple[Computed, Any]:
     """What the model computes, and its inputs if they can be stored."""
     subject.rank.stage("forward")
     try:
-        inputs = subject.inputs(model)
+        inputs = fitted_inputs(subject, model)
         if inputs is None:
             return Computed(obstacle="no inputs are known for this model; give Case(inputs=...)"), None
-        if subject.trial.job.dtype or subject.route.expect:
-            inputs = _in_models_dtype(inputs, model)
         computed = outputs.compute(model, inputs, subject.ctx.device)
     except Exception as error:
+        subject.rank.emit(Refused())
         if subject.case.inputs:
             raise
         return Computed(obstacle=f"the model refuses the inferred inputs ({outputs.one_line(error)})"), None
     subject.rank.stage("record")
     if not outputs.is_finite(computed):
-        subject.rank.emit(Note("outputs are not finite, so comparing them proves little"))
+        subject.rank.emit(NotFinite("outputs are not finite, so comparing them proves little"))
     stored = None
     with suppress(TypeError):  # The load then asks the case for them again.
         stored = outputs.stored_inputs(inputs, subject.values)
@@ -83,8 +81,11 @@ def _outputs(subject: Subject, model: nn.Module) -> tuple[Computed, Any]:
     ), stored
 
 
-def _in_models_dtype(inputs: Any, model: nn.Module) -> Any:
+def fitted_inputs(subject: Subject, model: nn.Module) -> Any:
     """The case's inputs were written for the dtype that it builds in, not for one that was asked for."""
+    inputs = subject.inputs(model)
+    if not (subject.trial.job.dtype or subject.route.expect):
+        return inputs
     dtypes = [parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()]
     return _pytree.tree_map_only(
         Tensor, lambda t: t.to(dtypes[0]) if dtypes and t.is_floating_point() else t, inputs

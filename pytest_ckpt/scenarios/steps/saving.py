@@ -32,7 +32,7 @@ def save(
     before = subject.state_of(wrapped.model)
     rank.stage("save")
     log_files(subject, before_operation)
-    with listening(rank.emit):
+    with listening(rank.emit), subject.offloading():
         subject.ctx.call(function, wrapped.handle, subject.trial.checkpoint)
     rank.emit(Saved(before, subject.state_of(wrapped.model)))
     subject.emit_sharding(wrapped.model)

@@ -5,7 +5,7 @@ import inspect
 import traceback
 import uuid
 from collections.abc import Collection, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_ckpt.compat.offloading import CopyingOffload
 from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Probed, Sharded
@@ -76,14 +77,14 @@ class Subject:
                 self.rank.emit(Probed(key, sorted(probe(model))))
         self.rank.stage("fill")
         if self.case.fill:
-            fill(model, SOURCE_SEED)
+            fill(model, SOURCE_SEED, fallbacks=self.trial.fallbacks)
         return move(model, self.ctx.device)
 
     def fresh(self, avoid: Collection[str] = ()) -> nn.Module:
         """A model to load into, unlike the source in every tensor that a checkpoint should hold."""
         model = self._build(FRESH_SEED)
         self.rank.stage("fill")
-        fill(model, FRESH_SEED, avoid)
+        fill(model, FRESH_SEED, avoid, self.trial.fallbacks)
         disturb_integers(model)
         return model
 
@@ -133,6 +134,11 @@ class Subject:
                 raise CannotRun(refusal or f"FSDP refuses the model: {error}") from None
             raise
         return Wrapped(model if handle is None else handle, model)
+
+    def offloading(self) -> AbstractContextManager[object]:
+        """For the user's code that saves, in which `.cpu()` has to copy as it does from a GPU."""
+        is_users = self.trial.route.pickled is not None
+        return CopyingOffload() if is_users and self.ctx.device.type == "cpu" else nullcontext()
 
     def emit_sharding(self, model: nn.Module) -> None:
         if self.ctx.sharding:

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pytest_ckpt.core.events import Note
-from pytest_ckpt.recording.events import Step
+from pytest_ckpt.recording.events import NotFinite, Step
 from pytest_ckpt.recording.outputs import call, leaves
 from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.state.kinds import local
@@ -42,10 +41,12 @@ class Run:
         self.before_step(model, step)
         ctx, rank = self.subject.ctx, self.subject.rank
         parts = _parts(self.subject, model, optimizer, scheduler)
+        rank.stage("train")
         trained = (local(each) for each in model.parameters() if each.requires_grad)
         if step == self.save_at and any(each.isnan().any() for each in trained):
-            rank.emit(Note("training made some weights NaN before the save, so comparing them proves little"))
-        rank.stage("train")
+            rank.emit(
+                NotFinite("training made some weights NaN before the save, so comparing them proves little")
+            )
         lead = 0 if self.in_step else ctx.rank
         if step:
             torch.rand(ctx.world_size - lead)
