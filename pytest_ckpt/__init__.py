@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pytest_ckpt.core.case import Case
     from pytest_ckpt.core.result import ABSENT, Finding, Result
     from pytest_ckpt.core.route import Context, Route
+    from pytest_ckpt.core.script import Script
     from pytest_ckpt.inspection.inspect import inspect_checkpoint
     from pytest_ckpt.zoo.tiny import tiny_model
 
@@ -22,6 +23,7 @@ __all__ = [
     "Finding",
     "Result",
     "Route",
+    "Script",
     "assert_bitwise_equal",
     "inspect_checkpoint",
     "tiny_model",
@@ -34,6 +36,7 @@ _HOMES = {
     "Finding": "core.result",
     "Result": "core.result",
     "Route": "core.route",
+    "Script": "core.script",
     "assert_bitwise_equal": "checks.assertion",
     "inspect_checkpoint": "inspection.inspect",
     "tiny_model": "zoo.tiny",

@@ -10,7 +10,7 @@ from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
 
 _CUT = ("The tensor was flattened, cut or emptied before it was written.", "Save each tensor whole.")
-_BROKEN = (
+BROKEN = (
     "The write did not finish, several writers met, or an earlier save left files behind.",
     "Save into a new folder from one rank, close every file, and then rename the folder into place.",
 )
@@ -34,7 +34,7 @@ def _invalid(trip: Trip) -> Iterator[Finding]:
     harmless = trip.stale if trip.changes_layout and trip.came_back else ()
     if invalid := {name: reason for name, reason in trip.folder.invalid.items() if name not in harmless}:
         lines = [f"{name} {reason}" for name, reason in invalid.items()]
-        yield Finding("file-invalid", list(invalid), "\n".join(lines[:8]), *_BROKEN)
+        yield Finding("file-invalid", list(invalid), "\n".join(lines[:8]), *BROKEN)
 
 
 def _cut(trip: Trip) -> Iterator[Finding]:

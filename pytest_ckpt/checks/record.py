@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pytest_ckpt.checks.drift import Drift, set_aside_upcasts
 from pytest_ckpt.checks.saved_tensors import SavedTensors
+from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import E, Launch, LoaderKeys, Note
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Folder
@@ -164,6 +165,7 @@ class Record:
     trainings: list[Training] = field(default_factory=list)
     interruptions: list[Interruption] = field(default_factory=list)
     golden: Golden | None = None
+    script: ScriptRuns | None = None
     notes: list[str] = field(default_factory=list)
 
     def events(self, kind: type[E]) -> list[E]:

@@ -1,6 +1,6 @@
 """Every check. All of them run on every record, or say why they cannot."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from pytest_ckpt.checks import (
@@ -17,7 +17,10 @@ from pytest_ckpt.checks import (
     training,
     warnings,
 )
-from pytest_ckpt.checks.record import Check, NotRun, Record
+from pytest_ckpt.checks.record import Check, NotRun, Record, Remark
+from pytest_ckpt.checks.scripts import endings, restarts
+from pytest_ckpt.checks.scripts import files as script_files
+from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.result import Finding, root_cause_first
 
@@ -38,6 +41,19 @@ CHECKS: dict[str, Check] = {
     "golden": golden.the_golden_can_be_read,
     "real weights": real_weights.the_first_load_is_faithful,
 }
+# The checks that take another form for a script, whose saves and loads are its own.
+FOR_A_SCRIPT: dict[str, Callable[[ScriptRuns], Iterable[Remark]]] = {
+    "processes": endings.the_runs_end_well,
+    "sharding": endings.the_model_is_sharded,
+    "files": script_files.the_files_are_whole,
+    "tensors": script_files.each_file_is_the_live_model,
+    "warnings": endings.the_restart_loads_every_key,
+    "training": restarts.restarts_go_on_alike,
+    "interruption": restarts.a_killed_save_can_be_restarted,
+    **dict.fromkeys(
+        ("ties", "settings", "outputs"), lambda _: [NotRun("a script's load shows only in training")]
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,7 @@ class Judgement:
 
 
 def judge(record: Record) -> Judgement:
-    remarks = {name: list(check(record)) for name, check in CHECKS.items()}
+    remarks = {name: list(_run(name, record)) for name in CHECKS}
     every = [remark for each in remarks.values() for remark in each]
     notes = [each.text for each in (*record.events(Note), *every) if isinstance(each, Note)]
     skips = [launch.skipped for launch in record.launches]
@@ -61,6 +77,12 @@ def judge(record: Record) -> Judgement:
         {name: _status(each) for name, each in remarks.items()},
         list(dict.fromkeys(notes)),
         next(filter(None, skips), None),
+    )
+
+
+def _run(name: str, record: Record) -> Iterable[Remark]:
+    return (
+        FOR_A_SCRIPT[name](record.script) if record.script and name in FOR_A_SCRIPT else CHECKS[name](record)
     )
 
 

@@ -87,7 +87,7 @@ def _judge(training: Training) -> Iterator[Remark]:
         advice = _AT_LOAD["loss"] if found.part == "loss" else _LATER
     else:
         advice = (
-            _of_optimizer(found.values) if found.part == "optimizer" else _AT_LOAD.get(found.part, ("", ""))
+            of_optimizer(found.values) if found.part == "optimizer" else _AT_LOAD.get(found.part, ("", ""))
         )
     yield Finding("resume-diverged", names, found.describe(training.step), *advice, found.ranks)
 
@@ -127,7 +127,7 @@ def _value(value: Any) -> Any:
     return value.digest if isinstance(value, LazyTensor) else value
 
 
-def _of_optimizer(values: Mapping[str, tuple[Any, Any]]) -> Advice:
+def of_optimizer(values: Mapping[str, tuple[Any, Any]]) -> Advice:
     state = {name: pair for name, pair in values.items() if not name.startswith("param_groups")}
     if any(now is None for now, _ in state.values()):
         cause = (

@@ -4,11 +4,24 @@ import contextlib
 import functools
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import safetensors.torch
 import torch
+
+
+def replaces_atomically(path: str) -> bool:
+    """Whether this file is never seen half written, as newer safetensors rename theirs into place."""
+    return path.endswith(".safetensors") and _safetensors_renames()
+
+
+@functools.cache
+def _safetensors_renames() -> bool:
+    with tempfile.TemporaryDirectory() as folder, open(path := f"{folder}/file", "w") as old:
+        safetensors.torch.save_file({}, path)
+        return os.fstat(old.fileno()).st_ino != os.stat(path).st_ino
 
 
 @contextlib.contextmanager

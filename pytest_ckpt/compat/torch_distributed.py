@@ -51,10 +51,11 @@ def join_group(rank: int, placement: Placement, store: str) -> None:
 def position() -> Position:
     """Where this rank's main thread stands. Called from another thread."""
     stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    in_torch = itertools.takewhile(
-        lambda file: "/torch/" in file, (frame.f_code.co_filename for frame, _ in stack)
-    )
+    files = [frame.f_code.co_filename for frame, _ in stack if frame.f_code.co_name != "__torch_function__"]
+    in_torch = itertools.takewhile(lambda file: "/torch/" in file, files)
     inside = any("/torch/distributed/" in file for file in in_torch)
+    if not (inside or _stream or files[0].endswith(("/threading.py", "/workers/rank.py"))):
+        return Position(None, {})  # It is at work, and reading the recorder would slow it down.
     c10d = torch._C._distributed_c10d
     dumps = [getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")]
     issued: dict[str, int] = {}

@@ -70,4 +70,5 @@ class Job:
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return (self.case, self.route, self.topology, self.scenario, *filter(None, [self.dtype]))
+        """A script has no topology until it has run."""
+        return tuple(filter(None, (self.case, self.route, self.topology, self.scenario, self.dtype)))

@@ -4,6 +4,7 @@ from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.job import Machine
 
 RANK_MEMORY = 400 << 20  # A rank with the libraries imported and a tiny model.
+SCRIPT_RANK_MEMORY = 1 << 30
 GPU_WORKER_MEMORY = 1 << 30  # A CUDA context, its libraries and a tiny model.
 MODEL_COPIES = 2.5  # The most that one process holds of a model.
 

@@ -8,6 +8,7 @@ from pytest_ckpt.core.errors import BadInput, CannotRun, canonical, choose
 from pytest_ckpt.core.job import Job, Machine, Placement, Settings
 from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.route import Route
+from pytest_ckpt.core.script import ROUTE
 from pytest_ckpt.routes import DEFAULTS, ROUTES
 from pytest_ckpt.scenarios import SCENARIOS
 from pytest_ckpt.topologies import TOPOLOGIES
@@ -20,9 +21,11 @@ def plan_jobs(
     settings: Settings, machine: Machine, cases: Sequence[Case], users: Sequence[Route]
 ) -> list[Job]:
     _check_unique("case", [case.name for case in cases])
-    _check_unique("route", [*ROUTES, *(route.name for route in users)])
+    _check_unique("route", [*ROUTES, ROUTE, *(route.name for route in users)])
     routes = {**ROUTES, **{route.name: route for route in users}}
-    named_routes = _chosen("route", settings.routes, routes)
+    named_routes = [
+        name for name in _chosen("route", settings.routes, {**routes, ROUTE: None}) if name != ROUTE
+    ]
     topologies = _chosen("topology", settings.topologies, TOPOLOGIES)
     scenarios = _scenarios(settings)
     jobs = []
@@ -112,7 +115,9 @@ def _check_unique(kind: str, names: Sequence[str]) -> None:
     for name in names:
         if name in seen:
             owner = (
-                "a built-in route has it" if kind == "route" and name in ROUTES else "names must be unique"
+                "a built-in route has it"
+                if kind == "route" and name in (*ROUTES, ROUTE)
+                else "names must be unique"
             )
             raise BadInput(f"duplicate {kind} name: two {kind}s are named {name!r}, and {owner}")
         seen.add(name)

@@ -27,7 +27,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 
 def _start_early(config: pytest.Config, args: Sequence[str]) -> None:
     """The server then warms up while other plugins load and a conftest imports torch."""
-    if "--ckpt-roundtrip" in args and not config.pluginmanager.has_plugin(options.ISOLATED_CHILD):
+    is_needed = any(str(arg).startswith(("--ckpt-roundtrip", "--ckpt-script")) for arg in args)
+    if is_needed and not config.pluginmanager.has_plugin(options.ISOLATED_CHILD):
         from pytest_ckpt.plugin.runtime import server_of
 
         server_of(config)

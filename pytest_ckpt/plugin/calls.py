@@ -13,6 +13,7 @@ from pytest_ckpt.core.events import Died, Launch, Raised
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.result import ABSENT, Finding, Result, RunResult
 from pytest_ckpt.core.route import Route
+from pytest_ckpt.core.script import Script
 from pytest_ckpt.plan import limits
 from pytest_ckpt.plugin.options import CURRENT_ITEM
 from pytest_ckpt.plugin.progress import say
@@ -56,6 +57,8 @@ class Calls:
         __tracebackhide__ = True
         runtime, item = self._runtime, self._config.stash[CURRENT_ITEM]
         settings = self._settings(world_size, timeout)
+        if isinstance(case, Script):
+            return self._script(case, scenario, settings, check)
         shipped = ship(_as_case(case))
         if isinstance(route, str):
             declared = {canonical(each.value.name): each.value for each in runtime.declared.routes()}
@@ -68,6 +71,18 @@ class Calls:
         models = runtime.settings.models if "ckpt_case" in getattr(item, "fixturenames", ()) else ()
         rerun = rerun_line(item, runtime.settings, [("model", model) for model in models])
         result = runtime.result(item, job, runtime.submit(job, shipped, own, settings), rerun)
+        if check:
+            conclude(item, result)
+        return result
+
+    def _script(self, script: Script, scenario: str, settings: Settings, check: bool) -> Result:
+        __tracebackhide__ = True
+        runtime, item = self._runtime, self._config.stash[CURRENT_ITEM]
+        planned, *others = runtime.plan_script(script, item.path, [scenario], settings)
+        if others:
+            raise BadInput(f"ckpt_roundtrip runs one scenario at a time, not {scenario!r}")
+        call = runtime.submit_script(planned, settings)
+        result = runtime.result(item, planned.job, call, rerun_line(item, runtime.settings, []))
         if check:
             conclude(item, result)
         return result

@@ -10,9 +10,10 @@ import pytest
 
 from pytest_ckpt.core.errors import BadInput, unknown
 from pytest_ckpt.plugin import private
-from pytest_ckpt.plugin.items import ANCHOR, Matrix, Planned
+from pytest_ckpt.plugin.items import ANCHOR, Matrix, Planned, PlannedScript
 from pytest_ckpt.plugin.options import ID_MARK, key
 from pytest_ckpt.plugin.runtime import as_usage_error, runtime_of
+from pytest_ckpt.plugin.scripts import Scripts
 from pytest_ckpt.reports.text import header
 from pytest_ckpt.runner import remote
 from pytest_ckpt.workers.shipped import ship
@@ -48,7 +49,9 @@ class Collection:
         # pytest would look for these ids in their files, and not find them.
         self._ids = [arg for arg in config.args if ID_MARK in arg]
         config.args = [arg for arg in config.args if ID_MARK not in arg]
-        self._generates = bool(config.getoption("ckpt_roundtrip") or self._ids)
+        with as_usage_error():
+            self._scripts = Scripts(config, by_id=bool(self._ids))
+        self._generates = bool(config.getoption("ckpt_roundtrip") or self._ids or self._scripts.are_alone)
         self._announced = ""
         self._errors_of_workers: list[str] = []
         if hasattr(config, "workerinput"):
@@ -74,8 +77,13 @@ class Collection:
         if not self._generates:
             return []
         with as_usage_error():
-            self._announced = self._describe_cases()
-        return [*header(self._runtime.settings, self._runtime.machine), self._announced]
+            self._announced = "" if self._scripts.are_alone else self._describe_cases()
+        lines = [
+            *header(self._runtime.settings, self._runtime.machine),
+            self._announced,
+            self._scripts.header(),
+        ]
+        return list(filter(None, lines))
 
     def pytest_report_collectionfinish(self) -> list[str]:
         """Collection may have found more cases, in nested conftests."""
@@ -119,7 +127,12 @@ class Collection:
         if given and not fixtures & {"ckpt_case", "ckpt_roundtrip"}:
             raise BadInput(f"--ckpt-{given[0]} selects no test without --ckpt-roundtrip")
 
-    def _plan(self) -> list[Planned]:
+    def _plan(self) -> list[Planned | PlannedScript]:
+        planned = [*self._scripts.plan(), *([] if self._scripts.are_alone else self._plan_routes())]
+        planned.sort(key=lambda each: tuple(each.conftests))  # pytest starts a line for each change of file.
+        return self._select(planned) if self._ids else planned
+
+    def _plan_routes(self) -> list[Planned | PlannedScript]:
         runtime = self._runtime
         runtime.remember_conftests()
         own, routes = runtime.declared.cases(), runtime.declared.routes()
@@ -133,15 +146,14 @@ class Collection:
         jobs = runtime.ask("planning", partial(remote.plan_jobs, runtime.settings, runtime.machine, *specs))
         by_case = {each[0].spec.name: each for each in cases}
         by_route = {each[0].spec.name: each for each in shipped}
-        planned = []
+        planned: list[Planned | PlannedScript] = []
         for job in jobs:
             case, case_file, is_from_option = by_case[job.case]
             route, route_file = by_route.get(job.route, (None, None))
             planned.append(Planned(job, case, route, _deepest(case_file, route_file), is_from_option))
-        planned.sort(key=lambda each: tuple(each.conftests))  # pytest starts a line for each change of file.
-        return self._select(planned) if self._ids else planned
+        return planned
 
-    def _select(self, planned: list[Planned]) -> list[Planned]:
+    def _select(self, planned: list[Planned | PlannedScript]) -> list[Planned | PlannedScript]:
         by_name = {each.name: each for each in planned}
         names = dict.fromkeys(nodeid[nodeid.index(ID_MARK) + 2 :] for nodeid in self._ids)
         for name in names:

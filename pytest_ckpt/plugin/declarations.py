@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import pytest
 from pluggy import HookImpl
@@ -11,7 +11,9 @@ from pluggy import HookImpl
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.route import Route
-from pytest_ckpt.workers.shipped import T
+from pytest_ckpt.core.script import Script
+
+T = TypeVar("T", Case, Route, Script)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Declarations:
 
     def routes(self) -> list[Declared[Route]]:
         return self._ask("pytest_ckpt_routes", Route)
+
+    def scripts(self) -> list[Declared[Script]]:
+        return self._ask("pytest_ckpt_scripts", Script)
 
     def _ask(self, hook: str, kind: type[T]) -> list[Declared[T]]:
         known: list[HookImpl] = getattr(self._config.hook, hook).get_hookimpls()

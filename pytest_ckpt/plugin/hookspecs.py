@@ -9,7 +9,7 @@ import pytest
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from pytest_ckpt import Case, Route
+    from pytest_ckpt import Case, Route, Script
 
 
 @pytest.hookspec
@@ -20,3 +20,8 @@ def pytest_ckpt_cases(config: pytest.Config) -> Iterable[Case] | None:
 @pytest.hookspec
 def pytest_ckpt_routes(config: pytest.Config) -> Iterable[Route] | None:
     """Your save and load code. It joins the default routes."""
+
+
+@pytest.hookspec
+def pytest_ckpt_scripts(config: pytest.Config) -> Iterable[Script] | None:
+    """Your training scripts. They join `--ckpt-roundtrip`, and `--ckpt-route=script` selects them alone."""

@@ -12,7 +12,8 @@ from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.job import Job
 from pytest_ckpt.core.result import Result
 from pytest_ckpt.core.route import Route
-from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY
+from pytest_ckpt.core.script import ScriptJob
+from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY, SCRIPT_RANK_MEMORY
 from pytest_ckpt.plugin.rerun import rerun_line
 from pytest_ckpt.plugin.runtime import conclude, runtime_of
 from pytest_ckpt.workers.client import Call
@@ -37,11 +38,32 @@ class Planned:
 
     @property
     def name(self) -> str:
-        return f"ckpt[{'/'.join(self.job.parts)}]"
+        return _name_of(self.job)
+
+
+@dataclass(frozen=True)
+class PlannedScript:
+    """`options` are those that made it, without their `--ckpt-`."""
+
+    script_job: ScriptJob
+    conftests: Sequence[Path]
+    options: Sequence[tuple[str, object]]
+
+    @property
+    def job(self) -> Job:
+        return self.script_job.job
+
+    @property
+    def name(self) -> str:
+        return _name_of(self.job)
+
+
+def _name_of(job: Job) -> str:
+    return f"ckpt[{'/'.join(job.parts)}]"
 
 
 class Matrix(pytest.Collector):
-    def __init__(self, *, planned: Sequence[Planned], **arguments: Any) -> None:
+    def __init__(self, *, planned: Sequence[Planned | PlannedScript], **arguments: Any) -> None:
         super().__init__(**arguments)
         self._planned = planned
 
@@ -56,7 +78,7 @@ class Matrix(pytest.Collector):
 
 
 class RoundTrip(pytest.Item):
-    def __init__(self, *, planned: Planned, **arguments: Any) -> None:
+    def __init__(self, *, planned: Planned | PlannedScript, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.planned = planned
         self.add_marker("ckpt")
@@ -70,12 +92,21 @@ class RoundTrip(pytest.Item):
 
     def submit(self) -> Call[Result]:
         runtime, planned = runtime_of(self.config), self.planned
+        if isinstance(planned, PlannedScript):
+            return runtime.submit_script(planned.script_job, runtime.settings)
         return runtime.submit(planned.job, planned.case, planned.route, runtime.settings)
 
     def can_share_the_machine(self, width: int) -> bool:
         """A user's route may write to a fixed path. Real weights, and users' models on a GPU, need memory."""
         runtime, planned = runtime_of(self.config), self.planned
         settings = runtime.settings
+        if isinstance(planned, PlannedScript):  # It has a sandbox, and a model of any size.
+            is_safe = planned.job.placement.device == "cpu" and not settings.real_weights
+            is_safe = (
+                is_safe
+                and width * planned.job.placement.world_size * SCRIPT_RANK_MEMORY <= runtime.machine.memory
+            )
+            return (is_safe or settings.jobs is not None) and not any(self.iter_markers("skip"))
         fits = planned.job.placement.device == "cpu" or (
             isinstance(planned.case.spec.build, Tiny)
             and width * GPU_WORKER_MEMORY <= runtime.machine.gpu_memory
@@ -84,6 +115,9 @@ class RoundTrip(pytest.Item):
         return (is_safe or settings.jobs is not None) and not any(self.iter_markers("skip"))
 
     def _rerun(self) -> str:
+        if isinstance(self.planned, PlannedScript):
+            options = [*self.planned.options, ("scenario", self.planned.job.scenario)]
+            return rerun_line(self, runtime_of(self.config).settings, options)
         settings, job, case = runtime_of(self.config).settings, self.planned.job, self.planned.case.spec
         models = [case.build.architecture] if isinstance(case.build, Tiny) else settings.models
         chosen = [("model", model) for model in models if self.planned.is_from_option]

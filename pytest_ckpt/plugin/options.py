@@ -25,6 +25,8 @@ LISTS = {
     "preload": ("MODULE", "a module of yours that is slow to import and safe to fork, to import only once"),
 }
 VALUES = {
+    "script": ("COMMAND", "test a training script by the command that you run; {out} is a new folder"),
+    "resume": ("ARGUMENTS", "what to add to that command for a restart from {checkpoint}, or auto"),
     "world-size": ("N", "ranks in a distributed test (default: 2)"),
     "device": ("NAME", "auto (default), cpu or cuda"),
     "timeout": ("SECONDS", "how long a worker may run before it counts as hung (default: 120)"),

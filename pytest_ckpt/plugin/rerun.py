@@ -27,7 +27,10 @@ def rerun_line(item: pytest.Item, settings: Settings, selection: Sequence[tuple[
     values = [*selection, *(("allow-warning", pattern) for pattern in settings.allow_warnings)]
     for name in _OURS:
         value, default = (getattr(each, name.replace("-", "_")) for each in (settings, Settings))
-        needs_a_model = name == "real-weights" and "model" not in dict(selection)
+        needs_a_model = name == "real-weights" and not {"model", "script"} & {
+            *dict(selection),
+            dict(selection).get("route"),
+        }
         if (value != default or config.getoption(key(name))) and not needs_a_model:
             values.append((name, value))
     words = [f"--ckpt-{name}" + ("" if value is True else f"={value}") for name, value in values if value]

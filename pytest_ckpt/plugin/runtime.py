@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.job import Job, Machine, Settings
 from pytest_ckpt.core.result import Finding, Result
 from pytest_ckpt.core.route import Route
+from pytest_ckpt.core.script import Script, ScriptJob
 from pytest_ckpt.plan import limits
 from pytest_ckpt.plugin.declarations import Declarations
 from pytest_ckpt.plugin.options import FOR_REPORT
@@ -115,6 +117,18 @@ class Runtime:
         if isinstance(build, Tiny) and build.module in self._preloaded and not job.skip:
             return self.server.submit(task, ahead=partial(remote.cache_models, build, job.dtype))
         return self.server.submit(task)
+
+    def plan_script(
+        self, script: Script, conftest: Path | None, scenarios: Sequence[str], settings: Settings
+    ) -> list[ScriptJob]:
+        """A script's paths count from the working folder, or else from its conftest or from the root."""
+        folders = [Path.cwd(), *([conftest.parent] if conftest else []), self.config.rootpath]
+        task = partial(remote.plan_script, settings, self.machine, script, folders, scenarios)
+        return self.ask("reading the command", task)
+
+    def submit_script(self, planned: ScriptJob, settings: Settings) -> Call[Result]:
+        task = partial(remote.execute_script, planned, settings, self.server.scratch)
+        return self.server.submit(task, ahead=partial(remote.import_ahead, planned.imports))
 
     def result(self, item: pytest.Item, job: Job, call: Call[Result], rerun: str) -> Result:
         try:

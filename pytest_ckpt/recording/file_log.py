@@ -37,7 +37,7 @@ def logging_writes(log: Callable[[FileOperation], None]) -> Iterator[None]:
     def note(verb: str, path: str, source: str = "") -> None:
         is_scratch = "__pycache__" in path or path.endswith(".lock") or path.startswith(_SYSTEM)
         if not is_scratch or path.startswith("/dev/shm/"):
-            log(FileOperation(verb, path, _users_line(), source))
+            log(FileOperation(verb, path, users_line(), source))
 
     def note_opening(verb: str, path: Any) -> None:
         name = os.fsdecode(path)
@@ -107,7 +107,7 @@ def _absolute(path: Any, folder: int | None = None) -> str:
     return os.path.join(os.path.realpath(parent), last)
 
 
-def _users_line() -> str:
+def users_line() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if not is_library_file(frame.f_code.co_filename) and frame.f_code.co_filename != "<string>":

@@ -50,7 +50,7 @@ class Keep:
         from pytest_ckpt.runner.repro import plain_script
 
         try:
-            folder = self._new_folder(slug("-".join(trial.job.parts)))
+            folder = new_folder(self.root, slug("-".join(trial.job.parts)))
             (folder / "findings.txt").write_text(describe_findings(findings) + "\n", encoding="utf-8")
             if trial.checkpoint.is_dir():
                 shutil.copytree(trial.checkpoint, folder / "checkpoint", ignore_dangling_symlinks=True)
@@ -73,15 +73,16 @@ class Keep:
         (folder / "test.pickle").write_bytes(pickle.dumps((place, test)))
         return _SCRIPT
 
-    def _new_folder(self, name: str) -> Path:
-        """Never one that exists, so nothing is overwritten or deleted."""
-        self.root.mkdir(parents=True, exist_ok=True)
-        for number in itertools.count(1):
-            folder = self.root / (name if number == 1 else f"{name}-{number}")
-            with contextlib.suppress(FileExistsError):
-                folder.mkdir()
-                break
-        return folder
+
+def new_folder(root: Path, name: str) -> Path:
+    """Never one that exists, so nothing is overwritten or deleted."""
+    root.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        folder = root / (name if number == 1 else f"{name}-{number}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
 
 
 def run_again(folder: Path) -> int:

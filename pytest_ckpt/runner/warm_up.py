@@ -28,6 +28,7 @@ _MODULES = (
     "runner.execute",
     "runner.functions",
     "runner.machine",
+    "runner.scripts",
     "compat.torch_distributed",
 )
 _ALONE = Context(0, 1, "single", torch.device("cpu"))

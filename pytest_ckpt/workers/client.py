@@ -19,7 +19,7 @@ from pytest_ckpt.workers.scratch import make_scratch, remove_scratch, restore_sc
 
 # Libraries that are known to survive a fork. What pytest or a rank has imported of them, the server
 # imports too, so that later forks need not.
-_FORK_SAFE = frozenset(
+FORK_SAFE = frozenset(
     {"accelerate", "diffusers", "hypothesis", "peft", "safetensors", "timm", "torch", "transformers"}
     | {"PIL", "pytest", "tokenizers", "torchvision"}
 )
@@ -49,7 +49,7 @@ Show = Callable[[str | None], None]
 def _import_conditions() -> object:
     prefixes = ("HF_", "TRANSFORMERS_", "TORCH_", "CUDA_", "ACCELERATE_")
     variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
-    return variables, [getattr(PathFinder.find_spec(name), "origin", None) for name in sorted(_FORK_SAFE)]
+    return variables, [getattr(PathFinder.find_spec(name), "origin", None) for name in sorted(FORK_SAFE)]
 
 
 class WorkerLost(RuntimeError):
@@ -149,7 +149,7 @@ class Server:
     def preload(self, modules: Iterable[str], *, trusted: bool = False) -> None:
         """Have the server import these before its next fork."""
         for name in modules:
-            if trusted or name.partition(".")[0] in _FORK_SAFE:
+            if trusted or name.partition(".")[0] in FORK_SAFE:
                 self._wanted[name] = None
 
     def submit(self, task: Callable[[], R], ahead: Callable[[], object] | None = None) -> Call[R]:

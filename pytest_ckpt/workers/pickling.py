@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib") + "/", f"{Path(__file__).parents[1]}/")
 _shadowed: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
+_claimed: set[str] = set()
 _imported: dict[str, types.ModuleType] = {}
 MOVED = "PYTEST_CKPT_MOVED"
 """A variable with two lines: where the user's project was when a value was packed, and where it is now."""
@@ -34,9 +35,16 @@ MOVED = "PYTEST_CKPT_MOVED"
 
 def is_library_file(filename: str) -> bool:
     """Whether the file is Python's, an installed package's or ours, and so not the user's own."""
+    if filename in _claimed:
+        return False
     return filename.startswith((*_LIBRARY_ROOTS, "<frozen")) or any(
         folder in filename for folder in ("/site-packages/", "/dist-packages/")
     )
+
+
+def claim(filename: str) -> None:
+    """Count an installed file as the user's own, as a script is that they run by `-m`."""
+    _claimed.add(filename)
 
 
 def remember(module: types.ModuleType) -> None:

@@ -72,6 +72,7 @@ class Rank:
         self._sending = threading.Lock()
         self._released: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._pid = os.getpid()
+        self._modules = len(sys.modules)
 
     def stage(self, name: str) -> None:
         """Say what runs from now on. An exception in stage `save` becomes `save-raised`."""
@@ -88,6 +89,20 @@ class Rank:
         if self.placement.world_size > 1:
             self.emit(Control.AT_BARRIER)
             self._released.get()
+
+    def stop_early(self) -> None:
+        """End well here, without unwinding the code that is running. The supervisor kills the process."""
+        self._end(Finished())
+        threading.Event().wait()
+
+    def _end(self, ending: Finished | Skipped | Raised) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        # From the end, since touching every name would copy the pages that hold them.
+        imported = list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - self._modules, 0)))
+        self.emit(Imported(imported[::-1]))
+        self.emit(ending)
 
     def watch_for_crashes(self) -> None:
         """Have a fatal signal print every thread's stack, and wait for gdb if a native one is wanted."""
@@ -129,7 +144,6 @@ def main(
     gc.enable()
     rank = Rank(index, placement, pipes, native)
     rank.watch_for_crashes()
-    modules = len(sys.modules)
     try:
         if placement.backend:
             from pytest_ckpt.compat.torch_distributed import join_group
@@ -144,13 +158,7 @@ def main(
         # By name, so as to import neither pytest nor unittest.
         skips = isinstance(error, CannotRun) or type(error).__name__ in ("Skipped", "SkipTest")
         ending = Skipped(str(error) or "skipped") if skips else describe(error)
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    # From the end, since touching every name would copy the pages that hold them.
-    imported = list(itertools.islice(reversed(sys.modules), max(len(sys.modules) - modules, 0)))
-    rank.emit(Imported(imported[::-1]))
-    rank.emit(ending)
+    rank._end(ending)
     if placement.backend and os.getpid() == rank._pid:
         # Leaving would break the other ranks' connections, and turn their hang into an error.
         threading.Event().wait()

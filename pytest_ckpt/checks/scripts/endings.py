@@ -1,0 +1,150 @@
+"""How a script's runs ended, and whether it trained and sharded at all."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytest_ckpt.checks.processes import explain
+from pytest_ckpt.checks.record import NotRun, Remark
+from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
+from pytest_ckpt.core.events import Built, FileOperation, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
+from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused
+from pytest_ckpt.workers.rank import PACKAGE
+
+_WRITE_REFUSED = (
+    "The script writes outside its sandbox, where a tiny model could replace a real checkpoint.",
+    "Give it {out} as its output folder, by an argument or by an environment variable. Relative "
+    "paths work too.",
+)
+_REQUEST_REFUSED = (
+    "The script sends data by a client that pytest-ckpt cannot stand in for, and nothing may leave "
+    "the machine.",
+    "Pass the argument that switches this upload off.",
+)
+_NO_STEP = (
+    "No optimizer.step() followed a backward pass. The data may be empty, the step limit 0, or a checkpoint "
+    "that the script found may say that it is done.",
+    "Pass arguments that make the script take a few steps, such as --max_steps 6.",
+)
+_TOO_LONG = (
+    "The run is longer than the timeout.",
+    "Pass arguments that end it after a few steps, such as --max_steps 6 --save_steps 2, or raise "
+    "--ckpt-timeout.",
+)
+_OUR_FRAME = re.compile(rf'\n( +)File "(<frozen runpy>|{re.escape(PACKAGE)}).*(\n\1 .*)*')
+_TOPOLOGIES = {"FSDP1": "fsdp1", "FSDP2": "fsdp2", "DTensor": "tp"}
+
+
+def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
+    whole = runs.whole
+    yield from endings(runs, whole)
+    if whole.launch.ok and not whole.steps:
+        spawned = [each for each in whole.launch.events(FileOperation) if each.verb == "spawn"]
+        if started := [
+            each for each in spawned if re.search(r"python|torchrun|accelerate|deepspeed", each.path)
+        ]:
+            yield _own_ranks(runs, started[0].line)
+        else:
+            yield Finding(
+                "nothing-written",
+                [],
+                f"the script ended without an optimizer step{_output(whole)}",
+                *_NO_STEP,
+            )
+    for restart in runs.restarts:
+        for finding in () if restart.kills else endings(runs, restart.run):
+            yield replace(finding, message=f"the restart after step {restart.due}: {finding.message}")
+    for each in whole.launch.events(Refused) if whole.launch.ok else ():
+        yield Note(f"refused, and the script went on: {each.place}, at {each.line}")
+
+
+def endings(runs: ScriptRuns, run: Run) -> list[Finding]:
+    if own := run.launch.events(OwnRanks):
+        return [_own_ranks(runs, own[0].line)]
+    findings = [replace(each, message=_OUR_FRAME.sub("", each.message)) for each in explain(run.launch)]
+    return [_in_a_scripts_terms(runs, run, finding) for finding in findings]
+
+
+def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding:
+    launch, errors = run.launch, run.launch.events(Raised)
+    if finding.code == "hung":
+        if any(each.deadlock or each.flooding for each in launch.events(Stalled)):
+            return finding
+        last = max((each.at for each in launch.events(Moment)), default=0.0)
+        if (
+            run is runs.whole
+            and run.steps
+            and runs.ended_at - last < max(runs.timeout / 2, 5 * runs.timeout / len(run.steps) / 2)
+        ):
+            message = (
+                f"the script was still training after {runs.timeout:g} s, at optimizer step {len(run.steps)}"
+            )
+            return Finding("hung", [], message, *_TOO_LONG, finding.ranks)
+        return replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
+    refused = [each for each in launch.events(Refused) if any(each.place in error.trace for error in errors)]
+    if refused:
+        is_request = "://" in refused[0].place
+        what = "sending to" if is_request else "a write to"
+        message = f"{what} {refused[0].place} was refused, at {refused[0].line}\n{finding.message}"
+        cause, fix = _REQUEST_REFUSED if is_request else _WRITE_REFUSED
+        return replace(finding, names=[refused[0].place], message=message, cause=cause, fix=fix)
+    if any(each.kind in ("SystemExit", "CalledProcessError") for each in errors):
+        return replace(finding, message=finding.message + _output(run))
+    return finding
+
+
+def _own_ranks(runs: ScriptRuns, line: str) -> Finding:
+    return Finding(
+        "raised",
+        [],
+        f"the script starts its own ranks, at {line}, where they cannot be watched",
+        "pytest-ckpt has to start each rank itself, as a launcher does.",
+        f'Read RANK, LOCAL_RANK and WORLD_SIZE from the environment, and pass --ckpt-script="{runs.form}".',
+    )
+
+
+def _output(run: Run) -> str:
+    text = run.launch.ranks[0].text
+    lines = (text.get("stdout", "") + text.get("stderr", "")).splitlines()[-10:]
+    return "\nlast output:" * bool(lines) + "".join(f"\n  {line[:300]}" for line in lines)
+
+
+def topology_of(launch: Launch) -> str:
+    """By what the ranks hold, and not by what the script asked for."""
+    shares, built = launch.events(Sharded), launch.events(Built)
+    if shares and shares[0].library and sum(each.held for each in shares) < built[0].parameters * len(shares):
+        return _TOPOLOGIES.get(shares[0].library, shares[0].library.lower())
+    if not built:
+        return "unknown"
+    return "ddp" if len(launch.ranks) > 1 else "single"
+
+
+def the_model_is_sharded(runs: ScriptRuns) -> Iterator[Remark]:
+    shares = runs.whole.launch.events(Sharded)
+    if topology_of(runs.whole.launch) in ("single", "ddp", "unknown"):
+        library = shares[0].library if shares else None
+        yield NotRun(
+            f"{library} left each rank with the whole model" if library else "the script does not shard"
+        )
+
+
+def the_restart_loads_every_key(runs: ScriptRuns) -> Iterator[Remark]:
+    """A script warns of much besides its checkpoint, so only the loaders' lists of keys count."""
+    restarts = [each for each in runs.restarts if not each.kills]
+    if not restarts:
+        yield NotRun("no checkpoint was loaded")
+    usual = {name for keys in runs.whole.launch.events(LoaderKeys) for name in keys.missing | keys.unexpected}
+    for restart in restarts:
+        for keys in restart.run.launch.events(LoaderKeys) if restart.run.steps else ():
+            lists = {"missing": sorted(keys.missing - usual), "unexpected": sorted(keys.unexpected - usual)}
+            for kind, names in lists.items():
+                message = f"{kind} keys in the restart after step {restart.due}: {listed(names)}"
+                if names and not any(re.search(pattern, message) for pattern in runs.allow_warnings):
+                    cause = "The checkpoint's names are not those of the model that loads it."
+                    fix = (
+                        "Save and load the same module, without its DDP or compile wrapper, and use "
+                        "strict=True."
+                    )
+                    yield Finding("load-warned", names, message, cause, fix)

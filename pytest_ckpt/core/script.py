@@ -1,0 +1,166 @@
+"""Which training script, and what its launcher would start."""
+
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+
+from pytest_ckpt.core import declared
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.core.job import Job
+
+ROUTE = "script"
+"""What stands for the route in a script's ids and results."""
+AUTO = "auto"
+FORMS = (
+    "python train.py ..., python -m MODULE ..., torchrun --nproc_per_node 8 train.py ..., "
+    "accelerate launch --config_file FILE train.py ..., or deepspeed train.py ..."
+)
+
+_PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{([A-Za-z_]\w*)\}")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})")
+_PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^'"\\]+|.""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Script:
+    """A training script, by the command that you already run.
+
+    Args:
+        name: Stands in test ids and reports.
+        command: One launcher with its arguments, as text or as a list of words. `{out}` is a new folder.
+        resume: The arguments to add for a restart, where `{checkpoint}` is the newest folder or file that
+            a save made. `"auto"` says that the command resumes by itself.
+        env: Environment variables for the script.
+        allow_warnings: Regular expressions for load warnings to accept.
+        xfail: Finding codes that are expected, each with its reason.
+    """
+
+    name: str
+    command: str | Sequence[str] = field(hash=False)
+    _: KW_ONLY
+    resume: str | Sequence[str] | None = field(default=None, hash=False)
+    env: Mapping[str, str] | None = field(default=None, hash=False)
+    allow_warnings: Sequence[str] = ()
+    xfail: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        owner = f"script {self.name!r}"
+        declared.check_name("script", self.name)
+        declared.check_xfail(owner, self.xfail)
+        object.__setattr__(self, "allow_warnings", declared.patterns(owner, self.allow_warnings))
+        if not isinstance(self.env, Mapping | None):
+            raise BadInput(f"{owner}: env must be a dict of names to values, not {self.env!r}")
+        if not self.words:
+            raise BadInput(f"the command is empty. Write {FORMS}")
+        if self.resume is not None and not split(self.resume):
+            raise BadInput('the resume arguments are empty. Write "--resume {checkpoint}", or "auto"')
+        _check_placeholders("the command", [*self.words, *self.environ.values()], "out")
+        _check_placeholders("the resume arguments", self.resume_words, "out", "checkpoint")
+
+    @property
+    def words(self) -> list[str]:
+        """The command from its launcher on."""
+        return _after_assignments(split(self.command))[1]
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """`env`, and the assignments that the command begins with."""
+        given = {str(name): str(value) for name, value in (self.env or {}).items()}
+        return given | _after_assignments(split(self.command))[0]
+
+    @property
+    def resume_words(self) -> list[str]:
+        return [] if self.resume in (None, AUTO) else split(self.resume or "")
+
+
+@dataclass(frozen=True)
+class Command:
+    """What a launcher would start on each rank, from the folder `project`.
+
+    `target` is a file, or a module's name. `ranks` is None for a lone process, and `asked` is how many
+    the launcher was told to start. `rank_argument` is the option by which it passes the local rank.
+    """
+
+    project: Path
+    target: str
+    arguments: Sequence[str]
+    is_module: bool = False
+    ranks: int | None = None
+    asked: int | None = None
+    environ: Mapping[str, str] = field(default_factory=dict)
+    rank_argument: str = ""
+
+
+@dataclass(frozen=True)
+class ScriptJob:
+    """One test of a script. `imports` are worth making before its ranks are forked."""
+
+    job: Job
+    script: Script
+    command: Command
+    imports: tuple[str, ...] = ()
+
+
+def named_after(command: str) -> str:
+    """A name for a command that came without one: that of its file or module."""
+    words = split(command)
+    files = [Path(word).name for word in words if word.endswith(".py")]
+    modules = [word for word in words[1:] if re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", word)]
+    after = [word for flag, word in itertools.pairwise(words) if flag in ("-m", "--module")]
+    return next(iter([*files, *(word for word in reversed(after) if word in modules)]), ROUTE)
+
+
+def split(command: str | Sequence[str]) -> list[str]:
+    """The words that a shell would make of one simple command."""
+    if not isinstance(command, str):
+        if not isinstance(command, Sequence):
+            raise BadInput(f"a command must be text or a list of words, not {command!r}")
+        return [str(word) for word in command]
+    pieces = [_expanded(piece) for piece in _PIECE.findall(command) if piece != "\\\n"]
+    try:
+        return shlex.split("".join(pieces))
+    except ValueError as error:
+        raise BadInput(f"cannot read {command!r}: {str(error).lower()}") from None
+
+
+def fill_in(word: str, values: Mapping[str, object]) -> str:
+    return _PLACEHOLDER.sub(lambda match: match[1] or str(values[match[2]]), word)
+
+
+def _expanded(piece: str) -> str:
+    if piece.startswith(("'", "\\")):
+        return piece
+    is_quoted = piece.startswith('"')
+    if shell := re.search(r"\$\(|`" if is_quoted else r"\$\(|[`|&;<>]+", piece):
+        raise BadInput(
+            f"no shell runs the command, so it cannot contain {shell[0]!r}. Give one launcher with its "
+            f"arguments: {FORMS}"
+        )
+
+    def value(match: re.Match[str]) -> str:
+        if (name := match[1] or match[2]) not in os.environ:
+            raise BadInput(f"the command uses ${name}, which is not set. Export it, or write its value")
+        return re.sub(r"""["\\]""" if is_quoted else r"""['"\\]""", r"\\\g<0>", os.environ[name])
+
+    return _VARIABLE.sub(value, piece)
+
+
+def _after_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    words, environ = words[1:] if words[:1] == ["env"] else words, {}
+    while words and (match := _ASSIGNMENT.fullmatch(words[0])):
+        environ[match[1]], words = match[2], words[1:]
+    return environ, words
+
+
+def _check_placeholders(where: str, words: Sequence[str], *known: str) -> None:
+    for match in (match for word in words for match in _PLACEHOLDER.finditer(word)):
+        if match[2] and match[2] not in known:
+            raise BadInput(
+                f"unknown placeholder {match[0]} in {where}. The command takes {{out}}, a new folder, and "
+                f"the resume arguments also take {{checkpoint}}. For the text itself, write {{{match[0]}}}"
+            )

@@ -1,0 +1,127 @@
+"""Run one job of a script to its result."""
+
+import os
+import shlex
+import shutil
+import time
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_ckpt.checks.scripts.endings import topology_of
+from pytest_ckpt.checks.scripts.restarts import fault_of
+from pytest_ckpt.checks.table import CHECKS, judge
+from pytest_ckpt.core.events import Built
+from pytest_ckpt.core.job import Settings
+from pytest_ckpt.core.result import Finding, Result
+from pytest_ckpt.core.script import ScriptJob
+from pytest_ckpt.goldens.store import slug
+from pytest_ckpt.plan.verdict import Verdict, decide
+from pytest_ckpt.reports.text import describe_findings
+from pytest_ckpt.runner.keep import new_folder
+from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
+from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
+
+_REPRO = '''\
+"""Runs one script's test again: `python repro.py [PROJECT]` fails for as long as the failure stands."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+here = Path(__file__).resolve().parent
+places = [*map(Path, sys.argv[1:2]), here / {beside!r}, Path({project!r}), Path.cwd()]
+os.chdir(next(place for place in places if (place / {target!r}).exists()))
+raise SystemExit(pytest.main({arguments!r}))
+'''
+
+
+def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Result:
+    started, job = time.monotonic(), planned.job
+    if job.skip:
+        checks = dict.fromkeys(CHECKS, "the script was not run")
+        return replace(
+            Result.of(job, "skipped"), topology="unknown", notes=[job.skip], reason=job.skip, checks=checks
+        )
+    trial = ScriptTrial(job, planned.script, planned.command, settings, scratch / uuid.uuid4().hex[:12])
+    try:
+        SCRIPT_SCENARIOS[job.scenario](trial)
+        judgement, shown = judge(trial.record), trial.sandbox.shown
+        findings = [
+            replace(
+                each, names=list(map(shown, each.names)), message=shown(each.message), cause=shown(each.cause)
+            )
+            for each in judgement.findings
+        ]
+        kept = [_keep(trial, findings, settings.keep)] if findings and settings.keep else []
+    finally:
+        shutil.rmtree(trial.folder, ignore_errors=True)
+    is_skipped = judgement.skip and not findings
+    verdict = (
+        Verdict("skipped", str(judgement.skip))
+        if is_skipped
+        else decide(findings, planned.script.xfail, (), built_in=False)
+    )
+    built = next(iter(trial.record.events(Built)), None)
+    return replace(
+        Result.of(job, verdict.outcome),
+        topology=topology_of(trial.runs.whole.launch),
+        seconds=round(time.monotonic() - started, 3),
+        dtype=built.dtype if built else None,
+        model={"type": built.type, "parameters": built.parameters, "tied": built.tied} if built else None,
+        notes=[
+            *filter(None, [verdict.reason]),
+            *dict.fromkeys(map(shown, [*trial.record.notes, *judgement.notes])),
+            *kept,
+        ],
+        findings=findings,
+        reason=verdict.reason,
+        checks=judgement.checks,
+        events=list(map(shown, trial.record.describe())) if settings.debug else [],
+    )
+
+
+def _keep(trial: ScriptTrial, findings: list[Finding], root: Path) -> str:
+    """Keep the files from which the first failing restart began, or else those that the whole run left."""
+    runs = trial.runs
+    snapshots = [each.began_with for each in runs.restarts if fault_of(runs, each)]
+    snapshot = next(iter([*snapshots, *(save.snapshot for save in reversed(runs.whole.saves))]), {})
+    try:
+        folder = new_folder(root, slug("-".join(trial.job.parts)))
+        (folder / "findings.txt").write_text(describe_findings(findings) + "\n", encoding="utf-8")
+        trial.snapshots.lay_out(snapshot, files := trial.folder / "kept")
+        sandbox = trial.sandbox
+        for name, source in {"checkpoint": sandbox.out, "work": sandbox.work, "home": sandbox.home}.items():
+            if (source := files / source.relative_to(sandbox.root)).exists():
+                shutil.copytree(source, folder / name)
+        (folder / "repro.py").write_text(_repro(trial, folder), encoding="utf-8")
+    except OSError as error:  # The findings matter more than their copy.
+        return f"could not be kept in {root}: {type(error).__name__}: {error}"
+    return f"kept in {folder}"
+
+
+def _repro(trial: ScriptTrial, folder: Path) -> str:
+    script, command, settings = trial.script, trial.command, trial.settings
+    options = {
+        "script": shlex.join([*(f"{name}={value}" for name, value in script.environ.items()), *script.words]),
+        "resume": script.resume and (shlex.join(script.resume_words) or script.resume),
+        "scenario": trial.job.scenario,
+        "world-size": settings.world_size,
+        "device": trial.job.placement.device,
+        "timeout": settings.timeout,
+    }
+    arguments = [f"--ckpt-{name}={value}" for name, value in options.items() if value]
+    return _REPRO.format(
+        beside=os.path.relpath(command.project, folder),
+        project=str(command.project),
+        target="." if command.is_module else command.target,
+        arguments=[
+            *arguments,
+            *["--ckpt-real-weights"] * settings.real_weights,
+            "-m",
+            "ckpt",
+            "--ignore-glob=*",
+        ],
+    )

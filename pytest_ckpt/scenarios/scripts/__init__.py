@@ -1,0 +1,12 @@
+"""The scenarios in the form that they take for a script."""
+
+from collections.abc import Callable
+
+from pytest_ckpt.scenarios.scripts import interrupt, resume
+from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
+
+SCRIPT_SCENARIOS: dict[str, Callable[[ScriptTrial], object]] = {
+    "roundtrip": ScriptTrial.run_whole,
+    "resume": resume.run,
+    "interrupt": interrupt.run,
+}

@@ -1,0 +1,121 @@
+"""One test of a script under way, as its conductor holds it."""
+
+import shlex
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from pytest_ckpt.checks.record import Record, Trip
+from pytest_ckpt.checks.scripts.restarts import fault_of
+from pytest_ckpt.checks.scripts.runs import Kill, Restart, Run, Save, ScriptRuns
+from pytest_ckpt.core.events import Launch, Returned
+from pytest_ckpt.core.job import Job, Settings
+from pytest_ckpt.core.script import Command, Script, fill_in
+from pytest_ckpt.formats import read_folder
+from pytest_ckpt.scripts.events import Moment
+from pytest_ckpt.scripts.imports import file_of, import_learnt
+from pytest_ckpt.scripts.run import Start, run_script
+from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, written
+from pytest_ckpt.workers.launch import imported_by_ranks, launch
+from pytest_ckpt.workers.pickling import claim
+
+
+@dataclass(frozen=True)
+class ScriptTrial:
+    job: Job
+    script: Script
+    command: Command
+    settings: Settings
+    folder: Path
+    record: Record = field(default_factory=Record)
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        sandbox = Sandbox(self.folder, self.command.project, Path.home())
+        sandbox.create()
+        return sandbox
+
+    @cached_property
+    def snapshots(self) -> Snapshots:
+        return Snapshots(self.sandbox)
+
+    @property
+    def runs(self) -> ScriptRuns:
+        assert self.record.script
+        return self.record.script
+
+    def run_whole(self, every_operation: bool = False) -> Run:
+        command, settings = self.command, self.settings
+        claim(str(file_of(command)))
+        if command.asked and command.asked != command.ranks:
+            self.record.notes.append(
+                f"{command.ranks} ranks stood for the launcher's {command.asked} (see --ckpt-world-size)"
+            )
+        run = self._run({}, replace(self._start, keeps_weights=True, every_operation=every_operation))
+        self.record.launches.append(run.launch)
+        self.record.trips.append(Trip(save=run.launch))
+        words = [
+            "torchrun",
+            "--nproc_per_node",
+            "2",
+            *["-m"] * command.is_module,
+            command.target,
+            *command.arguments,
+        ]
+        form = " ".join(word if "{out}" in word else shlex.quote(word) for word in words)
+        allowed = [*settings.allow_warnings, *self.script.allow_warnings]
+        self.record.script = ScriptRuns(self.sandbox, run, form, allowed, settings.timeout, time.monotonic())
+        return run
+
+    def restart(
+        self,
+        snapshot: Snapshot,
+        checkpoint: str | None,
+        due: int,
+        most_steps: int,
+        kills: Sequence[Kill] = (),
+    ) -> Restart:
+        """Start the script from these folders. Without a `checkpoint` it gets no resume arguments."""
+        values = {"out": self.sandbox.out, "checkpoint": self.sandbox.root / (checkpoint or "")}
+        resume = [fill_in(word, values) for word in self.script.resume_words] if checkpoint else []
+        run = self._run(snapshot, replace(self._start, resume=resume, is_restart=True, most_steps=most_steps))
+        self.record.experiments.append(run.launch)
+        self.runs.restarts.append(restart := Restart(run, due, kills, snapshot))
+        if run.launch.ok and self.runs.again is None and fault_of(self.runs, restart):
+            self.runs.again = self._run({}, self._start)
+        return restart
+
+    @property
+    def _start(self) -> Start:
+        return Start(self.command, self.sandbox, self.snapshots, self.settings.real_weights)
+
+    def _run(self, snapshot: Snapshot, start: Start) -> Run:
+        self.snapshots.restore(snapshot)
+        shutil.rmtree(self.sandbox.temporary)
+        self.sandbox.temporary.mkdir()
+        import_learnt(imported_by_ranks(), self.command)
+        settings = self.settings
+        done = launch(
+            partial(run_script, start),
+            self.job.placement,
+            self.folder,
+            settings.timeout,
+            settings.native_stack,
+        )
+        return Run(done, self._saves(done, snapshot), was_stopped=done.ok and not done.events(Returned))
+
+    def _saves(self, done: Launch, before: Snapshot) -> list[Save]:
+        saves = []
+        # The rank that is last to leave a save sees all of it, and no rank can begin the next one sooner.
+        moments = sorted(done.events(Moment), key=lambda moment: (moment.step, moment.at))
+        for step, snapshot in {each.step: each.snapshot for each in moments if not each.operation}.items():
+            if files := written(snapshot, before):
+                folder = self.sandbox.records / f"save-{time.monotonic_ns()}"
+                self.snapshots.lay_out(snapshot, folder)
+                saves.append(Save(step, snapshot, files, read_folder(folder)))
+            before = snapshot
+        return saves

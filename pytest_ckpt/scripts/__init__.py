@@ -1,0 +1,1 @@
+"""Run a training script as its launcher would, small, harmless and watched."""

@@ -1,0 +1,67 @@
+"""Import a script's libraries ahead of its ranks, each of which would otherwise take seconds to."""
+
+import ast
+import importlib
+import importlib.machinery
+import pkgutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from pytest_ckpt.core.script import Command
+from pytest_ckpt.workers.client import FORK_SAFE
+from pytest_ckpt.workers.preloading import get_ahead, preload
+
+_LIBRARIES = FORK_SAFE | {"datasets", "lightning", "pytorch_lightning", "sentence_transformers", "trl"}
+
+
+def imported_by(command: Command) -> tuple[str, ...]:
+    """What the script's own file imports of the libraries that survive a fork, each as `module:name`."""
+    with suppress(OSError, SyntaxError, ValueError):
+        names = _names(ast.parse(file_of(command).read_bytes()))
+        return tuple(dict.fromkeys(name for name in names if _is_library(name, command.project)))
+    return ()
+
+
+def import_ahead(names: Iterable[str]) -> None:
+    get_ahead([(_package(name), partial(pkgutil.resolve_name, name)) for name in names])
+
+
+def import_learnt(modules: Iterable[str], command: Command) -> None:
+    """Import what earlier ranks had to."""
+    preload([name for name in modules if _is_library(name, command.project) and name != command.target])
+
+
+def _package(name: str) -> str:
+    return name.partition(":")[0].partition(".")[0]
+
+
+def _is_library(name: str, project: Path) -> bool:
+    """A folder or file of the project may have a library's name, as `datasets` often does."""
+    package = _package(name)
+    return package in _LIBRARIES and not any(
+        (project / each).exists() for each in (f"{package}.py", f"{package}/__init__.py")
+    )
+
+
+def file_of(command: Command) -> Path:
+    if not command.is_module:
+        return command.project / Path(command.target).expanduser()
+    path, origin = [str(command.project), *sys.path], ""
+    for name in command.target.split("."):
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        path, origin = (
+            list(spec.submodule_search_locations or ()) if spec else [],
+            (spec and spec.origin) or "",
+        )
+    return Path(origin)
+
+
+def _names(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (f"{each.name}:" for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}:{each.name}" for each in node.names)

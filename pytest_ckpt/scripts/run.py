@@ -1,0 +1,298 @@
+"""One rank of a script: make it small and harmless, watch it, and run it as `__main__`."""
+
+import math
+import os
+import re
+import runpy
+import sys
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from pytest_ckpt.compat import cpython, native_writers
+from pytest_ckpt.compat.cuda import deterministic_kernels
+from pytest_ckpt.compat.transformers_models import model_type
+from pytest_ckpt.core.events import Built, FileOperation, Note, Progress, Sharded
+from pytest_ckpt.core.script import Command, fill_in
+from pytest_ckpt.recording.events import Step
+from pytest_ckpt.recording.file_log import logging_writes, users_line
+from pytest_ckpt.recording.listening import listening_to_loaders
+from pytest_ckpt.scripts.background import Background
+from pytest_ckpt.scripts.devices import adapt_cuda_to_cpu
+from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused, Weights
+from pytest_ckpt.scripts.groups import adapt_groups
+from pytest_ckpt.scripts.guard import Guard, is_own_work, own_work
+from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.scripts.snapshots import Snapshots
+from pytest_ckpt.scripts.steps import Steps
+from pytest_ckpt.scripts.tiny import shrink_pretrained
+from pytest_ckpt.scripts.uploads import hold_back_uploads
+from pytest_ckpt.state.fill import seed_everything
+from pytest_ckpt.state.state import State
+from pytest_ckpt.state.tensors import LazyTensor
+from pytest_ckpt.state.wrappers import held_parameters, sharded_by, unwrap
+from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.workers.rank import Rank
+
+_MOST_STORED = 512 << 20  # Bytes of weights for each rank, beyond which only those near a save are kept.
+_SAVING = re.compile(r"(^|_)save(_|$)|^on_save|checkpoint$")
+
+
+@dataclass(frozen=True)
+class Start:
+    """One start of a script, with `resume` added to its arguments.
+
+    It is stopped once it has taken `most_steps`. It `keeps_weights` to hold its files against, and with
+    `every_operation` takes a snapshot before each file operation as well as between steps.
+    """
+
+    command: Command
+    sandbox: Sandbox
+    snapshots: Snapshots
+    real_weights: bool = False
+    resume: Sequence[str] = ()
+    is_restart: bool = False
+    most_steps: int | None = None
+    keeps_weights: bool = False
+    every_operation: bool = False
+
+
+def run_script(start: Start, rank: Rank) -> None:
+    sandbox, placement = start.sandbox, rank.placement
+    if placement.backend:  # The script starts a group of its own.
+        rank.barrier()
+        torch.distributed.destroy_process_group()
+    watcher = _Watcher(start, rank)
+    values = {"out": sandbox.out}
+    os.environ.update(
+        {name: fill_in(value, values) for name, value in _environment(start.command, rank).items()}
+    )
+    settle_in(placement, sandbox.temporary)
+    guard = Guard(sandbox, watcher.refused)
+    guard.enter()
+    with own_work():
+        hold_back_uploads(
+            watcher.upload, watcher.refused, guard.before_command, sandbox.records / f"bin-{rank.index}"
+        )
+    adapt_groups(rank.index, placement, sandbox.temporary / "group", watcher.note, watcher.refuse_own_ranks)
+    if not start.real_weights:
+        shrink_pretrained(sandbox, watcher.note)
+    if placement.device == "cpu":
+        adapt_cuda_to_cpu(placement.world_size, watcher.note)
+    else:
+        rank.until_exit.enter_context(deterministic_kernels())
+    torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
+    watcher.install()
+    rank.until_exit.enter_context(native_writers.announcing(guard.before_opening))
+    seed_everything(rank.index)
+    rank.stage("load" if start.is_restart else "script")
+    try:
+        _run_as_main(start, rank.index, values)
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            if any(
+                _SAVING.search(frame.f_code.co_name) for frame, _ in traceback.walk_tb(error.__traceback__)
+            ):
+                watcher.blame_the_save()
+            raise
+    rank.stage("exit")
+    cpython.shut_down()
+    watcher.finish()
+
+
+def _environment(command: Command, rank: Rank) -> dict[str, str]:
+    environ = {
+        name: value
+        for name, value in command.environ.items()
+        if name not in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+    }
+    if command.ranks is None:
+        return environ
+    index, size = str(rank.index), str(rank.placement.world_size)
+    return environ | {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), index),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "29500",
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+    }
+
+
+def _run_as_main(start: Start, index: int, values: Mapping[str, object]) -> None:
+    command, sandbox = start.command, start.sandbox
+    words = [*(fill_in(word, values) for word in command.arguments), *start.resume]
+    words = [os.path.expanduser(word) for word in words]
+    if command.rank_argument:
+        words.insert(0, f"{command.rank_argument}={os.environ['LOCAL_RANK']}")
+
+    def in_view(path: str) -> str:
+        real = command.project / os.path.normpath(
+            path.replace("~", str(sandbox.real_home), path.startswith("~"))
+        )
+        is_of_project = real.is_relative_to(command.project) and "site-packages" not in real.parts
+        return os.path.normpath(sandbox.work / real.relative_to(command.project) if is_of_project else real)
+
+    # pytest has put the project's own folders on the path, where modules would see the real `__file__`.
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    first = sandbox.work if command.is_module else Path(in_view(command.target)).parent
+    sys.path[:] = dict.fromkeys([str(first), *map(in_view, [*given, *sys.path])])
+    sys.argv = [command.target, *words]
+    if command.is_module:
+        runpy.run_module(command.target, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(in_view(command.target), run_name="__main__")
+
+
+class _Watcher:
+    """Turns what the hooks see into events."""
+
+    def __init__(self, start: Start, rank: Rank) -> None:
+        self._start, self._rank, self._pid = start, rank, os.getpid()
+        self._steps = Steps(self._on_step, self._on_weights, self._on_training)
+        self._background = Background(lambda: self._steps.count > 0)
+        self._loading = ExitStack()
+        self._notes: set[str] = set()
+        self._has_stepped, self._has_written = False, True
+        self._weights = _WeightLog(start.sandbox.records, rank)
+
+    def install(self) -> None:
+        self._steps.install()
+        self._rank.until_exit.enter_context(logging_writes(self._on_operation))
+        self._loading.enter_context(listening_to_loaders(self._rank.emit))
+
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.add(text)
+            self._rank.emit(Note(text))
+
+    def refused(self, place: str) -> None:
+        self._rank.emit(Refused(place, users_line()))
+
+    def upload(self, destination: str, sources: Sequence[str]) -> None:
+        self.note(f"nothing was sent to {destination}")
+        for source in map(os.path.realpath, sources):
+            self._rank.emit(FileOperation("read", source, users_line()))
+            self._rank.emit(FileOperation("copy a folder to", destination, users_line(), source))
+
+    def refuse_own_ranks(self) -> NoReturn:
+        self._rank.emit(OwnRanks(users_line()))
+        raise SystemExit("pytest-ckpt cannot watch ranks that the script starts itself")
+
+    def blame_the_save(self) -> None:
+        if self._steps.count:
+            self._rank.stage("save")
+
+    def finish(self) -> None:
+        self._loading.close()
+        if self._steps.count:
+            self._on_weights(self._steps.count, self._steps.state())
+        self._snapshot()
+
+    def _on_step(self, step: Step) -> None:
+        if os.getpid() != self._pid:
+            self.refuse_own_ranks()
+        if step.number == 1:
+            self._loading.close()
+            self._rank.stage("script")
+        self._has_stepped = True
+        self._rank.emit(step)
+        self._rank.emit(Progress(f"step {step.number}"))
+
+    def _on_training(self) -> None:
+        """The script has done whatever it does after a step, such as a save."""
+        if self._has_stepped:
+            self._background.wait()
+        if self._has_written or (self._has_stepped and self._rank.index == 0):
+            self._snapshot()
+        self._has_stepped = self._has_written = False
+        if self._steps.count == self._start.most_steps:
+            self._rank.stop_early()
+
+    def _on_operation(self, operation: FileOperation) -> None:
+        is_lasting = Path(operation.path).is_relative_to(self._start.sandbox.root)
+        # A DataLoader forks its workers, and a command that was held back is replaced by `true`.
+        is_command = operation.verb == "spawn" and operation.path not in ("a fork", "true")
+        if is_own_work() or os.getpid() != self._pid or not (is_lasting or is_command):
+            return
+        if operation.changes or is_command:
+            self._has_written = True
+            self._background.notice_operation()
+        if self._steps.count and operation.changes:
+            if self._start.every_operation:
+                self._snapshot(operation)
+            if self._start.keeps_weights and operation.verb == "write":
+                with own_work():
+                    self._weights.notice_save(self._steps.count)
+                # The script may have changed the model since the step. A sharded one may be in mid-gather.
+                if not any(map(sharded_by, self._steps.models)):
+                    self._on_weights(self._steps.count, self._steps.state())
+        self._rank.emit(operation)
+
+    def _snapshot(self, operation: FileOperation | None = None) -> None:
+        with own_work():
+            self._rank.emit(
+                Moment(self._steps.count, time.monotonic(), self._start.snapshots.take(), operation)
+            )
+
+    def _on_weights(self, step: int, state: State) -> None:
+        if self._start.keeps_weights and self._steps.models:
+            with own_work():
+                self._weights.add(step, state, self._steps)
+
+
+class _WeightLog:
+    """Stores the live model's values, and emits where they are."""
+
+    def __init__(self, folder: Path, rank: Rank) -> None:
+        self._folder, self._rank = folder, rank
+        self._first: list[LazyTensor] = []
+        self._kept: dict[int, list[State]] = {}
+        self._bytes = 0
+
+    def add(self, step: int, state: State, steps: Steps) -> None:
+        earlier = self._kept.setdefault(step, [])
+        # The ranks' shares are put together in the order in which they come, so none may be left out.
+        if not state.sharded_by and any(each.digests() == state.digests() for each in earlier):
+            return
+        if not self._first:
+            self._describe(state, steps)
+        known = [*self._first, *(tensor for each in earlier for tensor in each.tensors.values())]
+        earlier.append(kept := state.stored(self._file(step), known))
+        self._first = self._first or list(kept.tensors.values())
+        self._rank.emit(Weights(step, kept, steps.trainable()))
+        if step > 2 and step - 2 in self._kept:
+            del self._kept[step - 2]
+            if self._bytes > _MOST_STORED and not (self._folder / f"saved-{step - 2}").exists():
+                self._file(step - 2).unlink()
+            else:
+                self._bytes += self._file(step - 2).stat().st_size
+
+    def notice_save(self, step: int) -> None:
+        """One rank writes, and every rank has to keep its share."""
+        (self._folder / f"saved-{step}").touch()
+
+    def _file(self, step: int) -> Path:
+        return self._folder / f"weights-{os.getpid()}-{step}"
+
+    def _describe(self, state: State, steps: Steps) -> None:
+        pieces = {id(each): (name, each) for name, each in state.tensors.items()}.values()
+        names = steps.parameters()
+        sizes = [
+            math.prod(state.regions[name].shape) if name in state.regions else each.numel
+            for name, each in pieces
+            if name in names
+        ]
+        dtype = next((each.dtype for name, each in pieces if name in names), None)
+        self._rank.emit(
+            Built(model_type(unwrap(steps.models[0])), sum(sizes), bool(state.ties.one_parameter), dtype)
+        )
+        self._rank.emit(Sharded(state.sharded_by, sum(map(held_parameters, steps.models))))

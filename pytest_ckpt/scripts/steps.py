@@ -1,0 +1,270 @@
+"""Hooks that see a training loop from outside: its batches, its optimizer steps and its models."""
+
+import functools
+import gc
+import hashlib
+import pickle
+import random
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizers
+
+from pytest_ckpt.recording.events import Step
+from pytest_ckpt.state.kinds import local
+from pytest_ckpt.state.state import State, read_module
+from pytest_ckpt.state.tensors import digest
+from pytest_ckpt.state.ties import Ties
+from pytest_ckpt.state.wrappers import sharded_by, share_of, unwrap
+
+Parts = dict[str, dict[str, Any]]
+
+
+@dataclass
+class _Call:
+    """An outermost module call. It is part of a step only if a gradient comes back through it."""
+
+    module: nn.Module
+    random_state: dict[str, str]
+    data: str = ""
+    is_trained: bool = False
+
+
+class Steps:
+    """Not every call of an optimizer is a step: that takes a backward pass since the last one.
+
+    Each `Step` has what it started from (`weights`, `optimizer`, `learning rate`, `data`, `random state`)
+    and its `result`. It is emitted again for each further optimizer that takes part in it.
+
+    `on_weights` gets the live model before and after each step, with the number of steps behind it.
+    `on_training` is called whenever the script computes towards the next step.
+    """
+
+    def __init__(
+        self,
+        emit: Callable[[Step], None],
+        on_weights: Callable[[int, State], None],
+        on_training: Callable[[], None],
+    ) -> None:
+        self._emit, self._on_weights, self._on_training = emit, on_weights, on_training
+        self.models: list[nn.Module] = []
+        self.count = 0
+        self._depth = 0
+        self._calls: list[_Call] = []
+        self._random_state: dict[str, str] | None = None
+        """At the first backward pass since the last step, if there was one."""
+        self._entered: dict[Optimizer, Parts] = {}
+        self._numbers: dict[Optimizer, int] = {}
+        self._searched: set[object] = set()
+        self._parts: Parts = {}
+
+    def install(self) -> None:
+        """For the rest of this process."""
+        modules.register_module_forward_pre_hook(self._before_call)
+        modules.register_module_forward_hook(self._after_call, with_kwargs=True, always_call=True)
+        optimizers.register_optimizer_step_pre_hook(self._before_step)
+        optimizers.register_optimizer_step_post_hook(self._after_step)
+        backward, update = torch.autograd.backward, torch.amp.GradScaler.update
+
+        @functools.wraps(backward)
+        def noticed_backward(*args: Any, **kwargs: Any) -> None:
+            if _is_in_the_loop():
+                self._on_training()
+                self._random_state = self._random_state or random_state()
+            backward(*args, **kwargs)
+
+        @functools.wraps(update)
+        def update_and_forget(*args: Any, **kwargs: Any) -> None:
+            self._calls, self._random_state = [], None  # The scaler may have skipped their step.
+            update(*args, **kwargs)
+
+        torch.autograd.backward = noticed_backward
+        torch.amp.GradScaler.update = update_and_forget  # type: ignore[method-assign]
+
+    def state(self) -> State:
+        """This rank's share of all the models that are trained, as one."""
+        states = {prefix: read_module(model, holders=()) for prefix, model in self._prefixed().items()}
+        return states[""] if "" in states else _as_one(states)
+
+    def trainable(self) -> frozenset[str]:
+        return frozenset(name for name, tensor in self._tensors().items() if tensor.requires_grad)
+
+    def parameters(self) -> frozenset[str]:
+        return frozenset(name for name, tensor in self._tensors().items() if isinstance(tensor, nn.Parameter))
+
+    def _prefixed(self) -> dict[str, nn.Module]:
+        if len(self.models) == 1:
+            return {"": self.models[0]}
+        return {
+            f"{type(unwrap(model)).__name__}#{number}.": model for number, model in enumerate(self.models, 1)
+        }
+
+    def _tensors(self) -> dict[str, Tensor]:
+        shares = {prefix: share_of(model) for prefix, model in self._prefixed().items()}
+        return {
+            prefix + name: tensor for prefix, share in shares.items() for name, (tensor, _) in share.items()
+        }
+
+    def _before_call(self, module: nn.Module, args: Any) -> None:
+        if _is_in_the_loop():
+            self._depth += 1
+            if self._depth == 1 and torch.is_grad_enabled():
+                self._on_training()
+                self._calls.append(_Call(module, random_state()))
+
+    def _after_call(self, module: nn.Module, args: Any, *kwargs_and_output: Any) -> None:
+        if not _is_in_the_loop():
+            return
+        self._depth = max(self._depth - 1, 0)
+        if not self._depth and torch.is_grad_enabled() and self._calls and self._calls[-1].module is module:
+            call, (*kwargs, output) = self._calls[-1], kwargs_and_output
+            data = [digest(each) for each in _tensors_in([args, kwargs]) if not each.requires_grad]
+            call.data = hashlib.sha256("".join(data).encode()).hexdigest()[:16]
+            for tensor in _tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(lambda _: setattr(call, "is_trained", True))
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        number = self._numbers.setdefault(optimizer, len(self._numbers))
+        self._find_models(optimizer)
+        state = self.state()
+        parameters = state.without(state.tensors.keys() - self.parameters())
+        self._entered[optimizer] = {"weights": parameters.digests()}
+        self._entered[optimizer] |= _read_optimizer(
+            optimizer, f"#{number + 1} " * bool(number), self._tensors()
+        )
+        if self._random_state or any(args[1:]) or kwargs.get("closure"):
+            self._on_weights(self.count, state)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        entered = self._entered.pop(optimizer, {})  # Empty after the inner call of a subclass's `step`.
+        if self._random_state and entered:
+            calls = [call for call in self._calls if call.is_trained]
+            self.count += 1
+            self._parts = entered | {
+                "data": {"batches": [call.data for call in calls]},
+                "random state": calls[0].random_state if calls else self._random_state,
+            }
+            self._calls, self._random_state = [], None
+        elif not self.count:
+            return
+        for part in ("optimizer", "settings", "learning rate"):
+            self._parts[part] = entered.get(part, {}) | self._parts[part]
+        state = self.state()
+        self._on_weights(self.count, state)
+        self._emit(Step(self.count, self._parts | {"result": state.without(state.transient).digests()}))
+
+    def _find_models(self, optimizer: Optimizer) -> None:
+        """The outermost modules around what is trained. The script may never call those themselves."""
+        called = [call.module for call in self._calls if call.is_trained and _is_trainable(call.module)]
+        known = {module for model in self.models for module in model.modules()}
+        if optimizer in self._searched and known.issuperset(called):
+            return
+        self._searched.add(optimizer)
+        every = [
+            each
+            for each in gc.get_objects()
+            if issubclass(type(each), nn.Module) and "_modules" in vars(each)
+        ]
+        inner = {child for each in every for child in each._modules.values()}
+        outermost = sorted((each for each in every if each not in inner), key=_size, reverse=True)
+        members = {model: {*map(id, model.modules()), *map(id, model.parameters())} for model in outermost}
+        covered = {id(each) for model in self.models for each in (*model.modules(), *model.parameters())}
+        for seed in (*(each for group in optimizer.param_groups for each in group["params"]), *called):
+            if (
+                id(seed) not in covered
+                and (model := next((m for m in outermost if id(seed) in members[m]), None)) is not None
+            ):
+                self.models.append(model)
+                covered |= members[model]
+
+
+def owner_of(name: str) -> str:
+    """Which of several models a tensor belongs to."""
+    return name.partition(".")[0] if "#" in name else ""
+
+
+def _is_in_the_loop() -> bool:
+    """Gradient checkpointing calls modules again during the backward pass."""
+    return threading.current_thread() is threading.main_thread() and torch._C._current_graph_task_id() == -1
+
+
+def _is_trainable(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _size(model: nn.Module) -> tuple[bool, int]:
+    return bool(sharded_by(model)), len(list(model.modules()))
+
+
+def _as_one(states: Mapping[str, State]) -> State:
+    def joined(attribute: str) -> dict[str, Any]:
+        by_prefix = {prefix: getattr(state, attribute) for prefix, state in states.items()}
+        return {
+            p + name: each[name] if isinstance(each, dict) else None
+            for p, each in by_prefix.items()
+            for name in each
+        }
+
+    sharding = next((state.sharded_by for state in states.values() if state.sharded_by), None)
+    ties = [
+        [(prefix + a, prefix + b) for prefix, state in states.items() for a, b in getattr(state.ties, kind)]
+        for kind in ("share_memory", "one_parameter")
+    ]
+    whole = State(joined("tensors"), Ties(*ties), regions=joined("regions"), sharded_by=sharding)
+    return replace(whole, transient=frozenset(joined("transient")), unsaved=frozenset(joined("unsaved")))
+
+
+def _tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, nn.Module | type):
+        if isinstance(value, Mapping):
+            value = [value[key] for key in sorted(value, key=str)]
+        for each in value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values():
+            yield from _tensors_in(each, depth - 1)
+
+
+def _read_optimizer(optimizer: Optimizer, prefix: str, tensors: Mapping[str, Tensor]) -> Parts:
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    parts: Parts = {"optimizer": {}, "settings": {}, "learning rate": {}}
+    for number, group in enumerate(optimizer.param_groups):
+        for key, value in group.items():
+            if key != "params" and not key.endswith("_lr") and (plain := _plain(value)) is not None:
+                parts["learning rate" if key == "lr" else "settings"][
+                    f"{prefix}param_groups.{number}.{key}"
+                ] = plain
+        for index, parameter in enumerate(group["params"]):
+            name = prefix + names.get(id(parameter), f"parameter {index} of group {number}")
+            if id(parameter) not in names:  # A master copy, or a tensor that belongs to no module.
+                parts["optimizer"][name] = digest(parameter)
+            for key, value in optimizer.state.get(parameter, {}).items() if local(parameter).numel() else ():
+                parts["optimizer"][f"{name}.{key}"] = _plain(value)
+    return parts
+
+
+def _plain(value: Any) -> Any:
+    """A value as it compares across a save, which may turn a tuple into a list or a number into a tensor."""
+    if isinstance(value, Tensor):
+        return float(local(value).detach()) if value.dim() == 0 else digest(value)
+    if isinstance(value, list | tuple):
+        return [each for each in map(_plain, value) if each is not None] or None
+    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def random_state() -> dict[str, str]:
+    states = {
+        "torch": torch.get_rng_state().numpy().tobytes(),
+        "numpy": pickle.dumps(np.random.get_state()),
+        "python": pickle.dumps(random.getstate()),
+    }
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
+    return {name: hashlib.sha256(state).hexdigest()[:16] for name, state in states.items()}

@@ -1,0 +1,134 @@
+"""Have `from_pretrained` give a tiny model of the same config, with no weights fetched.
+
+The tiny weights go through the library's own loader, so that a sharded or cast load is the real one.
+"""
+
+import copy
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+
+from pytest_ckpt.compat.transformers_configs import silence, stored_settings
+from pytest_ckpt.scripts.guard import own_work
+from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.zoo.shrink import shrink
+from pytest_ckpt.zoo.sizes import POSITIONS, VOCABULARY, limit_of
+
+Note = Callable[[str], None]
+
+# What the script's data has to fit, beside its vocabulary and context length.
+_OF_THE_DATA = ("image_size", "num_frames", "frames_per_clip", "mm_tokens_per_image", "num_query_tokens")
+_CARRIED_OVER = ("architectures", "dtype", "torch_dtype", "_name_or_path", "_attn_implementation_internal")
+_OF_THE_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_OF_THE_FILES = ("variant", "use_safetensors", "gguf_file", "from_tf", "from_flax", "_commit_hash")
+
+
+def shrink_pretrained(sandbox: Sandbox, note: Note) -> None:
+    """For the rest of this process. What the script has saved itself loads as it is."""
+    depth = 0
+
+    def is_own(source: Any, file: str, options: dict[str, Any]) -> bool:
+        return source is None or sandbox.is_new(Path(source, options.get("subfolder") or "", file))
+
+    def config(load: Callable[..., Any], cls: Any, source: Any, /, *args: Any, **options: Any) -> Any:
+        nonlocal depth
+        depth += 1  # One config may be read by way of another.
+        try:
+            loaded = load(cls, source, *args, **options)
+        finally:
+            depth -= 1
+        if depth or is_own(source, "config.json", options) or sandbox.is_new(Path(source)):
+            return loaded
+        return (_tiny(loaded[0]), *loaded[1:]) if isinstance(loaded, tuple) else _tiny(loaded)
+
+    def model(load: Callable[..., Any], cls: Any, source: Any, /, *args: Any, **options: Any) -> Any:
+        if is_own(source, "config.json", options):
+            return load(cls, source, *args, **options)
+        if is_own(source, "adapter_config.json", options):
+            base = json.loads(Path(source, "adapter_config.json").read_text())["base_model_name_or_path"]
+            adapted = cls.from_pretrained(base, *args, **options)
+            adapted.load_adapter(os.fspath(source))
+            return adapted
+        hub = {name: options.pop(name) for name in _OF_THE_HUB if name in options}
+        options = {name: value for name, value in options.items() if name not in _OF_THE_FILES}
+        if isinstance(given := options.pop("config", None), PretrainedConfig):
+            small = _tiny(given)
+        else:
+            small, options = cls.config_class.from_pretrained(
+                given or source, return_unused_kwargs=True, **hub, **options
+            )
+            options = {
+                name: value for name, value in options.items() if name not in (*_OF_THE_HUB, "name_or_path")
+            }
+        with own_work():
+            folder = _checkpoint(cls, small, args, sandbox.records / "tiny")
+        loaded = load(cls, str(folder), *args, config=small, **options)
+        built = loaded[0] if isinstance(loaded, tuple) else loaded
+        built.name_or_path = built.config.name_or_path = os.fspath(source)  # The tokenizer is found by it.
+        note(f"{source} was replaced by a tiny {cls.__name__} of its config (see --ckpt-real-weights)")
+        return loaded
+
+    around_from_pretrained(AutoConfig, config)
+    around_from_pretrained(PretrainedConfig, config)
+    around_from_pretrained(PreTrainedModel, model)
+
+
+def around_from_pretrained(owner: Any, around: Callable[..., Any]) -> None:
+    """Have each call go to `around(original, cls, source, ...)`."""
+    original = vars(owner)["from_pretrained"].__func__
+
+    @functools.wraps(original)
+    def from_pretrained(cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+        return around(original, cls, pretrained_model_name_or_path, *args, **options)
+
+    owner.from_pretrained = classmethod(from_pretrained)
+
+
+def _tiny(config: PretrainedConfig) -> PretrainedConfig:
+    with silence():
+        small = shrink(config, None, _kept(config))
+    vars(small).update({name: vars(config)[name] for name in _CARRIED_OVER if name in vars(config)})
+    return small
+
+
+def _kept(config: PretrainedConfig) -> dict[str, Any]:
+    return {
+        name: _kept(value) if isinstance(value, PretrainedConfig) else value
+        for name, value in stored_settings(config).items()
+        if isinstance(value, PretrainedConfig)
+        or limit_of(name) in (VOCABULARY, POSITIONS)
+        or name in _OF_THE_DATA
+    }
+
+
+def _checkpoint(cls: Any, config: PretrainedConfig, args: tuple[Any, ...], cache: Path) -> Path:
+    """A folder with seeded weights, which every rank and every restart gets alike."""
+    folder = cache / hashlib.sha256(f"{cls.__name__}{config.to_json_string()}".encode()).hexdigest()[:16]
+    if not (folder / "model.safetensors").exists():
+        plain = copy.deepcopy(config)
+        plain._attn_implementation = "eager"
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), silence():
+            torch.default_generator.manual_seed(0)
+            built = cls(plain, *args)
+            for parameter in built.parameters():
+                # Norms and biases would otherwise be equal to each other, and to those of a new model.
+                if parameter.dim() == 1 and parameter.is_floating_point():
+                    parameter.data += 0.02 * torch.randn_like(parameter)
+        first = {
+            id(tensor): (name, tensor) for name, tensor in reversed(built.state_dict(keep_vars=True).items())
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = {name: tensor.detach().clone().contiguous() for name, tensor in first.values()}
+        config.to_json_file(unfinished := folder / str(os.getpid()))  # Another rank may be reading by now.
+        unfinished.rename(folder / "config.json")
+        safetensors.torch.save_file(tensors, unfinished, {"format": "pt"})
+        unfinished.rename(folder / "model.safetensors")
+    return folder

@@ -1,0 +1,296 @@
+"""Mistakes in plain loops. Each is an edit of a sound loop, which is its twin."""
+
+from pathlib import Path
+
+import pytest
+
+from pytest_ckpt.reports.text import describe
+
+LOOPS = {
+    "single": ("python train.py {out}", "auto"),
+    "ddp": ("torchrun --nproc_per_node 8 train.py --out {out}", "--resume {checkpoint}"),
+    "fsdp": ("torchrun --standalone --nproc-per-node=gpu train.py {out}", "auto"),
+}
+ATOMIC_SAVE = """    torch.save(state, out / "unfinished")
+    os.replace(out / "unfinished", out / f"step-{step}.pt")
+"""
+EXPORT = 'torch.save(model.state_dict(), out / "final.pt")'
+GATHER = (
+    "whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))\nif rank == 0:\n"
+)
+
+
+@pytest.fixture
+def loop(play):
+    def loop(name, scenario, edits=None):
+        source = (Path(__file__).parent / "loops" / f"{name}.py").read_text()
+        return play(source, LOOPS[name][0], scenario, edits=edits, resume=LOOPS[name][1])
+
+    return loop
+
+
+@pytest.mark.parametrize("scenario", ["roundtrip", "resume", "interrupt"])
+@pytest.mark.parametrize(("name", "topology"), [("single", "single"), ("ddp", "ddp"), ("fsdp", "fsdp2")])
+def test_a_sound_loop_passes(loop, name, topology, scenario):
+    result = loop(name, scenario)
+    assert (result.outcome, result.topology) == ("passed", topology), describe(result)
+    ran = {"roundtrip": "tensors", "resume": "training", "interrupt": "interruption"}[scenario]
+    assert result.checks[ran] == "passed"
+
+
+LOST = {
+    "optimizer": (
+        "single",
+        {'    optimizer.load_state_dict(state["optimizer"])\n': ""},
+        "optimizer",
+        4,
+        "no state",
+    ),
+    "scheduler": (
+        "single",
+        {'    scheduler.load_state_dict(state["scheduler"])\n': ""},
+        "learning rate",
+        5,
+        "schedule",
+    ),
+    "dropout": (
+        "single",
+        {'    torch.set_rng_state(state["torch"])\n': ""},
+        "random state",
+        4,
+        "random state",
+    ),
+    "python's generator": (
+        "single",
+        {'    random.setstate(state["python"])\n': ""},
+        "random state",
+        4,
+        "random",
+    ),
+    "position": ("single", {"index < 2 * done or ": ""}, "data", 4, "the batch that step 1 had"),
+    "weights": (
+        "single",
+        {'    model.load_state_dict(state["model"])\n': ""},
+        "weights",
+        4,
+        "did not get the weights",
+    ),
+    "half the bits": (
+        "single",
+        {'"model": model.state_dict()': '"model": copy.deepcopy(model).bfloat16().state_dict()'},
+        "weights",
+        4,
+        "did not get the weights",
+    ),
+    "buffers": (
+        "single",
+        {
+            'model.load_state_dict(state["model"])': (
+                'model.load_state_dict({k: v for k, v in state["model"].items() if "running" not in k}, '
+                "strict=False)"
+            )
+        },
+        "weights",
+        4,
+        "Buffers",
+    ),
+    "average": ("single", {'    ema.load_state_dict(state["ema"])\n': ""}, "{out}/step-6.pt", 6, "EMA"),
+    "one random state for all ranks": (
+        "ddp",
+        {'args.resume / f"random-{rank}.pt"': 'args.resume / "random-0.pt"'},
+        "random state",
+        4,
+        "random",
+    ),
+    "epoch": (
+        "ddp",
+        {
+            "sampler.set_epoch(epoch)": (
+                "sampler.set_epoch(epoch - state['step'] // 4 if args.resume else epoch)"
+            )
+        },
+        "data",
+        7,
+        "position",
+    ),
+    "sharded optimizer": (
+        "fsdp",
+        {'dcp.load({"model": weights, "optimizer": moments}': 'dcp.load({"model": weights}'},
+        "optimizer",
+        3,
+        "optimizer",
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "edits", "part", "step", "cause"), LOST.values(), ids=LOST)
+def test_state_that_a_restart_loses_is_named(loop, name, edits, part, step, cause):
+    result = loop(name, "resume", edits)
+    (finding,) = result.findings
+    assert finding.code == "resume-diverged", describe(result)
+    assert {name.partition(":")[0] for name in finding.names} == {part}, describe(result)
+    assert f"step {step}" in finding.message.splitlines()[0]
+    assert cause in finding.cause
+
+
+MISTAKES = {
+    "an export of the untrained model": (
+        "single",
+        "roundtrip",
+        {"step = 0\n": "step, export = 0, copy.deepcopy(model)\n", EXPORT: EXPORT.replace("model", "export")},
+        "bits-changed",
+        "{out}/final.pt holds the untrained weights",
+    ),
+    "an export without buffers": (
+        "single",
+        "roundtrip",
+        {EXPORT: EXPORT.replace("model.state_dict()", "dict(model.named_parameters())")},
+        "tensor-missing",
+        "written at train.py:",
+    ),
+    "an export with one tensor clipped": (
+        "single",
+        "roundtrip",
+        {
+            EXPORT: EXPORT.replace(
+                "model.state_dict()", 'model.state_dict() | {"0.bias": model[0].bias.clamp(min=0)}'
+            )
+        },
+        "bits-changed",
+        "0.bias",
+    ),
+    "no save": (
+        "single",
+        "roundtrip",
+        {"step % 3 == 0": "step == 100", EXPORT: ""},
+        "nothing-written",
+        "12 optimizer steps",
+    ),
+    "a restart that looks elsewhere": (
+        "single",
+        "resume",
+        {"if checkpoints():": 'if list(out.glob("step_*.pt")):'},
+        "work-lost",
+        "began again",
+    ),
+    "a restart from the older checkpoint": (
+        "single",
+        "resume",
+        {"torch.load(checkpoints()[-1])": "torch.load(checkpoints()[0])"},
+        "work-lost",
+        "went on from step 3",
+    ),
+    "a save in place": (
+        "single",
+        "interrupt",
+        {ATOMIC_SAVE: '    torch.save(state, out / f"step-{step}.pt")\n'},
+        "torn-checkpoint",
+        "bytes into writing {out}/step-3.pt",
+    ),
+    "a rename before the close": (
+        "single",
+        "interrupt",
+        {
+            ATOMIC_SAVE: "    import io\n    torch.save(state, data := io.BytesIO())\n"
+            '    with open(out / "unfinished", "wb", buffering=1 << 20) as file:\n        '
+            "file.write(data.getvalue())\n"
+            '        os.replace(out / "unfinished", out / f"step-{step}.pt")\n'
+        },
+        "torn-checkpoint",
+        "just after the rename",
+    ),
+    "the old checkpoint removed first": (
+        "single",
+        "interrupt",
+        {ATOMIC_SAVE: "    for old in checkpoints():\n        old.unlink()\n" + ATOMIC_SAVE},
+        "work-lost",
+        "began again",
+    ),
+    "every rank writes": (
+        "ddp",
+        "roundtrip",
+        {"    if rank == 0:\n        state": "    if True:\n        state"},
+        "many-writers",
+        "rank 1 at train.py:",
+    ),
+    "a wrapper's prefix": (
+        "ddp",
+        "resume",
+        {'"model": net.': '"model": model.'},
+        "load-raised",
+        "module.0.weight",
+    ),
+    "a gather on rank 0": (
+        "fsdp",
+        "roundtrip",
+        {GATHER: "if rank == 0:\n    " + GATHER.partition("if rank")[0]},
+        "hung",
+        "at train.py:",
+    ),
+    "one rank's shards": (
+        "fsdp",
+        "roundtrip",
+        {
+            GATHER: (
+                "whole = {name: each.to_local() for name, each in model.state_dict().items()}\nif "
+                "rank == 0:\n"
+            )
+        },
+        "shape-changed",
+        "[15] was saved as [8]",
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "scenario", "edits", "code", "text"), MISTAKES.values(), ids=MISTAKES)
+def test_a_mistake_gets_its_code(loop, name, scenario, edits, code, text):
+    result = loop(name, scenario, edits)
+    assert [finding.code for finding in result.findings] == [code], describe(result)
+    assert text in result.findings[0].message, describe(result)
+
+
+HARMLESS = {
+    "a best model": (
+        {
+            "            save()\n": (
+                "            save()\n        if step == 2:\n            best = copy.deepcopy(model)\n"
+            ),
+            EXPORT: EXPORT.replace("model", "best"),
+        },
+        "holds the weights of step 2",
+    ),
+    "an average": ({EXPORT: EXPORT.replace("model", "ema")}, "may be an average"),
+    "a cast": ({EXPORT: EXPORT.replace("model", "copy.deepcopy(model).half()")}, ""),
+    "other names": (
+        {
+            EXPORT: EXPORT.replace(
+                "model.state_dict()", "{k.replace('.', '/'): v for k, v in model.state_dict().items()}"
+            )
+        },
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize(("edits", "note"), HARMLESS.values(), ids=HARMLESS)
+def test_an_export_that_is_not_the_last_step_as_it_is_passes(loop, edits, note):
+    result = loop("single", "roundtrip", edits)
+    assert result.outcome == "passed", describe(result)
+    about_it = [each for each in result.notes if "final.pt" in each]
+    assert [note in each for each in about_it] == [True] * bool(note)
+
+
+def test_a_random_state_that_changes_nothing_is_a_note(loop):
+    result = loop(
+        "single",
+        "resume",
+        {"nn.Dropout(0.2)": "nn.Identity()", 'torch.set_rng_state(state["torch"])': "torch.rand(1)"},
+    )
+    assert result.outcome == "passed", describe(result)
+    assert any("another random state (torch)" in note for note in result.notes)
+
+
+def test_training_that_is_not_deterministic_is_a_skip(loop):
+    result = loop("single", "resume", {"random.uniform": "random.Random().uniform"})
+    assert result.outcome == "skipped", describe(result)
+    assert "not deterministic" in result.reason
