@@ -22,7 +22,8 @@ class Lasting:
 
 
 class Borrowed(Server):
-    def __init__(self, descriptor, scratch):
+    def __init__(self, scratch, descriptor, second=None):
+        self._hash_seed, self._second = "0", second and Borrowed(scratch, second)
         self._control, self.scratch = socket.socket(fileno=int(descriptor)), Path(scratch)
         self._process, self._wanted, self._modules_seen, self._sent = Lasting(), {}, 0, 0
 
@@ -32,4 +33,4 @@ class Borrowed(Server):
 
 def pytest_addoption(pluginmanager):
     if lent := os.environ.pop(VARIABLE, None):  # Not for xdist's workers, which lack the descriptor.
-        pluginmanager.get_plugin("pytestconfig").stash[runtime._SERVER] = Borrowed(*lent.split(" ", 1))
+        pluginmanager.get_plugin("pytestconfig").stash[runtime._SERVER] = Borrowed(*lent.rsplit(" ", 2))

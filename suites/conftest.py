@@ -36,15 +36,15 @@ def run(warm_server, kept_modules, pytester, monkeypatch, pytestconfig):
 
     def borrowing(*arguments):
         warm_server.call(os.getpid)  # Restarts it if a test has killed it.
-        control = warm_server._control.fileno()
+        control, second = (each.control().fileno() for each in (warm_server, warm_server.second()))
         path = [os.environ.get("PYTHONPATH"), str(pytestconfig.rootpath)]
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
-            borrowed_server.VARIABLE: f"{control} {warm_server.scratch}",
+            borrowed_server.VARIABLE: f"{warm_server.scratch} {control} {second}",
         }
         command = [sys.executable, "-m", "pytest", "-p", borrowed_server.__name__, *map(str, arguments)]
         done = subprocess.run(
-            command, env=environment, pass_fds=[control], capture_output=True, text=True, timeout=600
+            command, env=environment, pass_fds=[control, second], capture_output=True, text=True, timeout=600
         )
         print(done.stdout, done.stderr)
         return pytest.RunResult(done.returncode, done.stdout.splitlines(), done.stderr.splitlines(), 0)

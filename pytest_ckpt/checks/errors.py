@@ -24,6 +24,11 @@ SLOW = (
     "The code waits for something that never comes, or needs longer than the timeout.",
     "Look at the stack. If the work is only slow, raise --ckpt-timeout.",
 )
+HASH_SEED = (
+    "The load works only with the hash seed of the process that saved, so something depends on the order of "
+    "a set or on hash(). Each start of Python has another seed.",
+    "Save and load by name, or sort the set.",
+)
 FLOOD = ("A loop prints without end, or prints whole tensors.", "Print less, or end the loop.")
 DISK_FULL = (
     "The temporary folder is full. That is no fault of the checkpoint.",

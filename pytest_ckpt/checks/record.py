@@ -6,6 +6,7 @@ from functools import cached_property, wraps
 from pathlib import Path
 
 from pytest_ckpt.checks.drift import Drift, set_aside_upcasts
+from pytest_ckpt.checks.errors import HASH_SEED
 from pytest_ckpt.checks.saved_tensors import SavedTensors
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import E, Launch, LoaderKeys, Note
@@ -14,6 +15,8 @@ from pytest_ckpt.formats import Folder
 from pytest_ckpt.recording.events import Loaded, Reference
 from pytest_ckpt.state.compare import Differences, compare
 from pytest_ckpt.state.state import State, assemble
+
+_NOT_OF_THE_LOAD = ("file-invalid", "not-portable")
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,10 @@ class Trip:
     drift: Drift = field(default_factory=Drift)
     by_rank: Sequence[State] = ()
     """What each rank has to get back, where training has made the ranks differ."""
+    moved: "Trip | None" = None
+    """The load of the moved folder, if that went worse than this one where the folder was written."""
+    needs_hash_seed: bool = False
+    """Whether the load went better with the hash seed of the save."""
     step: int | None = None
     """The training step that was saved."""
 
@@ -104,6 +111,8 @@ class Trip:
         )
 
     def labelled(self, finding: Finding) -> Finding:
+        if self.needs_hash_seed and finding.code not in _NOT_OF_THE_LOAD:
+            finding = replace(finding, cause=HASH_SEED[0], fix=HASH_SEED[1])
         if self.drift.written_with:
             finding = replace(finding, cause=f"{finding.cause} {self.drift.written_with}".strip())
         return replace(finding, message=f"{self.label}: {finding.message}") if self.label else finding
@@ -113,13 +122,15 @@ class Trip:
 class Training:
     """An uninterrupted run, and one that resumed from its save at `step`.
 
-    If they differ, the run is made `again`, to show whether training is deterministic at all.
+    They are compared before the step `until`. If they differ, two uninterrupted `twins` show whether training
+    is deterministic at all.
     """
 
     whole: Launch
     resumed: Launch
     step: int
-    again: Launch | None = None
+    until: int | None = None
+    twins: tuple[Launch, Launch] | None = None
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ from pytest_ckpt.recording.events import Step
 from pytest_ckpt.state.tensors import LazyTensor
 
 # The parts of a step, in the order in which one's difference brings on the next's.
-PARTS = ("weights", "optimizer", "scheduler", "random state", "loss")
+PARTS = ("weights", "optimizer", "scheduler", "data", "random state", "loss")
+_SAVED = ("weights", "optimizer", "scheduler", "random state")
+Parts = dict[str, dict[str, Any]]
 
 _SAVE_OPTIMIZER = (
     "Save optimizer.state_dict() and load it. Under FSDP use get_optimizer_state_dict on both sides."
@@ -23,6 +25,10 @@ _AT_LOAD = {
     "scheduler": (
         "The schedule was not restored.",
         "Save scheduler.state_dict(), and load it after the optimizer's.",
+    ),
+    "data": (
+        "The resumed run feeds the model other batches, so it has lost its place in the data.",
+        "Save the epoch, the position in it and the sampler's seed, and skip the batches that were trained.",
     ),
     "random state": (
         "Dropout and shuffling draw other numbers from here on.",
@@ -34,6 +40,14 @@ _AT_LOAD = {
         "Keep it in a persistent buffer, or in get_extra_state().",
     ),
 }
+_WORK_LOST = (
+    "The restart takes an older checkpoint or none, or does not restore the step count.",
+    "Resume from the checkpoint with the highest step, compared as a number, and go on from that step.",
+)
+_SKIPPED = (
+    "The restart counts more steps as done than the checkpoint holds.",
+    "Save the number of finished steps, and start the loop at that number.",
+)
 _LATER = (
     "All that is recorded matched after the load, so training depends on state that the checkpoint lacks, "
     "such as a counter, a loss scaler or accumulated gradients.",
@@ -69,22 +83,30 @@ def training_goes_on_alike(record: Record) -> Iterator[Remark]:
 
 
 def _judge(training: Training) -> Iterator[Remark]:
-    trained = steps_of(training.resumed)[0]
-    for step in steps_of(training.whole)[0]:
-        if step >= training.step and step not in trained:
-            yield Finding(
-                "resume-diverged", [], f"step {step} was not trained after the load", *_AT_LOAD["scheduler"]
-            )
-            return
-    if (found := first_divergence(training.resumed, training.whole)) is None:
+    start = first_step(training.resumed)
+    if start is not None and start < training.step:
+        message = (
+            f"the checkpoint of step {training.step} was finished, but the restart began at step {start}"
+        )
+        yield Finding("work-lost", [], message, *_WORK_LOST)
         return
-    if training.again and (noise := first_divergence(training.again, training.whole)):
+    trained = steps_of(training.resumed)[0]
+    if skipped := [
+        step for step in steps_of(training.whole)[0] if step >= training.step and step not in trained
+    ]:
+        yield Finding("resume-diverged", [], f"step {skipped[0]} was not trained after the load", *_SKIPPED)
+        return
+    if (found := first_divergence(training.resumed, training.whole, training.until)) is None:
+        return
+    is_of_the_save = found.step == training.step and found.part in _SAVED  # No noise can excuse that.
+    if training.twins and not is_of_the_save and (noise := first_divergence(*training.twins)):
         where = f"at step {noise.step}, in the {noise.part}"
-        yield NotRun(f"training is not deterministic: two uninterrupted runs differ {where}", skips=True)
+        reason = f"training is not deterministic: two uninterrupted runs differ {where}"
+        yield NotRun(f"{reason}. The state right after the load is right", skips=True)
         return
     names = [name if found.part in ("weights", "loss") else f"{found.part}: {name}" for name in found.values]
     if found.step > training.step:
-        advice = _AT_LOAD["loss"] if found.part == "loss" else _LATER
+        advice = _AT_LOAD[found.part] if found.part in ("data", "loss") else _LATER
     else:
         advice = (
             of_optimizer(found.values) if found.part == "optimizer" else _AT_LOAD.get(found.part, ("", ""))
@@ -92,15 +114,24 @@ def _judge(training: Training) -> Iterator[Remark]:
     yield Finding("resume-diverged", names, found.describe(training.step), *advice, found.ranks)
 
 
-def steps_of(launch: Launch) -> list[dict[int, Step]]:
-    return [{step.number: step for step in rank.of(Step)} for rank in launch.ranks]
+def steps_of(launch: Launch) -> list[dict[int, Parts]]:
+    """For each rank, the parts of each step."""
+    runs: list[dict[int, Parts]] = [{} for _ in launch.ranks]
+    for run, rank in zip(runs, launch.ranks, strict=True):
+        for step in rank.of(Step):
+            run.setdefault(step.number, {}).update(step.parts)
+    return runs
 
 
-def first_divergence(second: Launch, first: Launch) -> Divergence | None:
-    """Compare the steps that both runs made, rank by rank."""
+def first_step(launch: Launch) -> int | None:
+    return next(iter(steps_of(launch)[0]), None)
+
+
+def first_divergence(second: Launch, first: Launch, until: int | None = None) -> Divergence | None:
+    """Compare the steps before `until` that both runs made, rank by rank."""
     runs = list(zip(steps_of(second), steps_of(first), strict=True))
     for step in sorted(set.intersection(*(set(run) for pair in runs for run in pair))):
-        for part in PARTS:
+        for part in PARTS if until is None or step < until else ():
             by_rank = {
                 rank: values for rank, pair in enumerate(runs) if (values := _differing(*pair, step, part))
             }
@@ -111,14 +142,14 @@ def first_divergence(second: Launch, first: Launch) -> Divergence | None:
 
 
 def _differing(
-    ours: Mapping[int, Step], theirs: Mapping[int, Step], step: int, part: str
+    ours: Mapping[int, Parts], theirs: Mapping[int, Parts], step: int, part: str
 ) -> dict[str, tuple[Any, Any]]:
-    actual, expected = (run[step].parts.get(part, {}) for run in (ours, theirs))
+    actual, expected = (run[step].get(part, {}) for run in (ours, theirs))
     names = [
         name for name in {**expected, **actual} if _value(actual.get(name)) != _value(expected.get(name))
     ]
     if part == "random state":  # A generator that training never draws from need not be saved.
-        first, last = (theirs[end(theirs)].parts[part] for end in (min, max))
+        first, last = (theirs[end(theirs)].get(part, {}) for end in (min, max))
         names = [name for name in names if first.get(name) != last.get(name)]
     return {name: (actual.get(name), expected.get(name)) for name in names}
 

@@ -21,6 +21,8 @@ CODES = {
     "file-invalid": "a file is cut off, stale or at odds with its index",
     "not-finite": "an existing checkpoint holds NaN or infinite weights",
     "torn-checkpoint": "an interrupted save left neither the old model nor the new",
+    "not-portable": "the checkpoint loads only where it was written",
+    "work-lost": "a restart passed over a finished checkpoint",
     "golden-missing": "no golden checkpoint is stored for the test",
     "source-changed": "saving altered the live model",
     "tensor-missing": "a tensor did not come back",

@@ -13,13 +13,20 @@ class Training(Protocol):
 
     steps: int
     """How many optimizer steps the whole run has."""
-    save_at: int
-    """After how many of them to save."""
-    resuming: bool
-    """Whether to load that checkpoint and train only the remaining steps."""
 
-    def loss(self, model: Any, step: int, optimizer: Any, scheduler: Any) -> Any:
-        """Record the state that `step` (from 0) starts from, and return its loss."""
+    @property
+    def save_at(self) -> int:
+        """After how many of them to save, or to go on if `resuming`. Read it anew at each step."""
+
+    @property
+    def resuming(self) -> bool:
+        """Whether to load the checkpoint and train only the remaining steps."""
+
+    def loss(self, model: Any, step: int, optimizer: Any, scheduler: Any = None, batch: Any = None) -> Any:
+        """Record the state that `step` (from 0) starts from, and return its loss.
+
+        Batches that the loop feeds the model are recorded anyway. Give any other as `batch`.
+        """
 
 
 @dataclass(frozen=True)

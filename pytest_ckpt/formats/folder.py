@@ -34,6 +34,11 @@ class Folder:
     unknown: list[str]
 
 
+def is_text(name: str) -> bool:
+    """Whether a file holds settings or a log, by its name."""
+    return name.endswith(_TEXT)
+
+
 def read_file(file: Path) -> Contents | None:
     """What the file holds, or None if no format claims it. Raises `Invalid`."""
     return next((contents for read in FORMATS if (contents := read(file)) is not None), None)

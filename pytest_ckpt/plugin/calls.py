@@ -56,6 +56,8 @@ class Calls:
         """Run one test. With `check`, a finding fails the calling test, and what cannot run skips it."""
         __tracebackhide__ = True
         runtime, item = self._runtime, self._config.stash[CURRENT_ITEM]
+        if isinstance(route, Route):
+            runtime.server.second()  # It warms up beside the first.
         settings = self._settings(world_size, timeout)
         if isinstance(case, Script):
             return self._script(case, scenario, settings, check)

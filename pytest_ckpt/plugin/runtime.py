@@ -114,9 +114,10 @@ class Runtime:
         keep = Keep.of(settings.keep, self.config.rootpath) if settings.keep else None
         task = partial(remote.execute, job, case, route, settings, self.machine, self.server.scratch, keep)
         build = case.spec.build
+        ahead = None
         if isinstance(build, Tiny) and build.module in self._preloaded and not job.skip:
-            return self.server.submit(task, ahead=partial(remote.cache_models, build, job.dtype))
-        return self.server.submit(task)
+            ahead = partial(remote.cache_models, build, job.dtype)
+        return self.server.submit(task, ahead, needs_other_seed=route is not None)
 
     def plan_script(
         self, script: Script, conftest: Path | None, scenarios: Sequence[str], settings: Settings

@@ -73,8 +73,19 @@ class Loaded:
 
 
 @dataclass(frozen=True)
+class Weights:
+    """This rank's share of the model that a training step starts from."""
+
+    step: int
+    state: State
+
+
+@dataclass(frozen=True)
 class Step:
-    """What an optimizer step starts from: for each part, such as `weights`, its values by name."""
+    """What an optimizer step starts from: for each part, such as `weights`, its values by name.
+
+    A step may give its parts in several events.
+    """
 
     number: int
     parts: dict[str, dict[str, Any]] = field(repr=False)

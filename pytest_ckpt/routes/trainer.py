@@ -16,6 +16,8 @@ from pytest_ckpt.routes.accelerate import fsdp_wanted
 from pytest_ckpt.routes.pretrained import load_pretrained, refuse_adapters
 from pytest_ckpt.topologies.units import unit_classes
 
+_EPOCH = 3  # Steps. One run then resumes within an epoch and crosses its end, and one resumes at an end.
+
 
 def make_trainer(model: nn.Module, ctx: Context, state_dict_type: str, **arguments: Any) -> Any:
     if version := fsdp_wanted(ctx):
@@ -30,8 +32,8 @@ def make_trainer(model: nn.Module, ctx: Context, state_dict_type: str, **argumen
         report_to=[],
         **arguments,
     )
-    # The batches only count the steps: each use of this Trainer brings its own loss.
-    batches = [{"index": index} for index in range(settings.max_steps * ctx.world_size)]
+    # The batches only say where in the data a step is: each use of this Trainer brings its own loss.
+    batches = [{"index": index} for index in range(_EPOCH * ctx.world_size)]
     return transformers.Trainer(model=model, args=settings, train_dataset=batches)
 
 
@@ -64,15 +66,20 @@ def train_by_trainer(
     arguments = {
         "output_dir": str(path),
         "max_steps": run.steps,
-        "save_steps": run.save_at,
+        "save_strategy": "no",
         "learning_rate": 0.01,
         "adam_epsilon": 1e-4,  # The default is zero in float16.
     }
     trainer = make_trainer(model, ctx, state_dict_type, **arguments)
 
-    def compute_loss(wrapped: nn.Module, *_: Any, **__: Any) -> Any:
-        return run.loss(wrapped, trainer.state.global_step, trainer.optimizer, trainer.lr_scheduler)
+    def compute_loss(wrapped: nn.Module, batch: Any, *_: Any, **__: Any) -> Any:
+        return run.loss(wrapped, trainer.state.global_step, trainer.optimizer, trainer.lr_scheduler, batch)
 
+    class SaveOnce(transformers.TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            control.should_save = run is not None and state.global_step == run.save_at
+
+    trainer.add_callback(SaveOnce())
     trainer.compute_loss = compute_loss
     trainer.train(resume_from_checkpoint=str(path / f"checkpoint-{run.save_at}") if run.resuming else None)
 

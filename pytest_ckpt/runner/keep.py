@@ -7,6 +7,7 @@ import pickle
 import shutil
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -101,6 +102,7 @@ def run_again(folder: Path) -> int:
     settings = replace(settings, golden=relocated(settings.golden))
     with contextlib.closing(Server(remote.WARM_UP)) as server:
         machine = server.call(remote.survey, job.placement.device)
-        result = server.call(remote.execute, job, case, route, settings, machine, server.scratch)
+        task = partial(remote.execute, job, case, route, settings, machine, server.scratch)
+        result = server.submit(task, needs_other_seed=route is not None).result()
     print(describe(result) if result.findings else f"The failure did not show. {result.reason}")
     return 2 if result.outcome == "skipped" else int(bool(result.findings))

@@ -64,9 +64,7 @@ def run(trial: Trial) -> None:
         left = _fingerprint(saved)
         if (key := repr(left)) not in trips:
             on = load_placement(trial)
-            load = trial.launch(
-                load_and_record, trial.checkpoint, old.reference, False, on=on, is_experiment=True
-            )
+            load = trial.launch(load_and_record, old.reference, None, on=on, is_experiment=True)
             trips[key] = Trip(new.reference, load=load, earlier=earlier)
             if tear_in(trips[key]) and not any(evidence.iterdir()):
                 _copy(saved, evidence)

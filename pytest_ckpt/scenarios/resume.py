@@ -1,180 +1,152 @@
-"""Train, save and go on. A new process that loads the checkpoint has to go on in the same way."""
+"""Train, save and go on. A new process that loads the checkpoint has to go on in the same way.
 
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+That process saves too, and a third resumes from there.
+"""
 
-import torch
-from torch import nn
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from pytest_ckpt.checks.record import Training, Trip
-from pytest_ckpt.checks.training import first_divergence, steps_of
-from pytest_ckpt.compat.cuda import deterministic_kernels
-from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.core.events import Launch, Note
+from pytest_ckpt.checks.training import first_divergence, first_step, steps_of
+from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.route import Route
-from pytest_ckpt.recording.events import Loaded, Reference
-from pytest_ckpt.recording.listening import listening
-from pytest_ckpt.scenarios.steps.loading import call_load, fresh_model, loading
-from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED
-from pytest_ckpt.scenarios.steps.saving import log_files, save
-from pytest_ckpt.scenarios.steps.subject import Subject
-from pytest_ckpt.scenarios.steps.training import Run, new_optimizer
+from pytest_ckpt.formats.folder import is_text
+from pytest_ckpt.recording.events import Reference, Step, Weights
+from pytest_ckpt.scenarios.steps.elsewhere import load_elsewhere
+from pytest_ckpt.scenarios.steps.legs import train_leg
+from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, SECOND_SAVE, Leg
 from pytest_ckpt.scenarios.steps.trips import with_files
 from pytest_ckpt.scenarios.trial import Scenario, Trial
-from pytest_ckpt.state.fill import seed_everything
-from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.state import State, assemble
-from pytest_ckpt.state.wrappers import unwrap
-from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.topology import Topology
-from pytest_ckpt.workers.rank import Rank
 
 _ONE_RANDOM_STATE = (
     "every rank resumes with one rank's random state, which is right only while all ranks draw alike; "
     "to be safe, save each rank's own"
 )
-
-
-@dataclass(frozen=True)
-class Weights:
-    """This rank's share of the model that a step starts from."""
-
-    step: int
-    state: State
+_WRITES = ("write", "create", "rename to")
+_UNSEEN = (
+    "resume compares the weights, optimizer, scheduler, random state and batches; it cannot see state beside "
+    "them that never reaches the model, such as an EMA or a best score"
+)
 
 
 def run(trial: Trial, in_step: bool = False) -> None:
-    record, whole = trial.record, trial.launch(_train, None, in_step)
-    trip = Trip(save=whole, saved_to=trial.checkpoint, step=Run.save_at)
-    if whole.ok:
-        trip = with_files(trial, _with_weights(trip, whole))
-    record.trips.append(trip)
-    if not (trip.folder and trip.folder.files):
+    record, leg = trial.record, Leg(in_step=in_step)
+    whole, saved = first_leg(trial, leg)
+    second = Leg(FIRST_SAVE, SECOND_SAVE, in_step=in_step)
+    there = replace(trial, place=trial.copy_of_checkpoint())
+    trip = _resume(trial, trained_trip(trial, saved, FIRST_SAVE), there.checkpoint, second)
+    if not (trip.reference and trip.load and trip.load.ok):
         return
-    resumed = trial.launch(_train, trip.reference, in_step)
-    record.trips[-1] = replace(trip, load=resumed)
-    if not resumed.ok:
-        return
-    again = None
-    if first_divergence(resumed, whole):
+    if not in_step and _share_one_random_state(trip.load, whole):
+        record.launches.clear()
+        record.trips.clear()
         trial.empty_checkpoint()
-        if not in_step and _share_one_random_state(resumed, whole):
-            del record.trips[-1], record.launches[-2:]
-            trial.note(_ONE_RANDOM_STATE)
-            return run(trial, in_step=True)
-        # Had the runs agreed, that would have proved them deterministic. Now it has to be checked.
-        again = trial.launch(_train, None, in_step)
-    record.trainings.append(Training(whole, resumed, Run.save_at, again))
+        trial.note(_ONE_RANDOM_STATE)
+        return run(trial, in_step=True)
+    saves_again = _saves_between(trip.load, there.checkpoint, SECOND_SAVE - 1, SECOND_SAVE + 1)
+    _compare(trial, Training(whole, trip.load, FIRST_SAVE, until=SECOND_SAVE if saves_again else None), leg)
+    if trial.is_sound() and saves_again:
+        _resume_again(trial, there, trip.load, second, trip.reference)
+    elif trial.is_sound():
+        trial.note("the resumed run wrote no checkpoint of its own, so it was not resumed a second time")
+    if trial.route.pickled:
+        trial.note(_UNSEEN)
 
 
-def _with_weights(trip: Trip, whole: Launch) -> Trip:
-    def at(step: int) -> Sequence[State]:
-        states = assemble([each.state for each in whole.events(Weights) if each.step == step])
-        return [state.without(state.transient) for state in states]
+def first_leg(trial: Trial, leg: Leg) -> tuple[Launch, Launch]:
+    """The uninterrupted run, and the one that left its checkpoint in the trial's folder.
 
-    by_rank = at(Run.save_at)
-    earlier = {f"from before step {step}": at(step)[0] for step in range(Run.save_at)}
-    reference = replace(whole.events(Reference)[0], expected=by_rank[0])
-    return replace(trip, reference=reference, by_rank=by_rank, earlier=earlier)
+    They are one, unless the loop goes on saving. A restart might then take a later checkpoint.
+    """
+    whole = trial.launch(train_leg, leg, None)
+    if not (whole.ok and trial.route.spec.train and _saves_between(whole, trial.checkpoint, FIRST_SAVE + 1)):
+        return whole, whole
+    trial.empty_checkpoint()
+    return whole, trial.launch(train_leg, replace(leg, stop_at=FIRST_SAVE), None)
+
+
+def trained_trip(trial: Trial, saved: Launch, step: int) -> Trip:
+    """The first half of a trip, for a run that saved before this step."""
+
+    def at(number: int) -> list[State]:
+        firsts = (next(each for each in rank.of(Weights) if each.step == number) for rank in saved.ranks)
+        return assemble([each.state for each in firsts])
+
+    trip = Trip(save=saved, saved_to=trial.checkpoint, step=step)
+    if not saved.ok:
+        return trip
+    by_rank = at(step)
+    earlier = {f"from before step {each}": at(each)[0] for each in steps_of(saved)[0] if each < step}
+    reference = replace(saved.events(Reference)[0], expected=by_rank[0])
+    return with_files(trial, replace(trip, reference=reference, by_rank=by_rank, earlier=earlier))
+
+
+def _resume(trial: Trial, trip: Trip, copy: Path, leg: Leg) -> Trip:
+    if trip.folder and trip.folder.files:
+        trip = load_elsewhere(trial, trip, copy, partial(_load, leg))
+    trial.record.trips.append(trip)
+    return trip
+
+
+def _load(leg: Leg, trial: Trial, trip: Trip) -> Trip:
+    return replace(trip, load=trial.launch(train_leg, leg, trip.reference))
+
+
+def _resume_again(trial: Trial, there: Trial, parent: Launch, leg: Leg, source: Reference) -> None:
+    saved = parent
+    if trial.route.spec.train and _saves_between(parent, there.checkpoint, SECOND_SAVE + 1):
+        there = replace(trial, place=trial.copy_of_checkpoint())
+        saved = there.launch(train_leg, replace(leg, stop_at=SECOND_SAVE), source)
+    trip = trained_trip(there, saved, SECOND_SAVE)
+    reference = trip.reference and replace(trip.reference, built=source.built)
+    trip = replace(trip, reference=reference, label="from the checkpoint that the resumed run wrote")
+    trip = _resume(there, trip, there.copy_of_checkpoint(), Leg(SECOND_SAVE, None, in_step=leg.in_step))
+    if trip.load and trip.load.ok:
+        _compare(trial, Training(parent, trip.load, SECOND_SAVE), Leg(in_step=leg.in_step))
+
+
+def _compare(trial: Trial, training: Training, first: Leg) -> None:
+    """Runs that agree have proved themselves deterministic. If they differ, that has to be checked."""
+    if first_divergence(training.resumed, training.whole, training.until):
+        scratch = replace(
+            trial, place=trial.new_folder() / "checkpoint", has_other_seed=bool(trial.route.pickled)
+        )
+        scratch.checkpoint.mkdir()
+        again = scratch.launch(train_leg, first, None, is_experiment=True)
+        training = replace(training, twins=(trial.record.launches[0], again))
+    trial.record.trainings.append(training)
+
+
+def _saves_between(run: Launch, folder: Path, after: int, before: int | None = None) -> bool:
+    """Whether more than text was written to the folder after the start of one step, and before another's."""
+    for rank in run.ranks:
+        step = -1
+        for event in rank.events:
+            step = event.number if isinstance(event, Step) else step
+            is_due = after <= step and (before is None or step < before)
+            if not (is_due and isinstance(event, FileOperation) and event.verb in _WRITES):
+                continue
+            if Path(event.path).is_relative_to(folder.parent) and not is_text(event.path):
+                return True
+    return False
 
 
 def _share_one_random_state(resumed: Launch, whole: Launch) -> bool:
+    if first_step(resumed) != FIRST_SAVE:
+        return False
     restored, saved = (
-        {
-            steps[Run.save_at].parts["random state"]["torch"]
-            for steps in steps_of(each)
-            if Run.save_at in steps
-        }
-        for each in (resumed, whole)
+        {steps[FIRST_SAVE]["random state"]["torch"] for steps in steps_of(each)} for each in (resumed, whole)
     )
     return len(restored) == 1 and restored < saved
 
 
-def _train(trial: Trial, resumes: Reference | None, in_step: bool, rank: Rank) -> None:
-    subject = Subject(trial, rank)
-    model = move(fresh_model(subject, resumes), subject.ctx.device) if resumes else subject.source()
-    built, trained = subject.state_of(model), list[int]()
-    rank.emit(Reference(built, built, subject.left_out(built.tensors)))
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise CannotRun("the model has nothing to train")
-    rank.stage("forward")
-    inputs = subject.inputs(model)
-    if inputs is None:
-        if trial.topology.distributed:
-            raise CannotRun("no inputs are known to train this model on several ranks; give Case(inputs=...)")
-        rank.emit(Note("no inputs are known for this model, so it was trained without a forward pass"))
-
-    def before_step(wrapped: nn.Module, step: int) -> None:
-        start.close()
-        state = subject.state_of(wrapped)
-        rank.emit(Weights(step, state))
-        if not trained:
-            subject.emit_sharding(wrapped)
-            if resumes and step == Run.save_at:
-                rank.emit(Loaded(state.without(state.transient), built.digests()))
-        trained.append(step)
-
-    training = Run(subject, inputs, resumes is not None, in_step, before_step)
-    seed_everything(FRESH_SEED if resumes else SOURCE_SEED)
-    with (
-        deterministic_kernels() if subject.ctx.device.type == "cuda" else nullcontext(),
-        ExitStack() as start,
-    ):
-        (_train_by_route if subject.route.train else _train_around_route)(subject, model, training, start)
-    if not resumes and sorted(set(trained)) != list(range(training.steps)):
-        rank.stage("train")
-        raise ValueError(f"train must call ctx.training.loss for each of its {training.steps} steps")
-
-
-def _train_by_route(subject: Subject, model: nn.Module, training: Run, start: ExitStack) -> None:
-    """Whatever the route does before its first step counts as its load. `start` is closed at that step."""
-    assert subject.route.train
-    if refusal := subject.trial.topology.refuses(model):
-        raise CannotRun(refusal)
-    if training.resuming:
-        start.enter_context(loading(subject, model, []))
-    else:
-        subject.rank.stage("begin")
-        start.enter_context(listening(subject.rank.emit))
-        log_files(subject)
-    with subject.offloading():
-        replace(subject.ctx, training=training).call(subject.route.train, model, subject.trial.checkpoint)
-
-
-def _train_around_route(subject: Subject, model: nn.Module, training: Run, start: ExitStack) -> None:
-    optimizer, scheduler = new_optimizer(model)  # Before wrapping, for a wrap that prepares both.
-    subject.ctx = replace(subject.ctx, optimizer=optimizer, scheduler=scheduler)
-    wrapped = subject.wrap(model)
-    optimizer.param_groups[0]["params"] = [each for each in wrapped.model.parameters() if each.requires_grad]
-    if training.resuming:
-        with loading(subject, model, []):
-            if unwrap(call_load(subject, wrapped, subject.trial.checkpoint)[0]) is not unwrap(wrapped.model):
-                raise ValueError(
-                    "in resume, load must fill and return `fresh`, whose parameters ctx.optimizer holds"
-                )
-        subject.rank.barrier()
-    wrapped.model.train()
-    for step in range(training.save_at if training.resuming else 0, training.steps):
-        training.loss(wrapped.model, step, optimizer, scheduler).backward()
-        for parameter in optimizer.param_groups[0]["params"]:
-            # DCP cannot load an optimizer in which only some parameters have state.
-            if parameter.grad is None and local(parameter).numel():
-                parameter.grad = torch.zeros_like(parameter)
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
-        if step + 1 == training.save_at and not training.resuming:
-            save(subject, wrapped)
-            subject.rank.barrier()
-
-
 def unsuited(route: Route, topology: Topology) -> str | None:
-    return (
-        None
-        if route.resumable
-        else f"route {route.name} does not save training state; resume needs resumable=True"
-    )
+    if route.resumable:
+        return None
+    return f"route {route.name} does not save training state; resume needs resumable=True"
 
 
 RESUME = Scenario("resume", run, unsuited)

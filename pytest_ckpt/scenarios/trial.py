@@ -18,6 +18,7 @@ from pytest_ckpt.state.fill import Fallbacks
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.workers.launch import launch
+from pytest_ckpt.workers.other_seed import launch_there
 from pytest_ckpt.workers.shipped import Shipped
 
 
@@ -34,6 +35,10 @@ class Trial:
     record: Record = field(default_factory=Record)
     fallbacks: Fallbacks = field(default_factory=dict)
     """The tensors whose usual fill the model cannot compute with."""
+    place: Path | None = None
+    """Where the checkpoint is, if not where the first save put it."""
+    has_other_seed: bool = False
+    """Whether ranks start with another hash seed than those of the first save."""
 
     @property
     def topology(self) -> Topology:
@@ -42,7 +47,18 @@ class Trial:
     @property
     def checkpoint(self) -> Path:
         """Its parent holds nothing else, so that a save may stage its files beside it."""
-        return self.folder / "saved" / "checkpoint"
+        return self.place or self.folder / "saved" / "checkpoint"
+
+    @property
+    def temporary(self) -> Path:
+        return self.folder / "tmp"
+
+    def copy_of_checkpoint(self) -> Path:
+        copy = self.new_folder() / self.checkpoint.name
+        if self.checkpoint.is_dir():
+            return Path(shutil.copytree(self.checkpoint, copy, symlinks=True))
+        copy.mkdir()
+        return copy
 
     def empty_checkpoint(self) -> None:
         shutil.rmtree(self.checkpoint.parent, ignore_errors=True)
@@ -56,9 +72,9 @@ class Trial:
     ) -> Launch:
         """Run `task(trial, *args, rank)` on new ranks, and add them to the record."""
         call = partial(task, replace(self, record=Record()), *args)
-        done = launch(
-            call, on or self.job.placement, self.folder, self.settings.timeout, self.settings.native_stack
-        )
+        limits = self.settings.timeout, self.settings.native_stack
+        start = partial(launch, call, on or self.job.placement, self.folder, *limits)
+        done = launch_there(start) if self.has_other_seed else start()
         (self.record.experiments if is_experiment else self.record.launches).append(done)
         return done
 

@@ -14,7 +14,8 @@ from typing import Generic, ParamSpec, TypeVar, cast
 
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.workers.channel import Channel
-from pytest_ckpt.workers.request import Request
+from pytest_ckpt.workers.other_seed import HASH_SEED
+from pytest_ckpt.workers.request import Request, connect
 from pytest_ckpt.workers.scratch import make_scratch, remove_scratch, restore_scratch
 
 # Libraries that are known to survive a fork. What pytest or a rank has imported of them, the server
@@ -34,8 +35,6 @@ _ENVIRONMENT = {
     # glibc would otherwise keep freed tensors of up to 32 MB, and so half a copy of a real model.
     "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
-    # Sets of names then iterate alike on every rank, spawned or forked.
-    "PYTHONHASHSEED": "0",
 }
 _SERVE = (
     f"import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); from {__package__}.server import main; main()"
@@ -113,8 +112,10 @@ class Call(Generic[R]):
 class Server:
     """Starts at once and warms up in the background. It is started again if it dies."""
 
-    def __init__(self, warm_up: str) -> None:
-        self._warm_up = warm_up
+    def __init__(self, warm_up: str, hash_seed: str = "0") -> None:
+        """With one `hash_seed`, sets of names iterate alike on every rank, spawned or forked."""
+        self._warm_up, self._hash_seed = warm_up, hash_seed
+        self._second: Server | None = None
         self._wanted: dict[str, None] = {}
         self._modules_seen = 0
         self.scratch = make_scratch()
@@ -144,7 +145,12 @@ class Server:
             self._start()
 
     def _environment(self) -> dict[str, str]:
-        return {**os.environ, **_ENVIRONMENT}
+        return {**os.environ, **_ENVIRONMENT, "PYTHONHASHSEED": self._hash_seed}
+
+    def second(self) -> "Server":
+        """The server with another hash seed, which starts when it is first asked for."""
+        self._second = self._second or Server(self._warm_up, HASH_SEED)
+        return self._second
 
     def preload(self, modules: Iterable[str], *, trusted: bool = False) -> None:
         """Have the server import these before its next fork."""
@@ -152,28 +158,31 @@ class Server:
             if trusted or name.partition(".")[0] in FORK_SAFE:
                 self._wanted[name] = None
 
-    def submit(self, task: Callable[[], R], ahead: Callable[[], object] | None = None) -> Call[R]:
+    def submit(
+        self, task: Callable[[], R], ahead: Callable[[], object] | None = None, needs_other_seed: bool = False
+    ) -> Call[R]:
         """Start `task` in a new conductor, after the server itself has called `ahead`."""
         if self._modules_seen != len(sys.modules):
             self._modules_seen = len(sys.modules)
             self.preload(list(sys.modules))
         surroundings = os.getcwd(), self._environment(), list(sys.path)
-        request = Request(pickle.dumps(task), *surroundings, pickle.dumps(ahead) if ahead else b"")
+        request = Request(
+            pickle.dumps(task), *surroundings, pickle.dumps(ahead) if ahead else b"", needs_other_seed
+        )
         return Call(self, request)
 
     def send(self, request: Request) -> tuple[Channel, subprocess.Popen[bytes]]:
         """The channel on which the answer will come, and the server that took the request."""
+        lent = [self.second().control().fileno()] if request.needs_other_seed else []
+        channel = connect(self.control(), list(self._wanted)[self._sent :], request, lent)
+        self._sent = len(self._wanted)
+        return channel, self._process
+
+    def control(self) -> socket.socket:
         if self._process.poll() is not None:
             self._control.close()
             self._start()
-        ours, theirs = socket.socketpair()
-        channel = Channel(ours)
-        with suppress(ConnectionError):  # The server has just died, as the channel will show.
-            with theirs:
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            channel.send((list(self._wanted)[self._sent :], request))
-        self._sent = len(self._wanted)
-        return channel, self._process
+        return self._control
 
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         return self.submit(partial(function, *args, **kwargs)).result()
@@ -185,6 +194,9 @@ class Server:
             return ""
 
     def close(self) -> None:
+        if self._second:
+            self._second.close()
+            self._second = None
         self._control.close()
         self._process.terminate()
         try:

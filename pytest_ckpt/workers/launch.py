@@ -4,7 +4,7 @@ import os
 import select
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,10 @@ def serve(client: Channel) -> None:
 def report_progress(text: str) -> None:
     if _client:
         _client.send(("progress", text, []))
+
+
+def note_imports(modules: Iterable[str]) -> None:
+    _imported.update(dict.fromkeys(modules))
 
 
 def imported_by_ranks() -> list[str]:
@@ -66,7 +70,7 @@ def launch(
             rank.stop()
         for rank in ranks:
             rank.close()
-            _imported.update(dict.fromkeys(rank.imported if learn else ()))
+            note_imports(rank.imported if learn else ())
         store.unlink(missing_ok=True)
     if native_stack and not debug:
         for rank in ranks:

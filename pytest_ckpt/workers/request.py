@@ -1,6 +1,11 @@
 """What the client asks of the server."""
 
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+
+from pytest_ckpt.workers.channel import Channel
 
 
 @dataclass(frozen=True)
@@ -15,3 +20,17 @@ class Request:
     environ: dict[str, str]
     path: list[str]
     ahead: bytes = b""
+    needs_other_seed: bool = False
+
+
+def connect(
+    control: socket.socket, preload: Sequence[str], request: Request, lent: Sequence[int] = ()
+) -> Channel:
+    """Send a request to the server behind `control`. Returns the channel on which its answer will come."""
+    ours, theirs = socket.socketpair()
+    channel = Channel(ours)
+    with suppress(ConnectionError):  # The server has just died, as the channel will show.
+        with theirs:
+            socket.send_fds(control, [b"."], [theirs.fileno(), *lent])
+        channel.send((preload, request))
+    return channel

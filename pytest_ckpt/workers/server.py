@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckpt.core.errors import BadInput
-from pytest_ckpt.workers import launch, process
+from pytest_ckpt.workers import launch, other_seed, process
 from pytest_ckpt.workers.channel import Channel
 from pytest_ckpt.workers.pages import merge_pages
 from pytest_ckpt.workers.preloading import get_ahead, preload
@@ -46,14 +46,15 @@ def main() -> None:
     gc.disable()  # Importing makes millions of objects and no garbage.
     if process.can_fork():
         pkgutil.resolve_name(sys.argv[3])()
-    ahead = b""
+    ahead, preloaded = b"", list[str]()
     for served in itertools.count():
-        _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
         if not descriptors:
             stop()
         _reap(conductors)
         with suppress(EOFError, ConnectionError), socket.socket(fileno=descriptors[0]) as client:
             modules, request = Channel(client).receive()
+            preloaded += modules
             if process.can_fork():
                 preload(modules)
                 if request.ahead and request.ahead != ahead:
@@ -63,8 +64,10 @@ def main() -> None:
                 gc.collect()  # With all frozen this only empties the free lists, which each fork would do.
                 if served == _MERGE_AFTER:
                     merge_pages()
-            conduct = partial(_conduct, client.fileno(), request)
+            conduct = partial(_conduct, descriptors, request, preloaded)
             conductors.add(process.start(conduct, keep=descriptors, close=[control.fileno()]))
+        for lent in descriptors[1:]:
+            os.close(lent)
 
 
 def _call(pickled: bytes) -> Any:
@@ -78,7 +81,10 @@ def _reap(conductors: set[int]) -> None:
             conductors.remove(pid)
 
 
-def _conduct(descriptor: int, request: Request) -> None:
+def _conduct(descriptors: list[int], request: Request, preloaded: list[str]) -> None:
+    descriptor, *lent = descriptors
+    for control in lent:
+        other_seed.serve(control, preloaded)
     os.setpgid(0, 0)
     client = Channel(socket.socket(fileno=descriptor))
     os.set_inheritable(descriptor, False)

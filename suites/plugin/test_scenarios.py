@@ -66,7 +66,8 @@ def test_resume_names_the_first_part_and_step_that_differ(ckpt_roundtrip, topolo
 )
 def test_a_whole_training_state_resumes(ckpt_roundtrip, route, topology):
     result = ckpt_roundtrip(llama, route=route, topology=topology, scenario="resume")
-    assert (result.outcome, result.notes) == ("passed", [])
+    assert result.outcome == "passed"
+    assert ["such as an EMA" in note for note in result.notes] == ([] if isinstance(route, str) else [True])
 
 
 def test_each_rank_has_a_random_state_of_its_own(ckpt_roundtrip):

@@ -1,7 +1,7 @@
 """Load in new processes, and record what comes back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,11 @@ import torch
 import transformers
 from torch import nn
 
+from pytest_ckpt.checks.drift import Drift
 from pytest_ckpt.compat.transformers_models import construct_again, is_kept_in_float32, use_kernels
 from pytest_ckpt.recording import outputs
 from pytest_ckpt.recording.events import Computed, Loaded, Reference
+from pytest_ckpt.recording.file_log import logging_writes
 from pytest_ckpt.recording.listening import listening, listening_to_loaders
 from pytest_ckpt.scenarios.steps.reference import as_expected
 from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
@@ -29,14 +31,14 @@ class NoModel(TypeError):
     pass
 
 
-def load_and_record(trial: Trial, path: Path, reference: Reference, computes: bool, rank: Rank) -> None:
+def load_and_record(trial: Trial, reference: Reference, drift: Drift | None, rank: Rank) -> None:
+    """Outputs are computed too, unless there is no `drift` or it rules them out."""
+    computes = drift and not drift.environment and reference.computed.outputs
     subject = Subject(trial, rank)
     subject.on_disk += [*reference.expected.tensors.values(), *reference.computed.outputs.values()]
-    models, before = load(subject, path, reference)
+    models, before = load(subject, trial.checkpoint, reference)
     recorded = [record_loaded(subject, model, reference, before) for model in models]
-    for model, loaded in (
-        zip(models, recorded, strict=True) if computes and reference.computed.outputs else ()
-    ):
+    for model, loaded in zip(models, recorded, strict=True) if computes else ():
         # A sharded model's ranks all have to take part. Otherwise a broken model might only crash.
         if loaded.state.sharded_by or loaded.state.digests() == reference.expected.digests():
             _compute(subject, model, reference, passes=2)
@@ -77,10 +79,13 @@ def fresh_model(subject: Subject, reference: Reference) -> nn.Module:
 
 
 @contextmanager
-def loading(subject: Subject, model: nn.Module, said_by_build: list[object]) -> Iterator[None]:
+def loading(
+    subject: Subject, model: nn.Module, said_by_build: list[object], logs: bool = True
+) -> Iterator[None]:
     """Listen to a load. If it says anything, also record what building such a model says."""
     subject.rank.stage("load")
-    with listening_to_loaders(subject.rank.emit) as heard:
+    reads = logging_writes(subject.rank.emit) if logs and subject.trial.route.pickled else nullcontext()
+    with reads, listening_to_loaders(subject.rank.emit) as heard:
         yield
     if heard:
         subject.rank.stage("construct")

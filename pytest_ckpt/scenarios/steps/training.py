@@ -1,53 +1,115 @@
-"""A short training run that records the state from which each step starts."""
+"""A short training run that records the state from which each step starts, and the batches that it sees."""
 
-import hashlib
-import pickle
-import random
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from pytest_ckpt.recording.events import NotFinite, Step
+from pytest_ckpt.recording.events import Loaded, NotFinite, Step, Weights
 from pytest_ckpt.recording.outputs import call, leaves
+from pytest_ckpt.recording.training import describe_batch, optimizer_state, random_state, scheduler_state
 from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.state.kinds import local
-from pytest_ckpt.state.settings import settings_in
-from pytest_ckpt.state.state import lazily, read_module, store
+from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import digest
-from pytest_ckpt.state.wrappers import clean_name, unwrap
+
+STEPS = 8
+FIRST_SAVE, SECOND_SAVE = 2, 6
+"""The second is a multiple of the first, for a loop that saves every `save_at` steps."""
+
+
+@dataclass(frozen=True)
+class Leg:
+    """One run of the chain: from the checkpoint of step `start`, if that is not 0, to a save at `save_at`.
+
+    It is stopped before the step `stop_at`. Unless `in_step`, the ranks' generators differ at the save.
+    """
+
+    start: int = 0
+    save_at: int | None = FIRST_SAVE
+    stop_at: int | None = None
+    in_step: bool = False
+    overwrites: bool = False
+    """Whether the save finds the loaded checkpoint still in its folder."""
+
+
+class Stop(BaseException):
+    """Ends a run that has come as far as it should."""
 
 
 @dataclass
 class Run:
     """Implements `Training`. Without `inputs`, the loss is made from the parameters alone.
 
-    Unless `in_step`, the ranks' generators differ between two steps, where the save is. They meet again for
-    the forward pass, or buffers such as running means would differ by rank, which no checkpoint holds.
+    The ranks' generators meet again for each forward pass, or buffers such as running means would differ by
+    rank, which no checkpoint holds. `load` is closed when the first step begins.
     """
 
     subject: Subject
+    leg: Leg
     inputs: Any
-    resuming: bool
-    in_step: bool
-    before_step: Callable[[nn.Module, int], None]
-    steps: int = 5
-    save_at: int = 2
+    before_load: dict[str, str]
+    load: ExitStack = field(default_factory=ExitStack)
+    steps: int = STEPS
+    trained: list[int] = field(default_factory=list)
+    _weights: State | None = None
+    _batches: list[dict[str, Any]] = field(default_factory=list)
+    _depth: int = 0
+    _has_stepped: bool = False
 
-    def loss(self, model: nn.Module, step: int, optimizer: Any, scheduler: Any) -> Tensor:
-        self.before_step(model, step)
-        ctx, rank = self.subject.ctx, self.subject.rank
-        parts = _parts(self.subject, model, optimizer, scheduler)
-        rank.stage("train")
-        trained = (local(each) for each in model.parameters() if each.requires_grad)
-        if step == self.save_at and any(each.isnan().any() for each in trained):
-            rank.emit(
+    @property
+    def resuming(self) -> bool:
+        """Once it has resumed, a run that is to save again looks like a first one."""
+        return bool(self.leg.start) and not (self.trained and self.leg.save_at)
+
+    @property
+    def save_at(self) -> int:
+        return self.leg.start if self.resuming else self.leg.save_at or 0
+
+    def loss(
+        self, model: nn.Module, step: int, optimizer: Any, scheduler: Any = None, batch: Any = None
+    ) -> Tensor:
+        if self.trained[-1:] not in ([], [step]) and not self._has_stepped:  # An optimizer without hooks.
+            self._weights = None
+        self._has_stepped = False
+        subject, ctx, weights = self.subject, self.subject.ctx, self._take_weights(model)
+        subject.rank.emit(Weights(step, weights))
+        if not self.trained:
+            subject.emit_sharding(model)
+            if self.leg.start and step == self.leg.start:
+                subject.rank.emit(Loaded(weights, self.before_load))
+        self.trained.append(step)
+        parts = {
+            "weights": weights.digests(),
+            "optimizer": optimizer_state(model, optimizer, subject.values),
+            "scheduler": scheduler_state(scheduler),
+            "random state": random_state(ctx.device),
+        }
+        subject.rank.emit(Step(step, parts))
+        if self.leg.stop_at is not None and step >= self.leg.stop_at:
+            raise Stop
+        if step == self.leg.save_at and any(local(each).isnan().any() for each in model.parameters()):
+            subject.rank.emit(
                 NotFinite("training made some weights NaN before the save, so comparing them proves little")
             )
-        lead = 0 if self.in_step else ctx.rank
+        subject.rank.stage("train")
+        self._batches += [] if batch is None else [describe_batch(batch)]
+        self._depth += 1  # These inputs are ours, and no batch of the route's.
+        try:
+            loss = self._compute(model, step)
+        finally:
+            self._depth -= 1
+        subject.rank.emit(Step(step, {"loss": {"loss": digest(loss)}}))
+        return loss
+
+    def _compute(self, model: nn.Module, step: int) -> Tensor:
+        ctx = self.subject.ctx
+        lead = 0 if self.leg.in_step else ctx.rank
         if step:
             torch.rand(ctx.world_size - lead)
         if self.inputs is None:
@@ -60,39 +122,54 @@ class Run:
                 # Random targets stand for shuffled data: every run then depends on torch's generator.
                 target = torch.randn(tensor.shape).to(ctx.device) + ctx.rank
                 loss = loss + (tensor.float().nan_to_num(0, 0, 0).clamp(-10, 10) - target).square().mean()
-        rank.emit(Step(step, parts | {"loss": {"loss": digest(loss)}}))
         torch.rand(lead)
         return loss
 
+    def _take_weights(self, model: nn.Module) -> State:
+        """As they were before the step's first forward pass, which may change buffers."""
+        self.load.close()
+        if self._weights is None:
+            state = self.subject.state_of(model)
+            self._weights = state.without(state.transient)
+            self.subject.rank.stage("train")
+        return self._weights
 
-def _parts(subject: Subject, model: nn.Module, optimizer: Any, scheduler: Any) -> dict[str, dict[str, Any]]:
-    """This rank's share is enough, as both runs shard alike."""
-    state = read_module(model)
-    names = {id(parameter): clean_name(name) for name, parameter in unwrap(model).named_parameters()}
-    moments: dict[str, Any] = {}
-    for index, group in enumerate(optimizer.param_groups):
-        settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-        moments.update(settings_in(f"param_groups[{index}]", settings))
-        for parameter in (each for each in group["params"] if local(each).numel()):
-            for key, value in optimizer.state.get(parameter, {}).items():
-                is_number = not isinstance(value, Tensor) or value.dim() == 0
-                moments[f"{names.get(id(parameter))}.{key}"] = (
-                    float(value) if is_number else store(lazily({"": value}), subject.values)[""]
-                )
-    generators = {"torch": digest(torch.get_rng_state()), "python": _hash(random.getstate())}
-    generators["numpy"] = _hash([np.asarray(part).tolist() for part in np.random.get_state()])
-    if subject.ctx.device.type == "cuda":
-        generators["cuda"] = digest(torch.cuda.get_rng_state())
-    return {
-        "weights": state.without(state.transient).digests(),
-        "optimizer": moments,
-        "scheduler": {"last_epoch": scheduler.last_epoch, "last_lr": list(scheduler.get_last_lr())},
-        "random state": generators,
-    }
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        """Record what the route's own loop feeds the model: the arguments of each outermost call."""
+        own = set(model.modules())
 
+        def enter(module: nn.Module, args: Any) -> None:
+            if self._is_fed(module) and self._depth == 0 and model in set(module.modules()):
+                self._take_weights(module)
+            self._depth += 1
 
-def _hash(value: object) -> str:
-    return hashlib.sha256(pickle.dumps(value)).hexdigest()
+        def leave(module: nn.Module, args: Any, kwargs: Any = None, output: Any = None) -> None:
+            self._depth -= 1
+            if self._is_fed(module) and self._depth == 0 and not own.isdisjoint(module.modules()):
+                self._batches.append(describe_batch({"args": args, **(kwargs or {})}))
+
+        def after_step(*_: object) -> None:
+            if self._batches and self._weights and self.trained:
+                data = {
+                    f"batch {index}{name}": value
+                    for index, each in enumerate(self._batches)
+                    for name, value in each.items()
+                }
+                self.subject.rank.emit(Step(self.trained[-1], {"data": data}))
+            self._weights, self._batches, self._has_stepped = None, [], True
+
+        with (
+            register_module_forward_pre_hook(enter),
+            register_module_forward_hook(leave, with_kwargs=True, always_call=True),
+            register_optimizer_step_post_hook(after_step),
+        ):
+            yield
+
+    @staticmethod
+    def _is_fed(module: nn.Module) -> bool:
+        """Not in an evaluation, nor in the backward pass, where checkpointing calls modules again."""
+        return module.training and torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
 
 
 def new_optimizer(model: nn.Module) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:

@@ -1,7 +1,7 @@
 """The conductor's side of a save and a load: launch each, and put them into the record as a trip."""
 
-import shutil
 from dataclasses import replace
+from functools import partial
 
 from pytest_ckpt.checks.record import Trip
 from pytest_ckpt.core.errors import CannotRun
@@ -9,6 +9,7 @@ from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.formats import read_folder
 from pytest_ckpt.recording.events import Computed, Reference
+from pytest_ckpt.scenarios.steps.elsewhere import load_elsewhere
 from pytest_ckpt.scenarios.steps.loading import load_and_record, run_control
 from pytest_ckpt.scenarios.steps.reference import AsBuilt
 from pytest_ckpt.scenarios.steps.saving import build_and_save
@@ -34,20 +35,22 @@ def load_placement(trial: Trial) -> Placement:
 
 def with_files(trial: Trial, trip: Trip) -> Trip:
     """The files are read lazily, and so from a copy that no later save changes."""
-    copy = shutil.copytree(trial.checkpoint.parent, trial.new_folder() / "saved", symlinks=True)
-    return replace(trip, folder=read_folder(copy / trial.checkpoint.name))
+    return replace(trip, folder=read_folder(trial.copy_of_checkpoint()))
 
 
 def complete(trial: Trial, trip: Trip, on: Placement | None = None) -> Trip:
     """Load what the trip's save left, if it finished, and add the trip to the record."""
     if trip.reference and (trip.save is None or trip.save.ok):
-        reference, on = trip.reference, on or load_placement(trial)
         trip = with_files(trial, trip)
         if trip.folder and trip.folder.files:
-            computes = not trip.drift.environment
-            load = trial.launch(load_and_record, trial.checkpoint, reference, computes, on=on)
-            differs = any(each.digests() != reference.computed.digests() for each in load.events(Computed))
-            control = trial.launch(run_control, reference, on=on, is_experiment=True) if differs else None
-            trip = replace(trip, load=load, control=control)
+            trip = load_elsewhere(trial, trip, trip.folder.path, partial(_load, on or load_placement(trial)))
     trial.record.trips.append(trip)
     return trip
+
+
+def _load(on: Placement, trial: Trial, trip: Trip) -> Trip:
+    assert trip.reference
+    load = trial.launch(load_and_record, trip.reference, trip.drift, on=on)
+    differs = any(each.digests() != trip.reference.computed.digests() for each in load.events(Computed))
+    control = trial.launch(run_control, trip.reference, on=on, is_experiment=True) if differs else None
+    return replace(trip, load=load, control=control)
