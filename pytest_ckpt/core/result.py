@@ -35,7 +35,6 @@ CODES = {
     "tie-added": "names that were separate are one tensor",
     "config-changed": "a setting did not come back",
     "part-changed": "a tokenizer, a scheduler, another part or an observed value did not come back",
-    "work-lost": "a restart passed over a finished checkpoint",
     "resume-diverged": "training went on differently after the load",
     "output-changed": "the loaded model computes something else",
     "load-warned": "the load warned",
