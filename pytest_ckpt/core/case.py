@@ -18,7 +18,8 @@ class Case:
         fill: `False` keeps the weights as built.
         routes: The names of the routes that suit the model.
         allow_warnings: Regular expressions for load warnings to accept.
-        xfail: Finding codes that are expected, each with its reason.
+        xfail: Findings that are expected, each with its reason: `"code"`, or `"code:pattern"` for
+            only the names that match.
     """
 
     name: str
@@ -37,6 +38,8 @@ class Case:
         if self.inputs is not None:
             declared.check_function(owner, self.inputs, "inputs", "model")
         declared.check_xfail(owner, self.xfail)
-        object.__setattr__(self, "allow_warnings", declared.patterns(owner, self.allow_warnings))
+        object.__setattr__(
+            self, "allow_warnings", declared.patterns(f"{owner}: allow_warnings", self.allow_warnings)
+        )
         if self.routes is not None:
             object.__setattr__(self, "routes", declared.texts(f"{owner}: routes", self.routes))

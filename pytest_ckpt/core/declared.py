@@ -45,18 +45,22 @@ def texts(what: str, value: Any) -> tuple[str, ...]:
 
 
 def patterns(owner: str, value: str | Iterable[str]) -> tuple[str, ...]:
-    found = texts(f"{owner}: allow_warnings", value)
+    found = texts(owner, value)
     for pattern in found:
         try:
-            re.compile(pattern)
+            compiled = re.compile(pattern)
         except re.error as error:
             raise BadInput(f"{owner}: {pattern!r} is not a regular expression: {error}") from None
+        if not compiled.pattern.strip() or ("" in compiled.pattern.split("|") and compiled.search("")):
+            raise BadInput(f"{owner}: {pattern!r} is empty, and so would accept everything")
     return found
 
 
 def check_xfail(owner: str, xfail: Mapping[str, str]) -> None:
     if not isinstance(xfail, Mapping):
         raise BadInput(f"{owner}: xfail must be a dict of finding code to reason, not {xfail!r}")
-    for code in xfail:
+    for key in xfail:
+        code, colon, pattern = str(key).partition(":")
+        patterns(f"{owner}: xfail", [pattern] if colon else [])
         if code not in CODES:
             raise BadInput(f"{owner}: {unknown('finding code', code, CODES)}")

@@ -1,6 +1,7 @@
 """One test as plain data, and the settings of a whole run."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -30,13 +31,14 @@ class Settings:
     keep: Path | None = None
     golden: Path | None = None
     golden_update: bool = False
+    baseline: Path | None = None
 
 
 @dataclass(frozen=True)
 class Machine:
     """What the workers run on. `environment` names the versions of Python and the libraries.
 
-    `gpu_memory` is what is free on the first GPU. `gpu_fault` says why GPUs that are there do not count.
+    `gpu_memory` is what is free on the fullest GPU. `gpu_fault` says why the next GPU does not count.
     """
 
     environment: dict[str, str]
@@ -58,7 +60,11 @@ class Placement:
 
 @dataclass(frozen=True)
 class Job:
-    """One case, route, topology and scenario. `skip` says why it cannot run, if it cannot."""
+    """One case, route, topology and scenario. `skip` says why it cannot run, if it cannot.
+
+    `caller` names the test, and which call in it, where the fixture made the job. `accepted` has the
+    findings of the baseline: the names for each code.
+    """
 
     case: str
     route: str
@@ -67,6 +73,8 @@ class Job:
     dtype: str | None
     placement: Placement
     skip: str | None = None
+    caller: str = ""
+    accepted: Mapping[str, Collection[str]] = field(default_factory=dict, hash=False)
 
     @property
     def parts(self) -> tuple[str, ...]:

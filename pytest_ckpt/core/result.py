@@ -95,6 +95,7 @@ class Result:
     why a test was skipped or expected to fail, and is also among the `notes`. `while_saving` is what
     the save warned of, and `rerun` a shell command that runs this test alone. `checks` has each check by
     name, with "passed", "failed" or the reason why it did not run. `events` is filled by `--ckpt-debug`.
+    `golden` is the folder of the stored checkpoint that the test used.
     """
 
     nodeid: str
@@ -117,6 +118,7 @@ class Result:
     rerun: str = ""
     checks: dict[str, str] = field(default_factory=dict)
     events: list[str] = field(default_factory=list)
+    golden: str | None = None
 
     @classmethod
     def of(cls, job: Job, outcome: Outcome) -> Self:

@@ -74,7 +74,8 @@ class Route:
         earlier: Other save functions that may have written the folder before, for `overwrite`.
         resave: In `overwrite`, also save the loaded model over its own source.
         allow_warnings: Regular expressions for load warnings to accept.
-        xfail: Finding codes that are expected, each with its reason.
+        xfail: Findings that are expected, each with its reason: `"code"`, or `"code:pattern"` for
+            only the names that match.
     """
 
     name: str
@@ -115,7 +116,9 @@ class Route:
         for save in self.earlier:
             declared.check_function(owner, save, "save", "model", "path", ctx=True)
         declared.check_xfail(owner, self.xfail)
-        object.__setattr__(self, "allow_warnings", declared.patterns(owner, self.allow_warnings))
+        object.__setattr__(
+            self, "allow_warnings", declared.patterns(f"{owner}: allow_warnings", self.allow_warnings)
+        )
         object.__setattr__(self, "needs", declared.texts(f"{owner}: needs", self.needs))
         if self.topologies is not None:
             object.__setattr__(self, "topologies", declared.texts(f"{owner}: topologies", self.topologies))

@@ -1,24 +1,31 @@
 """Where golden checkpoints lie, and their manifest.
 
-    DIR/<case>/<route>/<topology>[-<dtype>]/manifest.json
-                                           /data-<hash>/checkpoint/   as the route wrote it
-                                           /data-<hash>/truth/        what it must load as
+    DIR/<case>/<route>/<variant>/manifest.json
+                                /data-<hash>/checkpoint/   as the route wrote it
+                                /data-<hash>/truth/        what it must load as
 
 The manifest names its data folder, so replacing that one file switches from the old data to the new.
 """
 
+import fcntl
 import hashlib
 import json
 import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+from pytest_ckpt.core.job import Job
+from pytest_ckpt.core.phrasing import listed
+
 FORMAT = 1
 MANIFEST = "manifest.json"
+_LINK = "link to "
 _DATA = re.compile(r"data-[0-9a-f]{12}|staging-\w{8}")
 
 
@@ -40,8 +47,34 @@ def slug(name: str) -> str:
     return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def entry_folder(root: Path, case: str, route: str, topology: str, dtype: str | None) -> Path:
-    return root / slug(case) / slug(route) / (f"{topology}-{dtype}" if dtype else topology)
+def entry_folder(root: Path, job: Job, *, real_weights: bool = False) -> Path:
+    """A folder that no other test has, even on a disk that ignores letter case."""
+    ranks = job.placement.world_size
+    variant = [
+        job.topology,
+        job.dtype,
+        f"{ranks}ranks" if job.placement.backend and ranks != 2 else None,
+        "real" if real_weights else None,
+        job.caller and _caseless(job.caller),
+    ]
+    return root / _caseless(job.case) / _caseless(job.route) / "-".join(filter(None, variant))
+
+
+def find(entry: Path, job: Job) -> Path:
+    """`entry`, or else a golden from the first release, whose folders told fewer tests apart."""
+    if not (entry / MANIFEST).exists():
+        variant = f"{job.topology}-{job.dtype}" if job.dtype else job.topology
+        for case in (job.case, *["<lambda>"] * job.case.startswith("lambda-")):
+            earlier = entry.parents[2] / slug(case) / slug(job.route) / variant
+            with suppress(Missing):
+                if not Manifest.read(earlier).exclusive:
+                    return earlier
+    return entry
+
+
+def _caseless(name: str) -> str:
+    is_distinct = name == name.lower() or slug(name) != name
+    return slug(name) if is_distinct else f"{name}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
 def entries(root: Path) -> list[Path]:
@@ -50,7 +83,10 @@ def entries(root: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`files` has the SHA-256 of each file in the folder `data`."""
+    """`files` has the SHA-256 of each file in the folder `data`, or where a link points.
+
+    `exclusive` says that the golden lies in a folder of its test's own.
+    """
 
     format: int
     environment: dict[str, str]
@@ -58,6 +94,7 @@ class Manifest:
     left_out: list[str]
     data: str
     files: dict[str, str]
+    exclusive: bool = False
 
     @classmethod
     def read(cls, entry: Path) -> Self:
@@ -77,31 +114,65 @@ class Manifest:
         return manifest
 
     def damaged_files(self, entry: Path) -> list[str]:
-        found = _checksums(entry / self.data)
-        return sorted(name for name in self.files if found.get(name) != self.files[name])
+        """A file may have become a link to its content, as Bazel and git-annex make it."""
+        files = {name: entry / self.data / name for name in sorted(self.files)}
+        return [name for name, file in files.items() if self.files[name] not in (_link(file), _content(file))]
+
+
+@contextmanager
+def locked(entry: Path, *, shared: bool = False) -> Iterator[None]:
+    """Keep an update away from another, and from a test that reads the golden."""
+    descriptor = os.open(entry, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def store(entry: Path, data: Path, environment: dict[str, str], world_size: int, left_out: list[str]) -> None:
     """Copy `data` in. Killed at any point, this leaves the old golden or the new one."""
     files = _checksums(data)
     name = "data-" + hashlib.sha256(json.dumps(files).encode()).hexdigest()[:12]
+    manifest = Manifest(FORMAT, environment, world_size, left_out, name, files, exclusive=True)
     entry.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix="staging-", dir=entry))
-    if _checksums(entry / name) != files:
-        shutil.copytree(data, staging / name)
-        shutil.rmtree(entry / name, ignore_errors=True)
-        os.rename(staging / name, entry / name)
-    manifest = Manifest(FORMAT, environment, world_size, left_out, name, files)
-    (staging / MANIFEST).write_text(json.dumps(asdict(manifest), indent=1) + "\n")
-    os.replace(staging / MANIFEST, entry / MANIFEST)
-    for other in entry.iterdir():
-        if other.name != name and _DATA.fullmatch(other.name):
-            shutil.rmtree(other)
+    with locked(entry):
+        staging = Path(tempfile.mkdtemp(prefix="staging-", dir=entry))
+        if _checksums(entry / name) != files:
+            shutil.copytree(data, staging / name, symlinks=True)
+            shutil.rmtree(entry / name, ignore_errors=True)
+            os.rename(staging / name, entry / name)
+        (staging / MANIFEST).write_text(json.dumps(asdict(manifest), indent=1) + "\n")
+        os.replace(staging / MANIFEST, entry / MANIFEST)
+        for other in entry.iterdir():
+            if other.name != name and _DATA.fullmatch(other.name):
+                shutil.rmtree(other)
+
+
+def fetch(entry: Path, target: Path) -> Manifest:
+    """Copy the golden's data out, since a load may write."""
+    if not entry.is_dir():
+        raise Missing
+    with locked(entry, shared=True):
+        manifest = Manifest.read(entry)
+        if damaged := manifest.damaged_files(entry):
+            raise Damaged(f"missing or changed: {listed(damaged)}", *damaged)
+        has_links = any(each.startswith(_LINK) for each in manifest.files.values())
+        shutil.copytree(entry / manifest.data, target, symlinks=has_links)
+    return manifest
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    sums = {}
-    for file in sorted(path for path in folder.rglob("*") if path.is_file()):
-        with open(file, "rb") as opened:
-            sums[file.relative_to(folder).as_posix()] = hashlib.file_digest(opened, "sha256").hexdigest()
-    return sums
+    sums = {file: _link(file) or _content(file) for file in sorted(folder.rglob("*"))}
+    return {file.relative_to(folder).as_posix(): each for file, each in sums.items() if each}
+
+
+def _link(file: Path) -> str | None:
+    return _LINK + os.readlink(file) if file.is_symlink() else None
+
+
+def _content(file: Path) -> str | None:
+    if not file.is_file():
+        return None
+    with open(file, "rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -23,9 +23,8 @@ def plan_jobs(
     _check_unique("case", [case.name for case in cases])
     _check_unique("route", [*ROUTES, ROUTE, *(route.name for route in users)])
     routes = {**ROUTES, **{route.name: route for route in users}}
-    named_routes = [
-        name for name in _chosen("route", settings.routes, {**routes, ROUTE: None}) if name != ROUTE
-    ]
+    typed = _with_commas(settings.routes, routes)
+    named_routes = [name for name in _chosen("route", typed, {**routes, ROUTE: None}) if name != ROUTE]
     topologies = _chosen("topology", settings.topologies, TOPOLOGIES)
     scenarios = _scenarios(settings)
     jobs = []
@@ -37,6 +36,8 @@ def plan_jobs(
         ):
             route = routes[name]
             skip = None if case.routes is None or name in own else f"the case does not list route {name}"
+            if skip and canonical(name) not in map(canonical, typed):
+                continue
             jobs += [
                 make_job(settings, machine, case, route, topology, scenario, dtype, skip)
                 for topology in topologies or _default_topologies(route)
@@ -60,8 +61,8 @@ def make_job(
     dtype: str | None,
     skip: str | None = None,
 ) -> Job:
-    if scenario == "golden" and settings.golden is None:
-        raise BadInput("the golden scenario needs --ckpt-golden=DIR")
+    if lacking := SCENARIOS[scenario].unavailable(settings):
+        raise BadInput(lacking)
     skip = skip or _unsuited(route, topology, scenario)
     if isinstance(case.build, Unbuildable):
         skip = case.build.reason
@@ -81,12 +82,20 @@ def make_job(
 
 
 def _scenarios(settings: Settings) -> list[str]:
-    scenarios = _chosen("scenario", settings.scenarios, SCENARIOS)
-    if settings.golden is None and "golden" not in map(canonical, settings.scenarios):
-        return [name for name in scenarios if name != "golden"]  # Of `all`.
-    if settings.golden_update and "golden" not in scenarios:
-        raise BadInput("--ckpt-golden-update selects no test without --ckpt-scenario=golden")
-    return scenarios
+    """`all` stands for those that the options allow."""
+    named = set(map(canonical, settings.scenarios))
+    chosen = _chosen("scenario", settings.scenarios, SCENARIOS)
+    return [name for name in chosen if name in named or not SCENARIOS[name].unavailable(settings)]
+
+
+def _with_commas(parts: Sequence[str], known: Iterable[str]) -> list[str]:
+    """An option's value is split at its commas, which a user's name may hold. Join those again."""
+    names = list(parts)
+    for name in known:
+        pieces = [piece for piece in dict.fromkeys(map(str.strip, name.split(","))) if piece]
+        if "," in name and set(pieces) <= set(parts):
+            names = [*(each for each in names if each not in pieces), name]
+    return names
 
 
 def _chosen(kind: str, names: Iterable[str], known: Mapping[str, object]) -> list[str]:

@@ -1,5 +1,6 @@
 """From findings to an outcome, given what the user and the table of known faults expect."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,18 +46,42 @@ def applicable(
 
 
 def decide(
-    findings: Sequence[Finding], xfail: Mapping[str, str], faults: Sequence[Fault], *, built_in: bool
+    findings: Sequence[Finding],
+    xfail: Mapping[str, str],
+    faults: Sequence[Fault],
+    *,
+    built_in: bool,
+    accepted: Mapping[str, Collection[str]] | None = None,
 ) -> Verdict:
-    """The table excuses a finding only on a built-in case. On a user's it gives a hint."""
+    """The table excuses a finding only on a built-in case. On a user's it gives a hint.
+
+    `accepted` has the baseline's names for each code.
+    """
     excusing = faults if built_in else ()
     if not findings:
         expected = [*xfail.values(), *map(str, excusing)]
         return Verdict("xpassed", "; ".join(expected)) if expected else Verdict("passed")
-    reasons = [
-        xfail.get(finding.code, next((str(fault) for fault in excusing if fault.explains(finding)), None))
-        for finding in findings
-    ]
+    reasons = [reason for each in findings for reason in _excuses(each, xfail, excusing, accepted or {})]
     if None not in reasons:
         return Verdict("xfailed", "; ".join(dict.fromkeys(map(str, reasons))))
     hints = [f"a known fault of {fault}" for fault in faults if any(map(fault.explains, findings))]
     return Verdict("failed", hints=hints)
+
+
+def _excuses(
+    finding: Finding,
+    xfail: Mapping[str, str],
+    faults: Sequence[Fault],
+    accepted: Mapping[str, Collection[str]],
+) -> list[str | None]:
+    """Why each of the finding's names is expected, or None for one that is not."""
+    entries = [(*key.partition(":")[::2], reason) for key, reason in xfail.items()]
+    known = next((str(fault) for fault in faults if fault.explains(finding)), None)
+
+    def excuse(name: str) -> str | None:
+        for code, pattern, reason in entries:
+            if code == finding.code and re.search(pattern, name or finding.message):
+                return reason
+        return known or ("the baseline has it too" if name in accepted.get(finding.code, ()) else None)
+
+    return [excuse(name) for name in finding.names or [""]]

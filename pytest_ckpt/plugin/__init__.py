@@ -1,6 +1,10 @@
 """The pytest entry point. It loads in every run, so all else is imported only once it is needed."""
 
+from __future__ import annotations
+
+import os
 from collections.abc import Generator, Sequence
+from types import ModuleType
 
 import pytest
 
@@ -47,6 +51,30 @@ def pytest_configure(config: pytest.Config) -> None:
         reporting.register(config)
 
 
+def pytest_plugin_registered(plugin: object, manager: pytest.PytestPluginManager) -> None:
+    """A conftest may change the working folder. A worker has to import it from where pytest did."""
+    if config := manager.get_plugin("pytestconfig"):
+        folders = config.stash.setdefault(options.IMPORTED_FROM, {"": str(config.invocation_params.dir)})
+        if isinstance(plugin, ModuleType):
+            folders[vars(plugin).get("__file__") or plugin.__name__], folders[""] = folders[""], os.getcwd()
+
+
+def pytest_collectstart(collector: pytest.Collector) -> None:
+    if isinstance(collector, pytest.Module):
+        collector.config.stash[options.IMPORTED_FROM].setdefault(str(collector.path), os.getcwd())
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_timeout_set_timer(item: pytest.Item) -> bool | None:
+    """pytest-timeout times an isolated test in its subprocess, where it can end that test alone."""
+    return _is_to_be_isolated(item) or None
+
+
+def _is_to_be_isolated(item: pytest.Item) -> bool:
+    is_marked = bool(item.get_closest_marker("ckpt_isolated")) and not item.get_closest_marker("ckpt")
+    return is_marked and not item.config.pluginmanager.has_plugin(options.ISOLATED_CHILD)
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "ckpt_case" in metafunc.fixturenames:
         from pytest_ckpt.plugin.collection import parametrize_cases
@@ -58,11 +86,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
     item.config.stash[options.CURRENT_ITEM] = item
     mark = item.get_closest_marker("ckpt_isolated")
-    if (
-        mark is None
-        or item.get_closest_marker("ckpt")
-        or item.config.pluginmanager.has_plugin(options.ISOLATED_CHILD)
-    ):
+    if mark is None or not _is_to_be_isolated(item):
         return None
     from pytest_ckpt.plugin.isolation import run_isolated
 
@@ -73,6 +97,8 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    if report.when == "teardown" and options.CALLS in item.stash:  # A plugin may run it again.
+        del item.stash[options.CALLS]
     if carried := item.stash.get(options.FOR_REPORT, None):
         del item.stash[options.FOR_REPORT]
         vars(report).update(carried)  # Plain data on a report survives xdist.
@@ -84,7 +110,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     """A run with no option of ours may still have used the fixture."""
     reports = [each for group in terminalreporter.stats.values() for each in group]
-    carrying = [each for each in reports if hasattr(each, "ckpt_results")]
+    carrying = [each for each in reports if hasattr(each, "ckpt_results") and each.outcome != "rerun"]
     if carrying and not config.pluginmanager.has_plugin("ckpt-reporting"):
         from pytest_ckpt.plugin.reporting import Reporting
 

@@ -1,6 +1,7 @@
 """What the fixtures `ckpt_roundtrip`, `ckpt_run` and `ckpt_minimize` do."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -15,13 +16,15 @@ from pytest_ckpt.core.result import ABSENT, Finding, Result, RunResult
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import Script
 from pytest_ckpt.plan import limits
-from pytest_ckpt.plugin.options import CURRENT_ITEM
+from pytest_ckpt.plugin import private
+from pytest_ckpt.plugin.options import CALLS, CURRENT_ITEM
 from pytest_ckpt.plugin.progress import say
 from pytest_ckpt.plugin.rerun import rerun_line
 from pytest_ckpt.plugin.runtime import Failed, conclude, runtime_of
 from pytest_ckpt.plugin.settings import dtype_name, positive
 from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.runner import remote
+from pytest_ckpt.workers.inherited import filtered
 from pytest_ckpt.workers.minimize import Verdict, fewest
 from pytest_ckpt.workers.pickling import ModelCopy, pack
 from pytest_ckpt.workers.shipped import ship
@@ -61,18 +64,20 @@ class Calls:
         settings = self._settings(world_size, timeout)
         if isinstance(case, Script):
             return self._script(case, scenario, settings, check)
-        shipped = ship(_as_case(case))
+        filters = private.warning_filters(self._config, item)
+        shipped = ship(_as_case(case, item), filters)
         if isinstance(route, str):
             declared = {canonical(each.value.name): each.value for each in runtime.declared.routes()}
             route = declared.get(canonical(route), route)
         elif not isinstance(route, Route):
             raise BadInput(f"route must be a Route or the name of one, not {route!r}")
-        own = ship(route) if isinstance(route, Route) else None
+        own = ship(route, filters) if isinstance(route, Route) else None
         axes = shipped.spec, own.spec if own else route, topology, scenario, dtype and dtype_name(dtype)
         job = runtime.server.call(remote.plan_one, settings, runtime.machine, *axes)
+        job = dataclasses.replace(job, caller=_numbered(item, item.nodeid, *job.parts, job.placement))
         models = runtime.settings.models if "ckpt_case" in getattr(item, "fixturenames", ()) else ()
         rerun = rerun_line(item, runtime.settings, [("model", model) for model in models])
-        result = runtime.result(item, job, runtime.submit(job, shipped, own, settings), rerun)
+        result = runtime.result(item, job, runtime.submit(item, job, shipped, own, settings), rerun)
         if check:
             conclude(item, result)
         return result
@@ -83,7 +88,7 @@ class Calls:
         planned, *others = runtime.plan_script(script, item.path, [scenario], settings)
         if others:
             raise BadInput(f"ckpt_roundtrip runs one scenario at a time, not {scenario!r}")
-        call = runtime.submit_script(planned, settings)
+        call = runtime.submit_script(item, planned, settings)
         result = runtime.result(item, planned.job, call, rerun_line(item, runtime.settings, []))
         if check:
             conclude(item, result)
@@ -108,6 +113,7 @@ class Calls:
         self, call: Callable[[], Any], world_size: int, timeout: float | None
     ) -> tuple[Launch, list[Finding]]:
         runtime, settings = self._runtime, self._settings(world_size, timeout)
+        call = filtered(call, private.warning_filters(self._config, self._config.stash[CURRENT_ITEM]))
         answer = runtime.server.call(
             remote.run_function, pack(call), settings, runtime.machine, runtime.server.scratch
         )
@@ -163,7 +169,14 @@ class Calls:
         return {key: changes[key] for key in fewest(list(changes), verdict)}
 
 
-def _as_case(value: Any) -> Case:
+def _numbered(item: pytest.Item, name: str, *details: object) -> str:
+    """The name, with a number if the test has asked for it before with the same details."""
+    counts = item.stash.setdefault(CALLS, Counter())
+    counts[name, details] += 1
+    return name if counts[name, details] == 1 else f"{name}-{counts[name, details]}"
+
+
+def _as_case(value: Any, item: pytest.Item) -> Case:
     if isinstance(value, Case):
         return value
     if hasattr(value, "named_parameters") and not isinstance(value, type):
@@ -175,7 +188,8 @@ def _as_case(value: Any) -> Case:
             ) from None
     if not callable(value):
         raise BadInput(f"expected a Case, a function that builds a model, or a model, not {value!r:.100}")
-    return Case(getattr(value, "__name__", "model"), value)
+    name = getattr(value, "__name__", "model")
+    return Case(_numbered(item, f"lambda-{item.name}") if name == "<lambda>" else name, value)
 
 
 def _discard(call: Callable[[], Any]) -> None:

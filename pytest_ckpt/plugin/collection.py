@@ -66,6 +66,7 @@ class Collection:
                 if path.is_file():
                     private.load_conftests(self._config, path.resolve().parent)
         with as_usage_error():
+            self._runtime.baseline  # noqa: B018
             if self._generates or self._runtime.settings.device == "cuda":
                 if self._runtime.declared.routes() and not self._config.pluginmanager.has_plugin("dsession"):
                     self._runtime.server.second()  # It warms up beside the first.
@@ -138,11 +139,12 @@ class Collection:
         runtime.remember_conftests()
         own, routes = runtime.declared.cases(), runtime.declared.routes()
         named = runtime.named_cases if runtime.settings.models or not own else []
+        filters = private.warning_filters(self._config)
         runtime.preload_models(named)
-        cases = [(ship(each.value), each.conftest, False) for each in own] + [
+        cases = [(ship(each.value, filters), each.conftest, False) for each in own] + [
             (each, None, True) for each in named
         ]
-        shipped = [(ship(each.value), each.conftest) for each in routes]
+        shipped = [(ship(each.value, filters), each.conftest) for each in routes]
         specs = [case.spec for case, _, _ in cases], [route.spec for route, _ in shipped]
         jobs = runtime.ask("planning", partial(remote.plan_jobs, runtime.settings, runtime.machine, *specs))
         by_case = {each[0].spec.name: each for each in cases}
@@ -164,7 +166,9 @@ class Collection:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["ckpt_learnt"] = pickle.dumps(self._runtime.learnt())
+        spec = node.gateway.spec
+        is_here = bool(spec.popen and not (spec.chdir or spec.python or spec.via or spec.env))
+        node.workerinput["ckpt_learnt"] = pickle.dumps(self._runtime.learnt(is_here=is_here))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

@@ -1,12 +1,13 @@
 """Run one ordinary test in a subprocess, and report it here as if it had run here."""
 
+import itertools
 import sys
 import warnings
 from typing import Literal
 
 import pytest
 
-from pytest_ckpt.plugin import private
+from pytest_ckpt.plugin import neighbours, private
 from pytest_ckpt.plugin.isolation_child import Order, Outcome, chain_of, conduct
 from pytest_ckpt.plugin.runtime import runtime_of
 from pytest_ckpt.plugin.settings import positive
@@ -31,13 +32,15 @@ def run_isolated(item: pytest.Item, nextitem: pytest.Item | None, timeout: float
 def _run_child(item: pytest.Item, timeout: float | None) -> Outcome:
     config, runtime = item.config, runtime_of(item.config)
     started = config.invocation_params
+    typed = itertools.takewhile(lambda each: each != "--", map(str, started.args))
     order = Order(
-        arguments=[str(each) for each in started.args],
+        arguments=[*typed, *neighbours.child_arguments(config)],
         folder=started.dir,
         rootdir=config.rootpath,
         file=item.path,
         chain=chain_of(item),
         learnt=runtime.learnt(),
+        options=neighbours.child_options(config),
     )
     seconds = runtime.settings.timeout if timeout is None else positive("the mark's timeout", timeout, float)
     return runtime.server.call(conduct, order, runtime.server.scratch, seconds, runtime.settings.native_stack)

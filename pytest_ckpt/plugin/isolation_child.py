@@ -46,6 +46,7 @@ class Order:
     file: Path
     chain: list[str]
     learnt: dict[str, Any]
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,7 @@ def _run_pytest(order: Order, folder: Path, rank: "Rank") -> str:
     child = Child(order, folder, rank)
     # No capture: what a test prints has to be in the pipe before it dies. The server has imported plugins.
     ours = ["--capture=no", f"--rootdir={order.rootdir}", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
-    end = order.arguments.index("--") if "--" in order.arguments else len(order.arguments)
-    pytest.main([*order.arguments[:end], *ours], plugins=[child])
+    pytest.main([*order.arguments, *ours], plugins=[child])
     return child.terminal.getvalue()[-4000:]
 
 
@@ -116,6 +116,7 @@ class Child:
         vars(config.option).update(
             {name: value for name, value in _OFF.items() if hasattr(config.option, name)}
         )
+        vars(config.option).update(self._order.options)
         config.option.basetemp = self._folder / "tmp"
         config.args = [str(self._order.file)]
         self._config = config

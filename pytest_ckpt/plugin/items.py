@@ -93,8 +93,8 @@ class RoundTrip(pytest.Item):
     def submit(self) -> Call[Result]:
         runtime, planned = runtime_of(self.config), self.planned
         if isinstance(planned, PlannedScript):
-            return runtime.submit_script(planned.script_job, runtime.settings)
-        return runtime.submit(planned.job, planned.case, planned.route, runtime.settings)
+            return runtime.submit_script(self, planned.script_job, runtime.settings)
+        return runtime.submit(self, planned.job, planned.case, planned.route, runtime.settings)
 
     def can_share_the_machine(self, width: int) -> bool:
         """A user's route may write to a fixed path. Real weights, and users' models on a GPU, need memory."""

@@ -1,5 +1,6 @@
 """The command line options, each with an ini key of the same name."""
 
+from collections import Counter
 from typing import Any
 
 import pytest
@@ -8,7 +9,11 @@ ISOLATED_CHILD = "ckpt-isolated-child"
 """The name of the plugin that marks a pytest run as the subprocess of one isolated test."""
 FOR_REPORT = pytest.StashKey[dict[str, list[Any]]]()
 """On an item: the attributes `ckpt_results` and `ckpt_events` that its next report has to carry."""
+CALLS = pytest.StashKey[Counter[object]]()
+"""On an item: how often it has called `ckpt_roundtrip` in each way."""
 CURRENT_ITEM = pytest.StashKey[pytest.Item]()
+IMPORTED_FROM = pytest.StashKey[dict[str, str]]()
+"""On the config: the working folder that each conftest and test file was imported in. "" is the next."""
 ID_MARK = "::ckpt["
 
 LISTS = {
@@ -32,6 +37,7 @@ VALUES = {
     "timeout": ("SECONDS", "how long a worker may run before it counts as hung (default: 120)"),
     "jobs": ("N", "generated tests to run at once without xdist (default: by the number of cores)"),
     "keep": ("DIR", "keep each failure's checkpoint here, with a repro.py"),
+    "baseline": ("REPORT", "an earlier JSON report, whose findings are expected"),
     "golden": ("DIR", "where golden checkpoints live"),
 }
 FLAGS = {
@@ -45,6 +51,8 @@ ACTIONS = {
     "roundtrip": "add the generated save and load tests to the run",
     "golden-update": "write golden checkpoints instead of checking them",
 }
+# Options that, on the command line, select a scenario if none is named.
+IMPLIED_SCENARIOS = {"golden": "golden", "golden-update": "golden"}
 
 
 def key(name: str) -> str:
@@ -70,7 +78,8 @@ def is_in_use(config: pytest.Config) -> bool:
     given = any(
         config.getoption(key(name)) not in (None, False) for name in (*ACTIONS, *FLAGS, *LISTS, *VALUES)
     )
-    return given or any(ID_MARK in arg for arg in config.args) or bool(raw_ini(config, key("report")))
+    in_ini = any(raw_ini(config, key(name)) for name in ("report", "baseline"))
+    return given or in_ini or any(ID_MARK in arg for arg in config.args)
 
 
 def raw_ini(config: pytest.Config, name: str) -> Any:

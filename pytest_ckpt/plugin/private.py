@@ -4,11 +4,24 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest.config import parse_warning_filter
 from _pytest.skipping import evaluate_xfail_marks
 
 
 def toml_value(config: pytest.Config, name: str) -> Any:
     return config._inicfg[name].value
+
+
+def warning_filters(config: pytest.Config, item: pytest.Item | None = None) -> list[Any]:
+    """Those of the ini file, of `-W` and of the item's marks, in the order in which pytest applies them."""
+    marked = [text for mark in (item.iter_markers("filterwarnings") if item else ()) for text in mark.args]
+    groups = config.getini("filterwarnings"), config.getoption("pythonwarnings") or (), marked
+    return [parse_warning_filter(text, escape=index == 1) for index in range(3) for text in groups[index]]
+
+
+def custom_options(config: pytest.Config) -> list[list[str]]:
+    """The spellings of each option that a conftest has added."""
+    return [list(option.names()) for option in config._parser._anonymous.options]
 
 
 def load_conftests(config: pytest.Config, folder: Path) -> None:

@@ -11,6 +11,7 @@ from pytest_ckpt.plugin.options import ID_MARK
 from pytest_ckpt.plugin.runtime import runtime_of
 from pytest_ckpt.reports import terminal
 from pytest_ckpt.reports.files import write_report
+from pytest_ckpt.reports.text import printable
 
 
 def register(config: pytest.Config) -> None:
@@ -22,12 +23,18 @@ class Reporting:
     def __init__(self, config: pytest.Config, reports: Iterable[pytest.TestReport] = ()) -> None:
         self._config, self._runtime = config, runtime_of(config)
         self._results: list[Result] = []
+        self._skipped: list[bool] = []
         self._events: list[str] = []
-        self._written: list[str] = []
+        self._closing: list[str] = []
         for report in reports:
             self.pytest_runtest_logreport(report)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if str(report.outcome) == "rerun":  # pytest-rerunfailures: only the last attempt counts.
+            self._results = [result for result in self._results if result.nodeid != report.nodeid]
+            return
+        if ID_MARK in report.nodeid and (report.when == "call" or not report.passed):
+            self._skipped.append(report.skipped and not hasattr(report, "wasxfail"))
         self._results += map(Result.from_dict, getattr(report, "ckpt_results", ()))
         self._events += getattr(report, "ckpt_events", ())
 
@@ -35,14 +42,17 @@ class Reporting:
         # A run that never began must not replace the report of one that did.
         if exitstatus == pytest.ExitCode.USAGE_ERROR or self._config.option.collectonly:
             return
+        if self._skipped and all(self._skipped):
+            self._closing.append("ckpt: every generated test was skipped, so no checkpoint was checked")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.NO_TESTS_COLLECTED
         if self._config.pluginmanager.has_plugin("dsession"):
             self._results.sort(key=lambda result: result.nodeid)
         for path in self._runtime.settings.reports:
             try:
                 write_report(path, self._runtime.machine.environment, self._results)
-                self._written.append(f"ckpt report: {path}")
+                self._closing.append(f"ckpt report: {path}")
             except (OSError, BadInput) as error:
-                self._written.append(f"ckpt report: {path} could not be written: {error}")
+                self._closing.append(f"ckpt report: {path} could not be written: {error}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -50,25 +60,16 @@ class Reporting:
         generated = [result for result in self._results if ID_MARK in result.nodeid]
         summary = terminal.summary(generated, width, verbose=verbose) if generated else []
         summary += terminal.unchecked(self._results, width, verbose=verbose)
+        summary += map(printable, self._runtime.baseline.fixed(self._results))
         for title, lines in (("checkpoint events", self._events), ("checkpoints", summary)):
             if lines:
                 terminalreporter.section(title)
                 terminalreporter.write_line("\n".join(lines))
-        for line in (*self._unused_goldens(), *self._written):
+        for line in (*self._unused_goldens(), *self._closing):
             terminalreporter.write_line(line)
 
     def _unused_goldens(self) -> list[str]:
-        root = self._runtime.settings.golden
-        checked = [result for result in self._results if result.scenario == "golden"]
-        if root is None or not checked:
-            return []
-        # A result has a dtype even if none was asked for, and then the folder's name lacks it.
-        asked = self._runtime.settings.dtypes
-        used = {
-            golden.entry_folder(root, each.case, each.route, each.topology, dtype)
-            for each in checked
-            for dtype in ([each.dtype] if asked else [None] if ID_MARK in each.nodeid else [None, each.dtype])
-        }
-        unused = [entry for entry in golden.entries(root) if entry not in used]
+        root, used = self._runtime.settings.golden, {result.golden for result in self._results} - {None}
+        unused = [entry for entry in golden.entries(root) if str(entry) not in used] if root and used else []
         lines = [f"unused golden: {entry}" for entry in unused[:20]]
         return lines + [f"and {len(unused) - 20} more unused goldens"] * (len(unused) > 20)

@@ -4,13 +4,18 @@ import argparse
 import os
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 import pytest
 
 from pytest_ckpt.core.job import Settings
+from pytest_ckpt.plugin import private
 from pytest_ckpt.plugin.options import key
 
-_OURS = ("world-size", "device", "timeout", "golden", "golden-update", "trust-remote-code", "real-weights")
+_OURS = (
+    *("world-size", "device", "timeout", "baseline"),
+    *("golden", "golden-update", "trust-remote-code", "real-weights"),
+)
 _PYTESTS = (
     "-c --config-file",
     "-o --override-ini",
@@ -27,11 +32,7 @@ def rerun_line(item: pytest.Item, settings: Settings, selection: Sequence[tuple[
     values = [*selection, *(("allow-warning", pattern) for pattern in settings.allow_warnings)]
     for name in _OURS:
         value, default = (getattr(each, name.replace("-", "_")) for each in (settings, Settings))
-        needs_a_model = name == "real-weights" and not {"model", "script"} & {
-            *dict(selection),
-            dict(selection).get("route"),
-        }
-        if (value != default or config.getoption(key(name))) and not needs_a_model:
+        if value != default or config.getoption(key(name)):
             values.append((name, value))
     words = [f"--ckpt-{name}" + ("" if value is True else f"={value}") for name, value in values if value]
     file, mark, rest = item.nodeid.partition("::")  # An id counts from the root, and an argument does not.
@@ -40,10 +41,17 @@ def rerun_line(item: pytest.Item, settings: Settings, selection: Sequence[tuple[
 
 
 def _pytests_own(config: pytest.Config) -> list[str]:
+    """What was typed of pytest's options, and of those that a conftest has added."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for names in _PYTESTS:
-        parser.add_argument(*names.split(), dest=names.split()[0], action="append", default=[])
+    for names in [*map(str.split, _PYTESTS), *private.custom_options(config)]:
+        is_flag = isinstance(config.getoption(names[0], None), bool)
+        how: Any = (
+            {"action": "append_const", "const": None} if is_flag else {"action": "append", "nargs": "?"}
+        )
+        parser.add_argument(*names, dest=names[0], default=[], **how)
     typed = [*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *map(str, config.invocation_params.args)]
-    given = vars(parser.parse_known_args(typed)[0])
-    words = [word for name in given for value in dict.fromkeys(given[name]) for word in (name, value)]
+    words: list[str] = []
+    for name, values in vars(parser.parse_known_args(typed)[0]).items():
+        for value in dict.fromkeys(values):
+            words += [name] if value is None else [f"{name}={value}"] if name[1] == "-" else [name, value]
     return words + ["--runxfail"] * config.option.runxfail

@@ -17,10 +17,12 @@ from pytest_ckpt.core.result import Finding, Result
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import Script, ScriptJob
 from pytest_ckpt.plan import limits
+from pytest_ckpt.plugin import neighbours
 from pytest_ckpt.plugin.declarations import Declarations
-from pytest_ckpt.plugin.options import FOR_REPORT
+from pytest_ckpt.plugin.options import FOR_REPORT, IMPORTED_FROM
 from pytest_ckpt.plugin.progress import Progress
 from pytest_ckpt.plugin.settings import read_settings
+from pytest_ckpt.reports.baseline import Baseline
 from pytest_ckpt.reports.text import describe, printable, title
 from pytest_ckpt.runner import remote
 from pytest_ckpt.runner.keep import Keep
@@ -32,7 +34,6 @@ from pytest_ckpt.zoo.builders import Tiny
 _SERVER = pytest.StashKey[Server]()
 _RUNTIME = pytest.StashKey["Runtime"]()
 _MOST_PRELOADED = 40
-_LEARNT = ("machine", "named_cases")
 
 
 def server_of(config: pytest.Config) -> Server:
@@ -68,6 +69,7 @@ class Runtime:
     def server(self) -> Server:
         server = server_of(self.config)
         server.restart_if_outdated()
+        server.variables = neighbours.worker_variables(self.config)
         server.preload(self.settings.preload, trusted=True)
         return server
 
@@ -84,6 +86,10 @@ class Runtime:
         task = partial(remote.resolve_models, self.settings, self.machine, self.server.scratch)
         return self.ask("sizing models", task)
 
+    @cached_property
+    def baseline(self) -> Baseline:
+        return Baseline.read(self.settings.baseline) if self.settings.baseline else Baseline({})
+
     def preload_models(self, cases: Sequence[Shipped[Case]]) -> None:
         """A few architectures are worth importing in the server. Hundreds would slow down every fork."""
         modules = {each.spec.build.module for each in cases if isinstance(each.spec.build, Tiny)}
@@ -91,9 +97,10 @@ class Runtime:
             self._preloaded = modules
             self.server.preload(sorted(modules))
 
-    def learnt(self) -> dict[str, Any]:
-        """What another process of this run need not find out again."""
-        return {name: vars(self)[name] for name in _LEARNT if name in vars(self)}
+    def learnt(self, *, is_here: bool = True) -> dict[str, Any]:
+        """What another process of this run need not find out again. Another machine has its own models."""
+        names = ("baseline", "machine", "named_cases") if is_here else ("baseline",)
+        return {name: vars(self)[name] for name in names if name in vars(self)}
 
     def learn(self, learnt: dict[str, Any]) -> None:
         vars(self).update(learnt)
@@ -104,13 +111,20 @@ class Runtime:
 
     def remember_conftests(self) -> None:
         """Before packing: of several modules named `conftest`, `sys.modules` has only the last."""
+        pickling.imported_from.update(self.config.stash[IMPORTED_FROM])
         for plugin in self.config.pluginmanager.get_plugins():
             if isinstance(plugin, ModuleType):
                 pickling.remember(plugin)
 
     def submit(
-        self, job: Job, case: Shipped[Case], route: Shipped[Route] | None, settings: Settings
+        self,
+        item: pytest.Item,
+        job: Job,
+        case: Shipped[Case],
+        route: Shipped[Route] | None,
+        settings: Settings,
     ) -> Call[Result]:
+        job = self.baseline.given_to(job, item.nodeid)
         keep = Keep.of(settings.keep, self.config.rootpath) if settings.keep else None
         task = partial(remote.execute, job, case, route, settings, self.machine, self.server.scratch, keep)
         build = case.spec.build
@@ -127,7 +141,8 @@ class Runtime:
         task = partial(remote.plan_script, settings, self.machine, script, folders, scenarios)
         return self.ask("reading the command", task)
 
-    def submit_script(self, planned: ScriptJob, settings: Settings) -> Call[Result]:
+    def submit_script(self, item: pytest.Item, planned: ScriptJob, settings: Settings) -> Call[Result]:
+        planned = dataclasses.replace(planned, job=self.baseline.given_to(planned.job, item.nodeid))
         task = partial(remote.execute_script, planned, settings, self.server.scratch)
         return self.server.submit(task, ahead=partial(remote.import_ahead, planned.imports))
 

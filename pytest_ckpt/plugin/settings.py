@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,28 +11,29 @@ from typing import Any, TypeVar
 import pytest
 
 from pytest_ckpt.core.declared import patterns
-from pytest_ckpt.core.errors import BadInput, choose
+from pytest_ckpt.core.errors import BadInput, canonical, choose
 from pytest_ckpt.core.job import DEVICES, DTYPES, Settings
-from pytest_ckpt.plugin.options import key, raw_ini
+from pytest_ckpt.plugin.options import ACTIONS, IMPLIED_SCENARIOS, key, raw_ini
 
 REPORT_SUFFIXES = (".json", ".md", ".html")
+_BETWEEN_REPORTS = "(?i)(?:" + "|".join(rf"(?<=\{each})" for each in REPORT_SUFFIXES) + r")\s*,\s*"
 Number = TypeVar("Number", int, float)
 
 
 def read_settings(config: pytest.Config) -> Settings:
     options = _Options(config)
-    asks_for_goldens = options.given("golden") or config.getoption("ckpt_golden_update")
+    implied = {scenario: None for name, scenario in IMPLIED_SCENARIOS.items() if config.getoption(key(name))}
     settings = Settings(
-        models=tuple(options.relative_to_ini("model", name) for name in options.names("model")),
+        models=tuple(options.located("model", name) for name in options.names("model")),
         routes=options.names("route"),
         topologies=options.names("topology"),
-        scenarios=options.names("scenario") or (("golden",) if asks_for_goldens else ("roundtrip",)),
+        scenarios=options.names("scenario") or tuple(implied) or Settings.scenarios,
         dtypes=tuple(dict.fromkeys(dtype_name(name) for name in options.names("dtype"))),
         allow_warnings=patterns(
             "--ckpt-allow-warning", [*options.given("allow-warning"), *options.ini("allow-warning")]
         ),
         preload=options.names("preload"),
-        reports=options.paths("report"),
+        reports=options.paths("report", separator=_BETWEEN_REPORTS),
         real_weights=options.flag("real-weights"),
         trust_remote_code=options.flag("trust-remote-code"),
         world_size=options.number("world-size", int) or Settings.world_size,
@@ -42,9 +44,15 @@ def read_settings(config: pytest.Config) -> Settings:
         debug=options.flag("debug"),
         keep=next(iter(options.paths("keep")), None),
         golden=next(iter(options.paths("golden")), None),
+        baseline=next(iter(options.paths("baseline")), None),
         golden_update=config.getoption("ckpt_golden_update"),
     )
-    _check_paths(settings)
+    for name, scenario in IMPLIED_SCENARIOS.items():
+        is_selected = {scenario, "all"} & set(map(canonical, settings.scenarios))
+        if name in ACTIONS and config.getoption(key(name)) and not is_selected:
+            raise BadInput(f"--ckpt-{name} selects no test without --ckpt-scenario={scenario}")
+    if not hasattr(config, "workerinput"):  # A worker on another machine writes no report.
+        _check_paths(settings)
     return settings
 
 
@@ -100,13 +108,21 @@ class _Options:
             raise BadInput(f"--ckpt-{name} is empty, and so selects no test")
         return names
 
-    def paths(self, name: str) -> tuple[Path, ...]:
-        return tuple(self._base(name) / os.path.expanduser(value) for value in self.values(name))
+    def paths(self, name: str, separator: str = r"\0") -> tuple[Path, ...]:
+        parts = [part for value in self.values(name) for part in re.split(separator, value)]
+        if "" in self.given(name):
+            raise BadInput(f"--ckpt-{name} is empty")
+        return tuple(self._base(name) / os.path.expanduser(part) for part in parts if part)
 
-    def relative_to_ini(self, name: str, value: str) -> str:
+    def located(self, name: str, value: str) -> str:
+        """A value that names a path, as seen from the working folder, which a conftest may have changed."""
         is_path = "/" in value or value.endswith(".json")
         path = self._base(name) / value
-        return str(path) if not self.given(name) and is_path and path.exists() else value
+        return (
+            str(path)
+            if is_path and path.exists() and (not self.given(name) or self._base(name) != Path.cwd())
+            else value
+        )
 
     def _base(self, name: str) -> Path:
         inipath = self._config.inipath

@@ -37,7 +37,9 @@ def _blocks(environment: Mapping[str, str], results: Sequence[Result]) -> Iterat
         for result in group.results[:_MOST_FAILURES]:
             yield _code(describe(result))
         if rest := group.results[_MOST_FAILURES:]:
-            yield "With the same cause: " + ", ".join(_text(f"{r.case}/{r.route}/{r.topology}") for r in rest)
+            yield "With the same cause: " + ", ".join(
+                _text(f"{r.case}/{r.route}/{r.topology}/{r.scenario}") for r in rest
+            )
     for grid in grids(results):
         yield f"### {grid.scenario}"
         lines = [["case", *(_text(f"{route} {topology}") for route, topology in grid.columns)]]

@@ -24,7 +24,7 @@ def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str
         if not verbose and len(counted) > _MOST_REASONS:
             lines.append(f"and {len(counted) - _MOST_REASONS} more reasons (-v shows them)")
     for group in by_cause(results):
-        tests = [f"{each.case}/{each.route}/{each.topology}" for each in group.results]
+        tests = [f"{each.case}/{each.route}/{each.topology}/{each.scenario}" for each in group.results]
         rest = f" and {len(tests) - 4} more" if len(tests) > 4 else ""
         lines += ["", f"{len(tests)} failed with {group.code}: {', '.join(tests[:4])}{rest}"]
         lines += [

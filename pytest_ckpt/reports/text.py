@@ -23,10 +23,11 @@ def header(settings: Settings, machine: Machine) -> list[str]:
 
 
 def _gpus(settings: Settings, machine: Machine) -> str:
+    if machine.gpus:
+        unused = machine.gpu_fault and f", and GPU {machine.gpus} cannot be used: {machine.gpu_fault}"
+        return f"; found {machine.gpus} x {machine.gpu_name}{unused}"
     if machine.gpu_fault:
         return f"; the GPU cannot be used: {machine.gpu_fault}"
-    if machine.gpus:
-        return f"; found {machine.gpus} x {machine.gpu_name}"
     return "" if settings.device == "cpu" else "; no GPU found"
 
 

@@ -24,7 +24,7 @@ from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.parallel import usable_cores
 from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.workers.shipped import Shipped, ship
-from pytest_ckpt.zoo import catalog, sources
+from pytest_ckpt.zoo import adapters, catalog, sources
 from pytest_ckpt.zoo.build import blueprints
 from pytest_ckpt.zoo.builders import Configured, Tiny, Unbuildable
 
@@ -107,20 +107,37 @@ def _named(
     if _CALLABLE.fullmatch(name) and not os.path.exists(name):
         return _from_callable(name)
     rank.emit(Progress(f"reading {name}"))
-    file = sources.config_file(name)
-    origin = str(file.parent) if os.path.exists(os.path.expanduser(name)) else name
+    source, file, adapter = name, sources.config_file(name), None
+    if file.name == sources.ADAPTER_CONFIG:
+        adapter = str(file)
+        source, file = adapters.base_of(adapter)
+    origin = str(file.parent) if os.path.exists(os.path.expanduser(source)) else source
     size = "real weights" if settings.real_weights else "shrunk"
-    spec = Configured(str(file), size, origin if settings.trust_remote_code else None)
+    spec = Configured(str(file), size, origin if settings.trust_remote_code else None, adapter)
+    if not settings.real_weights:
+        _try_building(spec)
     # A damaged folder is no usage error: it fails its own tests.
-    if not (settings.real_weights and os.path.isdir(os.path.expanduser(name)) and _is_damaged(file)):
-        config, cls = sources.read_config(spec.file, spec.code_from)
-        if settings.real_weights:
-            check_model_size(*sources.real_size(config, cls), machine)
-            with relay_downloads(lambda text: rank.emit(Progress(f"{name}: {text}"))):
-                sources.fetch_weights(file, origin)  # Once, so that no test waits for a download.
+    elif not (os.path.isdir(os.path.expanduser(name)) and _is_damaged(file)):
+        check_model_size(*sources.real_size(*spec.read()), machine)
+        with relay_downloads(lambda text: rank.emit(Progress(f"{name}: {text}"))):
+            # Once, so that no test waits for a download.
+            sources.fetch_weights(file, sources.on_hub(origin)[0])
+            if adapter:
+                adapters.download_weights(name)
     label = _label(name)
     is_unique = sum(_label(other) == label for other in set(others)) == 1
-    return [Shipped(Case(label if is_unique else name, spec, fill=not settings.real_weights))]
+    routes = ["peft"] if adapter else None
+    return [Shipped(Case(label if is_unique else name, spec, fill=not settings.real_weights, routes=routes))]
+
+
+def _try_building(spec: Configured) -> None:
+    """As a skip, a config that cannot be built would leave the run green."""
+    try:
+        spec()
+    except (BadInput, CannotRun) as error:
+        raise BadInput(str(error)) from None
+    except Exception as error:
+        raise BadInput(f"it cannot be built: {type(error).__name__}: {error}") from None
 
 
 def _is_damaged(config: Path) -> bool:
@@ -132,7 +149,11 @@ def _label(name: str) -> str:
     if not path.exists():
         return name
     path = Path(os.path.normpath(path))
-    return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+    return (
+        path.parent.name
+        if path.name in ("config.json", sources.ADAPTER_CONFIG)
+        else path.name.removesuffix(".json")
+    )
 
 
 def _from_callable(name: str) -> list[Shipped[Case]]:

@@ -90,6 +90,7 @@ def execute(
         outputs_compared=judgement.checks["outputs"] in ("passed", "failed"),
         while_saving=list(dict.fromkeys(f"rank {rank}: {each.text[:3000]}" for rank, each in said))[:20],
         checks=judgement.checks,
+        golden=str(record.golden.entry) if record.golden else None,
         events=list(record.describe()) if settings.debug else [],
     )
 
@@ -131,4 +132,6 @@ def _verdict(trial: Trial, judgement: Judgement, faults: list[Fault]) -> Verdict
         model = {"type": build.model_type, "tied": build.tied}
     faults = applicable(faults, model, {each.key: each.names for each in trial.record.events(Probed)})
     xfail = {**trial.case.spec.xfail, **trial.route.spec.xfail}
-    return decide(judgement.findings, xfail, faults, built_in=isinstance(build, Tiny))
+    return decide(
+        judgement.findings, xfail, faults, built_in=isinstance(build, Tiny), accepted=trial.job.accepted
+    )

@@ -54,7 +54,7 @@ class Keep:
             folder = new_folder(self.root, slug("-".join(trial.job.parts)))
             (folder / "findings.txt").write_text(describe_findings(findings) + "\n", encoding="utf-8")
             if trial.checkpoint.is_dir():
-                shutil.copytree(trial.checkpoint, folder / "checkpoint", ignore_dangling_symlinks=True)
+                shutil.copytree(trial.checkpoint, folder / "checkpoint", symlinks=True)
             script = plain_script(trial, findings, folder) or self._pack(trial, folder)
             (folder / "repro.py").write_text(script, encoding="utf-8")
         except Exception as error:  # The findings matter more than their copy.
@@ -97,7 +97,12 @@ def run_again(folder: Path) -> int:
     sys.path[:0] = map(relocated, path)
     os.chdir(relocated(cwd) if os.path.isdir(relocated(cwd)) else project)
     if isinstance(build := case.spec.build, Configured):
-        build = replace(build, file=relocated(build.file), code_from=relocated(build.code_from))
+        build = replace(
+            build,
+            file=relocated(build.file),
+            code_from=relocated(build.code_from),
+            adapter=relocated(build.adapter),
+        )
         case = replace(case, spec=replace(case.spec, build=build))
     settings = replace(settings, golden=relocated(settings.golden))
     with contextlib.closing(Server(remote.WARM_UP)) as server:

@@ -62,7 +62,7 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
     verdict = (
         Verdict("skipped", str(judgement.skip))
         if is_skipped
-        else decide(findings, planned.script.xfail, (), built_in=False)
+        else decide(findings, planned.script.xfail, (), built_in=False, accepted=planned.job.accepted)
     )
     built = next(iter(trial.record.events(Built)), None)
     return replace(

@@ -11,7 +11,6 @@ import torch
 from pytest_ckpt.checks.drift import Drift
 from pytest_ckpt.checks.record import Golden, Trip
 from pytest_ckpt.core.job import Settings
-from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.goldens import store as golden
 from pytest_ckpt.scenarios.steps.snapshot import read_reference, write_reference
 from pytest_ckpt.scenarios.steps.trips import complete, round_trip
@@ -23,9 +22,13 @@ from pytest_ckpt.zoo.builders import Configured, Tiny
 def run(trial: Trial) -> None:
     job, root = trial.job, trial.settings.golden
     assert root is not None
-    entry = golden.entry_folder(root, job.case, job.route, job.topology, job.dtype)
-    trial.record.golden = Golden(entry)
+    build = trial.case.spec.build
+    entry = golden.entry_folder(
+        root, job, real_weights=isinstance(build, Configured) and not trial.case.spec.fill
+    )
     try:
+        entry = entry if trial.settings.golden_update else golden.find(entry, job)
+        trial.record.golden = Golden(entry)
         (_update if trial.settings.golden_update else _check)(trial, entry)
     except (golden.Missing, golden.TooNew, golden.Damaged) as error:
         trial.record.golden = Golden(entry, error)
@@ -39,7 +42,7 @@ def _update(trial: Trial, entry: Path) -> None:
         trial.note("no golden was stored, as the round trip failed")
         return
     write_reference(trip.reference, data / "truth")
-    shutil.copytree(trip.folder.path, data / "checkpoint")
+    shutil.copytree(trip.folder.path, data / "checkpoint", symlinks=True)
     if _is_shrunk(trial):  # How a config shrinks changes with both libraries, and this model must not.
         model = trial.case.spec.build()
         model.config.architectures = [type(model).__name__]
@@ -50,11 +53,8 @@ def _update(trial: Trial, entry: Path) -> None:
 
 
 def _check(trial: Trial, entry: Path) -> None:
-    manifest = golden.Manifest.read(entry)
-    if damaged := manifest.damaged_files(entry):
-        raise golden.Damaged(f"missing or changed: {listed(damaged)}", *damaged)
-    data = Path(shutil.copytree(entry / manifest.data, trial.folder / "golden"))  # A load may write.
-    shutil.copytree(data / "checkpoint", trial.checkpoint, dirs_exist_ok=True)
+    manifest = golden.fetch(entry, data := trial.folder / "golden")
+    shutil.copytree(data / "checkpoint", trial.checkpoint, symlinks=True, dirs_exist_ok=True)
     if _is_shrunk(trial) and (data / "config.json").exists():
         case = replace(trial.case.spec, build=Configured(str(data / "config.json"), "as configured"))
         trial = replace(trial, case=Shipped(case))

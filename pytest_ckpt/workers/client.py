@@ -6,7 +6,7 @@ import select
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import PathFinder
@@ -112,6 +112,9 @@ class Call(Generic[R]):
 class Server:
     """Starts at once and warms up in the background. It is started again if it dies."""
 
+    variables: Mapping[str, str] = {}
+    """For the environment of its workers."""
+
     def __init__(self, warm_up: str, hash_seed: str = "0") -> None:
         """With one `hash_seed`, sets of names iterate alike on every rank, spawned or forked."""
         self._warm_up, self._hash_seed = warm_up, hash_seed
@@ -145,7 +148,7 @@ class Server:
             self._start()
 
     def _environment(self) -> dict[str, str]:
-        return {**os.environ, **_ENVIRONMENT, "PYTHONHASHSEED": self._hash_seed}
+        return {**os.environ, **_ENVIRONMENT, **self.variables, "PYTHONHASHSEED": self._hash_seed}
 
     def second(self) -> "Server":
         """The server with another hash seed, which starts when it is first asked for."""

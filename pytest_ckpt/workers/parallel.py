@@ -5,6 +5,7 @@ import select
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 
+from pytest_ckpt.compat.cgroups import core_limits
 from pytest_ckpt.core.result import Result
 from pytest_ckpt.workers.client import Call
 
@@ -12,7 +13,8 @@ _MOST_AHEAD = 32
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *core_limits()])
 
 
 class Lookahead:
@@ -37,7 +39,14 @@ class Lookahead:
                     pass  # pytest has passed over it.
                 shared = head[2]
             self._started[key] = submit()
-        call = self._started[key]
+        try:
+            self._wait(self._started[key], shared)
+        except BaseException:  # Such as pytest-timeout's.
+            self._started.pop(key).close()
+            raise
+        return self._started.pop(key)
+
+    def _wait(self, call: Call[Result], shared: bool) -> None:
         while True:
             running = [each for each in self._started.values() if not each.is_done()]
             if shared and len(running) < self._width and self._can_start():
@@ -45,7 +54,7 @@ class Lookahead:
                 assert start is not None
                 self._started[other] = start()
             elif call not in running:
-                return self._started.pop(key)
+                return
             else:
                 poll = select.poll()
                 for each in running:

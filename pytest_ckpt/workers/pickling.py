@@ -16,7 +16,7 @@ import sys
 import sysconfig
 import types
 import weakref
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, Generic, TypeVar
@@ -29,6 +29,8 @@ _LIBRARY_ROOTS = (sysconfig.get_path("stdlib") + "/", f"{Path(__file__).parents[
 _shadowed: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
 _claimed: set[str] = set()
 _imported: dict[str, types.ModuleType] = {}
+imported_from: dict[str, str] = {}
+"""The working folder in which pytest imported a file."""
 MOVED = "PYTEST_CKPT_MOVED"
 """A variable with two lines: where the user's project was when a value was packed, and where it is now."""
 
@@ -105,7 +107,8 @@ class ModelCopy:
 class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType) and _is_users(value):
-            return _import_file, (value.__name__, value.__file__, _plain_globals(value))
+            folder = imported_from.get(value.__file__ or "", ".")
+            return _import_file, (value.__name__, value.__file__, folder, _plain_globals(value))
         if isinstance(value, type | types.FunctionType):
             for module in _users_modules(value.__module__):
                 if _look_up(module, value.__qualname__) is value:
@@ -156,14 +159,15 @@ def _plain_globals(module: types.ModuleType) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name[:2] != "__" and _is_plain(value)}
 
 
-def _import_file(name: str, file: str, values: dict[str, Any]) -> types.ModuleType:
+def _import_file(name: str, file: str, folder: str, values: dict[str, Any]) -> types.ModuleType:
     """The module in `file`. The first time, it also takes the values that its globals have in pytest."""
     file, values = relocated(file), {key: relocated(value) for key, value in values.items()}
     if file not in _imported:
         known = [module for module in _users_modules(name) if module.__file__ == file]
         if known and known[0] in _shadowed:
             return known[0]
-        _imported[file] = module = known[0] if known else _import(name, file)
+        with chdir(relocated(folder) if os.path.isdir(relocated(folder)) else "."):
+            _imported[file] = module = known[0] if known else _import(name, file)
         remember(module)
         for key, value in values.items():
             current = vars(module).get(key)

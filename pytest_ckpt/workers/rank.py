@@ -26,6 +26,7 @@ from pytest_ckpt.core.events import Finished, Raised, Returned, Skipped, Stage
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.workers import process
 from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.inherited import measuring_coverage
 from pytest_ckpt.workers.pickling import is_library_file
 
 STACK_SIGNAL = signal.SIGUSR2
@@ -109,7 +110,8 @@ class Rank:
         faulthandler.disable()
         if self._native_stack:
             libc = ctypes.CDLL(None)
-            libc.prctl(_PR_SET_PTRACER, os.getppid(), 0, 0, 0)
+            if sys.platform == "linux":
+                libc.prctl(_PR_SET_PTRACER, os.getppid(), 0, 0, 0)
             for number in FATAL_SIGNALS:
                 # faulthandler hands on to the handler that it found. `pause` holds the process there.
                 libc.signal(int(number), libc.pause)
@@ -150,9 +152,10 @@ def main(
 
             join_group(index, placement, store)
             threading.Thread(target=rank._listen, name="pytest-ckpt", daemon=True).start()
-        rank.emit(Returned(task(rank)))
-        rank.stage("exit")
-        cpython.shut_down()
+        with measuring_coverage():
+            rank.emit(Returned(task(rank)))
+            rank.stage("exit")
+            cpython.shut_down()
         ending: Finished | Skipped | Raised = Finished()
     except BaseException as error:
         # By name, so as to import neither pytest nor unittest.

@@ -12,6 +12,7 @@ from transformers import PretrainedConfig
 from pytest_ckpt.compat.transformers_configs import config_class, construct, silence
 from pytest_ckpt.core.errors import BadInput, CannotRun
 from pytest_ckpt.zoo.catalog import model_class, resolve
+from pytest_ckpt.zoo.layers import check_depth
 from pytest_ckpt.zoo.quirks import quirk_of
 from pytest_ckpt.zoo.quirks.quirk import merged
 from pytest_ckpt.zoo.shrink import shrink
@@ -32,6 +33,7 @@ def build_tiny(
     full, cls = _full_size(architecture)
     if not config:
         return build_shrunk(full, cls, tied=tied, dtype=dtype)
+    check_depth(config)
     # The size is the caller's own choice here, and so is a setting that the library refuses.
     try:
         model = construct(

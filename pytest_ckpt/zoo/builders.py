@@ -34,19 +34,30 @@ class Configured:
     """`shrunk`, `as configured` or `real weights`."""
     code_from: str | None = None
     """The folder or Hub id whose own code may run."""
+    adapter: str | None = None
+    """The config file of a PEFT adapter to put on the model."""
+
+    def read(self) -> tuple[Any, Any]:
+        """The config, and the class to build."""
+        from pytest_ckpt.zoo import adapters, sources
+
+        config, cls = sources.read_config(self.file, self.code_from)
+        return config, adapters.base_class(self.adapter, config, cls) if self.adapter else cls
 
     def __call__(self) -> Any:
         import torch
 
         from pytest_ckpt.compat.transformers_configs import construct
-        from pytest_ckpt.zoo import build, sources
+        from pytest_ckpt.zoo import adapters, build, sources
 
-        config, cls = sources.read_config(self.file, self.code_from)
-        if self.size == "real weights":
-            return sources.load_real(config, cls, os.path.dirname(self.file))
-        if self.size == "shrunk":
-            return build.build_shrunk(config, cls)
-        return construct(cls, config, torch.get_default_dtype())
+        config, cls = self.read()
+        if is_real := self.size == "real weights":
+            model = sources.load_real(config, cls, os.path.dirname(self.file))
+        elif self.size == "shrunk":
+            model = build.build_shrunk(config, cls)
+        else:
+            model = construct(cls, config, torch.get_default_dtype())
+        return adapters.adapt(model, self.adapter, real_weights=is_real) if self.adapter else model
 
 
 @dataclass(frozen=True)

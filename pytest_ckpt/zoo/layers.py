@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from pytest_ckpt.compat.transformers_configs import PER_LAYER
+from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.zoo.sizes import LAYERS, shrink_sizes
 
 _COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers")
 _KINDS = ("layer_types", "layers_block_type")
 _MOST_KINDS = 8
+_MOST_LAYERS = 10_000
 
 # Lists of the positions of the layers that are of some kind.
 _PICKS = r"(layer|layers|block|attn|attention|visual|state)_(ids|idx|idxs|indices|indexes)$|_layers$"
@@ -20,6 +22,17 @@ _LEADING = r"^(first_k_dense_replace|num_dense_layers|n_dense_first_layers|moe_l
 _TRAILING = r"^num_kv_shared_layers$"
 # Lists of the layers whose outputs feed one branch each of a neck, with the number of the first layer.
 _TAPS = {"out_indices": 1, "backbone_out_indices": 0}
+
+
+def check_depth(settings: Mapping[str, Any]) -> None:
+    """Many a config makes a list with an entry for each layer, so look before it is constructed."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            check_depth(value)
+        elif re.search(r"layers?$|depths?$|blocks$", str(name)):
+            for count in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(count, int | float) and count > _MOST_LAYERS:
+                    raise BadInput(f"{name} is {count:,}, and the limit is {_MOST_LAYERS:,} layers")
 
 
 def shrink_layers(

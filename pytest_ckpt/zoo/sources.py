@@ -15,6 +15,18 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT
 from pytest_ckpt.core.errors import BadInput, unknown
 from pytest_ckpt.zoo.catalog import model_class, resolve
+from pytest_ckpt.zoo.layers import check_depth
+
+ADAPTER_CONFIG = "adapter_config.json"
+# Classes that configs on the Hub still name, and that transformers has since renamed.
+_RENAMED = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
+
+
+def on_hub(source: str) -> tuple[str, str | None]:
+    """The name and the revision in `org/name@revision`. A path that exists has no revision."""
+    name, _, revision = source.partition("@")
+    return (source, None) if Path(source).expanduser().exists() else (name, revision or None)
+
 
 # In the order in which `from_pretrained` prefers them.
 _WEIGHT_FILES = (
@@ -26,18 +38,29 @@ _WEIGHT_FILES = (
 
 
 def config_file(source: str) -> Path:
-    """The config of a file, a folder or a Hub id. Nothing else is downloaded."""
+    """The config of a file, a folder or a Hub id, which may be an adapter's. Nothing else is downloaded."""
     path = Path(source).expanduser()
     if path.is_file():
         return path.absolute()
     if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise BadInput("the folder has no config.json")
-        return path.absolute() / "config.json"
-    if path.suffix == ".json" or source.count("/") != 1 or source.startswith((".", "/", "~")):
+        for file in (path / ADAPTER_CONFIG, path / "config.json"):
+            if file.is_file():
+                return file.absolute()
+        raise BadInput(f"the folder has no config.json or {ADAPTER_CONFIG}")
+    name, revision = on_hub(source)
+    if name.endswith(".json") or name.count("/") != 1 or name.startswith((".", "/", "~")):
         raise BadInput("there is no such file or folder")
+    return hub_config_file(name, revision)
+
+
+def hub_config_file(name: str, revision: str | None) -> Path:
     try:
-        return Path(huggingface_hub.hf_hub_download(source, "config.json"))
+        try:
+            return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
+        except hub_errors.EntryNotFoundError:
+            return Path(huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG, revision=revision))
+    except hub_errors.RevisionNotFoundError:
+        raise BadInput(f"the Hub model has no revision {revision!r}") from None
     except hub_errors.GatedRepoError:
         raise BadInput("the Hub model is gated: accept its terms, and log in or set HF_TOKEN") from None
     except hub_errors.RepositoryNotFoundError:
@@ -57,6 +80,7 @@ def read_config(file: str, code_from: str | None) -> tuple[Any, Any]:
         settings.get("model_type") or settings.get("auto_map"), str | dict
     ):
         raise BadInput(f"{file} is not a transformers config: it has no model_type")
+    check_depth(settings)
     config_cls, model_cls = _classes(settings, code_from)
     with tempfile.TemporaryDirectory() as folder:  # Only the library's own reader knows its encodings.
         Path(folder, "config.json").write_text(json.dumps(settings))
@@ -78,27 +102,36 @@ def _classes(settings: dict[str, Any], code_from: str | None) -> tuple[Any, Any]
         if code_from is None:
             raise BadInput("it needs remote code. Read that code, then pass --ckpt-trust-remote-code")
         target = next((each for each in models if each.endswith(f".{named}")), next(iter(models), None))
-        model_cls: Any = (
-            get_class_from_dynamic_module(target, code_from) if target else model_class(model_type)
-        )
+        model_cls: Any = _remote_class(target, code_from) if target else model_class(model_type)
         if "AutoConfig" not in remote:
             return transformers.CONFIG_MAPPING[model_type], model_cls
         model_cls.register_for_auto_class(
             next((auto for auto in remote if remote[auto] == target), "AutoModel")
         )
-        return get_class_from_dynamic_module(remote["AutoConfig"], code_from), model_cls
+        return _remote_class(remote["AutoConfig"], code_from), model_cls
     if not is_known:
         raise unknown(
             f"model type (in transformers {transformers.__version__})",
             model_type,
             transformers.CONFIG_MAPPING.keys(),
         )
-    if named and not hasattr(transformers, named):
+    if named and not _is_model_class(named := _RENAMED.get(named, named)):
         try:
             named = resolve(named)[1] or ""
-        except BadInput:  # A class that transformers has since renamed, such as T5WithLMHeadModel.
-            named = ""
+        except BadInput as error:
+            version = transformers.__version__
+            raise BadInput(f"`architectures` names no class of transformers {version}: {error}") from None
     return transformers.CONFIG_MAPPING[model_type], model_class(model_type, named or None)
+
+
+def _is_model_class(name: str) -> bool:
+    found = getattr(transformers, name, None)
+    return isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+
+
+def _remote_class(target: str, source: str) -> Any:
+    name, revision = on_hub(source)
+    return get_class_from_dynamic_module(target, name, revision=revision)
 
 
 def real_size(config: Any, cls: Any) -> tuple[int, int]:

@@ -136,7 +136,7 @@ def test_users_cases_replace_the_core_and_their_routes_join_the_defaults(run, py
             "crashed  rank 0 was killed by SIGSEGV while building the model, at *conftest.py:8*",
             "hung  no end after 8 s*conftest.py:9*",
             "*= checkpoints =*",
-            "2 failed with nothing-written: linear/mine/single, linear/mine/fsdp2",
+            "2 failed with nothing-written: linear/mine/single/roundtrip, linear/mine/fsdp2/roundtrip",
         ]
     )
 

@@ -5,10 +5,12 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
+from pytest_ckpt.core.job import Job, Placement
 from pytest_ckpt.goldens import store as golden
 from suites.plugin.projects import outcomes
 
@@ -134,3 +136,49 @@ def test_an_update_that_is_killed_at_any_point_leaves_a_whole_golden(ckpt_run, t
 def test_a_name_stays_one_folder_inside_the_root(name):
     assert golden.slug(name) not in (name, golden.slug(name + "_"))
     assert Path(golden.slug(name)).name == golden.slug(name)
+
+
+def test_no_two_tests_share_a_golden(run, pytester):
+    pytester.makepyfile(
+        """
+        import pytest, torch
+        from pytest_ckpt import Case
+
+        @pytest.mark.parametrize("width", [2, 3])
+        def test_one(ckpt_roundtrip, width):
+            for height in (1, 2):
+                ckpt_roundtrip(torch.nn.Linear(width, height), route="torch", scenario="golden")
+        """
+    )
+    run("--ckpt-golden=goldens", "--ckpt-golden-update").assert_outcomes(passed=2)
+    done = run("--ckpt-golden=goldens")
+    done.assert_outcomes(passed=2)
+    assert len(golden.entries(pytester.path / "goldens")) == 4
+    assert "unused golden" not in done.text
+
+
+def test_folders_differ_by_world_size_and_letter_case_and_released_ones_are_found(tmp_path):
+    jobs = [
+        Job(case, "dcp", "fsdp2", "golden", None, Placement("cpu", "gloo", ranks))
+        for case in ("net", "Net")
+        for ranks in (2, 3)
+    ]
+    folders = [golden.entry_folder(tmp_path, job) for job in jobs]
+    assert len({str(folder).lower() for folder in folders}) == 4
+    shutil.copytree(STORED / "llama-untied/pretrained/single", tmp_path / "Net/dcp/fsdp2")
+    assert golden.find(folders[3], jobs[3]) == tmp_path / "Net/dcp/fsdp2"
+    golden.store(folders[0], tmp_path / "Net", {}, 2, [])
+    assert golden.find(folders[1], jobs[1]) == folders[1]
+
+
+def test_updates_at_once_leave_a_whole_golden_with_its_links(ckpt_run, tmp_path):
+    def update():
+        data = Path(tempfile.mkdtemp())
+        (data / "latest").symlink_to("weights")
+        for step in range(20):
+            (data / "weights").write_text(f"{os.getpid()} {step}")
+            golden.store(tmp_path / "entry", data, {}, 1, [])
+            golden.fetch(tmp_path / "entry", copy := Path(tempfile.mkdtemp(), "copy"))
+        return os.readlink(copy / "latest")
+
+    assert ckpt_run(update, world_size=2).values == ["weights"] * 2

@@ -45,7 +45,7 @@ def test_the_terminal_has_a_grid_and_groups_failures_by_cause(results):
         "one                            F",
         "two                            F",
     ]
-    assert "2 failed with bits-changed: one/mine/single, two/mine/single" in lines
+    assert "2 failed with bits-changed: one/mine/single/roundtrip, two/mine/single/roundtrip" in lines
     assert [
         line for line in terminal.summary(results[:4], 32, verbose=False) if line.startswith("roundtrip")
     ] == [

@@ -118,6 +118,9 @@ def resolve(pytestconfig):
         ("cut.json", False, "cut.json is not valid JSON"),
         ("list.json", False, "has no model_type"),
         ("future.json", False, "unknown model type"),
+        ("deep.json", False, "num_hidden_layers is 1,000,000,000"),
+        ("classless.json", False, "`architectures` names no class.*Did you mean 'LlamaForCausalLM'"),
+        ("unbuildable.json", False, "cannot be built"),
         ("absent.json", False, "no such file"),
         ("./empty", False, "has no config.json"),
         ("remote", False, "remote code"),
@@ -135,6 +138,9 @@ def test_a_bad_source_is_named_with_its_cause(resolve, tmp_path, monkeypatch, na
         "cut.json": json.dumps(SEVENTY_B)[:50],
         "list.json": "[]",
         "future.json": '{"model_type": "llama9"}',
+        "deep.json": '{"model_type": "qwen2", "num_hidden_layers": 1000000000}',
+        "classless.json": '{"model_type": "llama", "architectures": ["LlamaForCasualLM"]}',
+        "unbuildable.json": '{"model_type": "llama", "hidden_act": "nothing"}',
         "big.json": json.dumps(SEVENTY_B),
     }
     for file, text in files.items():
@@ -168,3 +174,35 @@ def test_a_hub_id_that_is_refused_is_a_usage_error(run, monkeypatch, status, cod
     assert "someone/private: " in done.text
     assert said in done.text
     assert "Traceback" not in done.text
+
+
+def test_an_adapter_folder_is_tested_on_its_base_shrunk_or_real(run, pytester, tiny_model):
+    peft = pytest.importorskip("peft")
+    tiny_model("llama").save_pretrained(pytester.path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(pytester.path / "base")
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    peft.get_peft_model(base, lora).save_pretrained(pytester.path / "lora")
+    for more in ([], ["--ckpt-real-weights"]):
+        done = run("--ckpt-roundtrip", "--ckpt-model=./lora", "--ckpt-topology=single", *more)
+        assert [(each["case"], each["route"], each["outcome"]) for each in done.results] == [
+            ("lora", "peft", "passed")
+        ]
+
+
+def test_a_hub_id_takes_a_revision(run, monkeypatch, tmp_path):
+    """From a Hub cache that holds two revisions."""
+    for commit, revision, model_type in (("a" * 40, "main", "llama"), ("b" * 40, "refs/pr/1", "gpt2")):
+        repository = tmp_path / "models--org--name"
+        for file, text in (
+            (repository / "refs" / revision, commit),
+            (repository / "snapshots" / commit / "config.json", json.dumps({"model_type": model_type})),
+        ):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    done = run(*SINGLE, "--ckpt-model=org/name,org/name@refs/pr/1", cold=True)
+    assert {each["case"]: each["model"]["type"] for each in done.results} == {
+        "org/name": "llama",
+        "org/name@refs/pr/1": "gpt2",
+    }

@@ -48,7 +48,8 @@ def test_where_there_is_a_gpu_no_step_that_initializes_cuda_is_taken(ckpt_run):
 
         def initialize():
             done.append("culprit")
-            torch.cuda._initialized = True
+            # Not torch's own flag: its CUDA builds ignore that in a fork of a process that found no GPU.
+            torch.cuda.is_initialized = lambda: True
 
         steps = [(name, functools.partial(done.append, name)) for name in ("before", "kin", "after")]
         get_ahead([steps[0], ("kin", initialize), *steps[1:]])

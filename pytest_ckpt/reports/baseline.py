@@ -1,0 +1,65 @@
+"""An earlier JSON report, whose findings a run accepts."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self, TypeVar
+
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.core.job import Job
+from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.core.result import Result
+from pytest_ckpt.reports.files import SCHEMA
+
+T = TypeVar("T")
+_TEST = ("nodeid", "case", "route", "topology", "scenario")
+Found = dict[str, set[str]]
+"""The names for each finding code. A finding without names stands as the name ""."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    tests: dict[tuple[str, ...], Found]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        tests: dict[tuple[str, ...], Found] = {}
+        try:
+            report = json.loads(path.read_bytes())
+            if report["schema"] > SCHEMA:
+                raise ValueError(f"it has schema {report['schema']}, from a newer pytest-ckpt")
+            for result in _of(list, report["results"]):
+                found = tests.setdefault(tuple(_of(str, result[field]) for field in _TEST), {})
+                for finding in _of(list, result["findings"]):
+                    names = [_of(str, name) for name in _of(list, finding["names"])]
+                    found.setdefault(_of(str, finding["code"]), set()).update(names or [""])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise BadInput(f"--ckpt-baseline={path} cannot be read as a JSON report: {reason}") from None
+        return cls(tests)
+
+    def given_to(self, job: Job, nodeid: str) -> Job:
+        test = nodeid, job.case, job.route, job.topology, job.scenario
+        return replace(job, accepted=self.tests.get(test, {}))
+
+    def fixed(self, results: Iterable[Result]) -> Iterator[str]:
+        """What has been fixed. A test that fails anew, or is skipped, may only hide what it had."""
+        now: dict[tuple[str, ...], list[Result]] = {}
+        for result in results:
+            now.setdefault(tuple(getattr(result, field) for field in _TEST), []).append(result)
+        for test, ran in now.items():
+            if any(result.outcome in ("failed", "skipped") for result in ran):
+                continue
+            left = {
+                (each.code, name) for result in ran for each in result.findings for name in each.names or [""]
+            }
+            for code, names in self.tests.get(test, {}).items():
+                if gone := sorted(name for name in names if (code, name) not in left):
+                    yield f"fixed since the baseline: {test[0]}: {code} {listed(gone)}".rstrip()
+
+
+def _of(kind: type[T], value: object) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{value!r:.40} is not a {kind.__name__}")
+    return value
