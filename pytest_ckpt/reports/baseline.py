@@ -1,7 +1,7 @@
 """An earlier JSON report, whose findings a run accepts."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypeVar
@@ -10,10 +10,10 @@ from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.job import Job
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Result
+from pytest_ckpt.core.script import ROUTE
 from pytest_ckpt.reports.files import SCHEMA
 
 T = TypeVar("T")
-_TEST = ("nodeid", "case", "route", "topology", "scenario")
 Found = dict[str, set[str]]
 """The names for each finding code. A finding without names stands as the name ""."""
 
@@ -30,7 +30,7 @@ class Baseline:
             if report["schema"] > SCHEMA:
                 raise ValueError(f"it has schema {report['schema']}, from a newer pytest-ckpt")
             for result in _of(list, report["results"]):
-                found = tests.setdefault(tuple(_of(str, result[field]) for field in _TEST), {})
+                found = tests.setdefault(_test(result), {})
                 for finding in _of(list, result["findings"]):
                     names = [_of(str, name) for name in _of(list, finding["names"])]
                     found.setdefault(_of(str, finding["code"]), set()).update(names or [""])
@@ -40,14 +40,13 @@ class Baseline:
         return cls(tests)
 
     def given_to(self, job: Job, nodeid: str) -> Job:
-        test = nodeid, job.case, job.route, job.topology, job.scenario
-        return replace(job, accepted=self.tests.get(test, {}))
+        return replace(job, accepted=self.tests.get(_test({**vars(job), "nodeid": nodeid}), {}))
 
     def fixed(self, results: Iterable[Result]) -> Iterator[str]:
         """What has been fixed. A test that fails anew, or is skipped, may only hide what it had."""
         now: dict[tuple[str, ...], list[Result]] = {}
         for result in results:
-            now.setdefault(tuple(getattr(result, field) for field in _TEST), []).append(result)
+            now.setdefault(_test(vars(result)), []).append(result)
         for test, ran in now.items():
             if any(result.outcome in ("failed", "skipped") for result in ran):
                 continue
@@ -57,6 +56,12 @@ class Baseline:
             for code, names in self.tests.get(test, {}).items():
                 if gone := sorted(name for name in names if (code, name) not in left):
                     yield f"fixed since the baseline: {test[0]}: {code} {listed(gone)}".rstrip()
+
+
+def _test(fields: Mapping[str, object]) -> tuple[str, ...]:
+    """What tells tests apart, and the calls of the fixture in one. Only a script's run shows its topology."""
+    names = ["nodeid", "case", "route", "scenario", *["topology"] * (fields.get("route") != ROUTE)]
+    return tuple(_of(str, fields[name]) for name in names)
 
 
 def _of(kind: type[T], value: object) -> T:

@@ -1,14 +1,17 @@
 """What a run may excuse, and when it is not green."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from pytest_ckpt import Case, Finding
+from pytest_ckpt import Case, Finding, Result
 from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.core.job import Job, Placement
 from pytest_ckpt.plan.verdict import decide
 from pytest_ckpt.reports.baseline import Baseline
+from pytest_ckpt.reports.files import write_report
 from suites.plugin.projects import CASES, ONE_TEST, outcomes, rerun_arguments
 from suites.subjects import Net
 
@@ -133,3 +136,12 @@ def test_a_rerun_line_survives_a_comma_a_conftests_option_and_its_change_of_fold
 def test_lambdas_are_named_after_their_test(ckpt_roundtrip):
     names = [ckpt_roundtrip(lambda: Net(), route="torch", check=False).case for _ in range(2)]
     assert names == [f"lambda-test_lambdas_are_named_after_their_test{end}" for end in ("", "-2")]
+
+
+def test_a_script_is_found_in_the_baseline_though_its_topology_is_only_observed(tmp_path):
+    job = Job("train", "script", "unknown", "resume", None, Placement())
+    lost = Finding("resume-diverged", ["learning rate"])
+    result = replace(Result.of(job, "failed"), nodeid="id", topology="ddp", findings=[lost])
+    write_report(tmp_path / "old.json", {}, [result])
+    accepted = Baseline.read(tmp_path / "old.json").given_to(job, "id").accepted
+    assert accepted == {"resume-diverged": {"learning rate"}}

@@ -24,7 +24,15 @@ STEP = re.compile(
 
 @pytest.mark.parametrize(
     "pages",
-    ["models.md", "save-code.md", "crashes.md", "scenarios.md scenarios/*", "strategies.md", "inspect.md"],
+    [
+        "ci.md",
+        "models.md",
+        "save-code.md",
+        "crashes.md",
+        "scenarios.md scenarios/*",
+        "strategies.md",
+        "inspect.md",
+    ],
 )
 def test_the_examples_do_as_they_say(run, pytester, pages):
     text = "".join(page.read_text() for each in pages.split() for page in sorted(ROOT.glob(f"docs/{each}")))
