@@ -28,6 +28,10 @@ NOT_GATHERED = (
     "this rank's local or flat shards.",
     GATHER,
 )
+_NOT_THE_ADAPTERS = (
+    "peft saves only the tensors of an adapter, and the save left this one out.",
+    "List a layer that you train in modules_to_save. If it is frozen, say so with Route(saves=...).",
+)
 _MISMATCHED = (
     "The files hold the tensor in the shape that it had, but the saved config describes another.",
     "Update the config when you resize a layer, as resize_token_embeddings does.",
@@ -75,7 +79,11 @@ def of_tensor(name: str, comparison: Comparison, trip: Trip) -> Advice:
             "the save", source, loaded if loaded.dtype == source.dtype else copies[0].tensor, State()
         )
     if is_absent(name, source, trip):
-        return LEFT_OUT
+        is_adapters = any(
+            file.rpartition("/")[2] == "adapter_config.json"
+            for file in (trip.folder.files if trip.folder else ())
+        )
+        return _NOT_THE_ADAPTERS if is_adapters else LEFT_OUT
     if is_untouched:
         return "The load never set it: it still holds the values of the model to load into.", _LOAD_IT
     if copies:
@@ -178,6 +186,16 @@ def upstream(trip: Trip, finding: Finding) -> Finding:
         fix = "Save into a new folder and rename it into place, or delete the old weight files first."
         return replace(finding, message=f"{finding.message}\nstale: {stale}", cause=cause, fix=fix)
     return finding
+
+
+def failed_save(trip: Trip, finding: Finding, is_sharded: bool) -> Finding:
+    """A tensor subclass has no memory of its own, which a writer reports as it does a shard."""
+    subclasses = trip.reference.source.subclasses if trip.reference else {}
+    if finding.fix != GATHER or is_sharded or not subclasses:
+        return finding
+    name, kind = next(iter(subclasses.items()))
+    cause = f"{name} is a {kind}, which is made of other tensors. safetensors stores only plain ones."
+    return replace(finding, cause=cause, fix="Save the state dict with torch.save.")
 
 
 def failed_load(trip: Trip, finding: Finding, is_explained: bool) -> Finding:

@@ -75,6 +75,14 @@ _ERRORS: dict[str, Advice] = {
         "second name of a shared module. Accelerate's load_state loads so under FSDP2.",
         "Save and load by torch.distributed.checkpoint. With Accelerate or Trainer, use SHARDED_STATE_DICT.",
     ),
+    r"NotInitialized: ": (
+        "A lazy module gets its parameters in its first forward pass, so there is nothing to save yet.",
+        "Call the model once on sample inputs in build(), before you return it.",
+    ),
+    r"NoBundle: ": (
+        "Each part is compared with the one of the same name, so the load has to return them all.",
+        "Return what build() does, such as {'model': model, 'tokenizer': tokenizer}.",
+    ),
     r"NoModel: ": (
         "The check compares what load returns. load_state_dict returns lists of keys, not the model.",
         "def load(fresh, path): fresh.load_state_dict(...); return fresh",
@@ -89,6 +97,10 @@ _OURS = {
 }
 _USERS = {
     "build": ("The case's builder failed before anything was saved.", "Make build() return an nn.Module."),
+    "observe": (
+        "The case's observe gives nothing to compare, even on the model that is to be saved.",
+        "Return tensors, arrays, numbers or text, alone or in lists and dicts, and the same on every call.",
+    ),
     "forward": ("The model does not accept the case's inputs.", "Mend the case's inputs(model)."),
 }
 _SIGNALS: dict[str | None, Advice] = {

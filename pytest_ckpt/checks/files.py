@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.record import Remark, Setup, Trip, for_each_trip
+from pytest_ckpt.checks.unchecked import unchecked_files
 from pytest_ckpt.core.events import FileOperation, LoaderKeys, Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
@@ -26,6 +27,7 @@ def the_files_are_whole(trip: Trip, setup: Setup) -> Iterator[Remark]:
         yield from (
             blame.upstream(trip, each) for each in (*_invalid(trip), *_cut(trip), *_lacking(trip, setup))
         )
+        yield from unchecked_files(trip, setup)
 
 
 def _invalid(trip: Trip) -> Iterator[Finding]:

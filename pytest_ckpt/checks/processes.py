@@ -21,6 +21,7 @@ _DURING = {
     "wrap": " while wrapping the model",
     "save": " while saving",
     "load": " while loading",
+    "observe": " in observe",
     "forward": " in the forward pass",
     "train": " while training",
     "saved": " after the save",
@@ -39,6 +40,8 @@ def processes_end_well(record: Record) -> Iterator[Remark]:
         for finding in explain(launch, record.setup.built_in_route):
             if trip and launch is trip.load:
                 finding = blame.failed_load(trip, finding, is_explained=_is_recognized(launch))
+            elif trip:
+                finding = blame.failed_save(trip, finding, is_sharded=bool(record.setup.sharding))
             yield trip.labelled(finding) if trip else finding
 
 

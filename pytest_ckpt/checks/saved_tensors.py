@@ -47,42 +47,46 @@ class SavedTensors:
         self = cls(model, [name for name in model.tensors if name not in excused])
         self.unread = [*folder.unknown, *folder.invalid, *opaque]
         self.is_empty = not self.unread and not any(each.tensors for each in folder.contents.values())
-        names = {_as_key(name): name for name in model.tensors}
         for file, contents in folder.contents.items():
-            if not self._match(file, contents.tensors, names):
-                self._match(file, contents.tensors, dict(self._shortened()), is_last_try=True)
+            copies = [Copy(file, key, tensor) for key, tensor in contents.tensors.items()]
+            found = self._match(copies)
+            for copy in copies:
+                name = found.get(copy.key)
+                (self.copies.setdefault(name, []) if name else self.strangers).append(copy)
         return self
 
-    def _match(
-        self,
-        file: str,
-        tensors: Mapping[str, LazyTensor],
-        names: Mapping[str, str],
-        is_last_try: bool = False,
-    ) -> bool:
-        """A file may hold the model under a prefix: `module.`, or its key in an outer dict."""
-        keys = {key: clean_name(key) for key in tensors}
-        prefixes = Counter(
-            key[:start]
-            for key in keys.values()
-            for start in (0, *(dot.end() for dot in re.finditer(r"\.", key)))
-            if key[start:] in names
-        )
-        prefix = prefixes.most_common(1)[0][0] if prefixes else ""
-        for key, cleaned in keys.items() if prefixes or is_last_try else ():
-            name = names.get(cleaned[len(prefix) :]) if cleaned.startswith(prefix) else None
-            (self.copies.setdefault(name, []) if name else self.strangers).append(
-                Copy(file, key, tensors[key])
-            )
-        return bool(prefixes)
+    def _match(self, copies: list[Copy]) -> dict[str, str]:
+        """The model's name for each key. Where several spellings fit, the values show the right one."""
+        keys, tensors = {copy.key: clean_name(copy.key) for copy in copies}, self.model.tensors
+        names = {_as_key(name): name for name in tensors}
+        direct = _under_a_prefix(keys, names)
+        if len(direct) >= len(self.due):
+            return direct
 
-    def _shortened(self) -> Iterator[tuple[str, str]]:
-        """peft saves each tensor without the part of its name that says which adapter it belongs to."""
+        def merit(spelling: tuple[str, dict[str, str]]) -> tuple[int, bool, int]:
+            owner, found = spelling
+            equal = sum(copy.equals(tensors[found[copy.key]]) for copy in copies if copy.key in found)
+            return equal, bool(found and owner) and owner in re.split(r"[/.]", copies[0].file), len(found)
+
+        spellings = [(owner, _under_a_prefix(keys, each)) for owner, each in self._adapters()]
+        inner = [
+            each for each in _of_a_part(keys, names) if len(each[1]) >= len(direct) and any(merit(each)[:2])
+        ]
+        return max([("", direct), *spellings, *inner], key=merit)[1] if spellings or inner else direct
+
+    def _adapters(self) -> Iterator[tuple[str, dict[str, str]]]:
+        """peft saves each adapter apart, without the part of a name that says which one it belongs to."""
         adapters = {path.split(".")[1] for path in self.model.settings if path.startswith("peft_config.")}
-        for name in self.due if adapters else ():
+        for adapter in sorted(adapters):
+            names = (name.split(".") for name in self.due)
             yield (
-                ".".join(part for part in name.split(".") if part not in (*adapters, "modules_to_save")),
-                name,
+                adapter,
+                {
+                    ".".join(part for part in parts if part not in (adapter, "modules_to_save")): ".".join(
+                        parts
+                    )
+                    for parts in names
+                },
             )
 
     def named(self, name: str) -> list[Copy]:
@@ -103,6 +107,30 @@ class SavedTensors:
         sizes = {self.model.tensors[name].numel for name in self.not_seen()}
         could_be = any(each.file in weight_files or each.tensor.numel in sizes for each in self.strangers)
         return [] if could_be or not self.copies else self.not_seen()
+
+
+def _starts(name: str) -> list[int]:
+    return [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+
+
+def _under_a_prefix(keys: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
+    """A file may hold the model under a prefix: `module.`, or its key in an outer dict."""
+    prefixes = Counter(key[:start] for key in keys.values() for start in _starts(key) if key[start:] in names)
+    prefix = prefixes.most_common(1)[0][0] if prefixes else ""
+    rests = {key: cleaned[len(prefix) :] for key, cleaned in keys.items() if cleaned.startswith(prefix)}
+    return {key: names[rest] for key, rest in rests.items() if rest in names}
+
+
+def _of_a_part(keys: Mapping[str, str], names: Mapping[str, str]) -> list[tuple[str, dict[str, str]]]:
+    """A file may hold one of the model's modules, under that module's own names."""
+    by_rest = {cleaned.removeprefix("module."): key for key, cleaned in keys.items()}
+    parts: dict[str, dict[str, str]] = {}
+    for spelled, name in names.items():
+        for start in _starts(spelled)[1:]:
+            if key := by_rest.get(spelled[start:]):
+                parts.setdefault(spelled[: start - 1], {})[key] = name
+    most = max(map(len, parts.values()), default=0)
+    return [(prefix.rpartition(".")[2], found) for prefix, found in parts.items() if len(found) == most]
 
 
 def _as_key(name: str) -> str:

@@ -74,7 +74,7 @@ def the_live_model_is_left_alone(record: Record) -> Iterator[Remark]:
     if not found:
         yield NotRun("no call of a save function was seen to its end")
     for rank, differences in found:
-        if names := [*differences.tensors, *differences.settings]:
+        if names := [*differences.tensors, *differences.settings, *(each.name for each in differences.parts)]:
             message = f"{names[0]} in the live model differs after the save{more(len(names) - 1)}"
             yield Finding("source-changed", names, message, *_EDITED, [rank])
 

@@ -37,3 +37,6 @@ NOTICES = {
     r"Multiple backends are registered": "FSDP1's remark on any gloo group, which serves both CPU and CUDA",
     r"Detected kernel version": "Accelerate's remark on the machine, whatever the checkpoint",
 }
+
+# Keys that a library offers to `load_state_dict` in vain, and then reads by itself.
+READ_ELSEWHERE = {"prompt_embeddings": "peft hands it to its prompt encoder"}

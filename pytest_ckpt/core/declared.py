@@ -15,8 +15,12 @@ def check_name(kind: str, name: object) -> None:
 
 
 def takes_ctx(function: Callable[..., Any]) -> bool:
+    return takes(function, "ctx")
+
+
+def takes(function: Callable[..., Any], parameter: str) -> bool:
     try:
-        return "ctx" in inspect.signature(function).parameters
+        return parameter in inspect.signature(function).parameters
     except (TypeError, ValueError):
         return False
 

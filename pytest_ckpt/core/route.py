@@ -63,7 +63,8 @@ class Route:
         topologies: The only topologies that the route runs on.
         sharded_load: `True` runs `load` on every new rank, with `fresh` wrapped. `"reshard"` does so
             in that scenario alone.
-        saves: `saves(name)` is false for tensors that are left out on purpose.
+        saves: `saves(name)` is false for tensors that are left out on purpose. It may also be
+            `saves(name, tensor)`.
         expect: `expect(model)` turns an unsharded copy into what should come back.
         needs: Attributes without which a model does not suit the route, such as `"save_pretrained"`.
         resumable: Opts in to `resume`, where `save` and `load` also handle `ctx.optimizer`,
@@ -105,8 +106,9 @@ class Route:
             declared.check_function(owner, self.save, "save", "model", "path", ctx=True)
             declared.check_function(owner, self.load, "load", "fresh", "path", ctx=True)
         for role, parameters in _OPTIONAL_FUNCTIONS.items():
-            if getattr(self, role) is not None:
-                declared.check_function(owner, getattr(self, role), role, *parameters, ctx=True)
+            if (function := getattr(self, role)) is not None:
+                tensor = ["tensor"] if role == "saves" and declared.takes(function, "tensor") else []
+                declared.check_function(owner, function, role, *parameters, *tensor, ctx=True)
         for name, more in (("sharded_load", ["reshard"]), ("resumable", []), ("resave", [])):
             if (value := getattr(self, name)) not in [True, False, None, *more]:
                 raise BadInput(f"{owner}: {name} must be one of {[True, False, *more]}, not {value!r}")

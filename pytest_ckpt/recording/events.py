@@ -33,6 +33,22 @@ class NotFinite(Note):
 
 
 @dataclass(frozen=True)
+class Observed:
+    """What the case's `observe` returned, as JSON data by name, or else the `error` that it raised."""
+
+    aspects: dict[str, Any] = field(default_factory=dict, repr=False)
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Reused:
+    """The parts that a load returned as it was given them. It had to replace those that are `due`."""
+
+    due: list[str]
+    others: list[str]
+
+
+@dataclass(frozen=True)
 class Reference:
     """What has to come back, taken before the model met any code under test.
 
@@ -45,6 +61,7 @@ class Reference:
     computed: Computed = field(default_factory=Computed)
     inputs: Any = field(default=None, repr=False)
     kernels: Kernels = field(default_factory=dict, repr=False)
+    observed: Observed | None = None
 
     @property
     def source(self) -> State:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from pytest_ckpt.compat import transformers_models
+from pytest_ckpt.compat import bookkeeping, transformers_models
 from pytest_ckpt.core.events import LoaderKeys, Warned
 from pytest_ckpt.state.wrappers import clean_name
 from pytest_ckpt.workers.pickling import is_library_file
@@ -116,7 +116,11 @@ def listening_to_loaders(emit: Emit) -> Iterator[set[str]]:
             yield heard
     finally:
         unfilled = {clean_name(name) for name in keys.unfilled - used}
-        emit(replace(keys, unfilled=unfilled, unexpected=keys.unexpected - used))
+        emit(
+            replace(
+                keys, unfilled=unfilled, unexpected=keys.unexpected - used - set(bookkeeping.READ_ELSEWHERE)
+            )
+        )
 
 
 def _variables_at(error: BaseException) -> dict[str, Any]:

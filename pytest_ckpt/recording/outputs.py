@@ -1,8 +1,8 @@
 """What a model computes on fixed inputs, in eval mode."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from pytest_ckpt.compat.cuda import deterministic_kernels
+from pytest_ckpt.recording.events import Observed
+from pytest_ckpt.state.bundles import as_built, call_with
 from pytest_ckpt.state.fill import seed_everything
+from pytest_ckpt.state.parts import plain
 from pytest_ckpt.state.state import State, lazily, store
 from pytest_ckpt.state.tensors import ALIGNMENT, LazyTensor, dense, layout_of
 from pytest_ckpt.state.wrappers import share_of
@@ -24,9 +27,7 @@ def call(model: nn.Module, inputs: Any, device: torch.device) -> Any:
     """One forward pass, on copies: a model may change its inputs in place."""
     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
     inputs = _pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), inputs)
-    if isinstance(inputs, dict):
-        return model(**inputs)
-    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    return call_with(model, inputs)
 
 
 def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Tensor]]:
@@ -46,6 +47,18 @@ def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Tensor]]:
 
 
 def compute(model: nn.Module, inputs: Any, device: torch.device) -> dict[str, Tensor]:
+    with _evaluating(model, device):
+        return dict(leaves(call(model, inputs, device)))
+
+
+def observe(model: nn.Module, function: Callable[[Any], Any], device: torch.device) -> Observed:
+    with _evaluating(model, device):
+        data = plain(function(as_built(model)))
+    return Observed(data if isinstance(data, dict) else {"": data})
+
+
+@contextmanager
+def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     model.eval()
@@ -54,7 +67,7 @@ def compute(model: nn.Module, inputs: Any, device: torch.device) -> dict[str, Te
     seed_everything(0)
     try:
         with torch.no_grad(), deterministic_kernels() if device.type == "cuda" else nullcontext():
-            return dict(leaves(call(model, inputs, device)))
+            yield
     finally:
         for module, training in modes:
             module.training = training

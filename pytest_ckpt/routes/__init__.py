@@ -1,5 +1,7 @@
 """The built-in routes. A new one is one file and one entry here."""
 
+from dataclasses import replace
+
 from pytest_ckpt.routes.accelerate import ACCELERATE, ACCELERATE_SHARDED
 from pytest_ckpt.routes.dcp import DCP
 from pytest_ckpt.routes.peft import PEFT
@@ -14,6 +16,12 @@ ROUTES = {
         *(PRETRAINED, PRETRAINED_SHARDED, SAFETENSORS, TORCH, DCP),
         *(TRAINER, TRAINER_SHARDED, ACCELERATE, ACCELERATE_SHARDED, PEFT),
     )
+}
+# Only `save_pretrained` takes a bundle. Every other route needs a single module.
+ROUTES |= {
+    name: replace(route, needs=(*route.needs, "state_dict"))
+    for name, route in ROUTES.items()
+    if route not in (PRETRAINED, PRETRAINED_SHARDED)
 }
 
 # The routes that run when none is named, with their topologies.

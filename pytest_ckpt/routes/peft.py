@@ -1,24 +1,55 @@
-"""A LoRA adapter with `modules_to_save`, saved without its base."""
+"""A model's adapters, saved without its base. A model that has none gets LoRA with `modules_to_save`."""
 
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import SkipTest
+from unittest import SkipTest, mock
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.state import whole_state
 from pytest_ckpt.state.wrappers import unwrap
 
+# These ways to start a LoRA adapter take its first value out of the base, and do so again on every load.
+_SPLIT_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
-def add_adapter(model: nn.Module) -> Any:
-    """LoRA on the first linear layers, and a trained copy of the last layer that is tied to nothing."""
+
+def prepare_adapters(model: Any) -> Any:
     try:
         import peft
     except ImportError:
         raise SkipTest("the peft route needs the optional package peft") from None
-    if isinstance(model, peft.PeftModel):
+    if isinstance(model, peft.PeftMixedModel):
+        raise SkipTest("peft cannot save a PeftMixedModel")
+    layers = [each for each in model.modules() if isinstance(each, peft.tuners.tuners_utils.BaseTunerLayer)]
+    if not layers and not isinstance(model, peft.PeftModel):
+        return _with_lora(model)
+    if not isinstance(model, peft.PeftModel) and not _is_transformers_own(model):
+        raise SkipTest("the peft route needs a PeftModel, or a transformers model with one adapter")
+    if getattr(model, "peft_type", None) == "XLORA":  # Its experts stay in the folders that its config names.
         return model
+    for layer in layers:
+        if getattr(layer, "merged", False):  # Its files are the same, and it is loaded unmerged.
+            layer.unmerge()
+        for name in layer.adapter_layer_names:  # An adapter that is not active is frozen, and saved too.
+            operator.attrgetter(name)(layer).requires_grad_(True)
+    return model
+
+
+def _is_transformers_own(model: Any) -> bool:
+    """Whether the adapter came from transformers' `add_adapter`, and `save_pretrained` writes all of it."""
+    return isinstance(model, PreTrainedModel) and len(getattr(model, "peft_config", ())) == 1
+
+
+def _with_lora(model: nn.Module) -> Any:
+    """LoRA on the first linear layers, and a trained copy of the last layer that is tied to nothing."""
+    import peft
+
     uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
     layers = {
         name: module
@@ -39,28 +70,104 @@ def add_adapter(model: nn.Module) -> Any:
     return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
-def is_adapters(name: str) -> bool:
-    """peft keeps each of an adapter's tensors under the adapter's name."""
-    return "default" in name.split(".")
+def is_trained(name: str, tensor: Tensor) -> bool:
+    """What training changes has to be saved, whether or not peft counts it as a part of the adapter."""
+    return tensor.requires_grad or not {"modules_to_save", "prompt_encoder"}.isdisjoint(name.split("."))
 
 
-def save_adapter(model: nn.Module, path: Path, ctx: Context) -> None:
+def as_prompts(model: Any) -> Any:
+    """Of a network that computes a prompt, peft saves only the prompt."""
+    for name, encoder in getattr(model, "prompt_encoder", {}).items():
+        networks = [child for child, _ in encoder.named_children() if child != "embedding"]
+        if not networks:
+            continue
+        tokens = torch.arange(encoder.embedding.num_embeddings, device=model.device)
+        encoder.embedding = nn.Embedding.from_pretrained(encoder.requires_grad_(False)(tokens[None])[0])
+        model.peft_config[name].inference_mode = True
+        for child in networks:
+            if child == "delta_embedding":  # CPT builds it anew, as zeros.
+                encoder.delta_embedding.weight.zero_()
+            else:
+                delattr(encoder, child)
+    return model
+
+
+def save_adapters(model: nn.Module, path: Path, ctx: Context) -> None:
     state = whole_state(model, ctx)
     inner: Any = unwrap(model)
-    if ctx.rank == 0:
-        inner.save_pretrained(str(path), state_dict=state, save_embedding_layers=False)
+    if ctx.rank == 0 and _is_transformers_own(inner):
+        inner.save_pretrained(path, state_dict=state)
+    elif ctx.rank == 0:
+        with _whole_prompt_encoder(inner, state, ctx):
+            inner.save_pretrained(str(path), state_dict=state, save_embedding_layers=False)
 
 
-def load_adapter(fresh: Any, path: Path) -> Any:
-    """Start from the bare base, so that the saved adapter config is tested too."""
+@contextmanager
+def _whole_prompt_encoder(model: Any, state: Mapping[str, Tensor], ctx: Context) -> Iterator[None]:
+    """peft reads a prompt from the live model, which may be sharded, and not from the state that it gets."""
+    with ExitStack() as stack:
+        for prefix, module in model.named_modules():
+            if prefix.startswith("prompt_encoder."):
+                names = [name for name, _ in module.named_parameters(recurse=False)]
+                whole = {name: state[f"{prefix}.{name}"].to(ctx.device) for name in names}
+                stack.enter_context(mock.patch.dict(module._parameters, whole))
+        yield
+
+
+def load_adapters(fresh: Any, path: Path) -> Any:
+    """Start from the bare base, so that the saved adapter configs are tested too."""
     import peft
 
-    for name, module in list(fresh.named_modules()):
-        if isinstance(module, peft.utils.ModulesToSaveWrapper):  # `unload` would keep the trained copy.
-            fresh.set_submodule(name, module.original_module)
-    base = fresh.unload()
+    if _is_transformers_own(fresh):
+        (name,) = fresh.peft_config
+        fresh.delete_adapter(name)
+        fresh.load_adapter(str(path), name)
+        return fresh
+    configs, active = dict(fresh.peft_config), fresh.active_adapters
+    folders = {name: str(path if name == "default" else path / name) for name in configs}
+    base = _bare_base(fresh)
+    starts = [str(getattr(config, "init_lora_weights", "")) for config in configs.values()]
+    is_split = any(start.startswith(_SPLIT_THE_BASE) for start in starts)
+    remainder = {each: each.detach().clone() for each in base.parameters()} if is_split else {}
+
+    first, *others = folders
+    model = peft.PeftModel.from_pretrained(base, folders[first], first, autocast_adapter_dtype=False)
+    others = [name for name in others if name not in model.peft_config]
+    for name in others:
+        model.load_adapter(folders[name], name, autocast_adapter_dtype=False)
+    if others:  # No file says which adapters are active.
+        model.set_adapter(active[0]) if len(active) == 1 else model.base_model.set_adapter(active)
+    for parameter, value in remainder.items():
+        parameter.data = value
+    return model
+
+
+def _bare_base(model: Any) -> nn.Module:
+    import peft
+
+    for name, module in list(model.named_modules()):
+        if isinstance(module, peft.utils.ModulesToSaveWrapper):  # `unload` may keep the trained copy.
+            model.set_submodule(name, module.original_module)
+    config = model.active_peft_config
+    if config.is_adaption_prompt:
+        model.base_model.disable_adapter_layers()
+    base: nn.Module = (
+        model.get_base_model() if config.is_prompt_learning or config.is_adaption_prompt else model.unload()
+    )
+    if ranges := getattr(config, "layer_replication", None):  # The load repeats the layers again.
+        origins = [index for start, end in ranges for index in range(start, end)]
+        places = [origins.index(index) if index in origins else 0 for index in range(max(origins) + 1)]
+        peft.tuners.tuners_utils.replicate_layers(base, [(place, place + 1) for place in places])
     vars(base).pop("peft_config", None)
-    return peft.PeftModel.from_pretrained(base, str(path), autocast_adapter_dtype=False)
+    return base
 
 
-PEFT = Route("peft", save_adapter, load_adapter, prepare=add_adapter, saves=is_adapters, resave=True)
+PEFT = Route(
+    "peft",
+    save_adapters,
+    load_adapters,
+    prepare=prepare_adapters,
+    saves=is_trained,
+    expect=as_prompts,
+    resave=True,
+)

@@ -15,7 +15,7 @@ from transformers import AutoConfig, PretrainedConfig
 from pytest_ckpt.compat.transformers_configs import stored_settings
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT, other_formats, unsaved_names
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.routes.peft import add_adapter
+from pytest_ckpt.routes.peft import prepare_adapters
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.zoo.builders import Tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
@@ -49,7 +49,7 @@ def plain_script(trial: Trial, findings: list[Finding], folder: Path) -> str | N
         "unsaved": sorted(unsaved_names(model)),
         "formats": other_formats(),
         "resave": route.resave,
-        "lora": add_adapter(model).peft_config["default"] if job.route == "peft" else None,
+        "lora": prepare_adapters(model).peft_config["default"] if job.route == "peft" else None,
     }
     for width in (100, 200, 400, 10**6):  # A large config gets long lines rather than many.
         script: str = template.render(facts, config=pprint.pformat(config, width=width, compact=True))

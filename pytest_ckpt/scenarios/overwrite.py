@@ -66,7 +66,7 @@ def stamps(folder: Path) -> Stamps:
 
 def changed_source(subject: Subject) -> nn.Module:
     model = subject.source()
-    nudge(model, subject.trial.fallbacks)
+    nudge(model, subject.fallbacks)
     return model
 
 
@@ -79,7 +79,7 @@ def _save_twice(trial: Trial, earlier: int | None, rank: Rank) -> None:
     rank.barrier()
     if rank.index == 0:
         rank.emit(stamps(trial.checkpoint))
-    nudge(unwrap(reshard(wrapped.model)), trial.fallbacks)
+    nudge(unwrap(reshard(wrapped.model)), subject.fallbacks)
     rank.barrier()
     save(subject, wrapped)
 

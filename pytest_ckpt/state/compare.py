@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pytest_ckpt.state.parts import Change, changes
 from pytest_ckpt.state.settings import differing_settings
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
@@ -20,6 +21,7 @@ class Differences:
     ties_split: list[Pair]
     ties_added: list[Pair]
     settings: list[str]
+    parts: list[Change]
 
 
 def compare(actual: State, expected: State) -> Differences:
@@ -46,6 +48,7 @@ def compare(actual: State, expected: State) -> Differences:
         [pair for pair in split if pair not in lost],
         added,
         differing_settings(actual.settings, expected.settings),
+        list(changes(actual.parts, expected.parts)),
     )
 
 

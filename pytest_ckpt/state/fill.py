@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from pytest_ckpt.compat.transformers_models import unsaved_names
 from pytest_ckpt.state import values
-from pytest_ckpt.state.kinds import local
-from pytest_ckpt.state.tensors import digest, transient_names
+from pytest_ckpt.state.kinds import flattened, kind_of, local
+from pytest_ckpt.state.tensors import as_bytes, digest, transient_names
 from pytest_ckpt.state.wrappers import clean_name
 
 _SMALL = 8  # A tensor with no more elements than this may equal another by chance, in a narrow dtype.
@@ -113,14 +113,21 @@ def find_fallbacks(
 
 
 def filled_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in _saved_tensors(model) if _is_float(tensor)}
+    return {
+        name: tensor
+        for name, tensor in _saved_tensors(model)
+        if _is_float(tensor) and not _is_made_of_others(tensor)
+    }
 
 
 @torch.no_grad()
 def disturb_integers(model: nn.Module) -> None:
     """For a model to load into: a counter or mask that the load does not restore must show too."""
-    for _, tensor in _saved_tensors(model):
-        if not _is_float(tensor) and not tensor.is_quantized:
+    for name, tensor in _saved_tensors(model):
+        if _is_made_of_others(tensor):
+            for inner in map(_writable, flattened({name: tensor}).values()):
+                inner.copy_((as_bytes(inner) ^ 1).view(inner.dtype).view(inner.shape))
+        elif not _is_float(tensor) and not tensor.is_quantized:
             target = _writable(tensor)
             target.copy_(target.to(torch.int64) ^ 1)
 
@@ -132,8 +139,8 @@ def nudge(model: nn.Module, fallbacks: Fallbacks | None = None) -> None:
     A tensor that could only be scaled is scaled again, and one that had to stay as built stays so.
     """
     seen = set()
-    for name, tensor in _saved_tensors(model):
-        target, fallback = _writable(local(tensor)), (fallbacks or {}).get(clean_name(name))
+    for name, tensor in flattened(dict(_saved_tensors(model))).items():
+        target, fallback = _writable(tensor), (fallbacks or {}).get(clean_name(name))
         if _is_float(target) and target.itemsize > 1 and target.data_ptr() not in seen:
             seen.add(target.data_ptr())
             if fallback is not Fallback.BUILT:
@@ -144,6 +151,11 @@ def nudge(model: nn.Module, fallbacks: Fallbacks | None = None) -> None:
 
 def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _is_made_of_others(tensor: Tensor) -> bool:
+    """Only its class knows which inner values go together, so a source keeps those that it was built with."""
+    return kind_of(local(tensor)).parts is not None
 
 
 def _saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

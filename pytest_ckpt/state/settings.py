@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from pytest_ckpt.compat import bookkeeping
+from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.tensors import digest, extra_state
 from pytest_ckpt.state.wrappers import clean_name
 
@@ -23,7 +24,7 @@ _DEPTH = 12
 def read_settings(model: nn.Module, holders: tuple[str, ...] = HOLDERS) -> dict[str, Any]:
     """Each setting as JSON data, by its dotted path. Attributes are read, since `to_dict` can hide one."""
     found: dict[str, Any] = {}
-    for name, holder in (*_holders(model, "", holders), *extra_state(model).items()):
+    for name, holder in (*_holders(model, "", holders), *extra_state(model).items(), *_subclasses(model)):
         found.update(settings_in(clean_name(name), holder))
     return found
 
@@ -35,6 +36,13 @@ def _holders(module: nn.Module, prefix: str, wanted: tuple[str, ...]) -> Iterato
     if "config" not in present:
         for name, child in module.named_children():
             yield from _holders(child, f"{prefix}{name}.", tuple(set(wanted) - set(present)))
+
+
+def _subclasses(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """What a tensor subclass keeps beside its inner tensors, such as the size of a quantized block."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if hasattr(part := local(tensor), "__tensor_flatten__"):
+            yield name, part.__tensor_flatten__()[1]
 
 
 def _attributes(value: Any) -> Mapping[Any, Any] | None:

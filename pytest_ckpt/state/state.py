@@ -24,7 +24,7 @@ class State:
 
     `transient` names the non-persistent buffers, `unsaved` what the model declares that it never saves, and
     `unregistered` the parameters that only a plain list or dict leads to. Of a tensor with one of the
-    `regions`, this state has one rank's piece.
+    `regions`, this state has one rank's piece. `parts` has what `read_parts` gives, where they were read.
     """
 
     tensors: dict[str, LazyTensor] = field(default_factory=dict, repr=False)
@@ -35,6 +35,9 @@ class State:
     unregistered: dict[str, str] = field(default_factory=dict, repr=False)
     regions: dict[str, Region] = field(default_factory=dict, repr=False)
     sharded_by: str | None = None
+    subclasses: dict[str, str] = field(default_factory=dict, repr=False)
+    """The class of each tensor that stands here as its inner tensors."""
+    parts: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def digests(self) -> dict[str, str]:
         return {name: tensor.digest for name, tensor in self.tensors.items()}
@@ -62,6 +65,7 @@ def read_module(model: nn.Module, holders: tuple[str, ...] = HOLDERS) -> State:
         {name: tensor.digest for name, tensor in lazily(flattened(unregistered_parameters(inner))).items()},
         {name: region for name, (_, region) in share.items() if region},
         sharded_by(model),
+        {name: type(local(each)).__name__ for name, each in named.items() if name not in tensors},
     )
 
 

@@ -141,6 +141,10 @@ def share_of(model: nn.Module) -> dict[str, Piece]:
     return share
 
 
+def bare_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor for name, (tensor, _) in share_of(model).items()}
+
+
 def held_parameters(model: nn.Module) -> int:
     pieces = {
         id(tensor): tensor for tensor, _ in share_of(model).values() if isinstance(tensor, nn.Parameter)

@@ -32,6 +32,7 @@ STEP = re.compile(
         "scenarios.md scenarios/*",
         "strategies.md",
         "inspect.md",
+        "other-models.md",
     ],
 )
 def test_the_examples_do_as_they_say(run, pytester, pages):

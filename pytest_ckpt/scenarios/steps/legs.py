@@ -33,7 +33,7 @@ def train_leg(
     subject = Subject(trial, rank)
     model = move(fresh_model(subject, source), subject.ctx.device) if source else subject.source()
     built = subject.state_of(model)
-    rank.emit(Reference(built, built, subject.left_out(built.tensors)))
+    rank.emit(Reference(built, built, subject.left_out))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise CannotRun("the model has nothing to train")
     rank.stage("forward")

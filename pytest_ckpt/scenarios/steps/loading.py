@@ -12,15 +12,18 @@ from torch import nn
 from pytest_ckpt.checks.drift import Drift
 from pytest_ckpt.compat.transformers_models import construct_again, is_kept_in_float32, use_kernels
 from pytest_ckpt.recording import outputs
-from pytest_ckpt.recording.events import Computed, Loaded, Reference
+from pytest_ckpt.recording.events import Computed, Loaded, Observed, Reference, Reused
 from pytest_ckpt.recording.file_log import logging_writes
 from pytest_ckpt.recording.listening import listening, listening_to_loaders
 from pytest_ckpt.scenarios.steps.reference import as_expected
 from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
 from pytest_ckpt.scenarios.trial import Trial
+from pytest_ckpt.state.bundles import Bundle, as_built, is_bundle
+from pytest_ckpt.state.kinds import flattened
+from pytest_ckpt.state.parts import find_parts, is_read_only
 from pytest_ckpt.state.state import lazily, read_module, store
 from pytest_ckpt.state.tensors import digest
-from pytest_ckpt.state.wrappers import modules_in, sharded_by, share_of, unwrap
+from pytest_ckpt.state.wrappers import bare_tensors, modules_in, sharded_by, share_of, unwrap
 from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.workers.rank import Rank
 
@@ -31,17 +34,24 @@ class NoModel(TypeError):
     pass
 
 
+class NoBundle(TypeError):
+    pass
+
+
 def load_and_record(trial: Trial, reference: Reference, drift: Drift | None, rank: Rank) -> None:
     """Outputs are computed too, unless there is no `drift` or it rules them out."""
-    computes = drift and not drift.environment and reference.computed.outputs
+    computes = drift and not drift.environment
     subject = Subject(trial, rank)
     subject.on_disk += [*reference.expected.tensors.values(), *reference.computed.outputs.values()]
     models, before = load(subject, trial.checkpoint, reference)
     recorded = [record_loaded(subject, model, reference, before) for model in models]
     for model, loaded in zip(models, recorded, strict=True) if computes else ():
+        is_sharded, is_whole = loaded.state.sharded_by, loaded.state.digests() == reference.expected.digests()
         # A sharded model's ranks all have to take part. Otherwise a broken model might only crash.
-        if loaded.state.sharded_by or loaded.state.digests() == reference.expected.digests():
+        if reference.computed.outputs and (is_sharded or is_whole):
             _compute(subject, model, reference, passes=2)
+        if reference.observed and is_whole and not is_sharded:
+            _observe(subject, unwrap(model), reference)
 
 
 def load(subject: Subject, path: Path, reference: Reference) -> tuple[list[nn.Module], dict[str, str]]:
@@ -50,12 +60,31 @@ def load(subject: Subject, path: Path, reference: Reference) -> tuple[list[nn.Mo
     with listening(said_by_build.append):
         fresh = fresh_model(subject, reference)
     before = read_module(fresh).digests()
-    wrapped = subject.wrap(fresh) if _wraps(subject) else Wrapped(fresh, fresh)
+    wrapped = subject.wrap(fresh) if _wraps(subject) else Wrapped(as_built(fresh), fresh)
+    given = find_parts(fresh)
     with loading(subject, wrapped.model, said_by_build):
         models = call_load(subject, wrapped, path)
+    _emit_reused(subject, given, unwrap(models[0]))
     subject.emit_sharding(wrapped.model)
     subject.rank.barrier()
     return models, before
+
+
+def _emit_reused(subject: Subject, given: dict[str, Any], model: nn.Module) -> None:
+    """A part cannot be filled, so one that the load never touched would compare equal."""
+    subject.rank.stage("record")
+    same = {
+        name: part
+        for name, part in find_parts(model).items()
+        if part is given.get(name) and not isinstance(part, nn.Module | str | int | float)
+        if part is not as_built(model) and subject.saves(name)
+    }
+    # What a module holds is made by its constructor, and other kinds of part can be loaded in place.
+    due = [
+        name for name in same if isinstance(model, Bundle) and "." not in name and is_read_only(same[name])
+    ]
+    if same:
+        subject.rank.emit(Reused(due, [name for name in same if name not in due]))
 
 
 def _wraps(subject: Subject) -> bool:
@@ -67,8 +96,8 @@ def fresh_model(subject: Subject, reference: Reference) -> nn.Module:
     """A tensor that the route leaves out under all of its names gets the source's value."""
     fresh, source = subject.fresh(avoid=reference.expected.digests().values()), reference.source
     subject.rank.stage("record")
-    left_out = subject.left_out(source.tensors)
-    for name, (tensor, _) in share_of(fresh).items() if left_out else ():
+    left_out = subject.left_out & source.tensors.keys()
+    for name, tensor in flattened(bare_tensors(fresh)).items() if left_out else ():
         if (
             name in left_out
             and source.ties.partners(name) <= left_out
@@ -99,10 +128,34 @@ def loading(
 def call_load(subject: Subject, wrapped: Wrapped, path: Path) -> list[nn.Module]:
     assert subject.route.load
     value = subject.ctx.call(subject.route.load, wrapped.handle, path)
+    if isinstance(wrapped.model, Bundle):
+        return _bundles_in(value, wrapped.model)
     if models := modules_in(value):
         return [wrapped.model if model is unwrap(wrapped.model) else model for model in models]
     kind = "None" if value is None else f"a {type(value).__name__}"
     raise NoModel(f"load(fresh, path) must return the loaded model, but returned {kind}")
+
+
+def _bundles_in(value: Any, fresh: Bundle) -> list[nn.Module]:
+    values = value if isinstance(value, list | tuple) and value else [value]
+    if not all(map(is_bundle, values)):
+        shape, kind = type(fresh.original).__name__, type(value).__name__
+        raise NoBundle(f"build() returns a {shape}, so load must too, but it returned a {kind}")
+    bundles: list[nn.Module] = [Bundle(each) for each in values]
+    if bundles[0]._modules == fresh._modules:  # Training goes on with this one.
+        fresh.original, bundles[0] = values[0], fresh
+    return bundles
+
+
+def _observe(subject: Subject, model: nn.Module, reference: Reference) -> None:
+    subject.rank.stage("observe")
+    if subject.case.observe:  # A golden may have been stored by a case that had one.
+        use_kernels(model, reference.kernels)
+        outputs.use_layouts(move(model, subject.ctx.device), reference.expected)
+        try:
+            subject.rank.emit(outputs.observe(model, subject.case.observe, subject.ctx.device))
+        except Exception as error:
+            subject.rank.emit(Observed(error=outputs.one_line(error)))
 
 
 def record_loaded(subject: Subject, model: nn.Module, reference: Reference, before: dict[str, str]) -> Loaded:

@@ -12,8 +12,10 @@ from torch.utils import _pytree
 from pytest_ckpt.compat.transformers_models import kernels
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.recording import outputs
-from pytest_ckpt.recording.events import Computed, NotFinite, Reference, Refused
+from pytest_ckpt.recording.events import Computed, NotFinite, Observed, Reference, Refused
 from pytest_ckpt.scenarios.steps.subject import Subject
+from pytest_ckpt.state.bundles import as_built, as_module
+from pytest_ckpt.state.parts import changes
 from pytest_ckpt.state.state import lazily, read_module, store
 from pytest_ckpt.state.tensors import HOLLOW
 from pytest_ckpt.state.wrappers import unwrap
@@ -42,10 +44,12 @@ def with_reference(subject: Subject, make: Callable[[], nn.Module]) -> tuple[nn.
     if not state.tensors:
         raise CannotRun("the model has no parameter or buffer to check")
     chosen = kernels(unwrap(expected))
-    reference = Reference(state, built, subject.left_out(built.tensors), *_outputs(subject, expected), chosen)
+    reference = Reference(
+        state, built, subject.left_out, *_outputs(subject, expected), chosen, _observed(subject, expected)
+    )
     subject.rank.emit(reference)
     # A forward pass may fill a cache or rescale weights, and then this is no longer the recorded model.
-    is_changed = expected is model and subject.state_of(model).digests() != built.digests()
+    is_changed = expected is model and (reference.observed or read_module(model).digests() != built.digests())
     return make() if is_changed else model, reference
 
 
@@ -53,8 +57,20 @@ def as_expected(subject: Subject, model: nn.Module) -> nn.Module:
     if subject.route.expect is None:
         return model
     subject.rank.stage("expect")
-    returned: nn.Module | None = subject.ctx.call(subject.route.expect, expected := copy.deepcopy(model))
-    return expected if returned is None else returned
+    returned = subject.ctx.call(subject.route.expect, expected := copy.deepcopy(as_built(model)))
+    return as_module(expected if returned is None else returned)
+
+
+def _observed(subject: Subject, model: nn.Module) -> Observed | None:
+    if subject.case.observe is None:
+        return None
+    subject.rank.stage("observe")
+    first, second = (outputs.observe(model, subject.case.observe, subject.ctx.device) for _ in range(2))
+    if first.aspects == {"": None}:
+        raise ValueError("observe returned None")
+    for change in changes({"observe": second.aspects}, {"observe": first.aspects}):
+        raise ValueError(f"{change.name} differs between two calls on one model")
+    return first
 
 
 def _outputs(subject: Subject, model: nn.Module) -> tuple[Computed, Any]:

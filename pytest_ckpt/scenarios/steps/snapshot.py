@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.recording.events import Computed, Reference
+from pytest_ckpt.recording.events import Computed, Observed, Reference
 from pytest_ckpt.state.state import Blob, State, store
 from pytest_ckpt.state.tensors import LazyTensor
 from pytest_ckpt.state.ties import Ties
@@ -57,6 +57,8 @@ def _write(reference: Reference, folder: Path) -> None:
         "inputs": None if reference.inputs is None else encoded(reference.inputs),
         "outputs": {name: entry(tensor) for name, tensor in reference.computed.outputs.items()},
         "unregistered": state.unregistered,
+        "parts": state.parts,
+        "observed": reference.observed and reference.observed.aspects,
     }
     (folder / "snapshot.json").write_text(json.dumps(fields), encoding="utf-8")
 
@@ -87,6 +89,7 @@ def _read(folder: Path) -> Reference:
         frozenset(map(clean_name, fields["transient"])),
         frozenset(map(clean_name, fields["unsaved"])),
         fields.get("unregistered", {}),
+        parts=fields.get("parts", {}),
     )
     computed = Computed({name: tensor(entry) for name, entry in fields["outputs"].items()})
     return Reference(
@@ -94,4 +97,5 @@ def _read(folder: Path) -> Reference:
         computed=computed,
         inputs=fields["inputs"] and decoded(fields["inputs"]),
         kernels=fields["kernels"],
+        observed=None if fields.get("observed") is None else Observed(fields["observed"]),
     )

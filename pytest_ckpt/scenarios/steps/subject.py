@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import traceback
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -15,16 +15,20 @@ from torch import nn
 
 from pytest_ckpt.compat.offloading import CopyingOffload
 from pytest_ckpt.compat.transformers_models import model_type
+from pytest_ckpt.core import declared
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Probed, Sharded
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.recording.first_load import watched_load
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built
 from pytest_ckpt.scenarios.trial import Trial
-from pytest_ckpt.state.fill import disturb_integers, fill, seed_everything
+from pytest_ckpt.state.bundles import Bundle, as_built, as_module, is_bundle, map_modules, members
+from pytest_ckpt.state.fill import Fallback, Fallbacks, disturb_integers, fill, seed_everything
+from pytest_ckpt.state.kinds import flattened
+from pytest_ckpt.state.parts import read_parts
 from pytest_ckpt.state.state import State, read_module
-from pytest_ckpt.state.tensors import LazyTensor, dtype_name, transient_names
-from pytest_ckpt.state.wrappers import held_parameters, modules_in, sharded_by
+from pytest_ckpt.state.tensors import LazyTensor, dtype_name, named_tensors, transient_names
+from pytest_ckpt.state.wrappers import bare_tensors, held_parameters, modules_in, sharded_by, unwrap
 from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.environment import settle_in
 from pytest_ckpt.topologies.single import SINGLE
@@ -32,6 +36,10 @@ from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.zoo.build import is_tied
 from pytest_ckpt.zoo.builders import Configured, Tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
+
+
+class NotInitialized(ValueError):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Wrapped:
     @property
     def model(self) -> nn.Module:
         """The outermost wrapper in the handle. Wrappers change a model in place, so else `built`."""
-        found = modules_in(self.handle)
+        found = [] if isinstance(self.built, Bundle) else modules_in(self.handle)
         return next(
             (each for each in found if self.built in set(each.modules())), found[0] if found else self.built
         )
@@ -68,6 +76,12 @@ class Subject:
         self.values = trial.folder / f"values-{uuid.uuid4().hex}"
         """The file that holds the values of the tensors in this rank's events."""
         self.on_disk: list[LazyTensor] = []
+        self.left_out: frozenset[str] = frozenset()
+        """The tensors that the route does not mean to save. They keep their values, as a frozen base does."""
+
+    @property
+    def fallbacks(self) -> Fallbacks:
+        return {**self.trial.fallbacks, **dict.fromkeys(self.left_out, Fallback.BUILT)}
 
     def source(self) -> nn.Module:
         """The model to save, the same on every rank."""
@@ -77,7 +91,7 @@ class Subject:
                 self.rank.emit(Probed(key, sorted(probe(model))))
         self.rank.stage("fill")
         if self.case.fill:
-            fill(model, SOURCE_SEED, fallbacks=self.trial.fallbacks)
+            fill(model, SOURCE_SEED, fallbacks=self.fallbacks)
         return move(model, self.ctx.device)
 
     def fresh(self, avoid: Collection[str] = ()) -> nn.Module:
@@ -95,16 +109,25 @@ class Subject:
         if isinstance(build, Configured) and build.size == "real weights":
             is_cast = dtype not in (None, "float32")
             build = partial(watched_load, build, Path(build.file).parent, is_cast, self.rank.emit)
-        model = built(build, dtype, seed)
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"build() must return an nn.Module, not {type(model).__name__}")
+        value = built(build, dtype, seed)
+        if not isinstance(value, nn.Module) and not is_bundle(value):
+            raise TypeError(
+                f"build() must return an nn.Module or a dict of parts, not {type(value).__name__}"
+            )
+        model = as_module(value)
+        if lazy := [name for name, each in named_tensors(model).items() if nn.parameter.is_lazy(each)]:
+            raise NotInitialized(f"{lazy[0]} has no shape yet")
         if dtype and not isinstance(self.case.build, Tiny | Configured):
             _cast_saved_tensors(model, getattr(torch, dtype))
-        if lacking := [name for name in self.route.needs if not inspect.getattr_static(model, name, None)]:
-            raise CannotRun(f"route {self.route.name} needs {lacking[0]}, which {type(model).__name__} lacks")
+        if lacking := [name for name in self.route.needs if not inspect.getattr_static(value, name, None)]:
+            raise CannotRun(f"route {self.route.name} needs {lacking[0]}, which {type(value).__name__} lacks")
         self.rank.stage("prepare")
-        prepared: nn.Module | None = self.route.prepare and self.ctx.call(self.route.prepare, model)
-        model = model if prepared is None else prepared
+        if self.route.prepare:
+            prepared = self.ctx.call(self.route.prepare, value)
+            model = as_module(value if prepared is None else prepared)
+        if self.route.saves:
+            unsaved = {name: each for name, each in bare_tensors(model).items() if not self.saves(name, each)}
+            self.left_out = frozenset([*unsaved, *flattened(unsaved)])
         count = sum(parameter.numel() for parameter in model.parameters())
         built_in = next((dtype_name(each) for each in model.parameters() if each.is_floating_point()), None)
         self.rank.emit(Built(model_type(model), count, is_tied(model), built_in))
@@ -112,7 +135,10 @@ class Subject:
 
     def inputs(self, model: nn.Module) -> Any:
         seed_everything(SOURCE_SEED)
-        return self.case.inputs(model) if self.case.inputs else infer_inputs(model)
+        if self.case.inputs is None:
+            return _inferred(model)
+        inputs = self.case.inputs(as_built(model))
+        return model.by_module(inputs) if isinstance(model, Bundle) and inputs is not None else inputs
 
     def wrap(self, model: nn.Module) -> Wrapped:
         self.rank.stage("wrap")
@@ -123,17 +149,25 @@ class Subject:
             raise CannotRun(refusal)
         try:
             if wrap is None:
-                return Wrapped(
-                    topology.wrap(model, self.ctx) if self.rank.placement.backend else model, model
-                )
-            handle = self.ctx.call(wrap, model)
+                handle = self._wrap_by_topology(model) if self.rank.placement.backend else None
+            else:
+                handle = self.ctx.call(wrap, as_built(model))
         except Exception as error:
             # Under a user's own policy, only what FSDP is known to refuse is not that policy's fault.
             is_ours = wrap is None or self.trial.route.pickled is None
             if _is_fsdps(error) and (refusal or is_ours):
                 raise CannotRun(refusal or f"FSDP refuses the model: {error}") from None
             raise
-        return Wrapped(model if handle is None else handle, model)
+        handle = as_built(model) if handle is None else handle
+        is_same_bundle = isinstance(model, Bundle) and members(handle).keys() >= model._modules.keys()
+        return Wrapped(handle, Bundle(handle) if is_same_bundle else model)
+
+    def _wrap_by_topology(self, model: nn.Module) -> Any:
+        """Each module of a bundle is wrapped by itself, except one that cannot be, such as a frozen one."""
+        topology = self.trial.topology
+        return map_modules(
+            as_built(model), lambda each: each if topology.refuses(each) else topology.wrap(each, self.ctx)
+        )
 
     def offloading(self) -> AbstractContextManager[object]:
         """For the user's code that saves, in which `.cpu()` has to copy as it does from a GPU."""
@@ -144,16 +178,25 @@ class Subject:
         if self.ctx.sharding:
             self.rank.emit(Sharded(sharded_by(model), held_parameters(model)))
 
-    def left_out(self, names: Iterable[str]) -> frozenset[str]:
+    def saves(self, name: str, tensor: torch.Tensor | None = None) -> bool:
+        """Whether the route means to save a tensor or a part. One that goes by tensors saves no part."""
         saves = self.route.saves
-        return frozenset(name for name in names if saves and not self.ctx.call(saves, name))
+        if saves and declared.takes(saves, "tensor"):
+            return tensor is not None and bool(self.ctx.call(saves, name, tensor))
+        return saves is None or bool(self.ctx.call(saves, name))
 
     def state_of(self, model: nn.Module) -> State:
         """This rank's share of the model by value. No value is written to disk twice."""
         self.rank.stage("record")
         state = read_module(model).stored(self.values, self.on_disk)
         self.on_disk += state.tensors.values()
-        return state
+        return dataclasses.replace(state, parts=read_parts(unwrap(model)))
+
+
+def _inferred(model: nn.Module) -> dict[str, Any] | None:
+    if not isinstance(model, Bundle):
+        return infer_inputs(model)
+    return {name: inputs for name, each in model.named_children() if (inputs := _inferred(each))} or None
 
 
 def _is_fsdps(error: Exception) -> bool:

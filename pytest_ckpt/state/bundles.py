@@ -1,0 +1,87 @@
+"""A bundle is a dict of parts, or an object that holds them, such as a diffusers pipeline."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from pytest_ckpt.state.wrappers import sharded_by, unwrap
+
+
+class Bundle(nn.Module):
+    """A bundle's modules as one model, which is filled and compared like any other. Users get `original`."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        vars(self)["original"] = original
+        for name, member in members(original).items():
+            if isinstance(member, nn.Module):
+                self._modules[name] = member if sharded_by(member) else unwrap(member)
+            elif is_bundle(member):
+                self._modules[name] = Bundle(member)
+
+    def forward(self, /, **inputs: Any) -> dict[str, Any]:
+        """Run each module that `inputs` names, inside its wrapper."""
+        held = members(self.original)
+        return {name: call_with(as_module(held[name]), each) for name, each in inputs.items()}
+
+    def by_module(self, inputs: Any) -> dict[str, Any]:
+        """A case's inputs by the name of each module. Where there is only one, they need not name it."""
+        names = list(self._modules)
+        if not (isinstance(inputs, Mapping) and set(inputs) <= set(names)):
+            if len(names) > 1:
+                raise TypeError(f"inputs(bundle) must return a dict that has inputs for any of {names}")
+            inputs = {names[0]: inputs}
+        return {name: dict(each) if isinstance(each, Mapping) else each for name, each in inputs.items()}
+
+
+def call_with(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, dict):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def members(bundle: Any) -> dict[str, Any]:
+    if isinstance(bundle, Mapping):
+        return {str(name): each for name, each in bundle.items()}
+    return {name: each for name, each in getattr(bundle, "__dict__", {}).items() if not name.startswith("_")}
+
+
+def is_bundle(value: Any, depth: int = 2) -> bool:
+    if isinstance(value, nn.Module | type):
+        return False
+    held = members(value).values()
+    return any(isinstance(each, nn.Module) or (depth > 1 and is_bundle(each, depth - 1)) for each in held)
+
+
+def with_members(bundle: Any, new: Mapping[str, Any]) -> Any:
+    """A shallow copy. It is made without `setattr`, by which a pipeline would record a wrapper's class."""
+    if isinstance(bundle, Mapping):
+        return {name: new.get(str(name), each) for name, each in bundle.items()}
+    changed = copy.copy(bundle)
+    vars(changed).update(new)
+    return changed
+
+
+def map_modules(value: Any, function: Callable[[nn.Module], Any]) -> Any:
+    """A module or a bundle, with what `function` makes of each module in its place."""
+    made: dict[nn.Module, Any] = {}
+
+    def mapped(each: Any) -> Any:
+        if isinstance(each, nn.Module):
+            return made[each] if each in made else made.setdefault(each, function(each))
+        if is_bundle(each):
+            return with_members(each, {name: mapped(member) for name, member in members(each).items()})
+        return each
+
+    return mapped(value)
+
+
+def as_module(value: Any) -> nn.Module:
+    return value if isinstance(value, nn.Module) else Bundle(value)
+
+
+def as_built(model: nn.Module) -> Any:
+    """What the user's functions get."""
+    return model.original if isinstance(model, Bundle) else model
