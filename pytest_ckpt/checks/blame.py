@@ -12,7 +12,7 @@ from pytest_ckpt.core.events import FileOperation, LoaderKeys, Sharded
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.state.state import State
-from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, buffer, dense, digest
 from pytest_ckpt.state.wrappers import clean_name
 
 LEFT_OUT = (
@@ -157,9 +157,12 @@ def cut_tensors(trip: Trip) -> dict[str, Copy]:
         for each in rank.of(FileOperation)
         if each.changes
     }
-    cut = {}
+    cut, statistics = {}, _statistics(trip)
     for name, source in trip.files.model.tensors.items():
-        odd = [copy for copy in trip.files.copies.get(name, ()) if copy.tensor.shape != source.shape]
+        copies = trip.files.copies.get(name, ())
+        odd = [copy for copy in copies if copy.tensor.shape != source.shape]
+        if len(odd) < len(copies) or trip.came_back:
+            odd = [copy for copy in odd if copy.file not in statistics]
         if not odd or (trip.came_back and not was_sharded(trip) and all(copy.tensor.numel for copy in odd)):
             continue
         is_one_set = len({copy.file.rpartition("/")[0] for copy in odd}) == 1 or (
@@ -172,6 +175,27 @@ def cut_tensors(trip: Trip) -> dict[str, Copy]:
     return cut
 
 
+def _statistics(trip: Trip) -> set[str]:
+    """The files that use the tensors' names for other values, such as norms, and not for pieces of them."""
+    ranks = len(trip.save.ranks) if trip.save else 1
+    odd: dict[str, list[tuple[LazyTensor, LazyTensor]]] = {}
+    for name, copies in trip.files.copies.items():
+        source = trip.files.model.tensors[name]
+        for copy in (each for each in copies if each.tensor.shape != source.shape):
+            odd.setdefault(copy.file, []).append((copy.tensor, source))
+
+    def are_pieces(pairs: list[tuple[LazyTensor, LazyTensor]]) -> bool:
+        held, whole = (sum(tensor.numel for tensor in side) for side in zip(*pairs, strict=True))
+        return not held or (held * 2 * ranks >= whole and all(_is_within(*pair) for pair in pairs))
+
+    return {file for file, pairs in odd.items() if not are_pieces(pairs)}
+
+
+def _is_within(piece: LazyTensor, whole: LazyTensor) -> bool:
+    values = dense(piece.read())
+    return bytes(buffer(values.flatten()[:2])) in bytes(buffer(dense(whole.read()).to(values.dtype)))
+
+
 def was_sharded(trip: Trip) -> bool:
     return trip.save is not None and any(each.library for each in trip.save.events(Sharded))
 
@@ -180,7 +204,11 @@ def upstream(trip: Trip, finding: Finding) -> Finding:
     """The finding, with the cause that explains all of a trip's findings if the files show one."""
     if was_sharded(trip) and cut_tensors(trip):
         return replace(finding, cause=NOT_GATHERED[0], fix=NOT_GATHERED[1])
-    if trip.stale and finding.code in ("bits-changed", "file-invalid", "tensor-unexpected"):
+    if (
+        trip.stale
+        and finding.code in ("bits-changed", "file-invalid", "tensor-unexpected")
+        and not trip.destroyed
+    ):
         stale = listed(trip.stale, 6)
         cause = f"The second save left stale files of the first: {stale}."
         fix = "Save into a new folder and rename it into place, or delete the old weight files first."

@@ -32,6 +32,14 @@ def the_files_are_whole(trip: Trip, setup: Setup) -> Iterator[Remark]:
 
 def _invalid(trip: Trip) -> Iterator[Finding]:
     assert trip.folder
+    if trip.destroyed:
+        message = (
+            f"the save removed {listed(trip.destroyed)}, of another variant of the model in the same folder"
+        )
+        cause = "It deletes old weight files by a pattern that also matches other variants."
+        yield Finding(
+            "file-invalid", list(trip.destroyed), message, cause, "Give each variant a folder of its own."
+        )
     # If the scenario changed the layout and the right model came back, the note on stale files is enough.
     harmless = trip.stale if trip.changes_layout and trip.came_back else ()
     if invalid := {name: reason for name, reason in trip.folder.invalid.items() if name not in harmless}:
@@ -52,24 +60,44 @@ def _cut(trip: Trip) -> Iterator[Finding]:
 
 def _lacking(trip: Trip, setup: Setup) -> Iterator[Finding]:
     """The files must speak for themselves if the load gave no model, or could have built the values anew."""
-    if trip.comparisons and setup.is_filled:
-        return
+    model, left_out = trip.files.model, trip.reference.left_out if trip.reference else ()
+
+    def is_proved(name: str, digest: str) -> bool:
+        is_unique = setup.is_filled and name in model.tensors and "float" in model.tensors[name].dtype
+        is_unique = is_unique and "_extra_state" not in name
+        return bool(trip.comparisons) and all(
+            is_unique or each.proves(name, digest) for each in trip.comparisons
+        )
+
     missed = {
         name for keys in (trip.load.events(LoaderKeys) if trip.load else ()) for name in blame.not_found(keys)
     }
-    lacking, model = set(trip.files.lacking()), trip.files.model.tensors
+    lacking = set(trip.files.lacking())
     names = [
         name
         for name in trip.files.not_seen()
-        if name in lacking or (name in missed and blame.is_absent(name, model[name], trip))
+        if not is_proved(name, model.tensors[name].digest)
+        if name in lacking or (name in missed and blame.is_absent(name, model.tensors[name], trip))
     ]
-    if names:
+    names += [
+        name
+        for name, value in model.extra_states().items()
+        if name not in left_out and not is_proved(name, value)
+        if trip.files.lacks_key(name) or (name in missed and trip.files.unread)
+    ]
+    if names and not trip.drift.library:
         message = f"{names[0]} is not in the checkpoint{more(len(names) - 1)}"
         yield Finding("tensor-missing", names, message, *blame.LEFT_OUT)
 
 
 def _nothing_written(trip: Trip, setup: Setup) -> Finding:
     assert trip.folder
+    if trip.folder.files and trip.reference and not trip.files.due:
+        cause = f"It is false for every tensor, such as {next(iter(trip.files.model.tensors))}."
+        message = "the route's `saves` leaves out the whole model, so there is nothing to check"
+        return Finding(
+            "nothing-written", [], message, cause, "Make `saves` match the names that the model has."
+        )
     held = trip.folder.files
     message = (
         f"the save wrote no weights, only {listed(held)}"

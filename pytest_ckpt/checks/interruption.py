@@ -1,13 +1,14 @@
 """Wherever a save is cut short, the folder has to load as wholly the old model or wholly the new."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 
 from pytest_ckpt.checks.processes import explain
-from pytest_ckpt.checks.record import Interruption, NotRun, Record, Remark, Trip
+from pytest_ckpt.checks.record import Interruption, NotRun, Record, Remark, Restarts, Trip
+from pytest_ckpt.checks.training import PARTS, first_parts
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
@@ -37,7 +38,7 @@ def a_cut_save_leaves_a_whole_checkpoint(record: Record) -> Iterator[Remark]:
         return
     groups: dict[tuple[str, bool], list[tuple[Interruption, _Tear]]] = {}
     for each in record.interruptions:
-        if tear := tear_in(each.trip):
+        if tear := tear_in(each):
             groups.setdefault((tear.kind, bool(each.damaged)), []).append((each, tear))
     for (kind, is_in_place), found in groups.items():
         (first, tear), (cause, fix) = found[0], _IN_PLACE if is_in_place else _UNFINISHED
@@ -55,8 +56,38 @@ def a_cut_save_leaves_a_whole_checkpoint(record: Record) -> Iterator[Remark]:
     yield Note(f"the save was cut short at {total} points; loss of power is not tested")
 
 
+def tear_in(interruption: Interruption) -> _Tear | None:
+    load, torn = interruption.load, list(interruption.torn)
+    tear = _tear_in_weights(load) if isinstance(load, Trip) else _tear_in_training(load)
+    return tear or (
+        _Tear("has settings that are cut off", f"cut off: {listed(torn)}", torn) if torn else None
+    )
+
+
 @cache
-def tear_in(trip: Trip) -> _Tear | None:
+def _tear_in_training(restarts: Restarts) -> _Tear | None:
+    starts = [parts for launch in restarts.launches if (parts := first_parts(launch))]
+    if any(parts in restarts.wholes for parts in starts):
+        return None
+    if not starts:
+        reasons = [each.message.splitlines()[0] for each in explain(restarts.launches[0])]
+        return _Tear("fails to resume", reasons[0] if reasons else "no step was trained", [])
+
+    def unlike(whole: Sequence[Mapping[str, object]]) -> list[str]:
+        return [
+            part
+            for part in PARTS
+            if any(a.get(part) != b.get(part) for a, b in zip(starts[0], whole, strict=True))
+        ]
+
+    names = min(map(unlike, restarts.wholes), key=len, default=["weights"])
+    return _Tear(
+        "silently resumes from a mixed state", f"not of the same step as the rest: {listed(names)}", names
+    )
+
+
+@cache
+def _tear_in_weights(trip: Trip) -> _Tear | None:
     """How a load is neither the trip's reference nor the one model that it had `earlier`."""
     assert trip.load
     assert trip.reference
@@ -76,6 +107,8 @@ def tear_in(trip: Trip) -> _Tear | None:
             return _Tear(
                 "silently loads mixed or damaged tensors", f"wholly neither old nor new: {listed(lost)}", lost
             )
+        if settings := comparison.differences.settings:
+            return _Tear("silently loads other settings", f"changed: {listed(settings)}", settings)
         if stayed and moved:
             return _Tear(
                 "silently mixes the two models", f"old: {listed(stayed)}; new: {listed(moved)}", stayed

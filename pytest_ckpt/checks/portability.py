@@ -1,6 +1,5 @@
 """A checkpoint has to load from any path, with nothing but its own folder."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +19,7 @@ _FIX = "Keep every file inside the folder that save is given, and refer to it by
 
 @for_each_trip
 def the_checkpoint_loads_elsewhere(trip: Trip, setup: Setup) -> Iterator[Remark]:
-    assert trip.folder
-    if links := _links_out(trip.folder.path):
+    if links := trip.links_out:
         name, target = next(iter(links.items()))
         cause = "A copy of the folder has the link, and not what it leads to."
         yield Finding(
@@ -38,12 +36,6 @@ def the_checkpoint_loads_elsewhere(trip: Trip, setup: Setup) -> Iterator[Remark]
         yield Finding("not-portable", [], message, cause, _FIX)
     elif trip.load is None or not trip.load.ok:
         yield NotRun("the load did not finish")
-
-
-def _links_out(folder: Path) -> dict[str, str]:
-    links = (path for path in sorted(folder.rglob("*")) if path.is_symlink())
-    leaving = (link for link in links if not Path(os.path.realpath(link)).is_relative_to(folder.resolve()))
-    return {str(link.relative_to(folder)): os.readlink(link) for link in leaving}
 
 
 def _read_from_outside(trip: Trip) -> list[str]:

@@ -1,5 +1,6 @@
 """All that a test's processes did and left, as plain data. Scenarios make a record, and checks read it."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
@@ -12,7 +13,7 @@ from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import E, Launch, LoaderKeys, Note
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Folder
-from pytest_ckpt.recording.events import Loaded, Reference
+from pytest_ckpt.recording.events import Computed, Converted, Loaded, Reference
 from pytest_ckpt.state.compare import Differences, compare
 from pytest_ckpt.state.state import State, assemble
 
@@ -42,6 +43,11 @@ class Comparison:
     loader: LoaderKeys = field(default_factory=LoaderKeys)
     notes: Sequence[str] = ()
     upcast: Sequence[str] = ()
+    is_fresh: bool = True
+
+    def proves(self, name: str, digest: str) -> bool:
+        """Whether this value can only have come from the checkpoint, as the model had another before."""
+        return self.is_fresh and self.before_load.get(name, digest) != digest
 
     @cached_property
     def differences(self) -> Differences:
@@ -66,6 +72,8 @@ class Trip:
     stale: Sequence[str] = ()
     """The files that an earlier save left, and this one did not touch."""
     changes_layout: bool = False
+    destroyed: Sequence[str] = ()
+    """The files of another variant of the model that this save removed."""
     drift: Drift = field(default_factory=Drift)
     by_rank: Sequence[State] = ()
     """What each rank has to get back, where training has made the ranks differ."""
@@ -83,18 +91,42 @@ class Trip:
         return SavedTensors.of(self.folder, self.reference.expected, self.reference.left_out)
 
     @cached_property
+    def links_out(self) -> dict[str, str]:
+        """The links in the folder that lead out of it, each with its target."""
+        if self.folder is None:
+            return {}
+        root = self.folder.path
+        links = (path for path in sorted(root.rglob("*")) if path.is_symlink())
+        leaving = (link for link in links if not Path(os.path.realpath(link)).is_relative_to(root.resolve()))
+        return {str(link.relative_to(root)): os.readlink(link) for link in leaving}
+
+    @property
+    def has_content(self) -> bool:
+        return self.folder is not None and bool(self.folder.files or self.links_out)
+
+    @cached_property
     def comparisons(self) -> list[Comparison]:
         if self.reference is None or self.load is None:
             return []
-        found = []
+        found, converted = [], next(iter(self.load.events(Converted)), Converted())
+        computed = [each.digests() for each in self.load.events(Computed)]
+        computes_alike = bool(computed) and all(
+            each == self.reference.computed.digests() for each in computed
+        )
         for shares in zip(*(rank.of(Loaded) for rank in self.load.ranks), strict=False):
             wholes = assemble([loaded.state for loaded in shares])
             for rank, loaded, actual in zip(self.load.ranks, shares, wholes, strict=True):
                 expected = self.by_rank[rank.index] if self.by_rank else self.reference.expected
-                actual, expected, notes = self.drift.set_aside(actual, expected)
+                actual, expected, notes = self.drift.set_aside(
+                    actual, expected, self.files, converted, computes_alike
+                )
                 actual, expected, upcast = set_aside_upcasts(actual, expected, loaded.upcast)
                 loader = rank.last(LoaderKeys) or LoaderKeys()
-                found.append(Comparison(actual, expected, rank.index, loaded.before, loader, notes, upcast))
+                found.append(
+                    Comparison(
+                        actual, expected, rank.index, loaded.before, loader, notes, upcast, loaded.is_fresh
+                    )
+                )
         return found
 
     @property
@@ -106,9 +138,10 @@ class Trip:
     @property
     def holds_no_weights(self) -> bool:
         """A load that restores the model proves that files of any kind are weights."""
-        return self.folder is not None and (
-            not self.folder.files or (self.files.is_empty and not self.came_back)
-        )
+        if self.folder is None or self.reference is None:
+            return False
+        is_all_left_out = bool(self.reference.left_out) and not self.files.due
+        return not self.has_content or is_all_left_out or (self.files.is_empty and not self.came_back)
 
     def labelled(self, finding: Finding) -> Finding:
         if self.needs_hash_seed and finding.code not in _NOT_OF_THE_LOAD:
@@ -133,17 +166,27 @@ class Training:
     twins: tuple[Launch, Launch] | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Restarts:
+    """Runs that resumed from one folder. `wholes` has what each rank starts from when the folder is whole."""
+
+    launches: Sequence[Launch]
+    wholes: Sequence[Sequence[Mapping[str, object]]]
+
+
 @dataclass(frozen=True)
 class Interruption:
     """A save that was cut short on `rank`, and the load of what it left.
 
-    `damaged` are the old checkpoint's weight files that it had changed or removed by then.
+    `damaged` are the old checkpoint's files that it had changed or removed by then, pointers aside.
+    `torn` are the settings files that are neither the old nor the new.
     """
 
     description: str
     rank: int
-    trip: Trip
+    load: Trip | Restarts
     damaged: Sequence[str] = ()
+    torn: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

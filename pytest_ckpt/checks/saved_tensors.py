@@ -38,6 +38,8 @@ class SavedTensors:
     strangers: list[Copy] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     """The files that may hold tensors which cannot be listed."""
+    keys: list[str] = field(default_factory=list)
+    """Those of every value in the files, tensor or not."""
     is_empty: bool = True
 
     @classmethod
@@ -47,6 +49,9 @@ class SavedTensors:
         self = cls(model, [name for name in model.tensors if name not in excused])
         self.unread = [*folder.unknown, *folder.invalid, *opaque]
         self.is_empty = not self.unread and not any(each.tensors for each in folder.contents.values())
+        self.keys = [
+            clean_name(key) for each in folder.contents.values() for key in (*each.tensors, *each.others)
+        ]
         for file, contents in folder.contents.items():
             copies = [Copy(file, key, tensor) for key, tensor in contents.tensors.items()]
             found = self._match(copies)
@@ -88,6 +93,22 @@ class SavedTensors:
                     for parts in names
                 },
             )
+
+    def every_copy(self) -> list[Copy]:
+        return [*self.strangers, *(copy for copies in self.copies.values() for copy in copies)]
+
+    def lacks_key(self, name: str) -> bool:
+        """Whether every file can be read, and none has a value at or below this key."""
+        return (
+            bool(self.copies) and not self.unread and not any(f".{name}." in f".{key}." for key in self.keys)
+        )
+
+    def lacks_values(self, digest: str) -> bool:
+        return (
+            bool(self.copies)
+            and not self.unread
+            and all(each.tensor.digest != digest for each in self.strangers)
+        )
 
     def named(self, name: str) -> list[Copy]:
         """The copies under this name, or else under one that is tied to it."""

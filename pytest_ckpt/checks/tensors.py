@@ -18,7 +18,7 @@ _OTHER_MODEL = (
 )
 _UNREGISTERED = (
     "It is held in a plain list, tuple or dict, which state_dict() does not look into.",
-    "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList.",
+    "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList. Freeze a helper that is never trained.",
 )
 _TIE_LOST = (
     "The load made a tensor for each name, so training will move them apart.",
@@ -28,6 +28,7 @@ _TIE_SPLIT = (
     "assign=True wraps each name anew. They get separate gradients, and part on the next .to().",
     "Load without assign=True, or tie again after the load: model.tie_weights().",
 )
+_RENAMED = "If the layer was renamed since a golden was stored, say so with Route(renames={old: new})."
 _MOST_MAPS = 4
 
 
@@ -35,11 +36,17 @@ _MOST_MAPS = 4
 def every_tensor_comes_back(comparison: Comparison, trip: Trip, setup: Setup) -> Iterator[Remark]:
     yield from map(Note, comparison.notes)
     findings = [blame.upstream(trip, finding) for finding in tensor_findings(comparison, trip)]
-    if trip.reference and not trip.reference.computed.outputs:  # Otherwise they show whether it matters.
-        ours, theirs = comparison.actual.unregistered, comparison.expected.unregistered
-        if names := [name for name in theirs if ours.get(name, theirs[name]) != theirs[name]]:
-            message = f"{names[0]} came back with other values{more(len(names) - 1)}"
-            findings.append(Finding("tensor-missing", names, message, *_UNREGISTERED))
+    ours, theirs = comparison.actual.unregistered, comparison.expected.unregistered
+    hidden = [
+        name
+        for name, digest in theirs.items()
+        if trip.reference and name not in trip.reference.left_out
+        if ours.get(name, digest) != digest
+        or (not setup.is_filled and not comparison.proves(name, digest) and trip.files.lacks_values(digest))
+    ]
+    if hidden:
+        message = f"{hidden[0]} did not come back from the checkpoint{more(len(hidden) - 1)}"
+        findings.append(Finding("tensor-missing", hidden, message, *_UNREGISTERED))
     for finding in findings:
         yield finding if trip.step is None else _as_divergence(finding, trip.step)
 
@@ -86,7 +93,13 @@ def _finding(code: str, names: list[str], comparison: Comparison, trip: Trip) ->
             code, names, f"the loaded model has {listed(names)}, which the saved one lacked", *_OTHER_MODEL
         )
     if first not in actual:
-        return Finding(code, names, f"{first} is not in the loaded model{rest}", *_OTHER_MODEL)
+        twins = [
+            name
+            for name, each in actual.items()
+            if name not in expected and each.digest == expected[first].digest
+        ]
+        advice = (f"Its values came back as {twins[0]}.", _RENAMED) if twins else _OTHER_MODEL
+        return Finding(code, names, f"{first} is not in the loaded model{rest}", *advice)
     loaded, source = actual[first], expected[first]
     if loaded.digest == HOLLOW:
         what = " has no values: it is still on the meta device"

@@ -127,6 +127,20 @@ def first_step(launch: Launch) -> int | None:
     return next(iter(steps_of(launch)[0]), None)
 
 
+def first_parts(launch: Launch) -> list[Parts] | None:
+    """What each rank's first step starts from, by digest. None if a rank made no step."""
+    firsts = [next(iter(steps.values()), None) for steps in steps_of(launch)]
+    if None in firsts:
+        return None
+    return [
+        {
+            part: {name: _value(each) for name, each in values.items()}
+            for part, values in (parts or {}).items()
+        }
+        for parts in firsts
+    ]
+
+
 def first_divergence(second: Launch, first: Launch, until: int | None = None) -> Divergence | None:
     """Compare the steps before `until` that both runs made, rank by rank."""
     runs = list(zip(steps_of(second), steps_of(first), strict=True))

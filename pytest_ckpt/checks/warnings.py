@@ -53,8 +53,7 @@ def the_load_is_silent(comparison: Comparison, trip: Trip, setup: Setup) -> Iter
 
 
 def _unexpected(keys: list[str], comparison: Comparison, trip: Trip) -> Finding:
-    in_files = [*trip.files.strangers, *(copy for copies in trip.files.copies.values() for copy in copies)]
-    if not trip.files.unread and not any(copy.key.endswith(keys[0]) for copy in in_files):
+    if not trip.files.unread and not any(copy.key.endswith(keys[0]) for copy in trip.files.every_copy()):
         message = f"the load offers {listed(keys)}, which the model lacks"
         advice = (
             "No file holds that key, so the load renames it.",

@@ -71,8 +71,10 @@ class Route:
             `ctx.scheduler` and the random state.
         train: `train(model, path, ctx)` makes `ctx.training`'s run in `resume`, for code that owns
             its training loop. It replaces `wrap`, `save` and `load` there, and implies `resumable`.
-            A route that has it needs no `save` and `load`, and then runs no other scenario.
+            A route that has it needs no `save` and `load`, and then runs only there and in `interrupt`.
         earlier: Other save functions that may have written the folder before, for `overwrite`.
+        later: Other save functions that may write over this route's checkpoint, for `overwrite`.
+        renames: For `golden`, the parts of tensors' names that have changed since, each old one with its new.
         resave: In `overwrite`, also save the loaded model over its own source.
         allow_warnings: Regular expressions for load warnings to accept.
         xfail: Findings that are expected, each with its reason: `"code"`, or `"code:pattern"` for
@@ -93,7 +95,9 @@ class Route:
     resumable: bool | None = None
     train: Callable[..., object] | None = None
     earlier: Sequence[Callable[..., object]] = ()
+    later: Sequence[Callable[..., object]] = ()
     resave: bool = False
+    renames: Mapping[str, str] = field(default_factory=dict, hash=False)
     allow_warnings: Sequence[str] = ()
     xfail: Mapping[str, str] = field(default_factory=dict, hash=False)
 
@@ -112,11 +116,16 @@ class Route:
         for name, more in (("sharded_load", ["reshard"]), ("resumable", []), ("resave", [])):
             if (value := getattr(self, name)) not in [True, False, None, *more]:
                 raise BadInput(f"{owner}: {name} must be one of {[True, False, *more]}, not {value!r}")
-        if not isinstance(self.earlier, Iterable):
-            raise BadInput(f"{owner}: earlier must be a list of save functions, not {self.earlier!r}")
-        object.__setattr__(self, "earlier", tuple(self.earlier))
-        for save in self.earlier:
+        for name in ("earlier", "later"):
+            if not isinstance(saves := getattr(self, name), Iterable):
+                raise BadInput(f"{owner}: {name} must be a list of save functions, not {saves!r}")
+            object.__setattr__(self, name, tuple(saves))
+        for save in (*self.earlier, *self.later):
             declared.check_function(owner, save, "save", "model", "path", ctx=True)
+        if not isinstance(self.renames, Mapping) or not all(
+            isinstance(each, str) for pair in self.renames.items() for each in pair
+        ):
+            raise BadInput(f"{owner}: renames must be a dict of old names to new ones, not {self.renames!r}")
         declared.check_xfail(owner, self.xfail)
         object.__setattr__(
             self, "allow_warnings", declared.patterns(f"{owner}: allow_warnings", self.allow_warnings)

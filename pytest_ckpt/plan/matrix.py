@@ -114,7 +114,7 @@ def _default_topologies(route: Route) -> Sequence[str]:
 def _unsuited(route: Route, topology: str, scenario: str) -> str | None:
     if topology not in _supported(route):
         return f"route {route.name} runs only on {', '.join(_supported(route))}"
-    if route.save is None and scenario != "resume":
+    if route.save is None and not SCENARIOS[scenario].trains:
         return f"route {route.name} has only `train`, which runs with --ckpt-scenario=resume"
     return SCENARIOS[scenario].unsuited(route, TOPOLOGIES[topology])
 

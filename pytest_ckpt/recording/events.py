@@ -87,6 +87,17 @@ class Loaded:
     state: State
     before: dict[str, str] = field(default_factory=dict, repr=False)
     upcast: frozenset[str] = frozenset()
+    is_fresh: bool = True
+    """Whether it is the model that the load was given, and not one that the load built."""
+
+
+@dataclass(frozen=True)
+class Converted:
+    """What today's transformers makes of a golden: the digests of the tensors that it saves for the loaded
+    model, by key, and the settings that it reads from the golden's config."""
+
+    tensors: dict[str, str] = field(default_factory=dict, repr=False)
+    settings: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

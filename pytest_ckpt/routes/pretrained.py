@@ -73,6 +73,13 @@ def save_in_shards(model: Any, path: Path, ctx: Context) -> None:
         raise SkipTest("the model's tensors do not split into several shards")
 
 
+def save_diffusers_as_bin(model: Any, path: Path, ctx: Context) -> None:
+    inner = unwrap(model) if isinstance(model, nn.Module) else model
+    if not any(each.__module__.startswith("diffusers.") for each in type(inner).__mro__):
+        raise SkipTest("only diffusers still writes two formats")
+    save_pretrained(model, path, ctx, safe_serialization=False)
+
+
 def load_pretrained(fresh: Any, path: Path) -> Any:
     if _goes_part_by_part(fresh):
         return with_members(
@@ -139,6 +146,7 @@ PRETRAINED = Route(
     load_pretrained,
     prepare=refuse_unsuited,
     earlier=[partial(save_pretrained, **options) for options in ({"shards": 3}, *other_formats())],
+    later=[save_diffusers_as_bin],
     resave=True,
 )
 PRETRAINED_SHARDED = Route(

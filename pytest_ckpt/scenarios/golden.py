@@ -1,7 +1,9 @@
 """Load a checkpoint that an earlier version of the code or its libraries wrote."""
 
 import platform
+import re
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +14,7 @@ from pytest_ckpt.checks.drift import Drift
 from pytest_ckpt.checks.record import Golden, Trip
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.goldens import store as golden
+from pytest_ckpt.recording.events import Reference
 from pytest_ckpt.scenarios.steps.snapshot import read_reference, write_reference
 from pytest_ckpt.scenarios.steps.trips import complete, round_trip
 from pytest_ckpt.scenarios.trial import Scenario, Trial
@@ -42,7 +45,7 @@ def _update(trial: Trial, entry: Path) -> None:
         trial.note("no golden was stored, as the round trip failed")
         return
     write_reference(trip.reference, data / "truth")
-    shutil.copytree(trip.folder.path, data / "checkpoint", symlinks=True)
+    shutil.copytree(trial.checkpoint, data / "checkpoint", symlinks=True)
     if _is_shrunk(trial):  # How a config shrinks changes with both libraries, and this model must not.
         model = trial.case.spec.build()
         model.config.architectures = [type(model).__name__]
@@ -53,17 +56,34 @@ def _update(trial: Trial, entry: Path) -> None:
 
 
 def _check(trial: Trial, entry: Path) -> None:
-    manifest = golden.fetch(entry, data := trial.folder / "golden")
+    manifest = golden.fetch(entry, data := trial.new_folder() / "golden")
     shutil.copytree(data / "checkpoint", trial.checkpoint, symlinks=True, dirs_exist_ok=True)
     if _is_shrunk(trial) and (data / "config.json").exists():
         case = replace(trial.case.spec, build=Configured(str(data / "config.json"), "as configured"))
         trial = replace(trial, case=Shipped(case))
+    reference = _renamed(read_reference(data / "truth", manifest.left_out), trial.route.spec.renames)
     now, then = _environment(trial), manifest.environment
+    if not any("_attn_implementation_internal" in each for each in reference.kernels.values()):
+        del now["transformers"]  # No part of the model has one of its configs.
     changes = [f"{key} was {then.get(key)} and is {now[key]}" for key in now if then.get(key) != now[key]]
     versions = " and ".join(f"{name} {then.get(name)}" for name in ("torch", "transformers"))
-    is_other_library = then.get("transformers") != now["transformers"]
+    is_other_library = "transformers" in now and then.get("transformers") != now["transformers"]
     drift = Drift(f"The golden was written with {versions}.", ", ".join(changes), is_other_library)
-    complete(trial, Trip(read_reference(data / "truth", manifest.left_out), drift=drift))
+    complete(trial, Trip(reference, drift=drift))
+
+
+def _renamed(reference: Reference, renames: Mapping[str, str]) -> Reference:
+    def rename(name: str) -> str:
+        """Whole parts of the name are replaced, each at most once."""
+        old = "|".join(re.escape(each.strip(".")) for each in sorted(renames, key=len, reverse=True))
+        new = {each.strip("."): renames[each].strip(".") for each in renames}
+        return re.sub(rf"(?<![^.])({old})(?![^.])", lambda match: new[match[1]], name).lstrip(".")
+
+    if not renames:
+        return reference
+    return replace(
+        reference, expected=reference.expected.renamed(rename), built=reference.source.renamed(rename)
+    )
 
 
 def _is_shrunk(trial: Trial) -> bool:

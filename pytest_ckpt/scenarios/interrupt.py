@@ -1,128 +1,169 @@
-"""Cut a second save short at every point: the folder has to load as wholly the old model or the new.
+"""Cut a second save short at every point: the folder has to load as wholly the old state or the new.
 
 This tests the death of a process and a full disk. It does not test loss of power, where what was not
 synced is lost too.
 """
 
-import ctypes
 import hashlib
 import os
-import resource
+import re
 import shutil
-import signal
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pytest_ckpt.checks.interruption import tear_in
-from pytest_ckpt.checks.record import Interruption, Trip
+from pytest_ckpt.checks.record import Interruption, Restarts, Trip
+from pytest_ckpt.checks.training import first_parts, steps_of
 from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.core.events import FileOperation
+from pytest_ckpt.core.events import Launch
+from pytest_ckpt.formats.folder import is_text
+from pytest_ckpt.recording.events import Reference
 from pytest_ckpt.scenarios.overwrite import changed_source
+from pytest_ckpt.scenarios.steps.cuts import Cut, cuts_of, cutting
+from pytest_ckpt.scenarios.steps.legs import train_leg
 from pytest_ckpt.scenarios.steps.loading import load_and_record
 from pytest_ckpt.scenarios.steps.reference import with_reference
 from pytest_ckpt.scenarios.steps.saving import save
 from pytest_ckpt.scenarios.steps.subject import Subject
+from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, Leg
 from pytest_ckpt.scenarios.steps.trips import complete, load_placement, round_trip, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.workers.rank import Rank
 
-_WRITES = ("write", "create", "update", "append to")
-
-
-@dataclass(frozen=True)
-class Cut:
-    """Stop `rank` at its `index`th operation: before it, or once it has written `limit` bytes."""
-
-    rank: int
-    index: int
-    description: str
-    limit: int | None = None
-    disk_full: bool = False
+_SETTINGS = re.compile(r"config[^/]*\.(json|ya?ml|toml)$")
+_NEXT_SAVE = 2 * FIRST_SAVE
 
 
 def run(trial: Trial) -> None:
+    if trial.route.spec.save:
+        _interrupt_weights(trial)
+    if trial.route.spec.resumable and trial.is_sound():
+        _interrupt_training(trial)
+
+
+def _interrupt_weights(trial: Trial) -> None:
     old = round_trip(trial)
-    if not (old.reference and old.folder and trial.is_sound()):
+    if not (old.reference and trial.is_sound()):
         return
-    saved, pristine, evidence = trial.checkpoint.parent, trial.new_folder(), trial.new_folder()
-    _copy(saved, pristine)
-    earlier = {"of the first save": old.reference.expected}
+    pristine, earlier = (
+        _copy(trial.checkpoint.parent, trial.new_folder()),
+        {"of the first save": old.reference.expected},
+    )
     rehearsal = trial.launch(_save_changed, None)
     new = complete(trial, replace(saved_by(trial, rehearsal), earlier=earlier))
-    if not trial.is_sound():
-        return
-    cuts = [cut for rank in rehearsal.ranks for cut in _cuts(rank.index, rank.of(FileOperation), saved)]
-    if not cuts:
-        raise CannotRun("the save's file operations cannot be seen, so it cannot be interrupted")
 
-    whole, weights = _fingerprint(pristine), [*old.folder.contents, *old.folder.unknown]
-    trips: dict[str, Trip] = {}
-    for cut in cuts:
-        _copy(pristine, saved)
-        trial.launch(_save_changed, cut, is_experiment=True)
-        left = _fingerprint(saved)
-        if (key := repr(left)) not in trips:
-            on = load_placement(trial)
-            load = trial.launch(load_and_record, old.reference, None, on=on, is_experiment=True)
-            trips[key] = Trip(new.reference, load=load, earlier=earlier)
-            if tear_in(trips[key]) and not any(evidence.iterdir()):
-                _copy(saved, evidence)
-        damaged = [
-            name for name in weights if left.get(f"checkpoint/{name}") != whole.get(f"checkpoint/{name}")
-        ]
-        trial.record.interruptions.append(Interruption(cut.description, cut.rank, trips[key], damaged))
-    _copy(evidence, saved)  # For --ckpt-keep.
+    def load() -> Trip:
+        done = trial.launch(
+            load_and_record, old.reference, None, on=load_placement(trial), is_experiment=True
+        )
+        return Trip(new.reference, load=done, earlier=earlier)
 
-
-def _inside(operation: FileOperation, folder: Path) -> bool:
-    return operation.changes and Path(operation.path).is_relative_to(folder)
-
-
-def _cuts(rank: int, log: Sequence[FileOperation], folder: Path) -> Iterator[Cut]:
-    log = [operation for operation in log if _inside(operation, folder)]
-    for index, operation in enumerate(log):
-        name = str(Path(operation.path).relative_to(folder)).removeprefix("checkpoint/")
-        where = "" if operation.line == "library code" else f" at {operation.line}"
-        yield Cut(rank, index, f"rank {rank} is killed as it is about to {operation.verb} {name}{where}")
-        if operation.verb in _WRITES:
-            limit = _final_size(operation.path, log[index + 1 :]) // 2
-            yield Cut(rank, index, f"rank {rank} is killed {limit} bytes into writing {name}{where}", limit)
-            yield Cut(rank, index, f"the disk fills {limit} bytes into writing {name}{where}", limit, True)
-
-
-def _final_size(path: str, later: Sequence[FileOperation]) -> int:
-    for operation in later:
-        if operation.verb == "rename to" and Path(path).is_relative_to(operation.source):
-            path = str(operation.path / Path(path).relative_to(operation.source))
-    return os.path.getsize(path) if os.path.isfile(path) else 0
+    if trial.is_sound():
+        _cut_everywhere(trial, pristine, rehearsal, _save_changed, load)
 
 
 def _save_changed(trial: Trial, cut: Cut | None, rank: Rank) -> None:
     subject = Subject(trial, rank)
     model = changed_source(subject) if cut else with_reference(subject, lambda: changed_source(subject))[0]
-    count = -1
+    save(subject, subject.wrap(model), before_operation=cutting(cut, trial.checkpoint.parent, rank))
 
-    def before(operation: FileOperation) -> None:
-        nonlocal count
-        count += _inside(operation, trial.checkpoint.parent)
-        if cut is None or (cut.rank, cut.index) != (rank.index, count):
-            return
-        if cut.limit is None:
-            os.kill(os.getpid(), signal.SIGKILL)
-        else:  # This limit stops native writers too. Python ignores its signal, and the write then fails.
-            if not cut.disk_full:
-                ctypes.CDLL(None).signal(int(signal.SIGXFSZ), None)  # Unlike `signal`, works on any thread.
-            resource.setrlimit(
-                resource.RLIMIT_FSIZE, (cut.limit, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
+
+def _interrupt_training(trial: Trial) -> None:
+    """The second save is that of a resumed run. Restarts from the whole folders show what is right."""
+    trial.empty_checkpoint()
+    is_optional = trial.route.spec.save is not None  # The model need not be one that can be trained.
+    first = trial.launch(train_leg, Leg(stop_at=FIRST_SAVE, in_step=True), None, is_experiment=is_optional)
+    if not first.ok:
+        trial.note("the training state was not interrupted, as the model could not be trained; see resume")
+        return
+    saved, source = trial.checkpoint.parent, first.events(Reference)[0]
+    pristine = _copy(saved, trial.new_folder())
+    rehearsal = trial.launch(_train_and_save, source, None, is_experiment=is_optional)
+    if not (rehearsal.ok and _NEXT_SAVE in steps_of(rehearsal)[0]):
+        trial.note("the training state was not interrupted, as the run could not be resumed; see resume")
+        return
+
+    def restart(folder: Path) -> list[Launch]:
+        """Only a route's own loop is told from which step to go on."""
+        done = []
+        for start in (FIRST_SAVE, _NEXT_SAVE) if trial.route.spec.train else (FIRST_SAVE,):
+            _copy(folder, saved)
+            done.append(
+                trial.launch(train_leg, Leg(start, None, 0, in_step=True), source, is_experiment=True)
             )
+        _copy(folder, saved)
+        return done
 
-    save(subject, subject.wrap(model), before_operation=before)
+    new = _copy(saved, trial.new_folder())
+    weights = [[steps[step]["weights"] for steps in steps_of(rehearsal)] for step in (FIRST_SAVE, _NEXT_SAVE)]
+    wholes = [parts for each in (*restart(pristine), *restart(new)) if (parts := first_parts(each))]
+    wholes = [parts for parts in wholes if [each["weights"] for each in parts] in weights]
+    _cut_everywhere(
+        trial,
+        pristine,
+        rehearsal,
+        partial(_cut_training, source),
+        lambda: Restarts(restart(_copy(saved, trial.new_folder())), wholes),
+    )
 
 
-def _copy(source: Path, target: Path) -> None:
+def _train_and_save(trial: Trial, source: Reference, cut: Cut | None, rank: Rank) -> None:
+    leg = Leg(FIRST_SAVE, _NEXT_SAVE, _NEXT_SAVE, in_step=True, overwrites=True)
+    train_leg(trial, leg, source, rank, cutting(cut, trial.checkpoint.parent, rank))
+
+
+def _cut_training(source: Reference, trial: Trial, cut: Cut, rank: Rank) -> None:
+    _train_and_save(trial, source, cut, rank)
+
+
+def _cut_everywhere(
+    trial: Trial,
+    pristine: Path,
+    rehearsal: Launch,
+    task: Callable[..., None],
+    load: Callable[[], Trip | Restarts],
+) -> None:
+    """Run `task(trial, cut, rank)` over the pristine folder for each cut, and load each new state of it."""
+    saved, evidence = trial.checkpoint.parent, None
+    if not (cuts := list(cuts_of(rehearsal, saved))):
+        raise CannotRun("the save's file operations cannot be seen, so it cannot be interrupted")
+    old, new = _fingerprint(pristine), _fingerprint(saved)
+    loads: dict[str, Trip | Restarts] = {}
+    for cut in cuts:
+        _copy(pristine, saved)
+        trial.launch(task, cut, is_experiment=True)
+        left = _fingerprint(saved)
+        if (key := repr(left)) not in loads:
+            loads[key] = load()
+        changed = [name for name, was in old.items() if was and left.get(name) != was]
+        torn = [
+            name
+            for name in changed
+            if _SETTINGS.search(name) and name in left and left[name] != new.get(name, left[name])
+        ]
+        damaged = [
+            name for name in changed if name in torn or (not is_text(name) and _is_large(pristine / name))
+        ]
+        each = Interruption(
+            cut.description, cut.rank, loads[key], damaged, [Path(name).name for name in torn]
+        )
+        trial.record.interruptions.append(each)
+        if evidence is None and tear_in(each):
+            evidence = _copy(saved, trial.new_folder())
+    if evidence:
+        _copy(evidence, saved)  # For --ckpt-keep.
+
+
+def _is_large(file: Path) -> bool:
+    """Too large for a link or a pointer to the newest checkpoint."""
+    return not file.is_symlink() and file.stat().st_size > 128
+
+
+def _copy(source: Path, target: Path) -> Path:
     shutil.rmtree(target, ignore_errors=True)
-    shutil.copytree(source, target, symlinks=True)
+    return Path(shutil.copytree(source, target, symlinks=True))
 
 
 def _fingerprint(folder: Path) -> dict[str, str]:
@@ -135,4 +176,4 @@ def _fingerprint(folder: Path) -> dict[str, str]:
     return {str(path.relative_to(folder)): of(path) for path in sorted(folder.rglob("*"))}
 
 
-INTERRUPT = Scenario("interrupt", run)
+INTERRUPT = Scenario("interrupt", run, trains=True)

@@ -85,7 +85,7 @@ def trained_trip(trial: Trial, saved: Launch, step: int) -> Trip:
 
 
 def _resume(trial: Trial, trip: Trip, copy: Path, leg: Leg) -> Trip:
-    if trip.folder and trip.folder.files:
+    if trip.has_content:
         trip = load_elsewhere(trial, trip, copy, partial(_load, leg))
     trial.record.trips.append(trip)
     return trip
@@ -149,4 +149,4 @@ def unsuited(route: Route, topology: Topology) -> str | None:
     return f"route {route.name} does not save training state; resume needs resumable=True"
 
 
-RESUME = Scenario("resume", run, unsuited)
+RESUME = Scenario("resume", run, unsuited, trains=True)

@@ -100,3 +100,5 @@ class Scenario:
     unsuited: Callable[[Route, Topology], str | None] = lambda route, topology: None
     unavailable: Callable[[Settings], str | None] = lambda settings: None
     extra_ranks: int = 0
+    trains: bool = False
+    """Whether it can test a route that has only `train`."""

@@ -1,6 +1,6 @@
 """A model by value: read from a live module, put together from the ranks' pieces, or read from files."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from pytest_ckpt.compat.transformers_models import unsaved_names
 from pytest_ckpt.state.kinds import flattened, local
 from pytest_ckpt.state.settings import HOLDERS, read_settings
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, buffer, dense, dtype_name, transient_names
-from pytest_ckpt.state.ties import Ties, find_ties
+from pytest_ckpt.state.ties import Pair, Ties, find_ties
 from pytest_ckpt.state.unregistered import unregistered_parameters
 from pytest_ckpt.state.wrappers import Region, clean_name, sharded_by, share_of, unwrap
 
@@ -23,7 +23,7 @@ class State:
     """Each tensor under all of its names, with the ties and the settings.
 
     `transient` names the non-persistent buffers, `unsaved` what the model declares that it never saves, and
-    `unregistered` the parameters that only a plain list or dict leads to. Of a tensor with one of the
+    `unregistered` the trainable parameters that only a plain container leads to. Of a tensor with one of the
     `regions`, this state has one rank's piece. `parts` has what `read_parts` gives, where they were read.
     """
 
@@ -41,6 +41,27 @@ class State:
 
     def digests(self) -> dict[str, str]:
         return {name: tensor.digest for name, tensor in self.tensors.items()}
+
+    def extra_states(self) -> dict[str, str]:
+        """The value of each module's extra state as text, by the name that a state dict gives it."""
+        found: dict[str, str] = {}
+        for name, value in self.settings.items():
+            root, marker, rest = name.partition("_extra_state")
+            if marker:
+                found[root + marker] = found.get(root + marker, "") + repr((rest, value))
+        return found
+
+    def renamed(self, rename: Callable[[str], str]) -> Self:
+        def pairs(old: list[Pair]) -> list[Pair]:
+            return [(min(new := (rename(a), rename(b))), max(new)) for a, b in old]
+
+        return replace(
+            self,
+            tensors={rename(name): each for name, each in self.tensors.items()},
+            ties=Ties(pairs(self.ties.share_memory), pairs(self.ties.one_parameter)),
+            settings={rename(name): value for name, value in self.settings.items()},
+            transient=frozenset(map(rename, self.transient)),
+        )
 
     def without(self, names: Collection[str]) -> Self:
         return replace(self, tensors={name: each for name, each in self.tensors.items() if name not in names})

@@ -1,6 +1,6 @@
 """Layers in a plain list or dict, which no state dict holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -12,16 +12,23 @@ _OWN = frozenset(vars(nn.Module()))
 
 
 def unregistered_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that only a plain container leads to."""
+    """The trainable parameters that only a plain container leads to. A frozen helper is hidden on purpose."""
     registered = {id(parameter) for parameter in model.parameters()}
     return {
         clean_name(name): parameter
         for prefix, module in model.named_modules()
         for attribute, value in vars(module).items()
-        if attribute not in _OWN and isinstance(value, list | tuple | dict)
+        if attribute not in _OWN and isinstance(value, list | tuple | dict | nn.Module)
         for name, parameter in _parameters(value, f"{prefix}.{attribute}".lstrip("."), _DEPTH)
-        if id(parameter) not in registered and not nn.parameter.is_lazy(parameter)
+        if parameter.requires_grad and id(parameter) not in registered and not nn.parameter.is_lazy(parameter)
     }
+
+
+def holder_of(parameters: Mapping[str, nn.Parameter]) -> nn.Module:
+    """A module that holds them under these names, so that they can be filled."""
+    module = nn.Module()
+    module._parameters.update(parameters)
+    return module
 
 
 def _parameters(value: Any, path: str, depth: int) -> Iterator[tuple[str, nn.Parameter]]:

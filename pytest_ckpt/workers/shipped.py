@@ -30,7 +30,7 @@ def ship(value: T, filters: Sequence[Filter] = ()) -> Shipped[T]:
     functions = {name: filtered(each, filters) for name, each in vars(value).items() if callable(each)}
     stand_ins: dict[str, Any] = dict.fromkeys(functions, _in_a_rank)
     if isinstance(value, Route):
-        stand_ins["earlier"] = [_in_a_rank] * len(value.earlier)
+        stand_ins |= {name: [_in_a_rank] * len(getattr(value, name)) for name in ("earlier", "later")}
     try:
         return Shipped(dataclasses.replace(value, **stand_ins), pack(dataclasses.replace(value, **functions)))
     except Exception as error:

@@ -41,8 +41,8 @@ def train_leg(
         if trial.topology.distributed:
             raise CannotRun("no inputs are known to train this model on several ranks; give Case(inputs=...)")
         rank.emit(Note("no inputs are known for this model, so it was trained without a forward pass"))
-    run = Run(subject, leg, inputs, built.digests())
-    seed_everything(FRESH_SEED + leg.start if leg.start else SOURCE_SEED)
+    run = Run(subject, leg, inputs, built.digests() | built.extra_states())
+    seed_everything(FRESH_SEED if leg.start else SOURCE_SEED)
     with deterministic_kernels() if subject.ctx.device.type == "cuda" else nullcontext(), suppress(Stop):
         with run.watching(model), run.load:
             (_by_route if subject.route.train else _around_route)(subject, model, run, before_operation)

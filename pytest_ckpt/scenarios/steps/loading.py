@@ -1,7 +1,7 @@
 """Load in new processes, and record what comes back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import nn
 
 from pytest_ckpt.checks.drift import Drift
 from pytest_ckpt.compat.transformers_models import construct_again, is_kept_in_float32, use_kernels
+from pytest_ckpt.formats import read_folder
 from pytest_ckpt.recording import outputs
-from pytest_ckpt.recording.events import Computed, Loaded, Observed, Reference, Reused
+from pytest_ckpt.recording.events import Computed, Converted, Loaded, Observed, Reference, Reused
 from pytest_ckpt.recording.file_log import logging_writes
 from pytest_ckpt.recording.listening import listening, listening_to_loaders
 from pytest_ckpt.scenarios.steps.reference import as_expected
@@ -21,6 +22,7 @@ from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.bundles import Bundle, as_built, is_bundle
 from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.parts import find_parts, is_read_only
+from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.state import lazily, read_module, store
 from pytest_ckpt.state.tensors import digest
 from pytest_ckpt.state.wrappers import bare_tensors, modules_in, sharded_by, share_of, unwrap
@@ -43,23 +45,42 @@ def load_and_record(trial: Trial, reference: Reference, drift: Drift | None, ran
     computes = drift and not drift.environment
     subject = Subject(trial, rank)
     subject.on_disk += [*reference.expected.tensors.values(), *reference.computed.outputs.values()]
-    models, before = load(subject, trial.checkpoint, reference)
-    recorded = [record_loaded(subject, model, reference, before) for model in models]
-    for model, loaded in zip(models, recorded, strict=True) if computes else ():
-        is_sharded, is_whole = loaded.state.sharded_by, loaded.state.digests() == reference.expected.digests()
+    models, fresh, before = load(subject, trial.checkpoint, reference)
+    expected = sorted(reference.expected.digests().values())  # A golden's tensors may have new names.
+    for model in models:
+        state = record_loaded(subject, model, reference, before, unwrap(model) is unwrap(fresh)).state
+        is_sharded, is_whole = state.sharded_by, sorted(state.digests().values()) == expected
+        if drift and drift.library and rank.index == 0 and not is_sharded:
+            rank.emit(_converted(unwrap(model), trial.checkpoint, trial.new_folder()))
         # A sharded model's ranks all have to take part. Otherwise a broken model might only crash.
-        if reference.computed.outputs and (is_sharded or is_whole):
+        if computes and reference.computed.outputs and (is_sharded or is_whole):
             _compute(subject, model, reference, passes=2)
-        if reference.observed and is_whole and not is_sharded:
+        if computes and reference.observed and is_whole and not is_sharded:
             _observe(subject, unwrap(model), reference)
 
 
-def load(subject: Subject, path: Path, reference: Reference) -> tuple[list[nn.Module], dict[str, str]]:
-    """The models that the route's load returns, and the digests of the one that it was given."""
+def _converted(model: nn.Module, golden: Path, scratch: Path) -> Converted:
+    tensors: dict[str, str] = {}
+    settings: dict[str, Any] = {}
+    if isinstance(model, transformers.PreTrainedModel):
+        with suppress(Exception):  # What the library cannot do explains nothing.
+            model.save_pretrained(scratch)
+            for contents in read_folder(scratch).contents.values():
+                tensors |= {key: tensor.digest for key, tensor in contents.tensors.items()}
+        with suppress(Exception):
+            settings |= settings_in("config", type(model.config).from_json_file(golden / "config.json"))
+    return Converted(tensors, settings)
+
+
+def load(
+    subject: Subject, path: Path, reference: Reference
+) -> tuple[list[nn.Module], nn.Module, dict[str, str]]:
+    """The models that the route's load returns, the one that it was given, and the digests of that."""
     said_by_build: list[object] = []
     with listening(said_by_build.append):
         fresh = fresh_model(subject, reference)
-    before = read_module(fresh).digests()
+    state = read_module(fresh)
+    before = state.digests() | state.unregistered | state.extra_states()
     wrapped = subject.wrap(fresh) if _wraps(subject) else Wrapped(as_built(fresh), fresh)
     given = find_parts(fresh)
     with loading(subject, wrapped.model, said_by_build):
@@ -67,7 +88,7 @@ def load(subject: Subject, path: Path, reference: Reference) -> tuple[list[nn.Mo
     _emit_reused(subject, given, unwrap(models[0]))
     subject.emit_sharding(wrapped.model)
     subject.rank.barrier()
-    return models, before
+    return models, fresh, before
 
 
 def _emit_reused(subject: Subject, given: dict[str, Any], model: nn.Module) -> None:
@@ -94,7 +115,7 @@ def _wraps(subject: Subject) -> bool:
 @torch.no_grad()
 def fresh_model(subject: Subject, reference: Reference) -> nn.Module:
     """A tensor that the route leaves out under all of its names gets the source's value."""
-    fresh, source = subject.fresh(avoid=reference.expected.digests().values()), reference.source
+    fresh, source = subject.fresh(reference.source, reference.expected.digests().values()), reference.source
     subject.rank.stage("record")
     left_out = subject.left_out & source.tensors.keys()
     for name, tensor in flattened(bare_tensors(fresh)).items() if left_out else ():
@@ -158,7 +179,9 @@ def _observe(subject: Subject, model: nn.Module, reference: Reference) -> None:
             subject.rank.emit(Observed(error=outputs.one_line(error)))
 
 
-def record_loaded(subject: Subject, model: nn.Module, reference: Reference, before: dict[str, str]) -> Loaded:
+def record_loaded(
+    subject: Subject, model: nn.Module, reference: Reference, before: dict[str, str], is_fresh: bool
+) -> Loaded:
     if subject.route.expect:
         _accept_rebuilt_buffers(model, reference)
     half = {
@@ -167,7 +190,7 @@ def record_loaded(subject: Subject, model: nn.Module, reference: Reference, befo
         if each.dtype.endswith("float16")
     }
     upcast = frozenset(name for name, dtype in half.items() if is_kept_in_float32(unwrap(model), name, dtype))
-    subject.rank.emit(loaded := Loaded(subject.state_of(model), before, upcast))
+    subject.rank.emit(loaded := Loaded(subject.state_of(model), before, upcast, is_fresh))
     return loaded
 
 

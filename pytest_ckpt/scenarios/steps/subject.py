@@ -27,7 +27,8 @@ from pytest_ckpt.state.fill import Fallback, Fallbacks, disturb_integers, fill, 
 from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.parts import read_parts
 from pytest_ckpt.state.state import State, read_module
-from pytest_ckpt.state.tensors import LazyTensor, dtype_name, named_tensors, transient_names
+from pytest_ckpt.state.tensors import LazyTensor, dtype_name, extra_state, named_tensors, transient_names
+from pytest_ckpt.state.unregistered import holder_of, unregistered_parameters
 from pytest_ckpt.state.wrappers import bare_tensors, held_parameters, modules_in, sharded_by, unwrap
 from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.environment import settle_in
@@ -92,15 +93,23 @@ class Subject:
         self.rank.stage("fill")
         if self.case.fill:
             fill(model, SOURCE_SEED, fallbacks=self.fallbacks)
+            fill(self._hidden(model), SOURCE_SEED)
         return move(model, self.ctx.device)
 
-    def fresh(self, avoid: Collection[str] = ()) -> nn.Module:
+    def fresh(self, source: State, avoid: Collection[str] = ()) -> nn.Module:
         """A model to load into, unlike the source in every tensor that a checkpoint should hold."""
         model = self._build(FRESH_SEED)
         self.rank.stage("fill")
         fill(model, FRESH_SEED, avoid, self.trial.fallbacks)
+        fill(self._hidden(model, source.unregistered), FRESH_SEED)
         disturb_integers(model)
         return model
+
+    def _hidden(self, model: nn.Module, among: Collection[str] | None = None) -> nn.Module:
+        """The trainable layers in plain containers that the route has to save."""
+        found = unregistered_parameters(model)
+        due = set(found if among is None else among) - self.left_out
+        return holder_of({name: parameter for name, parameter in found.items() if name in due})
 
     def _build(self, seed: int) -> nn.Module:
         self.rank.stage("build")
@@ -126,8 +135,10 @@ class Subject:
             prepared = self.ctx.call(self.route.prepare, value)
             model = as_module(value if prepared is None else prepared)
         if self.route.saves:
-            unsaved = {name: each for name, each in bare_tensors(model).items() if not self.saves(name, each)}
-            self.left_out = frozenset([*unsaved, *flattened(unsaved)])
+            every = bare_tensors(model) | unregistered_parameters(model)
+            unsaved = {name: each for name, each in every.items() if not self.saves(name, each)}
+            extra = (name for name in extra_state(model) if not self.saves(name))
+            self.left_out = frozenset([*unsaved, *flattened(unsaved), *extra])
         count = sum(parameter.numel() for parameter in model.parameters())
         built_in = next((dtype_name(each) for each in model.parameters() if each.is_floating_point()), None)
         self.rank.emit(Built(model_type(model), count, is_tied(model), built_in))

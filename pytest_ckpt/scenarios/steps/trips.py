@@ -42,7 +42,7 @@ def complete(trial: Trial, trip: Trip, on: Placement | None = None) -> Trip:
     """Load what the trip's save left, if it finished, and add the trip to the record."""
     if trip.reference and (trip.save is None or trip.save.ok):
         trip = with_files(trial, trip)
-        if trip.folder and trip.folder.files:
+        if trip.folder and trip.has_content:
             trip = load_elsewhere(trial, trip, trip.folder.path, partial(_load, on or load_placement(trial)))
     trial.record.trips.append(trip)
     return trip
