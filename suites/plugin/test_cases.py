@@ -153,15 +153,6 @@ def test_layers_in_a_plain_list_are_missed_even_without_inputs(ckpt_roundtrip, r
     assert ckpt_roundtrip(lambda: Listed(nn.ModuleList), **how).outcome == "passed"
 
 
-def test_a_listed_layer_that_is_rebuilt_alike_or_not_used_is_no_finding(ckpt_roundtrip):
-    def rebuilt(layers):
-        return [nn.LayerNorm(4)]
-
-    assert ckpt_roundtrip(lambda: Listed(rebuilt), route="torch").outcome == "passed"
-    unused = Case("unused", lambda: Listed(list), inputs=lambda model: ({"features": torch.ones(4)},))
-    assert ckpt_roundtrip(unused, route="torch").outputs_compared
-
-
 def test_eager_attention_and_channels_last_are_no_finding(ckpt_roundtrip):
     def build():
         model = tiny_model("vit")

@@ -182,3 +182,77 @@ def test_updates_at_once_leave_a_whole_golden_with_its_links(ckpt_run, tmp_path)
         return os.readlink(copy / "latest")
 
     assert ckpt_run(update, world_size=2).values == ["weights"] * 2
+
+
+MIGRATIONS = """
+import os, torch
+from pytest_ckpt import Case, Route
+
+LATER = "LATER" in os.environ
+NAMES = ("query", "key") if LATER else ("q", "k")
+
+class Model(torch.nn.ModuleDict):
+    def forward(self, x):
+        return self[NAMES[0]](x) * self[NAMES[1]](x).exp()
+
+def migrating(name, order, **options):
+    def load(fresh, path):
+        for old, layer in zip(order if LATER else "qk", fresh.values()):
+            layer.weight.data = torch.load(path / "model.pt")[f"{old}.weight"]
+        return fresh
+
+    save = lambda model, path: torch.save(model.state_dict(), path / "model.pt")
+    return Route(name, save, load, topologies="single", **options)
+
+def pytest_ckpt_cases():
+    build = lambda: Model({name: torch.nn.Linear(3, 3, bias=False) for name in NAMES})
+    routes = ["sound", "crossed", "declared", "declared-crossed"]
+    inputs = lambda model: (torch.ones(3) / 50,)
+    return [Case("computes", build, inputs=inputs, routes=routes), Case("blind", build, routes=routes)]
+
+def pytest_ckpt_routes():
+    renames = {"q": "query", "k": "key"}
+    return [
+        *(migrating("sound", "qk"), migrating("crossed", "kq")),
+        *(migrating("declared", "qk", renames=renames), migrating("declared-crossed", "kq", renames=renames)),
+    ]
+"""
+
+
+def test_a_key_migration_passes_only_if_it_is_proved_or_declared(run, pytester, monkeypatch):
+    pytester.makeconftest(MIGRATIONS)
+    options = (
+        "--ckpt-roundtrip",
+        "--ckpt-route=sound,crossed,declared,declared-crossed",
+        "--ckpt-golden=goldens",
+    )
+    run(*options, "--ckpt-golden-update").assert_outcomes(passed=8)
+    for manifest in pytester.path.rglob("manifest.json"):  # No plain module depends on that library.
+        fields = json.loads(manifest.read_text())
+        fields["environment"]["transformers"] = "4.0.0"
+        manifest.write_text(json.dumps(fields))
+    monkeypatch.setenv("LATER", "1")
+    done = run(*options)
+    passed = [test for test, outcome in outcomes(done, "case", "route").items() if outcome == "passed"]
+    assert passed == ["computes/sound", "computes/declared", "blind/declared"]
+    assert "and transformers 4.0.0." in done.text
+
+
+def test_weights_that_a_load_crosses_are_not_excused_by_the_librarys_renaming(run, pytester):
+    shutil.copytree(STORED / "mixtral-untied" / "pretrained", pytester.path / "goldens/mixtral-untied/mine")
+    pytester.makeconftest(
+        """
+        from pytest_ckpt import Route
+
+        def load(fresh, path):
+            model = type(fresh).from_pretrained(path)
+            first, second = [each for name, each in model.named_parameters() if name.endswith("gate.weight")]
+            first.data, second.data = second.data, first.data
+            return model
+
+        def pytest_ckpt_routes():
+            return [Route("mine", lambda model, path: None, load, topologies="single")]
+        """
+    )
+    done = run("--ckpt-roundtrip", "--ckpt-model=mixtral", "-k", "untied", "--ckpt-route=mine", *GOLDEN[2:])
+    assert done.results[0]["findings"][0]["code"] in ("tensor-missing", "bits-changed")

@@ -1,6 +1,7 @@
 """Resume, overwrite and interrupt, on users' routes that are broken on purpose and on their twins."""
 
 import os
+import pickle
 import random
 import shutil
 
@@ -261,3 +262,87 @@ def test_a_resume_of_weights_that_became_nan_says_that_it_proves_little(ckpt_rou
             return (super().forward(input_ids) * 0).sqrt()
 
     assert "NaN" in ckpt_roundtrip(Unstable, route="torch", scenario="resume").notes[0]
+
+
+def test_noise_does_not_excuse_the_state_right_after_the_load(ckpt_roundtrip):
+    result = ckpt_roundtrip(Jittery, route=resumable("optimizer"), scenario="resume", check=False)
+    assert codes(result) == ["resume-diverged"]
+
+
+def replacing(value, file):
+    torch.save(value, f"{file}.tmp")
+    os.replace(f"{file}.tmp", file)
+
+
+def renames_before_the_close(model, path):
+    with open(path / "model.tmp", "wb", buffering=1 << 20) as file:
+        pickle.dump({name: each.numpy() for name, each in model.state_dict().items()}, file)
+        os.replace(path / "model.tmp", path / "model.pkl")
+    (path / "done").touch()
+
+
+def load_pickled(fresh, path):
+    arrays = pickle.loads((path / "model.pkl").read_bytes())
+    fresh.load_state_dict({name: torch.tensor(each) for name, each in arrays.items()})
+    return fresh
+
+
+def writes_settings_in_place(model, path):
+    replacing(model.state_dict(), path / "model.pt")
+    (path / "config.json").write_text('{"width": 6}')
+
+
+def training_state(is_one_file):
+    def save_state(model, path, ctx):
+        rest = ctx.optimizer and [ctx.optimizer.state_dict(), ctx.scheduler.state_dict()]
+        replacing([model.state_dict(), rest], path / "model.pt")
+        if not is_one_file:
+            replacing([None, rest], path / "rest.pt")
+
+    def load_state(fresh, path, ctx):
+        fresh.load_state_dict(torch.load(path / "model.pt")[0])
+        rest = torch.load(path / ("model.pt" if is_one_file else "rest.pt"))[1]
+        for part, state in zip((ctx.optimizer, ctx.scheduler), rest, strict=True) if rest else ():
+            part.load_state_dict(state)
+        return fresh
+
+    return by(save_state, load_state, resumable=True)
+
+
+@pytest.mark.parametrize(
+    ("route", "said"),
+    [
+        (by(renames_before_the_close, load_pickled), "right after the rename"),
+        (by(writes_settings_in_place), "cut off: config.json"),
+        (training_state(is_one_file=False), "resumes from a mixed state"),
+        (training_state(is_one_file=True), None),
+    ],
+)
+def test_interrupt_covers_open_files_settings_and_training_state(ckpt_roundtrip, route, said):
+    result = ckpt_roundtrip(Net, route=route, scenario="interrupt", check=False)
+    assert said in finding(result, "torn-checkpoint").message if said else result.outcome == "passed"
+
+
+@pytest.mark.parametrize(("pattern", "expected"), [("model*.pt", ["file-invalid"]), ("model.pt", [])])
+def test_overwrite_finds_a_save_that_destroys_a_sibling_variant(ckpt_roundtrip, pattern, expected):
+    def cleans_up(model, path, ctx):
+        for file in path.glob(pattern):
+            file.unlink()
+        save(model, path, ctx)
+
+    route = by(cleans_up, earlier=[lambda model, path: torch.save(model.state_dict(), path / "model.ema.pt")])
+    result = ckpt_roundtrip(Net, route=route, scenario="overwrite", check=False)
+    assert (codes(result), result.notes) == (expected, [])
+
+
+def test_overwrite_changes_the_format_for_diffusers(ckpt_roundtrip):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    result = ckpt_roundtrip(
+        lambda: diffusers.UNet2DModel(
+            8, block_out_channels=(8,), layers_per_block=1, norm_num_groups=4, **blocks
+        ),
+        scenario="overwrite",
+        check=False,
+    )
+    assert "stale: diffusion_pytorch_model.safetensors" in finding(result, "bits-changed").message

@@ -1,0 +1,154 @@
+"""State has to be in the checkpoint, even if a new model happens to have the same values."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+from pytest_ckpt import Case
+from suites.subjects import Net, by, codes, finding, gathered, load, save
+
+
+class Heads(nn.Module):
+    def __init__(self, holder=list):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.heads = nn.Linear(4, 4), holder([nn.Linear(4, 4)])
+
+    def forward(self, x):
+        return self.heads[0](self.body(x))
+
+
+def frozen(layers):
+    return [layer.requires_grad_(False) for layer in layers]
+
+
+def by_index(layers):
+    return dict(enumerate(layers))
+
+
+def load_shards(fresh, path):
+    dcp.load(fresh.state_dict(), checkpoint_id=path)
+    return fresh
+
+
+SHARDED = by(
+    lambda model, path: dcp.save(model.state_dict(), checkpoint_id=path), load_shards, sharded_load=True
+)
+
+
+@pytest.mark.parametrize(
+    ("holder", "outcome"),
+    [(list, "failed"), (by_index, "failed"), (nn.ModuleList, "passed"), (frozen, "passed")],
+)
+@pytest.mark.parametrize("how", ["seeded", "instance", "rebuilt", "sharded"])
+def test_a_trainable_layer_in_a_plain_container(ckpt_roundtrip, holder, outcome, how):
+    seeded = Case("heads", lambda: Heads(holder), inputs=lambda model: (torch.ones(2, 4),))
+    case, route = {
+        "seeded": (seeded, "torch"),
+        "instance": (Heads(holder), "torch"),
+        "rebuilt": (Heads(holder), by(load=lambda fresh, path: load(Heads(holder), path))),
+        "sharded": (seeded, SHARDED),
+    }[how]
+    result = ckpt_roundtrip(
+        case, route=route, topology="fsdp2" if how == "sharded" else "single", check=False
+    )
+    assert result.outcome == outcome
+    assert outcome == "passed" or finding(result, "tensor-missing").names == [
+        "heads[0].weight",
+        "heads[0].bias",
+    ]
+
+
+def test_a_hidden_layer_that_the_route_saves_by_hand_passes(ckpt_roundtrip):
+    def save_both(model, path):
+        torch.save([model.state_dict(), model.heads[0].state_dict()], path / "model.pt")
+
+    def load_both(fresh, path):
+        for part, state in zip((fresh, fresh.heads[0]), torch.load(path / "model.pt"), strict=True):
+            part.load_state_dict(state)
+        return fresh
+
+    assert ckpt_roundtrip(Heads, route=by(save_both, load_both)).outcome == "passed"
+
+
+class Counting(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.tensor(0))
+
+    def get_extra_state(self):
+        return {"phase": "warm-up"}
+
+    def set_extra_state(self, state):
+        pass
+
+
+@pytest.mark.parametrize("dropped", ["seen", "_extra_state", None])
+@pytest.mark.parametrize("rebuilds", [False, True])
+def test_a_counter_or_extra_state_at_its_default(ckpt_roundtrip, dropped, rebuilds):
+    route = by(
+        lambda model, path: torch.save(
+            {k: v for k, v in model.state_dict().items() if k != dropped}, path / "model.pt"
+        ),
+        lambda fresh, path: load(Counting() if rebuilds else fresh, path, strict=False),
+    )
+    result = ckpt_roundtrip(Counting, route=route, check=False)
+    assert [(each.code, each.names) for each in result.findings] == [("tensor-missing", [dropped])] * bool(
+        dropped
+    )
+
+
+def test_a_filter_that_matches_nothing_has_written_nothing(ckpt_roundtrip):
+    result = ckpt_roundtrip(Net, route=by(saves=lambda name: "lora_" in name), check=False)
+    assert codes(result) == ["nothing-written"]
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [torch.Tensor.norm, lambda tensor: tensor.max().reshape(1), lambda tensor: tensor.abs().amax(-1)],
+)
+def test_statistics_under_the_tensors_names_are_no_shards(ckpt_roundtrip, statistic):
+    def save_both(model, path, ctx):
+        save(model, path, ctx)
+        statistics = {name: statistic(each.float()) for name, each in gathered(model).items()}
+        if ctx.rank == 0:
+            torch.save(statistics, path / "statistics.pt")
+
+    assert ckpt_roundtrip(Net, route=by(save_both), topology="fsdp2").outcome == "passed"
+
+
+class Centred(Net):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.randn(11)
+
+    def forward(self, input_ids):
+        return super().forward(input_ids) - self.mean
+
+
+@pytest.mark.parametrize("topology", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize("restoring", [{0}, {0, 1}])
+def test_outputs_are_compared_on_every_rank(ckpt_roundtrip, topology, restoring):
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    def save_all(model, path):
+        dcp.save(
+            {"model": get_model_state_dict(model), "mean": getattr(model, "module", model).mean},
+            checkpoint_id=path,
+        )
+
+    def load_all(fresh, path, ctx):
+        dcp.load(state := {"model": get_model_state_dict(fresh), "mean": torch.zeros(11)}, checkpoint_id=path)
+        set_model_state_dict(fresh, state["model"])
+        if ctx.rank in restoring:
+            getattr(fresh, "module", fresh).mean = state["mean"]
+        return fresh
+
+    result = ckpt_roundtrip(
+        Centred, route=by(save_all, load_all, sharded_load=True), topology=topology, check=False
+    )
+    assert result.outputs_compared
+    assert [(each.code, each.ranks) for each in result.findings] == [("output-changed", [1])] * (
+        1 not in restoring
+    )
