@@ -28,7 +28,7 @@ def run_filled(run: Callable[[Trial], object], trial: Trial) -> None:
     run(trial)
     record = trial.record
     trains = any(each.events(kind, "train") for each in record.launches for kind in (Raised, NotFinite))
-    if not (trial.case.spec.fill and (trains or record.events(Refused) or record.events(NotFinite))):
+    if not (trial.case.spec.fill and (trains or any(record.events(kind) for kind in (Refused, NotFinite)))):
         return
     search = trial.launch(_search, trains, on=Placement(trial.job.placement.device), is_experiment=True)
     if fallbacks := search.ranks[0].value:
