@@ -70,7 +70,7 @@ def is_kept_in_float32(model: nn.Module, name: str, dtype: str) -> bool:
 
 
 def renamed_on_save(model: nn.Module) -> set[str]:
-    """The tensors that transformers 5 saves under the names of older versions, and those tied to them."""
+    """The tensors that transformers 5 saves under older names, those tied to them, and those names."""
     if not isinstance(model, transformers.PreTrainedModel):
         return set()
     from transformers.core_model_loading import revert_weight_conversion
@@ -78,7 +78,7 @@ def renamed_on_save(model: nn.Module) -> set[str]:
     state = {name: each for name, each in model.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
     saved = revert_weight_conversion(model, {name: each.detach().to("meta") for name, each in state.items()})
     kept = {id(each): name for name, each in reversed(state.items())}  # Of a tie, the first name is saved.
-    return {name for name, each in state.items() if kept[id(each)] not in saved}
+    return {name for name, each in state.items() if kept[id(each)] not in saved} | saved.keys() - state.keys()
 
 
 def forget_warnings() -> None:

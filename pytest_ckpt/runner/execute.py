@@ -131,6 +131,7 @@ def _verdict(trial: Trial, judgement: Judgement, faults: list[Fault]) -> Verdict
     if isinstance(build, Tiny):
         model = {"type": build.model_type, "tied": build.tied}
     faults = applicable(faults, model, {each.key: each.names for each in trial.record.events(Probed)})
+    faults = [each for each in faults if not judgement.findings or each.is_borne_out_by(trial.record)]
     xfail = {**trial.case.spec.xfail, **trial.route.spec.xfail}
     return decide(
         judgement.findings, xfail, faults, built_in=isinstance(build, Tiny), accepted=trial.job.accepted

@@ -76,7 +76,7 @@ def test_trainer_resumes_without_the_weights_that_it_renamed(ckpt_run, tmp_path,
 
 def test_the_resume_scenario_finds_it_in_mixtral(ckpt_roundtrip):
     result = ckpt_roundtrip(lambda: tiny_model("mixtral"), route="trainer", scenario="resume", check=False)
-    assert codes(result) == ["resume-diverged"] * is_affected("trainer-resume-loses-renamed")
+    assert ("resume-diverged" in codes(result)) == is_affected("trainer-resume-loses-renamed")
 
 
 def test_load_state_leaves_the_random_state_unloaded(ckpt_run, tmp_path):

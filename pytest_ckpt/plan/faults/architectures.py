@@ -1,5 +1,8 @@
 """Faults of single architectures."""
 
+import torch
+
+from pytest_ckpt.plan.faults import signatures
 from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
 
 _OTHER_TYPE = r"^You are using a model of type `?\w+`? to instantiate a model of type [^\n]*\Z"
@@ -12,6 +15,7 @@ FAULTS: tuple[Fault, ...] = (
         library="transformers",
         versions=">=5",
         findings={"bits-changed": r"^text_model\.embeddings\.word_embeddings\.weight$"},
+        signature=signatures.comes_back_as(lambda rows: torch.cat([torch.zeros_like(rows[:1]), rows[1:]])),
         models=("chinese_clip",),
         routes=PRETRAINED_ROUTES,
     ),
@@ -20,7 +24,8 @@ FAULTS: tuple[Fault, ...] = (
         reason="from_pretrained resets the last balancing bias of each Zaya router to -1 after loading it",
         library="transformers",
         versions=">=5",
-        findings={"bits-changed": r"\.mlp\.gate\.balancing_biases$", "output-changed": r"^logits$"},
+        findings={"bits-changed": r"\.mlp\.gate\.balancing_biases$"},
+        signature=signatures.comes_back_as(lambda biases: torch.cat([biases[:-1], biases.new_full([1], -1)])),
         models=("zaya",),
         routes=PRETRAINED_ROUTES,
     ),
@@ -35,8 +40,8 @@ FAULTS: tuple[Fault, ...] = (
             "tensor-unexpected": r"language_model\.",
             "load-warned": r"language_model\.|^lm_head\.weight$",
             "config-changed": r"^config\.model_type$",
-            "output-changed": r"^logits$",
         },
+        signature=signatures.keys_are_not_found,
         models=("shieldgemma2",),
         routes=PRETRAINED_ROUTES,
     ),
@@ -123,6 +128,7 @@ FAULTS: tuple[Fault, ...] = (
             "tensor-unexpected": _DEEPSEEK_V4_NAMES,
             "load-warned": _DEEPSEEK_V4_NAMES,
         },
+        signature=signatures.keys_are_not_found,
         models=("deepseek_v4",),
         routes=PRETRAINED_ROUTES,
         topologies=("fsdp2",),

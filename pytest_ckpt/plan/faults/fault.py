@@ -9,10 +9,13 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
+from pytest_ckpt.checks.record import Record
 from pytest_ckpt.core.result import Finding
 
 # The routes that save by `save_pretrained` and load by `from_pretrained`.
 PRETRAINED_ROUTES = ("pretrained", "pretrained-sharded", "trainer", "accelerate")
+# Whatever tensors the finding names, for a fault whose probe or signature says which they may be.
+ANY_NAMES = "(any names)"
 
 
 @cache
@@ -31,6 +34,9 @@ class Fault:
 
     A fault that goes by a model's structure has a `probe`, which names the tensors that it would hit. It
     then holds only for models with such tensors, and for findings that name no others.
+
+    Codes and names alone would excuse other damage to the same tensors. So a fault holds only where the
+    test's record has its `signature`.
     """
 
     key: str
@@ -47,6 +53,7 @@ class Fault:
     torch: str = ""
     probe: Callable[[Any], Collection[str]] | None = None
     probed: Collection[str] = ()
+    signature: Callable[[Record], bool] | None = None
 
     def __str__(self) -> str:
         return f"{self.library} {self.versions}: {self.reason}"
@@ -58,6 +65,11 @@ class Fault:
         if self.probe and not set(finding.names) <= set(self.probed):
             return False
         pattern = self.findings.get(finding.code)
+        if pattern == ANY_NAMES:
+            return bool(finding.names)
         return pattern is not None and all(
             re.search(pattern, text) for text in finding.names or [finding.message]
         )
+
+    def is_borne_out_by(self, record: Record) -> bool:
+        return self.signature is None or self.signature(record)

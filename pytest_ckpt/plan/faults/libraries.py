@@ -9,9 +9,11 @@ from pytest_ckpt.compat.accelerate_fsdp import (
     ties_by_pattern,
 )
 from pytest_ckpt.compat.transformers_models import renamed_on_save
-from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
+from pytest_ckpt.plan.faults import signatures
+from pytest_ckpt.plan.faults.fault import ANY_NAMES, PRETRAINED_ROUTES, Fault
 
-_LLAVA = r"^(lm_head|model\.(vision_tower|language_model|multi_modal_projector))\."
+_LLAVA = r"^(lm_head|(model\.)?(vision_tower|language_model|multi_modal_projector))\."
+_NOT_LOADED = ("resume-diverged", "tensor-unexpected", "load-warned")
 _SHARDED = ("accelerate-sharded", "trainer-sharded")
 _SHARED_MODULE = Fault(
     key="load-misses-shared-module",
@@ -20,6 +22,7 @@ _SHARED_MODULE = Fault(
     library="torch",
     versions="==2.13.*",
     probe=second_names,
+    signature=signatures.no_other_key_is_missed,
     routes=("accelerate",),
     topologies=("fsdp2",),
     scenarios=(),
@@ -37,6 +40,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=("trainer-sharded",),
         scenarios=("roundtrip", "overwrite", "interrupt", "golden"),
         findings={"nothing-written": ""},
+        signature=signatures.nothing_is_written_anywhere,
     ),
     Fault(
         key="trainer-resume-loses-renamed",
@@ -47,7 +51,8 @@ FAULTS: tuple[Fault, ...] = (
         routes=("trainer",),
         topologies=("single", "ddp"),
         scenarios=("resume",),
-        findings={"resume-diverged": "."},
+        findings=dict.fromkeys(_NOT_LOADED, ANY_NAMES),
+        signature=signatures.only_weights_are_not_loaded,
     ),
     Fault(
         key="sharded-optimizer-dropped-fsdp1",
@@ -58,6 +63,7 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("fsdp1",),
         scenarios=("resume",),
         findings={"resume-diverged": "^optimizer: "},
+        signature=signatures.only_the_optimizer_is_new,
     ),
     Fault(
         key="sharded-optimizer-dropped-fsdp2",
@@ -68,6 +74,7 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("fsdp2",),
         scenarios=("resume",),
         findings={"resume-diverged": "^optimizer: "},
+        signature=signatures.only_the_optimizer_is_new,
     ),
     Fault(
         key="accelerate-fsdp2-unties",
@@ -78,7 +85,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=("accelerate", "accelerate-sharded"),
         topologies=("fsdp2",),
         scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden"),
-        findings={"tie-lost": "."},
+        findings={"tie-lost": ANY_NAMES},
     ),
     Fault(
         key="accelerate-fsdp2-cannot-train-ties",
@@ -125,11 +132,12 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("fsdp1",),
         scenarios=("roundtrip", "overwrite", "reshard", "interrupt", "golden"),
         findings={
-            "shape-changed": "",
-            "tensor-missing": "",
+            "shape-changed": ANY_NAMES,
+            "tensor-missing": ANY_NAMES,
             "load-raised": "size mismatch",
             "save-raised": "_is_root",
         },
+        signature=signatures.shards_are_saved,
     ),
     Fault(
         key="random-state-not-loaded",
@@ -149,7 +157,8 @@ FAULTS: tuple[Fault, ...] = (
         routes=("trainer",),
         topologies=("single", "ddp"),
         scenarios=("resume",),
-        findings={"resume-diverged": _LLAVA},
+        findings=dict.fromkeys(_NOT_LOADED, _LLAVA),
+        signature=signatures.only_weights_are_not_loaded,
     ),
     Fault(
         key="stale-file-shadows-shards",
@@ -158,7 +167,8 @@ FAULTS: tuple[Fault, ...] = (
         versions=">=4.44,<5.28",
         routes=("pretrained-sharded",),
         scenarios=("overwrite",),
-        findings={"file-invalid": r"^model\.safetensors$", "bits-changed": ""},
+        findings={"file-invalid": r"^model\.safetensors$", "bits-changed": ANY_NAMES},
+        signature=signatures.the_stale_file_is_loaded,
     ),
     Fault(
         key="save-pretrained-in-place",
@@ -168,6 +178,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=(*PRETRAINED_ROUTES, "peft"),
         scenarios=("interrupt",),
         findings={"torn-checkpoint": ""},
+        signature=signatures.removes_only(r"-\d{5}-of-\d{5}\."),
     ),
     Fault(
         key="torch-in-place",
@@ -177,6 +188,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=("torch", "dcp", "accelerate-sharded"),
         scenarios=("interrupt",),
         findings={"torn-checkpoint": ""},
+        signature=signatures.removes_only(r"^\.metadata$"),
     ),
     Fault(
         key="safetensors-in-place",
@@ -186,5 +198,6 @@ FAULTS: tuple[Fault, ...] = (
         routes=("safetensors",),
         scenarios=("interrupt",),
         findings={"torn-checkpoint": ""},
+        signature=signatures.removes_only("tmp"),
     ),
 )

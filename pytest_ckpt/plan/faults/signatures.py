@@ -1,0 +1,145 @@
+"""What a known fault leaves in a test's record. Other damage to the same tensors or files is not excused."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pytest_ckpt.checks import blame
+from pytest_ckpt.checks.record import Comparison, Record
+from pytest_ckpt.compat import bookkeeping
+from pytest_ckpt.core.events import FileOperation, Probed, Raised, RankLog, Warned
+from pytest_ckpt.recording.events import Step
+from pytest_ckpt.state.tensors import digest
+
+_OF_KEYS = "LOAD REPORT|^You are using a model of type|but both are absent from the checkpoint"
+
+Signature = Callable[[Record], bool]
+
+
+def comes_back_as(damage: Callable[[Tensor], Tensor]) -> Signature:
+    """Each tensor that differs is what `damage` makes of the saved one."""
+    return lambda record: all(
+        name in each.expected.tensors
+        and _digest(each, name) == digest(damage(each.expected.tensors[name].read()))
+        for each, name in _differing(record)
+    )
+
+
+def only_transient_tensors_differ(record: Record) -> bool:
+    return all(name in each.expected.transient for each, name in _differing(record))
+
+
+def keys_are_not_found(record: Record) -> bool:
+    """Each tensor that differs is one that the loader missed, and it warns of nothing but its keys."""
+    return _warns_only(record, _OF_KEYS) and all(
+        ({name} | each.expected.ties.partners(name)) & blame.not_found(each.loader)
+        for each, name in _differing(record)
+    )
+
+
+def the_stale_file_is_loaded(record: Record) -> bool:
+    """Wherever tensors differ, one old `model.safetensors` is all that is stale, and all come from it."""
+    return all(
+        list(trip.stale) == ["model.safetensors"]
+        and each.actual.without(each.actual.transient).digests()
+        in [old.without(old.transient).digests() for old in trip.earlier.values()]
+        for trip in record.trips
+        for each in trip.comparisons
+        if each.differences.tensors
+    )
+
+
+def nothing_is_written_anywhere(record: Record) -> bool:
+    saves = (trip.save for trip in record.trips if trip.save)
+    return not any(each.verb == "write" for save in saves for each in save.events(FileOperation, "save"))
+
+
+def shards_are_saved(record: Record) -> bool:
+    """The files hold flat or empty tensors, unless the save raised."""
+    return all(blame.cut_tensors(trip) for trip in record.trips if trip.folder and trip.reference)
+
+
+def removes_only(names: str) -> Signature:
+    """The save takes nothing away from its folder but temporary files, and those that match `names`."""
+
+    def signature(record: Record) -> bool:
+        saves = [(trip.save, trip.saved_to) for trip in record.trips if trip.save and trip.saved_to]
+        return all(
+            re.search(f"tmp|{names}", path.name)
+            for save, folder in saves
+            for each in save.events(FileOperation, "save")
+            if each.verb in ("remove", "rename to")
+            if (path := Path(each.source or each.path)).is_relative_to(folder)
+        )
+
+    return signature
+
+
+def no_other_key_is_missed(record: Record) -> bool:
+    """A `KeyError` names one of the probed tensors."""
+    probed = [name for each in record.events(Probed) for name in each.names]
+    missed = (each.text for each in record.events(Raised) if each.kind == "KeyError")
+    return all(any(name in text for name in probed) for text in missed)
+
+
+def only_weights_are_not_loaded(record: Record) -> bool:
+    """They are as the model to load into had them, and the rest of the training state came back."""
+    untouched = all(_digest(each, name) == each.before_load.get(name) for each, name in _differing(record))
+    is_quiet = _warns_only(record, "^There were (missing|unexpected) keys in the checkpoint")
+    return untouched and is_quiet and _come_back(record, "optimizer", "scheduler", "random state")
+
+
+def only_the_optimizer_is_new(record: Record) -> bool:
+    """It has taken no step, and the rest of the training state came back."""
+    states = (now["optimizer"] for now, _ in _after_the_load(record))
+    is_new = not any(value for state in states for name, value in state.items() if name.endswith(".step"))
+    return is_new and _come_back(record, "scheduler", "random state")
+
+
+def _differing(record: Record) -> Iterator[tuple[Comparison, str]]:
+    for trip in record.trips:
+        yield from ((each, name) for each in trip.comparisons for name in each.differences.tensors)
+
+
+def _warns_only(record: Record, pattern: str) -> bool:
+    """A `load-warned` that names keys would hide any other warning."""
+    usual = {
+        each
+        for launch in record.launches
+        for stage in ("construct", "begin")
+        for each in launch.events(Warned, stage)
+    }
+    said = {each for trip in record.trips if trip.load for each in trip.load.events(Warned, "load")} - usual
+    return all(re.search("|".join([pattern, *bookkeeping.NOTICES]), each.text) for each in said)
+
+
+def _digest(comparison: Comparison, name: str) -> str | None:
+    return comparison.actual.tensors[name].digest if name in comparison.actual.tensors else None
+
+
+def _come_back(record: Record, *parts: str) -> bool:
+    def values(step: dict[str, Any], part: str) -> object:
+        if part == "random state":  # Training draws from no other generator.
+            return step[part]["torch"]
+        return {name: getattr(value, "digest", value) for name, value in step[part].items()}
+
+    return all(
+        values(now, part) == values(was, part) for now, was in _after_the_load(record) for part in parts
+    )
+
+
+def _after_the_load(record: Record) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """For each rank, the parts of the first resumed step, and those of the uninterrupted run."""
+
+    def parts(rank: RankLog, step: int) -> dict[str, Any]:
+        return {
+            part: value for each in rank.of(Step) if each.number == step for part, value in each.parts.items()
+        }
+
+    for training in record.trainings[:1]:
+        for resumed, whole in zip(training.resumed.ranks, training.whole.ranks, strict=True):
+            if now := parts(resumed, training.step):
+                yield now, parts(whole, training.step)
