@@ -5,6 +5,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from pytest_ckpt import Route, tiny_model
+from pytest_ckpt.reports.text import describe
 
 
 class Net(nn.Module):
@@ -66,3 +67,9 @@ def finding(result, code):
     found = [each for each in result.findings if each.code == code]
     assert found, f"no {code} in {result.outcome}: {result.findings or result.notes}"
     return found[0]
+
+
+def passed(result):
+    """Unlike `check=True`, this does not take a skip or an expected failure for a pass."""
+    assert result.outcome == "passed", describe(result)
+    return result

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from pytest_ckpt.checks.errors import GATHER, PREFIXED, Advice
+from pytest_ckpt.checks.errors import GATHER, ON_EACH_NODE, PREFIXED, Advice
 from pytest_ckpt.checks.record import Comparison, Trip
 from pytest_ckpt.checks.saved_tensors import Copy
-from pytest_ckpt.core.events import FileOperation, LoaderKeys, Sharded
+from pytest_ckpt.core.events import FileOperation, LoaderKeys, Raised, Sharded
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.state.state import State
@@ -31,6 +31,22 @@ NOT_GATHERED = (
 _NOT_THE_ADAPTERS = (
     "peft saves only the tensors of an adapter, and the save left this one out.",
     "List a layer that you train in modules_to_save. If it is frozen, say so with Route(saves=...).",
+)
+_PLACEHOLDERS = (
+    "Under ZeRO-3 a module's parameters are empty placeholders, and the save wrote those in place of "
+    "the weights.",
+    "On every rank, call engine.save_16bit_model(path) or accelerator.get_state_dict(model), with "
+    "stage3_gather_16bit_weights_on_model_save set to true. Or call engine.save_checkpoint(path).",
+)
+_NOT_SET_TO_GATHER = (
+    "stage3_gather_16bit_weights_on_model_save is false, so under ZeRO-3 save_16bit_model writes nothing, "
+    "and Trainer.save_model writes DeepSpeed's own checkpoint in place of a weights file.",
+    "Set it to true in the config's zero_optimization, or convert DeepSpeed's checkpoint with zero_to_fp32.",
+)
+_LOCAL_TENSORS = (
+    "DCP was given each rank's shards as plain tensors. It takes those for copies of one tensor, and "
+    "keeps one.",
+    "Give DCP the DTensors themselves, as get_model_state_dict(model) returns them, without to_local().",
 )
 _MISMATCHED = (
     "The files hold the tensor in the shape that it had, but the saved config describes another.",
@@ -200,10 +216,36 @@ def was_sharded(trip: Trip) -> bool:
     return trip.save is not None and any(each.library for each in trip.save.events(Sharded))
 
 
+def _of_shards(trip: Trip, finding: Finding) -> Advice | None:
+    sharded = next((each for each in (trip.save.events(Sharded) if trip.save else ()) if each.library), None)
+    if sharded is None:
+        return None
+    if cut := cut_tensors(trip):
+        if sharded.library == "ZeRO-3" and not any(copy.tensor.numel for copy in cut.values()):
+            return _PLACEHOLDERS
+        return (
+            _LOCAL_TENSORS if all(copy.file.endswith(".metadata") for copy in cut.values()) else NOT_GATHERED
+        )
+    has_only_zero = trip.folder and all(
+        copy.file.endswith("_states.pt") for each in trip.files.copies.values() for copy in each
+    )
+    lacks_weights = finding.code == "nothing-written" or (
+        finding.code == "load-raised" and _finds_no_file(trip)
+    )
+    return _NOT_SET_TO_GATHER if not sharded.gathers_on_save and has_only_zero and lacks_weights else None
+
+
+def _finds_no_file(trip: Trip) -> bool:
+    errors = trip.load.events(Raised) if trip.load else ()
+    return any(error.kind in ("OSError", "FileNotFoundError") for error in errors)
+
+
 def upstream(trip: Trip, finding: Finding) -> Finding:
     """The finding, with the cause that explains all of a trip's findings if the files show one."""
-    if was_sharded(trip) and cut_tensors(trip):
-        return replace(finding, cause=NOT_GATHERED[0], fix=NOT_GATHERED[1])
+    if trip.is_cured_by_copies:
+        return replace(finding, cause=ON_EACH_NODE[0], fix=ON_EACH_NODE[1])
+    if advice := _of_shards(trip, finding):
+        return replace(finding, cause=advice[0], fix=advice[1])
     if (
         trip.stale
         and finding.code in ("bits-changed", "file-invalid", "tensor-unexpected")

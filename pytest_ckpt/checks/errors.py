@@ -20,6 +20,12 @@ DEADLOCK = (
     "are collectives, so behind `if rank == 0` they wait for ever.",
     "Call them on every rank, in the same order, and guard only the write to disk.",
 )
+ON_EACH_NODE = (
+    "The nodes share no disk, and the load needs files that were written on another node. With those "
+    "copied to every node, this failure is gone.",
+    "Write once on each node (`if local_rank == 0:`), or load on rank 0 and broadcast. Where a library "
+    "writes on one node only, copy its files to the others before the load, or save to a shared disk.",
+)
 SLOW = (
     "The code waits for something that never comes, or needs longer than the timeout.",
     "Look at the stack. If the work is only slow, raise --ckpt-timeout.",

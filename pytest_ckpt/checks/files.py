@@ -22,7 +22,7 @@ def the_files_are_whole(trip: Trip, setup: Setup) -> Iterator[Remark]:
     if trip.stale:
         yield Note(f"the second save left stale files of the first: {listed(trip.stale)}")
     if trip.holds_no_weights:
-        yield _nothing_written(trip, setup)
+        yield blame.upstream(trip, _nothing_written(trip, setup))
     else:
         yield from (
             blame.upstream(trip, each) for each in (*_invalid(trip), *_cut(trip), *_lacking(trip, setup))
@@ -118,7 +118,7 @@ def _nothing_written(trip: Trip, setup: Setup) -> Finding:
             "The write was never reached: a rank guard that no rank passes, or a callback that never fires."
         )
         fix = "Check the conditions around the write, such as a step interval that rounds down to zero."
-    if setup.sharding and setup.route_wraps and not elsewhere:
+    if setup.sharding in ("FSDP1", "FSDP2") and setup.route_wraps and not elsewhere:
         cause += " Under SHARDED_STATE_DICT, Trainer.save_model writes nothing."
         fix += " Before save_model, call "
         fix += "trainer.accelerator.state.fsdp_plugin.set_state_dict_type('FULL_STATE_DICT')."

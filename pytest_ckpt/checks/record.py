@@ -83,6 +83,10 @@ class Trip:
     """Whether the load went better with the hash seed of the save."""
     step: int | None = None
     """The training step that was saved."""
+    files_by_node: Sequence[Sequence[str]] = ()
+    """What the save left on each node, if there are several. `folder` has all of it together."""
+    is_cured_by_copies: bool = False
+    """Whether the test's first failure is gone once every node has every file."""
 
     @cached_property
     def files(self) -> SavedTensors:

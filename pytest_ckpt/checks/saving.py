@@ -21,7 +21,8 @@ _EDITED = (
 )
 _WHOLE = (
     "The route's wrap does not shard, so nothing was learnt about this topology.",
-    "Shard in wrap (give Accelerator an fsdp_plugin, or Trainer fsdp=), or set Route(topologies=...).",
+    "Shard in wrap (by fully_shard, parallelize_module or a ZeRO stage; give Accelerator an fsdp_plugin, or "
+    "Trainer fsdp=), or set Route(topologies=...).",
 )
 
 
@@ -88,7 +89,7 @@ def the_model_is_sharded(record: Record) -> Iterator[Remark]:
             continue
         library, whole, is_proved = shares[0].library, launch.events(Built)[0].parameters, True
         if library and sum(each.held for each in shares) < whole * len(shares):
-            if library != wanted:
+            if library != wanted and record.setup.route_wraps:
                 yield Note(f"the route's wrap shards by {library}, though the topology asks for {wanted}")
         elif record.setup.route_wraps:
             message = (

@@ -9,6 +9,7 @@ SETTINGS = {
     "name_or_path": "where the model was loaded from",
     "_commit_hash": "the Hub revision that the model was loaded from",
     "transformers_version": "the version that wrote the file",
+    "distributed_config": "how the live model is cut across ranks, which no file holds",
     "use_cache": "Trainer turns the cache off for training",
     "auto_map": "save_pretrained points it at the code that it copies",
     "_auto_class": "set when remote code is registered",
@@ -35,6 +36,8 @@ NOTICES = {
     r"assuming the intent is to load in a single process": "DCP's notice that it runs in one process",
     r"When using ``NO_SHARD``": "FSDP1's notice that it runs on one rank",
     r"Multiple backends are registered": "FSDP1's remark on any gloo group, which serves both CPU and CUDA",
+    r"Checkpoint directory .* exists and is not empty": "Lightning's, on the folder that it resumes from",
+    r"resuming from a checkpoint that ended before the epoch ended": "Lightning's; the batches are compared",
     r"Detected kernel version": "Accelerate's remark on the machine, whatever the checkpoint",
 }
 

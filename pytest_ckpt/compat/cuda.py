@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pytest_ckpt.core.job import Placement
+
 _CUDA_SUCCESS = 0
 
 
@@ -13,6 +15,14 @@ def hide_gpus(keep: int) -> None:
     """Leave this process the first `keep` GPUs. CUDA reads the list once, when it is initialized."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:keep])
+
+
+def show_the_nodes_gpus(placement: Placement, rank: int) -> None:
+    """Give each node GPUs of its own, which its local ranks count from zero."""
+    if placement.nodes > 1:
+        every = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(placement.world_size)))
+        own = every.split(",")[rank - placement.local_rank_of(rank) :][: placement.ranks_per_node]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import socket
 import sys
 import threading
 import traceback
@@ -11,7 +12,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from pytest_ckpt.compat.cuda import show_the_nodes_gpus
 from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.placement import torchrun_environment
 from pytest_ckpt.core.waiting import Collective, Position
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -22,25 +25,24 @@ def join_group(rank: int, placement: Placement, store: str) -> None:
     """Meet through a file, talk over loopback, and set what `torchrun` sets."""
     global _stream
     size = placement.world_size
+    meeting = dist.FileStore(store, size)
+    if rank == 0:
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            meeting.set("port", str(unused.getsockname()[1]))
     os.environ.update(
-        RANK=str(rank),
-        LOCAL_RANK=str(rank),
-        WORLD_SIZE=str(size),
-        LOCAL_WORLD_SIZE=str(size),
-        MASTER_ADDR="127.0.0.1",
+        torchrun_environment(placement, rank, int(meeting.get("port"))),
         GLOO_SOCKET_IFNAME=_LOOPBACK,
         NCCL_SOCKET_IFNAME=_LOOPBACK,
         TORCH_FR_BUFFER_SIZE="256",
     )
     backend = placement.backend
     if placement.device == "cuda":
-        torch.cuda.set_device(rank)
+        show_the_nodes_gpus(placement, rank)
+        torch.cuda.set_device(placement.local_rank_of(rank))
         backend = "cuda:nccl,cpu:gloo"  # State that is offloaded to the CPU needs a backend too.
     # The supervisor's timeout decides what a hang is, not torch's.
     timeout = timedelta(days=1)
-    dist.init_process_group(
-        backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout
-    )
+    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=timeout)
     if placement.device == "cuda":
         # NCCL connects in the first collective, where a rank that waits alone would leave no record.
         dist.all_reduce(torch.zeros(1, device="cuda"))

@@ -50,6 +50,8 @@ class Sharded:
 
     library: str | None
     held: int
+    gathers_on_save: bool = True
+    """False for a ZeRO-3 engine that is set not to."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ class Settings:
     real_weights: bool = False
     trust_remote_code: bool = False
     world_size: int = 2
+    is_world_size_given: bool = False
+    """If not, a mesh or the nodes may raise it to the least that fits them."""
+    nodes: int = 1
     device: str = "auto"
     timeout: float = 120.0
     jobs: int | None = None
@@ -51,11 +54,22 @@ class Machine:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a test's ranks run. `backend` is None for a lone process."""
+    """Where a test's ranks run. `backend` is None for a lone process. The `nodes` share no disk."""
 
     device: str = "cpu"
     backend: str | None = None
     world_size: int = 1
+    nodes: int = 1
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.world_size // self.nodes
+
+    def node_of(self, rank: int) -> int:
+        return rank // self.ranks_per_node
+
+    def local_rank_of(self, rank: int) -> int:
+        return rank % self.ranks_per_node
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""GPUs or CPU, NCCL or gloo."""
+"""GPUs or CPU, NCCL or gloo, and what a launcher tells each rank."""
 
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.job import Placement
@@ -12,3 +12,23 @@ def place(device: str, gpus: int, world_size: int, *, distributed: bool, spare: 
     if device == "cuda":
         raise CannotRun(f"--ckpt-device=cuda needs a GPU for each of {ranks} ranks, and there are {gpus}")
     return Placement("cpu", "gloo" if distributed else None, ranks)
+
+
+def torchrun_environment(placement: Placement, rank: int, port: int) -> dict[str, str]:
+    """What `torchrun` sets for a rank. Every node is this machine, so they meet on loopback."""
+    variables = {
+        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), placement.world_size),
+        "LOCAL_RANK": placement.local_rank_of(rank),
+        "LOCAL_WORLD_SIZE": placement.ranks_per_node,
+        "GROUP_RANK": placement.node_of(rank),
+        "GROUP_WORLD_SIZE": placement.nodes,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    return {name: str(value) for name, value in variables.items()}

@@ -16,7 +16,7 @@ CODES = {
     "many-writers": "several ranks wrote one path",
     "save-raised": "the save raised",
     "raised": "other code raised",
-    "not-sharded": "a route's `wrap` left the model whole under FSDP",
+    "not-sharded": "a route's `wrap` left the model whole under a topology that shards",
     "nothing-written": "the save left no weights",
     "file-invalid": "a file is cut off, stale or at odds with its index",
     "not-finite": "an existing checkpoint holds NaN or infinite weights",
@@ -119,6 +119,7 @@ class Result:
     checks: dict[str, str] = field(default_factory=dict)
     events: list[str] = field(default_factory=list)
     golden: str | None = None
+    nodes: int = 1
 
     @classmethod
     def of(cls, job: Job, outcome: Outcome) -> Self:

@@ -42,6 +42,17 @@ class Context:
     training: Training | None = None
     sharding: str | None = None
     """What the topology shards by, such as `"FSDP2"`."""
+    mesh: Any = None
+    """The ranks' `DeviceMesh`, with those of the dimensions `replicate`, `shard` and `tp` that it has."""
+    local_rank: int = 0
+    node: int = 0
+    nodes: int = 1
+
+    @property
+    def data_rank(self) -> int:
+        """Which batch this rank trains on. The ranks of one tensor-parallel group have the same."""
+        is_cut = self.mesh is not None and "tp" in self.mesh.mesh_dim_names
+        return self.rank // (self.mesh["tp"].size() if is_cut else 1)
 
     def call(self, function: Callable[..., Any] | None, *args: Any) -> Any:
         """Call a route's function, with this context if it asks for one."""
@@ -55,7 +66,7 @@ class Route:
 
     Args:
         name: Stands in test ids and reports.
-        save: `save(model, path)` runs on every rank. `path` is an existing folder that all share.
+        save: `save(model, path)` runs on every rank. `path` is an existing folder that a node's ranks share.
         load: `load(fresh, path)` runs in a new process and returns the loaded model, or several.
         prepare: `prepare(model)` returns what to test in place of each build, such as the model with an
             adapter. Like the other functions, it may skip by `pytest.skip` or `unittest.SkipTest`.

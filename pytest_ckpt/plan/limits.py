@@ -1,7 +1,7 @@
 """Refuse what does not fit the machine, before it is tried."""
 
 from pytest_ckpt.core.errors import BadInput
-from pytest_ckpt.core.job import Machine
+from pytest_ckpt.core.job import Machine, Settings
 
 RANK_MEMORY = 400 << 20  # A rank with the libraries imported and a tiny model.
 SCRIPT_RANK_MEMORY = 1 << 30
@@ -14,6 +14,15 @@ def check_world_size(world_size: int, machine: Machine) -> None:
         raise BadInput(
             f"a world size of {world_size} does not fit in memory: at {RANK_MEMORY >> 20} MB a rank, "
             f"the limit for this machine's {machine.memory / 2**30:.1f} GB is {limit}"
+        )
+
+
+def check_nodes(settings: Settings) -> None:
+    size, nodes = settings.world_size, settings.nodes
+    if settings.is_world_size_given and size % nodes:
+        raise BadInput(
+            f"a world size of {size} does not divide among {nodes} nodes; "
+            f"use {nodes}, {2 * nodes}, {3 * nodes} and so on"
         )
 
 

@@ -1,7 +1,11 @@
 """From cases, routes and options to jobs."""
 
+import importlib.util
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical, choose
@@ -9,9 +13,11 @@ from pytest_ckpt.core.job import Job, Machine, Placement, Settings
 from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import ROUTE
-from pytest_ckpt.routes import DEFAULTS, ROUTES
+from pytest_ckpt.plan.limits import check_world_size
+from pytest_ckpt.routes import DEFAULTS, EXTRAS, ROUTES, topologies_of
 from pytest_ckpt.scenarios import SCENARIOS
-from pytest_ckpt.topologies import TOPOLOGIES
+from pytest_ckpt.topologies import BASIC, TOPOLOGIES
+from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.zoo.builders import Unbuildable
 
 _USUAL_TOPOLOGIES = ("single", "fsdp2")
@@ -26,6 +32,9 @@ def plan_jobs(
     typed = _with_commas(settings.routes, routes)
     named_routes = [name for name in _chosen("route", typed, {**routes, ROUTE: None}) if name != ROUTE]
     topologies = _chosen("topology", settings.topologies, TOPOLOGIES)
+    by_name = {canonical(name) for name in (*settings.routes, *settings.topologies)}
+    for topology in topologies:
+        _obstacle(settings, None, TOPOLOGIES[topology], by_name)
     scenarios = _scenarios(settings)
     jobs = []
     for case in cases:
@@ -39,10 +48,12 @@ def plan_jobs(
             if skip and canonical(name) not in map(canonical, typed):
                 continue
             jobs += [
-                make_job(settings, machine, case, route, topology, scenario, dtype, skip)
+                make_job(settings, machine, case, route, topology, scenario, dtype, skip, by_name)
                 for topology in topologies or _default_topologies(route)
+                # `all` adds a further topology only to the routes that have it.
+                if topology in (*BASIC, *topologies_of(route)) or canonical(topology) in by_name
                 # What cannot run is left out if it is only a default, and a skip if it was asked for.
-                if name in asked_for or not _unsuited(route, topology, scenario)
+                if name in asked_for or not _unsuited(route, topology, scenario, settings.nodes)
                 for dtype in settings.dtypes or [None]
             ]
     if not jobs:
@@ -60,25 +71,69 @@ def make_job(
     scenario: str,
     dtype: str | None,
     skip: str | None = None,
+    by_name: Collection[str] = (),
 ) -> Job:
     if lacking := SCENARIOS[scenario].unavailable(settings):
         raise BadInput(lacking)
-    skip = skip or _unsuited(route, topology, scenario)
+    obstacle = _obstacle(settings, route, TOPOLOGIES[topology], by_name)
+    skip = skip or _unsuited(route, topology, scenario, settings.nodes) or obstacle
+    world_size = (
+        settings.world_size if settings.is_world_size_given else _sizes(settings, TOPOLOGIES[topology])[0]
+    )
+    check_world_size(world_size, machine)
     if isinstance(case.build, Unbuildable):
         skip = case.build.reason
-    if TOPOLOGIES[topology].sharding and settings.world_size == 1:
-        skip = skip or "FSDP shards nothing on one rank; use a world size of 2 or more"
+    if TOPOLOGIES[topology].sharding and world_size == 1:
+        skip = skip or f"{topology} shards nothing on one rank; use a world size of 2 or more"
     try:
         placement = place(
             settings.device,
             machine.gpus,
-            settings.world_size,
+            world_size,
             distributed=TOPOLOGIES[topology].distributed,
             spare=SCENARIOS[scenario].extra_ranks,
         )
     except CannotRun as reason:
-        placement, skip = Placement("cuda", "nccl", settings.world_size), skip or str(reason)
+        placement, skip = Placement("cuda", "nccl", world_size), skip or str(reason)
+    placement = replace(placement, nodes=settings.nodes if placement.backend else 1)
     return Job(case.name, route.name, topology, scenario, dtype, placement, skip)
+
+
+def _obstacle(
+    settings: Settings, route: Route | None, topology: Topology, by_name: Collection[str]
+) -> str | None:
+    """A missing package or a world size that does not fit. That is bad input if it was asked for by name."""
+    found = {
+        topology.name: _missing(f"topology {topology.name}", topology.extra) or _misfit(settings, topology)
+    }
+    if route:
+        found = {route.name: _missing(f"route {route.name}", EXTRAS.get(route.name)), **found}
+    for name, obstacle in found.items():
+        if obstacle and canonical(name) in by_name:
+            raise BadInput(obstacle)
+    return next(filter(None, found.values()), None)
+
+
+def _missing(needed_by: str, extra: str | None) -> str | None:
+    if extra is None or importlib.util.find_spec(extra):
+        return None
+    return f"{needed_by} needs the optional package {extra}: pip install 'pytest-ckpt[{extra}]'"
+
+
+def _sizes(settings: Settings, topology: Topology) -> range:
+    """The world sizes that fit the nodes, and give each dimension of the mesh two ranks or more."""
+    step = math.lcm(topology.row, settings.nodes)
+    return range(math.ceil(2 * topology.row / step) * step, sys.maxsize, step)
+
+
+def _misfit(settings: Settings, topology: Topology) -> str | None:
+    sizes, has_mesh = _sizes(settings, topology), topology.row > 1 or "tp" in topology.dimensions
+    if not (settings.is_world_size_given and has_mesh) or settings.world_size in sizes:
+        return None
+    return (
+        f"a world size of {settings.world_size} does not fit the mesh of topology {topology.name}; "
+        f"use {sizes[0]}, {sizes[1]}, {sizes[2]} and so on"
+    )
 
 
 def _scenarios(settings: Settings) -> list[str]:
@@ -103,17 +158,18 @@ def _chosen(kind: str, names: Iterable[str], known: Mapping[str, object]) -> lis
     return list(known if "all" in picked else dict.fromkeys(picked))
 
 
-def _supported(route: Route) -> list[str]:
-    return _chosen(f"topology (in route {route.name!r})", route.topologies or ["all"], TOPOLOGIES)
-
-
 def _default_topologies(route: Route) -> Sequence[str]:
-    return DEFAULTS.get(route.name) or (_supported(route) if route.topologies else _USUAL_TOPOLOGIES)
+    return DEFAULTS.get(route.name) or (topologies_of(route) if route.topologies else _USUAL_TOPOLOGIES)
 
 
-def _unsuited(route: Route, topology: str, scenario: str) -> str | None:
-    if topology not in _supported(route):
-        return f"route {route.name} runs only on {', '.join(_supported(route))}"
+def _unsuited(route: Route, topology: str, scenario: str, nodes: int) -> str | None:
+    # A user's route that lists no topology runs on any that is asked for by name.
+    if (route.topologies or route.name in ROUTES) and topology not in topologies_of(route):
+        return f"route {route.name} runs only on {', '.join(topologies_of(route))}"
+    if nodes > 1 and not TOPOLOGIES[topology].distributed:
+        return "several nodes need a topology with several ranks"
+    if nodes > 1 and not SCENARIOS[scenario].runs_on_nodes:
+        return f"{scenario} runs on one node only"
     if route.save is None and not SCENARIOS[scenario].trains:
         return f"route {route.name} has only `train`, which runs with --ckpt-scenario=resume"
     return SCENARIOS[scenario].unsuited(route, TOPOLOGIES[topology])

@@ -38,7 +38,9 @@ class Calls:
         self._runtime.remember_conftests()
         settings = self._runtime.settings
         if world_size is not None:
-            settings = dataclasses.replace(settings, world_size=positive("world_size", world_size, int))
+            settings = dataclasses.replace(
+                settings, world_size=positive("world_size", world_size, int), is_world_size_given=True
+            )
         if timeout is not None:
             settings = dataclasses.replace(settings, timeout=positive("timeout", timeout, float))
         limits.check_world_size(settings.world_size, self._runtime.machine)
@@ -52,6 +54,7 @@ class Calls:
         topology: str = "single",
         scenario: str = "roundtrip",
         world_size: int | None = None,
+        nodes: int | None = None,
         dtype: Any = None,
         timeout: float | None = None,
         check: bool = True,
@@ -62,6 +65,9 @@ class Calls:
         if isinstance(route, Route):
             runtime.server.second()  # It warms up beside the first.
         settings = self._settings(world_size, timeout)
+        if nodes is not None:
+            settings = dataclasses.replace(settings, nodes=positive("nodes", nodes, int))
+        limits.check_nodes(settings)
         if isinstance(case, Script):
             return self._script(case, scenario, settings, check)
         filters = private.warning_filters(self._config, item)

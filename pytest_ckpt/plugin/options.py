@@ -22,7 +22,7 @@ LISTS = {
         "a model type or class, core, all, module:callable, a config.json, a folder or a Hub id",
     ),
     "route": ("NAME", "a built-in route (pretrained, dcp, trainer, ...), one of yours, or all"),
-    "topology": ("NAME", "single, ddp, fsdp1, fsdp2 or all"),
+    "topology": ("NAME", "single, ddp, fsdp1, fsdp2, tp, hsdp, fsdp2-tp, zero2, zero3 or all"),
     "scenario": ("NAME", "roundtrip (default), overwrite, resume, reshard, interrupt, golden or all"),
     "dtype": ("NAME", "float32, bfloat16 or float16 (default: as built)"),
     "allow-warning": ("REGEX", "a load warning to accept"),
@@ -32,7 +32,8 @@ LISTS = {
 VALUES = {
     "script": ("COMMAND", "test a training script by the command that you run; {out} is a new folder"),
     "resume": ("ARGUMENTS", "what to add to that command for a restart from {checkpoint}, or auto"),
-    "world-size": ("N", "ranks in a distributed test (default: 2)"),
+    "world-size": ("N", "ranks in a distributed test (default: 2, or the least that fits)"),
+    "nodes": ("N", "split the ranks over this many machines that share no disk (default: 1)"),
     "device": ("NAME", "auto (default), cpu or cuda"),
     "timeout": ("SECONDS", "how long a worker may run before it counts as hung (default: 120)"),
     "jobs": ("N", "generated tests to run at once without xdist (default: by the number of cores)"),

@@ -13,7 +13,7 @@ from pytest_ckpt.plugin import private
 from pytest_ckpt.plugin.options import key
 
 _OURS = (
-    *("world-size", "device", "timeout", "baseline"),
+    *("world-size", "nodes", "device", "timeout", "baseline"),
     *("golden", "golden-update", "trust-remote-code", "real-weights"),
 )
 _PYTESTS = (

@@ -13,6 +13,7 @@ import pytest
 from pytest_ckpt.core.declared import patterns
 from pytest_ckpt.core.errors import BadInput, canonical, choose
 from pytest_ckpt.core.job import DEVICES, DTYPES, Settings
+from pytest_ckpt.plan.limits import check_nodes
 from pytest_ckpt.plugin.options import ACTIONS, IMPLIED_SCENARIOS, key, raw_ini
 
 REPORT_SUFFIXES = (".json", ".md", ".html")
@@ -37,6 +38,8 @@ def read_settings(config: pytest.Config) -> Settings:
         real_weights=options.flag("real-weights"),
         trust_remote_code=options.flag("trust-remote-code"),
         world_size=options.number("world-size", int) or Settings.world_size,
+        is_world_size_given=bool(options.values("world-size")),
+        nodes=options.number("nodes", int) or 1,
         device=choose("device", (options.values("device") or ["auto"])[-1], DEVICES),
         timeout=options.number("timeout", float) or Settings.timeout,
         jobs=options.number("jobs", int),
@@ -51,6 +54,7 @@ def read_settings(config: pytest.Config) -> Settings:
         is_selected = {scenario, "all"} & set(map(canonical, settings.scenarios))
         if name in ACTIONS and config.getoption(key(name)) and not is_selected:
             raise BadInput(f"--ckpt-{name} selects no test without --ckpt-scenario={scenario}")
+    check_nodes(settings)
     if not hasattr(config, "workerinput"):  # A worker on another machine writes no report.
         _check_paths(settings)
     return settings

@@ -126,3 +126,11 @@ class FirstLoad:
     folder: Path
     keys: LoaderKeys
     dtypes: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class OptimizerShare:
+    """A rank's part of an optimizer's state. It is due to have some for each of the `parameters`."""
+
+    state: State
+    parameters: frozenset[str]

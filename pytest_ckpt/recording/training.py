@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pytest_ckpt.compat.deepspeed_engine import inside_zero
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.state import lazily, store
@@ -20,11 +21,13 @@ from pytest_ckpt.state.wrappers import clean_name, unwrap
 def optimizer_state(model: nn.Module, optimizer: Any, file: Path) -> dict[str, Any]:
     """This rank's share, which is enough if both runs shard alike. The tensors are stored in `file`."""
     names = {id(parameter): clean_name(name) for name, parameter in unwrap(model).named_parameters()}
-    values: dict[str, Any] = {}
+    optimizer, flats = inside_zero(optimizer)
+    names |= {id(flat): f"partition {index}" for index, flat in enumerate(flats)}
+    values: dict[str, Any] = {names[id(flat)]: flat for flat in flats}
     for index, group in enumerate(optimizer.param_groups):
         settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         values.update(settings_in(f"param_groups[{index}]", settings))
-        for place, parameter in enumerate(group["params"]):
+        for place, parameter in enumerate(flats or group["params"]):
             name = names.get(id(parameter), f"parameter {place} of group {index}")
             for key, value in optimizer.state.get(parameter, {}).items() if local(parameter).numel() else ():
                 if not isinstance(value, Tensor):
@@ -39,6 +42,8 @@ def optimizer_state(model: nn.Module, optimizer: Any, file: Path) -> dict[str, A
 def scheduler_state(scheduler: Any) -> dict[str, Any]:
     """Its position. Its whole state dict has counters that a sound restart may set anew."""
     scheduler = getattr(scheduler, "scheduler", scheduler)  # Inside Accelerate's.
+    if hasattr(scheduler, "last_batch_iteration"):  # One of DeepSpeed's.
+        return {"last_batch_iteration": repr(scheduler.last_batch_iteration)}
     return {name.lstrip("_"): repr(getattr(scheduler, name, None)) for name in ("last_epoch", "_last_lr")}
 
 

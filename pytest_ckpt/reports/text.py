@@ -32,7 +32,8 @@ def _gpus(settings: Settings, machine: Machine) -> str:
 
 
 def title(result: Result) -> str:
-    where = f" ({result.world_size} ranks, {result.backend})" if result.backend else ""
+    nodes = f" on {result.nodes} nodes" if result.nodes > 1 else ""
+    where = f" ({result.world_size} ranks{nodes}, {result.backend})" if result.backend else ""
     dtype = [result.dtype] if result.dtype not in (None, "float32") else []
     return "  ".join([result.case, result.route, result.topology + where, result.scenario, *map(str, dtype)])
 

@@ -2,19 +2,25 @@
 
 from dataclasses import replace
 
+from pytest_ckpt.core.errors import choose
+from pytest_ckpt.core.route import Route
 from pytest_ckpt.routes.accelerate import ACCELERATE, ACCELERATE_SHARDED
-from pytest_ckpt.routes.dcp import DCP
+from pytest_ckpt.routes.dcp import DCP, DCP_ASYNC
+from pytest_ckpt.routes.deepspeed import DEEPSPEED
+from pytest_ckpt.routes.lightning import LIGHTNING
 from pytest_ckpt.routes.peft import PEFT
 from pytest_ckpt.routes.pretrained import PRETRAINED, PRETRAINED_SHARDED
 from pytest_ckpt.routes.safetensors import SAFETENSORS
 from pytest_ckpt.routes.torch import TORCH
 from pytest_ckpt.routes.trainer import TRAINER, TRAINER_SHARDED
+from pytest_ckpt.topologies import BASIC, TOPOLOGIES
 
 ROUTES = {
     route.name: route
     for route in (
         *(PRETRAINED, PRETRAINED_SHARDED, SAFETENSORS, TORCH, DCP),
         *(TRAINER, TRAINER_SHARDED, ACCELERATE, ACCELERATE_SHARDED, PEFT),
+        *(DCP_ASYNC, DEEPSPEED, LIGHTNING),
     )
 }
 # Only `save_pretrained` takes a bundle. Every other route needs a single module.
@@ -32,3 +38,21 @@ DEFAULTS = {
     "torch": ("single",),
     "dcp": ("fsdp2",),
 }
+
+# The optional package that a route needs.
+EXTRAS = {"deepspeed": "deepspeed", "lightning": "lightning"}
+
+_MESHES, _ZERO = ("tp", "hsdp", "fsdp2-tp"), ("zero2", "zero3")
+# The topologies beyond the basic ones that a route runs on when they are asked for.
+_FURTHER = {
+    **dict.fromkeys(("pretrained", "torch", "dcp", "dcp-async"), _MESHES),
+    **dict.fromkeys(("trainer", "accelerate"), _ZERO),
+}
+
+
+def topologies_of(route: Route) -> list[str]:
+    """Those that `all` stands for."""
+    kind = f"topology (in route {route.name!r})"
+    listed = [choose(kind, name, [*TOPOLOGIES, "all"]) for name in route.topologies or ["all"]]
+    names = [name for each in listed for name in (BASIC if each == "all" else [each])]
+    return list(dict.fromkeys([*names, *_FURTHER.get(route.name, ())]))

@@ -7,7 +7,13 @@ from unittest import SkipTest
 
 import torch
 import transformers
-from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
+from accelerate import (
+    Accelerator,
+    DeepSpeedPlugin,
+    DistributedDataParallelKwargs,
+    FullyShardedDataParallelPlugin,
+)
+from accelerate.utils import ProjectConfiguration
 from torch import nn
 
 from pytest_ckpt.compat.accelerate_cpu import HAS_FSDP2
@@ -15,6 +21,7 @@ from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.pretrained import load_pretrained
 from pytest_ckpt.state.wrappers import unwrap
 from pytest_ckpt.topologies.units import unit_classes
+from pytest_ckpt.topologies.zero import STAGES, idle_optimizer, zero_config
 
 Prepared = tuple[Any, nn.Module]
 
@@ -38,10 +45,18 @@ def accelerate(model: nn.Module, ctx: Context, state_dict_type: str = "FULL_STAT
             **({"fsdp_version": 2} if version == 2 else {"use_orig_params": True}),
         )
     handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
-    accelerator = Accelerator(fsdp_plugin=plugin, kwargs_handlers=handlers)
+    zero = DeepSpeedPlugin(zero_config(model, ctx), zero3_init_flag=False) if ctx.sharding in STAGES else None
+    accelerator = Accelerator(
+        fsdp_plugin=plugin,
+        deepspeed_plugin=zero,
+        kwargs_handlers=handlers,
+        project_config=ProjectConfiguration(save_on_each_node=ctx.nodes > 1),
+    )
     if ctx.optimizer is not None:
         accelerator.register_for_checkpointing(ctx.scheduler)
         return accelerator, accelerator.prepare(model, ctx.optimizer)[0]
+    if zero:
+        return accelerator, accelerator.prepare(model, idle_optimizer(model))[0]
     if version == 2:
         # Some versions insist on an optimizer. `resume` tests a real one, so keep this one small.
         # Saving steps it on zero gradients, which with the default eps is 0 / 0 in float16.

@@ -4,13 +4,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 
 from pytest_ckpt.core.route import Context, Route
-from pytest_ckpt.routes.state import progress, restore_progress
+from pytest_ckpt.routes.state import load_progress, save_progress
 
 
 def dcp_state(model: nn.Module, ctx: Context) -> dict[str, Any]:
@@ -24,7 +24,15 @@ def save_dcp(model: nn.Module, path: Path, ctx: Context, files_per_rank: int = 1
     writer = dcp.FileSystemWriter(path, thread_count=files_per_rank)
     dcp.save(dcp_state(model, ctx), storage_writer=writer)
     if ctx.optimizer is not None:
-        torch.save(progress(ctx), path / f"progress-{ctx.rank}.pt")
+        save_progress(path, ctx)
+
+
+def save_dcp_async(model: nn.Module, path: Path, ctx: Context) -> Any:
+    """The writing thread gets a group of its own, or its collectives would pair with those of training."""
+    group = dist.new_group(backend="gloo") if dist.is_initialized() else None
+    if ctx.optimizer is not None:
+        save_progress(path, ctx)
+    return dcp.async_save(dcp_state(model, ctx), checkpoint_id=path, process_group=group)
 
 
 def load_dcp(fresh: nn.Module, path: Path, ctx: Context) -> nn.Module:
@@ -33,7 +41,7 @@ def load_dcp(fresh: nn.Module, path: Path, ctx: Context) -> nn.Module:
     states.set_model_state_dict(fresh, state["model"])
     if ctx.optimizer is not None:
         states.set_optimizer_state_dict(fresh, ctx.optimizer, state["optimizer"])
-        restore_progress(torch.load(path / f"progress-{ctx.rank}.pt"), ctx)
+        load_progress(path, ctx)
     return fresh
 
 
@@ -46,3 +54,4 @@ DCP = Route(
     earlier=[partial(save_dcp, files_per_rank=2)],
     resave=True,
 )
+DCP_ASYNC = Route("dcp-async", save_dcp_async, load_dcp, sharded_load="reshard", resumable=True)

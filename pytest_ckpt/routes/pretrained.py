@@ -19,6 +19,9 @@ from pytest_ckpt.state.wrappers import clean_name, unwrap
 
 
 def save_pretrained(model: Any, path: Path, ctx: Context, shards: int = 1, **options: Any) -> None:
+    if getattr(model, "is_distributed_loading_by_transformers", False):  # It gathers by itself.
+        model.save_pretrained(path, **options)
+        return
     states: dict[nn.Module, dict[str, Any]] = {}
 
     def gather(module: nn.Module) -> nn.Module:

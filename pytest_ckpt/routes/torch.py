@@ -8,18 +8,18 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_state_dict
 
 from pytest_ckpt.core.route import Context, Route
-from pytest_ckpt.routes.state import WHOLE, progress, restore_progress, whole_state
+from pytest_ckpt.routes.state import load_progress, save_progress, whole, whole_state
 
 
 def save_torch(model: nn.Module, path: Path, ctx: Context, zipped: bool = True) -> None:
     state = whole_state(model, ctx)
-    if ctx.rank == 0:
+    if ctx.local_rank == 0:
         torch.save(state, path / "model.pt", _use_new_zipfile_serialization=zipped)
     if ctx.optimizer is not None:
-        optimizer_state = get_optimizer_state_dict(model, ctx.optimizer, options=WHOLE)
-        if ctx.rank == 0:
+        optimizer_state = get_optimizer_state_dict(model, ctx.optimizer, options=whole(ctx))
+        if ctx.local_rank == 0:
             torch.save(optimizer_state, path / "optimizer.pt")
-        torch.save(progress(ctx), path / f"progress-{ctx.rank}.pt")
+        save_progress(path, ctx)
 
 
 def load_torch(fresh: nn.Module, path: Path, ctx: Context) -> nn.Module:
@@ -34,7 +34,7 @@ def load_torch(fresh: nn.Module, path: Path, ctx: Context) -> nn.Module:
         optim_state_dict=torch.load(path / "optimizer.pt"),
         options=StateDictOptions(full_state_dict=True),
     )
-    restore_progress(torch.load(path / f"progress-{ctx.rank}.pt"), ctx)
+    load_progress(path, ctx)
     return fresh
 
 

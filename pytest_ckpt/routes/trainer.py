@@ -15,6 +15,7 @@ from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.accelerate import fsdp_wanted
 from pytest_ckpt.routes.pretrained import load_pretrained, refuse_adapters
 from pytest_ckpt.topologies.units import unit_classes
+from pytest_ckpt.topologies.zero import STAGES, zero_config
 
 _EPOCH = 3  # Steps. One run then resumes within an epoch and crosses its end, and one resumes at an end.
 
@@ -22,6 +23,10 @@ _EPOCH = 3  # Steps. One run then resumes within an epoch and crosses its end, a
 def make_trainer(model: nn.Module, ctx: Context, state_dict_type: str, **arguments: Any) -> Any:
     if version := fsdp_wanted(ctx):
         arguments |= fsdp_arguments(version, state_dict_type, unit_classes(model))
+    if ctx.sharding in STAGES:
+        arguments["deepspeed"] = zero_config(model, ctx)
+        arguments |= {name: arguments["deepspeed"][name]["enabled"] for name in ("bf16", "fp16")}
+        arguments["deepspeed"]["gradient_clipping"] = "auto"
     settings = transformers.TrainingArguments(
         per_device_train_batch_size=1,
         remove_unused_columns=False,
@@ -30,6 +35,7 @@ def make_trainer(model: nn.Module, ctx: Context, state_dict_type: str, **argumen
         disable_tqdm=True,
         logging_strategy="no",
         report_to=[],
+        save_on_each_node=ctx.nodes > 1,
         **arguments,
     )
     # The batches only say where in the data a step is: each use of this Trainer brings its own loss.

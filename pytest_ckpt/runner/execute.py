@@ -6,13 +6,14 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pytest_ckpt.checks import errors
 from pytest_ckpt.checks.record import Record, Setup
 from pytest_ckpt.checks.table import CHECKS, Judgement, judge
 from pytest_ckpt.core.case import Case
-from pytest_ckpt.core.errors import CannotRun, choose
+from pytest_ckpt.core.errors import CannotRun, canonical, choose
 from pytest_ckpt.core.events import Built, Probed, Warned
 from pytest_ckpt.core.job import Job, Machine, Settings
 from pytest_ckpt.core.result import Finding, Result
@@ -24,6 +25,7 @@ from pytest_ckpt.plan.verdict import Verdict, applicable, decide, possible
 from pytest_ckpt.routes import ROUTES
 from pytest_ckpt.scenarios import SCENARIOS
 from pytest_ckpt.scenarios.steps.fallbacks import run_filled
+from pytest_ckpt.scenarios.steps.nodes import try_with_copies
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.workers.shipped import Shipped
@@ -41,7 +43,16 @@ def plan_one(
 ) -> Job:
     chosen = ROUTES[choose("route", route, ROUTES)] if isinstance(route, str) else route
     topology, scenario = choose("topology", topology, TOPOLOGIES), choose("scenario", scenario, SCENARIOS)
-    return make_job(settings, machine, case, chosen, topology, scenario, dtype)
+    return make_job(
+        settings,
+        machine,
+        case,
+        chosen,
+        topology,
+        scenario,
+        dtype,
+        by_name={canonical(chosen.name), canonical(topology)},
+    )
 
 
 def execute(
@@ -114,7 +125,9 @@ def _run(trial: Trial) -> Judgement:
             importlib.import_module(build.module)  # Here once, and not in every rank.
         trial.empty_checkpoint()
         (trial.folder / "tmp").mkdir()
-        run_filled(SCENARIOS[trial.job.scenario].run, trial)
+        run = partial(run_filled, SCENARIOS[trial.job.scenario].run)
+        run(trial)
+        try_with_copies(trial, run)
     except CannotRun as reason:
         return replace(judge(trial.record), skip=str(reason))
     except OSError as error:

@@ -13,6 +13,7 @@ import tqdm
 import transformers
 from torch import nn
 
+from pytest_ckpt.compat.deepspeed_cpu import import_deepspeed_only_when_used
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.plan.faults import FAULTS
 from pytest_ckpt.recording import outputs
@@ -43,6 +44,7 @@ def warm_up() -> None:
     tqdm.tqdm.monitor_interval = 0
     tqdm.tqdm.set_lock(threading.RLock())
     transformers.utils.logging.disable_progress_bar()
+    import_deepspeed_only_when_used()
     for name in _MODULES:
         importlib.import_module(f"pytest_ckpt.{name}")
     steps: list[Step] = [("model", _model), *((name, partial(_try_route, name)) for name in DEFAULTS)]

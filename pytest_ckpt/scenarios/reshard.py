@@ -1,39 +1,120 @@
-"""Save on some ranks, and load on fewer, on more and on one."""
+"""Save on some ranks, and load on fewer, on more, on one and in another layout."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
+from pytest_ckpt.checks.record import Trip
+from pytest_ckpt.compat.deepspeed_engine import is_engine
 from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.route import Route
-from pytest_ckpt.scenarios.steps.saving import build_and_save
+from pytest_ckpt.recording.events import OptimizerShare
+from pytest_ckpt.routes import topologies_of
+from pytest_ckpt.scenarios.steps.loading import call_load
+from pytest_ckpt.scenarios.steps.saving import build_and_save, save
+from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
+from pytest_ckpt.scenarios.steps.training import wrap_with_optimizer
 from pytest_ckpt.scenarios.steps.trips import complete, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial
+from pytest_ckpt.state.optimizers import read_optimizer
 from pytest_ckpt.topologies.topology import Topology
+from pytest_ckpt.workers.rank import Rank
+
+# Where else a topology's checkpoint is loaded, if the route runs there.
+_OTHER_LAYOUTS = {"fsdp1": "tp", "fsdp2": "tp", "tp": "fsdp2", "hsdp": "fsdp2-tp", "fsdp2-tp": "fsdp2"}
+
+Target = tuple[str, Trial, Placement]
+"""Where to load: in words, as a trial with that topology, and on which ranks."""
 
 
 def run(trial: Trial) -> None:
-    trip, saved_on = saved_by(trial, trial.launch(build_and_save)), trial.job.placement.world_size
+    trip, start = (
+        saved_by(trial, trial.launch(build_and_save)),
+        f"saved on {trial.job.placement.world_size} ranks",
+    )
+    reached = []
+    for where, there, on in _targets(trial):
+        load = complete(there, replace(trip, label=f"{start}, loaded on {where}"), on).load
+        if load is None:
+            return
+        if load.skipped:  # The model does not suit that layout, which says nothing of the others.
+            trial.note(f"not loaded on {where}: {load.skipped}")
+            trial.record.launches.remove(load)
+            trial.record.trips.pop()
+        else:
+            reached.append((where, there, on))
+    if not reached:
+        raise CannotRun("the model suits no other number of ranks and no other layout")
+    trial.note(f"{start}, loaded on {' and '.join(where for where, _, _ in reached)}")
+    if trial.route.spec.resumable and not trial.route.spec.train and trial.is_sound():
+        _carry_the_optimizer(trial, reached, start)
+
+
+def _targets(trial: Trial) -> Iterator[Target]:
+    saved_on, row = trial.job.placement, trial.topology.row
     # A group of one, for a load that expects its model to be wrapped.
     is_always_wrapped = trial.route.spec.sharded_load is True
-    loaded_on = []
-    for size in sorted({1, max(saved_on - 1, 1), saved_on + 1}):
+    for size in sorted({1, max(saved_on.world_size - row, 1), saved_on.world_size + row}):
         try:
-            on = place(
-                trial.job.placement.device,
-                trial.machine.gpus,
-                size,
-                distributed=size > 1 or is_always_wrapped,
+            yield (
+                str(size),
+                trial,
+                place(saved_on.device, trial.machine.gpus, size, distributed=size > 1 or is_always_wrapped),
             )
         except CannotRun as reason:
             trial.note(f"not loaded on {size} ranks: {reason}")
-            continue
-        if (
-            complete(trial, replace(trip, label=f"saved on {saved_on} ranks, loaded on {size}"), on).load
-            is None
-        ):
-            return
-        loaded_on.append(str(size))
-    trial.note(f"saved on {saved_on} ranks, loaded on {' and '.join(loaded_on)}")
+    if (other := _OTHER_LAYOUTS.get(trial.job.topology)) in topologies_of(trial.route.spec):
+        yield (
+            f"{saved_on.world_size} as {other}",
+            replace(trial, job=replace(trial.job, topology=str(other))),
+            saved_on,
+        )
+
+
+def _carry_the_optimizer(trial: Trial, targets: list[Target], start: str) -> None:
+    trial.empty_checkpoint()
+    saved = trial.launch(_step_and_save)
+    if saved.skipped:
+        trial.note(f"the optimizer's state was not carried: {saved.skipped}")
+        trial.record.launches.remove(saved)
+    for where, there, on in targets if saved.ok else ():
+        label = f"{start} with an optimizer, loaded on {where}"
+        trial.record.trips.append(Trip(save=saved, load=there.launch(_load, on=on), label=label))
+
+
+def _step_and_save(trial: Trial, rank: Rank) -> None:
+    subject = Subject(trial, rank)
+    model = subject.source()
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise CannotRun("the model has nothing to train")
+    wrapped, optimizer = wrap_with_optimizer(subject, model), subject.ctx.optimizer
+    if is_engine(wrapped.model):
+        raise CannotRun("ZeRO's partitions fit only the number of ranks that wrote them")
+    rank.stage("train")
+    for _ in range(2):
+        # Its own values are a gradient on which all copies of a parameter agree, and need no inputs.
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad = parameter.detach().clone() if parameter.numel() else None
+        optimizer.step()
+        subject.ctx.scheduler.step()
+    optimizer.zero_grad()
+    _emit_optimizer(subject, wrapped)
+    save(subject, wrapped)
+
+
+def _load(trial: Trial, rank: Rank) -> None:
+    subject = Subject(trial, rank)
+    wrapped = wrap_with_optimizer(subject, subject.fresh())
+    rank.stage("load")
+    call_load(subject, wrapped, trial.checkpoint)
+    _emit_optimizer(subject, wrapped)
+
+
+def _emit_optimizer(subject: Subject, wrapped: Wrapped) -> None:
+    subject.rank.stage("record")
+    state, parameters = read_optimizer(wrapped.model, subject.ctx.optimizer)
+    subject.rank.emit(OptimizerShare(state.stored(subject.values), parameters))
 
 
 def unsuited(route: Route, topology: Topology) -> str | None:

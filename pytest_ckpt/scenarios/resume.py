@@ -149,4 +149,4 @@ def unsuited(route: Route, topology: Topology) -> str | None:
     return f"route {route.name} does not save training state; resume needs resumable=True"
 
 
-RESUME = Scenario("resume", run, unsuited, trains=True)
+RESUME = Scenario("resume", run, unsuited, trains=True, runs_on_nodes=True)

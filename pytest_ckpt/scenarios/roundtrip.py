@@ -3,4 +3,4 @@
 from pytest_ckpt.scenarios.steps.trips import round_trip
 from pytest_ckpt.scenarios.trial import Scenario
 
-ROUNDTRIP = Scenario("roundtrip", round_trip)
+ROUNDTRIP = Scenario("roundtrip", round_trip, runs_on_nodes=True)

@@ -16,6 +16,7 @@ from pytest_ckpt.core.job import Job, Machine, Placement, Settings
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.state.fill import Fallbacks
 from pytest_ckpt.topologies import TOPOLOGIES
+from pytest_ckpt.topologies.nodes import copy_lacking, node_folders
 from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.other_seed import launch_there
@@ -39,6 +40,10 @@ class Trial:
     """Where the checkpoint is, if not where the first save put it."""
     has_other_seed: bool = False
     """Whether ranks start with another hash seed than those of the first save."""
+    lone_node: int = 0
+    """The node on which a load in one process runs."""
+    copies_between_nodes: bool = False
+    """Whether each node gets the others' files after a save, to show that it lacked nothing else."""
 
     @property
     def topology(self) -> Topology:
@@ -54,6 +59,9 @@ class Trial:
         return self.folder / "tmp"
 
     def copy_of_checkpoint(self) -> Path:
+        nodes = node_folders(self.checkpoint, self.job.placement.nodes) if self.copies_between_nodes else []
+        for folder in nodes:
+            copy_lacking(nodes, folder)
         copy = self.new_folder() / self.checkpoint.name
         if self.checkpoint.is_dir():
             return Path(shutil.copytree(self.checkpoint, copy, symlinks=True))
@@ -102,3 +110,4 @@ class Scenario:
     extra_ranks: int = 0
     trains: bool = False
     """Whether it can test a route that has only `train`."""
+    runs_on_nodes: bool = False

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from pytest_ckpt.compat.deepspeed_engine import inside_zero, is_engine, partition_of, placeholders, zero_stage
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.tensors import named_tensors
 
@@ -82,6 +83,12 @@ def _dtensor_pieces(module: nn.Module) -> Pieces:
         yield module, name, (tensor, None if all(cut.is_replicate() for cut in tensor.placements) else region)
 
 
+def _partitions(module: nn.Module) -> Pieces:
+    for name, placeholder in placeholders(module).items():
+        values, start = partition_of(placeholder)
+        yield module, name, (values, Region(list(placeholder.ds_shape), (range(start, start + len(values)),)))
+
+
 def _is(*classes: type) -> Callable[[nn.Module], bool]:
     return lambda module: isinstance(module, classes)
 
@@ -92,6 +99,12 @@ WRAPPERS = {
     "FSDP1": Wrapper(_is(FullyShardedDataParallel), "module", _flat_pieces),
     "FSDP2": Wrapper(_is(FSDPModule), pieces=_dtensor_pieces),
     "DTensor": Wrapper(lambda module: bool(_dtensors(module)), pieces=_dtensor_pieces),
+    "Fabric": Wrapper(lambda module: "_forward_module" in module._modules, "_forward_module"),
+    "DeepSpeed": Wrapper(is_engine, "module"),
+    # These two leave the parameters whole, and cut the optimizer's copy of them.
+    "ZeRO-1": Wrapper(lambda module: zero_stage(module) == 1, pieces=lambda engine: iter(())),
+    "ZeRO-2": Wrapper(lambda module: zero_stage(module) == 2, pieces=lambda engine: iter(())),
+    "ZeRO-3": Wrapper(lambda module: bool(placeholders(module)), pieces=_partitions),
 }
 
 
@@ -146,6 +159,8 @@ def bare_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def held_parameters(model: nn.Module) -> int:
+    if zero_stage(model) in (1, 2):
+        return sum(flat.numel() for flat in inside_zero(model.optimizer)[1])
     pieces = {
         id(tensor): tensor for tensor, _ in share_of(model).values() if isinstance(tensor, nn.Parameter)
     }
@@ -158,6 +173,8 @@ def modules_in(value: Any, depth: int = 2) -> list[nn.Module]:
         return [value]
     if isinstance(getattr(value, "model_wrapped", None), nn.Module):
         return [value.model_wrapped]
+    if isinstance(getattr(getattr(value, "strategy", None), "model", None), nn.Module):  # Lightning's.
+        return [value.strategy.model]
     if not isinstance(value, tuple | list):
         value = list((value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values())
     return list(dict.fromkeys(found for each in value if depth for found in modules_in(each, depth - 1)))

@@ -16,4 +16,4 @@ def _nothing_to_train(model: nn.Module) -> str | None:
     return None if trains else "DDP refuses a model with nothing to train"
 
 
-DDP = Topology("ddp", replicate, refuses=_nothing_to_train)
+DDP = Topology("ddp", replicate, ("replicate",), refuses=_nothing_to_train)

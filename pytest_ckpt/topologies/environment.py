@@ -2,17 +2,22 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from pytest_ckpt.compat.accelerate_cpu import adapt_accelerate_to_cpu, adapt_trainer_to_cpu
 from pytest_ckpt.compat.cuda import hide_gpus
+from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_cpu
+from pytest_ckpt.compat.lightning_cpu import adapt_lightning_to_cpu, tell_lightning_the_rank
 from pytest_ckpt.compat.offloading import copy_when_offloading
 from pytest_ckpt.compat.torch_fsdp import adapt_torch_to_cpu
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.workers.scratch import shortest
 
 
-def settle_in(placement: Placement, temporary: Path, *, every_gpu: bool = False) -> None:
+def settle_in(
+    placement: Placement, temporary: Path, *, every_gpu: bool = False, note: Callable[[str], object] = print
+) -> None:
     tempfile.tempdir = os.environ["TMPDIR"] = str(shortest(temporary))
     if placement.device == "cpu":
         hide_gpus(keep=0)  # Libraries would otherwise move the run to a GPU.
@@ -23,3 +28,6 @@ def settle_in(placement: Placement, temporary: Path, *, every_gpu: bool = False)
     if placement.backend == "gloo":
         adapt_torch_to_cpu()
         adapt_accelerate_to_cpu()
+        adapt_deepspeed_to_cpu(note)
+        adapt_lightning_to_cpu()
+    tell_lightning_the_rank()

@@ -17,4 +17,4 @@ def shard_flat(model: nn.Module, ctx: Context) -> nn.Module:
     )
 
 
-FSDP1 = Topology("fsdp1", shard_flat, sharding="FSDP1", refuses=refusal)
+FSDP1 = Topology("fsdp1", shard_flat, ("shard",), sharding="FSDP1", refuses=refusal)

@@ -1,7 +1,7 @@
-"""`fully_shard`: each parameter is a DTensor, cut by rows across the ranks."""
+"""`fully_shard`: each parameter is a DTensor, cut by rows. HSDP keeps several copies of the shards."""
 
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from pytest_ckpt.core.route import Context
@@ -10,7 +10,10 @@ from pytest_ckpt.topologies.units import refusal, units
 
 
 def shard_by_rows(model: nn.Module, ctx: Context) -> nn.Module:
-    mesh = init_device_mesh(ctx.device.type, (ctx.world_size,))
+    return shard_on(model, ctx.mesh)
+
+
+def shard_on(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
     for unit in (*units(model), model):
         fully_shard(unit, mesh=mesh)
     return model
@@ -23,4 +26,5 @@ def _refuses(model: nn.Module) -> str | None:
     return refusal(model)
 
 
-FSDP2 = Topology("fsdp2", shard_by_rows, sharding="FSDP2", refuses=_refuses)
+FSDP2 = Topology("fsdp2", shard_by_rows, ("shard",), sharding="FSDP2", refuses=_refuses)
+HSDP = Topology("hsdp", shard_by_rows, ("replicate", "shard"), sharding="FSDP2", refuses=_refuses)

@@ -10,4 +10,4 @@ def leave_whole(model: nn.Module, ctx: Context) -> nn.Module:
     return model
 
 
-SINGLE = Topology("single", leave_whole, distributed=False)
+SINGLE = Topology("single", leave_whole)

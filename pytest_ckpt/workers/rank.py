@@ -158,6 +158,8 @@ def main(
             cpython.shut_down()
         ending: Finished | Skipped | Raised = Finished()
     except BaseException as error:
+        if isinstance(error.__cause__, CannotRun):  # A library has passed on a refusal of ours.
+            error = error.__cause__
         # By name, so as to import neither pytest nor unittest.
         skips = isinstance(error, CannotRun) or type(error).__name__ in ("Skipped", "SkipTest")
         ending = Skipped(str(error) or "skipped") if skips else describe(error)

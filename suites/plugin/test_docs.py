@@ -33,6 +33,10 @@ STEP = re.compile(
         "strategies.md",
         "inspect.md",
         "other-models.md",
+        "deepspeed.md",
+        "lightning.md",
+        "meshes.md",
+        "nodes.md",
     ],
 )
 def test_the_examples_do_as_they_say(run, pytester, pages):

@@ -16,7 +16,7 @@ from pytest_ckpt.scenarios.steps.loading import call_load, fresh_model, loading
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED
 from pytest_ckpt.scenarios.steps.saving import log_files, save
 from pytest_ckpt.scenarios.steps.subject import Subject
-from pytest_ckpt.scenarios.steps.training import Leg, Run, Stop, new_optimizer
+from pytest_ckpt.scenarios.steps.training import Leg, Run, Stop, wrap_with_optimizer
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.fill import seed_everything
 from pytest_ckpt.state.wrappers import unwrap
@@ -62,14 +62,13 @@ def _by_route(subject: Subject, model: nn.Module, run: Run, before_operation: Wa
         subject.rank.stage("begin")
         run.load.enter_context(listening(subject.rank.emit))
     with subject.offloading():
-        replace(subject.ctx, training=run).call(subject.route.train, model, subject.trial.checkpoint)
+        replace(subject.ctx, training=run).call(
+            subject.route.train, model, subject.on_own_node(subject.trial.checkpoint)
+        )
 
 
 def _around_route(subject: Subject, model: nn.Module, run: Run, before_operation: Watch) -> None:
-    optimizer, scheduler = new_optimizer(model)  # Before wrapping, for a wrap that prepares both.
-    subject.ctx = replace(subject.ctx, optimizer=optimizer, scheduler=scheduler)
-    wrapped, path = subject.wrap(model), subject.trial.checkpoint
-    optimizer.param_groups[0]["params"] = [each for each in wrapped.model.parameters() if each.requires_grad]
+    wrapped, path = wrap_with_optimizer(subject, model), subject.trial.checkpoint
     if run.resuming:
         with loading(subject, model, []):
             if unwrap(call_load(subject, wrapped, path)[0]) is not unwrap(wrapped.model):
@@ -77,16 +76,13 @@ def _around_route(subject: Subject, model: nn.Module, run: Run, before_operation
                     "in resume, load must fill and return `fresh`, whose parameters ctx.optimizer holds"
                 )
         subject.rank.barrier()
-        if run.leg.save_at and not run.leg.overwrites and subject.ctx.rank == 0:
-            shutil.rmtree(path)
-            path.mkdir()
+        if run.leg.save_at and not run.leg.overwrites and subject.ctx.local_rank == 0:
+            shutil.rmtree(own := subject.on_own_node(path))
+            own.mkdir()
         subject.rank.barrier()
     wrapped.model.train()
     for step in range(run.leg.start, run.steps):
-        run.loss(wrapped.model, step, optimizer, scheduler).backward()
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
+        run.take_step(wrapped.model, step)
         if step + 1 == run.leg.save_at:
             save(subject, wrapped, before_operation=before_operation)
             subject.rank.barrier()

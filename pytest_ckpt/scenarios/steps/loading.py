@@ -148,7 +148,7 @@ def loading(
 
 def call_load(subject: Subject, wrapped: Wrapped, path: Path) -> list[nn.Module]:
     assert subject.route.load
-    value = subject.ctx.call(subject.route.load, wrapped.handle, path)
+    value = subject.ctx.call(subject.route.load, wrapped.handle, subject.on_own_node(path))
     if isinstance(wrapped.model, Bundle):
         return _bundles_in(value, wrapped.model)
     if models := modules_in(value):

@@ -33,7 +33,7 @@ def save(
     rank.stage("save")
     log_files(subject, before_operation)
     with listening(rank.emit), subject.offloading():
-        subject.ctx.call(function, wrapped.handle, subject.trial.checkpoint)
+        subject.ctx.call(function, wrapped.handle, subject.on_own_node(subject.trial.checkpoint))
     rank.emit(Saved(before, subject.state_of(wrapped.model)))
     subject.emit_sharding(wrapped.model)
     rank.stage("saved")

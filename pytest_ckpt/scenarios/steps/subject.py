@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
 from pytest_ckpt.compat.offloading import CopyingOffload
 from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core import declared
 from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.core.events import Built, Probed, Sharded
+from pytest_ckpt.core.events import Built, Note, Probed, Sharded
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.recording.first_load import watched_load
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built
@@ -32,6 +33,7 @@ from pytest_ckpt.state.unregistered import holder_of, unregistered_parameters
 from pytest_ckpt.state.wrappers import bare_tensors, held_parameters, modules_in, sharded_by, unwrap
 from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.topologies.nodes import enter_node, node_folders
 from pytest_ckpt.topologies.single import SINGLE
 from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.zoo.build import is_tied
@@ -64,7 +66,7 @@ class Subject:
 
     def __init__(self, trial: Trial, rank: Rank) -> None:
         placement = rank.placement
-        settle_in(placement, trial.folder / "tmp")
+        settle_in(placement, trial.folder / "tmp", note=lambda text: rank.emit(Note(text)))
         rank.stage("build")
         self.trial, self.rank = trial, rank
         self.case, self.route = trial.case.open(), trial.route.open()
@@ -72,8 +74,18 @@ class Subject:
         device = torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu")
         topology = trial.topology if placement.backend else SINGLE
         self.ctx = Context(
-            rank.index, placement.world_size, topology.name, device, sharding=topology.sharding
+            rank.index,
+            placement.world_size,
+            topology.name,
+            device,
+            sharding=topology.sharding,
+            mesh=topology.mesh(device.type, placement.world_size),
+            local_rank=placement.local_rank_of(rank.index),
+            node=placement.node_of(rank.index) if placement.backend else trial.lone_node,
+            nodes=placement.nodes,
         )
+        if placement.nodes > 1:
+            enter_node(trial.checkpoint, self.ctx.node, placement.nodes)
         self.values = trial.folder / f"values-{uuid.uuid4().hex}"
         """The file that holds the values of the tensors in this rank's events."""
         self.on_disk: list[LazyTensor] = []
@@ -83,6 +95,10 @@ class Subject:
     @property
     def fallbacks(self) -> Fallbacks:
         return {**self.trial.fallbacks, **dict.fromkeys(self.left_out, Fallback.BUILT)}
+
+    def on_own_node(self, checkpoint: Path) -> Path:
+        """The folder that the route gets."""
+        return node_folders(checkpoint, self.trial.job.placement.nodes)[self.ctx.node]
 
     def source(self) -> nn.Module:
         """The model to save, the same on every rank."""
@@ -187,7 +203,7 @@ class Subject:
 
     def emit_sharding(self, model: nn.Module) -> None:
         if self.ctx.sharding:
-            self.rank.emit(Sharded(sharded_by(model), held_parameters(model)))
+            self.rank.emit(Sharded(sharded_by(model), held_parameters(model), gathers_on_save(model)))
 
     def saves(self, name: str, tensor: torch.Tensor | None = None) -> bool:
         """Whether the route means to save a tensor or a part. One that goes by tensors saves no part."""

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from pytest_ckpt.compat.deepspeed_engine import is_engine
 from pytest_ckpt.recording.events import Loaded, NotFinite, Step, Weights
 from pytest_ckpt.recording.outputs import call, leaves
 from pytest_ckpt.recording.training import describe_batch, optimizer_state, random_state, scheduler_state
-from pytest_ckpt.scenarios.steps.subject import Subject
+from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import digest
@@ -107,9 +109,23 @@ class Run:
         subject.rank.emit(Step(step, {"loss": {"loss": digest(loss)}}))
         return loss
 
+    def take_step(self, model: Any, step: int) -> None:
+        """The plugin's own loop."""
+        optimizer, scheduler = self.subject.ctx.optimizer, self.subject.ctx.scheduler
+        if is_engine(model):  # It may have made an optimizer and a scheduler of its own.
+            model.backward(self.loss(model, step, model.optimizer, model.lr_scheduler or scheduler))
+            model.step()
+            if model.lr_scheduler is None:
+                scheduler.step()
+        else:
+            self.loss(model, step, optimizer, scheduler).backward()
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+
     def _compute(self, model: nn.Module, step: int) -> Tensor:
         ctx = self.subject.ctx
-        lead = 0 if self.leg.in_step else ctx.rank
+        lead = 0 if self.leg.in_step else ctx.data_rank
         if step:
             torch.rand(ctx.world_size - lead)
         if self.inputs is None:
@@ -117,10 +133,10 @@ class Run:
         else:
             tensors = [tensor for _, tensor in leaves(call(model, self.inputs, ctx.device))]
         loss = torch.zeros((), device=ctx.device)
-        for tensor in tensors:
+        for tensor in (each.full_tensor() if isinstance(each, DTensor) else each for each in tensors):
             if tensor.requires_grad and tensor.numel():
                 # Random targets stand for shuffled data: every run then depends on torch's generator.
-                target = torch.randn(tensor.shape).to(ctx.device) + ctx.rank
+                target = torch.randn(tensor.shape).to(ctx.device) + ctx.data_rank
                 loss = loss + (tensor.float().nan_to_num(0, 0, 0).clamp(-10, 10) - target).square().mean()
         torch.rand(lead)
         return loss
@@ -174,5 +190,18 @@ class Run:
 
 def new_optimizer(model: nn.Module) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=0.01, eps=1e-4)  # The default eps is zero in float16.
+    # The default eps is zero in float16, and `foreach` refuses DTensors beside plain tensors.
+    optimizer = torch.optim.AdamW(trained, lr=0.01, eps=1e-4, foreach=False)
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+
+def wrap_with_optimizer(subject: Subject, model: nn.Module) -> Wrapped:
+    """The optimizer is made before wrapping, for a wrap that prepares both."""
+    optimizer, scheduler = new_optimizer(model)
+    subject.ctx = replace(subject.ctx, optimizer=optimizer, scheduler=scheduler)
+    wrapped = subject.wrap(model)
+    if not is_engine(wrapped.model):
+        optimizer.param_groups[0]["params"] = [
+            each for each in wrapped.model.parameters() if each.requires_grad
+        ]
+    return wrapped

@@ -11,13 +11,22 @@ from pytest_ckpt.formats import read_folder
 from pytest_ckpt.recording.events import Computed, Reference
 from pytest_ckpt.scenarios.steps.elsewhere import load_elsewhere
 from pytest_ckpt.scenarios.steps.loading import load_and_record, run_control
+from pytest_ckpt.scenarios.steps.nodes import with_nodes_files
 from pytest_ckpt.scenarios.steps.reference import AsBuilt
 from pytest_ckpt.scenarios.steps.saving import build_and_save
 from pytest_ckpt.scenarios.trial import Trial
 
 
 def round_trip(trial: Trial) -> Trip:
-    return complete(trial, saved_by(trial, trial.launch(build_and_save)))
+    """A load in one process is made on each node that holds anything."""
+    saved = saved_by(trial, trial.launch(build_and_save))
+    trip = complete(trial, saved)
+    for node, files in enumerate(trip.files_by_node if not load_placement(trial).backend else ()):
+        if node and files:
+            complete(replace(trial, lone_node=node), replace(saved, label=f"on node {node}"))
+        elif node:
+            trial.note(f"not loaded on node {node}, where the save left nothing")
+    return trip
 
 
 def saved_by(trial: Trial, save: Launch) -> Trip:
@@ -35,6 +44,8 @@ def load_placement(trial: Trial) -> Placement:
 
 def with_files(trial: Trial, trip: Trip) -> Trip:
     """The files are read lazily, and so from a copy that no later save changes."""
+    if trial.job.placement.nodes > 1:
+        return with_nodes_files(trial, trip)
     return replace(trip, folder=read_folder(trial.copy_of_checkpoint()))
 
 
@@ -43,7 +54,8 @@ def complete(trial: Trial, trip: Trip, on: Placement | None = None) -> Trip:
     if trip.reference and (trip.save is None or trip.save.ok):
         trip = with_files(trial, trip)
         if trip.folder and trip.has_content:
-            trip = load_elsewhere(trial, trip, trip.folder.path, partial(_load, on or load_placement(trial)))
+            copy = trial.copy_of_checkpoint() if trip.files_by_node else trip.folder.path
+            trip = load_elsewhere(trial, trip, copy, partial(_load, on or load_placement(trial)))
     trial.record.trips.append(trip)
     return trip
 

@@ -1,0 +1,49 @@
+"""Let Lightning's Trainer and Fabric shard on CPU, under either of their package names."""
+
+import functools
+import os
+from typing import Any
+
+from pytest_ckpt.compat.cpython import when_imported
+
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+
+
+def adapt_lightning_to_cpu() -> None:
+    """For the rest of this process, and only once Lightning is imported. No adjustment changes a value."""
+    for package in _TRAINERS:
+        when_imported(f"{package}.trainer.connectors.accelerator_connector", _adapt_connector)
+    for package in _FABRICS:
+        when_imported(f"{package}.connector", _adapt_connector)
+    for package in (*_TRAINERS, *_FABRICS):
+        when_imported(f"{package}.strategies.deepspeed", _accept_any_accelerator)
+
+
+def tell_lightning_the_rank() -> None:
+    """Lightning reads the rank when it is imported, which may have been in the server."""
+
+    def tell(module: Any) -> None:
+        module.rank_zero_only.rank = int(os.environ.get("RANK", 0))
+
+    for package in _FABRICS:
+        when_imported(f"{package}.utilities.rank_zero", tell)
+
+
+def _adapt_connector(module: Any) -> None:
+    connector = getattr(module, "_AcceleratorConnector", None) or module._Connector
+    check = connector._check_strategy_and_fallback
+
+    @functools.wraps(check)
+    def check_as_on_gpus(self: Any) -> None:
+        accelerator, self._accelerator_flag = self._accelerator_flag, "cuda"
+        try:
+            check(self)
+        finally:
+            self._accelerator_flag = accelerator
+
+    connector._check_strategy_and_fallback = check_as_on_gpus
+
+
+def _accept_any_accelerator(module: Any) -> None:
+    module.CUDAAccelerator = object  # The strategy asks whether its accelerator is an instance of this.
