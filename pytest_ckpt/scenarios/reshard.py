@@ -9,9 +9,9 @@ from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.route import Route
-from pytest_ckpt.recording.events import OptimizerShare
+from pytest_ckpt.recording.events import OptimizerShare, Reference
 from pytest_ckpt.routes import topologies_of
-from pytest_ckpt.scenarios.steps.loading import call_load
+from pytest_ckpt.scenarios.steps.loading import call_load, fresh_model
 from pytest_ckpt.scenarios.steps.saving import build_and_save, save
 from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
 from pytest_ckpt.scenarios.steps.training import wrap_with_optimizer
@@ -47,8 +47,8 @@ def run(trial: Trial) -> None:
     if not reached:
         raise CannotRun("the model suits no other number of ranks and no other layout")
     trial.note(f"{start}, loaded on {' and '.join(where for where, _, _ in reached)}")
-    if trial.route.spec.resumable and not trial.route.spec.train and trial.is_sound():
-        _carry_the_optimizer(trial, reached, start)
+    if trip.reference and trial.route.spec.resumable and not trial.route.spec.train and trial.is_sound():
+        _carry_the_optimizer(trial, reached, trip.reference, start)
 
 
 def _targets(trial: Trial) -> Iterator[Target]:
@@ -72,7 +72,7 @@ def _targets(trial: Trial) -> Iterator[Target]:
         )
 
 
-def _carry_the_optimizer(trial: Trial, targets: list[Target], start: str) -> None:
+def _carry_the_optimizer(trial: Trial, targets: list[Target], source: Reference, start: str) -> None:
     trial.empty_checkpoint()
     saved = trial.launch(_step_and_save)
     if saved.skipped:
@@ -80,7 +80,7 @@ def _carry_the_optimizer(trial: Trial, targets: list[Target], start: str) -> Non
         trial.record.launches.remove(saved)
     for where, there, on in targets if saved.ok else ():
         label = f"{start} with an optimizer, loaded on {where}"
-        trial.record.trips.append(Trip(save=saved, load=there.launch(_load, on=on), label=label))
+        trial.record.trips.append(Trip(save=saved, load=there.launch(_load, source, on=on), label=label))
 
 
 def _step_and_save(trial: Trial, rank: Rank) -> None:
@@ -103,9 +103,9 @@ def _step_and_save(trial: Trial, rank: Rank) -> None:
     save(subject, wrapped)
 
 
-def _load(trial: Trial, rank: Rank) -> None:
+def _load(trial: Trial, source: Reference, rank: Rank) -> None:
     subject = Subject(trial, rank)
-    wrapped = wrap_with_optimizer(subject, subject.fresh())
+    wrapped = wrap_with_optimizer(subject, fresh_model(subject, source))
     rank.stage("load")
     call_load(subject, wrapped, trial.checkpoint)
     _emit_optimizer(subject, wrapped)
