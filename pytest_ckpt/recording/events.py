@@ -23,7 +23,7 @@ class Computed:
 
 
 @dataclass(frozen=True)
-class Refused:
+class RaisedOnInputs:
     """The source model raised on its inputs."""
 
 

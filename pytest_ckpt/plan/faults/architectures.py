@@ -1,12 +1,25 @@
 """Faults of single architectures."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from pytest_ckpt.plan.faults import signatures
 from pytest_ckpt.plan.faults.fault import PRETRAINED_ROUTES, Fault
 
 _OTHER_TYPE = r"^You are using a model of type `?\w+`? to instantiate a model of type [^\n]*\Z"
 _DEEPSEEK_V4_NAMES = r"^model\.(embed(_tokens)?\.weight|hc_head[._](hc_)?(fn|base|scale))$"
+
+
+def _with_row(index: int, value: float) -> Callable[[Tensor], Tensor]:
+    def damage(tensor: Tensor) -> Tensor:
+        damaged = torch.atleast_1d(tensor).clone()
+        damaged[index:][:1] = value
+        return damaged
+
+    return damage
+
 
 FAULTS: tuple[Fault, ...] = (
     Fault(
@@ -15,7 +28,7 @@ FAULTS: tuple[Fault, ...] = (
         library="transformers",
         versions=">=5",
         findings={"bits-changed": r"^text_model\.embeddings\.word_embeddings\.weight$"},
-        signature=signatures.comes_back_as(lambda rows: torch.cat([torch.zeros_like(rows[:1]), rows[1:]])),
+        signature=signatures.comes_back_as(_with_row(0, 0)),
         models=("chinese_clip",),
         routes=PRETRAINED_ROUTES,
     ),
@@ -25,7 +38,7 @@ FAULTS: tuple[Fault, ...] = (
         library="transformers",
         versions=">=5",
         findings={"bits-changed": r"\.mlp\.gate\.balancing_biases$"},
-        signature=signatures.comes_back_as(lambda biases: torch.cat([biases[:-1], biases.new_full([1], -1)])),
+        signature=signatures.comes_back_as(_with_row(-1, -1)),
         models=("zaya",),
         routes=PRETRAINED_ROUTES,
     ),

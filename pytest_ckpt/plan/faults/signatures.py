@@ -94,7 +94,7 @@ def only_weights_are_not_loaded(record: Record) -> bool:
 
 def only_the_optimizer_is_new(record: Record) -> bool:
     """It has taken no step, and the rest of the training state came back."""
-    states = (now["optimizer"] for now, _ in _after_the_load(record))
+    states = (now.get("optimizer", {}) for now, _ in _after_the_load(record))
     is_new = not any(value for state in states for name, value in state.items() if name.endswith(".step"))
     return is_new and _come_back(record, "scheduler", "random state")
 
@@ -123,8 +123,8 @@ def _digest(comparison: Comparison, name: str) -> str | None:
 def _come_back(record: Record, *parts: str) -> bool:
     def values(step: dict[str, Any], part: str) -> object:
         if part == "random state":  # Training draws from no other generator.
-            return step[part]["torch"]
-        return {name: getattr(value, "digest", value) for name, value in step[part].items()}
+            return step.get(part, {}).get("torch")
+        return {name: getattr(value, "digest", value) for name, value in step.get(part, {}).items()}
 
     return all(
         values(now, part) == values(was, part) for now, was in _after_the_load(record) for part in parts

@@ -15,7 +15,7 @@ from pytest_ckpt.core.events import Raised
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.recording import outputs
-from pytest_ckpt.recording.events import NotFinite, Refused
+from pytest_ckpt.recording.events import NotFinite, RaisedOnInputs
 from pytest_ckpt.scenarios.steps.reference import as_expected, fitted_inputs
 from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.scenarios.trial import Trial
@@ -27,10 +27,11 @@ def run_filled(run: Callable[[Trial], object], trial: Trial) -> None:
     """Run a scenario, and once more with fallbacks if the model needs any."""
     run(trial)
     record = trial.record
-    trains = any(each.events(kind, "train") for each in record.launches for kind in (Raised, NotFinite))
-    if not (trial.case.spec.fill and (trains or any(record.events(kind) for kind in (Refused, NotFinite)))):
+    in_training = any(each.events(kind, "train") for each in record.launches for kind in (Raised, NotFinite))
+    in_forward = any(record.events(kind) for kind in (RaisedOnInputs, NotFinite))
+    if not (trial.case.spec.fill and (in_training or in_forward)):
         return
-    search = trial.launch(_search, trains, on=Placement(trial.job.placement.device), is_experiment=True)
+    search = trial.launch(_search, in_training, on=Placement(trial.job.placement.device), is_experiment=True)
     if fallbacks := search.ranks[0].value:
         vars(record).update(vars(Record(record.setup)))
         trial.empty_checkpoint()

@@ -12,7 +12,7 @@ from torch.utils import _pytree
 from pytest_ckpt.compat.transformers_models import kernels
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.recording import outputs
-from pytest_ckpt.recording.events import Computed, NotFinite, Observed, Reference, Refused
+from pytest_ckpt.recording.events import Computed, NotFinite, Observed, RaisedOnInputs, Reference
 from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.state.bundles import as_built, as_module
 from pytest_ckpt.state.parts import changes
@@ -82,7 +82,7 @@ def _outputs(subject: Subject, model: nn.Module) -> tuple[Computed, Any]:
             return Computed(obstacle="no inputs are known for this model; give Case(inputs=...)"), None
         computed = outputs.compute(model, inputs, subject.ctx.device)
     except Exception as error:
-        subject.rank.emit(Refused())
+        subject.rank.emit(RaisedOnInputs())
         if subject.case.inputs:
             raise
         return Computed(obstacle=f"the model refuses the inferred inputs ({outputs.one_line(error)})"), None
