@@ -176,7 +176,8 @@ def _unpaired(
             or weights.home != weights.file.parent
             or "fsdp" in weights.name
         )
-        if weights.is_model and (weights.home not in homes or (is_same_layout and not is_copy)):
+        is_extra = weights.is_model and (weights.home not in homes or (is_same_layout and not is_copy))
+        if is_extra and not any(_repeats(own.side(weights), own.side(each)) for each in compared.values()):
             yield Finding(code, [weights.name], f"{weights.name} is in {own.label}, but not in {other.label}")
         else:
             left.append(weights.name)
@@ -184,6 +185,13 @@ def _unpaired(
         yield Note(f"not compared, as only {own.label} has it: {listed(left)}")
     if opaque := [each.name for each in own.weights if each.contents.is_opaque]:
         yield Note(f"not compared: data that needs the writer's classes, in {listed(opaque)} of {own.label}")
+
+
+def _repeats(extra: Side, compared: Side) -> bool:
+    """Whether weights are the compared ones again, as in the state that Accelerate saves beside an export."""
+    if extra.config and compared.config and extra.config != compared.config:  # Two parts of a pipeline.
+        return False
+    return not any(_code(*pair, Progress()) for pair in paired_tensors(extra, compared)[0].values())
 
 
 def _tensor_findings(

@@ -1,7 +1,7 @@
 """Which tensor of one set of weights stands for which of another."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,13 @@ def paired_tensors(
     names, and in whether they hold the state of training at all.
     """
     (ours, our_state), (theirs, their_state) = _split(a.weights, b.weights), _split(b.weights, a.weights)
+    if all(_unmatched(ours, theirs)):
+        options = (
+            (ours, theirs),
+            (_as_saved(ours, b.config, a.live), theirs),
+            (ours, _as_saved(theirs, a.config, b.live)),
+        )
+        ours, theirs = min(options, key=lambda option: sum(_unmatched(*option)))
     prefixes = common_prefixes(ours, theirs)
     notes = [
         Note(f"the names in {side.weights.name} were taken without {prefix}")
@@ -44,9 +51,6 @@ def paired_tensors(
         if prefix
     ]
     (ours, our_rest), (theirs, their_rest) = map(_strip, (ours, theirs), prefixes)
-    if ours.keys() - theirs.keys() and theirs.keys() - ours.keys():
-        theirs = _as_saved(theirs, ours, a.config, b.live)
-        ours = _as_saved(ours, theirs, b.config, a.live)
     if tied := [*_aliases(ours, theirs, b.config), *_aliases(theirs, ours, a.config)]:
         notes.append(
             Note(f"taken as tied, since one side has it as a copy of another tensor: {listed(tied)}")
@@ -60,6 +64,13 @@ def paired_tensors(
     for tensors, state in ((ours, our_state), (theirs, their_state)):
         tensors |= {key: each for key, each in state.items() if key.partition(".")[0] in shared}
     return {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if key not in tied}, notes
+
+
+def _unmatched(ours: Tensors, theirs: Tensors) -> tuple[int, int]:
+    left, right = (
+        _strip(*each)[0].keys() for each in zip((ours, theirs), common_prefixes(ours, theirs), strict=True)
+    )
+    return len(left - right), len(right - left)
 
 
 def _sections(weights: Weights) -> set[str]:
@@ -117,40 +128,45 @@ def _aliases(own: Tensors, other: Tensors, config: Path | None) -> list[str]:
     return found
 
 
-def _as_saved(own: Tensors, other: Tensors, config: Path | None, live: Any) -> Tensors:
-    """A state dict as `save_pretrained` writes it, if the other side was so written.
+def _as_saved(own: Tensors, config: Path | None, live: Any) -> Tensors:
+    """A state dict as `save_pretrained` writes it, given the config of the other side.
 
     transformers 5 renames the tensors of some models on the way, and splits fused experts.
     """
     if config is None:
         return own
-    from pytest_ckpt.compat.dry_loading import as_saved, quietly_and_offline
+    from pytest_ckpt.compat.dry_loading import quietly_and_offline
 
-    layers: dict[str, Tensors] = {}
-    for key in (key for key in own if key not in other):
-        layers.setdefault(key.rsplit(".", 2)[0], {})[key] = own[key]
-
-    @functools.lru_cache(maxsize=1)
-    def converted(layer: str) -> dict[str, torch.Tensor]:
-        return as_saved(model, {key: each.read() for key, each in layers[layer].items()})
-
-    def reader(layer: str, name: str) -> Callable[[], torch.Tensor]:
-        return lambda: converted(layer)[name]
-
-    found = {key: each for key, each in own.items() if key in other}
     try:
         with quietly_and_offline():
             model = live if hasattr(live, "config") else empty_model_of(config)
-            for layer, tensors in layers.items():
-                empty = {
-                    key: torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="meta")
-                    for key, each in tensors.items()
-                }
-                for name, each in as_saved(model, empty).items():
-                    source = next((tensors[key] for key in empty if empty[key] is each), None)
-                    found[name] = source or LazyTensor(
-                        dtype_name(each), list(each.shape), reader(layer, name)
-                    )
+            inside, rest = _strip(own, common_prefixes(own, model.state_dict())[0])
+            return dict(_converted(model, inside)) | rest
     except Exception:  # Not a model that can be built here, so the names stand as they are.
         return own
-    return found if len(found.keys() & other.keys()) > len(own.keys() & other.keys()) else own
+
+
+def _converted(model: Any, tensors: Tensors) -> Iterator[tuple[str, LazyTensor]]:
+    """Neighbours may be fused into one tensor, so they are converted together, and only when read."""
+    from pytest_ckpt.compat.dry_loading import as_saved
+
+    layers: dict[str, Tensors] = {}
+    for key, tensor in tensors.items():
+        layers.setdefault(key.rsplit(".", 2)[0], {})[key] = tensor
+
+    @functools.lru_cache(maxsize=1)
+    def read_layer(layer: str) -> dict[str, torch.Tensor]:
+        return as_saved(model, {key: each.read() for key, each in layers[layer].items()})
+
+    def read(layer: str, name: str) -> torch.Tensor:
+        return read_layer(layer)[name]
+
+    for layer, members in layers.items():
+        empty = {
+            key: torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="meta")
+            for key, each in members.items()
+        }
+        renamed = {id(each): members[key] for key, each in empty.items()}
+        for name, each in as_saved(model, empty).items():
+            rearranged = LazyTensor(dtype_name(each), list(each.shape), functools.partial(read, layer, name))
+            yield name, renamed.get(id(each), rearranged)
