@@ -79,6 +79,12 @@ def execute(
             on_failure(trial, judgement.findings)
     finally:
         shutil.rmtree(trial.folder, ignore_errors=True)
+    return result_of(job, record, judgement, verdict, settings, started)
+
+
+def result_of(
+    job: Job, record: Record, judgement: Judgement, verdict: Verdict, settings: Settings, started: float
+) -> Result:
     built = next(iter(record.events(Built)), None)
     said = [
         (rank.index, each)

@@ -11,13 +11,13 @@ from pathlib import Path
 from pytest_ckpt.checks.scripts.endings import topology_of
 from pytest_ckpt.checks.scripts.restarts import fault_of
 from pytest_ckpt.checks.table import CHECKS, judge
-from pytest_ckpt.core.events import Built
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.result import Finding, Result
 from pytest_ckpt.core.script import ScriptJob
 from pytest_ckpt.goldens.store import slug
 from pytest_ckpt.plan.verdict import Verdict, decide
 from pytest_ckpt.reports.text import describe_findings
+from pytest_ckpt.runner.execute import result_of
 from pytest_ckpt.runner.keep import new_folder
 from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
@@ -64,22 +64,12 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
         if is_skipped
         else decide(findings, planned.script.xfail, (), built_in=False, accepted=planned.job.accepted)
     )
-    built = next(iter(trial.record.events(Built)), None)
+    result = result_of(job, trial.record, replace(judgement, findings=findings), verdict, settings, started)
     return replace(
-        Result.of(job, verdict.outcome),
+        result,
         topology=topology_of(trial.runs.whole.launch),
-        seconds=round(time.monotonic() - started, 3),
-        dtype=built.dtype if built else None,
-        model={"type": built.type, "parameters": built.parameters, "tied": built.tied} if built else None,
-        notes=[
-            *filter(None, [verdict.reason]),
-            *dict.fromkeys(map(shown, [*trial.record.notes, *judgement.notes])),
-            *kept,
-        ],
-        findings=findings,
-        reason=verdict.reason,
-        checks=judgement.checks,
-        events=list(map(shown, trial.record.describe())) if settings.debug else [],
+        notes=[*map(shown, result.notes), *kept],
+        events=list(map(shown, result.events)),
     )
 
 

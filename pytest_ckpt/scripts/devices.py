@@ -3,7 +3,6 @@
 import ast
 import functools
 import linecache
-import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -251,7 +250,6 @@ def _adapt_training_arguments(note: Note, module: Any) -> None:
         if getattr(self, "use_liger_kernel", False):
             note("Liger's kernels need a GPU, and were not used")
             self.use_liger_kernel = False
-        self.use_cpu = self.use_cpu or "LOCAL_RANK" not in os.environ  # It refuses bf16 otherwise.
         self.tf32 = self.ddp_backend = None
         validate(self)
 

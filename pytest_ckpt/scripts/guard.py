@@ -59,6 +59,13 @@ _CACHE_OWNERS = (
     "/torch/hub.py",
 )
 
+_READ_AT_IMPORT = (
+    "huggingface_hub.constants",
+    "datasets.config",
+    "transformers.utils.hub",
+    "transformers.dynamic_module_utils",
+)
+
 _thread = threading.local()
 
 
@@ -76,8 +83,8 @@ def is_own_work() -> bool:
     return bool(getattr(_thread, "is_own", False))
 
 
-def kept_caches() -> dict[str, Path]:
-    """The real caches of downloads, each under the variable that points its library there."""
+def _use_caches(spare: Path) -> list[Path]:
+    """Point the libraries at the user's caches of downloads. One that does not exist is made in `spare`."""
     home, torch_home = Path(hub.HF_HOME), Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "torch")
     defaults = {
         "HF_HUB_CACHE": Path(hub.HF_HUB_CACHE),
@@ -86,7 +93,17 @@ def kept_caches() -> dict[str, Path]:
         "HF_XET_CACHE": home / "xet",
         "TORCH_HOME": torch_home,
     }
-    return {name: Path(os.environ.get(name, path)).expanduser().resolve() for name, path in defaults.items()}
+    for name, default in defaults.items():
+        cache = Path(os.environ.get(name, default)).expanduser()
+        if not (cache.is_dir() and os.access(cache, os.R_OK)):
+            cache = spare / name
+            cache.mkdir(parents=True, exist_ok=True)
+        os.environ[name] = str(cache)
+        for module in filter(None, map(sys.modules.get, _READ_AT_IMPORT)):
+            for key, value in list(vars(module).items()):
+                if key.isupper() and isinstance(value, str | Path) and Path(value).is_relative_to(default):
+                    setattr(module, key, type(value)(cache / Path(value).relative_to(default)))
+    return [Path(os.environ[name]).resolve() for name in defaults]
 
 
 class Guard:
@@ -94,16 +111,13 @@ class Guard:
 
     def __init__(self, sandbox: Sandbox, refused: Callable[[str], None]) -> None:
         self._sandbox, self._refused = sandbox, refused
-        self._caches = kept_caches()
+        self._caches: list[Path] = []
         self._in_shared_memory = set(_SHARED_MEMORY.glob("*"))
 
     def enter(self) -> None:
         """Move this process into the sandbox, for good."""
         sandbox = self._sandbox
-        for cache in self._caches.values():
-            with suppress(OSError):
-                cache.mkdir(parents=True, exist_ok=True)
-        os.environ.update({name: str(path) for name, path in self._caches.items()})
+        self._caches = _use_caches(sandbox.folder.parent / "caches")
         for name in (
             "XDG_CACHE_HOME",
             "XDG_CONFIG_HOME",
@@ -125,7 +139,7 @@ class Guard:
                 each for each in Path("/dev").iterdir() if each.is_char_device() and not each.is_symlink()
             ]
             drivers = [Path("/dev", name) for name in ("pts", "dri", "infiniband", "nvidia-caps")]
-            folders = [sandbox.folder, _SHARED_MEMORY, *self._caches.values()]
+            folders = [sandbox.folder, _SHARED_MEMORY, *self._caches]
             landlock.restrict(folders, [*devices, *drivers, Path("/proc")])
         sys.addaudithook(self._hear)
 
@@ -170,7 +184,7 @@ class Guard:
             return True
         if path.is_relative_to(_SHARED_MEMORY):
             return self._in_shared_memory.isdisjoint([path, *path.parents])
-        if any(map(path.is_relative_to, self._caches.values())):
+        if any(map(path.is_relative_to, self._caches)):
             files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
             return any(f"-packages{owner}" in file for file in files for owner in _CACHE_OWNERS)
         return False

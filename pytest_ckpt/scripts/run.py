@@ -1,5 +1,6 @@
 """One rank of a script: make it small and harmless, watch it, and run it as `__main__`."""
 
+import logging
 import math
 import os
 import re
@@ -7,10 +8,11 @@ import runpy
 import sys
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn
 
 import torch
@@ -18,7 +20,7 @@ import torch
 from pytest_ckpt.compat import cpython, native_writers
 from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.transformers_models import model_type
-from pytest_ckpt.core.events import Built, FileOperation, Note, Progress, Sharded
+from pytest_ckpt.core.events import Built, FileOperation, Note, Progress, Sharded, Stage, Warned
 from pytest_ckpt.core.script import Command, fill_in
 from pytest_ckpt.recording.events import Step
 from pytest_ckpt.recording.file_log import logging_writes, users_line
@@ -41,7 +43,7 @@ from pytest_ckpt.topologies.environment import settle_in
 from pytest_ckpt.workers.rank import Rank
 
 _MOST_STORED = 512 << 20  # Bytes of weights for each rank, beyond which only those near a save are kept.
-_SAVING = re.compile(r"(^|_)save(_|$)|^on_save|checkpoint$")
+_SAVING = re.compile(r"(?<!maybe_log)(^|_)save(_|$)")
 
 
 @dataclass(frozen=True)
@@ -96,14 +98,16 @@ def run_script(start: Start, rank: Rank) -> None:
         _run_as_main(start, rank.index, values)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
-            if any(
-                _SAVING.search(frame.f_code.co_name) for frame, _ in traceback.walk_tb(error.__traceback__)
-            ):
+            if _is_saving(traceback.walk_tb(error.__traceback__)):
                 watcher.blame_the_save()
             raise
     rank.stage("exit")
     cpython.shut_down()
     watcher.finish()
+
+
+def _is_saving(stack: Iterable[tuple[FrameType, int]]) -> bool:
+    return any(_SAVING.search(frame.f_code.co_name) for frame, _ in stack)
 
 
 def _environment(command: Command, rank: Rank) -> dict[str, str]:
@@ -166,8 +170,24 @@ class _Watcher:
 
     def install(self) -> None:
         self._steps.install()
+        self._overhear_saves()
         self._rank.until_exit.enter_context(logging_writes(self._on_operation))
         self._loading.enter_context(listening_to_loaders(self._rank.emit))
+
+    def _overhear_saves(self) -> None:
+        handle = logging.Logger.handle
+
+        def overheard(logger: logging.Logger, record: logging.LogRecord) -> None:
+            if (
+                record.levelno >= logging.WARNING
+                and self._steps.count
+                and _is_saving(traceback.walk_stack(None))
+            ):
+                for event in (Stage("save"), Warned(str(record.msg)), Stage("script")):
+                    self._rank.emit(event)
+            handle(logger, record)
+
+        logging.Logger.handle = overheard  # type: ignore[assignment, method-assign]
 
     def note(self, text: str) -> None:
         if text not in self._notes:

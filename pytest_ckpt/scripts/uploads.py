@@ -164,9 +164,8 @@ def _hold_back_pushes(record: Record) -> None:
     # Libraries have imported methods that are already bound, so only their code can be exchanged.
     for name, method in inspect.getmembers(hf_api.HfApi, inspect.isfunction):
         if name.startswith(_HUB_CHANGES):
-            inner = inspect.unwrap(method)
-            _exchange(inner, stand_in(name, inspect.signature(inner)))
-            setattr(hf_api.HfApi, name, stand_in(name, inspect.signature(method)))
+            setattr(hf_api.HfApi, name, pretend := stand_in(name, inspect.signature(method)))
+            _exchange(inspect.unwrap(method), pretend)
 
 
 def _exchange(function: Any, other: Callable[..., Any]) -> None:
@@ -217,7 +216,7 @@ def _refuse_other_requests(refused: Callable[[str], None]) -> None:
     checking(
         http.client.HTTPConnection,
         "putrequest",
-        lambda it, method, url, *_, **__: (method, f"http://{it.host}{url}"),
+        lambda it, method, url, *_, **__: (method, f"http://{it.host}:{it.port}{url}"),
     )
     for name, adapt in {"httpx": of_httpx, "httpx2": of_httpx, "aiohttp": of_aiohttp}.items():
         when_imported(name, adapt)

@@ -1,6 +1,7 @@
 """The docs' examples run, and the reference is complete.
 
-A Python block that starts with `# <file>` is written to that file. A command that ends in `# passes` or
+A Python block that starts with `# <file>` is written to that file, and a diff block edits it.
+A command that ends in `# passes` or
 `# fails with <text>` is run.
 """
 
@@ -17,7 +18,8 @@ from pytest_ckpt.plugin import options
 ROOT = Path(__file__).parents[2]
 STEP = re.compile(
     r"```python\n# (\S+)\n(.*?)```"
-    r"|^(pytest|python) ([^\n]*?)  # (passes|fails with [^\n]+)|```text\n(.*?)```",
+    r"|^(pytest|python) ([^\n]*?)  # (passes|fails with [^\n]+)|```text\n(.*?)```"
+    r"|```diff\n# (\S+)\n(.*?)```",
     re.S | re.M,
 )
 
@@ -27,6 +29,7 @@ STEP = re.compile(
     [
         "ci.md",
         "models.md",
+        "scripts.md",
         "save-code.md",
         "crashes.md",
         "scenarios.md scenarios/*",
@@ -42,9 +45,15 @@ STEP = re.compile(
 def test_the_examples_do_as_they_say(run, pytester, pages):
     text = "".join(page.read_text() for each in pages.split() for page in sorted(ROOT.glob(f"docs/{each}")))
     done = None
-    for file, code, program, command, ending, shown in STEP.findall(text):
+    for file, code, program, command, ending, shown, edited, diff in STEP.findall(text):
         if file:
             (pytester.path / file).write_text(code)
+        elif edited:
+            for old, new in re.findall(r"((?:^-.*\n)+)((?:^\+.*\n)+)", diff, re.M):
+                old, new = (re.sub(r"^.", "", each, flags=re.M) for each in (old, new))
+                source = (pytester.path / edited).read_text()
+                assert old in source
+                (pytester.path / edited).write_text(source.replace(old, new))
         elif shown:
             assert shown in done.text
         elif program == "python":

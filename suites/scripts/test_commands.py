@@ -1,0 +1,166 @@
+"""Commands as users paste them, and scripts as tests like any other."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_ckpt import Script
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.reports.text import describe
+from suites.subjects import codes
+
+SOUND = (Path(__file__).parent / "loops" / "single.py").read_text()
+FORGETFUL = SOUND.replace('    optimizer.load_state_dict(state["optimizer"])\n', "")
+TELLING = """
+import json, os, sys
+names = ("RANK", "WORLD_SIZE", "ACCELERATE_USE_FSDP", "ACCELERATE_DEEPSPEED_ZERO_STAGE", "NAME")
+if os.environ.get("RANK", "0") == "0":
+    print(json.dumps([sys.argv[1:], {name: os.environ[name] for name in names if name in os.environ}]))
+"""
+TWO = {"RANK": "0", "WORLD_SIZE": "2"}
+MACHINE = "compute_environment: LOCAL_MACHINE\nnum_machines: 2\nnum_processes: 16\nmixed_precision: bf16\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "environ"),
+    [
+        ("python3 -u train.py a 'b c' {{d}}", ["a", "b c", "{d}"], {}),
+        (
+            'NAME=$GIVEN python -m train \\\n --json \'{"a": "$b"}\'',
+            ["--json", '{"a": "$b"}'],
+            {"NAME": "it's"},
+        ),
+        ("torchrun --nnodes 4 --nproc_per_node 8 -m train --nnodes", ["--nnodes"], TWO),
+        ("python -m torch.distributed.run train.py", [], TWO | {"WORLD_SIZE": "1"}),
+        ("python -m torch.distributed.launch --nproc_per_node=2 train.py a", ["--local-rank=0", "a"], TWO),
+        ("accelerate launch --num_processes 1 train.py a", ["a"], {}),
+        ("accelerate launch --multi_gpu train.py", [], TWO),
+        ("accelerate launch --config_file fsdp.yaml train.py", [], TWO | {"ACCELERATE_USE_FSDP": "true"}),
+        (
+            "accelerate launch --config_file zero.yaml train.py",
+            [],
+            TWO | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"},
+        ),
+        ("deepspeed --include localhost:0,1,2 train.py a", ["--local_rank=0", "a"], TWO),
+    ],
+)
+def test_a_rank_gets_what_its_launcher_would_give_it(play, project, monkeypatch, command, arguments, environ):
+    if command.startswith("deepspeed") and not shutil.which("deepspeed", path=Path(sys.executable).parent):
+        pytest.skip("deepspeed is not installed")
+    monkeypatch.setenv("GIVEN", "it's")
+    (project / "fsdp.yaml").write_text(f"{MACHINE}distributed_type: FSDP\n")
+    (project / "zero.yaml").write_text(
+        f"{MACHINE}distributed_type: DEEPSPEED\ndeepspeed_config: {{zero_stage: 3}}"
+    )
+    (finding,) = play(TELLING, command).findings
+    assert finding.message.startswith("the script ended without an optimizer step")
+    assert json.loads(finding.message.splitlines()[-1]) == [arguments, environ]
+
+
+@pytest.mark.parametrize(
+    ("command", "resume", "text"),
+    [
+        ("python train.py | tee log", None, "cannot contain '|'"),
+        ("cd src && python train.py", None, "cannot contain '&&'"),
+        ("python train.py --date $(date)", None, "cannot contain"),
+        ("python train.py $NOT_SET_ANYWHERE", None, "NOT_SET_ANYWHERE, which is not set"),
+        ("python train.py 'open", None, "no closing quotation"),
+        ("", None, "the command is empty"),
+        ("python train.py {output}", None, "unknown placeholder {output}"),
+        ("python train.py {checkpoint}", None, "unknown placeholder {checkpoint} in the command"),
+        ("python train.py", "--resume {ckpt}", "unknown placeholder {ckpt}"),
+        ("srun python train.py", None, "unknown launcher 'srun'. Write python train.py"),
+        ("python trian.py", None, "there is no script trian.py"),
+        ("python -m json.nothing", None, "there is no module json.nothing"),
+        ("python -c pass", None, "needs a file or a module"),
+        ("torchrun --nproc_per_node 2", None, "required: training_script"),
+        ("torchrun --no-python ls", None, "not Python"),
+        ("accelerate launch --config_file gone.yaml train.py", None, "there is no launcher file gone.yaml"),
+        ("accelerate launch --config_file train.py train.py", None, "accelerate launch refuses"),
+    ],
+)
+def test_a_bad_command_is_refused_with_the_right_form(play, command, resume, text):
+    with pytest.raises(BadInput) as refusal:
+        play("print()", command, resume=resume)
+    assert text in str(refusal.value)
+
+
+def test_a_script_that_is_still_training_says_how_far_it_came(play):
+    (finding,) = play(
+        SOUND, edits={"while step < 12": "while True", " or step == 12": ""}, timeout=5
+    ).findings
+    assert finding.code == "hung"
+    assert "still training after 5 s, at optimizer step" in finding.message
+    assert "--max_steps" in finding.fix
+
+
+@pytest.mark.parametrize(
+    "starting",
+    [
+        "torch.multiprocessing.spawn(print, nprocs=2)",
+        "torch.distributed.init_process_group('gloo', rank=0, world_size=2)",
+        "subprocess.run([sys.executable, '-S', '-c', ''])",
+    ],
+)
+def test_a_script_that_starts_its_own_ranks_is_refused(play, starting):
+    (finding,) = play(f"import subprocess, sys, torch\n{starting}").findings
+    assert "starts its own ranks, at train.py:2" in finding.message
+    assert '--ckpt-script="torchrun --nproc_per_node 2 train.py {out}"' in finding.fix
+
+
+def test_a_script_that_saves_only_at_its_end_cannot_be_resumed(play):
+    result = play(SOUND, scenario="resume", resume="auto", edits={"step % 3 == 0": "step == 12"})
+    assert (result.outcome, codes(result)) == ("skipped", []), describe(result)
+    assert "--save_steps" in result.reason
+
+
+def test_the_flag_alone_makes_two_tests_and_resume_shows_its_flag(run, pytester):
+    pytester.makepyfile(train=SOUND)
+    done = run("--ckpt-script=python train.py {out}")
+    assert done.ret == 0
+    assert [(each["nodeid"], each["route"], each["outcome"]) for each in done.results] == [
+        ("pytest-ckpt::ckpt[train.py/script/roundtrip]", "script", "passed"),
+        ("pytest-ckpt::ckpt[train.py/script/resume]", "script", "skipped"),
+    ]
+    assert "--ckpt-resume=" in done.results[1]["reason"]
+    assert "Landlock" in done.text
+
+
+@pytest.mark.parametrize(
+    ("option", "text"),
+    [
+        ("--ckpt-script=python gone.py", "there is no script gone.py"),
+        ("--ckpt-script=python train.py > log", "cannot contain '>'"),
+        ("--ckpt-resume=auto", "--ckpt-resume needs the command"),
+    ],
+)
+def test_bad_options_are_usage_errors(run, option, text):
+    done = run(option)
+    assert done.ret == pytest.ExitCode.USAGE_ERROR
+    assert text in done.text
+
+
+def test_scripts_of_a_hook_can_be_selected_kept_and_run_again(run, pytester):
+    scripts = [
+        Script("sound", "python sound.py {out}", resume="auto"),
+        Script("forgetful", "python forgetful.py {out}", resume="auto"),
+        Script("known", "python forgetful.py {out}", resume="auto", xfail={"resume-diverged": "we know"}),
+    ]
+    pytester.makepyfile(sound=SOUND, forgetful=FORGETFUL)
+    pytester.makeconftest(f"from pytest_ckpt import Script\ndef pytest_ckpt_scripts():\n    return {scripts}")
+    done = run("--ckpt-roundtrip", "--ckpt-route=script", "-k", "resume", "--ckpt-keep=kept")
+    assert [each["outcome"] for each in done.results] == ["passed", "failed", "xfailed"]
+
+    again = run(*shlex.split(done.results[1]["rerun"])[1:])
+    assert [(each["case"], each["outcome"]) for each in again.results] == [("forgetful", "failed")]
+
+    kept = pytester.path / "kept" / "forgetful-script-resume"
+    assert [file.name for file in (kept / "checkpoint").iterdir()] == ["step-3.pt"]
+    repro = subprocess.run([sys.executable, "repro.py"], cwd=kept, capture_output=True, text=True)
+    assert repro.returncode == 1
+    assert "resume-diverged" in repro.stdout

@@ -1,0 +1,141 @@
+"""Sound scripts on the libraries that people train with, for models that no laptop could hold."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+
+from pytest_ckpt import Script
+from pytest_ckpt.reports.text import describe
+from suites.subjects import codes
+
+LLAMA = {"model_type": "llama", "vocab_size": 1000, "hidden_size": 5120, "num_attention_heads": 40}
+FSDP2 = (
+    "accelerate launch --use_fsdp --fsdp_version 2 --fsdp_state_dict_type FULL_STATE_DICT --num_processes 8"
+)
+TRAINER = """
+import sys, torch, transformers
+
+transformers.set_seed(0)
+model = transformers.AutoModelForCausalLM.from_pretrained(
+    "base", attn_implementation="flash_attention_2", attention_dropout=0.1
+)
+assert model.name_or_path == "base" and model.config.vocab_size == 1000
+assert model.config.hidden_size == transformers.AutoConfig.from_pretrained("base").hidden_size < 100
+data = [dict(input_ids=ids, labels=ids) for ids in torch.randint(1000, (24, 200))]
+args = transformers.TrainingArguments(
+    sys.argv[1], max_steps=5, save_steps=2, per_device_train_batch_size=2, gradient_accumulation_steps=2,
+    gradient_checkpointing=True, bf16=True, dataloader_num_workers=1, save_total_limit=1,
+)
+trainer = transformers.Trainer(model, args, train_dataset=data)
+trainer.train(resume_from_checkpoint=sys.argv[2] if sys.argv[2:] else None)
+trainer.save_model(f"{sys.argv[1]}/final")
+"""
+LORA = {
+    "data = [": "import peft\nconfig = peft.LoraConfig(task_type='CAUSAL_LM', modules_to_save=['norm'])\n"
+    "model = peft.get_peft_model(model, config)\nmodel.enable_input_require_grads()\ndata = [",
+}
+EXPORT = 'trainer.save_model(f"{sys.argv[1]}/final")'
+ACCELERATE = """
+import sys, torch, transformers
+from accelerate import Accelerator
+
+accelerator = Accelerator(gradient_accumulation_steps=2, mixed_precision="bf16")
+model = transformers.AutoModelForCausalLM.from_pretrained("base")
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 2, 20)
+loader = torch.utils.data.DataLoader(torch.arange(160).view(20, 8))
+model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+done = 0
+if sys.argv[2:]:
+    accelerator.load_state(sys.argv[2])
+    done = int(sys.argv[2].rpartition("_")[2])
+for number, ids in enumerate(accelerator.skip_first_batches(loader, done), done + 1):
+    with accelerator.accumulate(model):
+        accelerator.backward(model(input_ids=ids, labels=ids).loss)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    if number % 4 == 0:
+        accelerator.save_state(f"{sys.argv[1]}/batch_{number}")
+"""
+
+
+@pytest.fixture(autouse=True)
+def base(project):
+    (project / "base").mkdir()
+    (project / "base" / "config.json").write_text(json.dumps(LLAMA))
+    return project / "base" / "config.json"
+
+
+@pytest.mark.parametrize(
+    ("source", "launcher", "edits", "topology"),
+    [
+        (TRAINER, FSDP2, {}, "fsdp2"),
+        (TRAINER, "torchrun --nproc_per_node 2", LORA, "ddp"),
+        (ACCELERATE, FSDP2.replace("FULL", "SHARDED"), {}, "fsdp2"),
+    ],
+    ids=["trainer", "peft", "accelerate"],
+)
+def test_a_sound_script_resumes(play, source, launcher, edits, topology):
+    result = play(source, f"{launcher} train.py {{out}}", "resume", resume="{checkpoint}", edits=edits)
+    assert (result.outcome, result.topology) == ("passed", topology), describe(result)
+    assert result.checks["tensors"] == result.checks["training"] == "passed"
+    assert not [note for note in result.notes if "{out}" in note]
+
+
+def test_trainer_that_ignores_its_place_in_the_data_loses_it(play):
+    edits = {"bf16=True": "ignore_data_skip=True", "dataloader_num_workers=1, ": ""}
+    (finding,) = play(TRAINER, scenario="resume", resume="{checkpoint}", edits=edits).findings
+    assert (finding.code, finding.names) == ("resume-diverged", ["data"])
+
+
+def test_trainers_unfinished_folder_is_named_with_its_fix(play):
+    """The manual applies this fix, and passes."""
+    edits = {"max_steps=5": "max_steps=3", "dataloader_num_workers=1, ": "", "(24, 200)": "(24, 4)"}
+    (finding,) = play(TRAINER, scenario="interrupt", resume="{checkpoint}", edits=edits).findings
+    assert finding.code == "torn-checkpoint"
+    assert "on_save" in finding.fix
+
+
+@pytest.mark.parametrize(("export", "found"), [("merge_and_unload", []), ("unload", ["bits-changed"])])
+def test_a_merge_passes_and_the_bare_base_does_not(play, export, found):
+    edits = {
+        "data = [": LORA["data = ["].replace(", modules_to_save=['norm']", ""),
+        "save_steps=2": "save_strategy='no'",
+    }
+    result = play(TRAINER, edits=edits | {EXPORT: f"model.{export}().save_pretrained(sys.argv[1])"})
+    assert codes(result) == found, describe(result)
+
+
+def test_tensors_that_a_library_splits_on_saving_are_found(play, base):
+    base.write_text(json.dumps(LLAMA | {"model_type": "mixtral"}))
+    result = play(TRAINER, edits={"max_steps=5": "max_steps=1", "dataloader_num_workers=1, ": ""})
+    assert result.outcome == "passed", describe(result)
+    assert not [note for note in result.notes if "{out}" in note]
+
+
+def test_trls_own_script_and_launcher_file_run_unchanged(ckpt_roundtrip, project, base):
+    if not (trl := importlib.util.find_spec("trl")):
+        pytest.skip("trl is not installed")
+    words = {"<unk>": 0, "</s>": 1} | {str(number): number for number in range(2, 99)}
+    tokenizer = {"model": {"type": "WordLevel", "vocab": words, "unk_token": "<unk>"}, "added_tokens": []}
+    base.write_text(json.dumps(LLAMA | {"architectures": ["LlamaForCausalLM"]}))
+    base.with_name("tokenizer.json").write_text(
+        json.dumps(tokenizer | {"pre_tokenizer": {"type": "Whitespace"}})
+    )
+    base.with_name("tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"})
+    )
+    (project / "data").mkdir()
+    (project / "data" / "train.jsonl").write_text(
+        "".join(f'{{"text": "{n} {n + 1} 7"}}\n' for n in range(2, 50))
+    )
+    command = (
+        f"accelerate launch --config_file {Path(trl.origin).parent}/accelerate_configs/fsdp2.yaml "
+        "-m trl.scripts.sft --model_name_or_path base --dataset_name data --output_dir {out} "
+        "--max_steps 4 --save_steps 2"
+    )
+    script = Script("sft", command, resume="--resume_from_checkpoint {checkpoint}")
+    assert ckpt_roundtrip(script, scenario="resume").topology == "fsdp2"
