@@ -55,7 +55,7 @@ class Reporting:
                 self._closing.append(f"ckpt report: {path} could not be written: {error}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         width, verbose = self._config.get_terminal_writer().fullwidth, self._config.get_verbosity() > 0
         generated = [result for result in self._results if ID_MARK in result.nodeid]
         summary = terminal.summary(generated, width, verbose=verbose) if generated else []
