@@ -54,6 +54,7 @@ def entry_folder(root: Path, job: Job, *, real_weights: bool = False) -> Path:
         job.topology,
         job.dtype,
         f"{ranks}ranks" if job.placement.backend and ranks != 2 else None,
+        f"{job.placement.nodes}nodes" if job.placement.nodes > 1 else None,
         "real" if real_weights else None,
         job.caller and _caseless(job.caller),
     ]

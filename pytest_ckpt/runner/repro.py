@@ -22,7 +22,10 @@ from pytest_ckpt.zoo.inputs import infer_inputs
 
 MOST_LINES = 60
 _SYMPTOMS = ("output-changed", "load-warned")
-_ROUTES = ("pretrained", "pretrained-sharded", "safetensors", "torch", "dcp", "trainer", "accelerate", "peft")
+_ROUTES = (
+    *("pretrained", "pretrained-sharded", "safetensors", "torch", "dcp", "dcp-async"),
+    *("trainer", "accelerate", "lightning", "peft"),
+)
 
 
 def plain_script(trial: Trial, findings: list[Finding], folder: Path) -> str | None:

@@ -5,6 +5,7 @@ import pickle
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +21,7 @@ from pytest_ckpt.zoo.builders import Tiny
 from pytest_ckpt.zoo.catalog import model_types
 from suites.plugin.projects import CASES, ONE_TEST
 
-ALONE = ["pretrained", "pretrained-sharded", "safetensors", "torch", "dcp", "trainer", "accelerate", "peft"]
+ALONE = [name for name, route in ROUTES.items() if "single" in (route.topologies or ["single"])]
 
 
 def python(script, cwd):
@@ -72,6 +73,8 @@ def script_for(folder, route, scenario, findings, model_type="llama"):
 
 @pytest.mark.parametrize("route", ALONE)
 def test_a_routes_script_passes_on_sound_libraries_and_names_what_a_save_damages(ckpt_run, tmp_path, route):
+    if route in ("lightning", "peft") and not find_spec(route):
+        pytest.skip(f"needs {route}")
     scenario = "roundtrip" if route == "pretrained-sharded" else "overwrite"
     script, names = script_for(tmp_path, route, scenario, [Finding("bits-changed"), Finding("tie-lost")])
     ckpt_run(exec, script, names)
