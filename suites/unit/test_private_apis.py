@@ -3,6 +3,8 @@
 import importlib
 import inspect
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -49,7 +51,9 @@ def test_the_flight_recorder_counts_collectives(ckpt_run):
     def count():
         for _ in range(3):
             dist.barrier()
-        return list(position().issued.values())
+        # It is read from another thread, once the main one waits.
+        answers = (position().issued for _ in range(1000) if time.sleep(0.01) is None)
+        return list(ThreadPoolExecutor().submit(next, filter(None, answers), {}).result().values())
 
     assert ckpt_run(count, world_size=2).values == [[3], [3]]
 
