@@ -89,6 +89,11 @@ _ERRORS: dict[str, Advice] = {
         "Each part is compared with the one of the same name, so the load has to return them all.",
         "Return what build() does, such as {'model': model, 'tokenizer': tokenizer}.",
     ),
+    r"Missing optimizer state for parameter|Missing key in checkpoint state_dict: \S*state\.\S+\.step\.": (
+        "The checkpoint has no optimizer state for this parameter, as for one that has never had a gradient, "
+        "and torch.distributed.checkpoint wants some for every trainable one.",
+        "Freeze the parameters that the loss does not depend on: parameter.requires_grad_(False).",
+    ),
     r"NoModel: ": (
         "The check compares what load returns. load_state_dict returns lists of keys, not the model.",
         "def load(fresh, path): fresh.load_state_dict(...); return fresh",

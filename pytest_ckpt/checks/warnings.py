@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import PREFIXED
-from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
+from pytest_ckpt.checks.record import Comparison, NotRun, Remark, Setup, Trip, for_each_model
 from pytest_ckpt.checks.tensors import may_be_missing
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import Warned
@@ -20,7 +20,11 @@ _WARNED = (
 
 
 @for_each_model
-def the_load_is_silent(comparison: Comparison, trip: Trip, setup: Setup) -> Iterator[Finding]:
+def the_load_is_silent(comparison: Comparison, trip: Trip, setup: Setup) -> Iterator[Remark]:
+    if trip.step is not None and comparison.differences.tensors:  # The one finding of a resume says it all.
+        yield NotRun("the weights did not come back")
+        return
+
     def is_allowed(text: str) -> bool:
         return any(re.search(pattern, text) for pattern in (*setup.allow_warnings, *bookkeeping.NOTICES))
 

@@ -2,13 +2,15 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_state_dict
+from torch.distributed.checkpoint import state_dict as states
 
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.state import load_progress, save_progress, whole, whole_state
+from pytest_ckpt.state.wrappers import bare_tensors
 
 
 def save_torch(model: nn.Module, path: Path, ctx: Context, zipped: bool = True) -> None:
@@ -16,7 +18,7 @@ def save_torch(model: nn.Module, path: Path, ctx: Context, zipped: bool = True) 
     if ctx.local_rank == 0:
         torch.save(state, path / "model.pt", _use_new_zipfile_serialization=zipped)
     if ctx.optimizer is not None:
-        optimizer_state = get_optimizer_state_dict(model, ctx.optimizer, options=whole(ctx))
+        optimizer_state = states.get_optimizer_state_dict(model, ctx.optimizer, options=whole(ctx))
         if ctx.local_rank == 0:
             torch.save(optimizer_state, path / "optimizer.pt")
         save_progress(path, ctx)
@@ -27,15 +29,21 @@ def load_torch(fresh: nn.Module, path: Path, ctx: Context) -> nn.Module:
     if ctx.optimizer is None:
         fresh.load_state_dict(state)
         return fresh
-    set_state_dict(
-        fresh,
-        ctx.optimizer,
-        model_state_dict=state,
-        optim_state_dict=torch.load(path / "optimizer.pt"),
-        options=StateDictOptions(full_state_dict=True),
-    )
+    states.set_model_state_dict(fresh, state, options=states.StateDictOptions(full_state_dict=True))
+    _load_optimizer(fresh, ctx.optimizer, torch.load(path / "optimizer.pt"))
     load_progress(path, ctx)
     return fresh
+
+
+def _load_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """A parameter that has never had a gradient has no state. torch refuses that, or makes some up."""
+    tensors = bare_tensors(model)
+    has_state = {id(tensors[name]) for name in saved["state"] if name in tensors}
+    unused = [each for each in tensors.values() if id(each) not in has_state]
+    options = states.StateDictOptions(full_state_dict=True, strict=False)
+    states.set_optimizer_state_dict(model, optimizer, saved, options=options)
+    for parameter in unused:
+        optimizer.state.pop(parameter, None)
 
 
 TORCH = Route(

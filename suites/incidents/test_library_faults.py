@@ -14,7 +14,11 @@ import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from hypothesis import find, settings
 from safetensors.torch import load_file, save_file
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -307,3 +311,38 @@ def test_a_shared_module_gets_its_cause_and_fixes_that_work(ckpt_roundtrip, vers
     assert "second name of a shared module" in result.notes[0]
     for route in ("accelerate-sharded", "dcp"):
         assert ckpt_roundtrip(twice, route=route, topology="fsdp2").outcome == "passed"
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_dcp_cannot_load_an_optimizer_with_an_unused_parameter(ckpt_run, tmp_path, is_frozen):
+    """`dcp-needs-state-of-unused` and `fsdp2-needs-state-of-unused`. Freezing the parameter mends it."""
+
+    def state_after(steps):
+        model = torch.nn.ModuleList(
+            [torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).requires_grad_(not is_frozen)]
+        )
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(steps):
+            model[0](torch.ones(2)).sum().backward()
+            optimizer.step()
+        return {"optimizer": get_optimizer_state_dict(model, optimizer)}
+
+    def resume():
+        dcp.save(state_after(1), checkpoint_id=tmp_path)
+        dcp.load(state_after(0), checkpoint_id=tmp_path)
+
+    findings = ckpt_run(resume, check=False).findings
+    assert ["optimizer.state.1.weight.step" in each.message for each in findings] == [True] * (not is_frozen)
+
+
+def test_diffusers_loads_the_old_safetensors_beside_a_new_bin(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {
+        "down_block_types": ("DownBlock2D",),
+        "up_block_types": ("UpBlock2D",),
+        "block_out_channels": (8,),
+    }
+    old, new = (diffusers.UNet2DModel(8, layers_per_block=1, norm_num_groups=4, **blocks) for _ in range(2))
+    old.save_pretrained(tmp_path)
+    new.save_pretrained(tmp_path, safe_serialization=False)
+    assert equal(diffusers.UNet2DModel.from_pretrained(tmp_path), old)

@@ -11,6 +11,7 @@ from pytest_ckpt.compat.accelerate_fsdp import (
 from pytest_ckpt.compat.transformers_models import renamed_on_save
 from pytest_ckpt.plan.faults import signatures
 from pytest_ckpt.plan.faults.fault import ANY_NAMES, PRETRAINED_ROUTES, Fault
+from pytest_ckpt.plan.faults.unused import unused_parameters
 
 _LLAVA = r"^(lm_head|(model\.)?(vision_tower|language_model|multi_modal_projector))\."
 _NOT_LOADED = ("resume-diverged", "tensor-unexpected", "load-warned")
@@ -30,8 +31,30 @@ _SHARED_MODULE = Fault(
         ("load-raised", "raised"), r"(?s)in set_model_state_dict\n.*(KeyError|mixed torch.Tensor and DTensor)"
     ),
 )
+_UNUSED = Fault(
+    key="dcp-needs-state-of-unused",
+    reason="torch.distributed.checkpoint cannot load the optimizer of a model with a parameter that has "
+    "never had a gradient",
+    library="torch",
+    versions=">=2.8",
+    probe=unused_parameters,
+    signature=signatures.no_other_key_is_missed,
+    routes=("dcp", "dcp-async"),
+    topologies=("single", "ddp", "fsdp2", "tp", "hsdp", "fsdp2-tp"),
+    scenarios=("resume", "reshard"),
+    findings={
+        "load-raised": r"Missing (optimizer state for parameter|key in checkpoint state_dict: \S+\.step\.)"
+    },
+)
 
 FAULTS: tuple[Fault, ...] = (
+    _UNUSED,
+    replace(
+        _UNUSED,
+        key="fsdp2-needs-state-of-unused",
+        routes=("accelerate", "trainer", "lightning", *_SHARDED),
+        topologies=("fsdp2",),
+    ),
     Fault(
         key="trainer-sharded-writes-nothing",
         reason="Trainer.save_model writes nothing under SHARDED_STATE_DICT",
