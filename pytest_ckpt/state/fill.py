@@ -21,8 +21,9 @@ _SMALL = 8  # A tensor with no more elements than this may equal another by chan
 _FEW = 12  # A model of so few tensors can have an outlier in each, and outputs that are worth comparing.
 # Layers whose weights have the input channels first. `Conv1D` is GPT-2's linear layer.
 _TRANSPOSED = ("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "Conv1D")
-# A speech model makes as many frames as the exponential of what these say. An outlier would exhaust memory.
-_DURATIONS = re.compile(r"dur(ation)?_?(pred|proj)", re.IGNORECASE)
+# Models take the exponential of these: a speech model's number of frames, which an outlier would make exhaust
+# memory, and the product of differential attention's lambdas.
+_EXPONENTS = re.compile(r"dur(ation)?_?(pred|proj)|lambda_[qk]", re.IGNORECASE)
 
 
 class Fallback(enum.Enum):
@@ -177,7 +178,7 @@ def _with_outliers(tensors: Mapping[str, Tensor], roles: Mapping[str, values.Rol
     """
     harmless, kinds = set(), defaultdict(list)
     for name, tensor in tensors.items():
-        if _DURATIONS.search(name):
+        if _EXPONENTS.search(name):
             continue
         role, leaf = roles[name], name.rpartition(".")[2]
         is_bare_norm = role is values.SCALE and leaf == "weight" and f"{name[:-6]}bias" not in tensors
