@@ -21,7 +21,7 @@ Parts = dict[str, dict[str, Any]]
 _SAVE_OPTIMIZER = (
     "Save optimizer.state_dict() and load it. Under FSDP use get_optimizer_state_dict on both sides."
 )
-_AT_LOAD = {
+AT_LOAD = {
     "scheduler": (
         "The schedule was not restored.",
         "Save scheduler.state_dict(), and load it after the optimizer's.",
@@ -106,10 +106,10 @@ def _judge(training: Training) -> Iterator[Remark]:
         return
     names = [name if found.part in ("weights", "loss") else f"{found.part}: {name}" for name in found.values]
     if found.step > training.step:
-        advice = _AT_LOAD[found.part] if found.part in ("data", "loss") else _LATER
+        advice = AT_LOAD[found.part] if found.part in ("data", "loss") else _LATER
     else:
         advice = (
-            of_optimizer(found.values) if found.part == "optimizer" else _AT_LOAD.get(found.part, ("", ""))
+            of_optimizer(found.values) if found.part == "optimizer" else AT_LOAD.get(found.part, ("", ""))
         )
     yield Finding("resume-diverged", names, found.describe(training.step), *advice, found.ranks)
 

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from pytest_ckpt.compat.cpython import when_imported
+from pytest_ckpt.compat.offloading import CopyingOffload
 from pytest_ckpt.scripts.tiny import Note, around_from_pretrained
 from pytest_ckpt.workers.pickling import is_library_file
 
@@ -100,13 +100,18 @@ def adapt_cuda_to_cpu(world_size: int, note: Note) -> None:
     when_imported("transformers.training_args", functools.partial(_adapt_training_arguments, note))
 
 
-class _OnCpu(TorchFunctionMode):
+class _OnCpu(CopyingOffload):
+    """Only the script's own `.cpu()` copies, since a library may count on getting the very tensor."""
+
     def __init__(self, on_cpu: Callable[[Any], Any]) -> None:
         super().__init__()
         self._on_cpu = on_cpu
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        offloads = name == "cpu" or (name == "to" and isinstance(args[-1], str) and args[-1] == "cpu")
+        if offloads and not is_library_file(sys._getframe(1).f_code.co_filename):
+            return super().__torch_function__(func, types, args, kwargs)
         if kwargs and "device" in kwargs:
             kwargs["device"] = self._on_cpu(kwargs["device"])
         if kwargs and "pin_memory" in kwargs:
@@ -117,7 +122,7 @@ class _OnCpu(TorchFunctionMode):
             args = (self._on_cpu(args[0]), *args[1:])
         elif func is torch.device and args and not is_library_file(sys._getframe(1).f_code.co_filename):
             args = ("cpu",) if self._on_cpu(args[0]) is not args[0] else args
-        elif name in ("cuda", "pin_memory"):
+        elif name == "cuda":
             self._on_cpu("cuda")
             return args[0]
         return func(*args, **kwargs or {})

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import NoReturn
 
 import torch
@@ -40,6 +40,7 @@ from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor
 from pytest_ckpt.state.wrappers import held_parameters, sharded_by, unwrap
 from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import Rank
 
 _MOST_STORED = 512 << 20  # Bytes of weights for each rank, beyond which only those near a save are kept.
@@ -142,7 +143,7 @@ def _run_as_main(start: Start, index: int, values: Mapping[str, object]) -> None
         real = command.project / os.path.normpath(
             path.replace("~", str(sandbox.real_home), path.startswith("~"))
         )
-        is_of_project = real.is_relative_to(command.project) and "site-packages" not in real.parts
+        is_of_project = real.is_relative_to(command.project) and not is_library_file(f"{real}/")
         return os.path.normpath(sandbox.work / real.relative_to(command.project) if is_of_project else real)
 
     # pytest has put the project's own folders on the path, where modules would see the real `__file__`.
@@ -153,7 +154,10 @@ def _run_as_main(start: Start, index: int, values: Mapping[str, object]) -> None
     if command.is_module:
         runpy.run_module(command.target, run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(in_view(command.target), run_name="__main__")
+        # Unlike runpy's, this module is still `__main__` when a save in the background pickles its classes.
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        main.__file__ = in_view(command.target)
+        exec(compile(Path(main.__file__).read_bytes(), main.__file__, "exec"), vars(main))
 
 
 class _Watcher:

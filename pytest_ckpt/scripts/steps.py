@@ -3,14 +3,11 @@
 import functools
 import gc
 import hashlib
-import pickle
-import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
@@ -18,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
 from pytest_ckpt.recording.events import Step
+from pytest_ckpt.recording.training import random_state
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.state import State, read_module
 from pytest_ckpt.state.tensors import digest
@@ -77,7 +75,7 @@ class Steps:
         def noticed_backward(*args: Any, **kwargs: Any) -> None:
             if _is_in_the_loop():
                 self._on_training()
-                self._random_state = self._random_state or random_state()
+                self._random_state = self._random_state or _random_state()
             backward(*args, **kwargs)
 
         @functools.wraps(update)
@@ -117,7 +115,7 @@ class Steps:
             self._depth += 1
             if self._depth == 1 and torch.is_grad_enabled():
                 self._on_training()
-                self._calls.append(_Call(module, random_state()))
+                self._calls.append(_Call(module, _random_state()))
 
     def _after_call(self, module: nn.Module, args: Any, *kwargs_and_output: Any) -> None:
         if not _is_in_the_loop():
@@ -259,12 +257,5 @@ def _plain(value: Any) -> Any:
     return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
-def random_state() -> dict[str, str]:
-    states = {
-        "torch": torch.get_rng_state().numpy().tobytes(),
-        "numpy": pickle.dumps(np.random.get_state()),
-        "python": pickle.dumps(random.getstate()),
-    }
-    if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
-    return {name: hashlib.sha256(state).hexdigest()[:16] for name, state in states.items()}
+def _random_state() -> dict[str, str]:
+    return random_state(torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))

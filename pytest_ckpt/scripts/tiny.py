@@ -8,17 +8,21 @@ import functools
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import safetensors.torch
 import torch
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from pytest_ckpt.compat.transformers_configs import silence, stored_settings
+from pytest_ckpt.core.declared import texts
 from pytest_ckpt.scripts.guard import own_work
 from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.zoo.shrink import shrink
 from pytest_ckpt.zoo.sizes import POSITIONS, VOCABULARY, limit_of
 
@@ -28,6 +32,7 @@ Note = Callable[[str], None]
 _OF_THE_DATA = ("image_size", "num_frames", "frames_per_clip", "mm_tokens_per_image", "num_query_tokens")
 _CARRIED_OVER = ("architectures", "dtype", "torch_dtype", "_name_or_path", "_attn_implementation_internal")
 _OF_THE_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.onnx*")
 _OF_THE_FILES = ("variant", "use_safetensors", "gguf_file", "from_tf", "from_flax", "_commit_hash")
 
 
@@ -77,8 +82,25 @@ def shrink_pretrained(sandbox: Sandbox, note: Note) -> None:
         return loaded
 
     around_from_pretrained(AutoConfig, config)
+    _leave_weights_on_the_hub()
     around_from_pretrained(PretrainedConfig, config)
     around_from_pretrained(PreTrainedModel, model)
+
+
+def _leave_weights_on_the_hub() -> None:
+    """For a script that downloads its model's folder first."""
+    download = huggingface_hub.snapshot_download
+
+    @functools.wraps(download)
+    def snapshot_download(*args: Any, **options: Any) -> Any:
+        if not is_library_file(sys._getframe(1).f_code.co_filename) and options.get("repo_type") in (
+            None,
+            "model",
+        ):
+            options["ignore_patterns"] = [*texts(options.get("ignore_patterns") or ()), *_WEIGHTS]
+        return download(*args, **options)
+
+    huggingface_hub.snapshot_download = snapshot_download
 
 
 def around_from_pretrained(owner: Any, around: Callable[..., Any]) -> None:

@@ -47,7 +47,9 @@ def timed(*command):
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         seconds = time.perf_counter() - started
         if done.returncode != 1:
-            sys.exit(f"{command[0]} ended with {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+            sys.exit(
+                f"{command[0]} ended with {done.returncode}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+            )
         report = Path(folder, "report.json")
         return seconds, json.loads(report.read_text())["results"][0] if report.exists() else done.stdout
 

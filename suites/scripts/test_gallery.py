@@ -259,6 +259,14 @@ HARMLESS = {
         },
         "holds the weights of step 2",
     ),
+    "a best model on the CPU": (
+        {
+            "            save()\n": "            save()\n        if step == 2:\n"
+            "            best = {k: v.cpu() for k, v in model.state_dict().items()}\n",
+            EXPORT: EXPORT.replace("model.state_dict()", "best"),
+        },
+        "holds the weights of step 2",
+    ),
     "an average": ({EXPORT: EXPORT.replace("model", "ema")}, "may be an average"),
     "a cast": ({EXPORT: EXPORT.replace("model", "copy.deepcopy(model).half()")}, ""),
     "other names": (
@@ -278,6 +286,17 @@ def test_an_export_that_is_not_the_last_step_as_it_is_passes(loop, edits, note):
     assert result.outcome == "passed", describe(result)
     about_it = [each for each in result.notes if "final.pt" in each]
     assert [note in each for each in about_it] == [True] * bool(note)
+
+
+def test_a_shuffle_by_a_lost_generator_names_the_data_and_the_random_state(loop):
+    edits = {
+        ", generator=torch.Generator().manual_seed(epoch)": "",
+        "nn.Dropout(0.2)": "nn.Identity()",
+        "step % 3 == 0": "step % 4 == 0",
+    }
+    assert loop("single", "resume", edits).outcome == "passed"
+    (finding,) = loop("single", "resume", edits | {'    torch.set_rng_state(state["torch"])\n': ""}).findings
+    assert finding.names == ["data", "random state: torch"]
 
 
 def test_a_random_state_that_changes_nothing_is_a_note(loop):

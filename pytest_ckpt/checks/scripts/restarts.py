@@ -10,7 +10,7 @@ from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.record import NotRun, Remark
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
-from pytest_ckpt.checks.training import of_optimizer
+from pytest_ckpt.checks.training import AT_LOAD, of_optimizer
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
@@ -19,19 +19,15 @@ from pytest_ckpt.recording.events import Step
 Differing = dict[str, tuple[Any, Any]]
 """By name, the value in the restart and that in the whole run."""
 
-_POSITION = (
-    "Save the epoch and the number of batches done in it. On a restart, seed the shuffle by that epoch and "
-    "skip those batches, or use a StatefulDataLoader."
-)
+_POSITION = AT_LOAD["data"][1]
 _SCHEDULE = (
     "The schedule was not restored.",
     "Save scheduler.state_dict(). Make the scheduler first, then load the optimizer, then the scheduler, and "
     "do not step it. Save after scheduler.step().",
 )
 _RANDOM = (
-    "The random state was not restored, so dropout, noise and shuffling draw other numbers.",
-    "Save each rank's torch.get_rng_state(), on a GPU torch.cuda.get_rng_state() too, and numpy's and "
-    "Python's if used. Restore them last. Give a DataLoader a generator of its own, since it draws a seed.",
+    f"The random state was not restored. {AT_LOAD['random state'][0]}",
+    f"{AT_LOAD['random state'][1]} Give a DataLoader a generator of its own, since it draws a seed.",
 )
 _WEIGHTS = (
     "The restart did not get the weights that the model had at the save.",
@@ -271,12 +267,14 @@ def _of_data(
     """Tell a lost place in the data from a batch that was drawn with other random numbers."""
     batches = [[step.parts["data"]["batches"] for step in each] for each in whole.steps]
     mine = [step.parts["data"]["batches"] for step in ours]
-    drawn = {name: pair for name, pair in random_state.items() if _is_drawn_from(whole, name, always=True)}
     if mine in batches:
         other = batches.index(mine)
         cause = f"The position in the data was lost: step {number} gets the batch that step {other + 1} had."
-        replayed = _differing(ours, whole.steps[other], "random state")
-        drawn = {name: pair for name, pair in drawn.items() if name not in replayed}
+        # The batch follows from a generator that was drawn from for this step, and is where it was then.
+        before, replayed = (whole.steps[index] for index in (max(number - 2, 0), other))
+        drawn = _differing(before, whole.steps[number - 1], "random state")
+        stale = random_state.keys() - _differing(ours, replayed, "random state").keys()
+        drawn = {name: pair for name, pair in drawn.items() if name in stale}
         if drawn:
             cause = f"Step {number} gets the batch and the random state that step {other + 1} had."
     elif len(mine[0]) != len(batches[number - 1][0]):
@@ -294,25 +292,26 @@ def _of_data(
     return {"data": ({}, (cause, _POSITION))} | ({"random state": (drawn, _RANDOM)} if drawn else {})
 
 
-def _is_drawn_from(whole: Run, generator: str, always: bool = False) -> bool:
+def _is_drawn_from(whole: Run, generator: str) -> bool:
     states = [repr([step.parts["random state"].get(generator) for step in each]) for each in whole.steps]
-    return len(set(states)) == len(states) if always else len(set(states)) > 1
+    return len(set(states)) > 1
 
 
 def _compare_files(runs: ScriptRuns, save: Save, start: int) -> Finding | None:
     """Hold each file of a restart against the file of that name, as the whole run had it at that step."""
     theirs = [each for each in runs.whole.saves if each.step <= start + save.step][-1:]
     differing: dict[str, list[str]] = {}
-    for name, contents in save.folder.contents.items():
-        for other in (each.folder.contents[name] for each in theirs if name in each.folder.contents):
-            if not _is_the_same_file(name, save, theirs[0]):
-                keys = [
-                    key
-                    for key, tensor in other.tensors.items()
-                    if tensor.dtype not in _GENERATOR_STATES
-                    and (key not in contents.tensors or contents.tensors[key].digest != tensor.digest)
-                ]
-                differing |= {runs.shown(name): keys} if keys else {}
+    for name, contents in save.folder.contents.items() if theirs else ():
+        twin = _twin(name, save, theirs[0], start)
+        # The values of a distributed checkpoint lie in other files than the one that lists them.
+        if twin and (save.snapshot[name] != theirs[0].snapshot[twin] or name.endswith(".metadata")):
+            keys = [
+                key
+                for key, tensor in theirs[0].folder.contents[twin].tensors.items()
+                if tensor.dtype not in _GENERATOR_STATES
+                and (key not in contents.tensors or contents.tensors[key].digest != tensor.digest)
+            ]
+            differing |= {runs.shown(name): keys} if keys else {}
     for file, keys in list(differing.items())[:1]:
         message = f"after step {start + save.step}, {file} differs from the whole run's: {listed(keys)}"
         names = [f"{file}: {key}".removesuffix(": ") for file, keys in differing.items() for key in keys]
@@ -320,9 +319,14 @@ def _compare_files(runs: ScriptRuns, save: Save, start: int) -> Finding | None:
     return None
 
 
-def _is_the_same_file(name: str, first: Save, second: Save) -> bool:
-    """The values of a distributed checkpoint lie in other files than the one that lists them."""
-    return not name.endswith(".metadata") and first.snapshot[name] == second.snapshot[name]
+def _twin(name: str, ours: Save, theirs: Save, start: int) -> str | None:
+    """The whole run's file of that name. A restart may make a folder of its own, by a number or the time."""
+    if name in theirs.folder.contents:
+        return name
+    own = name.rpartition("/")[2]
+    alike = [each for each in theirs.contents if each.rpartition("/")[2] == own]
+    is_of_that_step = name in ours.written and start + ours.step == theirs.step and len(alike) == 1
+    return alike[0] if is_of_that_step and re.sub(r"\d", "", alike[0]) == re.sub(r"\d", "", name) else None
 
 
 def _noise(runs: ScriptRuns, restart: Restart) -> str | None:
