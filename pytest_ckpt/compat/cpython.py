@@ -6,7 +6,6 @@ import multiprocessing
 import sys
 import threading
 from collections.abc import Callable
-from importlib.machinery import PathFinder
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -15,16 +14,18 @@ def when_imported(name: str, adapt: Callable[[ModuleType], object]) -> None:
     """Call `adapt` with the module, now if it is imported and else as soon as it is."""
 
     def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = PathFinder.find_spec(wanted, path) if wanted == name else None
+        # The finders behind this one may have more to adapt in the same module.
+        others = sys.meta_path[sys.meta_path.index(finder) + 1 :] if wanted == name else []
+        spec: Any = next(filter(None, (each.find_spec(wanted, path, target) for each in others)), None)
         if spec:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: execute(module) or adapt(module)
+            spec.loader.exec_module = lambda module: (execute(module), adapt(module))
         return spec
 
     if name in sys.modules:
         adapt(sys.modules[name])
     else:
-        sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
+        sys.meta_path.insert(0, finder := SimpleNamespace(find_spec=find_spec))
 
 
 def forget_exit_handlers() -> None:

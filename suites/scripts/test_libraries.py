@@ -2,6 +2,9 @@
 
 import importlib.util
 import json
+import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -83,6 +86,28 @@ def test_a_sound_script_resumes(play, source, launcher, edits, topology):
     assert (result.outcome, result.topology) == ("passed", topology), describe(result)
     assert result.checks["tensors"] == result.checks["training"] == "passed"
     assert not [note for note in result.notes if "{out}" in note]
+
+
+def test_the_command_on_the_readmes_first_screen_passes(run, pytester, monkeypatch):
+    monkeypatch.chdir(pytester.path)
+    root = Path(__file__).parents[2]
+    first_screen = "\n".join((root / "README.md").read_text().splitlines()[:25])
+    command = re.search(r"^pytest (--ckpt-script=.*?)```", first_screen, re.S | re.M)[1]
+    shutil.copy(root / "suites" / "incidents" / "scripts" / "fsdp.yaml", ".")
+    pytester.makefile(".json", config=json.dumps(LLAMA))
+    pytester.makepyfile(
+        train="""
+        import torch
+        from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
+
+        (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+        data = [dict(input_ids=ids, labels=ids) for ids in torch.randint(1000, (64, 4))]
+        trainer = Trainer(AutoModelForCausalLM.from_pretrained("."), args, train_dataset=data)
+        trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+        """
+    )
+    done = run(*shlex.split(command.replace("\\\n", "")))
+    assert [(each["outcome"], each["topology"]) for each in done.results] == [("passed", "fsdp1")] * 2
 
 
 def test_trainer_that_ignores_its_place_in_the_data_loses_it(play):
