@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from pytest_ckpt.state.bundles import as_built, members
 from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.tensors import dense, digest, dtype_name
+from pytest_ckpt.state.unregistered import MODULES_OWN
 from pytest_ckpt.state.wrappers import clean_name
 
 Aspects = dict[str, Any]
@@ -289,7 +290,9 @@ def find_parts(model: nn.Module) -> dict[str, Any]:
         held = {
             f"{prefix}.{name}".lstrip("."): each
             for name, each in (vars(module) if owner is module else members(owner)).items()
-            if name not in module._modules and each is not None
+            if name not in module._modules
+            and each is not None
+            and (owner is not module or name not in MODULES_OWN)
         }
         for name, each in {prefix or type(owner).__name__: owner, **held}.items():
             if type(each) not in is_part:

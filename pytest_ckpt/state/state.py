@@ -15,7 +15,7 @@ from pytest_ckpt.state.settings import HOLDERS, read_settings
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, buffer, dense, dtype_name, transient_names
 from pytest_ckpt.state.ties import Pair, Ties, find_ties
 from pytest_ckpt.state.unregistered import unregistered_parameters
-from pytest_ckpt.state.wrappers import Region, clean_name, sharded_by, share_of, unwrap
+from pytest_ckpt.state.wrappers import Region, bare_tensors, clean_name, sharded_by, share_of, unwrap
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,11 @@ def read_module(model: nn.Module, holders: tuple[str, ...] = HOLDERS) -> State:
         sharded_by(model),
         {name: type(local(each)).__name__ for name, each in named.items() if name not in tensors},
     )
+
+
+def digests_of(model: nn.Module) -> dict[str, str]:
+    """Of `read_module`, only what shows whether a tensor has changed."""
+    return {name: tensor.digest for name, tensor in lazily(flattened(bare_tensors(model))).items()}
 
 
 def lazily(tensors: Mapping[str, Tensor]) -> dict[str, LazyTensor]:

@@ -49,8 +49,16 @@ class LazyTensor:
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer, and the tensors that modules keep as extra or packed state."""
-    found: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    found |= model.named_buffers(remove_duplicate=False)
+    modules = [
+        (f"{prefix}." * bool(prefix), each) for prefix, each in model.named_modules(remove_duplicate=False)
+    ]
+    found: dict[str, Tensor] = {
+        prefix + name: tensor
+        for kind in ("_parameters", "_buffers")
+        for prefix, module in modules
+        for name, tensor in getattr(module, kind).items()
+        if tensor is not None
+    }
     for name, state in extra_state(model).items():
         for path, leaf in _pytree.tree_flatten_with_path(state)[0]:
             if isinstance(leaf, Tensor):

@@ -8,20 +8,22 @@ from torch import nn
 from pytest_ckpt.state.wrappers import clean_name
 
 _DEPTH = 3
-_OWN = frozenset(vars(nn.Module()))
+MODULES_OWN = frozenset(vars(nn.Module()))
+"""The attributes that every module has."""
 
 
 def unregistered_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """The trainable parameters that only a plain container leads to. A frozen helper is hidden on purpose."""
-    registered = {id(parameter) for parameter in model.parameters()}
-    return {
+    found = {
         clean_name(name): parameter
         for prefix, module in model.named_modules()
         for attribute, value in vars(module).items()
-        if attribute not in _OWN and isinstance(value, list | tuple | dict | nn.Module)
+        if attribute not in MODULES_OWN and isinstance(value, list | tuple | dict | nn.Module)
         for name, parameter in _parameters(value, f"{prefix}.{attribute}".lstrip("."), _DEPTH)
-        if parameter.requires_grad and id(parameter) not in registered and not nn.parameter.is_lazy(parameter)
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
     }
+    registered = {id(parameter) for parameter in model.parameters()} if found else ()
+    return {name: parameter for name, parameter in found.items() if id(parameter) not in registered}
 
 
 def holder_of(parameters: Mapping[str, nn.Parameter]) -> nn.Module:

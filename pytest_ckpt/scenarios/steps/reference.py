@@ -16,7 +16,7 @@ from pytest_ckpt.recording.events import Computed, NotFinite, Observed, RaisedOn
 from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.state.bundles import as_built, as_module
 from pytest_ckpt.state.parts import changes
-from pytest_ckpt.state.state import lazily, read_module, store
+from pytest_ckpt.state.state import digests_of, lazily, store
 from pytest_ckpt.state.tensors import HOLLOW
 from pytest_ckpt.state.wrappers import unwrap
 
@@ -33,7 +33,7 @@ def with_reference(subject: Subject, make: Callable[[], nn.Module]) -> tuple[nn.
     model = make()
     subject.rank.stage("record")
     if subject.ctx.world_size > 1 and not subject.case.fill:
-        subject.rank.emit(AsBuilt(tuple(read_module(model).digests().values())))
+        subject.rank.emit(AsBuilt(tuple(digests_of(model).values())))
     if subject.ctx.rank != 0:
         return model, None
     built, expected = subject.state_of(model), as_expected(subject, model)
@@ -49,7 +49,7 @@ def with_reference(subject: Subject, make: Callable[[], nn.Module]) -> tuple[nn.
     )
     subject.rank.emit(reference)
     # A forward pass may fill a cache or rescale weights, and then this is no longer the recorded model.
-    is_changed = expected is model and (reference.observed or read_module(model).digests() != built.digests())
+    is_changed = expected is model and (reference.observed or digests_of(model) != built.digests())
     return make() if is_changed else model, reference
 
 
