@@ -12,6 +12,7 @@ import torch
 import tqdm
 import transformers
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from pytest_ckpt.compat.deepspeed_cpu import import_deepspeed_only_when_used
 from pytest_ckpt.core.route import Context
@@ -47,7 +48,11 @@ def warm_up() -> None:
     import_deepspeed_only_when_used()
     for name in _MODULES:
         importlib.import_module(f"pytest_ckpt.{name}")
-    steps: list[Step] = [("model", _model), *((name, partial(_try_route, name)) for name in DEFAULTS)]
+    steps: list[Step] = [
+        ("model", _model),
+        ("shapes", _try_fake_tensors),
+        *((name, partial(_try_route, name)) for name in DEFAULTS),
+    ]
     get_ahead([*steps, *((fault.key, fault.is_installed) for fault in FAULTS)])
 
 
@@ -57,6 +62,12 @@ def _model() -> nn.Module:
     fill(model, 0)
     outputs.compute(model, infer_inputs(model), _ALONE.device)
     return model
+
+
+def _try_fake_tensors() -> None:
+    """DTensor works out every shape with them, and they set much up on first use."""
+    with FakeTensorMode():
+        torch.empty(2, 2).detach()
 
 
 def _try_route(name: str) -> None:

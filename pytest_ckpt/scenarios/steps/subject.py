@@ -21,7 +21,7 @@ from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Note, Probed, Sharded
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.recording.first_load import watched_load
-from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built
+from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built, take_filled
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.bundles import Bundle, as_built, as_module, is_bundle, map_modules, members
 from pytest_ckpt.state.fill import Fallback, Fallbacks, disturb_integers, fill, seed_everything
@@ -102,21 +102,23 @@ class Subject:
 
     def source(self) -> nn.Module:
         """The model to save, the same on every rank."""
-        model = self._build(SOURCE_SEED)
+        model = self._build(SOURCE_SEED, cached := self._cached(SOURCE_SEED))
         for key, probe in self.trial.probes.items():
             with suppress(Exception):  # The fault then excuses nothing.
                 self.rank.emit(Probed(key, sorted(probe(model))))
         self.rank.stage("fill")
         if self.case.fill:
-            fill(model, SOURCE_SEED, fallbacks=self.fallbacks)
+            if model is not cached:
+                fill(model, SOURCE_SEED, fallbacks=self.fallbacks)
             fill(self._hidden(model), SOURCE_SEED)
         return move(model, self.ctx.device)
 
     def fresh(self, source: State, avoid: Collection[str] = ()) -> nn.Module:
         """A model to load into, unlike the source in every tensor that a checkpoint should hold."""
-        model = self._build(FRESH_SEED)
+        model = self._build(FRESH_SEED, cached := self._cached(FRESH_SEED, avoid))
         self.rank.stage("fill")
-        fill(model, FRESH_SEED, avoid, self.trial.fallbacks)
+        if model is not cached:
+            fill(model, FRESH_SEED, avoid, self.trial.fallbacks)
         fill(self._hidden(model, source.unregistered), FRESH_SEED)
         disturb_integers(model)
         return model
@@ -127,14 +129,21 @@ class Subject:
         due = set(found if among is None else among) - self.left_out
         return holder_of({name: parameter for name, parameter in found.items() if name in due})
 
-    def _build(self, seed: int) -> nn.Module:
+    def _cached(self, seed: int, avoid: Collection[str] = ()) -> nn.Module | None:
+        """The server's filled model, unless the route could change it or some tensors must not be filled."""
+        if self.trial.route.pickled or self.route.saves or self.trial.fallbacks:
+            return None
+        seed_everything(seed)
+        return take_filled(self.case.build, self.trial.job.dtype, seed, avoid)
+
+    def _build(self, seed: int, cached: nn.Module | None) -> nn.Module:
         self.rank.stage("build")
         dtype = self.trial.job.dtype
         build = self.case.build
         if isinstance(build, Configured) and build.size == "real weights":
             is_cast = dtype not in (None, "float32")
             build = partial(watched_load, build, Path(build.file).parent, is_cast, self.rank.emit)
-        value = built(build, dtype, seed)
+        value = built(build, dtype, seed) if cached is None else cached
         if not isinstance(value, nn.Module) and not is_bundle(value):
             raise TypeError(
                 f"build() must return an nn.Module or a dict of parts, not {type(value).__name__}"
