@@ -1,20 +1,15 @@
-"""Judge the act of saving: who wrote what, what it did to the live model, and whether that was sharded."""
+"""Judge the act of saving: what it did to the live model, and whether that was sharded."""
 
 from collections.abc import Iterator
 
 from pytest_ckpt.checks.record import NotRun, Record, Remark
-from pytest_ckpt.core.events import Built, FileOperation, Launch, Note, Sharded
-from pytest_ckpt.core.phrasing import more, name_ranks
+from pytest_ckpt.core.events import Built, Launch, Note, Sharded
+from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.recording.events import Saved
 from pytest_ckpt.state.compare import Differences, compare
 from pytest_ckpt.state.state import assemble
 
-_MANY_WRITERS = (
-    "The write is not guarded, so the ranks race. The file can load and still mix their bytes.",
-    "Write or copy on one rank (`if dist.get_rank() == 0:`), with dist.barrier() on every rank between "
-    "the save and anything that reads it. Or give each rank a file of its own.",
-)
 _EDITED = (
     "The save casts, merges or edits the model in place, and training would go on from there.",
     "Work on a copy: copy.deepcopy(model), or a state dict of new tensors.",
@@ -24,35 +19,6 @@ _WHOLE = (
     "Shard in wrap (by fully_shard, parallelize_module or a ZeRO stage; give Accelerator an fsdp_plugin, or "
     "Trainer fsdp=), or set Route(topologies=...).",
 )
-
-
-def each_path_has_one_writer(record: Record) -> Iterator[Remark]:
-    if not record.saves():
-        yield NotRun("nothing was saved in this run")
-    for trip in record.saves():
-        assert trip.save
-        lines: dict[tuple[str, str], dict[int, str]] = {}
-        for rank in trip.save.ranks:
-            for each in rank.of(FileOperation):
-                if each.verb == "spawn":
-                    yield Note(
-                        f"rank {rank.index} started a subprocess ({each.path[:80]}) at {each.line}, "
-                        "whose writes cannot be seen"
-                    )
-                elif each.verb in ("write", "rename to", "link", "copy a folder to"):
-                    # Folders may be merged into one, so two copies clash only if they have one source.
-                    source = each.source if each.verb.startswith("copy") else ""
-                    lines.setdefault((each.path, source), {}).setdefault(rank.index, each.line)
-        shared = {
-            path.removeprefix(f"{trip.saved_to}/"): by_rank
-            for (path, _), by_rank in sorted(lines.items())
-            if len(by_rank) > 1
-        }
-        for path, by_rank in list(shared.items())[:1]:
-            message = f"{path} is written by {name_ranks(list(by_rank))}{more(len(shared) - 1)}"
-            message += "".join(f"\nrank {rank} at {line}" for rank, line in by_rank.items())
-            ranks = sorted({rank for each in shared.values() for rank in each})
-            yield Finding("many-writers", list(shared), message, *_MANY_WRITERS, ranks)
 
 
 def edits(save: Launch) -> Iterator[tuple[int, Differences]]:

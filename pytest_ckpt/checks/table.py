@@ -9,6 +9,7 @@ from pytest_ckpt.checks import (
     golden,
     interruption,
     nodes,
+    order,
     outputs,
     parts,
     portability,
@@ -30,7 +31,9 @@ from pytest_ckpt.core.result import Finding, root_cause_first
 
 CHECKS: dict[str, Check] = {
     "processes": processes.processes_end_well,
-    "writers": saving.each_path_has_one_writer,
+    "writers": order.each_path_has_one_writer,
+    "races": order.ranks_wait_for_each_other,
+    "background": order.background_saves_finish,
     "source": saving.the_live_model_is_left_alone,
     "sharding": saving.the_model_is_sharded,
     "files": files.the_files_are_whole,

@@ -11,6 +11,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from pytest_ckpt.compat.cpython import replaced
+
 
 def replaces_atomically(path: str) -> bool:
     """Whether this file is never seen half written, as newer safetensors rename theirs into place."""
@@ -25,9 +27,9 @@ def _safetensors_renames() -> bool:
 
 
 @contextlib.contextmanager
-def announcing(announce: Callable[[str, Any], None]) -> Iterator[None]:
-    """Call `announce(verb, path)` as each of them starts."""
-    # The path is the second argument of each.
+def announcing(announce: Callable[[str, Any], None], looks: bool = False) -> Iterator[None]:
+    """Call `announce(verb, path)` as each of them starts. With `looks`, `os.stat` is one of them."""
+    # The path is the second argument of each, or else the only one.
     openers: list[tuple[str, Any, str]] = [
         ("write", torch.serialization._open_zipfile_writer_file, "__init__"),
         ("write", torch._C.ScriptModule, "save"),
@@ -37,12 +39,15 @@ def announcing(announce: Callable[[str, Any], None]) -> Iterator[None]:
         ("read", torch._C, "import_ir_module"),
         # Libraries import this class by name, so it is changed in place. Its `__new__` has opened the file.
         ("read", safetensors.safe_open, "__init__"),
+        ("read", safetensors.torch, "safe_open"),
+        ("append to", torch.distributed.FileStore, "__init__"),
+        ("look for", os if looks else None, "stat"),
     ]
 
     def announced(verb: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
-            path = args[1] if len(args) > 1 else kwargs.get("filename")
+            path = args[:2][-1] if args else None
+            path = kwargs.get("filename", path)
             if isinstance(path, str | os.PathLike):
                 announce(verb, path)
             return None if original is object.__init__ else original(*args, **kwargs)
@@ -51,11 +56,6 @@ def announcing(announce: Callable[[str, Any], None]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for verb, owner, name in openers:
-            if owner is None:
-                continue
-            if name in vars(owner):
-                stack.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                stack.callback(delattr, owner, name)
-            setattr(owner, name, announced(verb, getattr(owner, name)))
+            if owner is not None:
+                stack.enter_context(replaced(owner, name, functools.partial(announced, verb)))
         yield

@@ -1,6 +1,8 @@
 """What happens on a rank, as plain data. A `Launch` holds each rank's events in order."""
 
-from collections.abc import Iterator, Mapping
+import threading
+import time
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -72,18 +74,75 @@ class LoaderKeys:
     mismatched: dict[str, list[list[int]]] = field(default_factory=dict)
 
 
+def this_thread() -> int:
+    return 0 if threading.get_ident() == threading.main_thread().ident else threading.get_native_id()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timed:
+    """An event that has a place in the order between ranks and threads. The main `thread` is 0."""
+
+    thread: int = field(default_factory=this_thread, compare=False)
+    at: float = field(default_factory=time.monotonic, compare=False, repr=False)
+
+
 @dataclass(frozen=True)
-class FileOperation:
-    """What `line` is about to do to the file system. For `spawn`, `path` is the command."""
+class FileOperation(Timed):
+    """What `line` is about to do to the file system. For `spawn`, `path` is the command.
+
+    `size` is that of the path so far, or None if there is no such path.
+    """
 
     verb: str
     path: str
     line: str
     source: str = ""
+    size: int | None = field(default=None, compare=False)
 
     @property
     def changes(self) -> bool:
-        return self.verb not in ("read", "list", "spawn")
+        """Whether it makes, alters or removes a file. Each file of a folder has an operation of its own."""
+        verbs = ("write", "create", "update", "append to", "rename to", "link", "remove", "copy a folder to")
+        return self.verb in verbs
+
+
+@dataclass(frozen=True)
+class Signalled(Timed):
+    """What this thread has done so far comes before whatever follows an `Awaited` with the same key."""
+
+    key: Hashable
+
+
+@dataclass(frozen=True)
+class Awaited(Timed):
+    key: Hashable
+
+
+@dataclass(frozen=True)
+class Began(Awaited):
+    """A thread, a job of an executor or a child process begins the work that `line` gave it."""
+
+    line: str
+
+
+@dataclass(frozen=True)
+class WentOn(Timed):
+    """The save has handed back control, and the next training step may change the model."""
+
+
+@dataclass(frozen=True)
+class Settled(Timed):
+    """The rank's other threads have come to rest. `daemons` are those that no exit would wait for."""
+
+    daemons: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    """A subprocess that ran to its end, though nothing waited for it."""
+
+    command: str
+    line: str
 
 
 @dataclass(frozen=True)
@@ -161,10 +220,13 @@ class RankLog:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """A group of ranks after their end."""
+    """A group of ranks after their end. One that `hold` has steered comes back with that, as it ended."""
 
     ranks: list[RankLog]
     placement: Placement = field(default_factory=Placement)
+    hold: Any = None
+    proof: Any = None
+    """For a launch that saved, the `checks.order.Proof` that further runs of it gave."""
 
     def events(self, kind: type[E], stage: str | None = None) -> list[E]:
         return [event for rank in self.ranks for event in rank.of(kind, stage)]

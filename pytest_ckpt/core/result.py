@@ -14,6 +14,8 @@ CODES = {
     "crashed": "a process died",
     "hung": "a process did not finish",
     "many-writers": "several ranks wrote one path",
+    "race": "one rank reads, removes or renames what another may still be writing",
+    "save-unfinished": "a background save holds live tensors, or is never waited for",
     "save-raised": "the save raised",
     "raised": "other code raised",
     "not-sharded": "a route's `wrap` left the model whole under a topology that shards",

@@ -1,8 +1,10 @@
 """A log of which rank reads or changes which path, so that a race is found without having to lose it."""
 
 import os
+import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -20,6 +22,8 @@ _EVENTS: dict[str, tuple[str, int, int | None, int | None]] = {
     "os.truncate": ("write", 0, None, None),
     "os.remove": ("remove", 0, 1, None),
     "os.rmdir": ("remove", 0, 1, None),
+    "os.mkdir": ("make the folder", 0, 2, None),
+    "shutil.rmtree": ("remove the folder", 0, 1, None),
     "shutil.copytree": ("copy a folder to", 1, None, 0),
 }
 _SPAWNS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork")
@@ -27,22 +31,50 @@ _LISTINGS = ("os.listdir", "os.scandir")
 _HEARD = frozenset({"open", *_EVENTS, *_SPAWNS, *_LISTINGS})
 _WRITING = os.O_WRONLY | os.O_RDWR
 _SYSTEM = ("/proc/", "/dev/", "/sys/", "/etc/")
+_WORD = re.compile(r"""[^\s'"=,;|&<>()]+""")
+# Modules and functions that read source code, or that list a folder only to remove from it. Every rank runs
+# those of the libraries, and only the main one goes on to remove anything.
+_READERS_OF_CODE = ("importlib", "_frozen_importlib", "tokenize", "zipimport", "linecache")
+_CLEANERS = {
+    "shutil": ("_rmtree_safe_fd", "_rmtree_safe_fd_step", "_rmtree_unsafe"),
+    "transformers": ("save_pretrained", "sort_checkpoints", "_sorted_checkpoints"),
+    "diffusers": ("save_pretrained",),
+    "accelerate": ("save_model",),
+    "huggingface_hub": ("save_torch_state_dict",),
+}
+_MOST_LOOKS = 20
 
 
 @contextmanager
-def logging_writes(log: Callable[[FileOperation], None]) -> Iterator[None]:
-    """Call `log` before each file operation of this process, on any thread."""
-    active, busy = True, threading.local()
+def logging_writes(log: Callable[[FileOperation], None], looks: bool = False) -> Iterator[None]:
+    """Call `log` before each file operation of this process, on any thread.
+
+    With `looks`, asking whether a path exists is an operation too.
+    """
+    active, busy, pid = True, threading.local(), os.getpid()
+    looked: Counter[FileOperation] = Counter()
 
     def note(verb: str, path: str, source: str = "") -> None:
         is_scratch = "__pycache__" in path or path.endswith(".lock") or path.startswith(_SYSTEM)
-        if not is_scratch or path.startswith("/dev/shm/"):
-            log(FileOperation(verb, path, users_line(), source))
+        if os.getpid() != pid or (is_scratch and not path.startswith("/dev/shm/")):
+            return
+        operation = FileOperation(verb, path, users_line(), source, size_of(path))
+        looked[operation] += verb == "look for"
+        if looked[operation] <= _MOST_LOOKS:
+            log(operation)
 
     def note_opening(verb: str, path: Any) -> None:
         name = os.fsdecode(path)
-        if verb not in ("read", "list") or not (is_library_file(name) or _is_for_source_code()):
+        if verb not in ("read", "list", "look for") or not (is_library_file(name) or _is_incidental(verb)):
             note(verb, os.path.realpath(name))
+
+    def hear_native(verb: str, path: Any) -> None:
+        if not vars(busy):
+            busy.now = True
+            try:
+                note_opening(verb, path)
+            finally:
+                del busy.now
 
     def hear(event: str, args: tuple[Any, ...]) -> None:
         if not active or event not in _HEARD or vars(busy):
@@ -50,7 +82,9 @@ def logging_writes(log: Callable[[FileOperation], None]) -> Iterator[None]:
         busy.now = True
         try:
             if event in _SPAWNS:
-                note("spawn", _command(event, args))
+                note("spawn", command := _command(event, args))
+                for named in _paths_in(command, event, args):
+                    note("run a command on", named)
             elif event in _EVENTS:
                 verb, path, folder, source = _EVENTS[event]
                 if not isinstance(args[path], int):
@@ -66,7 +100,7 @@ def logging_writes(log: Callable[[FileOperation], None]) -> Iterator[None]:
 
     sys.addaudithook(hear)
     try:
-        with native_writers.announcing(note_opening):
+        with native_writers.announcing(hear_native, looks):
             yield
     finally:
         active = False
@@ -84,16 +118,43 @@ def _verb_of_open(path: Any, mode: str | None, flags: int) -> str | None:
     return "append to" if flags & os.O_APPEND else "create" if flags & os.O_EXCL else "write"
 
 
-def _is_for_source_code() -> bool:
-    """Whether the caller of our hook is the import system, or reads lines for a traceback."""
-    frame = sys._getframe(3)
-    return frame.f_globals.get("__name__", "").startswith(
-        ("importlib", "_frozen_importlib", "tokenize", "zipimport")
-    )
+def _is_incidental(verb: str) -> bool:
+    """Whether the code that reads, lists or looks is of a kind whose result no checkpoint depends on."""
+    frame: FrameType | None = sys._getframe(3)
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("pathlib", "glob", "genericpath", "pytest_ckpt.compat")
+    ):
+        frame = frame.f_back
+    while frame and frame.f_code.co_name == "<listcomp>":
+        frame = frame.f_back
+    module, function = (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
+    cleans = verb != "read" and function in _CLEANERS.get(module.partition(".")[0], ())
+    return cleans or module.startswith(_READERS_OF_CODE)
+
+
+def size_of(path: str) -> int | None:
+    try:
+        return os.lstat(path).st_size
+    except (OSError, ValueError):
+        return None
+
+
+def _paths_in(command: str, event: str, args: tuple[Any, ...]) -> list[str]:
+    """The words of a command that could be paths, less the program. A pattern stands for its folder."""
+    arguments, folder = (args[1], args[2] or ".") if event == "subprocess.Popen" else ((), ".")
+    whole = map(os.fsdecode, arguments[1:] if isinstance(arguments, list | tuple) else ())
+    found = []
+    for word in () if event == "os.fork" else {*_WORD.findall(command)[1:], *whole}:
+        path = os.path.join(os.fsdecode(folder), re.sub(r"[^/]*[*?].*", "", word) or ".")
+        path = os.path.realpath(path)
+        is_new = re.search(r"/|\w\.\w", word) and " " not in word and os.path.isdir(os.path.dirname(path))
+        if path != "/" and not is_library_file(path) and (is_new or os.path.lexists(path)):
+            found.append(path)
+    return sorted(set(found))
 
 
 def _command(event: str, args: tuple[Any, ...]) -> str:
-    command = args[1] if event == "subprocess.Popen" else args[0] if args else "a fork"
+    command = args[1] if event in ("subprocess.Popen", "os.posix_spawn") else args[0] if args else "a fork"
     return " ".join(map(os.fsdecode, command if isinstance(command, list | tuple) else [command]))
 
 

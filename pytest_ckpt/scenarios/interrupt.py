@@ -51,7 +51,7 @@ def _interrupt_weights(trial: Trial) -> None:
         _copy(trial.checkpoint.parent, trial.new_folder()),
         {"of the first save": old.reference.expected},
     )
-    rehearsal = trial.launch(_save_changed, None)
+    rehearsal = trial.launch(_save_changed, None, saves=True)
     new = complete(trial, replace(saved_by(trial, rehearsal), earlier=earlier))
 
     def load() -> Trip:
@@ -74,13 +74,19 @@ def _interrupt_training(trial: Trial) -> None:
     """The second save is that of a resumed run. Restarts from the whole folders show what is right."""
     trial.empty_checkpoint()
     is_optional = trial.route.spec.save is not None  # The model need not be one that can be trained.
-    first = trial.launch(train_leg, Leg(stop_at=FIRST_SAVE, in_step=True), None, is_experiment=is_optional)
+    first = trial.launch(
+        train_leg,
+        Leg(stop_at=FIRST_SAVE, in_step=True),
+        None,
+        is_experiment=is_optional,
+        saves=not is_optional,
+    )
     if not first.ok:
         trial.note("the training state was not interrupted, as the model could not be trained; see resume")
         return
     saved, source = trial.checkpoint.parent, first.events(Reference)[0]
     pristine = _copy(saved, trial.new_folder())
-    rehearsal = trial.launch(_train_and_save, source, None, is_experiment=is_optional)
+    rehearsal = trial.launch(_train_and_save, source, None, is_experiment=is_optional, saves=not is_optional)
     if not (rehearsal.ok and _NEXT_SAVE in steps_of(rehearsal)[0]):
         trial.note("the training state was not interrupted, as the run could not be resumed; see resume")
         return

@@ -34,7 +34,9 @@ class Stamps:
 def run(trial: Trial) -> None:
     trip, route = _overwrite(trial, None, None), trial.route.spec
     if route.resave and trial.is_sound():
-        saved = trial.launch(_save_over_source, trip.reference, on=Placement(trial.job.placement.device))
+        saved = trial.launch(
+            _save_over_source, trip.reference, on=Placement(trial.job.placement.device), saves=True
+        )
         complete(
             trial,
             replace(
@@ -53,7 +55,7 @@ def run(trial: Trial) -> None:
 
 def _overwrite(trial: Trial, earlier: int | None, later: int | None) -> Trip:
     """Either save is the route's own, or the one of its `earlier` or `later` with that index."""
-    saved = trial.launch(_save_twice, earlier, later)
+    saved = trial.launch(_save_twice, earlier, later, saves=True)
     trip, changes_layout = saved_by(trial, saved), (earlier, later) != (None, None)
     if saved.skipped and later is not None:  # The model has no such layout.
         trial.record.experiments.append(trial.record.launches.pop())

@@ -30,7 +30,7 @@ Target = tuple[str, Trial, Placement]
 
 def run(trial: Trial) -> None:
     trip, start = (
-        saved_by(trial, trial.launch(build_and_save)),
+        saved_by(trial, trial.launch(build_and_save, saves=True)),
         f"saved on {trial.job.placement.world_size} ranks",
     )
     reached = []
@@ -74,7 +74,7 @@ def _targets(trial: Trial) -> Iterator[Target]:
 
 def _carry_the_optimizer(trial: Trial, targets: list[Target], source: Reference, start: str) -> None:
     trial.empty_checkpoint()
-    saved = trial.launch(_step_and_save)
+    saved = trial.launch(_step_and_save, saves=True)
     if saved.skipped:
         trial.note(f"the optimizer's state was not carried: {saved.skipped}")
         trial.record.launches.remove(saved)

@@ -61,11 +61,11 @@ def first_leg(trial: Trial, leg: Leg) -> tuple[Launch, Launch]:
 
     They are one, unless the loop goes on saving. A restart might then take a later checkpoint.
     """
-    whole = trial.launch(train_leg, leg, None)
+    whole = trial.launch(train_leg, leg, None, saves=True)
     if not (whole.ok and trial.route.spec.train and _saves_between(whole, trial.checkpoint, FIRST_SAVE + 1)):
         return whole, whole
     trial.empty_checkpoint()
-    return whole, trial.launch(train_leg, replace(leg, stop_at=FIRST_SAVE), None)
+    return whole, trial.launch(train_leg, replace(leg, stop_at=FIRST_SAVE), None, saves=True)
 
 
 def trained_trip(trial: Trial, saved: Launch, step: int) -> Trip:
@@ -92,14 +92,14 @@ def _resume(trial: Trial, trip: Trip, copy: Path, leg: Leg) -> Trip:
 
 
 def _load(leg: Leg, trial: Trial, trip: Trip) -> Trip:
-    return replace(trip, load=trial.launch(train_leg, leg, trip.reference))
+    return replace(trip, load=trial.launch(train_leg, leg, trip.reference, saves=bool(leg.save_at)))
 
 
 def _resume_again(trial: Trial, there: Trial, parent: Launch, leg: Leg, source: Reference) -> None:
     saved = parent
     if trial.route.spec.train and _saves_between(parent, there.checkpoint, SECOND_SAVE + 1):
         there = replace(trial, place=trial.copy_of_checkpoint())
-        saved = there.launch(train_leg, replace(leg, stop_at=SECOND_SAVE), source)
+        saved = there.launch(train_leg, replace(leg, stop_at=SECOND_SAVE), source, saves=True)
     trip = trained_trip(there, saved, SECOND_SAVE)
     reference = trip.reference and replace(trip.reference, built=source.built)
     trip = replace(trip, reference=reference, label="from the checkpoint that the resumed run wrote")

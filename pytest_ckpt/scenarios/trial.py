@@ -14,10 +14,12 @@ from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.job import Job, Machine, Placement, Settings
 from pytest_ckpt.core.route import Route
+from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
 from pytest_ckpt.state.fill import Fallbacks
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.topologies.nodes import copy_lacking, node_folders
 from pytest_ckpt.topologies.topology import Topology
+from pytest_ckpt.workers.holding import Hold
 from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.other_seed import launch_there
 from pytest_ckpt.workers.shipped import Shipped
@@ -76,13 +78,28 @@ class Trial:
         return Path(tempfile.mkdtemp(dir=self.folder))
 
     def launch(
-        self, task: Callable[..., Any], *args: Any, on: Placement | None = None, is_experiment: bool = False
+        self,
+        task: Callable[..., Any],
+        *args: Any,
+        on: Placement | None = None,
+        is_experiment: bool = False,
+        saves: bool = False,
     ) -> Launch:
-        """Run `task(trial, *args, rank)` on new ranks, and add them to the record."""
+        """Run `task(trial, *args, rank)` on new ranks, and add them to the record.
+
+        A launch that `saves` is run again wherever its order is in doubt, and comes back with that proof.
+        """
         call = partial(task, replace(self, record=Record()), *args)
         limits = self.settings.timeout, self.settings.native_stack
-        start = partial(launch, call, on or self.job.placement, self.folder, *limits)
-        done = launch_there(start) if self.has_other_seed else start()
+
+        def start(hold: Hold | None) -> Launch:
+            here = partial(launch, call, on or self.job.placement, self.folder, *limits, hold=hold)
+            done = launch_there(here) if self.has_other_seed else here()
+            if hold:
+                self.record.experiments.append(done)
+            return done
+
+        done = launch_and_prove(start, self.checkpoint.parent, self.folder) if saves else start(None)
         (self.record.experiments if is_experiment else self.record.launches).append(done)
         return done
 

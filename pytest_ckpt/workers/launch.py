@@ -9,17 +9,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.core.events import Launch, Stalled
+from pytest_ckpt.core.events import FileOperation, Launch, Raised, Stalled
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.waiting import Position, is_deadlock
 from pytest_ckpt.workers import gdb, process
 from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.holding import SAMPLE, Hold, Resume, Stillness
 from pytest_ckpt.workers.rank import STACK_SIGNAL, Control, Rank
 from pytest_ckpt.workers.rank_process import RankProcess
 
 OUTPUT_LIMIT = 64 << 20
 _TICK = 0.25
 _GRACE = 3.0  # How long the other ranks get to fail too, after one has.
+_GRACE_FOR_A_FILE = 10.0  # If it lacked a file, which a slower rank may yet be seen to make.
 
 _client: Channel | None = None
 _imported: dict[str, None] = {}
@@ -51,10 +53,12 @@ def launch(
     timeout: float,
     native_stack: bool = False,
     learn: bool = True,
+    hold: Hold | None = None,
 ) -> Launch:
     """Run `task(rank)` in new processes, and return their events, however they end.
 
-    With `learn`, the server is told which library modules the ranks had to import.
+    With `learn`, the server is told which library modules the ranks had to import. With a `hold`, each file
+    operation waits until that lets it go.
     """
     store = scratch / f"rendezvous-{uuid.uuid4().hex}"
     debug = native_stack and gdb.is_installed()
@@ -62,9 +66,9 @@ def launch(
     inherited = [_client.fileno()] if _client else []
     try:
         for index in range(placement.world_size):
-            ranks.append(RankProcess(task, index, placement, str(store), debug, inherited))
+            ranks.append(RankProcess(task, index, placement, str(store), debug, inherited, hold))
             inherited = [*inherited, *ranks[-1].descriptors]
-        _Supervisor(ranks, timeout, debug).run()
+        _Supervisor(ranks, timeout, debug, hold).run()
     finally:
         for rank in ranks:
             rank.stop()
@@ -75,11 +79,14 @@ def launch(
     if native_stack and not debug:
         for rank in ranks:
             rank.native_stack = "gdb is not installed, so there is no native stack"
-    return Launch([rank.log() for rank in ranks], placement)
+    return Launch([rank.log() for rank in ranks], placement, hold)
 
 
 class _Supervisor:
-    def __init__(self, ranks: list[RankProcess], timeout: float, debug: bool) -> None:
+    def __init__(self, ranks: list[RankProcess], timeout: float, debug: bool, hold: Hold | None) -> None:
+        self._hold = hold
+        self._stillness = Stillness([rank.pid for rank in ranks])
+        self._heard = [0] * len(ranks)
         self._ranks = ranks
         self._timeout = timeout
         self._debug = debug
@@ -94,7 +101,9 @@ class _Supervisor:
         deadline = time.monotonic() + self._timeout
         next_tick = time.monotonic() + _TICK
         while any(rank.ended_at is None for rank in self._ranks):
-            self._listen(next_tick - time.monotonic())
+            self._listen(min(next_tick - time.monotonic(), SAMPLE if self._hold else _TICK))
+            if self._hold:
+                self._steer(self._hold)
             if all(rank.at_barrier for rank in self._ranks):
                 for rank in self._ranks:
                     rank.at_barrier = False
@@ -111,13 +120,33 @@ class _Supervisor:
             if shown := self._ranks[0].progress:
                 self._ranks[0].progress = ""
                 report_progress(shown)
-            is_stuck = self._is_stuck()
-            if failed_at and (is_stuck or now > min(failed_at) + _GRACE):
+            is_stuck = not any(rank.paused for rank in self._ranks) and self._is_stuck()
+            if failed_at and (is_stuck or now > min(failed_at) + self._grace()):
                 break
             if is_stuck:
                 return self._stall("the ranks wait for each other", deadlock=True)
             if now > deadline and not failed_at and any(rank.ended_at is None for rank in self._ranks):
                 return self._stall(f"no end after {self._timeout:g} s")
+
+    def _steer(self, hold: Hold) -> None:
+        for rank in self._ranks:
+            for event in rank.events[self._heard[rank.index] :]:
+                hold.hear(rank.index, event)
+                self._stillness.hear(rank.index, event)
+            self._heard[rank.index] = len(rank.events)
+        if hold.held and self._stillness.outlasts(hold.patience):
+            hold.hear_stillness()
+        for rank in self._ranks:
+            for paused in [
+                each for each in rank.paused if all(each.event is not held for _, held in hold.held)
+            ]:
+                rank.paused.remove(paused)
+                rank.send(Resume(paused.thread))
+
+    def _grace(self) -> float:
+        logs = [rank.log() for rank in self._ranks if rank.has_failed]
+        lasts = [log.last(FileOperation) for log in logs if log.last(Raised)]
+        return _GRACE_FOR_A_FILE if any(each and each.size is None for each in lasts) else _GRACE
 
     def _listen(self, seconds: float) -> bool:
         ready = self._poll.poll(max(seconds, 0) * 1000)

@@ -11,10 +11,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+import psutil
+
 from pytest_ckpt.compat.cuda import is_driver_initialized
 
 START_VARIABLE = "PYTEST_CKPT_START"
 
+_POLLING_THREADS = (b"gloo_tcp_loop", b"pt_nccl", b"cuda")  # They wake many times a second, with no work.
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _RESUME = (
@@ -70,6 +73,23 @@ def finish(function: Callable[[], object]) -> NoReturn:
 def die_with_parent(number: signal.Signals) -> None:
     if _prctl is not None:
         _prctl(_PR_SET_PDEATHSIG, int(number))
+
+
+def is_running(pid: int) -> bool:
+    """Whether a thread of the process, or of a descendant, computes or waits for a core or the disk."""
+    try:
+        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        return any(is_thread_running(thread.id) for each in family for thread in each.threads())
+    except psutil.Error:
+        return False
+
+
+def is_thread_running(native_id: int) -> bool:
+    """Only Linux says so."""
+    with suppress(OSError), open(f"/proc/{native_id}/stat", "rb") as stat:
+        name, _, rest = stat.read().partition(b"(")[2].rpartition(b") ")
+        return rest[:1] in (b"R", b"D") and not name.startswith(_POLLING_THREADS)
+    return False
 
 
 def kill_group(pid: int) -> None:

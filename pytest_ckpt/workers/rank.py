@@ -22,15 +22,27 @@ from typing import Any
 
 from pytest_ckpt.compat import cpython
 from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.core.events import Finished, Raised, Returned, Skipped, Stage
+from pytest_ckpt.core.events import (
+    Awaited,
+    Began,
+    FileOperation,
+    Finished,
+    Raised,
+    Returned,
+    Signalled,
+    Skipped,
+    Stage,
+)
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.workers import process
 from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.holding import Hold, Paused, Resume, report_sleeps
 from pytest_ckpt.workers.inherited import measuring_coverage
 from pytest_ckpt.workers.pickling import is_library_file
 
 STACK_SIGNAL = signal.SIGUSR2
 FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+LISTENER = "pytest-ckpt"
 PACKAGE = f"{Path(__file__).parents[1]}/"
 
 _PR_SET_PTRACER = 0x59616D61
@@ -62,9 +74,15 @@ class Pipes:
 class Rank:
     """What a task gets: its place in the group, and a line to the supervisor."""
 
-    def __init__(self, index: int, placement: Placement, pipes: Pipes, native_stack: bool) -> None:
+    def __init__(
+        self, index: int, placement: Placement, pipes: Pipes, native_stack: bool, hold: Hold | None
+    ) -> None:
         self.index = index
         self.placement = placement
+        self.hold = hold
+        """What steers this launch, if it is one that holds an operation back."""
+        self.paused: dict[int, threading.Event] = {}
+        """The threads that wait for the supervisor's leave, by their `ident`."""
         self.until_exit = ExitStack()
         """Holds what must outlast the task, since threads and exit handlers run after it."""
         self._pipes = pipes
@@ -72,6 +90,7 @@ class Rank:
         self._channel = Channel(socket.socket(fileno=pipes.channel))
         self._sending = threading.Lock()
         self._released: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._barriers = itertools.count()
         self._pid = os.getpid()
         self._modules = len(sys.modules)
 
@@ -81,15 +100,24 @@ class Rank:
 
     def emit(self, event: object) -> None:
         """Hand the supervisor plain data, which it keeps even if this rank then dies."""
-        if os.getpid() == self._pid:  # Not from a process that the user's code has forked.
-            with self._sending:
-                self._channel.send(event)
+        if os.getpid() != self._pid:  # A process that the user's code has forked.
+            return
+        if self.hold and isinstance(event, FileOperation | Began):
+            self.paused[thread := threading.get_ident()] = threading.Event()
+            self.emit(Paused(thread, event))
+            self.paused[thread].wait()
+            del self.paused[thread]
+            return
+        with self._sending:
+            self._channel.send(event)
 
     def barrier(self) -> None:
         """Wait for every rank, without a collective: ours must never pair with one of the user's."""
         if self.placement.world_size > 1:
+            self.emit(Signalled(key := ("our barrier", next(self._barriers))))
             self.emit(Control.AT_BARRIER)
             self._released.get()
+            self.emit(Awaited(key))
 
     def stop_early(self) -> None:
         """End well here, without unwinding the code that is running. The supervisor kills the process."""
@@ -123,14 +151,23 @@ class Rank:
 
         with suppress(EOFError, ConnectionError):
             while True:
-                if self._channel.receive() is Control.RELEASE:
-                    self._released.put(None)
-                else:
-                    self.emit(position())
+                match self._channel.receive():
+                    case Control.RELEASE:
+                        self._released.put(None)
+                    case Resume(thread):
+                        self.paused[thread].set()
+                    case _:
+                        self.emit(position())
 
 
 def main(
-    task: Callable[[Rank], Any], index: int, placement: Placement, pipes: Pipes, store: str, native: bool
+    task: Callable[[Rank], Any],
+    index: int,
+    placement: Placement,
+    pipes: Pipes,
+    store: str,
+    native: bool,
+    hold: Hold | None,
 ) -> None:
     process.die_with_parent(signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -144,18 +181,22 @@ def main(
     cpython.forget_exit_handlers()
     gc.freeze()
     gc.enable()
-    rank = Rank(index, placement, pipes, native)
+    rank = Rank(index, placement, pipes, native, hold)
     rank.watch_for_crashes()
     try:
         if placement.backend:
             from pytest_ckpt.compat.torch_distributed import join_group
 
             join_group(index, placement, store)
-            threading.Thread(target=rank._listen, name="pytest-ckpt", daemon=True).start()
+        if placement.backend or hold:
+            threading.Thread(target=rank._listen, name=LISTENER, daemon=True).start()
+        if hold:
+            report_sleeps(rank.emit)
         with measuring_coverage():
             rank.emit(Returned(task(rank)))
             rank.stage("exit")
             cpython.shut_down()
+            rank.until_exit.close()
         ending: Finished | Skipped | Raised = Finished()
     except BaseException as error:
         if isinstance(error.__cause__, CannotRun):  # A library has passed on a refusal of ours.

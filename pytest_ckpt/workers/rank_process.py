@@ -14,6 +14,7 @@ from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.waiting import Position
 from pytest_ckpt.workers import process, rank
 from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.holding import Hold, Paused, Resume
 
 _KEPT_OUTPUT = 1 << 20
 
@@ -27,9 +28,11 @@ class RankProcess:
         store: str,
         native_stack: bool,
         close: list[int],
+        hold: Hold | None,
     ) -> None:
         self.index = index
         self.events: list[Any] = []
+        self.paused: list[Paused] = []
         self.progress = ""
         self.imported: list[str] = []
         self.position: Position | None = None
@@ -46,7 +49,7 @@ class RankProcess:
         self._names = {read: name for name, (read, _) in pipes.items()}
         self.descriptors = [ours.fileno(), *self._names]
         far = [theirs.detach(), *(write for _, write in pipes.values())]
-        main = partial(rank.main, task, index, placement, rank.Pipes(*far), store, native_stack)
+        main = partial(rank.main, task, index, placement, rank.Pipes(*far), store, native_stack, hold)
         self.pid = process.start(main, keep=far, close=[*close, *self.descriptors])
         self._reaped = False
         for descriptor in far:
@@ -93,6 +96,9 @@ class RankProcess:
                 self.imported = modules
             case Progress(text):
                 self.progress = text
+            case Paused(_, event):
+                self.paused.append(message)
+                self.events.append(event)
             case Position():
                 self.position = message
             case _:
@@ -110,7 +116,7 @@ class RankProcess:
             reaped = self._reap()
             self._take(Died(exit_code or reaped, time.monotonic()))
 
-    def send(self, message: rank.Control) -> None:
+    def send(self, message: rank.Control | Resume) -> None:
         with suppress(ConnectionError):
             self._channel.send(message)
 

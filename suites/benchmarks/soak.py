@@ -1,4 +1,7 @@
-"""Look for flakes and leaks while every core is kept busy: `python -m suites.benchmarks.soak`."""
+"""Look for flakes and leaks while every core is kept busy: `python -m suites.benchmarks.soak`.
+
+With the argument `order`, it only repeats the races and background saves, under the machine's own load.
+"""
 
 import contextlib
 import os
@@ -29,6 +32,20 @@ def test(ckpt_roundtrip, name):
     verdicts = {{(result.findings[0].code, *result.findings[0].ranks) for result in results}}
     assert verdicts == {{(mistake.code, *(mistake.ranks or (0, 1)))}}
 """
+ORDER = f"""
+import sys, pytest
+sys.path.insert(0, {str(ROOT)!r})
+from suites.plugin.racing_saves import EXAMPLES
+from suites.subjects import Net, codes
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test(ckpt_roundtrip, name):
+    each = EXAMPLES[name]
+    options = dict(route=each.route, topology=each.topology, check=False, **each.options)
+    results = [ckpt_roundtrip(Net, **options) for _ in range({REPEATS})]
+    verdicts = {{(result.outcome, *codes(result)[:1]) for result in results}}
+    assert verdicts == {{("failed", each.code) if each.code else ("passed",)}}
+"""
 
 
 @contextlib.contextmanager
@@ -43,8 +60,16 @@ def busy_machine():
             spinner.wait()
 
 
+def repeat_order():
+    measure(*PYTEST, files={"test_it.py": ORDER})
+    print(f"races and background saves: the same verdict {REPEATS} times each", flush=True)
+
+
 def main():
+    if sys.argv[1:] == ["order"]:
+        return repeat_order()
     with busy_machine():
+        repeat_order()
         measure(*PYTEST, files={"test_it.py": REPEATED})
         print(f"races, hangs and crashes: the same verdict and ranks {REPEATS} times each", flush=True)
         options = "--ckpt-route=torch,dcp", "--ckpt-topology=single,fsdp2"

@@ -27,6 +27,19 @@ def test_every_rank_is_named_with_its_line(ckpt_roundtrip, tmp_path):
     assert (finding.names[0], finding.ranks) == (str(tmp_path / "bucket"), [0, 1, 2, 3])
     assert f"rank 3 at {__file__}:{save.__code__.co_firstlineno + 3}" in finding.message
     assert "barrier" in finding.fix
+    assert "race" in codes(result)
+
+
+def test_a_guard_alone_still_copies_an_unfinished_folder(ckpt_roundtrip, tmp_path):
+    def save(trainer, path):
+        trainer.train()
+        trainer.save_model(path)
+        if trainer.args.process_index == 3:
+            shutil.copytree(path, tmp_path / "bucket")
+
+    finding = run(ckpt_roundtrip, save).findings[0]
+    assert (finding.code, finding.ranks) == ("race", [0, 3])
+    assert f"rank 3 at {__file__}:{save.__code__.co_firstlineno + 4}" in finding.message
 
 
 def test_the_fix_is_a_barrier_and_a_guard(ckpt_roundtrip, tmp_path):

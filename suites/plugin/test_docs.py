@@ -31,6 +31,7 @@ STEP = re.compile(
         "models.md",
         "scripts.md",
         "save-code.md",
+        "order.md",
         "crashes.md",
         "scenarios.md scenarios/*",
         "strategies.md",

@@ -55,7 +55,7 @@ def _by_route(subject: Subject, model: nn.Module, run: Run, before_operation: Wa
     """Whatever the route does before its first step counts as its load."""
     if refusal := subject.trial.topology.refuses(model):
         raise CannotRun(refusal)
-    log_files(subject, before_operation)
+    log_files(subject, before_operation).follow_optimizers()
     if run.resuming:
         run.load.enter_context(loading(subject, model, [], logs=False))
     else:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.recording.events import Saved
-from pytest_ckpt.recording.file_log import logging_writes
 from pytest_ckpt.recording.listening import listening
+from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scenarios.steps.reference import with_reference
 from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
 from pytest_ckpt.scenarios.trial import Trial
@@ -28,18 +28,18 @@ def save(
     """Call the route's save, or `function`, on the trial's checkpoint folder."""
     rank, function = subject.rank, function or subject.route.save
     assert function
-    rank.until_exit.close()
     before = subject.state_of(wrapped.model)
     rank.stage("save")
-    log_files(subject, before_operation)
+    watch = log_files(subject, before_operation)
     with listening(rank.emit), subject.offloading():
-        subject.ctx.call(function, wrapped.handle, subject.on_own_node(subject.trial.checkpoint))
+        returned = subject.ctx.call(function, wrapped.handle, subject.on_own_node(subject.trial.checkpoint))
+        watch.after_save(returned, wrapped.model, subject.ctx.optimizer)
     rank.emit(Saved(before, subject.state_of(wrapped.model)))
     subject.emit_sharding(wrapped.model)
     rank.stage("saved")
 
 
-def log_files(subject: Subject, before_operation: BeforeOperation | None = None) -> None:
+def log_files(subject: Subject, before_operation: BeforeOperation | None = None) -> Watch:
     """The log stays on until the process ends, for a save that goes on in a thread."""
 
     def log(operation: FileOperation) -> None:
@@ -48,4 +48,6 @@ def log_files(subject: Subject, before_operation: BeforeOperation | None = None)
             if before_operation:
                 before_operation(operation)
 
-    subject.rank.until_exit.enter_context(logging_writes(log))
+    subject.watch = subject.watch or Watch(subject.rank, log)
+    subject.watch.log = log
+    return subject.watch

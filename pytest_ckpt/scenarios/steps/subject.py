@@ -21,6 +21,7 @@ from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Note, Probed, Sharded
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.recording.first_load import watched_load
+from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built, take_filled
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.bundles import Bundle, as_built, as_module, is_bundle, map_modules, members
@@ -88,6 +89,7 @@ class Subject:
             enter_node(trial.checkpoint, self.ctx.node, placement.nodes)
         self.values = trial.folder / f"values-{uuid.uuid4().hex}"
         """The file that holds the values of the tensors in this rank's events."""
+        self.watch: Watch | None = None
         self.on_disk: list[LazyTensor] = []
         self.left_out: frozenset[str] = frozenset()
         """The tensors that the route does not mean to save. They keep their values, as a frozen base does."""

@@ -19,7 +19,7 @@ from pytest_ckpt.scenarios.trial import Trial
 
 def round_trip(trial: Trial) -> Trip:
     """A load in one process is made on each node that holds anything."""
-    saved = saved_by(trial, trial.launch(build_and_save))
+    saved = saved_by(trial, trial.launch(build_and_save, saves=True))
     trip = complete(trial, saved)
     for node, files in enumerate(trip.files_by_node if not load_placement(trial).backend else ()):
         if node and files:

@@ -1,0 +1,143 @@
+"""Judge the order of a save: between its ranks, and between its background work and the next step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import wraps
+from pathlib import Path
+from typing import Literal
+
+from pytest_ckpt.checks.record import Check, NotRun, Record, Remark
+from pytest_ckpt.core.events import FileOperation, Launch, Note
+from pytest_ckpt.core.order import Suspect
+from pytest_ckpt.core.phrasing import listed, more, name_ranks
+from pytest_ckpt.core.result import Finding
+
+_MANY_WRITERS = (
+    "The write is not guarded, so the ranks race. The file can load and still mix their bytes.",
+    "Write or copy on one rank (`if dist.get_rank() == 0:`), with dist.barrier() on every rank between "
+    "the save and anything that reads it. Or give each rank a file of its own.",
+)
+_RACE = (
+    "Nothing orders the two: with one held back, the other rank went ahead. A sleep only makes that rarer.",
+    "Call dist.barrier() on every rank between the two, and leave removing and renaming to one rank.",
+)
+# For each kind of unfinished save: what is wrong with its files, the cause and the fix.
+_UNFINISHED = {
+    "live": (
+        "gets the weights of a later step",
+        "The background work holds live tensors. It was paused while they changed, and wrote the new values.",
+        "Copy before handing over: copy.deepcopy(model.state_dict()), and the optimizer's state too.",
+    ),
+    "daemon": (
+        "is written by a daemon that nothing waits for",
+        "The daemon was paused, and the process ended without it. A job's last checkpoint is lost that way.",
+        "Leave out daemon=True, or join it before the exit, or return it or its future from save.",
+    ),
+    "command": (
+        "is given to a subprocess that nothing waits for",
+        "The job can end, and be cleaned up, before the subprocess has finished.",
+        "Use subprocess.run, or return the Popen from save.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """Background work on `paths`, which `line` started."""
+
+    kind: Literal["live", "daemon", "command"]
+    paths: list[str]
+    line: str
+    ranks: list[int]
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What `runs` further runs showed about a launch that saved below `saved`.
+
+    They did not get to the `unproved` suspects. A background save's `varying` files differ in any two runs.
+    """
+
+    saved: Path = Path()
+    runs: int = 0
+    races: list[Suspect] = field(default_factory=list)
+    unproved: list[Suspect] = field(default_factory=list)
+    unfinished: list[Unfinished] = field(default_factory=list)
+    varying: list[str] = field(default_factory=list)
+
+    def name(self, path: str) -> str:
+        """As the user's code knows it: from the folder that it was given."""
+        inside = path.removeprefix(f"{self.saved}/")
+        return "the checkpoint's folder" if inside == "checkpoint" else inside.removeprefix("checkpoint/")
+
+
+def _for_each_proof(check: Callable[[Launch, Proof], Iterator[Remark]]) -> Check:
+    @wraps(check)
+    def checked(record: Record) -> Iterator[Remark]:
+        if not (proved := [launch for launch in record.launches if launch.proof]):
+            yield NotRun("nothing was saved in this run")
+        for launch in proved:
+            yield from check(launch, launch.proof)
+
+    return checked
+
+
+@_for_each_proof
+def each_path_has_one_writer(launch: Launch, proof: Proof) -> Iterator[Remark]:
+    for rank in launch.ranks:
+        for spawn in (each for each in rank.of(FileOperation) if each.verb == "spawn"):
+            yield Note(
+                f"rank {rank.index} started a subprocess ({spawn.path[:80]}) at {spawn.line}, "
+                "whose writes cannot be seen"
+            )
+    shared: dict[str, dict[int, str]] = {}
+    for suspect in sorted((each for each in proof.races if each.both_write), key=lambda each: each.path):
+        for side in (suspect.first, suspect.second):
+            shared.setdefault(proof.name(suspect.path), {}).setdefault(side.rank, side.event.line)
+    for path, lines in list(shared.items())[:1]:
+        message = f"{path} is written by {name_ranks(sorted(lines))}{more(len(shared) - 1)}"
+        message += "".join(f"\nrank {rank} at {line}" for rank, line in sorted(lines.items()))
+        ranks = sorted({rank for each in shared.values() for rank in each})
+        yield Finding("many-writers", list(shared), message, *_MANY_WRITERS, ranks)
+
+
+@_for_each_proof
+def ranks_wait_for_each_other(launch: Launch, proof: Proof) -> Iterator[Remark]:
+    for race in (each for each in proof.races if not each.both_write):
+        yield Finding("race", [proof.name(race.path)], _describe(race, proof), *_RACE, race.ranks)
+    for suspect in proof.unproved[: not proof.races]:
+        yield Note(reason := f"not proved either way: {_describe(suspect, proof).splitlines()[0]}")
+        yield NotRun(reason)
+
+
+def _describe(suspect: Suspect, proof: Proof) -> str:
+    """The rank that writes comes last, in whichever order the two happened."""
+    sides = sorted(
+        (suspect.first, suspect.second),
+        key=lambda each: (each.event.verb == "write", each.event.changes, -each.rank),
+    )
+    one, other = (_action(each.event, proof) for each in sides)
+    message = f"rank {sides[0].rank} can {one} just as rank {sides[1].rank} is about to {other}"
+    return message + "".join(f"\nrank {each.rank} at {each.event.line}" for each in sides)
+
+
+def _action(operation: FileOperation, proof: Proof) -> str:
+    path, source = proof.name(operation.path), proof.name(operation.source)
+    if operation.source:
+        return f"{operation.verb.split()[0]} {source} to {path}"
+    return f"{operation.verb.removesuffix(' the folder')} {path}"
+
+
+@_for_each_proof
+def background_saves_finish(launch: Launch, proof: Proof) -> Iterator[Remark]:
+    if not launch.ok:
+        yield NotRun("the save did not finish")
+    for work in proof.unfinished:
+        names, (fault, cause, fix) = [proof.name(path) for path in work.paths], _UNFINISHED[work.kind]
+        message = f"{names[0]} {fault}{more(len(names) - 1)}\nstarted at {work.line}"
+        yield Finding("save-unfinished", names, message, cause, fix, work.ranks)
+    if proof.varying:
+        names = sorted(map(proof.name, proof.varying))
+        yield Note(
+            f"{listed(names)} came out differently in each run, so live tensors in there would not be seen"
+        )

@@ -1,0 +1,235 @@
+"""Follow the work that a rank hands to threads, executors and child processes, and wait for it."""
+
+import itertools
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from time import sleep
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import psutil
+
+from pytest_ckpt.compat.cpython import replaced
+from pytest_ckpt.core.events import Abandoned, Awaited, Began, FileOperation, Settled, Signalled, this_thread
+from pytest_ckpt.recording.file_log import logging_writes, users_line
+from pytest_ckpt.workers import process
+from pytest_ckpt.workers.rank import LISTENER, Rank
+
+_SAMPLE = 0.005
+_MOST_ASLEEP, _MOST_BUSY = 3.0, 60.0  # Seconds, which are spent only once on what never comes to rest.
+# A thread that is blocked in one of these modules waits for work.
+_WAITING = ("threading", "queue", "selectors", "concurrent.futures.", "multiprocessing.")
+
+
+@dataclass(frozen=True)
+class _Command:
+    popen: "subprocess.Popen[Any]"
+    line: str
+
+
+class Background:
+    """Emits the order that starts and joins give. What child processes do to files goes to `log`."""
+
+    def __init__(self, rank: Rank, log: Callable[[FileOperation], None]) -> None:
+        self._rank, self._log, self._pid = rank, log, os.getpid()
+        self._numbers = itertools.count()
+        self._ends: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
+        self._relays: dict[BaseProcess, threading.Thread] = {}
+        self._commands: list[_Command] = []
+        self._daemons: set[int] = set()
+        self._spent: dict[int, tuple[float, float]] = {}
+        self._forking: set[int] = set()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+            (threading.Thread, "start", self._start_thread),
+            (threading.Thread, "join", self._join),
+            (ThreadPoolExecutor, "submit", self._submit),
+            (Future, "result", self._join),
+            (BaseProcess, "start", self._start_process),
+            (BaseProcess, "join", self._join),
+            (subprocess.Popen, "__init__", self._start_command),
+        ]
+        with ExitStack() as stack:
+            for owner, name, wrapper in wrappers:
+                stack.enter_context(replaced(owner, name, partial(self._in_this_process, wrapper)))
+            yield
+
+    def is_followed(self, operation: FileOperation) -> bool:
+        """Whether the operation only starts a child whose own operations will be logged."""
+        return operation.verb == "spawn" and operation.thread in self._forking
+
+    def notice(self, operation: FileOperation) -> None:
+        if operation.changes:
+            self._spent.pop(operation.thread, None)
+
+    def settle(self) -> None:
+        """Wait until every other thread and child has ended, or waits for work."""
+        calm = 0
+        while calm < 3 and (workers := self._workers()):
+            sleep(_SAMPLE)
+            calm = 0 if self._rank.paused or any([self._is_at_work(*each) for each in workers]) else calm + 1  # noqa: C419
+        self._rank.emit(Settled(frozenset(self._daemons)))
+
+    def abandoned(self) -> list[Abandoned]:
+        """Only a wait sets `returncode`."""
+        ended = [
+            each for each in self._commands if each.popen.returncode is None and not _lives(each.popen.pid)
+        ]
+        return [Abandoned(_text(each.popen.args), each.line) for each in ended]
+
+    def _workers(self) -> list[tuple[int, threading.Thread | None]]:
+        """The native id of each thread that could be saving, or the pid of each such child."""
+        others = [
+            each
+            for each in threading.enumerate()
+            if each.native_id
+            and each is not threading.current_thread()
+            and each is not threading.main_thread()
+            if each.name != LISTENER and not type(each).__module__.startswith("tqdm")
+        ]
+        self._daemons |= {
+            each.native_id or 0 for each in others if each.daemon and each not in self._relays.values()
+        }
+        pids = [each.popen.pid for each in self._commands if each.popen.returncode is None]
+        pids += [child.pid or 0 for child, relay in self._relays.items() if relay.is_alive()]
+        return [
+            *((each.native_id or 0, each) for each in others),
+            *((pid, None) for pid in pids if _lives(pid)),
+        ]
+
+    def _is_at_work(self, worker: int, thread: threading.Thread | None) -> bool:
+        frame = sys._current_frames().get(thread.ident or 0) if thread else None
+        module = frame.f_globals.get("__name__", "") if frame else ""
+        runs = process.is_thread_running(worker) if thread else process.is_running(worker)
+        if (
+            thread
+            and not runs
+            and not isinstance(thread, threading.Timer)
+            and (not frame or module.startswith(_WAITING))
+        ):
+            return False
+        is_busy = runs or module.startswith("torch.distributed")
+        asleep, busy = self._spent.get(worker, (0, 0))
+        self._spent[worker] = asleep + _SAMPLE * (not is_busy), busy + _SAMPLE * is_busy
+        return busy < _MOST_BUSY if is_busy else asleep < _MOST_ASLEEP
+
+    def _in_this_process(
+        self, wrapper: Callable[..., Any], original: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (partial(wrapper, original) if os.getpid() == self._pid else original)(*args, **kwargs)
+
+        return call
+
+    def _hand_over(
+        self, work: Callable[..., Any], is_daemon: bool = False
+    ) -> tuple[Callable[..., Any], Hashable]:
+        """`work` as another thread should call it, and the key by which its end is awaited."""
+        name, line = (self._rank.index, next(self._numbers)), users_line()
+        self._rank.emit(Signalled(("start", *name)))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._daemons.update([this_thread()] * is_daemon)
+            self._rank.emit(Began(("start", *name), line))
+            try:
+                return work(*args, **kwargs)
+            finally:
+                self._rank.emit(Signalled(("end", *name)))
+
+        return call, ("end", *name)
+
+    def _start_thread(self, start: Callable[..., None], thread: threading.Thread) -> None:
+        if thread not in self._ends:
+            vars(thread)["run"], self._ends[thread] = self._hand_over(thread.run, thread.daemon)
+        start(thread)
+
+    def _submit(self, submit: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call, end = self._hand_over(work)
+        future = submit(pool, call, *args, **kwargs)
+        self._ends[future] = end
+        return future
+
+    def _join(self, join: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+        """If the join has timed out, the end has not been signalled yet, and nothing is ordered."""
+        result = join(worker, *args, **kwargs)
+        if worker in self._relays and worker.exitcode is not None:
+            self._rank.emit(Signalled(self._ends[worker], thread=self._relays[worker].native_id or 0))
+        if worker in self._ends:
+            self._rank.emit(Awaited(self._ends[worker]))
+        return result
+
+    def _start_command(self, start: Callable[..., None], popen: Any, *args: Any, **kwargs: Any) -> None:
+        start(popen, *args, **kwargs)
+        self._commands.append(_Command(popen, users_line()))
+
+    def _start_process(self, start: Callable[..., None], child: BaseProcess) -> None:
+        """A thread of the rank stands for the child: it logs each of its operations, and lets it go on."""
+        if is_data_loader(child):
+            return start(child)
+        ours, theirs = multiprocessing.Pipe()
+        vars(child)["run"] = partial(_run_child, type(child).run, child, theirs)
+        self._forking.add(this_thread())
+        try:
+            with theirs:
+                start(child)
+        finally:
+            self._forking.remove(this_thread())
+            del vars(child)["run"]
+        relay, end = self._hand_over(partial(self._relay, ours, users_line()), child.daemon)
+        self._relays[child] = thread = threading.Thread(target=relay, daemon=True)
+        self._ends[child] = self._ends[thread] = end
+        thread.start()
+
+    def _relay(self, child: Connection, line: str) -> None:
+        with child, suppress(EOFError, OSError):
+            while True:
+                child.send(
+                    resource.getrlimit(resource.RLIMIT_FSIZE)
+                )  # By which `interrupt` cuts a write short.
+                operation = child.recv()
+                own = line if operation.line == "library code" else operation.line
+                self._log(replace(operation, line=own, thread=this_thread()))
+
+
+def is_data_loader(child: BaseProcess) -> bool:
+    return str(getattr(getattr(child, "_target", None), "__module__", "")).startswith("torch.utils.data")
+
+
+def _run_child(run: Callable[[BaseProcess], None], child: BaseProcess, rank: Connection) -> None:
+    one_at_a_time = threading.Lock()
+
+    def log(operation: FileOperation | None) -> None:
+        with one_at_a_time:
+            try:
+                if operation:
+                    rank.send(operation)
+                resource.setrlimit(resource.RLIMIT_FSIZE, rank.recv())
+            except (EOFError, OSError):  # The rank is gone, and a launcher would kill its children.
+                os._exit(1)
+
+    log(None)
+    with logging_writes(log):
+        run(child)
+
+
+def _lives(pid: int) -> bool:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _text(arguments: Any) -> str:
+    return " ".join(map(os.fsdecode, arguments if isinstance(arguments, list | tuple) else [arguments]))

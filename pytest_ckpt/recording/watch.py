@@ -1,0 +1,124 @@
+"""The inside of a rank that saves: log its files and their order, and play the step after a save."""
+
+import multiprocessing
+import subprocess
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, nullcontext
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from pytest_ckpt.compat.collectives import reporting_collectives
+from pytest_ckpt.core.events import FileOperation, Note, Settled, WentOn
+from pytest_ckpt.recording.background import Background, is_data_loader
+from pytest_ckpt.recording.file_log import logging_writes
+from pytest_ckpt.recording.holds import Stepped, Until, until
+from pytest_ckpt.state.kinds import flattened, kind_of
+from pytest_ckpt.workers.rank import Rank
+
+# What a save may return in place of waiting, and how to wait for each.
+_WAITS: list[tuple[type | tuple[type, ...], str]] = [
+    (Future, "result"),
+    ((torch.Future, subprocess.Popen), "wait"),
+    ((threading.Thread, BaseProcess), "join"),
+]
+
+
+class Watch:
+    """Lasts until the rank ends, as a save may go on in the background. `log` has to emit what it gets."""
+
+    def __init__(self, rank: Rank, log: Callable[[FileOperation], None]) -> None:
+        self.log, self._rank, self._until = log, rank, until(rank.hold)
+        self._background = Background(rank, self._hear)
+        is_group = rank.placement.world_size > 1
+        for child in multiprocessing.active_children():
+            if not is_data_loader(child):
+                rank.emit(
+                    Note(f"rank {rank.index} has an earlier child process, whose writes cannot be seen")
+                )
+        rank.until_exit.enter_context(logging_writes(self._hear, looks=is_group))
+        rank.until_exit.enter_context(self._background.following())
+        rank.until_exit.enter_context(reporting_collectives(rank.emit) if is_group else nullcontext())
+        rank.until_exit.callback(self._finish)
+        rank.emit(Settled())
+
+    def after_save(self, returned: object, model: nn.Module, optimizer: Any) -> None:
+        """See the save to its end. In a proof, the model meanwhile has other values, as after a step."""
+        _wait_for(getattr(returned, "staging_completion", None))
+        self._rank.emit(WentOn())
+        is_changed = self._until is Until.AFTER_THE_STEP
+        with _zeroed(_trained(model, optimizer) if is_changed else ()):
+            self._let_go()
+            _wait_for(getattr(returned, "upload_completion", returned))
+            self._settle()
+
+    def follow_optimizers(self) -> None:
+        """For a loop that is the user's own: there each real step plays that part."""
+
+        def before(*_: object) -> None:
+            self._rank.emit(WentOn())
+            if self._until is not Until.AFTER_THE_STEP:
+                after()
+
+        def after(*_: object) -> None:
+            self._let_go()
+            self._settle()
+
+        self._rank.until_exit.enter_context(register_optimizer_step_pre_hook(before))
+        if self._until is Until.AFTER_THE_STEP:
+            self._rank.until_exit.enter_context(register_optimizer_step_post_hook(after))
+
+    def _hear(self, operation: FileOperation) -> None:
+        if not self._background.is_followed(operation):
+            self._background.notice(operation)
+            self.log(operation)
+
+    def _let_go(self) -> None:
+        if self._until in (Until.BEFORE_THE_STEP, Until.AFTER_THE_STEP):
+            self._rank.emit(Stepped())
+
+    def _settle(self) -> None:
+        if self._until is not Until.THE_EXIT:
+            self._background.settle()
+
+    def _finish(self) -> None:
+        self._rank.emit(WentOn())
+        self._let_go()
+        self._settle()
+        for each in self._background.abandoned():
+            self._rank.emit(each)
+
+
+def _wait_for(returned: object) -> None:
+    """Raises what the work raised."""
+    for each in returned if isinstance(returned, list | tuple) else [returned]:
+        for kinds, method in _WAITS:
+            if isinstance(each, kinds):
+                getattr(each, method)()
+        if status := getattr(each, "returncode", None) or getattr(each, "exitcode", None):
+            raise ChildProcessError(f"the process that the save returned ended with status {status}")
+
+
+def _trained(model: nn.Module, optimizer: Any) -> list[Tensor]:
+    """What a step changes. A model that is frozen as a whole is taken to be trained later."""
+    tensors = [each for each in model.parameters() if each.requires_grad] or [*model.parameters()]
+    norms = [each for each in model.modules() if getattr(each, "track_running_stats", False)]
+    moments = [value for state in getattr(optimizer, "state", {}).values() for value in state.values()]
+    others = [*(each for norm in norms for each in norm.buffers()), *moments]
+    return [*tensors, *(each for each in others if isinstance(each, Tensor))]
+
+
+@contextmanager
+def _zeroed(tensors: Iterable[Tensor]) -> Iterator[None]:
+    parts = flattened({str(index): each.data for index, each in enumerate(tensors)}).values()
+    views = [view for each in parts if (view := kind_of(each).writable(each)) is not None]
+    with ExitStack() as stack:
+        for view in views:
+            stack.callback(view.copy_, view.clone())
+            view.zero_()
+        yield
