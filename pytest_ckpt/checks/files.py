@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.record import Remark, Setup, Trip, for_each_trip
+from pytest_ckpt.checks.tensors import may_be_missing
 from pytest_ckpt.checks.unchecked import unchecked_files
 from pytest_ckpt.core.events import FileOperation, LoaderKeys, Note
 from pytest_ckpt.core.phrasing import listed, more
@@ -72,19 +73,20 @@ def _lacking(trip: Trip, setup: Setup) -> Iterator[Finding]:
     missed = {
         name for keys in (trip.load.events(LoaderKeys) if trip.load else ()) for name in blame.not_found(keys)
     }
-    lacking = set(trip.files.lacking())
-    names = [
+    for each in trip.comparisons:
+        missed -= may_be_missing(each, trip)
+    absent = {*trip.files.lacking(), *filter(trip.files.lacks_key, model.extra_states())}
+    absent |= {
         name
-        for name in trip.files.not_seen()
-        if not is_proved(name, model.tensors[name].digest)
-        if name in lacking or (name in missed and blame.is_absent(name, model.tensors[name], trip))
-    ]
-    names += [
-        name
-        for name, value in model.extra_states().items()
-        if name not in left_out and not is_proved(name, value)
-        if trip.files.lacks_key(name) or (name in missed and trip.files.unread)
-    ]
+        for name in missed
+        # Where the files cannot be read, a load that gave a model and missed the key is the only witness.
+        if (trip.files.unread and trip.comparisons)
+        or (name in model.tensors and blame.is_absent(name, model.tensors[name], trip))
+    }
+    due = {name: model.tensors[name].digest for name in trip.files.due} | model.extra_states()
+    differing = {name for each in trip.comparisons for name in each.differences.tensors}
+    absent = absent.difference(differing, left_out)  # The tensors check speaks of those that differ.
+    names = [name for name in due if name in absent and not is_proved(name, due[name])]
     if names and not trip.drift.library:
         message = f"{names[0]} is not in the checkpoint{more(len(names) - 1)}"
         yield Finding("tensor-missing", names, message, *blame.LEFT_OUT)

@@ -41,6 +41,8 @@ class SavedTensors:
     keys: list[str] = field(default_factory=list)
     """Those of every value in the files, tensor or not."""
     is_empty: bool = True
+    is_all_listed: bool = False
+    """Whether the files have the model, and nothing beside their `keys`."""
 
     @classmethod
     def of(cls, folder: Folder, model: State, left_out: Collection[str]) -> Self:
@@ -58,6 +60,8 @@ class SavedTensors:
             for copy in copies:
                 name = found.get(copy.key)
                 (self.copies.setdefault(name, []) if name else self.strangers).append(copy)
+        holds_module = any(each.holds_module for each in folder.contents.values())
+        self.is_all_listed = bool(self.copies) and not self.unread and not holds_module
         return self
 
     def _match(self, copies: list[Copy]) -> dict[str, str]:
@@ -98,17 +102,11 @@ class SavedTensors:
         return [*self.strangers, *(copy for copies in self.copies.values() for copy in copies)]
 
     def lacks_key(self, name: str) -> bool:
-        """Whether every file can be read, and none has a value at or below this key."""
-        return (
-            bool(self.copies) and not self.unread and not any(f".{name}." in f".{key}." for key in self.keys)
-        )
+        """Whether it is certain that no file has a value at or below this key."""
+        return self.is_all_listed and not any(f".{name}." in f".{key}." for key in self.keys)
 
     def lacks_values(self, digest: str) -> bool:
-        return (
-            bool(self.copies)
-            and not self.unread
-            and all(each.tensor.digest != digest for each in self.strangers)
-        )
+        return self.is_all_listed and all(each.tensor.digest != digest for each in self.strangers)
 
     def named(self, name: str) -> list[Copy]:
         """The copies under this name, or else under one that is tied to it."""

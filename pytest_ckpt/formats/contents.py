@@ -18,7 +18,7 @@ class Contents:
     `is_opaque` says that the file also holds objects that could hide tensors. `values` has those of the
     `others` that are plain data, and the plain attributes of the rest. `masters` has the float32 copies that
     a format keeps of weights in half precision. `aliases` has the tied names that were left out, each with
-    the key that was kept.
+    the key that was kept. A file that `holds_module` has a whole pickled one, with all of its attributes.
     """
 
     tensors: dict[str, LazyTensor]
@@ -27,6 +27,7 @@ class Contents:
     values: dict[str, Any] = field(default_factory=dict)
     masters: dict[str, LazyTensor] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
+    holds_module: bool = False
 
 
 class Format(Protocol):

@@ -34,7 +34,10 @@ class Decoder:
         tensors = {key: each for key, each in leaves.items() if isinstance(each, LazyTensor)}
         others = {key: each for key, each in leaves.items() if key not in tensors}
         values = dict(pair for key, each in others.items() for pair in _plain_values(each, key))
-        return Contents(tensors, frozenset(others), is_opaque or _hides_data(others), values)
+        holds_module = any(map(_is_module, value.values() if isinstance(value, dict) else [value]))
+        return Contents(
+            tensors, frozenset(others), is_opaque or _hides_data(others), values, holds_module=holds_module
+        )
 
     def _leaves(self, value: Any, key: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         if len(key) > _LONGEST_KEY:
@@ -92,7 +95,7 @@ class Decoder:
                 return shape
             case "_reconstruct", _ if value.module.startswith("numpy"):
                 return _array(*value.state[1:]) or value
-        if isinstance(value.state, dict) and {"_parameters", "_buffers", "_modules"} <= value.state.keys():
+        if _is_module(value):
             return _module(value.state)
         return value.state if value.module.startswith("__torch__") else value.items or value
 
@@ -108,6 +111,11 @@ class Decoder:
         if region.nbytes and start + region.nbytes > stored.stop:
             raise ValueError(f"a tensor of shape {region.shape} reaches past the end of its data")
         return region
+
+
+def _is_module(value: Any) -> bool:
+    state = getattr(value, "state", None)
+    return isinstance(state, dict) and {"_parameters", "_buffers", "_modules"} <= state.keys()
 
 
 def _module(state: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import io
 import mmap
+import re
 import struct
 import zipfile
 import zlib
@@ -15,6 +16,7 @@ from pytest_ckpt.formats.readers import itemsize
 from pytest_ckpt.formats.torch_objects import Decoder
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+_MARKER = re.compile(r"done|success|complete|finished|ready|marker", re.IGNORECASE)
 _BLOCK = 1 << 20
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -27,7 +29,7 @@ def read(file: Path) -> Contents | None:
         except Invalid:
             if file.suffix in (*_SUFFIXES, ".pkl"):
                 raise
-    elif file.suffix in _SUFFIXES and file.suffix != ".bin":
+    elif file.suffix in _SUFFIXES and file.suffix != ".bin" and not _MARKER.search(file.stem):
         raise Invalid("is empty")
     return None
 

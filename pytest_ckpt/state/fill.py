@@ -6,15 +6,17 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
 from pytest_ckpt.compat.transformers_models import unsaved_names
 from pytest_ckpt.state import values
 from pytest_ckpt.state.kinds import flattened, kind_of, local
-from pytest_ckpt.state.tensors import as_bytes, digest, transient_names
+from pytest_ckpt.state.tensors import as_bytes, digest, extra_state, transient_names
 from pytest_ckpt.state.wrappers import clean_name
 
 _SMALL = 8  # A tensor with no more elements than this may equal another by chance, in a narrow dtype.
@@ -131,6 +133,20 @@ def disturb_integers(model: nn.Module) -> None:
         elif not _is_float(tensor) and not tensor.is_quantized:
             target = _writable(tensor)
             target.copy_(target.to(torch.int64) ^ 1)
+
+
+def disturb_extra_state(model: nn.Module, left_out: Collection[str]) -> None:
+    """For a model to load into: change the numbers in each module's extra state, if the module lets us."""
+
+    def changed(value: object) -> object:
+        is_counter = type(value) in (int, float) or (isinstance(value, Tensor) and value.itemsize > 1)
+        return value + 1 if is_counter else value  # type: ignore[operator]
+
+    for name, state in extra_state(model).items():
+        owner, _, attribute = name.rpartition(".")
+        if attribute == "_extra_state" and name not in left_out:
+            with suppress(Exception):
+                model.get_submodule(owner).set_extra_state(_pytree.tree_map(changed, state))
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """State has to be in the checkpoint, even if a new model happens to have the same values."""
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -152,3 +153,46 @@ def test_outputs_are_compared_on_every_rank(ckpt_roundtrip, topology, restoring)
     assert [(each.code, each.ranks) for each in result.findings] == [("output-changed", [1])] * (
         1 not in restoring
     )
+
+
+class Averaging(Net):
+    def __init__(self):
+        super().__init__()
+        self.updates = 0
+
+    def get_extra_state(self):
+        return {"updates": self.updates}
+
+    def set_extra_state(self, state):
+        self.updates = state["updates"]
+
+
+def test_extra_state_that_is_saved_and_never_loaded(ckpt_roundtrip):
+    def load_tensors(fresh, path):
+        saved = torch.load(path / "model.pt")
+        fresh.load_state_dict(saved | {"_extra_state": fresh.get_extra_state()})
+        return fresh
+
+    assert codes(ckpt_roundtrip(Averaging, route=by(load=load_tensors), check=False)) == ["config-changed"]
+
+
+def test_a_counter_that_a_file_of_an_unknown_format_lacks(ckpt_roundtrip):
+    def save_arrays(model, path):
+        np.savez(path / "model.npz", **nn.ModuleDict(model.named_children()).state_dict())
+
+    def rebuild(fresh, path):
+        arrays, model = np.load(path / "model.npz"), Counting()
+        model.load_state_dict({name: torch.tensor(arrays[name]) for name in arrays}, strict=False)
+        return model
+
+    route = by(save_arrays, rebuild)
+    assert "seen" in finding(ckpt_roundtrip(Counting, route=route, check=False), "tensor-missing").names
+
+
+@pytest.mark.parametrize("model", [Averaging, Heads])
+def test_a_pickled_module_holds_all_of_its_state(ckpt_roundtrip, model):
+    route = by(
+        lambda model, path: torch.save(model, path / "model.pt") or (path / "done.pt").touch(),
+        lambda fresh, path: torch.load(path / "model.pt", weights_only=False),
+    )
+    assert ckpt_roundtrip(model(), route=route).outcome == "passed"

@@ -25,7 +25,14 @@ from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built, take_filled
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.bundles import Bundle, as_built, as_module, is_bundle, map_modules, members
-from pytest_ckpt.state.fill import Fallback, Fallbacks, disturb_integers, fill, seed_everything
+from pytest_ckpt.state.fill import (
+    Fallback,
+    Fallbacks,
+    disturb_extra_state,
+    disturb_integers,
+    fill,
+    seed_everything,
+)
 from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.parts import read_parts
 from pytest_ckpt.state.state import State, read_module
@@ -123,6 +130,7 @@ class Subject:
             fill(model, FRESH_SEED, avoid, self.trial.fallbacks)
         fill(self._hidden(model, source.unregistered), FRESH_SEED)
         disturb_integers(model)
+        disturb_extra_state(model, self.left_out)
         return model
 
     def _hidden(self, model: nn.Module, among: Collection[str] | None = None) -> nn.Module:
