@@ -43,6 +43,12 @@ def vision():
     }
 
 
+def text_generator():
+    return transformers.pipeline(
+        "text-generation", model=tiny_model("llama"), tokenizer=tokenizer(), device="cpu"
+    )
+
+
 def pipeline():
     from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 

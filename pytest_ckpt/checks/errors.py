@@ -107,7 +107,10 @@ _OURS = {
     "record": ("pytest-ckpt raised as it read the model. Your code is not at fault.", _REPORT),
 }
 _USERS = {
-    "build": ("The case's builder failed before anything was saved.", "Make build() return an nn.Module."),
+    "build": (
+        "The case's builder failed before anything was saved.",
+        "Make build() return an nn.Module, or a dict of parts such as a model and its tokenizer.",
+    ),
     "observe": (
         "The case's observe gives nothing to compare, even on the model that is to be saved.",
         "Return tensors, arrays, numbers or text, alone or in lists and dicts, and the same on every call.",

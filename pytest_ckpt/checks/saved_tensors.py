@@ -85,7 +85,9 @@ class SavedTensors:
 
     def _adapters(self) -> Iterator[tuple[str, dict[str, str]]]:
         """peft saves each adapter apart, without the part of a name that says which one it belongs to."""
-        adapters = {path.split(".")[1] for path in self.model.settings if path.startswith("peft_config.")}
+        adapters = {
+            each[1] for path in self.model.settings if (each := re.search(r"\bpeft_config\.([^.]+)", path))
+        }
         for adapter in sorted(adapters):
             names = (name.split(".") for name in self.due)
             yield (

@@ -1,7 +1,9 @@
 """Every setting has to come back."""
 
 import json
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pytest_ckpt.checks.errors import Advice
@@ -14,7 +16,11 @@ from pytest_ckpt.state.settings import settings_in
 _KEEP_IT = {
     "config": "Keep it in the config as JSON data with text keys, and build from the saved config.",
     "generation_config": "Save it with model.generation_config.save_pretrained(path), and keep that file.",
+    "adapter_config": "Save it with the adapter's save_pretrained, and keep that file as it is.",
 }
+_HOLDER = re.compile(
+    r"((?P<owner>[^.]+)\.)*?((?P<holder>config|generation_config)|peft_config\.(?P<adapter>[^.]+))(?=[.[])"
+)
 
 
 @for_each_model
@@ -39,12 +45,18 @@ def setting_findings(comparison: Comparison, trip: Trip) -> list[Finding]:
 def _blame(name: str, value: Any, trip: Trip) -> Advice:
     if trip.save and any(name in each.settings for _, each in edits(trip.save)):
         return "The save edits the setting in the live model, and writes that.", "Edit a copy of the config."
-    holder = name.partition(".")[0]
-    if holder not in _KEEP_IT or trip.folder is None:
+    found = _HOLDER.match(name)
+    if not found or trip.folder is None:
         return "The load did not restore it.", "Save it with the weights, and set it again in the load."
-    file = f"{holder}.json"
+    holder, owner = found["holder"] or "adapter_config", found["adapter"] or found["owner"]
+    # A part has a folder of its name. Otherwise only one file of its kind can be told to be the part's.
+    files = [each for each in trip.folder.files if Path(each).name == f"{holder}.json"]
+    own = [each for each in files if Path(each).parent.name == ("" if owner in (None, "default") else owner)]
+    if files and len(own or files) > 1:
+        return "", _KEEP_IT[holder]
+    file = (own or files or [f"{holder}.json"])[0]
     try:
-        saved = dict(settings_in(holder, json.loads((trip.folder.path / file).read_bytes())))
+        saved = dict(settings_in(found[0], json.loads((trip.folder.path / file).read_bytes())))
     except (OSError, ValueError):
         return f"The save wrote no {file} that can be read, and the load set it anew.", _KEEP_IT[holder]
     if name in saved and saved[name] == value:

@@ -23,11 +23,11 @@ ROUTES = {
         *(DCP_ASYNC, DEEPSPEED, LIGHTNING),
     )
 }
-# Only `save_pretrained` takes a bundle. Every other route needs a single module.
+# Every route but these three needs a single module, and skips a bundle.
 ROUTES |= {
     name: replace(route, needs=(*route.needs, "state_dict"))
     for name, route in ROUTES.items()
-    if route not in (PRETRAINED, PRETRAINED_SHARDED)
+    if route not in (PRETRAINED, PRETRAINED_SHARDED, PEFT)
 }
 
 # The routes that run when none is named, with their topologies.

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import SkipTest, mock
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from pytest_ckpt.core.route import Context, Route
+from pytest_ckpt.routes.pretrained import load_pretrained, refuse_unsuited, save_pretrained
 from pytest_ckpt.routes.state import whole_state
+from pytest_ckpt.state.bundles import map_modules
 from pytest_ckpt.state.wrappers import unwrap
 
 # These ways to start a LoRA adapter take its first value out of the base, and do so again on every load.
@@ -162,12 +165,45 @@ def _bare_base(model: Any) -> nn.Module:
     return base
 
 
+def _has_adapters(part: Any) -> bool:
+    return isinstance(part, nn.Module) and hasattr(unwrap(part), "peft_config")
+
+
+def prepare(model: Any) -> Any:
+    """In a dict of parts, those without adapters go the way of the `pretrained` route."""
+    if isinstance(model, nn.Module):
+        return prepare_adapters(model)
+    if not isinstance(model, dict) or not any(map(_has_adapters, model.values())):
+        raise SkipTest("the peft route needs a model, or a dict of parts of which one has an adapter")
+    for part in filter(lambda each: each is not None, model.values()):
+        (prepare_adapters if _has_adapters(part) else refuse_unsuited)(part)
+    return model
+
+
+def save(model: Any, path: Path, ctx: Context) -> None:
+    if not isinstance(model, dict):
+        return save_adapters(model, path, ctx)
+    for name, part in model.items():
+        if part is not None:
+            (save_adapters if _has_adapters(part) else save_pretrained)(part, path / name, ctx)
+
+
+def load(fresh: Any, path: Path) -> Any:
+    if not isinstance(fresh, dict):
+        return load_adapters(fresh, path)
+    return {
+        name: (load_adapters if _has_adapters(part) else load_pretrained)(part, path / name)
+        for name, part in fresh.items()
+        if part is not None
+    }
+
+
 PEFT = Route(
     "peft",
-    save_adapters,
-    load_adapters,
-    prepare=prepare_adapters,
+    save,
+    load,
+    prepare=prepare,
     saves=is_trained,
-    expect=as_prompts,
+    expect=partial(map_modules, function=as_prompts),
     resave=True,
 )

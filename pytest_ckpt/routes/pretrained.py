@@ -65,6 +65,8 @@ def _save(value: Any, path: Path, options: Mapping[str, Any]) -> None:
     elif isinstance(value, nn.Module) or is_bundle(value):
         takes = inspect.signature(value.save_pretrained).parameters
         is_open = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+        if "create_model_card" in takes:  # It runs the model, which rank 0 cannot do alone if it is sharded.
+            options = {**options, "create_model_card": False}
         value.save_pretrained(path, **{name: options[name] for name in options if is_open or name in takes})
     else:
         value.save_pretrained(path)
@@ -95,6 +97,8 @@ def load_pretrained(fresh: Any, path: Path) -> Any:
         return cls.from_pretrained(path, **{DTYPE_ARGUMENT: "auto"})  # transformers 4 defaults to float32.
     if _is_from("sentence_transformers", inner):
         return cls(str(path), device="cpu")
+    if _is_from("transformers.pipelines", inner):
+        return transformers.pipeline(inner.task, str(path), device="cpu", **{DTYPE_ARGUMENT: "auto"})
     if _is_from("diffusers", inner) and is_bundle(inner):
         dtypes = {name: each.dtype for name, each in inner.components.items() if isinstance(each, nn.Module)}
         return cls.from_pretrained(path, torch_dtype={**dtypes, "default": inner.dtype})
@@ -108,7 +112,8 @@ def _is_from(package: str, value: Any) -> bool:
 
 
 def _lacking(value: Any) -> list[str]:
-    needs = ["save_pretrained", *([] if _is_from("sentence_transformers", value) else ["from_pretrained"])]
+    has_own_loader = _is_from("sentence_transformers", value) or _is_from("transformers.pipelines", value)
+    needs = ["save_pretrained", *([] if has_own_loader else ["from_pretrained"])]
     return [name for name in needs if not inspect.getattr_static(value, name, None)]
 
 

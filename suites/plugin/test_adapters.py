@@ -6,6 +6,7 @@ import json
 import pytest
 
 from pytest_ckpt import Case
+from suites import bundles
 from suites.subjects import by, codes, finding
 
 peft = pytest.importorskip("peft")
@@ -32,6 +33,14 @@ def test_an_adapter_comes_back(ckpt_roundtrip, name, topology, scenario):
     )
     assert (result.outcome, result.findings, result.notes) == ("passed", [], [])
     assert result.outputs_compared
+
+
+def test_an_adapter_comes_back_with_its_tokenizer(ckpt_roundtrip):
+    def build():
+        return {"model": adapters.adapted("lora"), "tokenizer": bundles.tokenizer()}
+
+    result = ckpt_roundtrip(build, route="peft", topology="fsdp2", check=False)
+    assert (result.findings, result.checks["parts"], result.outputs_compared) == ([], "passed", True)
 
 
 def test_a_trained_layer_that_is_no_part_of_the_adapter_is_lost(ckpt_roundtrip):
@@ -79,6 +88,7 @@ def test_an_adapter_config_that_is_edited_on_disk_is_found(ckpt_roundtrip):
     route = by(save, load, saves=lambda name, tensor: tensor.requires_grad)
     result = ckpt_roundtrip(adapters.case("lora"), route=route, check=False)
     assert finding(result, "config-changed").names == ["peft_config.default.lora_alpha"]
+    assert finding(result, "config-changed").cause == "The save wrote another value to adapter_config.json."
 
 
 def test_a_merged_export_is_held_against_the_merged_model(ckpt_roundtrip):

@@ -46,7 +46,7 @@ def check(ckpt_roundtrip):
         (bundles.chat, "ddp", "roundtrip"),
         (bundles.chat, "fsdp2", "roundtrip"),
         (bundles.vision, "single", "roundtrip"),
-        (bundles.pipeline, "single", "roundtrip"),
+        (bundles.text_generator, "single", "roundtrip"),
         (bundles.pipeline, "fsdp1", "roundtrip"),
         (bundles.pipeline, "fsdp2", "roundtrip"),
         (bundles.sentence_model, "fsdp1", "roundtrip"),
@@ -130,6 +130,19 @@ def test_a_tokenizer_that_does_not_come_back_is_blamed_on_the_right_side(check, 
     assert codes(result) == ["part-changed"]
     assert name in result.findings[0].names
     assert cause in result.findings[0].cause
+
+
+def test_the_config_of_a_part_is_looked_for_in_its_folder(check):
+    def save(bundle, path):
+        for name, part in bundle.items():
+            part.save_pretrained(path / name)
+
+    def load(fresh, path):
+        return {name: type(part).from_pretrained(path / name) for name, part in fresh.items()}
+
+    save = edited("critic/config.json", lambda data: data.update(rms_norm_eps=0.1), save)
+    found = finding(check(lambda: {"policy": llama(), "critic": llama()}, save, load), "config-changed")
+    assert found.cause == "The save wrote another value to critic/config.json."
 
 
 def test_a_setting_has_to_be_given_to_the_constructor(check):

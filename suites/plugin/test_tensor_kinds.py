@@ -49,6 +49,12 @@ def test_a_load_that_skips_the_quantized_weights_fails(ckpt_roundtrip, build, fi
     assert "the load never set it" in found.cause
 
 
+def test_a_wrapper_that_cannot_take_a_subclass_is_a_skip(ckpt_roundtrip):
+    pytest.importorskip("torchao")
+    result = ckpt_roundtrip(case(quantized), route="torch", topology="fsdp2", check=False)
+    assert (result.outcome, result.reason) == ("skipped", "Int8Tensor lacks an operation that fsdp2 needs")
+
+
 def test_a_setting_of_a_tensor_subclass_is_compared(ckpt_roundtrip):
     def load(fresh, path):
         fresh.load_state_dict(torch.load(path / "model.pt"), assign=True)

@@ -155,8 +155,9 @@ class Subject:
             build = partial(watched_load, build, Path(build.file).parent, is_cast, self.rank.emit)
         value = built(build, dtype, seed) if cached is None else cached
         if not isinstance(value, nn.Module) and not is_bundle(value):
+            kind = type(value).__name__
             raise TypeError(
-                f"build() must return an nn.Module or a dict of parts, not {type(value).__name__}"
+                f"build() must return an nn.Module, or a dict of parts with one in it, not {kind}"
             )
         model = as_module(value)
         if lazy := [name for name, each in named_tensors(model).items() if nn.parameter.is_lazy(each)]:
@@ -203,6 +204,13 @@ class Subject:
             is_ours = wrap is None or self.trial.route.pickled is None
             if _is_fsdps(error) and (refusal or is_ours):
                 raise CannotRun(refusal or f"FSDP refuses the model: {error}") from None
+            if (
+                is_ours
+                and isinstance(error, NotImplementedError)
+                and (kinds := read_module(model).subclasses)
+            ):
+                kind = next(iter(kinds.values()))
+                raise CannotRun(f"{kind} lacks an operation that {topology.name} needs") from None
             raise
         handle = as_built(model) if handle is None else handle
         is_same_bundle = isinstance(model, Bundle) and members(handle).keys() >= model._modules.keys()

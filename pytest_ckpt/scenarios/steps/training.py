@@ -16,7 +16,7 @@ from pytest_ckpt.recording.events import Loaded, NotFinite, Step, Weights
 from pytest_ckpt.recording.outputs import call, leaves
 from pytest_ckpt.recording.training import describe_batch, optimizer_state, random_state, scheduler_state
 from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
-from pytest_ckpt.state.kinds import local
+from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import digest
 
@@ -95,7 +95,9 @@ class Run:
         subject.rank.emit(Step(step, parts))
         if self.leg.stop_at is not None and step >= self.leg.stop_at:
             raise Stop
-        if step == self.leg.save_at and any(local(each).isnan().any() for each in model.parameters()):
+        if step == self.leg.save_at and any(
+            each.isnan().any() for each in flattened(dict(model.named_parameters())).values()
+        ):
             subject.rank.emit(
                 NotFinite("training made some weights NaN before the save, so comparing them proves little")
             )
