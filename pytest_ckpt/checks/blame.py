@@ -32,13 +32,13 @@ _NOT_THE_ADAPTERS = (
     "peft saves only the tensors of an adapter, and the save left this one out.",
     "List a layer that you train in modules_to_save. If it is frozen, say so with Route(saves=...).",
 )
-_PLACEHOLDERS = (
+PLACEHOLDERS = (
     "Under ZeRO-3 a module's parameters are empty placeholders, and the save wrote those in place of "
     "the weights.",
     "On every rank, call engine.save_16bit_model(path) or accelerator.get_state_dict(model), with "
     "stage3_gather_16bit_weights_on_model_save set to true. Or call engine.save_checkpoint(path).",
 )
-_NOT_SET_TO_GATHER = (
+NOT_SET_TO_GATHER = (
     "stage3_gather_16bit_weights_on_model_save is false, so under ZeRO-3 save_16bit_model writes nothing, "
     "and Trainer.save_model writes DeepSpeed's own checkpoint in place of a weights file.",
     "Set it to true in the config's zero_optimization, or convert DeepSpeed's checkpoint with zero_to_fp32.",
@@ -222,7 +222,7 @@ def _of_shards(trip: Trip, finding: Finding) -> Advice | None:
         return None
     if cut := cut_tensors(trip):
         if sharded.library == "ZeRO-3" and not any(copy.tensor.numel for copy in cut.values()):
-            return _PLACEHOLDERS
+            return PLACEHOLDERS
         return (
             _LOCAL_TENSORS if all(copy.file.endswith(".metadata") for copy in cut.values()) else NOT_GATHERED
         )
@@ -232,7 +232,7 @@ def _of_shards(trip: Trip, finding: Finding) -> Advice | None:
     lacks_weights = finding.code == "nothing-written" or (
         finding.code == "load-raised" and _finds_no_file(trip)
     )
-    return _NOT_SET_TO_GATHER if not sharded.gathers_on_save and has_only_zero and lacks_weights else None
+    return NOT_SET_TO_GATHER if not sharded.gathers_on_save and has_only_zero and lacks_weights else None
 
 
 def _finds_no_file(trip: Trip) -> bool:

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from pytest_ckpt.checks.errors import ON_EACH_NODE
 from pytest_ckpt.checks.record import NotRun, Record, Remark
+from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.topologies.nodes import node_names
 
 
 def each_node_has_what_it_loads(record: Record) -> Iterator[Remark]:
@@ -18,6 +21,37 @@ def each_node_has_what_it_loads(record: Record) -> Iterator[Remark]:
     for trip in trips:
         if trip.is_cured_by_copies and trip.save and (lacking := lacking_files(trip.files_by_node)):
             yield not_portable(lacking, trip.save.placement)
+
+
+def each_node_can_restart(runs: ScriptRuns) -> Iterator[Remark]:
+    placement = runs.whole.launch.placement
+    if placement.nodes == 1 or not runs.restarts:
+        yield NotRun("no restart was made on several nodes")
+    elif runs.lacking:
+        files = [
+            name.partition("/")
+            for name, entry in runs.lacking.began_with.items()
+            if entry and entry.kind != "folder"
+        ]
+        inside = f"{runs.lacking.checkpoint.partition('/')[2]}/"
+        # The files of the checkpoint itself, unless the nodes are alike in those.
+        for prefix in (inside, ""):
+            by_node = [
+                [
+                    runs.shown(f"{runs.sandbox.node}/{name}")
+                    for on, _, name in files
+                    if on == node and f"{name}/".startswith(prefix)
+                ]
+                for node in node_names(placement.nodes)
+            ]
+            if lacking := lacking_files(by_node):
+                found, symptom = (
+                    not_portable(lacking, placement),
+                    runs.lacking.symptom.message.splitlines()[0],
+                )
+                yield replace(found, message=f"{found.message}\nthe restart failed: {symptom}")
+                return
+        yield runs.lacking.symptom
 
 
 def not_portable(lacking: dict[int, list[str]], placement: Placement) -> Finding:

@@ -58,6 +58,7 @@ FOR_A_SCRIPT: dict[str, Callable[[ScriptRuns], Iterable[Remark]]] = {
     "processes": endings.the_runs_end_well,
     "sharding": endings.the_model_is_sharded,
     "files": script_files.the_files_are_whole,
+    "nodes": nodes.each_node_can_restart,
     "tensors": script_files.each_file_is_the_live_model,
     "warnings": endings.the_restart_loads_every_key,
     "training": restarts.restarts_go_on_alike,

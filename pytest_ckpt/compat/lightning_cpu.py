@@ -2,21 +2,19 @@
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from pytest_ckpt.compat.cpython import when_imported
 
-_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _FABRICS = ("lightning.fabric", "lightning_fabric")
 
 
 def adapt_lightning_to_cpu() -> None:
     """For the rest of this process, and only once Lightning is imported. No adjustment changes a value."""
-    for package in _TRAINERS:
-        when_imported(f"{package}.trainer.connectors.accelerator_connector", _adapt_connector)
-    for package in _FABRICS:
-        when_imported(f"{package}.connector", _adapt_connector)
-    for package in (*_TRAINERS, *_FABRICS):
+    on_each_connector(_accept_fsdp)
+    for package in (*TRAINERS, *_FABRICS):
         when_imported(f"{package}.strategies.deepspeed", _accept_any_accelerator)
 
 
@@ -30,8 +28,16 @@ def tell_lightning_the_rank() -> None:
         when_imported(f"{package}.utilities.rank_zero", tell)
 
 
-def _adapt_connector(module: Any) -> None:
-    connector = getattr(module, "_AcceleratorConnector", None) or module._Connector
+def on_each_connector(adapt: Callable[[Any], None]) -> None:
+    """A connector is the class by which a Trainer or Fabric chooses its devices and its strategy."""
+    for package in TRAINERS:
+        name = f"{package}.trainer.connectors.accelerator_connector"
+        when_imported(name, lambda module: adapt(module._AcceleratorConnector))
+    for package in _FABRICS:
+        when_imported(f"{package}.connector", lambda module: adapt(module._Connector))
+
+
+def _accept_fsdp(connector: Any) -> None:
     check = connector._check_strategy_and_fallback
 
     @functools.wraps(check)

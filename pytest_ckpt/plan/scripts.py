@@ -1,6 +1,8 @@
 """From scripts and options to jobs."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_ckpt.core.errors import CannotRun, choose
@@ -24,17 +26,26 @@ def plan_script(
 ) -> list[ScriptJob]:
     """The script's paths count from the first of `folders` that has its files."""
     names = [choose("scenario", name, [*SCENARIOS, "all"]) for name in scenarios]
-    command = read_command(script, folders, settings.world_size)
-    imports, ranks, unplaced = imported_by(command), command.ranks or 1, None
-    try:
-        placement = place(settings.device, machine.gpus, ranks, distributed=command.ranks is not None)
-    except CannotRun as reason:
-        placement, unplaced = Placement("cuda", "nccl", ranks), str(reason)
-    jobs = [
-        Job(script.name, ROUTE, "", scenario, None, placement, _unsuited(script, scenario) or unplaced)
+    most = max(settings.world_size, settings.nodes)
+    command = read_command(script, folders, most)
+    if command.ranks is not None:  # The command may be that of one node.
+        command = replace(command, ranks=math.ceil(command.ranks / settings.nodes) * settings.nodes)
+    imports = imported_by(command)
+
+    def job(scenario: str, ranks: int | None) -> Job:
+        skip, nodes = _unsuited(script, scenario), settings.nodes if ranks else 1
+        if nodes > 1 and scenario == "interrupt":
+            skip = skip or "interrupt runs on one node only"
+        try:
+            placement = place(settings.device, machine.gpus, ranks or 1, distributed=ranks is not None)
+        except CannotRun as reason:
+            placement, skip = Placement("cuda", "nccl", ranks or 1), skip or str(reason)
+        return Job(script.name, ROUTE, "", scenario, None, replace(placement, nodes=nodes), skip)
+
+    return [
+        ScriptJob(job(scenario, command.ranks), script, command, imports, job(scenario, most))
         for scenario in (SCRIPT_SCENARIOS if "all" in names else dict.fromkeys(names))
     ]
-    return [ScriptJob(job, script, command, imports) for job in jobs]
 
 
 def _unsuited(script: Script, scenario: str) -> str | None:

@@ -1,5 +1,6 @@
 """Run one job of a script to its result."""
 
+import math
 import os
 import shlex
 import shutil
@@ -21,6 +22,7 @@ from pytest_ckpt.runner.execute import result_of
 from pytest_ckpt.runner.keep import new_folder
 from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
+from pytest_ckpt.scripts.events import WantsRanks
 
 _REPRO = '''\
 """Runs one script's test again: `python repro.py [PROJECT]` fails for as long as the failure stands."""
@@ -48,6 +50,10 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
     trial = ScriptTrial(job, planned.script, planned.command, settings, scratch / uuid.uuid4().hex[:12])
     try:
         SCRIPT_SCENARIOS[job.scenario](trial)
+        if wanted := trial.record.events(WantsRanks):
+            return execute_script(_relaunched(planned, wanted[0].count), settings, scratch)
+        if settings.nodes > job.placement.nodes:
+            trial.record.notes.append("the command starts a single process, so it ran on one node")
         judgement, shown = judge(trial.record), trial.sandbox.shown
         findings = [
             replace(
@@ -71,6 +77,15 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
         notes=[*map(shown, result.notes), *kept],
         events=list(map(shown, result.events)),
     )
+
+
+def _relaunched(planned: ScriptJob, asked: int | None) -> ScriptJob:
+    """Start the ranks that Lightning would have started. It takes them for those of a launcher."""
+    assert planned.on_ranks
+    placement = planned.on_ranks.placement
+    ranks = math.ceil(min(asked or math.inf, placement.world_size) / placement.nodes) * placement.nodes
+    job = replace(planned.job, placement=replace(placement, world_size=ranks), skip=planned.on_ranks.skip)
+    return replace(planned, job=job, command=replace(planned.command, ranks=ranks, asked=asked))
 
 
 def _keep(trial: ScriptTrial, findings: list[Finding], root: Path) -> str:
@@ -98,7 +113,8 @@ def _repro(trial: ScriptTrial, folder: Path) -> str:
         "script": shlex.join([*(f"{name}={value}" for name, value in script.environ.items()), *script.words]),
         "resume": script.resume and (shlex.join(script.resume_words) or script.resume),
         "scenario": trial.job.scenario,
-        "world-size": settings.world_size,
+        "world-size": settings.is_world_size_given and settings.world_size,
+        "nodes": settings.nodes,
         "device": trial.job.placement.device,
         "timeout": settings.timeout,
     }

@@ -39,3 +39,20 @@ class OwnRanks:
     """The script was about to start its own ranks, which could not have been watched."""
 
     line: str
+
+
+@dataclass(frozen=True)
+class WantsRanks:
+    """Lightning was about to start this many ranks, or with None one for each GPU."""
+
+    count: int | None
+
+
+@dataclass(frozen=True)
+class StaleLast:
+    """Lightning's `last.ckpt` was left with step `held`, when it was due to be written at `step`."""
+
+    path: str
+    held: int
+    step: int
+    monitor: str | None

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import NoReturn
@@ -19,8 +19,11 @@ import torch
 
 from pytest_ckpt.compat import cpython, native_writers
 from pytest_ckpt.compat.cuda import deterministic_kernels
+from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
+from pytest_ckpt.compat.node_paths import receive_paths_as_own
 from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core.events import Built, FileOperation, Note, Progress, Sharded, Stage, Warned
+from pytest_ckpt.core.placement import torchrun_environment
 from pytest_ckpt.core.script import Command, fill_in
 from pytest_ckpt.recording.events import Step
 from pytest_ckpt.recording.file_log import logging_writes, users_line
@@ -30,6 +33,7 @@ from pytest_ckpt.scripts.devices import adapt_cuda_to_cpu
 from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused, Weights
 from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import Guard, is_own_work, own_work
+from pytest_ckpt.scripts.lightning import adapt_lightning
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshots
 from pytest_ckpt.scripts.steps import Steps
@@ -40,6 +44,7 @@ from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor
 from pytest_ckpt.state.wrappers import held_parameters, sharded_by, unwrap
 from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import Rank
 
@@ -65,9 +70,18 @@ class Start:
     keeps_weights: bool = False
     every_operation: bool = False
 
+    def on_node(self, node: int, nodes: int) -> "Start":
+        if nodes == 1:
+            return self
+        first, own = self.sandbox.node, node_names(nodes)[node]
+        resume = [word.replace(first, own) for word in self.resume]
+        return replace(self, sandbox=replace(self.sandbox, node=own), resume=resume)
+
 
 def run_script(start: Start, rank: Rank) -> None:
-    sandbox, placement = start.sandbox, rank.placement
+    placement = rank.placement
+    start = start.on_node(placement.node_of(rank.index), placement.nodes)
+    sandbox = start.sandbox
     if placement.backend:  # The script starts a group of its own.
         rank.barrier()
         torch.distributed.destroy_process_group()
@@ -76,7 +90,10 @@ def run_script(start: Start, rank: Rank) -> None:
     os.environ.update(
         {name: fill_in(value, values) for name, value in _environment(start.command, rank).items()}
     )
-    settle_in(placement, sandbox.temporary)
+    settle_in(placement, sandbox.temporary, note=watcher.note)
+    adapt_lightning(rank, watcher.note)
+    if placement.nodes > 1:
+        receive_paths_as_own(sandbox.node, node_names(placement.nodes))
     guard = Guard(sandbox, watcher.refused)
     guard.enter()
     with own_work():
@@ -87,7 +104,7 @@ def run_script(start: Start, rank: Rank) -> None:
     if not start.real_weights:
         shrink_pretrained(sandbox, watcher.note)
     if placement.device == "cpu":
-        adapt_cuda_to_cpu(placement.world_size, watcher.note)
+        adapt_cuda_to_cpu(placement.ranks_per_node, watcher.note)
     else:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
@@ -119,17 +136,15 @@ def _environment(command: Command, rank: Rank) -> dict[str, str]:
     }
     if command.ranks is None:
         return environ
-    index, size = str(rank.index), str(rank.placement.world_size)
-    return environ | {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), index),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": "29500",
-        "TORCHELASTIC_RUN_ID": "none",
-        "TORCHELASTIC_RESTART_COUNT": "0",
-    }
+    environ |= torchrun_environment(rank.placement, rank.index, port=29500)
+    if "CROSS_RANK" in environ:  # DeepSpeed's launcher has names of its own.
+        names = {
+            "LOCAL_SIZE": "LOCAL_WORLD_SIZE",
+            "CROSS_RANK": "GROUP_RANK",
+            "CROSS_SIZE": "GROUP_WORLD_SIZE",
+        }
+        environ |= {name: environ[same] for name, same in names.items()}
+    return environ
 
 
 def _run_as_main(start: Start, index: int, values: Mapping[str, object]) -> None:
@@ -319,4 +334,5 @@ class _WeightLog:
         self._rank.emit(
             Built(model_type(unwrap(steps.models[0])), sum(sizes), bool(state.ties.one_parameter), dtype)
         )
-        self._rank.emit(Sharded(state.sharded_by, sum(map(held_parameters, steps.models))))
+        held = sum(map(held_parameters, steps.models))
+        self._rank.emit(Sharded(state.sharded_by, held, all(map(gathers_on_save, steps.models))))

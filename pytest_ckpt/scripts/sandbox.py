@@ -28,6 +28,8 @@ class Sandbox:
     folder: Path
     project: Path
     real_home: Path
+    node: str = ""
+    """Where there are several nodes, the folder of this one. Each has all three folders to itself."""
 
     @property
     def root(self) -> Path:
@@ -36,15 +38,15 @@ class Sandbox:
 
     @property
     def out(self) -> Path:
-        return self.root / "out"
+        return self.root / self.node / "out"
 
     @property
     def home(self) -> Path:
-        return self.root / "home"
+        return self.root / self.node / "home"
 
     @property
     def work(self) -> Path:
-        return self.root / "work" / self.project.relative_to(self._top)
+        return self.root / self.node / "work" / self.project.relative_to(self._top)
 
     @property
     def temporary(self) -> Path:
@@ -65,13 +67,13 @@ class Sandbox:
         for entry in _entries(self.real_home):
             if entry.name in _OF_HOME or not entry.name.startswith("."):
                 (self.home / entry.name).symlink_to(entry)
-        (self.root / "work").symlink_to(self._top)
+        (self.root / self.node / "work").symlink_to(self._top)
         self.make_own(self.work / "any")
         self._lay_out()
 
     def original(self, path: Path) -> Path | None:
         """The user's path that this one of a view stands for."""
-        views = {self.root / "work": self._top, self.home: self.real_home}
+        views = {self.root / self.node / "work": self._top, self.home: self.real_home}
         return next(
             (real / path.relative_to(view) for view, real in views.items() if path.is_relative_to(view)), None
         )
@@ -109,7 +111,7 @@ class Sandbox:
             self.out: "{out}",
             self.home: "~",
             self.work: ".",
-            self.root / "work": self._top,
+            self.root / self.node / "work": self._top,
         }
         for path, name in names.items():
             text = text.replace(str(path), str(name))

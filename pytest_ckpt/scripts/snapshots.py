@@ -128,6 +128,14 @@ def written(after: Snapshot, before: Snapshot) -> list[str]:
     ]
 
 
+def together(snapshot: Snapshot, node: str) -> Snapshot:
+    """The files of all nodes as if they were on this one. Of one name, the lowest node's counts."""
+    if not node:
+        return snapshot
+    below = ((name.partition("/")[2], snapshot[name]) for name in sorted(snapshot, reverse=True))
+    return {f"{node}/{name}": entry for name, entry in below if name}
+
+
 def _differs(entry: Entry, other: Entry | None) -> bool:
     """A file that was written again with the same bytes differs too."""
     return other is None or entry != other or (entry.kind == "file" and entry.time != other.time)

@@ -14,6 +14,8 @@ from torch.nn.modules import module as modules
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
+from pytest_ckpt.compat.cpython import when_imported
+from pytest_ckpt.compat.deepspeed_engine import inside_zero
 from pytest_ckpt.recording.events import Step
 from pytest_ckpt.recording.training import random_state
 from pytest_ckpt.state.kinds import local
@@ -62,6 +64,7 @@ class Steps:
         self._numbers: dict[Optimizer, int] = {}
         self._searched: set[object] = set()
         self._parts: Parts = {}
+        self._is_in_an_engine = False
 
     def install(self) -> None:
         """For the rest of this process."""
@@ -83,8 +86,25 @@ class Steps:
             self._calls, self._random_state = [], None  # The scaler may have skipped their step.
             update(*args, **kwargs)
 
+        when_imported("deepspeed.runtime.engine", self._follow_engines)
         torch.autograd.backward = noticed_backward
         torch.amp.GradScaler.update = update_and_forget  # type: ignore[method-assign]
+
+    def _follow_engines(self, module: Any) -> None:
+        """An engine steps its optimizer in several parts, and only afterwards updates the model."""
+        step = module.DeepSpeedEngine._take_model_step
+
+        @functools.wraps(step)
+        def step_as_one(engine: Any, *args: Any, **kwargs: Any) -> None:
+            self._before_step(engine.optimizer, (), {})
+            self._is_in_an_engine = True
+            try:
+                step(engine, *args, **kwargs)
+            finally:
+                self._is_in_an_engine = False
+            self._after_step(engine.optimizer, (), {})
+
+        module.DeepSpeedEngine._take_model_step = step_as_one
 
     def state(self) -> State:
         """This rank's share of all the models that are trained, as one."""
@@ -130,6 +150,8 @@ class Steps:
                     tensor.register_hook(lambda _: setattr(call, "is_trained", True))
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._is_in_an_engine:
+            return
         number = self._numbers.setdefault(optimizer, len(self._numbers))
         self._find_models(optimizer)
         state = self.state()
@@ -142,6 +164,8 @@ class Steps:
             self._on_weights(self.count, state)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._is_in_an_engine:
+            return
         entered = self._entered.pop(optimizer, {})  # Empty after the inner call of a subclass's `step`.
         if self._random_state and entered:
             calls = [call for call in self._calls if call.is_trained]
@@ -233,13 +257,15 @@ def _tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
 def _read_optimizer(optimizer: Optimizer, prefix: str, tensors: Mapping[str, Tensor]) -> Parts:
     names = {id(tensor): name for name, tensor in tensors.items()}
     parts: Parts = {"optimizer": {}, "settings": {}, "learning rate": {}}
+    optimizer, flats = inside_zero(optimizer)
     for number, group in enumerate(optimizer.param_groups):
         for key, value in group.items():
             if key != "params" and not key.endswith("_lr") and (plain := _plain(value)) is not None:
                 parts["learning rate" if key == "lr" else "settings"][
                     f"{prefix}param_groups.{number}.{key}"
                 ] = plain
-        for index, parameter in enumerate(group["params"]):
+        stepped = (() if number else flats) if flats else group["params"]
+        for index, parameter in enumerate(stepped):
             name = prefix + names.get(id(parameter), f"parameter {index} of group {number}")
             if id(parameter) not in names:  # A master copy, or a tensor that belongs to no module.
                 parts["optimizer"][name] = digest(parameter)

@@ -10,7 +10,7 @@ from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
 from pytest_ckpt.core.events import Built, FileOperation, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused
+from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused, Weights
 from pytest_ckpt.workers.rank import PACKAGE
 
 _WRITE_REFUSED = (
@@ -34,7 +34,14 @@ _TOO_LONG = (
     "--ckpt-timeout.",
 )
 _OUR_FRAME = re.compile(rf'\n( +)File "(<frozen runpy>|{re.escape(PACKAGE)}).*(\n\1 .*)*')
-_TOPOLOGIES = {"FSDP1": "fsdp1", "FSDP2": "fsdp2", "DTensor": "tp"}
+_TOPOLOGIES = {
+    "FSDP1": "fsdp1",
+    "FSDP2": "fsdp2",
+    "DTensor": "tp",
+    "ZeRO-1": "zero1",
+    "ZeRO-2": "zero2",
+    "ZeRO-3": "zero3",
+}
 
 
 def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
@@ -115,10 +122,21 @@ def topology_of(launch: Launch) -> str:
     """By what the ranks hold, and not by what the script asked for."""
     shares, built = launch.events(Sharded), launch.events(Built)
     if shares and shares[0].library and sum(each.held for each in shares) < built[0].parameters * len(shares):
+        if shares[0].library == "FSDP2" and (mesh := _mesh_of(launch)):
+            return mesh
         return _TOPOLOGIES.get(shares[0].library, shares[0].library.lower())
     if not built:
         return "unknown"
     return "ddp" if len(launch.ranks) > 1 else "single"
+
+
+def _mesh_of(launch: Launch) -> str | None:
+    """FSDP2 alone cuts only the rows, and keeps each of them once."""
+    regions = launch.events(Weights)[0].state.regions.values()
+    if any(len(each.indexes) > 1 and len(each.indexes[1]) < each.shape[1] for each in regions):
+        return "fsdp2-tp"
+    held = sum(each.held for each in launch.events(Sharded))
+    return "hsdp" if held >= 2 * launch.events(Built)[0].parameters else None
 
 
 def the_model_is_sharded(runs: ScriptRuns) -> Iterator[Remark]:

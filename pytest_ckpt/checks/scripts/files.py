@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import PurePath
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import Advice
@@ -11,9 +12,10 @@ from pytest_ckpt.checks.files import BROKEN
 from pytest_ckpt.checks.record import NotRun, Remark
 from pytest_ckpt.checks.scripts.copies import ModelCopy, Values, copies_in, is_rearranged
 from pytest_ckpt.checks.scripts.runs import Run, Save, ScriptRuns
-from pytest_ckpt.core.events import Note
+from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.steps import owner_of
 from pytest_ckpt.state.bitwise import difference
 from pytest_ckpt.state.state import State
@@ -84,6 +86,8 @@ def _other_weights(run: Run, save: Save) -> list[str]:
 
 def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
     whole = runs.whole
+    for stale in whole.launch.ranks[0].of(StaleLast)[-1:]:
+        yield _stale_last(runs, stale)
     for save in whole.saves:
         invalid = {runs.shown(name): why for name, why in save.folder.invalid.items() if name in save.written}
         if invalid:
@@ -97,9 +101,42 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
         message = f"the script took {len(whole.steps)} optimizer steps and saved no weights"
         message += f" after any of them, only {listed(files)}" if files else ""
         advice: Advice = _NEVER_SAVED
-        if any(model.sharded_by for model in whole.models(1)):
+        if not _gathers(whole):
+            advice = blame.NOT_SET_TO_GATHER
+        elif any(model.sharded_by in ("FSDP1", "FSDP2") for model in whole.models(1)):
             advice = advice[0] + _SHARDED_EXPORT[0], advice[1] + _SHARDED_EXPORT[1]
         yield Finding("nothing-written", [], message, *advice, list(range(len(whole.launch.ranks))))
+    elif not _gathers(whole) and (folders := _exports_without_weights(whole)):
+        names = list(map(runs.shown, folders))
+        message = f"{names[0]} has a config.json and no weights file that from_pretrained reads"
+        yield Finding("nothing-written", names, message, *blame.NOT_SET_TO_GATHER)
+
+
+def _stale_last(runs: ScriptRuns, stale: StaleLast) -> Finding:
+    name = runs.sandbox.shown(stale.path)
+    message = f"{name} still holds step {stale.held} after step {stale.step}, so a restart from it loses work"
+    cause = (
+        f"ModelCheckpoint renews it only along with a checkpoint that is among the best by {stale.monitor}."
+    )
+    fix = (
+        "Take save_last from this callback, and add a second ModelCheckpoint(save_last=True) with no monitor."
+    )
+    return Finding("work-lost", [name], message, cause if stale.monitor else "", fix)
+
+
+def _gathers(run: Run) -> bool:
+    return all(each.gathers_on_save for each in run.launch.events(Sharded))
+
+
+def _exports_without_weights(run: Run) -> list[str]:
+    """Trainer's checkpoints are no exports: it resumes from DeepSpeed's files."""
+    files = [PurePath(name) for save in run.saves for name in save.written]
+    others = {
+        file.parent
+        for file in files
+        if file.suffix == ".safetensors" or "model" in file.stem or file.parent.name.startswith("checkpoint-")
+    }
+    return sorted({str(file.parent) for file in files if file.name == "config.json"} - set(map(str, others)))
 
 
 def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
@@ -237,6 +274,13 @@ class _Comparison:
             name.endswith("/config.json") and name.startswith(self.copy.file.rpartition("/")[0] + "/")
             for name in self.save.written
         )
+        if (
+            self.model.sharded_by == "ZeRO-3"
+            and cut
+            and not any(self.copy.tensors[name].numel for name in cut)
+        ):
+            yield self._cut(cut, blame.PLACEHOLDERS)
+            return
         if is_own_format and not (is_for_a_loader and self.copy.file.endswith(".safetensors")):
             yield Note(
                 f"each rank saves its own shards, which load only on {ranks} ranks and are judged "

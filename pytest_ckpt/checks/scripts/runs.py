@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from pytest_ckpt.core.events import FileOperation, Launch
+from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Contents, Folder
 from pytest_ckpt.recording.events import Step
 from pytest_ckpt.scripts.events import Weights
@@ -21,6 +22,8 @@ class Save:
     snapshot: Snapshot
     written: Sequence[str]
     folder: Folder
+    on_disks: Snapshot = field(default_factory=dict, repr=False)
+    """The snapshot as it is. In the other fields, the files of several nodes are put together."""
 
     @cached_property
     def contents(self) -> dict[str, Contents]:
@@ -93,6 +96,15 @@ class Restart:
     began_with: Snapshot = field(default_factory=dict, repr=False)
 
 
+@dataclass(frozen=True)
+class Lacking:
+    """Folders from whose `checkpoint` a restart failed, though not with every file on every node."""
+
+    began_with: Snapshot
+    checkpoint: str
+    symptom: Finding
+
+
 @dataclass
 class ScriptRuns:
     """If a restart differs, the `whole` run is made `again`, to show whether it is deterministic."""
@@ -107,6 +119,7 @@ class ScriptRuns:
     restarts: list[Restart] = field(default_factory=list)
     again: Run | None = None
     cannot_restart: str = ""
+    lacking: Lacking | None = None
 
     def shown(self, file: str) -> str:
         return self.sandbox.shown(str(self.sandbox.root / file))

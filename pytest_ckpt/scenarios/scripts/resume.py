@@ -28,7 +28,7 @@ def chain(trial: ScriptTrial, found: dict[int, str]) -> bool:
     saves, last = {save.step: save for save in whole.saves}, len(whole.steps)
     steps = [step for step in found if step < last]
     for step, following in zip(steps, [*steps[1:], last], strict=False):
-        restart = trial.restart(saves[step].snapshot, found[step], step, following - step + 1)
+        restart = trial.restart(saves[step].on_disks, found[step], step, following - step + 1)
         if fault_of(trial.runs, restart):
             return False
         for save in restart.run.saves:

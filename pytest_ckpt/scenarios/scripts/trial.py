@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from pytest_ckpt.checks.record import Record, Trip
-from pytest_ckpt.checks.scripts.restarts import fault_of
-from pytest_ckpt.checks.scripts.runs import Kill, Restart, Run, Save, ScriptRuns
+from pytest_ckpt.checks.scripts.restarts import Fault, fault_of
+from pytest_ckpt.checks.scripts.runs import Kill, Lacking, Restart, Run, Save, ScriptRuns
 from pytest_ckpt.core.events import Launch, Returned
 from pytest_ckpt.core.job import Job, Settings
 from pytest_ckpt.core.script import Command, Script, fill_in
@@ -19,7 +19,8 @@ from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.imports import file_of, import_learnt
 from pytest_ckpt.scripts.run import Start, run_script
 from pytest_ckpt.scripts.sandbox import Sandbox
-from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, written
+from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
+from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.launch import imported_by_ranks, launch
 from pytest_ckpt.workers.pickling import claim
 
@@ -35,9 +36,13 @@ class ScriptTrial:
 
     @cached_property
     def sandbox(self) -> Sandbox:
-        sandbox = Sandbox(self.folder, self.command.project, Path.home())
-        sandbox.create()
-        return sandbox
+        """That of the first node."""
+        nodes = self.job.placement.nodes
+        names = node_names(nodes) if nodes > 1 else [""]
+        sandboxes = [Sandbox(self.folder, self.command.project, Path.home(), name) for name in names]
+        for sandbox in sandboxes:
+            sandbox.create()
+        return sandboxes[0]
 
     @cached_property
     def snapshots(self) -> Snapshots:
@@ -82,12 +87,27 @@ class ScriptTrial:
         """Start the script from these folders. Without a `checkpoint` it gets no resume arguments."""
         values = {"out": self.sandbox.out, "checkpoint": self.sandbox.root / (checkpoint or "")}
         resume = [fill_in(word, values) for word in self.script.resume_words] if checkpoint else []
-        run = self._run(snapshot, replace(self._start, resume=resume, is_restart=True, most_steps=most_steps))
-        self.record.experiments.append(run.launch)
-        self.runs.restarts.append(restart := Restart(run, due, kills, snapshot))
+        start = replace(self._start, resume=resume, is_restart=True, most_steps=most_steps)
+        restart = Restart(self._run(snapshot, start), due, kills, snapshot)
+        self.record.experiments.append(restart.run.launch)
+        if self.sandbox.node and (fault := fault_of(self.runs, restart)):
+            restart = self._with_copies(restart, start, fault, checkpoint or "")
+        self.runs.restarts.append(restart)
+        run = restart.run
         if run.launch.ok and self.runs.again is None and fault_of(self.runs, restart):
             self.runs.again = self._run({}, self._start)
         return restart
+
+    def _with_copies(self, restart: Restart, start: Start, fault: Fault, checkpoint: str) -> Restart:
+        """Restart with every file on every node. If that cures the fault, it stands for the restart."""
+        names = node_names(self.job.placement.nodes)
+        copied = {name: entry for node in names for name, entry in together(restart.began_with, node).items()}
+        cured = replace(restart, run=self._run(copied | dict(restart.began_with), start))
+        self.record.experiments.append(cured.run.launch)
+        if (remaining := fault_of(self.runs, cured)) and remaining.kind == fault.kind:
+            return restart
+        self.runs.lacking = self.runs.lacking or Lacking(restart.began_with, checkpoint, fault.finding)
+        return cured
 
     @property
     def _start(self) -> Start:
@@ -113,9 +133,11 @@ class ScriptTrial:
         # The rank that is last to leave a save sees all of it, and no rank can begin the next one sooner.
         moments = sorted(done.events(Moment), key=lambda moment: (moment.step, moment.at))
         for step, snapshot in {each.step: each.snapshot for each in moments if not each.operation}.items():
-            if files := written(snapshot, before):
+            on_disks = snapshot
+            snapshot = together(on_disks, self.sandbox.node)
+            if files := written(snapshot, together(before, self.sandbox.node)):
                 folder = self.sandbox.records / f"save-{time.monotonic_ns()}"
                 self.snapshots.lay_out(snapshot, folder)
-                saves.append(Save(step, snapshot, files, read_folder(folder)))
-            before = snapshot
+                saves.append(Save(step, snapshot, files, read_folder(folder), on_disks))
+            before = on_disks
         return saves

@@ -1,0 +1,149 @@
+"""Unchanged scripts for DeepSpeed, Lightning and Fabric, and scripts on several nodes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pytest_ckpt import Script
+from suites.incidents.versions import installed
+from suites.subjects import codes, finding, passed
+
+TRAINER = "train.py --output_dir {out} --max_steps 4 --save_steps 2"
+RESUME = "--resume_from_checkpoint {checkpoint}"
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch, ckpt_roundtrip):
+    """Run one of the `scripts` as `train.py`, with each of `edits` made in it."""
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+
+    def script(name, command, resume=None, edits=None, **options):
+        source = (Path(__file__).parent / "scripts" / f"{name}.py").read_text()
+        for old, new in (edits or {}).items():
+            assert source.count(old) == 1, old
+            source = source.replace(old, new)
+        Path("train.py").write_text(source)
+        scenario = "resume" if resume else "roundtrip"
+        return ckpt_roundtrip(Script(name, command, resume=resume), scenario=scenario, check=False, **options)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("strategy", "topology"), [("ddp", "ddp"), ("fsdp", "fsdp1"), ("deepspeed_stage_3", "zero3")]
+)
+def test_a_lightning_script_gets_the_ranks_that_it_would_start(script, strategy, topology):
+    result = passed(script("fit", f"python train.py {{out}} {strategy}", "{checkpoint}"))
+    assert (result.topology, result.world_size, result.checks["training"]) == (topology, 2, "passed")
+
+
+def test_a_fabric_script_does_too(script):
+    result = passed(script("fabric", "python train.py {out}", "auto"))
+    assert (result.topology, result.checks["training"]) == ("fsdp1", "passed")
+
+
+ONE_DEVICE = {"devices=8": "devices=1"}
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_last_checkpoint_that_follows_the_best_one_loses_work(script, apart):
+    """Lightning-AI/pytorch-lightning#19325"""
+    savers = (
+        "monitor='score'), ModelCheckpoint(out, save_last=True"
+        if apart
+        else "monitor='score', save_last=True"
+    )
+    result = script("fit", "python train.py {out} auto", edits={"save_last=True": savers, **ONE_DEVICE})
+    if apart:
+        passed(result)
+    else:
+        assert finding(result, "work-lost").names == ["{out}/last.ckpt"]
+        assert "best by score" in result.findings[0].cause
+
+
+def test_load_from_checkpoint_restores_only_the_weights(script):
+    """Lightning-AI/pytorch-lightning#2576"""
+    edits = {
+        "model = Model()": "model = Model.load_from_checkpoint(checkpoint.pop()) if checkpoint else Model()",
+        **ONE_DEVICE,
+    }
+    found = finding(script("fit", "python train.py {out} auto", "{checkpoint}", edits), "resume-diverged")
+    assert "The optimizer has no state" in found.cause
+
+
+def test_save_checkpoint_on_rank_0_alone_hangs(script):
+    """Lightning-AI/pytorch-lightning#18878"""
+    edits = {"trainer.save_checkpoint": "if trainer.is_global_zero:\n    trainer.save_checkpoint"}
+    result = script("fit", "python train.py {out} ddp", edits=edits)
+    assert codes(result) == ["hung"]
+    assert "on every rank" in result.findings[0].fix
+
+
+def zero3(gathers=True, **settings):
+    zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": gathers}
+    config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": zero, **settings}
+    Path("zero3.json").write_text(json.dumps(config))
+
+
+ENGINE = "deepspeed --num_gpus 8 train.py --deepspeed_config zero3.json --out {out}"
+OWN_SETTINGS = {"bf16": {"enabled": True}, "optimizer": {"type": "Adam", "params": {"lr": 0.01}}}
+
+
+def test_an_engine_resumes_under_its_own_launcher(script):
+    zero3(**OWN_SETTINGS)
+    result = passed(script("engine", ENGINE, "auto"))
+    assert (result.topology, result.checks["tensors"], result.checks["training"]) == (
+        "zero3",
+        "passed",
+        "passed",
+    )
+
+
+def test_a_script_that_exports_placeholders_gets_their_cause(script):
+    zero3(**OWN_SETTINGS)
+    export = 'torch.save(model.state_dict(), f"{args.out}/final-{args.local_rank}.pt")'
+    result = script("engine", ENGINE, edits={'engine.save_16bit_model(args.out, "final.pt")': export})
+    assert "empty placeholders" in finding(result, "shape-changed").cause
+
+
+def test_trainer_resumes_under_accelerates_yaml_file(script):
+    settings = {"zero_stage": 2, "gradient_accumulation_steps": 1}
+    config = {"distributed_type": "DEEPSPEED", "num_processes": 8, "deepspeed_config": settings}
+    Path("zero2.yaml").write_text(json.dumps(config))
+    result = passed(script("trainer", f"accelerate launch --config_file zero2.yaml {TRAINER}", RESUME))
+    assert (result.topology, result.checks["training"]) == ("zero2", "passed")
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_trainers_export_needs_zero3_to_gather(script, gathers):
+    zero3(gathers)
+    result = script("trainer", f"torchrun --nproc_per_node 8 {TRAINER} --deepspeed zero3.json")
+    if gathers:
+        passed(result)
+    else:
+        assert finding(result, "nothing-written").names == ["{out}/final"]
+        assert "stage3_gather_16bit_weights_on_model_save" in result.findings[0].cause
+
+
+@pytest.mark.skipif(not installed("transformers", "==5.27.*"), reason="the fault is of transformers 5.27")
+def test_the_save_on_each_node_fault_is_found_in_a_script(script):
+    command = f"torchrun --nnodes 2 --nproc_per_node 8 {TRAINER} --save_on_each_node"
+    result = script("trainer", command, RESUME, nodes=2)
+    assert codes(result) == ["not-portable"]
+    assert "node 1 lacks" in result.findings[0].message
+    assert "{out}/checkpoint-2/model.safetensors" in result.findings[0].names
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_an_engine_needs_node_local_storage_on_several_nodes(script, is_local):
+    zero3(**OWN_SETTINGS, checkpoint={"use_node_local_storage": is_local})
+    # DeepSpeed writes the name of the newest checkpoint on rank 0 alone.
+    tag = "engine.load_checkpoint(args.out, max(glob.glob('global_step*', root_dir=args.out), default=None))"
+    edits = {"engine.load_checkpoint(args.out)": f"import glob\n{tag}"} if is_local else {}
+    result = script("engine", ENGINE, "auto", edits, nodes=2)
+    if is_local:
+        passed(result)
+    else:
+        assert "{out}/latest" in finding(result, "not-portable").names
