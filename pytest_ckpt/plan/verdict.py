@@ -27,6 +27,8 @@ def possible(faults: Iterable[Fault], job: Job) -> list[Fault]:
             (fault.scenarios, job.scenario),
             (fault.dtypes, job.dtype or "float32"),
         )
+        if fault.needs_nodes and job.placement.nodes == 1:
+            return False
         return all(not listed or value in listed for listed, value in axes) and fault.is_installed()
 
     return [fault for fault in faults if applies(fault)]

@@ -32,7 +32,8 @@ def load_both_ways(started: Started, path: Path, ctx: Context) -> list[nn.Module
     # The engine loads only on as many ranks as saved, and no node has all of the shards to convert.
     fits = ctx.nodes > 1 or len(list(path.glob("*/*_optim_states.pt"))) == ctx.world_size
     if fits:
-        engine.load_checkpoint(str(path))
+        # Only the first node has the file `latest`, which names the tag.
+        engine.load_checkpoint(str(path), next(path.glob("global_step*")).name if ctx.nodes > 1 else None)
     if ctx.optimizer is not None:
         load_progress(path, ctx)
     if ctx.optimizer is not None or ctx.nodes > 1:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from suites.incidents.versions import installed
 from suites.subjects import Net, by, codes, finding, llama, load, load_pretrained, passed
 
 
@@ -128,6 +129,14 @@ def test_save_on_each_node_leaves_the_second_node_without_weights(on_nodes, by_h
         passed(result)
     else:
         assert "model.safetensors" in finding(result, "not-portable").names
+
+
+@pytest.mark.skipif(not installed("transformers", "==5.27.*"), reason="the fault is of transformers 5.27")
+def test_the_trainer_route_expects_that_fault(run):
+    options = "--ckpt-model=qwen2", "--ckpt-route=trainer", "--ckpt-topology=ddp", "--ckpt-nodes=2"
+    done = run("--ckpt-roundtrip", *options, "-k", "untied")
+    assert [(each["outcome"], each["nodes"]) for each in done.results] == [("xfailed", 2)]
+    assert "--ckpt-nodes=2" in done.results[0]["rerun"]
 
 
 def test_deepspeed_resumes_from_each_nodes_own_disk(on_nodes):

@@ -4,6 +4,7 @@ The libraries alone save, load and compare. `ckpt_run` only starts processes, an
 """
 
 import contextlib
+import importlib.util
 import os
 import resource
 from pathlib import Path
@@ -346,3 +347,35 @@ def test_diffusers_loads_the_old_safetensors_beside_a_new_bin(tmp_path):
     old.save_pretrained(tmp_path)
     new.save_pretrained(tmp_path, safe_serialization=False)
     assert equal(diffusers.UNet2DModel.from_pretrained(tmp_path), old)
+
+
+@pytest.mark.skipif(not installed("transformers", ">=5"), reason="tried on transformers 5 only")
+def test_save_on_each_node_gives_the_second_node_no_weights(ckpt_run, tmp_path):
+    def files_of_own_node():
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=os.environ["RANK"])
+        trainer_for(llama(), save_on_each_node=True).save_model(str(own := tmp_path / os.environ["RANK"]))
+        return os.listdir(own)
+
+    first, second = ckpt_run(files_of_own_node, world_size=2).values
+    assert "model.safetensors" in first
+    assert "training_args.bin" in second
+    assert ("model.safetensors" not in second) == is_affected("only-rank-0-saves-pretrained")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+def test_lightning_renews_its_last_checkpoint_only_with_a_better_one(ckpt_run, tmp_path):
+    def epoch_of_last():
+        import lightning
+
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                self.log("score", float(self.current_epoch))
+
+            def configure_optimizers(self):
+                return torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, monitor="score", save_last=True)
+        lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saver], logger=False).fit(Model(), [0])
+        return torch.load(tmp_path / "last.ckpt")["epoch"]
+
+    assert ckpt_run(epoch_of_last).values == [0]

@@ -51,6 +51,7 @@ class Fault:
     scenarios: tuple[str, ...] = ("roundtrip", "overwrite", "golden")
     dtypes: tuple[str, ...] = ()
     torch: str = ""
+    needs_nodes: bool = False
     probe: Callable[[Any], Collection[str]] | None = None
     probed: Collection[str] = ()
     signature: Callable[[Record], bool] | None = None

@@ -66,6 +66,18 @@ FAULTS: tuple[Fault, ...] = (
         signature=signatures.nothing_is_written_anywhere,
     ),
     Fault(
+        key="only-rank-0-saves-pretrained",
+        reason="with save_on_each_node=True, only the first node gets the weights",
+        library="transformers",
+        versions="==5.27.*",
+        routes=("trainer",),
+        topologies=("ddp",),
+        scenarios=("roundtrip", "resume"),
+        needs_nodes=True,
+        findings={"not-portable": r"(config\.json|model\.safetensors)$", "load-raised": "OSError|ValueError"},
+        signature=signatures.copies_between_nodes_cure_it,
+    ),
+    Fault(
         key="trainer-resume-loses-renamed",
         reason="Trainer saves renamed weights under their old names and resumes without converting them back",
         library="transformers",

@@ -143,3 +143,7 @@ def _after_the_load(record: Record) -> Iterator[tuple[dict[str, Any], dict[str, 
         for resumed, whole in zip(training.resumed.ranks, training.whole.ranks, strict=True):
             if now := parts(resumed, training.step):
                 yield now, parts(whole, training.step)
+
+
+def copies_between_nodes_cure_it(record: Record) -> bool:
+    return all(trip.is_cured_by_copies for trip in record.trips)
