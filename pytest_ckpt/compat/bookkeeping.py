@@ -38,6 +38,7 @@ NOTICES = {
     r"Multiple backends are registered": "FSDP1's remark on any gloo group, which serves both CPU and CUDA",
     r"Checkpoint directory .* exists and is not empty": "Lightning's, on the folder that it resumes from",
     r"resuming from a checkpoint that ended before the epoch ended": "Lightning's; the batches are compared",
+    r"The dirpath has changed from": "Lightning's, on a moved folder; it forgets which checkpoints were best",
     r"Detected kernel version": "Accelerate's remark on the machine, whatever the checkpoint",
 }
 
