@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -41,6 +42,7 @@ def _adapt(deepspeed: Any, note: Note) -> None:
     _compile_nothing(deepspeed)
     _use_torchs_adam(deepspeed, note)
     engine = deepspeed.DeepSpeedEngine
+    _partition_every_matrix(engine)
     for name in ("zero_reduce_bucket_size", "zero_allgather_bucket_size"):
         setattr(engine, name, _capped(getattr(engine, name)))
     check = engine._do_sanity_check
@@ -55,6 +57,17 @@ def _adapt(deepspeed: Any, note: Note) -> None:
 
 def _capped(size: Callable[[Any], int]) -> Callable[[Any], int]:
     return lambda engine: min(size(engine), BUCKET)
+
+
+def _partition_every_matrix(engine: Any) -> None:
+    """ZeRO-3 leaves small parameters whole. In a tiny model that is all of them, which hides mistakes."""
+    threshold = engine.zero_param_persistence_threshold
+
+    def below_the_matrices(self: Any) -> int:
+        shapes = (getattr(each, "ds_shape", each.shape) for each in self.module.parameters())
+        return int(min([threshold(self), *(math.prod(shape) - 1 for shape in shapes if len(shape) > 1)]))
+
+    engine.zero_param_persistence_threshold = below_the_matrices
 
 
 def _compile_nothing(deepspeed: Any) -> None:

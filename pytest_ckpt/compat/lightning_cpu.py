@@ -52,4 +52,5 @@ def _accept_fsdp(connector: Any) -> None:
 
 
 def _accept_any_accelerator(module: Any) -> None:
+    module._validate_device_index_selection = lambda devices: None
     module.CUDAAccelerator = object  # The strategy asks whether its accelerator is an instance of this.

@@ -22,12 +22,14 @@ from pytest_ckpt.plan.faults import FAULTS
 from pytest_ckpt.plan.faults.fault import Fault
 from pytest_ckpt.plan.matrix import make_job
 from pytest_ckpt.plan.verdict import Verdict, applicable, decide, possible
-from pytest_ckpt.routes import ROUTES
+from pytest_ckpt.routes import EXTRAS, ROUTES
 from pytest_ckpt.scenarios import SCENARIOS
 from pytest_ckpt.scenarios.steps.fallbacks import run_filled
 from pytest_ckpt.scenarios.steps.nodes import try_with_copies
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies import TOPOLOGIES
+from pytest_ckpt.workers.launch import note_imports
+from pytest_ckpt.workers.preloading import preload
 from pytest_ckpt.workers.shipped import Shipped
 from pytest_ckpt.zoo.builders import Tiny
 
@@ -129,6 +131,9 @@ def _run(trial: Trial) -> Judgement:
             raise CannotRun(trial.job.skip)
         if isinstance(build := trial.case.spec.build, Tiny):
             importlib.import_module(build.module)  # Here once, and not in every rank.
+        if extra := trial.topology.extra or EXTRAS.get(trial.job.route):
+            preload([extra])
+            note_imports([extra])
         trial.empty_checkpoint()
         (trial.folder / "tmp").mkdir()
         run = partial(run_filled, SCENARIOS[trial.job.scenario].run)

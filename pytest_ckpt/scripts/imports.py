@@ -14,7 +14,7 @@ from pytest_ckpt.core.script import Command
 from pytest_ckpt.workers.client import FORK_SAFE
 from pytest_ckpt.workers.preloading import get_ahead, preload
 
-_LIBRARIES = FORK_SAFE | {"datasets", "lightning", "pytorch_lightning", "sentence_transformers", "trl"}
+_LIBRARIES = FORK_SAFE | {"datasets", "sentence_transformers", "trl"}
 
 
 def imported_by(command: Command) -> tuple[str, ...]:

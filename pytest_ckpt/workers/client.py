@@ -23,6 +23,7 @@ from pytest_ckpt.workers.scratch import make_scratch, remove_scratch, restore_sc
 FORK_SAFE = frozenset(
     {"accelerate", "diffusers", "hypothesis", "peft", "safetensors", "timm", "torch", "transformers"}
     | {"PIL", "pytest", "tokenizers", "torchvision"}
+    | {"deepspeed", "lightning", "lightning_fabric", "pytorch_lightning"}
 )
 _ENVIRONMENT = {
     # One thread: a thread pool does not survive a fork, and sums come out the same on every run.
