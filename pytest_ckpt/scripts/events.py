@@ -56,3 +56,10 @@ class StaleLast:
     held: int
     step: int
     monitor: str | None
+
+
+@dataclass(frozen=True)
+class OwnProcess:
+    """The script starts a process by multiprocessing. If it takes no step itself, that one trains."""
+
+    line: str

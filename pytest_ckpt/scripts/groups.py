@@ -15,6 +15,9 @@ import torch.multiprocessing
 from torch.distributed import device_mesh, distributed_c10d
 
 from pytest_ckpt.core.job import Placement
+from pytest_ckpt.recording.file_log import users_line
+from pytest_ckpt.scripts.events import OwnProcess
+from pytest_ckpt.workers.pickling import is_library_file
 
 
 def adapt_groups(
@@ -55,16 +58,17 @@ def adapt_groups(
     for owner in (dist, distributed_c10d, device_mesh):
         owner.init_process_group = init_process_group  # type: ignore[attr-defined]
     distributed_c10d._new_process_group_helper = new_group  # type: ignore[assignment]
-    _refuse_spawning(refuse)
 
 
-def _refuse_spawning(refuse: Callable[[], NoReturn]) -> None:
+def refuse_spawning(emit: Callable[[OwnProcess], None], refuse: Callable[[], NoReturn]) -> None:
     start = multiprocessing.process.BaseProcess.start
 
     @functools.wraps(start)
     def start_unless_a_rank(self: Any) -> None:
         if sys._getframe(1).f_globals["__name__"] == torch.multiprocessing.spawn.__module__:
             refuse()
+        if not is_library_file(sys._getframe(1).f_code.co_filename):
+            emit(OwnProcess(users_line()))
         start(self)
 
     multiprocessing.process.BaseProcess.start = start_unless_a_rank  # type: ignore[method-assign]

@@ -31,7 +31,7 @@ from pytest_ckpt.recording.listening import listening_to_loaders
 from pytest_ckpt.scripts.background import Background
 from pytest_ckpt.scripts.devices import adapt_cuda_to_cpu
 from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused, Weights
-from pytest_ckpt.scripts.groups import adapt_groups
+from pytest_ckpt.scripts.groups import adapt_groups, refuse_spawning
 from pytest_ckpt.scripts.guard import Guard, is_own_work, own_work
 from pytest_ckpt.scripts.lightning import adapt_lightning
 from pytest_ckpt.scripts.sandbox import Sandbox
@@ -109,6 +109,7 @@ def run_script(start: Start, rank: Rank) -> None:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
     watcher.install()
+    refuse_spawning(rank.emit, watcher.refuse_own_ranks)
     rank.until_exit.enter_context(native_writers.announcing(guard.before_opening))
     seed_everything(rank.index)
     rank.stage("load" if start.is_restart else "script")

@@ -161,6 +161,7 @@ def _hold_back_pushes(record: Record) -> None:
 
         return pretend
 
+    huggingface_hub.login = lambda *_, **__: None  # It would store a token.
     # Libraries have imported methods that are already bound, so only their code can be exchanged.
     for name, method in inspect.getmembers(hf_api.HfApi, inspect.isfunction):
         if name.startswith(_HUB_CHANGES):

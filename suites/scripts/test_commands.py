@@ -99,10 +99,16 @@ def test_a_script_that_is_still_training_says_how_far_it_came(play):
     assert "--max_steps" in finding.fix
 
 
+def test_a_log_that_is_not_whole_json_is_no_fault_of_the_checkpoint(play):
+    result = play(SOUND + "(out / 'metrics.json').write_text('{}\\n{}\\n')")
+    assert result.outcome == "passed", describe(result)
+
+
 @pytest.mark.parametrize(
     "starting",
     [
         "torch.multiprocessing.spawn(print, nprocs=2)",
+        "torch.multiprocessing.Process(target=print).start()",
         "torch.distributed.init_process_group('gloo', rank=0, world_size=2)",
         "subprocess.run([sys.executable, '-S', '-c', ''])",
     ],

@@ -1,5 +1,6 @@
 """How a script's runs ended, and whether it trained and sharded at all."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +11,7 @@ from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
 from pytest_ckpt.core.events import Built, FileOperation, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused, Weights
+from pytest_ckpt.scripts.events import Moment, OwnProcess, OwnRanks, Refused, Weights
 from pytest_ckpt.workers.rank import PACKAGE
 
 _WRITE_REFUSED = (
@@ -49,10 +50,11 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
     yield from endings(runs, whole)
     if whole.launch.ok and not whole.steps:
         spawned = [each for each in whole.launch.events(FileOperation) if each.verb == "spawn"]
-        if started := [
-            each for each in spawned if re.search(r"python|torchrun|accelerate|deepspeed", each.path)
-        ]:
-            yield _own_ranks(runs, started[0].line)
+        lines = [
+            each.line for each in spawned if re.search(r"python|torchrun|accelerate|deepspeed", each.path)
+        ]
+        if lines := lines + [each.line for each in whole.launch.events(OwnProcess)]:
+            yield _own_ranks(runs, lines[0])
         else:
             yield Finding(
                 "nothing-written",
@@ -79,12 +81,7 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
     if finding.code == "hung":
         if any(each.deadlock or each.flooding for each in launch.events(Stalled)):
             return finding
-        last = max((each.at for each in launch.events(Moment)), default=0.0)
-        if (
-            run is runs.whole
-            and run.steps
-            and runs.ended_at - last < max(runs.timeout / 2, 5 * runs.timeout / len(run.steps) / 2)
-        ):
+        if run is runs.whole and _was_still_training(run, runs.timeout):
             message = (
                 f"the script was still training after {runs.timeout:g} s, at optimizer step {len(run.steps)}"
             )
@@ -100,6 +97,13 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
     if any(each.kind in ("SystemExit", "CalledProcessError") for each in errors):
         return replace(finding, message=finding.message + _output(run))
     return finding
+
+
+def _was_still_training(run: Run, timeout: float) -> bool:
+    """Whether the wait since its last step is no longer than its steps are."""
+    times = sorted({each.step: each.at for each in run.launch.ranks[0].of(Moment)}.values())
+    longest = max((later - earlier for earlier, later in itertools.pairwise(times)), default=0)
+    return bool(run.steps and times) and run.started_at + timeout - times[-1] < max(3 * longest, timeout / 10)
 
 
 def _own_ranks(runs: ScriptRuns, line: str) -> Finding:

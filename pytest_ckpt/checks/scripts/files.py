@@ -39,6 +39,8 @@ _CHANGED = (
     "The save changed these tensors, or took them from another copy of the model than the rest.",
     "Write the live model's state dict as it is.",
 )
+# A log may be named so, and hold one object on each line or still be open.
+_LOG = re.compile(r"/(?![^/]*(config|index|token|vocab|trainer_state))[^/]*\.json$")
 _KEPT_APART = re.compile(
     r"(?<![a-z])(ema|swa|avg|ref|reference|teacher|base|init|initial)(?![a-z])", re.IGNORECASE
 )
@@ -89,7 +91,11 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
     for stale in whole.launch.ranks[0].of(StaleLast)[-1:]:
         yield _stale_last(runs, stale)
     for save in whole.saves:
-        invalid = {runs.shown(name): why for name, why in save.folder.invalid.items() if name in save.written}
+        invalid = {
+            runs.shown(name): why
+            for name, why in save.folder.invalid.items()
+            if name in save.written and not _LOG.search(name)
+        }
         if invalid:
             lines = [f"{name} {why}" for name, why in invalid.items()]
             yield Finding("file-invalid", list(invalid), "\n".join(lines[:8]), *BROKEN)

@@ -42,6 +42,7 @@ class Run:
     saves: Sequence[Save] = ()
     was_stopped: bool = False
     """Whether it had shown enough, and was stopped before its end."""
+    started_at: float = 0.0
 
     @cached_property
     def steps(self) -> list[list[Step]]:
@@ -115,7 +116,6 @@ class ScriptRuns:
     """The command as `torchrun` would take it."""
     allow_warnings: Sequence[str] = ()
     timeout: float = 0.0
-    ended_at: float = 0.0
     restarts: list[Restart] = field(default_factory=list)
     again: Run | None = None
     cannot_restart: str = ""

@@ -73,7 +73,7 @@ class ScriptTrial:
         ]
         form = " ".join(word if "{out}" in word else shlex.quote(word) for word in words)
         allowed = [*settings.allow_warnings, *self.script.allow_warnings]
-        self.record.script = ScriptRuns(self.sandbox, run, form, allowed, settings.timeout, time.monotonic())
+        self.record.script = ScriptRuns(self.sandbox, run, form, allowed, settings.timeout)
         return run
 
     def restart(
@@ -118,7 +118,7 @@ class ScriptTrial:
         shutil.rmtree(self.sandbox.temporary)
         self.sandbox.temporary.mkdir()
         import_learnt(imported_by_ranks(), self.command)
-        settings = self.settings
+        settings, started = self.settings, time.monotonic()
         done = launch(
             partial(run_script, start),
             self.job.placement,
@@ -126,7 +126,7 @@ class ScriptTrial:
             settings.timeout,
             settings.native_stack,
         )
-        return Run(done, self._saves(done, snapshot), was_stopped=done.ok and not done.events(Returned))
+        return Run(done, self._saves(done, snapshot), done.ok and not done.events(Returned), started)
 
     def _saves(self, done: Launch, before: Snapshot) -> list[Save]:
         saves = []
