@@ -59,19 +59,19 @@ class Watch:
 
     def follow_optimizers(self) -> None:
         """For a loop that is the user's own: there each real step plays that part."""
+        self._rank.until_exit.enter_context(register_optimizer_step_pre_hook(self.before_step))
+        self._rank.until_exit.enter_context(register_optimizer_step_post_hook(self.after_step))
 
-        def before(*_: object) -> None:
-            self._rank.emit(WentOn())
-            if self._until is not Until.AFTER_THE_STEP:
-                after()
-
-        def after(*_: object) -> None:
+    def before_step(self, *_: object) -> None:
+        self._rank.emit(WentOn())
+        if self._until is not Until.AFTER_THE_STEP:
             self._let_go()
             self._settle()
 
-        self._rank.until_exit.enter_context(register_optimizer_step_pre_hook(before))
+    def after_step(self, *_: object) -> None:
         if self._until is Until.AFTER_THE_STEP:
-            self._rank.until_exit.enter_context(register_optimizer_step_post_hook(after))
+            self._let_go()
+            self._settle()
 
     def _hear(self, operation: FileOperation) -> None:
         if not self._background.is_followed(operation):

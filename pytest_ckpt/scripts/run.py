@@ -17,18 +17,28 @@ from typing import NoReturn
 
 import torch
 
-from pytest_ckpt.compat import cpython, native_writers
+from pytest_ckpt.compat import native_writers
 from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
 from pytest_ckpt.compat.node_paths import receive_paths_as_own
 from pytest_ckpt.compat.transformers_models import model_type
-from pytest_ckpt.core.events import Built, FileOperation, Note, Progress, Sharded, Stage, Warned
+from pytest_ckpt.core.events import (
+    Awaited,
+    Built,
+    FileOperation,
+    Note,
+    Progress,
+    Sharded,
+    Signalled,
+    Stage,
+    Warned,
+)
 from pytest_ckpt.core.placement import torchrun_environment
 from pytest_ckpt.core.script import Command, fill_in
 from pytest_ckpt.recording.events import Step
-from pytest_ckpt.recording.file_log import logging_writes, users_line
+from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.recording.listening import listening_to_loaders
-from pytest_ckpt.scripts.background import Background
+from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scripts.devices import adapt_cuda_to_cpu
 from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused, Weights
 from pytest_ckpt.scripts.groups import adapt_groups, refuse_spawning
@@ -120,9 +130,6 @@ def run_script(start: Start, rank: Rank) -> None:
             if _is_saving(traceback.walk_tb(error.__traceback__)):
                 watcher.blame_the_save()
             raise
-    rank.stage("exit")
-    cpython.shut_down()
-    watcher.finish()
 
 
 def _is_saving(stack: Iterable[tuple[FrameType, int]]) -> bool:
@@ -182,7 +189,6 @@ class _Watcher:
     def __init__(self, start: Start, rank: Rank) -> None:
         self._start, self._rank, self._pid = start, rank, os.getpid()
         self._steps = Steps(self._on_step, self._on_weights, self._on_training)
-        self._background = Background(lambda: self._steps.count > 0)
         self._loading = ExitStack()
         self._notes: set[str] = set()
         self._has_stepped, self._has_written = False, True
@@ -191,7 +197,8 @@ class _Watcher:
     def install(self) -> None:
         self._steps.install()
         self._overhear_saves()
-        self._rank.until_exit.enter_context(logging_writes(self._on_operation))
+        self._rank.until_exit.callback(self._finish)  # After the watch has seen the background work end.
+        self._watch = Watch(self._rank, self._on_operation)
         self._loading.enter_context(listening_to_loaders(self._rank.emit))
 
     def _overhear_saves(self) -> None:
@@ -220,7 +227,6 @@ class _Watcher:
     def upload(self, destination: str, sources: Sequence[str]) -> None:
         self.note(f"nothing was sent to {destination}")
         for source in map(os.path.realpath, sources):
-            self._rank.emit(FileOperation("read", source, users_line()))
             self._rank.emit(FileOperation("copy a folder to", destination, users_line(), source))
 
     def refuse_own_ranks(self) -> NoReturn:
@@ -231,7 +237,7 @@ class _Watcher:
         if self._steps.count:
             self._rank.stage("save")
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         self._loading.close()
         if self._steps.count:
             self._on_weights(self._steps.count, self._steps.state())
@@ -243,6 +249,9 @@ class _Watcher:
         if step.number == 1:
             self._loading.close()
             self._rank.stage("script")
+        if self._steps.is_shared:  # Its collectives are made in native code, where the watch sees none.
+            self._rank.emit(Awaited(("step", step.number)))
+        self._watch.after_step()
         self._has_stepped = True
         self._rank.emit(step)
         self._rank.emit(Progress(f"step {step.number}"))
@@ -250,7 +259,8 @@ class _Watcher:
     def _on_training(self) -> None:
         """The script has done whatever it does after a step, such as a save."""
         if self._has_stepped:
-            self._background.wait()
+            self._watch.before_step()
+            self._rank.emit(Signalled(("step", self._steps.count + 1)))
         if self._has_written or (self._has_stepped and self._rank.index == 0):
             self._snapshot()
         self._has_stepped = self._has_written = False
@@ -265,7 +275,6 @@ class _Watcher:
             return
         if operation.changes or is_command:
             self._has_written = True
-            self._background.notice_operation()
         if self._steps.count and operation.changes:
             if self._start.every_operation:
                 self._snapshot(operation)
@@ -273,7 +282,7 @@ class _Watcher:
                 with own_work():
                     self._weights.notice_save(self._steps.count)
                 # The script may have changed the model since the step. A sharded one may be in mid-gather.
-                if not any(map(sharded_by, self._steps.models)):
+                if not (operation.thread or any(map(sharded_by, self._steps.models))):
                     self._on_weights(self._steps.count, self._steps.state())
         self._rank.emit(operation)
 

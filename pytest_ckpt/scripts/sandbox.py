@@ -5,6 +5,7 @@ A view has copies of small files and links to the rest. A link gives way to a co
 
 import fcntl
 import os
+import re
 import shutil
 from collections import deque
 from contextlib import suppress
@@ -115,7 +116,7 @@ class Sandbox:
         }
         for path, name in names.items():
             text = text.replace(str(path), str(name))
-        return text
+        return re.sub(r"\b([a-z][a-z0-9]+):/(?!/)", r"\1://", text)  # A URL that was handled as a path.
 
     def _replace(self, link: Path, content: bool = True) -> None:
         original, new = link.readlink(), self.records / "replacement"

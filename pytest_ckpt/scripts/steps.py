@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
@@ -56,6 +57,8 @@ class Steps:
         self._emit, self._on_weights, self._on_training = emit, on_weights, on_training
         self.models: list[nn.Module] = []
         self.count = 0
+        self.is_shared = False
+        """Whether the last step needed every rank's gradients."""
         self._depth = 0
         self._calls: list[_Call] = []
         self._random_state: dict[str, str] | None = None
@@ -170,6 +173,9 @@ class Steps:
         if self._random_state and entered:
             calls = [call for call in self._calls if call.is_trained]
             self.count += 1
+            self.is_shared = any(
+                isinstance(call.module, DistributedDataParallel) or sharded_by(call.module) for call in calls
+            )
             self._parts = entered | {
                 "data": {"batches": [call.data for call in calls]},
                 "random state": calls[0].random_state if calls else self._random_state,

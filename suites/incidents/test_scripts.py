@@ -139,7 +139,9 @@ def copying(incident, project, monkeypatch):
 
 
 def test_5_every_rank_copies(copying):
-    found = finding(copying({}), "many-writers")
+    result = copying({})
+    assert "train.py:15" in finding(result, "race").message, describe(result)
+    found = finding(result, "many-writers")
     assert (found.names, found.ranks) == (["gs://bucket/model"], [0, 1])
     assert "rank 1 at train.py:16" in found.message
 

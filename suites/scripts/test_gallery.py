@@ -14,6 +14,9 @@ LOOPS = {
 ATOMIC_SAVE = """    torch.save(state, out / "unfinished")
     os.replace(out / "unfinished", out / f"step-{step}.pt")
 """
+IN_THE_BACKGROUND = """    import threading
+    threading.Thread(target=torch.save, args=({}, out / f"copy-{{step}}.pt")).start()
+"""
 EXPORT = 'torch.save(model.state_dict(), out / "final.pt")'
 GATHER = (
     "whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))\nif rank == 0:\n"
@@ -213,6 +216,20 @@ MISTAKES = {
         "many-writers",
         "rank 1 at train.py:",
     ),
+    "a rename without a barrier": (
+        "ddp",
+        "roundtrip",
+        {"    dist.barrier(device_ids=[local_rank])\n": "", "step % 3 == 0": "step == 3"},
+        "race",
+        "at train.py:",
+    ),
+    "live tensors in the background": (
+        "single",
+        "roundtrip",
+        {ATOMIC_SAVE: IN_THE_BACKGROUND.format("state")},
+        "save-unfinished",
+        "started at train.py:",
+    ),
     "a wrapper's prefix": (
         "ddp",
         "resume",
@@ -286,6 +303,11 @@ def test_an_export_that_is_not_the_last_step_as_it_is_passes(loop, edits, note):
     assert result.outcome == "passed", describe(result)
     about_it = [each for each in result.notes if "final.pt" in each]
     assert [note in each for each in about_it] == [True] * bool(note)
+
+
+def test_a_copy_that_is_saved_in_the_background_passes(loop):
+    result = loop("single", "roundtrip", {ATOMIC_SAVE: IN_THE_BACKGROUND.format("copy.deepcopy(state)")})
+    assert (result.outcome, result.checks["background"]) == ("passed", "passed"), describe(result)
 
 
 def test_a_shuffle_by_a_lost_generator_names_the_data_and_the_random_state(loop):

@@ -43,7 +43,9 @@ def run(trial: ScriptTrial) -> None:
 def _interrupt(trial: ScriptTrial, found: dict[int, str], step: int) -> None:
     saves = {save.step: save for save in trial.runs.whole.saves}
     due = max((each for each in found if each < step), default=0)
-    old = [name for name in saves[due].written if f"{name}/".startswith(f"{found[due]}/")] if due else []
+    old, new = (
+        [name for name in saves[at].written if _is_in(name, found[at])] if at else [] for at in (due, step)
+    )
     is_of_trainer = f"{found[step]}/trainer_state.json" in saves[step].written
     alike: dict[frozenset[object], list[_Point]] = {}
     for point in _points(trial, step):
@@ -51,14 +53,21 @@ def _interrupt(trial: ScriptTrial, found: dict[int, str], step: int) -> None:
     alike.pop(frozenset(saves[step].snapshot.items()), None)
     for points in alike.values():
         snapshot = points[0].snapshot
-        damaged = [name for name in old if snapshot.get(name) != saves[due].snapshot[name]]
+        is_replaced = all(snapshot.get(name) == saves[step].snapshot[name] for name in new)
+        damaged = [
+            name for name in old if snapshot.get(name) != saves[due].snapshot[name] and not is_replaced
+        ]
         kills = [Kill(each.description, each.rank, step, damaged, is_of_trainer) for each in points]
         present = [path for at, path in found.items() if at <= step and _has(snapshot, path)]
         trial.restart(snapshot, present[-1] if present else None, due, step - due + 1, kills)
 
 
 def _has(snapshot: Snapshot, path: str) -> bool:
-    return any(entry and f"{name}/".startswith(f"{path}/") for name, entry in snapshot.items())
+    return any(entry and _is_in(name, path) for name, entry in snapshot.items())
+
+
+def _is_in(name: str, path: str) -> bool:
+    return f"{name}/".startswith(f"{path}/")
 
 
 def _points(trial: ScriptTrial, step: int) -> Iterator[_Point]:

@@ -8,19 +8,21 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from pytest_ckpt.checks.record import Record, Trip
+from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.restarts import Fault, fault_of
 from pytest_ckpt.checks.scripts.runs import Kill, Lacking, Restart, Run, Save, ScriptRuns
 from pytest_ckpt.core.events import Launch, Returned
 from pytest_ckpt.core.job import Job, Settings
 from pytest_ckpt.core.script import Command, Script, fill_in
 from pytest_ckpt.formats import read_folder
+from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
 from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.imports import file_of, import_learnt
 from pytest_ckpt.scripts.run import Start, run_script
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
 from pytest_ckpt.topologies.nodes import node_names
+from pytest_ckpt.workers.holding import Hold
 from pytest_ckpt.workers.launch import imported_by_ranks, launch
 from pytest_ckpt.workers.pickling import claim
 
@@ -62,16 +64,10 @@ class ScriptTrial:
             )
         run = self._run({}, replace(self._start, keeps_weights=True, every_operation=every_operation))
         self.record.launches.append(run.launch)
-        self.record.trips.append(Trip(save=run.launch))
-        words = [
-            "torchrun",
-            "--nproc_per_node",
-            "2",
-            *["-m"] * command.is_module,
-            command.target,
-            *command.arguments,
-        ]
-        form = " ".join(word if "{out}" in word else shlex.quote(word) for word in words)
+        words = [*["-m"] * command.is_module, command.target, *command.arguments]
+        form = "torchrun --nproc_per_node 2 " + " ".join(
+            word if "{out}" in word else shlex.quote(word) for word in words
+        )
         allowed = [*settings.allow_warnings, *self.script.allow_warnings]
         self.record.script = ScriptRuns(self.sandbox, run, form, allowed, settings.timeout)
         return run
@@ -114,19 +110,27 @@ class ScriptTrial:
         return Start(self.command, self.sandbox, self.snapshots, self.settings.real_weights)
 
     def _run(self, snapshot: Snapshot, start: Start) -> Run:
-        self.snapshots.restore(snapshot)
-        shutil.rmtree(self.sandbox.temporary)
-        self.sandbox.temporary.mkdir()
-        import_learnt(imported_by_ranks(), self.command)
-        settings, started = self.settings, time.monotonic()
-        done = launch(
-            partial(run_script, start),
-            self.job.placement,
-            self.folder,
-            settings.timeout,
-            settings.native_stack,
-        )
-        return Run(done, self._saves(done, snapshot), done.ok and not done.events(Returned), started)
+        """The run that keeps its weights is made again wherever the order of its operations is in doubt."""
+        plain, settings, started = self._start, self.settings, []
+
+        def begin(hold: Hold | None) -> Launch:
+            self.snapshots.restore(snapshot)
+            shutil.rmtree(self.sandbox.temporary)
+            self.sandbox.temporary.mkdir()
+            import_learnt(imported_by_ranks(), self.command)
+            started.append(time.monotonic())
+            task = partial(run_script, plain if hold else start)
+            limits = settings.timeout, settings.native_stack
+            done = launch(task, self.job.placement, self.folder, *limits, hold=hold)
+            self.record.experiments.extend([done] if hold else [])
+            return done
+
+        if start.keeps_weights:
+            done = launch_and_prove(begin, self.sandbox.root, self.folder)
+            done = replace(done, proof=replace(done.proof, saved=Path()))  # The sandbox shortens the paths.
+        else:
+            done = begin(None)
+        return Run(done, self._saves(done, snapshot), done.ok and not done.events(Returned), started[0])
 
     def _saves(self, done: Launch, before: Snapshot) -> list[Save]:
         saves = []

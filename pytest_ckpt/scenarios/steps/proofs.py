@@ -262,7 +262,9 @@ def _final_paths(writes: Iterable[Access], log: list[Moment]) -> list[str]:
 
 def _contents(saved: Path) -> dict[str, object]:
     """Values where the format is known, as some formats hold a time or a random number too."""
-    folder = read_folder(saved)
+    # A script's folders have links to the user's own files, which may be huge.
+    own = (file for file in saved.rglob("*") if file.is_file() and not file.is_symlink())
+    folder = read_folder(saved, (str(file.relative_to(saved)) for file in own))
     found: dict[str, object] = {}
     for name in folder.files:
         if contents := folder.contents.get(name):
