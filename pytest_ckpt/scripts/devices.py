@@ -95,7 +95,8 @@ def adapt_cuda_to_cpu(world_size: int, note: Note) -> None:
     torch.cuda.amp.GradScaler = functools.partial(torch.amp.GradScaler, "cuda")  # type: ignore[misc, assignment]
     torch.nn.SyncBatchNorm.forward = torch.nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign]
     _adapt_generators(on_cpu)
-    _multiply_in_float32()
+    if hasattr(torch.library, "get_kernel"):  # Since torch 2.9.
+        _multiply_in_float32()
     around_from_pretrained(PreTrainedModel, functools.partial(_load_on_cpu, note))
     when_imported("transformers.training_args", functools.partial(_adapt_training_arguments, note))
 

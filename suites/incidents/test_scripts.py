@@ -17,6 +17,7 @@ gathers = pytest.mark.skipif(
     installed("accelerate", "==0.34.*"),
     reason="its get_state_dict returns flat shards; see test_library_faults",
 )
+variant = pytest.mark.skipif(installed("transformers", "<5"), reason="the routes test it on the older stacks")
 
 
 @pytest.fixture
@@ -68,6 +69,7 @@ def test_2_corrected(incident):
     assert_passes(incident(2, LLAMA_13B, FSDP, edits=edits), "fsdp1")
 
 
+@variant
 @pytest.mark.parametrize(
     ("edits", "code", "text"),
     [
