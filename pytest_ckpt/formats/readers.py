@@ -100,15 +100,29 @@ class Joined(Reader):
         return flat.as_strided(shape, strides)
 
 
-def blocks(*tensors: LazyTensor) -> Iterator[tuple[Box, list[Tensor]]]:
-    """The same blocks of tensors of one shape, in the order of their elements."""
+def blocks(tensor: LazyTensor) -> Iterator[tuple[Box, Tensor]]:
+    """The values, a block at a time, in the order of the elements."""
+    read = block_reader(tensor)
+    return ((box, read(box)) for box in boxes(tensor))
+
+
+def boxes(*tensors: LazyTensor) -> Iterator[Box]:
+    """Blocks that suit all of these tensors, which have one dtype and shape."""
     shape = tensors[0].shape
-    in_order = all(
-        isinstance(each.read, Strided) and each.read.strides == row_major(shape) for each in tensors
-    )
-    readers = [block_reader(each) for each in tensors]
-    for box in _boxes(shape, (_CACHED if in_order else _LARGE) // itemsize(tensors[0].dtype)):
-        yield box, [read(box) for read in readers]
+    if 0 in shape:
+        return
+    most = (_CACHED if all(map(contiguous, tensors)) else _LARGE) // itemsize(tensors[0].dtype)
+    steps = [min(max(most // stride, 1), size) for size, stride in zip(shape, row_major(shape), strict=True)]
+    for corner in itertools.product(*map(range, itertools.repeat(0), shape, steps)):
+        yield tuple(
+            slice(at, min(at + step, size)) for at, step, size in zip(corner, steps, shape, strict=True)
+        )
+
+
+def contiguous(tensor: LazyTensor) -> Strided | None:
+    """The reader of a tensor that is one run of bytes in a file."""
+    read = tensor.read
+    return read if isinstance(read, Strided) and read.strides == row_major(read.shape) else None
 
 
 def block_reader(tensor: LazyTensor) -> Callable[[Box], Tensor]:
@@ -118,16 +132,6 @@ def block_reader(tensor: LazyTensor) -> Callable[[Box], Tensor]:
         return partial(Tensor.__getitem__, dense(tensor.read()))
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise Invalid(f"holds a {tensor.dtype} tensor whose parts do not fit: {error}") from None
-
-
-def _boxes(shape: list[int], most: int) -> Iterator[Box]:
-    if 0 in shape:
-        return
-    steps = [min(max(most // stride, 1), size) for size, stride in zip(shape, row_major(shape), strict=True)]
-    for corner in itertools.product(*map(range, itertools.repeat(0), shape, steps)):
-        yield tuple(
-            slice(at, min(at + step, size)) for at, step, size in zip(corner, steps, shape, strict=True)
-        )
 
 
 def row_major(shape: Sequence[int]) -> list[int]:

@@ -191,16 +191,27 @@ def _repeats(extra: Side, compared: Side) -> bool:
     """Whether weights are the compared ones again, as in the state that Accelerate saves beside an export."""
     if extra.config and compared.config and extra.config != compared.config:  # Two parts of a pipeline.
         return False
-    return not any(_code(*pair, Progress()) for pair in paired_tensors(extra, compared)[0].values())
+    pairs = paired_tensors(extra, compared)[0].values()
+    return all(old and new and not _code(old, new) and are_equal(old, new) for old, new in pairs)
 
 
 def _tensor_findings(
     tensors: Mapping[str, tuple[LazyTensor | None, LazyTensor | None]], a: str, b: str, progress: Progress
 ) -> Iterator[Finding]:
+    """The first tensor whose bits differ is read to its end, and any other only to its first difference."""
     groups: dict[str, list[str]] = {}
+    difference = None
     try:
-        for name, pair in tensors.items():
-            if code := _code(*pair, progress):
+        for name, (old, new) in tensors.items():
+            code = _code(old, new)
+            if old and new and not code:
+                is_equal = (
+                    are_equal(old, new, progress)
+                    if difference
+                    else not (difference := describe(name, new, old, progress))
+                )
+                code = None if is_equal else "bits-changed"
+            if code:
                 groups.setdefault(code, []).append(name)
         for code, names in groups.items():
             (old, new), rest, maps = tensors[names[0]], more(len(names) - 1), []
@@ -208,8 +219,7 @@ def _tensor_findings(
                 what = f" is in {b if old is None else a}, but not in {a if old is None else b}"
             elif code == "tensor-missing":
                 what = " has no values: it was saved from the meta device"
-            elif code == "bits-changed":
-                difference = describe(names[0], new, old)
+            elif difference and code == "bits-changed":
                 what, maps = f": {difference}", [difference.map] if difference.map.rows else []
             else:
                 what = (
@@ -222,16 +232,15 @@ def _tensor_findings(
         yield Finding("file-invalid", [name], f"{name} cannot be read, as its file {error}")
 
 
-def _code(old: LazyTensor | None, new: LazyTensor | None, progress: Progress) -> str | None:
+def _code(old: LazyTensor | None, new: LazyTensor | None) -> str | None:
+    """How two tensors differ, as far as that shows without reading them."""
     if old is None:
         return "tensor-unexpected"
     if new is None or HOLLOW in (old.known_digest, new.known_digest):
         return "tensor-missing"
     if old.shape != new.shape:
         return "shape-changed"
-    if old.dtype != new.dtype:
-        return "dtype-changed"
-    return None if are_equal(old, new, progress) else "bits-changed"
+    return None if old.dtype == new.dtype else "dtype-changed"
 
 
 def _value_findings(ours: Weights, theirs: Weights) -> Iterator[Finding]:

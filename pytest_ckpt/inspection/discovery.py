@@ -11,7 +11,8 @@ from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.formats.folder import INDEX, SHARD
 
 _NUMBERED = re.compile(
-    r"(?:checkpoint|ckpt|step|epoch|iter|save|snapshot)[a-z]*[-_=.]?\d+|^\d+$|^last(?:-v\d+)?\.ckpt$", re.I
+    r"(?<![a-z])(?:checkpoint|ckpt|step|epoch|iter|save|snapshot)[a-z]*[-_=.]?\d+|^\d+$|^last(?:-v\d+)?\.ckpt$",
+    re.I,
 )
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar")
 _OWNS_ZERO_FOLDER = ("training_args.bin", "trainer_state.json", "random_states_0.pkl")

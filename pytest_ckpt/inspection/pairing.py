@@ -13,7 +13,7 @@ from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.formats.text import load_json
 from pytest_ckpt.inspection.configs import empty_model_of
 from pytest_ckpt.inspection.streaming import are_equal, is_constant
-from pytest_ckpt.inspection.weights import Weights, common_prefixes, is_training_state
+from pytest_ckpt.inspection.weights import Weights, common_prefixes
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dtype_name
 
 Tensors = dict[str, LazyTensor]
@@ -87,7 +87,13 @@ def _split(own: Weights, other: Weights) -> tuple[Tensors, Tensors]:
         for key, master in masters.items():
             if (twin := theirs.get(their_prefix + key.removeprefix(prefix))) and twin.dtype == master.dtype:
                 tensors[key] = master
-    state = {key: each for key, each in tensors.items() if is_training_state(key)}
+
+    def is_in_model(key: str) -> bool:
+        return key in other.contents.tensors and not other.is_training_state(key)
+
+    state = {
+        key: each for key, each in tensors.items() if own.is_training_state(key) and not is_in_model(key)
+    }
     return {key: each for key, each in tensors.items() if key not in state}, state
 
 

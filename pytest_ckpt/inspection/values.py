@@ -14,7 +14,7 @@ from pytest_ckpt.formats.readers import blocks
 from pytest_ckpt.formats.torch_save import verify_checksums
 from pytest_ckpt.inspection.layout import invalid_files
 from pytest_ckpt.inspection.progress import Progress
-from pytest_ckpt.inspection.weights import Weights, is_training_state, weights_in
+from pytest_ckpt.inspection.weights import Weights, weights_in
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 _WRAPPED = (
@@ -43,7 +43,9 @@ def wrapper_in(weights: Weights, key: str) -> str | None:
 def tensors_are_plain(folder: Folder) -> Iterator[Finding]:
     """No tensor has a wrapper's prefix, or is a placeholder for values that were elsewhere."""
     for weights in (each for each in weights_in(folder) if each.is_model):
-        tensors = {key: each for key, each in weights.contents.tensors.items() if not is_training_state(key)}
+        tensors = {
+            key: each for key, each in weights.contents.tensors.items() if not weights.is_training_state(key)
+        }
         if wrapped := {key: prefix for key in tensors if (prefix := wrapper_in(weights, key))}:
             key, prefix = next(iter(wrapped.items()))
             message = f"{key} in {weights.name} has the wrapper's prefix {prefix}{more(len(wrapped) - 1)}"
@@ -66,7 +68,7 @@ def values_are_finite(folder: Folder, progress: Progress) -> Iterator[Finding | 
         for weights in every
         for is_model in [weights.is_model]
         for key, tensor in weights.contents.tensors.items()
-        if (_MOMENT.search(key) or (is_model and not is_training_state(key)))
+        if (_MOMENT.search(key) or (is_model and not weights.is_training_state(key)))
         and tensor.known_digest != HOLLOW
     ]
     faults, lines = dict[str, str](), dict[str, str]()
@@ -93,7 +95,7 @@ def values_are_finite(folder: Folder, progress: Progress) -> Iterator[Finding | 
 def _not_finite(key: str, tensor: LazyTensor, progress: Progress) -> str:
     nans = infinite = 0
     first = None
-    for box, (block,) in blocks(tensor):
+    for box, block in blocks(tensor):
         progress.advance(block.numel())
         if not (block.is_floating_point() or block.is_complex()) or "float4" in tensor.dtype:
             continue

@@ -46,6 +46,12 @@ class Weights:
         folder = self.file.parent
         return folder.parent if is_distributed and _INNER_FOLDER.fullmatch(folder.name) else folder
 
+    def is_training_state(self, key: str) -> bool:
+        """Whether a key lies in a section such as `optimizer` or `app.scheduler`, and not in a model."""
+        parts = key.removeprefix("app.").split(".")
+        is_section = _TRAINING.fullmatch(parts[0]) and parts[-1] not in ("weight", "bias")
+        return bool(is_section) and not STANDARD.fullmatch(self.file.name)
+
     @property
     def is_model(self) -> bool:
         """Whether it holds a model's weights, perhaps beside the state of training."""
@@ -53,7 +59,7 @@ class Weights:
         if (match := zero.MODEL_FILE.fullmatch(self.file.name)) and int(match[1] or 0):
             return False
         is_optimizer = any(key.startswith("param_groups.") for key in self.contents.others)
-        has_weights = any(not is_training_state(key) for key in self.contents.tensors)
+        has_weights = any(not self.is_training_state(key) for key in self.contents.tensors)
         is_named_so = "model" not in stem and _TRAINING.fullmatch(_STEP.sub("", stem))
         return has_weights and not is_optimizer and not is_named_so
 
@@ -82,12 +88,6 @@ def _preference(weights: Weights) -> tuple[bool, bool, bool, str]:
 def models_by_home(every: list[Weights]) -> dict[PurePath, Weights]:
     """For each folder, the weights that a loader would take."""
     return {each.home: each for each in reversed(every) if each.is_model}
-
-
-def is_training_state(key: str) -> bool:
-    """Whether a key lies in a section such as `optimizer` or `app.lr_schedulers`, rather than in a model."""
-    parts = key.removeprefix("app.").split(".")
-    return bool(_TRAINING.fullmatch(parts[0])) and parts[-1] not in ("weight", "bias")
 
 
 def common_prefixes(ours: Collection[str], theirs: Collection[str]) -> tuple[str, str]:

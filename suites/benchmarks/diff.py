@@ -1,4 +1,4 @@
-"""`diff` against `cmp` on two 4 GB files: `python -m suites.benchmarks.diff`. It needs 8 GB of disk."""
+"""`diff` against `cmp` on two 4 GB files: `python -m suites.benchmarks.diff [REPEATS]`."""
 
 import json
 import os
@@ -26,13 +26,13 @@ def write(file, count):
 
 
 def run(command, code):
-    """Seconds, and the peak of resident memory."""
+    """Seconds on the clock and on a core, and the peak of resident memory."""
     started = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if (found := os.waitstatus_to_exitcode(status)) != code:
         sys.exit(f"{command} exited with {found}")
-    return time.perf_counter() - started, usage.ru_maxrss << 10
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10
 
 
 def flip_last_bit(file):
@@ -43,7 +43,7 @@ def flip_last_bit(file):
         opened.write(bytes([byte ^ 1]))
 
 
-def main():
+def main(repeats=3):
     is_met = True
     for label, count in LAYOUTS.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -52,15 +52,16 @@ def main():
             shutil.copyfile(a, b)
             os.sync()
             for code, state in enumerate(("equal", "one bit differs at the end")):
-                pairs = [(run(("cmp", a, b), code), run((*DIFF, a, b), code)) for _ in range(3)]
-                theirs, ours = (min(seconds for seconds, _ in side) for side in zip(*pairs, strict=True))
-                peak = max(memory for _, (_, memory) in pairs)
-                times = f"cmp {theirs:.2f} s, diff {ours:.2f} s, {ours / theirs:.2f} times"
-                print(f"{label}, {state}: {times}, {peak / MB:.0f} MB")
-                is_met &= ours <= 3 * theirs and peak <= 1 << 30
+                pairs = [(run(("cmp", a, b), code), run((*DIFF, a, b), code)) for _ in range(repeats)]
+                theirs, ours = ([*map(min, zip(*side, strict=True))] for side in zip(*pairs, strict=True))
+                print(f"{label}, {state}: {ours[2] / MB:.0f} MB", flush=True)
+                for index, kind in enumerate(("elapsed", "processor")):
+                    ratio = ours[index] / theirs[index]
+                    print(f"  {kind}: cmp {theirs[index]:.2f} s, diff {ours[index]:.2f} s, {ratio:.2f} times")
+                is_met &= ours[0] <= 3 * theirs[0] and ours[2] <= 1 << 30
                 flip_last_bit(b)
     sys.exit(0 if is_met else "diff took more than 3 times as long as cmp, or more than 1 GB")
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -121,6 +121,14 @@ def test_a_lost_tensor_does_not_pass_for_a_tied_one(tmp_path, lost):
     assert found(tmp_path / "b.pt", tmp_path / "a.safetensors") == [("tensor-unexpected", [lost])]
 
 
+def test_a_buffer_that_is_named_like_the_state_of_training_is_compared(tmp_path):
+    state = {"weight": torch.rand(2), "loss.scale": torch.rand(2)}
+    save_file(state, file := tmp_path / "model.safetensors")
+    assert_bitwise_equal(state, file)
+    with pytest.raises(AssertionError, match=r"tensor-missing  loss\.scale"):
+        assert_bitwise_equal({"weight": state["weight"]}, file)
+
+
 def test_casts_shapes_settings_and_the_state_of_training_are_compared(written):
     run, a, b = written("trainer"), written("pretrained"), written("pretrained")
     differences = dict(found(run / "checkpoint-4", run / "checkpoint-8")[::-1])
