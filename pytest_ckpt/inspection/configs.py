@@ -1,15 +1,18 @@
 """Hold the tensors against the model that `config.json` describes, built without any values."""
 
+import importlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.core.errors import BadInput
+from packaging.version import Version
+
+from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import LoaderKeys, Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.formats import Folder
+from pytest_ckpt.formats import Folder, Invalid
 from pytest_ckpt.formats.text import load_json
 from pytest_ckpt.inspection.values import wrapper_in
 from pytest_ckpt.inspection.weights import STANDARD, Weights, common_prefixes, models_by_home, weights_in
@@ -36,26 +39,39 @@ def tensors_fit_their_configs(folder: Folder) -> Iterator[Finding | Note]:
 
 
 def empty_model_of(file: Path) -> Any:
-    """The model of a config, on the meta device. Raises `BadInput` if that would take a stranger's code."""
+    """The model of a config, on the meta device.
+
+    Raises `CannotRun` if the installed libraries lack its code, and `Invalid` if they refuse its values.
+    """
     from pytest_ckpt.compat.dry_loading import empty_model
-    from pytest_ckpt.zoo.sources import read_config
 
     settings = load_json(file)
     if max(_layer_counts(settings), default=0) > _MOST_LAYERS:
-        raise BadInput(f"it claims more than {_MOST_LAYERS} layers")
-    if "_class_name" in settings:
-        import diffusers
-
-        return empty_model(getattr(diffusers, settings["_class_name"]), settings)
+        raise Invalid(f"claims more than {_MOST_LAYERS} layers")
+    library = importlib.import_module("diffusers" if "_class_name" in settings else "transformers")
     try:
-        config, cls = read_config(str(file), None)
-    except BadInput as error:
-        raise BadInput("its model needs remote code") if "auto_map" in settings else error from None
-    named = next(iter(settings.get("architectures") or ()), cls.__name__).removeprefix("FSDP")
-    if named != cls.__name__:
-        raise BadInput(f"transformers has no class {named}")
+        return empty_model(*_class_and_config(library, file, settings))
+    except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
+        version = settings.get("transformers_version") or settings.get("_diffusers_version") or "0"
+        if Version(version) > Version(library.__version__):
+            raise CannotRun(f"{library.__name__} {version} wrote it, and an older one is installed") from None
+        reason = " ".join(f"{type(error).__name__}: {error}".removeprefix("BadInput: ").split())[:300]
+        raise Invalid(f"gives no model in {library.__name__} {library.__version__}: {reason}") from None
+
+
+def _class_and_config(library: Any, file: Path, settings: dict[str, Any]) -> tuple[Any, Any]:
+    from pytest_ckpt.zoo.sources import read_config
+
+    named = settings.get("_class_name") or next(iter(settings.get("architectures") or ()), "")
+    if named and not hasattr(library, named.removeprefix("FSDP")):
+        raise CannotRun(f"{library.__name__} has no class {named}")
+    if "_class_name" in settings:
+        return getattr(library, named.removeprefix("FSDP")), settings
+    if settings.get("model_type") not in library.CONFIG_MAPPING or ("auto_map" in settings and not named):
+        raise CannotRun("transformers does not have its code")
+    config, cls = read_config(str(file), None)
     vars(config).pop("quantization_config", None)
-    return empty_model(cls, config)
+    return cls, config
 
 
 def _layer_counts(settings: dict[str, Any]) -> Iterator[int]:
@@ -88,7 +104,10 @@ def _judge(weights: Weights, file: Path, config: str) -> Iterator[Finding | Note
                     key.removeprefix(prefix): each for key, each in shapes.items() if key.startswith(prefix)
                 }
             keys = dry_load(model, shapes)
-    except Exception as error:  # Any of the libraries' constructors may refuse.
+    except Invalid as error:
+        yield Finding("file-invalid", [config], f"{config} {error}")
+        return
+    except Exception as error:  # A library is missing, or the model needs the Hub or real values.
         reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         yield Note(f"not checked: whether {weights.name} fits {config}, which cannot be built here: {reason}")
         return

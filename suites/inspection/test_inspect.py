@@ -101,6 +101,24 @@ GALLERY = {
     "broken link": ("pretrained", break_a_link, "file-invalid", "is a link to a file that does not exist"),
     "stale pickle": ("pretrained", leave_an_old_pickle, "file-invalid", "and pytorch_model.bin differ"),
     "cut config": ("pretrained", cut("config.json"), "file-invalid", "config.json is not valid JSON"),
+    "mistyped value": (
+        "pretrained",
+        settings("config.json", hidden_act="SILU"),
+        "file-invalid",
+        "KeyError: 'SILU'",
+    ),
+    "number as text": (
+        "pretrained",
+        settings("config.json", vocab_size="99"),
+        "file-invalid",
+        "gives no model",
+    ),
+    "absurd depth": (
+        "pretrained",
+        settings("config.json", num_hidden_layers=10**9),
+        "file-invalid",
+        "claims more",
+    ),
     "cut tokenizer": ("pretrained", cut("tokenizer.json"), "file-invalid", "tokenizer.json is not valid"),
     "cut pieces": (
         "pretrained",
@@ -251,9 +269,13 @@ def test_infinity_is_no_damage_in_a_mask_or_a_best_score(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, {"num_hidden_layers": 10**9}]
+    "changes",
+    [
+        {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}},
+        {"hidden_act": "new", "transformers_version": "99.0"},
+    ],
 )
-def test_a_config_that_cannot_be_built_safely_is_not_built(written, changes):
+def test_a_config_that_needs_other_code_is_not_built(written, changes):
     folder = written("pretrained")
     settings("config.json", **changes)(folder)
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
