@@ -119,6 +119,17 @@ def loses_the_schedule_too():
     accelerator.load_custom_state = lambda *_: None
 
 
+def drops_the_state_of_a_used_parameter():
+    from torch.distributed.checkpoint import state_dict
+
+    def drop(state, *_):
+        first = next(iter(state["state"]))
+        if state["state"][first]["step"] > 1:  # The load asks too, of a new optimizer.
+            del state["state"][first]
+
+    after(state_dict, "get_optimizer_state_dict", drop)
+
+
 def raises_something_else():
     from accelerate import Accelerator
 
@@ -149,6 +160,10 @@ TESTS = {
     "sharded-optimizer-dropped-fsdp1": (
         ("llama", "accelerate-sharded", "fsdp1", "resume", None),
         [loses_the_schedule_too],
+    ),
+    "dcp-needs-state-of-unused": (
+        ("llava", "dcp", "single", "resume", None),
+        [drops_the_state_of_a_used_parameter],
     ),
     "accelerate-fsdp2-needs-embeddings": (
         ("resnet", "accelerate", "fsdp2", "roundtrip", None),

@@ -79,9 +79,11 @@ def removes_only(names: str) -> Signature:
 
 
 def no_other_key_is_missed(record: Record) -> bool:
-    """A `KeyError` names one of the probed tensors."""
+    """An error about a missing key names one of the probed tensors."""
     probed = [name for each in record.events(Probed) for name in each.names]
-    missed = (each.text for each in record.events(Raised) if each.kind in ("KeyError", "CheckpointException"))
+    missed = (
+        each.text for each in record.events(Raised) if each.kind == "KeyError" or "Missing " in each.text
+    )
     return all(any(name in text for name in probed) for text in missed)
 
 
