@@ -1,7 +1,9 @@
-"""Let Lightning's Trainer and Fabric shard on CPU, under either of their package names."""
+"""Let Lightning's Trainer and Fabric run in a forked rank and shard on CPU, under either of their package names."""
 
 import functools
 import os
+import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +28,22 @@ def tell_lightning_the_rank() -> None:
 
     for package in _FABRICS:
         when_imported(f"{package}.utilities.rank_zero", tell)
+
+
+def keep_signal_handlers() -> None:
+    """After a fit, Lightning sets every signal's handler anew, which drops those that print our stacks."""
+
+    def register_if_changed(number: int, handler: Any) -> None:
+        if signal.getsignal(number) is not handler and threading.current_thread() is threading.main_thread():
+            signal.signal(number, handler)
+
+    for package in TRAINERS:
+        when_imported(
+            f"{package}.trainer.connectors.signal_connector",
+            lambda module: setattr(
+                module._SignalConnector, "_register_signal", staticmethod(register_if_changed)
+            ),
+        )
 
 
 def on_each_connector(adapt: Callable[[Any], None]) -> None:

@@ -8,7 +8,11 @@ from pathlib import Path
 from pytest_ckpt.compat.accelerate_cpu import adapt_accelerate_to_cpu, adapt_trainer_to_cpu
 from pytest_ckpt.compat.cuda import hide_gpus
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_cpu
-from pytest_ckpt.compat.lightning_cpu import adapt_lightning_to_cpu, tell_lightning_the_rank
+from pytest_ckpt.compat.lightning_cpu import (
+    adapt_lightning_to_cpu,
+    keep_signal_handlers,
+    tell_lightning_the_rank,
+)
 from pytest_ckpt.compat.offloading import copy_when_offloading
 from pytest_ckpt.compat.torch_fsdp import adapt_torch_to_cpu
 from pytest_ckpt.core.job import Placement
@@ -31,3 +35,4 @@ def settle_in(
         adapt_deepspeed_to_cpu(note)
         adapt_lightning_to_cpu()
     tell_lightning_the_rank()
+    keep_signal_handlers()

@@ -146,4 +146,6 @@ def test_an_engine_needs_node_local_storage_on_several_nodes(script, is_local):
     if is_local:
         passed(result)
     else:
-        assert "{out}/latest" in finding(result, "not-portable").names
+        assert (
+            "node 0 lacks {out}/global_step2/bf16_zero_pp_rank_1" in finding(result, "not-portable").message
+        )

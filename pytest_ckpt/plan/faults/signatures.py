@@ -11,7 +11,7 @@ from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.record import Comparison, Record
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import FileOperation, Probed, Raised, RankLog, Warned
-from pytest_ckpt.recording.events import Step
+from pytest_ckpt.recording.events import OptimizerShare, Step
 from pytest_ckpt.state.tensors import digest
 
 _OF_KEYS = "LOAD REPORT|^You are using a model of type|but both are absent from the checkpoint"
@@ -98,7 +98,13 @@ def only_the_optimizer_is_new(record: Record) -> bool:
     """It has taken no step, and the rest of the training state came back."""
     states = (now.get("optimizer", {}) for now, _ in _after_the_load(record))
     is_new = not any(value for state in states for name, value in state.items() if name.endswith(".step"))
-    return is_new and _come_back(record, "scheduler", "random state")
+    resharded = (
+        each.state for trip in record.trips if trip.load for each in trip.load.events(OptimizerShare)
+    )
+    steps = (each for state in resharded for name, each in state.tensors.items() if name.endswith(".step"))
+    return (
+        is_new and not any(each.read() for each in steps) and _come_back(record, "scheduler", "random state")
+    )
 
 
 def _differing(record: Record) -> Iterator[tuple[Comparison, str]]:
