@@ -45,6 +45,8 @@ def _adapt(deepspeed: Any, note: Note) -> None:
     _partition_every_matrix(engine)
     for name in ("zero_reduce_bucket_size", "zero_allgather_bucket_size"):
         setattr(engine, name, _capped(getattr(engine, name)))
+    place = engine._set_distributed_vars
+    engine._set_distributed_vars = lambda self, args: place(self, None)  # Lightning names a GPU there.
     check = engine._do_sanity_check
 
     def refuse_float16(self: Any) -> None:

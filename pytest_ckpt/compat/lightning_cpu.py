@@ -1,4 +1,4 @@
-"""Let Lightning's Trainer and Fabric run in a forked rank and shard on CPU, under either of their package names."""
+"""Let Lightning's Trainer and Fabric run in a fork and shard on CPU, under either package name."""
 
 import functools
 import os

@@ -29,14 +29,13 @@ def load_both_ways(started: Started, path: Path, ctx: Context) -> list[nn.Module
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
     engine, whole = started
-    # The engine loads only on as many ranks as saved, and no node has all of the shards to convert.
+    # The engine loads only on as many ranks as saved.
     fits = ctx.nodes > 1 or len(list(path.glob("*/*_optim_states.pt"))) == ctx.world_size
     if fits:
-        # Only the first node has the file `latest`, which names the tag.
-        engine.load_checkpoint(str(path), next(path.glob("global_step*")).name if ctx.nodes > 1 else None)
+        engine.load_checkpoint(str(path))
     if ctx.optimizer is not None:
         load_progress(path, ctx)
-    if ctx.optimizer is not None or ctx.nodes > 1:
+    if ctx.optimizer is not None:
         return [engine]
     whole.load_state_dict(get_fp32_state_dict_from_zero_checkpoint(str(path)))
     return [engine, whole] if fits else [whole]

@@ -77,12 +77,11 @@ def load_by_lightning(fit: Fit, path: Path) -> nn.Module:
 
 
 def train_by_lightning(model: nn.Module, path: Path, ctx: Context) -> None:
-    from lightning.pytorch.callbacks import ModelCheckpoint
+    from pytest_ckpt.routes.lightning_module import SaveOnce
 
     run = ctx.training
     assert run is not None
-    saver = ModelCheckpoint(path, "{step}", every_n_train_steps=run.save_at, save_top_k=-1)
-    fit = prepare_fit(model, ctx, run.steps, [saver])
+    fit = prepare_fit(model, ctx, run.steps, [SaveOnce(path, run)])
     fit.run(path / f"step={run.save_at}.ckpt" if run.resuming else None)
 
 

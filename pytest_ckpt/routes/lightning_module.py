@@ -1,12 +1,14 @@
-"""The LightningModule of the `lightning` route. Only that route imports this file, and Lightning with it."""
+"""The classes of the `lightning` route. Only that route imports this file, and Lightning with it."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 
-from pytest_ckpt.core.route import Context
+from pytest_ckpt.core.route import Context, Training
 from pytest_ckpt.routes.state import random_state, restore_random_state
 from pytest_ckpt.topologies.fsdp2 import shard_on
 
@@ -50,3 +52,15 @@ class Holder(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.restored = checkpoint["random"][self.ctx.rank % len(checkpoint["random"])]
+
+
+class SaveOnce(ModelCheckpoint):
+    """Its interval is part of its name in a checkpoint, and so has to be the same in every run."""
+
+    def __init__(self, path: Path, run: Training) -> None:
+        super().__init__(path, "{step}", every_n_train_steps=1, save_top_k=-1)
+        self.run = run
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if trainer.global_step == self.run.save_at:
+            super().on_train_batch_end(trainer, *args, **kwargs)

@@ -21,7 +21,6 @@ def zero_config(model: nn.Module, ctx: Context) -> dict[str, Any]:
         "gradient_clipping": 0.0,
         "bf16": {"enabled": dtype == torch.bfloat16},
         "fp16": {"enabled": dtype == torch.float16},
-        "checkpoint": {"use_node_local_storage": ctx.nodes > 1},
         "zero_optimization": {
             "stage": STAGES[str(ctx.sharding)],
             "reduce_bucket_size": BUCKET,

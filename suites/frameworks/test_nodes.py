@@ -137,8 +137,3 @@ def test_the_trainer_route_expects_that_fault(run):
     done = run("--ckpt-roundtrip", *options, "-k", "untied")
     assert [(each["outcome"], each["nodes"]) for each in done.results] == [("xfailed", 2)]
     assert "--ckpt-nodes=2" in done.results[0]["rerun"]
-
-
-def test_deepspeed_resumes_from_each_nodes_own_disk(on_nodes):
-    result = on_nodes(llama, route="deepspeed", topology="zero3", scenario="resume")
-    passed(result)

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as states
 
-from suites.subjects import Net, by, codes, llama, tied_llama
+from suites.subjects import Net, by, codes, llama, passed, tied_llama
 
 
 @pytest.mark.parametrize(
@@ -46,3 +46,9 @@ def test_an_optimizer_that_is_left_behind_on_other_ranks_is_found(ckpt_roundtrip
     assert codes(result) == ([] if always else ["resume-diverged"])
     assert not any(" as tp" in note for note in result.notes), "the route does not list that topology"
     assert always or "The optimizer has no state" in result.findings[0].cause
+
+
+@pytest.mark.parametrize(("route", "topology"), [("accelerate", "fsdp1"), ("accelerate-sharded", "fsdp2")])
+def test_accelerate_carries_its_optimizer(ckpt_roundtrip, route, topology):
+    result = passed(ckpt_roundtrip(llama, route=route, topology=topology, scenario="reshard", check=False))
+    assert result.checks["optimizer"] == "passed"

@@ -136,16 +136,13 @@ def test_the_save_on_each_node_fault_is_found_in_a_script(script):
     assert "{out}/checkpoint-2/model.safetensors" in result.findings[0].names
 
 
-@pytest.mark.parametrize("is_local", [False, True])
-def test_an_engine_needs_node_local_storage_on_several_nodes(script, is_local):
-    zero3(**OWN_SETTINGS, checkpoint={"use_node_local_storage": is_local})
-    # DeepSpeed writes the name of the newest checkpoint on rank 0 alone.
-    tag = "engine.load_checkpoint(args.out, max(glob.glob('global_step*', root_dir=args.out), default=None))"
-    edits = {"engine.load_checkpoint(args.out)": f"import glob\n{tag}"} if is_local else {}
-    result = script("engine", ENGINE, "auto", edits, nodes=2)
-    if is_local:
-        passed(result)
-    else:
-        assert (
-            "node 0 lacks {out}/global_step2/bf16_zero_pp_rank_1" in finding(result, "not-portable").message
-        )
+def test_a_script_that_saves_on_each_node_passes(script):
+    edits = {"trainer = Trainer": "model.should_save_on_this_rank = bool\ntrainer = Trainer"}
+    command = f"torchrun --nnodes 2 --nproc_per_node 8 {TRAINER} --save_on_each_node"
+    assert passed(script("trainer", command, RESUME, edits, nodes=2)).checks["nodes"] == "passed"
+
+
+def test_an_engine_needs_every_ranks_files_on_each_node(script):
+    zero3(**OWN_SETTINGS)
+    found = finding(script("engine", ENGINE, "auto", nodes=2), "not-portable")
+    assert "node 0 lacks {out}/global_step2/bf16_zero_pp_rank_1" in found.message
