@@ -29,43 +29,41 @@ from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.result import Finding, root_cause_first
 
+
+def _either(of_a_route: Check, of_a_script: Callable[[ScriptRuns], Iterable[Remark]]) -> Check:
+    """A check that takes another form for a script, whose saves and loads are its own."""
+    return lambda record: of_a_script(record.script) if record.script else of_a_route(record)
+
+
+def _shows_in_training(runs: ScriptRuns) -> list[Remark]:
+    return [NotRun("a script's load shows only in training")]
+
+
 CHECKS: dict[str, Check] = {
-    "processes": processes.processes_end_well,
+    "processes": _either(processes.processes_end_well, endings.the_runs_end_well),
     "writers": order.each_path_has_one_writer,
     "races": order.ranks_wait_for_each_other,
     "background": order.background_saves_finish,
     "source": saving.the_live_model_is_left_alone,
-    "sharding": saving.the_model_is_sharded,
-    "files": files.the_files_are_whole,
+    "sharding": _either(saving.the_model_is_sharded, endings.the_model_is_sharded),
+    "files": _either(files.the_files_are_whole, script_files.the_files_are_whole),
     "tokenizer and config": companions.tokenizers_and_configs_fit,
-    "nodes": nodes.each_node_has_what_it_loads,
-    "tensors": tensors.every_tensor_comes_back,
-    "ties": tensors.ties_come_back,
-    "settings": settings.settings_come_back,
+    "nodes": _either(nodes.each_node_has_what_it_loads, nodes.each_node_can_restart),
+    "tensors": _either(tensors.every_tensor_comes_back, script_files.each_file_is_the_live_model),
+    "ties": _either(tensors.ties_come_back, _shows_in_training),
+    "settings": _either(settings.settings_come_back, _shows_in_training),
     "parts": parts.parts_come_back,
     "observe": parts.observed_values_are_equal,
-    "outputs": outputs.outputs_are_equal,
-    "warnings": warnings.the_load_is_silent,
+    "outputs": _either(outputs.outputs_are_equal, _shows_in_training),
+    "warnings": _either(warnings.the_load_is_silent, endings.the_restart_loads_every_key),
     "portability": portability.the_checkpoint_loads_elsewhere,
-    "training": training.training_goes_on_alike,
+    "training": _either(training.training_goes_on_alike, restarts.restarts_go_on_alike),
     "optimizer": resharding.the_optimizer_is_carried,
-    "interruption": interruption.a_cut_save_leaves_a_whole_checkpoint,
+    "interruption": _either(
+        interruption.a_cut_save_leaves_a_whole_checkpoint, restarts.a_killed_save_can_be_restarted
+    ),
     "golden": golden.the_golden_can_be_read,
     "real weights": real_weights.the_first_load_is_faithful,
-}
-# The checks that take another form for a script, whose saves and loads are its own.
-FOR_A_SCRIPT: dict[str, Callable[[ScriptRuns], Iterable[Remark]]] = {
-    "processes": endings.the_runs_end_well,
-    "sharding": endings.the_model_is_sharded,
-    "files": script_files.the_files_are_whole,
-    "nodes": nodes.each_node_can_restart,
-    "tensors": script_files.each_file_is_the_live_model,
-    "warnings": endings.the_restart_loads_every_key,
-    "training": restarts.restarts_go_on_alike,
-    "interruption": restarts.a_killed_save_can_be_restarted,
-    **dict.fromkeys(
-        ("ties", "settings", "outputs"), lambda _: [NotRun("a script's load shows only in training")]
-    ),
 }
 
 
@@ -80,7 +78,7 @@ class Judgement:
 
 
 def judge(record: Record) -> Judgement:
-    remarks = {name: list(_run(name, record)) for name in CHECKS}
+    remarks = {name: list(check(record)) for name, check in CHECKS.items()}
     every = [remark for each in remarks.values() for remark in each]
     notes = [each.text for each in (*record.events(Note), *every) if isinstance(each, Note)]
     skips = [launch.skipped for launch in record.launches]
@@ -90,12 +88,6 @@ def judge(record: Record) -> Judgement:
         {name: _status(each) for name, each in remarks.items()},
         list(dict.fromkeys(notes)),
         next(filter(None, skips), None),
-    )
-
-
-def _run(name: str, record: Record) -> Iterable[Remark]:
-    return (
-        FOR_A_SCRIPT[name](record.script) if record.script and name in FOR_A_SCRIPT else CHECKS[name](record)
     )
 
 
