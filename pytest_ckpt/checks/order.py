@@ -8,7 +8,7 @@ from typing import Literal
 
 from pytest_ckpt.checks.record import Check, NotRun, Record, Remark
 from pytest_ckpt.core.events import FileOperation, Launch, Note
-from pytest_ckpt.core.order import Suspect
+from pytest_ckpt.core.order import FINISH, Suspect
 from pytest_ckpt.core.phrasing import listed, more, name_ranks
 from pytest_ckpt.core.result import Finding
 
@@ -53,17 +53,18 @@ class Unfinished:
 
 @dataclass(frozen=True)
 class Proof:
-    """What `runs` further runs showed about a launch that saved below `saved`.
+    """What further runs showed about a launch that saved below `saved`.
 
     They did not get to the `unproved` suspects. A background save's `varying` files differ in any two runs.
+    The `unsettled` lines started background work, and the run that paused it did not finish.
     """
 
-    saved: Path = Path()
-    runs: int = 0
+    saved: Path
     races: list[Suspect] = field(default_factory=list)
     unproved: list[Suspect] = field(default_factory=list)
     unfinished: list[Unfinished] = field(default_factory=list)
     varying: list[str] = field(default_factory=list)
+    unsettled: list[str] = field(default_factory=list)
 
     def name(self, path: str) -> str:
         """As the user's code knows it: from the folder that it was given."""
@@ -114,7 +115,7 @@ def _describe(suspect: Suspect, proof: Proof) -> str:
     """The rank that writes comes last, in whichever order the two happened."""
     sides = sorted(
         (suspect.first, suspect.second),
-        key=lambda each: (each.event.verb == "write", each.event.changes, -each.rank),
+        key=lambda each: (each.event.verb in ("write", FINISH), each.event.changes, -each.rank),
     )
     one, other = (_action(each.event, proof) for each in sides)
     message = f"rank {sides[0].rank} can {one} just as rank {sides[1].rank} is about to {other}"
@@ -136,6 +137,9 @@ def background_saves_finish(launch: Launch, proof: Proof) -> Iterator[Remark]:
         names, (fault, cause, fix) = [proof.name(path) for path in work.paths], _UNFINISHED[work.kind]
         message = f"{names[0]} {fault}{more(len(names) - 1)}\nstarted at {work.line}"
         yield Finding("save-unfinished", names, message, cause, fix, work.ranks)
+    for line in proof.unsettled:
+        yield Note(reason := f"the save did not finish when the background work of {line} was paused")
+        yield NotRun(reason)
     if proof.varying:
         names = sorted(map(proof.name, proof.varying))
         yield Note(

@@ -22,7 +22,10 @@ _TO_ROOT = ("gather", "reduce")
 
 
 @contextmanager
-def reporting_collectives(emit: Callable[[Signalled | Awaited], None]) -> Iterator[None]:
+def reporting_collectives(
+    emit: Callable[[Signalled | Awaited], None], after: Callable[[], None]
+) -> Iterator[None]:
+    """Call `after` whenever this rank has seen one of them to its end."""
     counts: Counter[Hashable] = Counter()
     pending: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
@@ -38,6 +41,8 @@ def reporting_collectives(emit: Callable[[Signalled | Awaited], None]) -> Iterat
                 emit(Awaited(key))
             elif receives:
                 pending[work] = key
+            if work is None:
+                after()
             return work
 
         return call
@@ -47,6 +52,7 @@ def reporting_collectives(emit: Callable[[Signalled | Awaited], None]) -> Iterat
             result = original(work, *args, **kwargs)
             if key := pending.pop(work, None):
                 emit(Awaited(key))
+            after()
             return result
 
         return wait

@@ -21,7 +21,7 @@ WRITES = ("write", "rename to", "link", "copy a folder to")
 ADDITIONS = ("append to", "create", "update")
 """Ranks can do any one of these side by side: they keep each other's bytes, or all but one of them fail."""
 REMOVALS = ("remove", "remove the folder")
-MAKE, LOOK, PASS = "make the folder", "look for", "run a command on"
+MAKE, LOOK, PASS, FINISH = "make the folder", "look for", "run a command on", "finish writing"
 _OBSERVATIONS = ("read", "list", LOOK, PASS)
 _ALL_BELOW = 1 << 16
 
@@ -152,6 +152,12 @@ def suspects(launch: Launch, sizes: Mapping[str, int | None]) -> list[Suspect]:
     operations = [each.event for each in accesses]
     markers, outputs = _markers(operations, sizes), _outputs_of_commands(operations, sizes)
     makes = [each for each in accesses if each.event.verb == MAKE]
+    # A file that was still open had been flushed, unless it grew afterwards.
+    accesses = [
+        each
+        for each in accesses
+        if each.event.verb != FINISH or (sizes[each.event.path] or 0) > (each.event.size or 0)
+    ]
     uses = [use for access in accesses for use in _uses(access, outputs)]
     every: defaultdict[PurePath, list[_Use]] = defaultdict(list)
     changing: defaultdict[PurePath, list[_Use]] = defaultdict(list)
@@ -183,6 +189,8 @@ def _are_compatible(outer: _Use, inner: _Use, makes: list[Access]) -> bool:
     is_merge = one.verb == "copy a folder to" and one.source != other.source
     if (one.verb, one.path) == (other.verb, other.path) and (one.verb in ADDITIONS or is_merge):
         return True
+    if FINISH in (one.verb, other.verb):
+        return not {one.verb, other.verb} & {"read", PASS}
     if one.verb in REMOVALS and other.verb in REMOVALS:
         return one.size is None and other.size is None
     if LOOK in (one.verb, other.verb) and MAKE in (one.verb, other.verb):

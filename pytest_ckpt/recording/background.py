@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,7 +26,7 @@ from pytest_ckpt.recording.file_log import logging_writes, users_line
 from pytest_ckpt.workers import process
 from pytest_ckpt.workers.rank import LISTENER, Rank
 
-_SAMPLE = 0.005
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _MOST_ASLEEP, _MOST_BUSY = 3.0, 60.0  # Seconds, which are spent only once on what never comes to rest.
 # A thread that is blocked in one of these modules waits for work.
 _WAITING = ("threading", "queue", "selectors", "concurrent.futures.", "multiprocessing.")
@@ -45,8 +45,11 @@ class Background:
         self._rank, self._log, self._pid = rank, log, os.getpid()
         self._numbers = itertools.count()
         self._ends: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
+        self._in_pools: set[BaseProcess] = set()
         self._relays: dict[BaseProcess, threading.Thread] = {}
         self._commands: list[_Command] = []
+        self._jobs: list[Future[Any]] = []
+        self._lines: dict[int, str] = {}
         self._daemons: set[int] = set()
         self._spent: dict[int, tuple[float, float]] = {}
         self._forking: set[int] = set()
@@ -57,6 +60,7 @@ class Background:
             (threading.Thread, "start", self._start_thread),
             (threading.Thread, "join", self._join),
             (ThreadPoolExecutor, "submit", self._submit),
+            (ProcessPoolExecutor, "submit", self._submit_to_children),
             (Future, "result", self._join),
             (BaseProcess, "start", self._start_process),
             (BaseProcess, "join", self._join),
@@ -71,16 +75,21 @@ class Background:
         """Whether the operation only starts a child whose own operations will be logged."""
         return operation.verb == "spawn" and operation.thread in self._forking
 
-    def notice(self, operation: FileOperation) -> None:
+    def noticed(self, operation: FileOperation) -> FileOperation:
+        """A thread that runs only library code acts for the line that started it."""
         if operation.changes:
             self._spent.pop(operation.thread, None)
+        line = self._lines.get(operation.thread)
+        return replace(operation, line=line) if line and operation.line == "library code" else operation
 
     def settle(self) -> None:
         """Wait until every other thread and child has ended, or waits for work."""
-        calm = 0
+        calm, pause = 0, _FIRST_PAUSE
         while calm < 3 and (workers := self._workers()):
-            sleep(_SAMPLE)
-            calm = 0 if self._rank.paused or any([self._is_at_work(*each) for each in workers]) else calm + 1  # noqa: C419
+            sleep(pause)
+            at_work = [self._is_at_work(*each, pause) for each in workers]
+            is_calm = not (self._rank.paused or any(at_work))
+            calm, pause = (calm + 1, _FIRST_PAUSE) if is_calm else (0, min(2 * pause, _LONGEST_PAUSE))
         self._rank.emit(Settled(frozenset(self._daemons)))
 
     def abandoned(self) -> list[Abandoned]:
@@ -104,13 +113,18 @@ class Background:
             each.native_id or 0 for each in others if each.daemon and each not in self._relays.values()
         }
         pids = [each.popen.pid for each in self._commands if each.popen.returncode is None]
-        pids += [child.pid or 0 for child, relay in self._relays.items() if relay.is_alive()]
+        pools_rest = all(job.done() for job in self._jobs)
+        pids += [
+            child.pid or 0
+            for child, relay in self._relays.items()
+            if relay.is_alive() and not (pools_rest and child in self._in_pools)
+        ]
         return [
             *((each.native_id or 0, each) for each in others),
             *((pid, None) for pid in pids if _lives(pid)),
         ]
 
-    def _is_at_work(self, worker: int, thread: threading.Thread | None) -> bool:
+    def _is_at_work(self, worker: int, thread: threading.Thread | None, seconds: float) -> bool:
         frame = sys._current_frames().get(thread.ident or 0) if thread else None
         module = frame.f_globals.get("__name__", "") if frame else ""
         runs = process.is_thread_running(worker) if thread else process.is_running(worker)
@@ -123,7 +137,7 @@ class Background:
             return False
         is_busy = runs or module.startswith("torch.distributed")
         asleep, busy = self._spent.get(worker, (0, 0))
-        self._spent[worker] = asleep + _SAMPLE * (not is_busy), busy + _SAMPLE * is_busy
+        self._spent[worker] = asleep + seconds * (not is_busy), busy + seconds * is_busy
         return busy < _MOST_BUSY if is_busy else asleep < _MOST_ASLEEP
 
     def _in_this_process(
@@ -143,6 +157,7 @@ class Background:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             self._daemons.update([this_thread()] * is_daemon)
+            self._lines[this_thread()] = line
             self._rank.emit(Began(("start", *name), line))
             try:
                 return work(*args, **kwargs)
@@ -162,6 +177,10 @@ class Background:
         self._ends[future] = end
         return future
 
+    def _submit_to_children(self, submit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._jobs.append(future := submit(*args, **kwargs))
+        return future
+
     def _join(self, join: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
         """If the join has timed out, the end has not been signalled yet, and nothing is ordered."""
         result = join(worker, *args, **kwargs)
@@ -177,8 +196,10 @@ class Background:
 
     def _start_process(self, start: Callable[..., None], child: BaseProcess) -> None:
         """A thread of the rank stands for the child: it logs each of its operations, and lets it go on."""
-        if is_data_loader(child):
+        if _is_data_loader(child):
             return start(child)
+        if _module_of(child) == "concurrent.futures.process":
+            self._in_pools.add(child)
         ours, theirs = multiprocessing.Pipe()
         vars(child)["run"] = partial(_run_child, type(child).run, child, theirs)
         self._forking.add(this_thread())
@@ -188,24 +209,26 @@ class Background:
         finally:
             self._forking.remove(this_thread())
             del vars(child)["run"]
-        relay, end = self._hand_over(partial(self._relay, ours, users_line()), child.daemon)
+        relay, end = self._hand_over(partial(self._relay, ours), child.daemon)
         self._relays[child] = thread = threading.Thread(target=relay, daemon=True)
         self._ends[child] = self._ends[thread] = end
         thread.start()
 
-    def _relay(self, child: Connection, line: str) -> None:
+    def _relay(self, child: Connection) -> None:
         with child, suppress(EOFError, OSError):
             while True:
-                child.send(
-                    resource.getrlimit(resource.RLIMIT_FSIZE)
-                )  # By which `interrupt` cuts a write short.
-                operation = child.recv()
-                own = line if operation.line == "library code" else operation.line
-                self._log(replace(operation, line=own, thread=this_thread()))
+                # `interrupt` cuts a write short by this limit.
+                child.send(resource.getrlimit(resource.RLIMIT_FSIZE))
+                self._log(replace(child.recv(), thread=this_thread()))
 
 
-def is_data_loader(child: BaseProcess) -> bool:
-    return str(getattr(getattr(child, "_target", None), "__module__", "")).startswith("torch.utils.data")
+def _is_data_loader(child: BaseProcess) -> bool:
+    return _module_of(child).startswith("torch.utils.data")
+
+
+def _module_of(child: BaseProcess) -> str:
+    """Of its target, which a process forgets once it has started."""
+    return str(getattr(getattr(child, "_target", None), "__module__", ""))
 
 
 def _run_child(run: Callable[[BaseProcess], None], child: BaseProcess, rank: Connection) -> None:

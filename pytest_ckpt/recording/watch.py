@@ -9,14 +9,16 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from pytest_ckpt.compat.collectives import reporting_collectives
-from pytest_ckpt.core.events import FileOperation, Note, Settled, WentOn
-from pytest_ckpt.recording.background import Background, is_data_loader
-from pytest_ckpt.recording.file_log import logging_writes
+from pytest_ckpt.core.events import FileOperation, Note, Settled, WentOn, this_thread
+from pytest_ckpt.core.order import FINISH
+from pytest_ckpt.recording.background import Background
+from pytest_ckpt.recording.file_log import logging_writes, size_of
 from pytest_ckpt.recording.holds import Stepped, Until, until
 from pytest_ckpt.state.kinds import flattened, kind_of
 from pytest_ckpt.workers.rank import Rank
@@ -35,15 +37,19 @@ class Watch:
     def __init__(self, rank: Rank, log: Callable[[FileOperation], None]) -> None:
         self.log, self._rank, self._until = log, rank, until(rank.hold)
         self._background = Background(rank, self._hear)
+        self._opened: list[FileOperation] = []
         is_group = rank.placement.world_size > 1
-        for child in multiprocessing.active_children():
-            if not is_data_loader(child):
-                rank.emit(
-                    Note(f"rank {rank.index} has an earlier child process, whose writes cannot be seen")
+        if multiprocessing.active_children():
+            rank.emit(
+                Note(
+                    f"rank {rank.index} has a child process from before the save, whose writes cannot be seen"
                 )
+            )
         rank.until_exit.enter_context(logging_writes(self._hear, looks=is_group))
         rank.until_exit.enter_context(self._background.following())
-        rank.until_exit.enter_context(reporting_collectives(rank.emit) if is_group else nullcontext())
+        rank.until_exit.enter_context(
+            reporting_collectives(rank.emit, self._log_open_files) if is_group else nullcontext()
+        )
         rank.until_exit.callback(self._finish)
         rank.emit(Settled())
 
@@ -75,8 +81,17 @@ class Watch:
 
     def _hear(self, operation: FileOperation) -> None:
         if not self._background.is_followed(operation):
-            self._background.notice(operation)
+            operation = self._background.noticed(operation)
+            self._opened += [operation] * (operation.verb in ("write", "create") and not operation.thread)
             self.log(operation)
+
+    def _log_open_files(self) -> None:
+        """A barrier inside `with open(...)` does not order what is still in the file's buffer."""
+        if self._opened and not this_thread():
+            opened, self._opened = self._opened, []
+            still_open = {each.path for each in psutil.Process().open_files()}
+            for each in (each for each in opened if each.path in still_open):
+                self.log(FileOperation(FINISH, each.path, each.line, size=size_of(each.path)))
 
     def _let_go(self) -> None:
         if self._until in (Until.BEFORE_THE_STEP, Until.AFTER_THE_STEP):

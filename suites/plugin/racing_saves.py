@@ -204,9 +204,18 @@ def writes_in_a_thread_across_the_barrier(model, path, ctx):
     thread.join()
 
 
-def write_note(file, text):
-    with open(file, "w") as opened:
-        opened.write(text)
+def keeps_the_file_open(flushes):
+    def save(model, path, ctx):
+        if ctx.rank == 0:
+            write(model, path)
+            with open(path / "note.txt", "w") as note:
+                print("state", file=note, flush=flushes)
+                dist.barrier()
+        else:
+            dist.barrier()
+            (path / "note.txt").read_text()
+
+    return by(save)
 
 
 def in_children(method, name):
@@ -256,6 +265,7 @@ RACES = {
     "every rank removes a file if it is there": Example(by(removes_if_there), "race"),
     "a barrier that is not waited for": Example(by(does_not_wait_for_its_barrier), "race"),
     "a thread that writes across the barrier": Example(by(writes_in_a_thread_across_the_barrier), "race"),
+    "a barrier before the file is closed": Example(keeps_the_file_open(False), "race", "finish writing"),
     "every rank writes if the file is missing": Example(by(writes_if_missing), "many-writers"),
     "forked children": Example(in_children("fork", "note.txt"), "many-writers", "racing_saves.py:"),
     "spawned children": Example(in_children("spawn", "note.txt"), "many-writers", "note.txt"),
@@ -282,6 +292,7 @@ RACES = {
     ),
     "every rank clears the folder, then a barrier": Example(by(clears_in_order)),
     "a barrier before the rename": Example(by(stages(dist.barrier))),
+    "a barrier after the file is flushed": Example(keeps_the_file_open(True)),
     "turns": Example(by(takes_turns)),
     "turns by a lock": Example(by(takes_a_lock)),
     "empty markers": Example(by(all_mark)),

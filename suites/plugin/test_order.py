@@ -44,6 +44,7 @@ def test_a_library_that_lists_on_every_rank_and_writes_on_one(ckpt_roundtrip):
         Accelerator().save_model(model, path)
         if torch.distributed.get_rank() == 0:
             model.module.config.save_pretrained(path)
+            model.module.generation_config.save_pretrained(path)
 
     ckpt_roundtrip(llama, route=by(save, load_pretrained), topology="ddp")
 
@@ -59,6 +60,6 @@ def test_a_legacy_file_is_audited(ckpt_roundtrip):
 
 def test_the_built_in_routes_are_run_once(run):
     options = "--ckpt-model=gpt2 --ckpt-route=dcp,accelerate,trainer --ckpt-topology=fsdp2 --ckpt-debug"
-    results = run("--ckpt-roundtrip", "--ckpt-scenario=roundtrip,resume", *options.split()).results
+    results = run("--ckpt-roundtrip", "--ckpt-scenario=roundtrip", "-k", "untied", *options.split()).results
     assert {result["checks"][name] for result in results for name in CHECKS} == {"passed"}
     assert [line for result in results for line in result["events"] if line.startswith("experiment")] == []

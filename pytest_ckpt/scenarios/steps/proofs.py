@@ -10,12 +10,12 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 
 from pytest_ckpt.checks.order import Proof, Unfinished
-from pytest_ckpt.core.events import Abandoned, Began, FileOperation, Launch, Settled, WentOn
+from pytest_ckpt.core.events import Abandoned, Began, FileOperation, Launch, Settled, Stalled, WentOn
 from pytest_ckpt.core.order import (
     ADDITIONS,
     LOOK,
@@ -53,13 +53,13 @@ def launch_and_prove(
     }
     first = start(None)
     runs = _Runs(start, before, aside, first)
-    proof = Proof()
+    proof = Proof(folders[0])
     if len(first.ranks) > 1 and not first.skipped:
         _prove_races(runs, proof)
     if first.ok:
         _prove_background(runs, folders[0], proof)
     shutil.rmtree(aside, ignore_errors=True)
-    return replace(first, proof=replace(proof, saved=folders[0], runs=runs.count))
+    return replace(first, proof=proof)
 
 
 @dataclass
@@ -68,7 +68,12 @@ class _Runs:
     before: dict[Path, Path]
     aside: Path
     first: Launch
-    count: int = field(default=0)
+    count: int = 0
+    has_timed_out: bool = False
+
+    @property
+    def are_spent(self) -> bool:
+        return self.count >= _MOST_RUNS or self.has_timed_out
 
     @contextmanager
     def again(self, hold: Hold) -> Iterator[Launch]:
@@ -80,6 +85,7 @@ class _Runs:
             for folder, copy in self.before.items():
                 shutil.copytree(copy, folder, symlinks=True)
             launch = self.start(hold)
+            self.has_timed_out |= any(not each.deadlock for each in launch.events(Stalled))
             paths += self._created_by(launch)
             yield launch
         finally:
@@ -120,7 +126,7 @@ def _prove_races(runs: _Runs, proof: Proof) -> None:
     found = _suspects(runs.first)
     _prove_among(runs, runs.first, found, proof)
     for suspect in _deciding_looks(found):
-        if proof.races or runs.count >= _MOST_RUNS:
+        if proof.races or runs.are_spent:
             return
         with runs.again(
             Delay(suspect.first.place, _patience(runs.first, suspect.first, suspect.second))
@@ -152,7 +158,7 @@ def _prove_among(runs: _Runs, launch: Launch, found: list[Suspect], proof: Proof
         for suspect in _most_telling(left):
             if not polling.isdisjoint(_kind(suspect)):
                 continue
-            if runs.count >= _MOST_RUNS:
+            if runs.are_spent:
                 proof.unproved.append(suspect)
                 continue
             with runs.again(Meeting(suspect, _patience(launch, suspect.first, suspect.second))) as again:
@@ -230,7 +236,9 @@ def _prove_background(runs: _Runs, saved: Path, proof: Proof) -> None:
             proof.unfinished.append(Unfinished("daemon", _final_paths(late, log), line, ranks))
             return
     expected, (stepped, launch) = _contents(saved), files_if_held(Until.AFTER_THE_STEP)
-    if differing := [name for name in expected if stepped.get(name) != expected[name]]:
+    if not launch.ok:
+        proof.unsettled.append(line)
+    elif differing := [name for name in expected if stepped.get(name) != expected[name]]:
         control = files_if_held(Until.BEFORE_THE_STEP)[0]
         if changed := [str(saved / name) for name in differing if control.get(name) == expected[name]]:
             proof.unfinished.append(Unfinished("live", changed, line, ranks))
