@@ -12,9 +12,14 @@ from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.recording.events import Observed, Reused
-from pytest_ckpt.state.parts import ABSENT, Change, changes
+from pytest_ckpt.state.parts import ABSENT, OTHER_KEY, Change, changes
 
 _BOTH_SIDES = "Save it with its save_pretrained, and return what its from_pretrained reads from that folder."
+_READ_IT = "Write it in the save, and return what the load reads."
+_KEYS = (
+    "A key that is not text did not come back. JSON turns each into text.",
+    "Convert the keys in the load.",
+)
 _NOT_LOADED = (
     "The load did not read it from the checkpoint, so nothing shows that the checkpoint holds it.",
     f"{_BOTH_SIDES} If it is left out on purpose, let Route(saves=...) be false for its name.",
@@ -101,7 +106,10 @@ def _finding(found: list[Change], advice: Advice) -> Finding:
 def _describe(change: Change) -> str:
     if change.is_lost_part:
         return f"{change.part} is not in what the load returned"
-    place = change.name + "".join(f"[{key!r:.60}]" for key in change.keys)
+    keys = (
+        key[1:] if isinstance(key, str) and key.startswith(OTHER_KEY) else repr(key) for key in change.keys
+    )
+    place = change.name + "".join(f"[{key:.60}]" for key in keys)
     return f"{place}: {change.saved!r:.100} became {change.loaded!r:.100}"
 
 
@@ -111,49 +119,50 @@ def _blame(change: Change, trip: Trip) -> Advice:
     if change.name in edited:
         return "The save edits it in the live model, and writes that.", "Edit a copy."
     if change.is_lost_part:
-        return "The load has to return every part that build() returns.", _BOTH_SIDES
+        return "The load has to return every part that build() returns.", _READ_IT
+    if not topic:
+        is_key_lost = change.loaded is ABSENT and str(change.keys[-1]).startswith(OTHER_KEY)
+        return _KEYS if is_key_lost else ("", _READ_IT)
     if topic in _BEHAVIOUR:
         return "Its vocabulary and settings came back, but a rule that it applies did not.", _BOTH_SIDES
     if topic == "class":
         return f"The load builds a {change.loaded}.", f"Load it with {change.saved}.from_pretrained."
-    is_token = topic in _TOKENS and bool(change.keys)
-    key = next(each for each in (*change.keys[::-1], topic or change.part) if isinstance(each, str))
-    wanted = change.keys[0] if is_token else key
-    held = [(file, value) for file, name, value in _saved_values(trip, change.part) if name == wanted]
-    if is_token and ABSENT not in (change.saved, change.loaded):
+    if topic == "special_tokens" and change.keys[:1] == ("all",):
         return "", _BOTH_SIDES
-    if is_token and (change.saved is ABSENT) == bool(held):
-        what = "holds a token that the source lacks" if held else "lacks the token"
-        return (
-            f"What the save wrote {what}.",
-            "Save the tokenizer that the model uses, after its last change.",
-        )
-    if is_token:
-        return (
-            f"The files are right about {wanted!r}, but the load reads or makes another tokenizer.",
-            _BOTH_SIDES,
-        )
+    return (_of_token if topic in _TOKENS and change.keys else _of_setting)(change, trip)
+
+
+def _of_token(change: Change, trip: Trip) -> Advice:
+    token = change.keys[0]
+    if ABSENT not in (change.saved, change.loaded):
+        return "", _BOTH_SIDES
+    is_in_files = any(name == token for _, name, _ in _saved_values(trip, change.part))
+    if is_in_files == (change.saved is not ABSENT):
+        return f"The files are right about {token!r}, but the load makes another tokenizer.", _BOTH_SIDES
+    what = "holds a token that the source lacks" if is_in_files else "lacks the token"
+    return f"What the save wrote {what}.", "Save the tokenizer that the model uses, after its last change."
+
+
+def _of_setting(change: Change, trip: Trip) -> Advice:
+    assert trip.folder
+    key = next(each for each in (*change.keys[::-1], _topic(change)) if isinstance(each, str))
+    found = _saved_values(trip, change.part)
+    held = [(file, value) for file, name, value in found if name == key and value is not ABSENT]
     if right := [file for file, value in held if _holds(value, change)]:
-        return (
-            f"{right[0]} holds the right {key}, but the load sets another.",
-            "Let the load keep the saved value.",
-        )
+        cause = f"{right[0]} holds the right {key}, but the load sets another."
+        return cause, "Let the load keep the saved value."
     if held:
         return (
             f"The save wrote another {key} to {held[0][0]}.",
             "Save the part that the model uses, as it is.",
         )
-    if (
-        trip.folder
-        and not trip.folder.unknown
-        and not any(each.others for each in trip.folder.contents.values())
-    ):
-        return (
-            f"No saved file has a setting named {key}.",
-            f"Save the part, and keep all of its files. Give {key} to its constructor or to from_pretrained, "
-            "since save_pretrained may miss an attribute that is set later.",
-        )
-    return "", _BOTH_SIDES
+    if trip.folder.unknown or any(each.others for each in trip.folder.contents.values()):
+        return "", _BOTH_SIDES  # It may be in a pickle.
+    return (
+        f"No saved file has a setting named {key}.",
+        f"Save the part, and keep all of its files. Give {key} to its constructor or to from_pretrained, "
+        "since save_pretrained may miss an attribute that is set later.",
+    )
 
 
 def _holds(value: Any, change: Change) -> bool:

@@ -185,7 +185,10 @@ def _numbered(item: pytest.Item, name: str, *details: object) -> str:
 def _as_case(value: Any, item: pytest.Item) -> Case:
     if isinstance(value, Case):
         return value
-    if hasattr(value, "named_parameters") and not isinstance(value, type):
+    is_built = isinstance(value, dict) or any(
+        hasattr(value, name) for name in ("named_parameters", "save_pretrained")
+    )
+    if is_built and not isinstance(value, type):
         try:
             return Case(type(value).__name__, ModelCopy.of(value), fill=False)
         except Exception as error:

@@ -34,6 +34,8 @@ TEXTS = (
 )
 _SAMPLED_TOKENS = 2000
 _DEPTH = 20
+OTHER_KEY = "\0"
+"""Stands before the `repr` of a dict's key that is not text."""
 
 
 class Opaque(TypeError):
@@ -76,7 +78,7 @@ def plain(value: Any, depth: int = _DEPTH) -> Any:
         return sorted((plain(each, depth - 1) for each in value), key=repr)
     if isinstance(value, Mapping):  # JSON turns a number into text, which then no longer finds its value.
         return {
-            key if isinstance(key, str) else f"<{type(key).__name__} {key!r}>": plain(value[key], depth - 1)
+            key if isinstance(key, str) else f"{OTHER_KEY}{key!r}": plain(value[key], depth - 1)
             for key in value
         }
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -228,7 +230,7 @@ def _attributes(value: Any) -> Aspects:
     )
     if is_object and not data:
         raise Opaque(f"a {type(value).__name__} has no attribute that is data")
-    return data if is_object else {"": data}
+    return {"": data}
 
 
 def _is_a(*names: str) -> Callable[[Any], bool]:
@@ -315,6 +317,8 @@ def read_parts(model: nn.Module) -> dict[str, Aspects | str]:
                 return reader(part)
         except Opaque as error:
             return str(error)
+        except Exception as error:  # A user's own tokenizer need not have every method.
+            return f"reading it raised {type(error).__name__}"
 
     return {name: read(part) for name, part in find_parts(model).items()}
 

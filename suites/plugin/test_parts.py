@@ -63,6 +63,10 @@ def test_a_sound_save_of_both_into_one_folder_has_no_remark(check):
     assert (result.outcome, result.notes, result.outputs_compared) == ("passed", [], True)
 
 
+def test_a_bundle_that_is_built_already_can_be_given(check):
+    assert check(bundles.chat()).checks["parts"] == "passed"
+
+
 def test_a_route_that_does_not_suit_a_bundle_says_why(check):
     assert check(bundles.chat, route="torch").reason == "route torch needs state_dict, which dict lacks"
     assert "which list lacks" in check(lambda: {"model": llama(), "labels": ["a"]}).reason
@@ -253,7 +257,8 @@ def test_modules_of_one_shape_and_plain_data_are_told_apart(check):
     swapped = check(twins, save_twins, lambda fresh, path: load_twins(fresh, path, critic="policy.pt"))
     assert finding(swapped, "bits-changed").cause == "The load gives it the values of policy.embed.weight."
     as_text = check(twins, save_twins, lambda fresh, path: load_twins(fresh, path, key=str))
-    assert "'no' became absent" in finding(as_text, "part-changed").message
+    assert finding(as_text, "part-changed").message.startswith("labels[0]: 'no' became absent")
+    assert finding(as_text, "part-changed").fix == "Convert the keys in the load."
 
 
 def test_a_bundle_resumes(check):
