@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,12 @@ def test_an_adapter_comes_back_with_its_tokenizer(ckpt_roundtrip):
 
     result = ckpt_roundtrip(build, route="peft", topology="fsdp2", check=False)
     assert (result.findings, result.checks["parts"], result.outputs_compared) == ([], "passed", True)
+
+
+def test_the_sweep_accounts_for_every_kind_and_use():
+    page = (Path(__file__).parents[2] / "docs" / "adapter-coverage.md").read_text()
+    swept = adapters.USES | (adapters.KINDS if f"peft {peft.__version__}," in page else {})
+    assert [name for name in swept if f"| `{name}` |" not in page] == []
 
 
 def test_a_trained_layer_that_is_no_part_of_the_adapter_is_lost(ckpt_roundtrip):
