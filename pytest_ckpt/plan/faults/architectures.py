@@ -14,7 +14,7 @@ _DEEPSEEK_V4_NAMES = r"^model\.(embed(_tokens)?\.weight|hc_head[._](hc_)?(fn|bas
 
 def _with_row(index: int, value: float) -> Callable[[Tensor], Tensor]:
     def damage(tensor: Tensor) -> Tensor:
-        damaged = torch.atleast_1d(tensor).clone()
+        damaged: Tensor = torch.atleast_1d(tensor).clone()
         damaged[index:][:1] = value
         return damaged
 
