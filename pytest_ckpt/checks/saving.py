@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_ckpt.checks.record import NotRun, Record, Remark
+from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import Built, Launch, Note, Sharded
 from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
@@ -41,7 +42,9 @@ def the_live_model_is_left_alone(record: Record) -> Iterator[Remark]:
     if not found:
         yield NotRun("no call of a save function was seen to its end")
     for rank, differences in found:
-        if names := [*differences.tensors, *differences.settings, *(each.name for each in differences.parts)]:
+        added = tuple(bookkeeping.ADDED_BY_A_SAVE)
+        settings = [name for name in differences.settings if not name.startswith(added)]
+        if names := [*differences.tensors, *settings, *(each.name for each in differences.parts)]:
             message = f"{names[0]} in the live model differs after the save{more(len(names) - 1)}"
             yield Finding("source-changed", names, message, *_EDITED, [rank])
 

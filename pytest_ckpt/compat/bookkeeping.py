@@ -31,6 +31,12 @@ SETTINGS = {
     "_peft_version_missing": "whether the file named the version that wrote it",
 }
 
+# The beginnings of settings that a sound save adds to the live model, each with the reason.
+ADDED_BY_A_SAVE = {
+    "generation_config.depth_decoder_": "CSM saves its depth decoder's generation settings in its own",
+    "generation_config.codec_": "Kyutai's speech model saves its codec's generation settings in its own",
+}
+
 # Regular expressions for what a sound load may say, each with the reason.
 NOTICES = {
     r"assuming the intent is to load in a single process": "DCP's notice that it runs in one process",
