@@ -150,8 +150,8 @@ def _pairs(a: Checkpoint, b: Checkpoint) -> list[tuple[Weights, Weights]]:
     ours, theirs = models_by_home(a.weights), models_by_home(b.weights)
     candidates = [(x, y) for x in a.weights for y in b.weights if _stem(x) == _stem(y)]
     candidates += [(ours[home], theirs[home]) for home in ours if home in theirs]
-    if len(ours) == len(theirs) == 1:
-        candidates += zip(ours.values(), theirs.values(), strict=True)
+    if min(len(ours), len(theirs)) == 1:  # A lone model goes with the other side's outermost.
+        candidates.append((ours[min(ours)], theirs[min(theirs)]))
     for x, y in candidates:
         if not any(x is left or y is right for left, right in pairs):
             pairs.append((x, y))
