@@ -97,7 +97,10 @@ def _leave_weights_on_the_hub() -> None:
             None,
             "model",
         ):
-            options["ignore_patterns"] = [*texts(options.get("ignore_patterns") or ()), *_WEIGHTS]
+            options["ignore_patterns"] = [
+                *texts("ignore_patterns", options.get("ignore_patterns") or ()),
+                *_WEIGHTS,
+            ]
         return download(*args, **options)
 
     huggingface_hub.snapshot_download = snapshot_download
