@@ -93,8 +93,8 @@ def logging_writes(log: Callable[[FileOperation], None], looks: bool = False) ->
             elif event in _LISTINGS:
                 folder = args[0]
                 note_opening("list", f"/proc/self/fd/{folder}" if isinstance(folder, int) else folder or ".")
-            elif not isinstance(args[0], int) and (verb := _verb_of_open(*args)):
-                note_opening(verb, args[0])
+            elif not isinstance(args[0], int) and (opening := _verb_of_open(*args)):
+                note_opening(opening, args[0])
         finally:
             del busy.now
 

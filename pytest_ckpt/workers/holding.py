@@ -69,8 +69,7 @@ class Stillness:
     def __init__(self, pids: Sequence[int]) -> None:
         self._pids = pids
         self._known: set[tuple[int, Hashable]] = set()
-        self._restart()
-        self._wakes_at = 0.0
+        self._idle = self._cpu_before = self._sampled_at = self._wakes_at = 0.0
 
     def hear(self, rank: int, event: object) -> None:
         if isinstance(event, Slept | FileOperation):
