@@ -39,6 +39,7 @@ def _adapt(deepspeed: Any, note: Note) -> None:
 
     if get_accelerator().device_name() != "cpu":  # The server, which imported it, sees the GPUs.
         set_accelerator(cpu_accelerator.CPU_Accelerator())
+    os.environ.setdefault("LOCAL_SIZE", os.environ["LOCAL_WORLD_SIZE"])  # Or it runs numactl to count CPUs.
     _compile_nothing(deepspeed)
     _use_torchs_adam(deepspeed, note)
     engine = deepspeed.DeepSpeedEngine

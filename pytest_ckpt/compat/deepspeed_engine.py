@@ -35,7 +35,8 @@ def partition_of(placeholder: Any) -> tuple[nn.Parameter, int]:
     start = min(padded.numel() * placeholder.ds_process_group.rank(), placeholder.ds_numel)
     partition: nn.Parameter = _PARTITIONS.setdefault(placeholder, nn.Parameter(requires_grad=False))
     partition.data = padded.data[: placeholder.ds_numel - start]
-    return partition.requires_grad_(placeholder.requires_grad), start
+    partition.requires_grad = placeholder.requires_grad
+    return partition, start
 
 
 def inside_zero(optimizer: Any) -> tuple[Any, list[Tensor]]:
