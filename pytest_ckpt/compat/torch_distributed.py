@@ -54,6 +54,7 @@ def position() -> Position:
     """Where this rank's main thread stands. Called from another thread."""
     stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
     files = [frame.f_code.co_filename for frame, _ in stack if frame.f_code.co_name != "__torch_function__"]
+    files = [file for file in files if not file.endswith("/compat/collectives.py")]  # It wraps each wait.
     in_torch = itertools.takewhile(lambda file: "/torch/" in file, files)
     inside = any("/torch/distributed/" in file for file in in_torch)
     if not (inside or _stream or files[0].endswith(("/threading.py", "/workers/rank.py"))):

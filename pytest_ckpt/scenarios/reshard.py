@@ -80,7 +80,12 @@ def _carry_the_optimizer(trial: Trial, targets: list[Target], source: Reference,
         trial.record.launches.remove(saved)
     for where, there, on in targets if saved.ok else ():
         label = f"{start} with an optimizer, loaded on {where}"
-        trial.record.trips.append(Trip(save=saved, load=there.launch(_load, source, on=on), label=label))
+        load = there.launch(_load, source, on=on)
+        if load.skipped:
+            trial.note(f"the optimizer's state was not compared on {where}: {load.skipped}")
+            trial.record.launches.remove(load)
+        else:
+            trial.record.trips.append(Trip(save=saved, load=load, label=label))
 
 
 def _step_and_save(trial: Trial, rank: Rank) -> None:

@@ -19,7 +19,7 @@ def read_optimizer(model: nn.Module, optimizer: Any) -> tuple[State, frozenset[s
         if not local(parameter).numel():
             continue
         if parameter not in pieces:
-            raise CannotRun("it belongs to flat parameters; FSDP1 names them with use_orig_params=True")
+            raise CannotRun("FSDP1 hides which parameter it is of, on one rank or without use_orig_params")
         name, region = pieces[parameter]
         held.add(name)
         for key, value in optimizer.state.get(parameter, {}).items():

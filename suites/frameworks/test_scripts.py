@@ -76,7 +76,7 @@ def test_load_from_checkpoint_restores_only_the_weights(script):
 def test_save_checkpoint_on_rank_0_alone_hangs(script):
     """Lightning-AI/pytorch-lightning#18878"""
     edits = {"trainer.save_checkpoint": "if trainer.is_global_zero:\n    trainer.save_checkpoint"}
-    result = script("fit", "python train.py {out} ddp", edits=edits, timeout=30)
+    result = script("fit", "python train.py {out} ddp", edits=edits)
     assert codes(result) == ["hung"], result.findings
     assert "on every rank" in result.findings[0].fix
 
