@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 
 from pytest_ckpt.compat.cuda import deterministic_kernels
@@ -31,7 +33,11 @@ def call(model: nn.Module, inputs: Any, device: torch.device) -> Any:
 
 
 def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
+    if isinstance(value, DTensor):
+        yield from leaves(value.full_tensor(), path)
+    elif isinstance(value, AsyncCollectiveTensor):  # Its memory has the result only once it is waited for.
+        yield path, value.clone()
+    elif isinstance(value, Tensor):
         yield path, value
     elif isinstance(value, Mapping):
         for key, each in value.items():

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -135,7 +134,7 @@ class Run:
         else:
             tensors = [tensor for _, tensor in leaves(call(model, self.inputs, ctx.device))]
         loss = torch.zeros((), device=ctx.device)
-        for tensor in (each.full_tensor() if isinstance(each, DTensor) else each for each in tensors):
+        for tensor in tensors:
             if tensor.requires_grad and tensor.numel():
                 # Random targets stand for shuffled data: every run then depends on torch's generator.
                 target = torch.randn(tensor.shape).to(ctx.device) + ctx.data_rank
