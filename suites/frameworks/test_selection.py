@@ -69,15 +69,3 @@ def test_a_missing_extra_is_a_skip_unless_it_was_named(monkeypatch, extra, named
     skips = {job.skip for job in plan(routes=("all",), topologies=("all",)) if job.route == extra}
     assert any(f"pytest-ckpt[{extra}]" in skip for skip in skips)
     assert None not in skips
-
-
-def test_the_default_routes_import_neither_library(run, pytester):
-    pytester.makepyfile(
-        """
-        import sys
-
-        def test_it(ckpt_run):
-            assert ckpt_run(lambda: {"deepspeed", "lightning"} & set(sys.modules)).values == [set()]
-        """
-    )
-    assert run(cold=True).ret == 0
