@@ -78,7 +78,7 @@ def renamed_on_save(model: nn.Module) -> set[str]:
     state = {name: each for name, each in model.state_dict(keep_vars=True).items() if torch.is_tensor(each)}
     saved = revert_weight_conversion(model, {name: each.detach().to("meta") for name, each in state.items()})
     kept = {id(each): name for name, each in reversed(state.items())}  # Of a tie, the first name is saved.
-    return {name for name, each in state.items() if kept[id(each)] not in saved} | saved.keys() - state.keys()
+    return {name for name, each in state.items() if kept[id(each)] not in saved}.union(set(saved) - {*state})
 
 
 def forget_warnings() -> None:
