@@ -94,6 +94,11 @@ _ERRORS: dict[str, Advice] = {
         "and torch.distributed.checkpoint wants some for every trainable one.",
         "Freeze the parameters that the loss does not depend on: parameter.requires_grad_(False).",
     ),
+    r"Missing key in checkpoint state_dict: \S*param_groups\.(?!\d)": (
+        "Under FSDP1 a rank holds no row of a small tensor. DCP then takes the checkpoint for one of torch "
+        "2.3, which named the optimizer's settings in another way.",
+        "Pass planner=dcp.DefaultLoadPlanner(flatten_sharded_tensors=False) to dcp.load.",
+    ),
     r"NoModel: ": (
         "The check compares what load returns. load_state_dict returns lists of keys, not the model.",
         "def load(fresh, path): fresh.load_state_dict(...); return fresh",

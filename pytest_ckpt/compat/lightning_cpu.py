@@ -20,14 +20,14 @@ def adapt_lightning_to_cpu() -> None:
         when_imported(f"{package}.strategies.deepspeed", _accept_any_accelerator)
 
 
-def tell_lightning_the_rank() -> None:
+def renew_lightnings_rank() -> None:
     """Lightning reads the rank when it is imported, which may have been in the server."""
 
-    def tell(module: Any) -> None:
+    def renew(module: Any) -> None:
         module.rank_zero_only.rank = int(os.environ.get("RANK", 0))
 
     for package in _FABRICS:
-        when_imported(f"{package}.utilities.rank_zero", tell)
+        when_imported(f"{package}.utilities.rank_zero", renew)
 
 
 def keep_signal_handlers() -> None:

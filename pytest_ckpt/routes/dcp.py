@@ -37,7 +37,8 @@ def save_dcp_async(model: nn.Module, path: Path, ctx: Context) -> Any:
 
 def load_dcp(fresh: nn.Module, path: Path, ctx: Context) -> nn.Module:
     state = dcp_state(fresh, ctx)
-    dcp.load(state, checkpoint_id=path)
+    # The default planner takes the checkpoint for one of torch 2.3 on a rank that holds no row of a tensor.
+    dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(flatten_sharded_tensors=False))
     states.set_model_state_dict(fresh, state["model"])
     if ctx.optimizer is not None:
         states.set_optimizer_state_dict(fresh, ctx.optimizer, state["optimizer"])

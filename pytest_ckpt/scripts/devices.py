@@ -130,7 +130,7 @@ class _OnCpu(CopyingOffload):
 
 
 def _for_the_script(name: str, stand_in: Callable[..., Any], note: Note) -> None:
-    """Libraries go on getting the truth, since they take other paths without a GPU."""
+    """Libraries still learn that there is no GPU, since they take other paths without one."""
     real = getattr(torch.cuda, name)
 
     def is_adapted() -> bool:

@@ -11,7 +11,7 @@ from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_cpu
 from pytest_ckpt.compat.lightning_cpu import (
     adapt_lightning_to_cpu,
     keep_signal_handlers,
-    tell_lightning_the_rank,
+    renew_lightnings_rank,
 )
 from pytest_ckpt.compat.offloading import copy_when_offloading
 from pytest_ckpt.compat.torch_fsdp import adapt_torch_to_cpu
@@ -34,5 +34,5 @@ def settle_in(
         adapt_accelerate_to_cpu()
         adapt_deepspeed_to_cpu(note)
         adapt_lightning_to_cpu()
-    tell_lightning_the_rank()
+    renew_lightnings_rank()
     keep_signal_handlers()

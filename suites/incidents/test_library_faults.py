@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from pytest_ckpt import strategies, tiny_model
 from pytest_ckpt.compat.transformers_trainer import allow_own_checkpoints
@@ -334,6 +334,20 @@ def test_dcp_cannot_load_an_optimizer_with_an_unused_parameter(ckpt_run, tmp_pat
 
     findings = ckpt_run(resume, check=False).findings
     assert ["optimizer.state.1.weight.step" in each.message for each in findings] == [True] * (not is_frozen)
+
+
+@pytest.mark.parametrize("flattens", [True, False])
+def test_dcp_cannot_load_an_optimizer_where_a_rank_has_no_row_of_a_tensor(ckpt_run, tmp_path, flattens):
+    """The `dcp` route does not flatten, as the advice on this error says."""
+
+    def resume():
+        model = FullyShardedDataParallel(torch.nn.Linear(8, 1), use_orig_params=True)
+        state = {"optimizer": get_optimizer_state_dict(model, torch.optim.AdamW(model.parameters()))}
+        dcp.save(state, checkpoint_id=tmp_path)
+        dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(True, flattens))
+
+    findings = ckpt_run(resume, world_size=2, check=False).findings
+    assert ["flatten_sharded_tensors=False" in each.fix for each in findings] == [True] * flattens
 
 
 def test_diffusers_loads_the_old_safetensors_beside_a_new_bin(tmp_path):

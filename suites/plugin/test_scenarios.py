@@ -215,7 +215,7 @@ def ignores_errors_and_renames(model, path):
     [
         (by(), "single", "bytes into writing model.pt", "fails to load"),
         (by(), "fsdp2", "bytes into writing model.pt", "fails to load"),
-        (by(save_in_two, load_two), "single", "about to write half.tmp", "silently mixes the two models"),
+        (by(save_in_two, load_two), "single", "after the rename to 0.pt", "silently mixes the two models"),
         (by(deletes_then_renames), "single", "about to remove", "fails to load"),
         (by(ignores_errors_and_renames), "single", "the disk fills", "fails to load"),
     ],
