@@ -136,6 +136,8 @@ def _starts(name: str) -> list[int]:
 
 def _under_a_prefix(keys: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
     """A file may hold the model under a prefix: `module.`, or its key in an outer dict."""
+    if all(key in names for key in keys.values()):
+        return {key: names[cleaned] for key, cleaned in keys.items()}
     prefixes = Counter(key[:start] for key in keys.values() for start in _starts(key) if key[start:] in names)
     prefix = prefixes.most_common(1)[0][0] if prefixes else ""
     rests = {key: cleaned[len(prefix) :] for key, cleaned in keys.items() if cleaned.startswith(prefix)}
@@ -156,4 +158,4 @@ def _of_a_part(keys: Mapping[str, str], names: Mapping[str, str]) -> list[tuple[
 
 def _as_key(name: str) -> str:
     """Extra state is named as Python indexes it, and files are flattened with dots."""
-    return re.sub(r"\['?([^]']*)'?\]", r".\1", name)
+    return re.sub(r"\['?([^]']*)'?\]", r".\1", name) if "[" in name else name

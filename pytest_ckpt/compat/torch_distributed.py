@@ -7,10 +7,13 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from pytest_ckpt.compat.cuda import show_the_nodes_gpus
 from pytest_ckpt.core.job import Placement
@@ -48,6 +51,23 @@ def join_group(rank: int, placement: Placement, store: str) -> None:
         dist.all_reduce(torch.zeros(1, device="cuda"))
         _stream = torch.cuda.current_stream()
         _stream.synchronize()
+
+
+@contextmanager
+def pretended_mesh() -> Iterator[DeviceMesh]:
+    """Two ranks whose collectives do nothing, and start no thread.
+
+    DTensor caches by mesh, so this one has a name that no real one has.
+    """
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    hook = sys.excepthook
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        yield init_device_mesh("cpu", (2,), mesh_dim_names=("pretended by pytest-ckpt",))
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = hook
 
 
 def position() -> Position:

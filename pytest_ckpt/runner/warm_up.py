@@ -1,5 +1,6 @@
 """What the server does once, so that no fork has to."""
 
+import copy
 import importlib
 import os
 import tempfile
@@ -12,15 +13,17 @@ import torch
 import tqdm
 import transformers
 from torch import nn
-from torch._subclasses import FakeTensorMode
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from pytest_ckpt.compat.deepspeed_cpu import import_deepspeed_only_when_used
+from pytest_ckpt.compat.torch_distributed import pretended_mesh
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.plan.faults import FAULTS
 from pytest_ckpt.recording import outputs
 from pytest_ckpt.routes import DEFAULTS, ROUTES
 from pytest_ckpt.state.fill import fill
 from pytest_ckpt.state.state import read_module
+from pytest_ckpt.topologies.fsdp2 import shard_on
 from pytest_ckpt.workers.preloading import Step, get_ahead
 from pytest_ckpt.zoo.build import build_tiny
 from pytest_ckpt.zoo.inputs import infer_inputs
@@ -31,7 +34,6 @@ _MODULES = (
     "runner.functions",
     "runner.machine",
     "runner.scripts",
-    "compat.torch_distributed",
 )
 _ALONE = Context(0, 1, "single", torch.device("cpu"))
 
@@ -50,7 +52,7 @@ def warm_up() -> None:
         importlib.import_module(f"pytest_ckpt.{name}")
     steps: list[Step] = [
         ("model", _model),
-        ("shapes", _try_fake_tensors),
+        ("sharding", _try_sharding),
         *((name, partial(_try_route, name)) for name in DEFAULTS),
     ]
     get_ahead([*steps, *((fault.key, fault.is_installed) for fault in FAULTS)])
@@ -64,10 +66,11 @@ def _model() -> nn.Module:
     return model
 
 
-def _try_fake_tensors() -> None:
-    """DTensor works out every shape with them, and they set much up on first use."""
-    with FakeTensorMode():
-        torch.empty(2, 2).detach()
+def _try_sharding() -> None:
+    with pretended_mesh() as mesh:
+        model = shard_on(copy.deepcopy(_model()), mesh)
+        read_module(model).digests()
+        get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
 
 
 def _try_route(name: str) -> None:

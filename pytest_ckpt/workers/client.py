@@ -37,6 +37,8 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
 }
+# A fork copies one entry for each page of memory, so a heap in huge pages is cheaper to fork.
+_UNLESS_SET = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _SERVE = (
     f"import sys; sys.path[:] = sys.argv.pop(1).split('\\n'); from {__package__}.server import main; main()"
 )
@@ -149,7 +151,13 @@ class Server:
             self._start()
 
     def _environment(self) -> dict[str, str]:
-        return {**os.environ, **_ENVIRONMENT, **self.variables, "PYTHONHASHSEED": self._hash_seed}
+        return {
+            **_UNLESS_SET,
+            **os.environ,
+            **_ENVIRONMENT,
+            **self.variables,
+            "PYTHONHASHSEED": self._hash_seed,
+        }
 
     def second(self) -> "Server":
         """The server with another hash seed, which starts when it is first asked for."""

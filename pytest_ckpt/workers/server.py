@@ -6,7 +6,6 @@ initializes CUDA, which keeps each fork safe.
 """
 
 import gc
-import itertools
 import os
 import pickle
 import pkgutil
@@ -22,13 +21,9 @@ from typing import Any
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.workers import launch, other_seed, process
 from pytest_ckpt.workers.channel import Channel
-from pytest_ckpt.workers.pages import merge_pages
 from pytest_ckpt.workers.preloading import get_ahead, preload
 from pytest_ckpt.workers.request import Request
 from pytest_ckpt.workers.scratch import remove_scratch
-
-# Requests. Merging pages takes half a second, which a run of a few tests would not win back.
-_MERGE_AFTER = 12
 
 
 def main() -> None:
@@ -47,7 +42,7 @@ def main() -> None:
     if process.can_fork():
         pkgutil.resolve_name(sys.argv[3])()
     ahead, preloaded = b"", list[str]()
-    for served in itertools.count():
+    while True:
         _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
         if not descriptors:
             stop()
@@ -62,8 +57,6 @@ def main() -> None:
                     get_ahead([("", partial(_call, ahead))])
                 gc.freeze()  # A collection in a fork would otherwise copy every page that holds an object.
                 gc.collect()  # With all frozen this only empties the free lists, which each fork would do.
-                if served == _MERGE_AFTER:
-                    merge_pages()
             conduct = partial(_conduct, descriptors, request, preloaded)
             conductors.add(process.start(conduct, keep=descriptors, close=[control.fileno()]))
         for lent in descriptors[1:]:

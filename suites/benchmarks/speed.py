@@ -67,22 +67,25 @@ def idle_import_seconds():
     return sum(map(int, re.findall(r"(\d+) \| pytest_ckpt", timings))) / 1e6
 
 
-def main():
-    llama = {"llama.py": LLAMA}
-
+def default_run_ratio():
     def new_interpreters():
         command = sys.executable, "-c", "import llama; llama.round_trip()"
-        return [measure(*command, files=llama).seconds for _ in range(2)]
+        return [measure(*command, files={"llama.py": LLAMA}).seconds for _ in range(2)]
 
     # On both sides of the default run, as a shared machine's speed drifts.
     before, default, after = new_interpreters(), measure_matrix(), new_interpreters()
     alone = statistics.median(before + after)
     each = default.seconds / len(default.results)
-    print(f"new interpreter, one round trip: {alone:.2f} s")
     print(
-        f"default run: {len(default.results)} tests in {default.seconds:.1f} s, "
-        f"{each:.3f} s each, {alone / each:.0f}x"
+        f"new interpreter {alone:.2f} s; default run: {len(default.results)} tests "
+        f"in {default.seconds:.1f} s, {each:.3f} s each, {alone / each:.0f}x"
     )
+    return alone / each
+
+
+def main():
+    llama = {"llama.py": LLAMA}
+    print(f"default run, median of three: {statistics.median(default_run_ratio() for _ in range(3)):.0f}x")
 
     forked = measure(*PYTEST, "--forked", files={**llama, "test_it.py": FORKED}).seconds / COPIES
     ours = (

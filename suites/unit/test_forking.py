@@ -1,18 +1,14 @@
 """What keeps the server's forks safe and cheap."""
 
-import ctypes
 import functools
-import mmap
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from pytest_ckpt.compat.cuda import is_driver_initialized
-from pytest_ckpt.workers.pages import merge_pages
 from pytest_ckpt.workers.preloading import get_ahead
 
 # Answers as driver 580 does on an H100: CUDA_ERROR_NOT_INITIALIZED until cuInit.
@@ -56,22 +52,3 @@ def test_where_there_is_a_gpu_no_step_that_initializes_cuda_is_taken(ckpt_run):
         return done, is_driver_initialized()
 
     assert ckpt_run(taken).values == [(["before", "after"], False)]
-
-
-def test_the_heap_moves_into_huge_pages_with_its_contents(ckpt_run):
-    def huge_kb():
-        return int(Path("/proc/self/smaps_rollup").read_text().split("AnonHugePages:")[1].split()[0])
-
-    def merge():
-        probe = mmap.mmap(-1, 4 << 20, mmap.MAP_PRIVATE)
-        probe.write(b"p" * len(probe))
-        start = ctypes.addressof(ctypes.c_char.from_buffer(probe))
-        if sys.platform != "linux" or ctypes.CDLL(None).madvise(ctypes.c_void_p(start), len(probe), 25):
-            pytest.skip("the kernel gives no huge pages on request")
-        data, before = b"d" * (32 << 20), huge_kb()
-        merge_pages()
-        return huge_kb(), before, data.count(b"d")
-
-    [(after, before, intact)] = ckpt_run(merge).values
-    assert intact == 32 << 20
-    assert after > before

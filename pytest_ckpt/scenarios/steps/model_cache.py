@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from pytest_ckpt.state.fill import fill, seed_everything
-from pytest_ckpt.state.state import digests_of
+from pytest_ckpt.state.state import read_module
 from pytest_ckpt.zoo.builders import Tiny
 
 SOURCE_SEED, FRESH_SEED = 1, 2
@@ -22,7 +22,8 @@ def cache_models(build: Tiny, dtype: str | None) -> None:
     for seed in (SOURCE_SEED, FRESH_SEED):
         _cache[build, dtype, seed, avoid] = model = built(build, dtype, seed)
         fill(model, seed, avoid)
-        avoid = frozenset(digests_of(model).values())
+        # Reading it also fills Python's caches for the model's classes, which each fork would have to.
+        avoid = frozenset(read_module(model).digests().values())
 
 
 def take_filled(build: object, dtype: str | None, seed: int, avoid: Collection[str]) -> nn.Module | None:
