@@ -18,9 +18,10 @@ from pytest_ckpt.formats import read_folder
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
 from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.imports import file_of, import_learnt
-from pytest_ckpt.scripts.run import Start, run_script
+from pytest_ckpt.scripts.run import run_script
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
+from pytest_ckpt.scripts.start import Start
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.holding import Hold
 from pytest_ckpt.workers.launch import imported_by_ranks, launch

@@ -1,0 +1,35 @@
+"""What the ranks of a script are told about one start of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pytest_ckpt.core.script import Command
+from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.scripts.snapshots import Snapshots
+from pytest_ckpt.topologies.nodes import node_names
+
+
+@dataclass(frozen=True)
+class Start:
+    """One start of a script, with `resume` added to its arguments.
+
+    It is stopped once it has taken `most_steps`. It `keeps_weights` to hold its files against, and with
+    `every_operation` takes a snapshot before each file operation as well as between steps.
+    """
+
+    command: Command
+    sandbox: Sandbox
+    snapshots: Snapshots
+    real_weights: bool = False
+    resume: Sequence[str] = ()
+    is_restart: bool = False
+    most_steps: int | None = None
+    keeps_weights: bool = False
+    every_operation: bool = False
+
+    def on_node(self, node: int, nodes: int) -> "Start":
+        if nodes == 1:
+            return self
+        first, own = self.sandbox.node, node_names(nodes)[node]
+        resume = [word.replace(first, own) for word in self.resume]
+        return replace(self, sandbox=replace(self.sandbox, node=own), resume=resume)

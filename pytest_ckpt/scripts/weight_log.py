@@ -1,0 +1,70 @@
+"""The values of a script's live model after each step, against which its files are held."""
+
+import math
+import os
+from pathlib import Path
+
+from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
+from pytest_ckpt.compat.transformers_models import model_type
+from pytest_ckpt.core.events import (
+    Built,
+    Sharded,
+)
+from pytest_ckpt.scripts.events import Weights
+from pytest_ckpt.scripts.steps import Steps
+from pytest_ckpt.state.state import State
+from pytest_ckpt.state.tensors import LazyTensor
+from pytest_ckpt.state.wrappers import held_parameters, unwrap
+from pytest_ckpt.workers.rank import Rank
+
+_MOST_STORED = 512 << 20  # Bytes of weights for each rank, beyond which only those near a save are kept.
+
+
+class WeightLog:
+    """Stores the live model's values, and emits where they are."""
+
+    def __init__(self, folder: Path, rank: Rank) -> None:
+        self._folder, self._rank = folder, rank
+        self._first: list[LazyTensor] = []
+        self._kept: dict[int, list[State]] = {}
+        self._bytes = 0
+
+    def add(self, step: int, state: State, steps: Steps) -> None:
+        earlier = self._kept.setdefault(step, [])
+        # The ranks' shares are put together in the order in which they come, so none may be left out.
+        if not state.sharded_by and any(each.digests() == state.digests() for each in earlier):
+            return
+        if not self._first:
+            self._describe(state, steps)
+        known = [*self._first, *(tensor for each in earlier for tensor in each.tensors.values())]
+        earlier.append(kept := state.stored(self._file(step), known))
+        self._first = self._first or list(kept.tensors.values())
+        self._rank.emit(Weights(step, kept, steps.trainable()))
+        if step > 2 and step - 2 in self._kept:
+            del self._kept[step - 2]
+            if self._bytes > _MOST_STORED and not (self._folder / f"saved-{step - 2}").exists():
+                self._file(step - 2).unlink()
+            else:
+                self._bytes += self._file(step - 2).stat().st_size
+
+    def notice_save(self, step: int) -> None:
+        """One rank writes, and every rank has to keep its share."""
+        (self._folder / f"saved-{step}").touch()
+
+    def _file(self, step: int) -> Path:
+        return self._folder / f"weights-{os.getpid()}-{step}"
+
+    def _describe(self, state: State, steps: Steps) -> None:
+        pieces = {id(each): (name, each) for name, each in state.tensors.items()}.values()
+        names = steps.parameters()
+        sizes = [
+            math.prod(state.regions[name].shape) if name in state.regions else each.numel
+            for name, each in pieces
+            if name in names
+        ]
+        dtype = next((each.dtype for name, each in pieces if name in names), None)
+        self._rank.emit(
+            Built(model_type(unwrap(steps.models[0])), sum(sizes), bool(state.ties.one_parameter), dtype)
+        )
+        held = sum(map(held_parameters, steps.models))
+        self._rank.emit(Sharded(state.sharded_by, held, all(map(gathers_on_save, steps.models))))
