@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pytest_ckpt.checks.record import NotRun, Record, Remark, Trip
+from pytest_ckpt.checks.record import NotRun, Record, Remark
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Folder
@@ -19,7 +19,8 @@ def tokenizers_and_configs_fit(record: Record) -> Iterator[Remark]:
         yield NotRun("no save finished")
     for trip in trips:
         assert trip.folder
-        yield from _tokenizers(trip, trip.folder)
+        for each in tokenizers_fit(trip.folder):
+            yield trip.labelled(each) if isinstance(each, Finding) else each
         # A built-in route builds from the config that it wrote, and any other failure says more.
         if (
             not record.setup.built_in_route
@@ -30,11 +31,11 @@ def tokenizers_and_configs_fit(record: Record) -> Iterator[Remark]:
             yield from map(trip.labelled, _configs(trip.folder, len(trip.reference.expected.tensors)))
 
 
-def _tokenizers(trip: Trip, folder: Folder) -> Iterator[Remark]:
+def tokenizers_fit(folder: Folder) -> Iterator[Finding | Note]:
     for each in overflows(folder):
         if isinstance(each, Overflow):
             is_stand_in = each.ids > _STAND_IN * each.rows
-            yield Note(each.finding().message) if is_stand_in else trip.labelled(each.finding())
+            yield Note(each.finding().message) if is_stand_in else each.finding()
 
 
 def _configs(folder: Folder, tensors: int) -> Iterator[Finding]:

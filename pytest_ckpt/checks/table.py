@@ -23,7 +23,7 @@ from pytest_ckpt.checks import (
     warnings,
 )
 from pytest_ckpt.checks.record import Check, NotRun, Record, Remark
-from pytest_ckpt.checks.scripts import endings, restarts
+from pytest_ckpt.checks.scripts import endings, exports, restarts
 from pytest_ckpt.checks.scripts import files as script_files
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
@@ -35,8 +35,8 @@ def _either(of_a_route: Check, of_a_script: Callable[[ScriptRuns], Iterable[Rema
     return lambda record: of_a_script(record.script) if record.script else of_a_route(record)
 
 
-def _shows_in_training(runs: ScriptRuns) -> list[Remark]:
-    return [NotRun("a script's load shows only in training")]
+def _of_routes(check: Check, reason: str = "a script's load shows only in training") -> Check:
+    return _either(check, lambda _: [NotRun(reason)])
 
 
 CHECKS: dict[str, Check] = {
@@ -44,19 +44,19 @@ CHECKS: dict[str, Check] = {
     "writers": order.each_path_has_one_writer,
     "races": order.ranks_wait_for_each_other,
     "background": order.background_saves_finish,
-    "source": saving.the_live_model_is_left_alone,
+    "source": _of_routes(saving.the_live_model_is_left_alone, "a script may change its model when it saves"),
     "sharding": _either(saving.the_model_is_sharded, endings.the_model_is_sharded),
     "files": _either(files.the_files_are_whole, script_files.the_files_are_whole),
-    "tokenizer and config": companions.tokenizers_and_configs_fit,
+    "tokenizer and config": _either(companions.tokenizers_and_configs_fit, exports.each_folder_fits_together),
     "nodes": _either(nodes.each_node_has_what_it_loads, nodes.each_node_can_restart),
     "tensors": _either(tensors.every_tensor_comes_back, script_files.each_file_is_the_live_model),
-    "ties": _either(tensors.ties_come_back, _shows_in_training),
-    "settings": _either(settings.settings_come_back, _shows_in_training),
-    "parts": parts.parts_come_back,
-    "observe": parts.observed_values_are_equal,
-    "outputs": _either(outputs.outputs_are_equal, _shows_in_training),
+    "ties": _of_routes(tensors.ties_come_back),
+    "settings": _of_routes(settings.settings_come_back),
+    "parts": _of_routes(parts.parts_come_back),
+    "observe": _of_routes(parts.observed_values_are_equal, "a script has no observe"),
+    "outputs": _of_routes(outputs.outputs_are_equal),
     "warnings": _either(warnings.the_load_is_silent, endings.the_restart_loads_every_key),
-    "portability": portability.the_checkpoint_loads_elsewhere,
+    "portability": _of_routes(portability.the_checkpoint_loads_elsewhere, "a script restarts where it saved"),
     "training": _either(training.training_goes_on_alike, restarts.restarts_go_on_alike),
     "optimizer": resharding.the_optimizer_is_carried,
     "interruption": _either(

@@ -39,7 +39,9 @@ def unchecked(results: Sequence[Result], width: int, *, verbose: bool) -> list[s
     lines = textwrap.wrap(totals and f"checks that did not run (-v says why): {totals}", width)
     if verbose:
         lines += [f"  {name} ({n}): {reason}" for name, why in counts.items() for reason, n in why.items()]
-    if blind := not_run(each for each in results if each.outcome in ("passed", "xpassed")).get("outputs"):
+    passed = (each for each in results if each.outcome in ("passed", "xpassed"))
+    # Resumed training compares losses, which says more than outputs do.
+    if blind := not_run(each for each in passed if each.checks.get("training") != "passed").get("outputs"):
         lines.append(f"{blind.total()} passed on weights alone: their outputs were not compared")
     return [printable(line) for line in lines]
 

@@ -63,6 +63,23 @@ for number, ids in enumerate(accelerator.skip_first_batches(loader, done), done 
     if number % 4 == 0:
         accelerator.save_state(f"{sys.argv[1]}/batch_{number}")
 """
+EXPORTING = """
+import sys, tokenizers, torch, transformers
+from safetensors.torch import save_file
+
+def save_tokenizer(size):
+    words = tokenizers.models.WordLevel({str(number): number for number in range(size)}, "0")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(out)
+
+out = f"{sys.argv[1]}/final"
+model = transformers.AutoModelForCausalLM.from_pretrained("base")
+config = model.config
+config.save_pretrained(out)
+ids = torch.arange(8).view(2, 4)
+model(input_ids=ids, labels=ids).loss.backward()
+torch.optim.AdamW(model.parameters()).step()
+model.save_pretrained(out)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -132,6 +149,32 @@ def test_a_merge_passes_and_the_bare_base_does_not(play, export, found):
     }
     result = play(TRAINER, edits=edits | {EXPORT: f"model.{export}().save_pretrained(sys.argv[1])"})
     assert codes(result) == found, describe(result)
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "code", "words"),
+    [
+        ("save_tokenizer(1000)", None, ""),
+        ("save_tokenizer(1001)", "file-invalid", "has 1001 ids"),
+        (
+            "config.num_hidden_layers += 1; config.save_pretrained(out)",
+            "tensor-missing",
+            "needs it",
+        ),
+        ("config.vocab_size += 8; config.save_pretrained(out)", "shape-changed", "needs [1008"),
+        (
+            "save_file(torch.compile(model).state_dict(), f'{out}/model.safetensors')",
+            "tensor-unexpected",
+            "prefix _orig_mod.",
+        ),
+        ("torch.save(torch.compile(model).state_dict(), f'{out}/for-my-own-loader.pt')", None, ""),
+    ],
+)
+def test_an_export_has_to_fit_its_tokenizer_and_config(play, afterwards, code, words):
+    result = play(EXPORTING + afterwards)
+    assert codes(result) == ([code] if code else []), describe(result)
+    assert result.checks["tokenizer and config"] == ("failed" if code else "passed")
+    assert all(words in each.message and "in {out}/final" in each.message for each in result.findings)
 
 
 def test_tensors_that_a_library_splits_on_saving_are_found(play, base):
