@@ -12,7 +12,8 @@ from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.recording.events import Observed, Reused
-from pytest_ckpt.state.parts import ABSENT, OTHER_KEY, Change, changes
+from pytest_ckpt.state.changes import ABSENT, Change, changes
+from pytest_ckpt.state.parts import OTHER_KEY
 
 _BOTH_SIDES = "Save it with its save_pretrained, and return what its from_pretrained reads from that folder."
 _READ_IT = "Write it in the save, and return what the load reads."

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pytest_ckpt.state.parts import Change, changes
+from pytest_ckpt.state.changes import Change, changes
 from pytest_ckpt.state.settings import differing_settings
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor

@@ -15,7 +15,7 @@ from pytest_ckpt.recording import outputs
 from pytest_ckpt.recording.events import Computed, NotFinite, Observed, RaisedOnInputs, Reference
 from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.state.bundles import as_built, as_module
-from pytest_ckpt.state.parts import changes
+from pytest_ckpt.state.changes import changes
 from pytest_ckpt.state.state import digests_of, lazily, store
 from pytest_ckpt.state.tensors import HOLLOW
 from pytest_ckpt.state.wrappers import unwrap
