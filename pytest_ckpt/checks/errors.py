@@ -58,6 +58,10 @@ _ERRORS: dict[str, Advice] = {
         "safetensors stores only contiguous tensors.",
         "Save tensor.contiguous(), or use safetensors.torch.save_model.",
     ),
+    r"torch function 'data_ptr', with args: \(ShardedTensor.*async_save": (
+        "dcp.async_save cannot copy the ShardedTensors that FSDP1 gives when it has no device mesh.",
+        "Pass device_mesh= to FullyShardedDataParallel, which then gives DTensors. Or use dcp.save.",
+    ),
     r"DTensor|ShardedTensor|invalid python storage": (
         "The state dict holds this rank's shards, not whole tensors.",
         GATHER,

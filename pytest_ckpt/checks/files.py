@@ -87,6 +87,7 @@ def _lacking(trip: Trip, setup: Setup) -> Iterator[Finding]:
     differing = {name for each in trip.comparisons for name in each.differences.tensors}
     absent = absent.difference(differing, left_out)  # The tensors check speaks of those that differ.
     names = [name for name in due if name in absent and not is_proved(name, due[name])]
+    names += [name for name in trip.lost_extra_states if name not in names]
     if names and not trip.drift.library:
         message = f"{names[0]} is not in the checkpoint{more(len(names) - 1)}"
         yield Finding("tensor-missing", names, message, *blame.LEFT_OUT)

@@ -62,7 +62,7 @@ def explain(launch: Launch, built_in_route: str | None = None) -> list[Finding]:
 
 
 def _known_cause(error: Raised) -> errors.Advice | None:
-    return errors.recognized(f"{error.kind}: {error.text}\n{error.where}")
+    return errors.recognized(f"{error.kind}: {error.text}\n{' '.join(error.functions)}\n{error.where}")
 
 
 def _is_recognized(launch: Launch) -> bool:

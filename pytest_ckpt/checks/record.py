@@ -133,6 +133,18 @@ class Trip:
                 )
         return found
 
+    @cached_property
+    def lost_extra_states(self) -> tuple[str, ...]:
+        """Those that no file has and that did not come back. Each is one fault, with all of its values."""
+        if self.reference is None or self.drift.library:
+            return ()
+        return tuple(
+            name
+            for name, value in self.reference.expected.extra_states().items()
+            if name not in self.reference.left_out and self.files.lacks_key(name)
+            if any(each.actual.extra_states().get(name) != value for each in self.comparisons)
+        )
+
     @property
     def came_back(self) -> bool:
         """Whether nothing shows that the load lacked values, whatever their dtype."""

@@ -32,7 +32,8 @@ def setting_findings(comparison: Comparison, trip: Trip) -> list[Finding]:
     def show(settings: Mapping[str, Any], name: str) -> str:
         return repr(settings[name])[:100] if name in settings else "unset"
 
-    if not (names := comparison.differences.settings):
+    names = [name for name in comparison.differences.settings if not name.startswith(trip.lost_extra_states)]
+    if not names:
         return []
     actual, expected = comparison.actual.settings, comparison.expected.settings
     lines = [f"{name}: {show(expected, name)} became {show(actual, name)}" for name in names[:6]]

@@ -71,7 +71,12 @@ def tensor_findings(comparison: Comparison, trip: Trip) -> list[Finding]:
     """One finding for each way in which tensors differ. An empty trip gives the differences alone."""
     actual, expected = comparison.actual.tensors, comparison.expected.tensors
     groups: dict[str, list[str]] = {}
-    if differing := comparison.differences.tensors:
+    differing = {
+        name: code
+        for name, code in comparison.differences.tensors.items()
+        if not name.startswith(trip.lost_extra_states)
+    }
+    if differing:
         lost = {*trip.files.lacking(), *blame.not_found(comparison.loader)} - may_be_missing(comparison, trip)
         before = comparison.before_load
         lost |= {

@@ -169,6 +169,7 @@ class Raised:
     trace: str = field(repr=False)
     where: str
     users_line: str = ""
+    functions: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

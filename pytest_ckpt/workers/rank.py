@@ -223,4 +223,5 @@ def describe(error: BaseException) -> Raised:
         frames += frames_inside
     lines = [f"{frame.filename}:{frame.lineno}" for frame in frames]
     users = [line for line in lines if not is_library_file(line) and not line.startswith("<")]
-    return Raised(type(error).__name__, text, trace, lines[-1], users[-1] if users else "")
+    functions = tuple(frame.name for frame in frames)
+    return Raised(type(error).__name__, text, trace, lines[-1], users[-1] if users else "", functions)

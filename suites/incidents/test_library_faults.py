@@ -17,6 +17,7 @@ from hypothesis import find, settings
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
+    get_model_state_dict,
     get_optimizer_state_dict,
     set_model_state_dict,
 )
@@ -348,6 +349,19 @@ def test_dcp_cannot_load_an_optimizer_where_a_rank_has_no_row_of_a_tensor(ckpt_r
 
     findings = ckpt_run(resume, world_size=2, check=False).findings
     assert ["flatten_sharded_tensors=False" in each.fix for each in findings] == [True] * flattens
+
+
+@pytest.mark.skipif(not installed("torch", ">=2.13"), reason="tried on torch 2.13 and later only")
+@pytest.mark.parametrize("has_mesh", [False, True])
+def test_async_save_cannot_copy_the_sharded_tensors_of_fsdp1(ckpt_run, tmp_path, has_mesh):
+    def save():
+        mesh = init_device_mesh("cpu", (2,)) if has_mesh else None
+        model = FullyShardedDataParallel(torch.nn.Linear(8, 8), device_mesh=mesh, use_orig_params=True)
+        dcp.async_save(get_model_state_dict(model), checkpoint_id=tmp_path).result()
+
+    findings = ckpt_run(save, world_size=2, check=False).findings
+    fails = is_affected("async-save-of-sharded-tensors") and not has_mesh
+    assert ["device_mesh=" in each.fix for each in findings] == [True] * fails
 
 
 def test_diffusers_loads_the_old_safetensors_beside_a_new_bin(tmp_path):

@@ -176,6 +176,23 @@ def test_extra_state_that_is_saved_and_never_loaded(ckpt_roundtrip):
     assert codes(ckpt_roundtrip(Averaging, route=by(load=load_tensors), check=False)) == ["config-changed"]
 
 
+class Calibrated(Averaging):
+    def __init__(self):
+        super().__init__()
+        self.updates = torch.ones(3)
+
+
+@pytest.mark.parametrize("build", [Averaging, Calibrated])
+@pytest.mark.parametrize("scenario", ["roundtrip", "overwrite"])
+def test_extra_state_with_numbers_is_missing_and_not_changed(ckpt_roundtrip, build, scenario):
+    def save_tensors(model, path):
+        torch.save({k: v for k, v in model.state_dict().items() if torch.is_tensor(v)}, path / "model.pt")
+
+    route = by(save_tensors, lambda fresh, path: load(fresh, path, strict=False))
+    result = ckpt_roundtrip(build, route=route, scenario=scenario, check=False)
+    assert [(each.code, each.names) for each in result.findings] == [("tensor-missing", ["_extra_state"])]
+
+
 def test_a_counter_that_a_file_of_an_unknown_format_lacks(ckpt_roundtrip):
     def save_arrays(model, path):
         np.savez(path / "model.npz", **nn.ModuleDict(model.named_children()).state_dict())

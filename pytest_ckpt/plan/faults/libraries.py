@@ -49,6 +49,16 @@ _UNUSED = Fault(
 
 FAULTS: tuple[Fault, ...] = (
     _UNUSED,
+    Fault(
+        key="async-save-of-sharded-tensors",
+        reason="dcp.async_save cannot copy the ShardedTensors of FSDP1",
+        library="torch",
+        versions=">=2.13",
+        routes=("dcp-async",),
+        topologies=("fsdp1",),
+        scenarios=(),
+        findings={"save-raised": r"torch function 'data_ptr', with args: \(ShardedTensor"},
+    ),
     replace(
         _UNUSED,
         key="fsdp2-needs-state-of-unused",
