@@ -10,6 +10,7 @@ from pytest_ckpt.reports.text import printable
 
 _MOST_ROWS = 40
 _MOST_REASONS = 5
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str]:
@@ -35,8 +36,9 @@ def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str
 
 def unchecked(results: Sequence[Result], width: int, *, verbose: bool) -> list[str]:
     counts = not_run(results)
-    totals = ", ".join(f"{name} ({why.total()})" for name, why in counts.items())
-    lines = textwrap.wrap(totals and f"checks that did not run (-v says why): {totals}", width)
+    totals = ", ".join(f"{name} ({why.total()})".replace(" ", _NO_BREAK) for name, why in counts.items())
+    wrapped = textwrap.wrap(totals and f"checks that did not run (-v says why): {totals}", width)
+    lines = [line.replace(_NO_BREAK, " ") for line in wrapped]
     if verbose:
         lines += [f"  {name} ({n}): {reason}" for name, why in counts.items() for reason, n in why.items()]
     passed = (each for each in results if each.outcome in ("passed", "xpassed"))

@@ -138,6 +138,12 @@ def test_the_page_works_in_a_browser(results, tmp_path, browser):
     assert visible("#none")
 
 
+def test_a_narrow_terminal_keeps_each_check_beside_its_count():
+    checks = dict.fromkeys(["outputs", "real weights"], "a reason")
+    results = [Result("", "a", "torch", "single", "roundtrip", "failed", checks=checks)]
+    assert terminal.unchecked(results, 60, verbose=False)[1] == "real weights (1)"
+
+
 def test_the_summary_counts_checks_that_did_not_run_and_says_why_when_verbose():
     checks = {"tensors": "passed", "outputs": "no inputs are known"}
     results = [Result("", name, "torch", "single", "roundtrip", "passed", checks=checks) for name in "ab"]
