@@ -1,6 +1,6 @@
 """A run that resumes from a checkpoint has to go on exactly as the uninterrupted one does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,13 +105,21 @@ def _judge(training: Training) -> Iterator[Remark]:
         yield NotRun(f"{reason}. The state right after the load is right", skips=True)
         return
     names = [name if found.part in ("weights", "loss") else f"{found.part}: {name}" for name in found.values]
-    if found.step > training.step:
-        advice = AT_LOAD[found.part] if found.part in ("data", "loss") else _LATER
-    else:
-        advice = (
-            of_optimizer(found.values) if found.part == "optimizer" else AT_LOAD.get(found.part, ("", ""))
-        )
+    advice = _advice(training, found)
     yield Finding("resume-diverged", names, found.describe(training.step), *advice, found.ranks)
+
+
+def _advice(training: Training, found: Divergence) -> Advice:
+    is_at_load = found.step == training.step
+    if is_at_load and found.part == "optimizer":
+        return of_optimizer(found.values)
+    resumed, whole = (
+        [each for each in launch.events(Step) if training.step <= each.number <= found.step]
+        for launch in (training.resumed, training.whole)
+    )
+    if found.part not in ("scheduler", "data") and (advice := of_mode(resumed, whole)):
+        return advice
+    return AT_LOAD.get(found.part, ("", "")) if is_at_load or found.part in ("data", "loss") else _LATER
 
 
 def steps_of(launch: Launch) -> list[dict[int, Parts]]:
@@ -159,6 +167,8 @@ def _differing(
     ours: Mapping[int, Parts], theirs: Mapping[int, Parts], step: int, part: str
 ) -> dict[str, tuple[Any, Any]]:
     actual, expected = (run[step].get(part, {}) for run in (ours, theirs))
+    if part == "data" and not (actual and expected):  # What a model in eval mode is fed is not recorded.
+        return {}
     names = [
         name for name in {**expected, **actual} if _value(actual.get(name)) != _value(expected.get(name))
     ]
@@ -170,6 +180,19 @@ def _differing(
 
 def _value(value: Any) -> Any:
     return value.digest if isinstance(value, LazyTensor) else value
+
+
+def of_mode(resumed: Iterable[Step], whole: Iterable[Step]) -> Advice | None:
+    """If the two runs made the same steps with other modules in eval mode."""
+    ours, theirs = ({name for step in steps for name in step.in_eval_mode} for steps in (resumed, whole))
+    if ours == theirs:
+        return None
+    names, run = (ours - theirs, "resumed") if ours - theirs else (theirs - ours, "uninterrupted")
+    what = "the model" if "" in names else f"the submodule {listed(sorted(names))}"
+    return (
+        f"Only the {run} run trains with {what} in eval mode, which changes dropout and batch norm.",
+        "Call model.train() after a load, and after a save or an evaluation that calls model.eval().",
+    )
 
 
 def of_optimizer(values: Mapping[str, tuple[Any, Any]]) -> Advice:

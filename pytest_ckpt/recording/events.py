@@ -117,6 +117,8 @@ class Step:
 
     number: int
     parts: dict[str, dict[str, Any]] = field(repr=False)
+    in_eval_mode: frozenset[str] = field(default=frozenset(), repr=False)
+    """These modules may explain a difference, and are none by themselves."""
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,10 @@ def random_state(device: torch.device) -> dict[str, str]:
     return states | ({"cuda": digest(torch.cuda.get_rng_state())} if device.type == "cuda" else {})
 
 
+def in_eval_mode(model: nn.Module) -> frozenset[str]:
+    return frozenset(clean_name(name) for name, each in unwrap(model).named_modules() if not each.training)
+
+
 def describe_batch(batch: Any) -> dict[str, Any]:
     return dict(settings_in("", batch))
 

@@ -18,7 +18,7 @@ from torch.optim import optimizer as optimizers
 from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.deepspeed_engine import inside_zero
 from pytest_ckpt.recording.events import Step
-from pytest_ckpt.recording.training import random_state
+from pytest_ckpt.recording.training import in_eval_mode, random_state
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.state import State, read_module
 from pytest_ckpt.state.tensors import digest
@@ -34,6 +34,7 @@ class _Call:
 
     module: nn.Module
     random_state: dict[str, str]
+    in_eval_mode: frozenset[str]
     data: str = ""
     is_trained: bool = False
 
@@ -67,6 +68,7 @@ class Steps:
         self._numbers: dict[Optimizer, int] = {}
         self._searched: set[object] = set()
         self._parts: Parts = {}
+        self._in_eval_mode: frozenset[str] = frozenset()
         self._is_in_an_engine = False
 
     def install(self) -> None:
@@ -138,7 +140,7 @@ class Steps:
             self._depth += 1
             if self._depth == 1 and torch.is_grad_enabled():
                 self._on_training()
-                self._calls.append(_Call(module, _random_state()))
+                self._calls.append(_Call(module, _random_state(), in_eval_mode(module)))
 
     def _after_call(self, module: nn.Module, args: Any, *kwargs_and_output: Any) -> None:
         if not _is_in_the_loop():
@@ -180,6 +182,7 @@ class Steps:
                 "data": {"batches": [call.data for call in calls]},
                 "random state": calls[0].random_state if calls else self._random_state,
             }
+            self._in_eval_mode = frozenset(name for call in calls for name in call.in_eval_mode)
             self._calls, self._random_state = [], None
         elif not self.count:
             return
@@ -187,7 +190,8 @@ class Steps:
             self._parts[part] = entered.get(part, {}) | self._parts[part]
         state = self.state()
         self._on_weights(self.count, state)
-        self._emit(Step(self.count, self._parts | {"result": state.without(state.transient).digests()}))
+        result = state.without(state.transient).digests()
+        self._emit(Step(self.count, self._parts | {"result": result}, self._in_eval_mode))
 
     def _find_models(self, optimizer: Optimizer) -> None:
         """The outermost modules around what is trained. The script may never call those themselves."""

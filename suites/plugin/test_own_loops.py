@@ -23,6 +23,7 @@ def loop(mistake=None):
             start, updates = state["step"], 0 if mistake == "forgets a counter" else state["step"]
             if mistake != "forgets the data":
                 data.set_state(state["data"])
+            model.train(mistake != "loads in eval mode")
         for step in range(start, training.steps):
             updates += 1
             loss = model(torch.randint(11, (2, 3), generator=data)).mean() * updates
@@ -37,6 +38,7 @@ def loop(mistake=None):
                     state, file := path / f"{step + 1}.{'pt' if mistake == 'writes in place' else 'tmp'}"
                 )
                 os.replace(file, path / f"{step + 1}.pt")
+                model.train(mistake != "saves in eval mode")
 
     return Route("loop", train=train)
 
@@ -46,6 +48,8 @@ def loop(mistake=None):
     [
         ("forgets the data", "resume-diverged", "lost its place in the data"),
         ("forgets a counter", "resume-diverged", "such as a counter"),
+        ("loads in eval mode", "resume-diverged", "resumed run trains with the model in eval mode"),
+        ("saves in eval mode", "resume-diverged", "uninterrupted run trains with the model in eval mode"),
         ("starts again", "work-lost", "began at step 0"),
         ("takes the oldest", "work-lost", "step 6 was finished, but the restart began at step 2"),
         ("counts from the restart", "work-lost", "began at step 4"),

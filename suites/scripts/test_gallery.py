@@ -97,6 +97,20 @@ LOST = {
         4,
         "Buffers",
     ),
+    "eval mode after the load": (
+        "single",
+        {'    step = state["step"]\n': '    step = state["step"]\n    model.eval()\n'},
+        "weights",
+        4,
+        "resumed run trains with the model in eval mode",
+    ),
+    "eval mode after the save": (
+        "single",
+        {"def save():\n": "def save():\n    model[2].eval()\n"},
+        "weights",
+        4,
+        "uninterrupted run trains with the submodule 2 in eval mode",
+    ),
     "average": ("single", {'    ema.load_state_dict(state["ema"])\n': ""}, "{out}/step-6.pt", 6, "EMA"),
     "one random state for all ranks": (
         "ddp",

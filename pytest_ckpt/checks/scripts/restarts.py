@@ -10,7 +10,7 @@ from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.record import NotRun, Remark
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
-from pytest_ckpt.checks.training import AT_LOAD, of_optimizer
+from pytest_ckpt.checks.training import AT_LOAD, of_mode, of_optimizer
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
@@ -234,7 +234,9 @@ def _compare(ours: list[Step], theirs: list[Step], whole: Run, number: int, star
     if found["data"]:
         parts |= _of_data(ours, whole, number, found["random state"])
     if found["result"] and not parts:
-        if found["result"].keys().isdisjoint(theirs[0].parts["weights"]):
+        if advice := of_mode(ours, theirs):
+            parts["weights"] = found["result"], advice
+        elif found["result"].keys().isdisjoint(theirs[0].parts["weights"]):
             parts["weights"] = found["result"], _BUFFERS
         elif drawn := {
             name: pair for name, pair in found["random state"].items() if _is_drawn_from(whole, name)

@@ -13,7 +13,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from pytest_ckpt.compat.deepspeed_engine import is_engine
 from pytest_ckpt.recording.events import Loaded, NotFinite, Step, Weights
 from pytest_ckpt.recording.outputs import call, leaves
-from pytest_ckpt.recording.training import describe_batch, optimizer_state, random_state, scheduler_state
+from pytest_ckpt.recording.training import (
+    describe_batch,
+    in_eval_mode,
+    optimizer_state,
+    random_state,
+    scheduler_state,
+)
 from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
 from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.state import State
@@ -91,7 +97,7 @@ class Run:
             "scheduler": scheduler_state(scheduler),
             "random state": random_state(ctx.device),
         }
-        subject.rank.emit(Step(step, parts))
+        subject.rank.emit(Step(step, parts, in_eval_mode(model)))
         if self.leg.stop_at is not None and step >= self.leg.stop_at:
             raise Stop
         if step == self.leg.save_at and any(
