@@ -34,6 +34,11 @@ def read(file: Path) -> Contents | None:
     return None
 
 
+def begins(head: bytes) -> bool:
+    """Whether these are the first bytes of what `torch.save` writes."""
+    return (head.startswith(b"PK") and b"/data.pkl" in head) or _LEGACY_MAGIC in head[:32]
+
+
 def read_archive(file: Path, end: int, start: int = 0) -> Contents | None:
     """What one call of `torch.save` wrote between two offsets of a file."""
     with open(file, "rb") as opened, mmap.mmap(opened.fileno(), end, access=mmap.ACCESS_READ) as data:

@@ -38,31 +38,36 @@ def discover(path: Path) -> tuple[Member, list[Member]]:
         if not path.is_file():
             raise BadInput(f"{path}: it is not a regular file")
         return Member(path.name, path.parent, [path.name, *_shards_of(path)]), []
-    files = _files_below(path)
+    files, empty = _below(path)
     if not files:
         raise BadInput(f"{path}: the folder is empty")
     groups: dict[PurePath | None, list[PurePath]] = defaultdict(list)
     for file in files:
         groups[_numbered_part(path, file)].append(file)
+    for folder in empty:
+        if _numbered_part(path, folder / "file") == folder:
+            groups[folder] = []
     own = Member(".", path, [str(file) for file in groups.pop(None, ())])
     return own, sorted(_members(path, groups), key=_age)
 
 
-def _files_below(path: Path) -> list[PurePath]:
-    """Links are followed, as loaders follow them. Hidden folders, such as `.git`, are left out."""
+def _below(path: Path) -> tuple[list[PurePath], set[PurePath]]:
+    """The files, and the folders without any. Links are followed, and hidden folders are left out."""
 
     def refuse(error: OSError) -> None:
         raise error
 
     found: list[PurePath] = []
+    visited: set[PurePath] = set()
     for folder, folders, names in os.walk(path, onerror=refuse, followlinks=True):
         here = Path(folder)
+        visited.add(here.relative_to(path))
         above = {each.resolve() for each in (here, *here.parents)}
         folders[:] = [each for each in folders if each[0] != "." and (here / each).resolve() not in above]
         found += (
             file.relative_to(path) for name in names if (file := here / name).is_file() or not file.exists()
         )
-    return sorted(found)
+    return sorted(found), visited.difference(*(file.parents for file in found))
 
 
 def _shards_of(index: Path) -> list[str]:
@@ -98,9 +103,10 @@ def _members(root: Path, groups: dict[PurePath | None, list[PurePath]]) -> list[
 
 
 def _age(member: Member) -> tuple[list[int], float, list[int]]:
-    """Go by the numbers, as copying a run changes its times. Lightning's `last.ckpt` comes last."""
+    """Go by the count in the name, as copying a run changes its times. Lightning's `last.ckpt` comes last."""
     name = PurePath(member.name)
     numbers = [int(each) for each in re.findall(r"\d+", name.name)]
-    steps = [int(each) for each in re.findall(r"step[a-z]*[-_=.]?(\d+)", name.name, re.I)] or numbers
-    step = float("inf") if name.name.startswith("last") else steps[0]
+    counted = re.search(r"step[a-z]*[-_=.]?\d+", name.name, re.I) or _NUMBERED.search(name.name)
+    assert counted
+    step = float("inf") if name.name.startswith("last") else int(re.sub(r"\D", "", counted[0]))
     return [int(each) for each in re.findall(r"\d+", str(name.parent))], step, numbers

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.events import Note
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, root_cause_first
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.inspection import adapters, configs, diff, layout, tokenizers, values
@@ -60,15 +61,18 @@ def inspect_checkpoint(path: str | os.PathLike[str], *, progress: bool = False) 
     try:
         own, members = discover(path)
         whole = _inspect(str(path), own.read(), bar)
-        checkpoints = _inspect_in_order(path, members, bar)
+        numbered = list(_inspect_in_order(path, members, bar))
     except OSError as error:
         raise BadInput(f"{error.filename or path}: {error.strerror}") from None
     finally:
         bar.close()
-    if not any(each.tensors or each.findings for each in (whole, *checkpoints)) and not _is_opaque(own):
+    checkpoints = [each for each in numbered if each.tensors or each.findings]
+    if not (whole.tensors or whole.findings or checkpoints or _is_opaque(own)):
         raise BadInput(
             f"{path}: {'no file in it is' if path.is_dir() else 'it is not'} a checkpoint of a known format"
         )
+    if unread := [Path(each.path).name for each in numbered if each.notes and each not in checkpoints]:
+        whole.notes.append(f"not checked, as no weights could be read in them: {listed(unread)}")
     inner = [_within(path, member, finding) for member in checkpoints for finding in member.findings]
     newest = next((each.path for each in reversed(checkpoints) if each), None)
     return replace(whole, findings=whole.findings + inner, checkpoints=checkpoints, newest_whole=newest)
@@ -78,9 +82,8 @@ def _is_opaque(member: Member) -> bool:
     return any(contents.is_opaque for contents in member.read().contents.values())
 
 
-def _inspect_in_order(run: Path, members: list[Member], progress: Progress) -> list[Inspection]:
-    """Each is also held against the last whole one of its series. A folder that only has a number is none."""
-    found: list[Inspection] = []
+def _inspect_in_order(run: Path, members: list[Member], progress: Progress) -> Iterator[Inspection]:
+    """Each is also held against the last whole one of its series."""
     earlier: dict[tuple[Path, str], tuple[str, Folder]] = {}
     for member in members:
         folder, series = member.read(), (Path(member.name).parent, re.sub(r"\d+", "", member.name))
@@ -88,10 +91,9 @@ def _inspect_in_order(run: Path, members: list[Member], progress: Progress) -> l
         if inspection and series in earlier:
             name, model = earlier[series]
             inspection = replace(inspection, findings=layout.lost_since(model, folder, name))
-        if inspection.findings or inspection.tensors:
-            found.append(inspection)
-            earlier |= {series: (member.name, folder)} if inspection else {}
-    return found
+        if inspection and inspection.tensors:
+            earlier[series] = member.name, folder
+        yield inspection
 
 
 def _inspect(path: str, folder: Folder, progress: Progress) -> Inspection:

@@ -10,7 +10,7 @@ from typing import Any
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.formats import Folder, Invalid
+from pytest_ckpt.formats import Folder, Invalid, torch_save
 from pytest_ckpt.formats.folder import INDEX, SHARD
 from pytest_ckpt.formats.text import load_json
 from pytest_ckpt.inspection.weights import STANDARD, weights_in
@@ -21,7 +21,10 @@ _DAMAGED = (
     "A write or a copy did not finish, or files were changed or removed since.",
     "Copy the checkpoint again from where it was written, or go back to an earlier one.",
 )
-_PICKLES = re.compile(r".*\.(pt|pth|ckpt|pkl)|(optimizer|scheduler|sampler|training_args|.*_model).*\.bin")
+_PICKLES = re.compile(
+    r".*\.(pt|pth|ckpt|pkl|tar)|(optimizer|scheduler|sampler|training_args|.*_model).*\.bin"
+)
+_TEMPORARY = re.compile(r"^\.|~$|tmp|temp(?![a-z])|\.part$|partial|unfinished|incomplete", re.I)
 _WRITTEN_BY_TORCH = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|training_args|pytorch_model|adapter_model|diffusion_pytorch_model)"
     r".*\.(pt|pth|bin)|.*_states\.pt|random_states_\d+\.pkl"
@@ -61,6 +64,8 @@ def lost_since(earlier: Folder, folder: Folder, name: str) -> list[Finding]:
         kept = (each for each in files if not _is_incidental(each) and not INDEX.fullmatch(each))
         return {re.sub(r"[-_]?\d+(-of-\d+)?", "", each): each for each in kept}
 
+    if not folder.files:
+        return [Finding("nothing-written", [], f"the folder is empty, though {name} is whole", *_DAMAGED)]
     now = patterns(folder.files)
     lost = (file for pattern, file in patterns(earlier.files).items() if pattern not in now)
     return invalid_files(dict.fromkeys(lost, f"is missing, though {name} has it"))
@@ -78,7 +83,7 @@ def _unreadable(folder: Folder) -> Faults:
             yield name, "is a link to a file that does not exist"
             continue
         with open(file, "rb") as opened:
-            head = opened.read(32)
+            head = opened.read(512)
         if head.startswith(b"version https://git-lfs") and (
             name in folder.invalid or _PICKLES.fullmatch(file.name)
         ):
@@ -87,6 +92,8 @@ def _unreadable(folder: Folder) -> Faults:
             yield name, "is empty"
         elif _WRITTEN_BY_TORCH.fullmatch(file.name) and not head.startswith((b"PK", b"\x80")):
             yield name, "is not a torch file"
+        elif name in folder.unknown and torch_save.begins(head) and not _TEMPORARY.search(file.name):
+            yield name, "is not a whole torch file"
 
 
 def _lost_index(folder: Folder) -> Faults:
@@ -176,12 +183,13 @@ def _latest(folder: Folder) -> Faults:
 
 
 def weights_are_there(folder: Folder) -> Iterator[Finding]:
-    """A config, or the state of training, promises a model in the same folder."""
+    """A config promises a model in the same folder. Accelerate's hooks may write it into one below."""
     homes = {each.home for each in weights_in(folder) if each.is_model or each.contents.is_opaque}
     unread = [name for name in (*folder.invalid, *folder.unknown) if not _is_incidental(name)]
     for file in map(PurePath, folder.files):
         excused = (name for name in unread if file.parent in PurePath(name).parents)
-        if file.parent not in homes and _promises_weights(folder, file) and not any(excused):
+        is_below = file.name == "random_states_0.pkl" and any(file.parent in each.parents for each in homes)
+        if file.parent not in homes and _promises_weights(folder, file) and not (is_below or any(excused)):
             yield Finding("nothing-written", [str(file)], f"there are no weights beside {file}", *_DAMAGED)
             homes.add(file.parent)
 

@@ -191,6 +191,12 @@ GALLERY = {
         "file-invalid",
         "the save did not finish",
     ),
+    "empty folder": (
+        "trainer",
+        lambda run: (run / "checkpoint-16" / "global_step16").mkdir(parents=True),
+        "nothing-written",
+        "checkpoint-16: the folder is empty",
+    ),
     "lost config": ("trainer", remove(f"{LAST}/config.json"), "file-invalid", "though checkpoint-8 has it"),
     "first rank": (
         "accelerate",
@@ -255,6 +261,53 @@ def test_a_run_names_its_newest_whole_checkpoint(written, capsys):
     assert main(["inspect", "--json", str(run)]) == 1
     (result,) = json.loads(capsys.readouterr().out)["results"]
     assert [len(each["findings"]) for each in result["checkpoints"]] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("name", ["checkpoint-2.pth.tar", "epoch_2.tar", "model.th", "weights"])
+def test_a_cut_torch_file_is_damage_under_any_name_but_a_temporary_one(tmp_path, name, is_zip):
+    for each in ("checkpoint-1.pth.tar", name):
+        torch.save({"weight": torch.ones(999)}, tmp_path / each, _use_new_zipfile_serialization=is_zip)
+    cut(name)(tmp_path)
+    for path in (tmp_path, tmp_path / name):
+        assert [(each.code, each.names) for each in inspect_checkpoint(path).findings] == [
+            ("file-invalid", [name])
+        ]
+    (tmp_path / name).rename(tmp_path / f"{name}.tmp")
+    assert inspect_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["val_loss=0.91-epoch=1.ckpt", "val_loss=0.40-epoch=2.ckpt", "val_loss=0.35-epoch=10.ckpt"],
+        ["resnet50_acc70_iter_900.pt", "resnet50_acc65_iter_1000.pt"],
+        ["epoch=0-step=90.ckpt", "epoch=0-step=100.ckpt", "last.ckpt"],
+    ],
+)
+def test_a_run_is_ordered_by_its_steps_and_not_by_other_numbers(tmp_path, names):
+    for name in names:
+        torch.save({"weight": torch.ones(3)}, tmp_path / name)
+    assert [each.path for each in inspect_checkpoint(tmp_path).checkpoints] == [
+        str(tmp_path / name) for name in names
+    ]
+
+
+def test_what_has_a_step_in_its_name_and_cannot_be_read_is_named(tmp_path):
+    torch.save({"weight": torch.ones(3)}, tmp_path / "step_1.pt")
+    shutil.make_archive(tmp_path / "step_2", "tar", tmp_path, "step_1.pt")
+    (tmp_path / "samples" / "epoch_1").mkdir(parents=True)
+    inspection = inspect_checkpoint(tmp_path)
+    assert (inspection.findings, inspection.newest_whole) == ([], str(tmp_path / "step_1.pt"))
+    assert inspection.notes == ["not checked, as no weights could be read in them: step_2.tar"]
+
+
+def test_accelerates_hooks_may_write_the_model_into_a_folder_of_its_own(written):
+    folder = written("accelerate")
+    (folder / WEIGHTS).unlink()
+    assert [each.code for each in inspect_checkpoint(folder).findings] == ["nothing-written"]
+    (written("pipeline") / "unet").rename(folder / "unet")
+    assert inspect_checkpoint(folder)
 
 
 def test_infinity_is_no_damage_in_a_mask_or_a_best_score(tmp_path):
