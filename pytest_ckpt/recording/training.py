@@ -29,7 +29,7 @@ def optimizer_state(model: nn.Module, optimizer: Any, file: Path) -> dict[str, A
         values.update(settings_in(f"param_groups[{index}]", settings))
         for place, parameter in enumerate(flats or group["params"]):
             name = names.get(id(parameter), f"parameter {place} of group {index}")
-            for key, value in optimizer.state.get(parameter, {}).items() if local(parameter).numel() else ():
+            for key, value in state_for(optimizer, parameter).items():
                 if not isinstance(value, Tensor):
                     values.update(settings_in(f"{name}.{key}", value))
                 else:
@@ -37,6 +37,11 @@ def optimizer_state(model: nn.Module, optimizer: Any, file: Path) -> dict[str, A
     return values | store(
         lazily({name: each for name, each in values.items() if isinstance(each, Tensor)}), file
     )
+
+
+def state_for(optimizer: Any, parameter: Tensor) -> dict[str, Any]:
+    """None of it is here if the rank holds no row, or if ZeroRedundancyOptimizer gave it to another."""
+    return (optimizer.state.get(parameter) or {}) if local(parameter).numel() else {}
 
 
 def scheduler_state(scheduler: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import functools
 import gc
 import hashlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +19,7 @@ from torch.optim import optimizer as optimizers
 from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.deepspeed_engine import inside_zero
 from pytest_ckpt.recording.events import Step
-from pytest_ckpt.recording.training import in_eval_mode, random_state
+from pytest_ckpt.recording.training import in_eval_mode, random_state, state_for
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.state import State, read_module
 from pytest_ckpt.state.tensors import digest
@@ -37,6 +38,18 @@ class _Call:
     in_eval_mode: frozenset[str]
     data: str = ""
     is_trained: bool = False
+
+
+def _outside_transforms(hook: Callable[..., None]) -> Callable[..., None]:
+    """A trace, as by `torch.export`, has no values. Under `torch.func`, even a new tensor is wrapped."""
+
+    @functools.wraps(hook)
+    def plain(*args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            with torch._C._DisableFuncTorch():
+                hook(*args)
+
+    return plain
 
 
 class Steps:
@@ -66,6 +79,7 @@ class Steps:
         """At the first backward pass since the last step, if there was one."""
         self._entered: dict[Optimizer, Parts] = {}
         self._numbers: dict[Optimizer, int] = {}
+        self._made: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._searched: set[object] = set()
         self._parts: Parts = {}
         self._in_eval_mode: frozenset[str] = frozenset()
@@ -77,7 +91,12 @@ class Steps:
         modules.register_module_forward_hook(self._after_call, with_kwargs=True, always_call=True)
         optimizers.register_optimizer_step_pre_hook(self._before_step)
         optimizers.register_optimizer_step_post_hook(self._after_step)
-        backward, update = torch.autograd.backward, torch.amp.GradScaler.update
+        backward, update, init = torch.autograd.backward, torch.amp.GradScaler.update, Optimizer.__init__
+
+        @functools.wraps(init)
+        def noticed_init(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            init(optimizer, *args, **kwargs)
+            self._made[optimizer] = None
 
         @functools.wraps(backward)
         def noticed_backward(*args: Any, **kwargs: Any) -> None:
@@ -93,6 +112,7 @@ class Steps:
 
         when_imported("deepspeed.runtime.engine", self._follow_engines)
         torch.autograd.backward = noticed_backward
+        Optimizer.__init__ = noticed_init  # type: ignore[assignment, method-assign]
         torch.amp.GradScaler.update = update_and_forget  # type: ignore[method-assign]
 
     def _follow_engines(self, module: Any) -> None:
@@ -135,6 +155,7 @@ class Steps:
             prefix + name: tensor for prefix, share in shares.items() for name, (tensor, _) in share.items()
         }
 
+    @_outside_transforms
     def _before_call(self, module: nn.Module, args: Any) -> None:
         if _is_in_the_loop():
             self._depth += 1
@@ -142,6 +163,7 @@ class Steps:
                 self._on_training()
                 self._calls.append(_Call(module, _random_state(), in_eval_mode(module)))
 
+    @_outside_transforms
     def _after_call(self, module: nn.Module, args: Any, *kwargs_and_output: Any) -> None:
         if not _is_in_the_loop():
             return
@@ -194,12 +216,16 @@ class Steps:
         self._emit(Step(self.count, self._parts | {"result": result}, self._in_eval_mode))
 
     def _find_models(self, optimizer: Optimizer) -> None:
-        """The outermost modules around what is trained. The script may never call those themselves."""
+        """The outermost modules around what is trained. The script may never call those themselves.
+
+        Those of optimizers that have yet to step count too, or a restart would begin with fewer models.
+        """
         called = [call.module for call in self._calls if call.is_trained and _is_trainable(call.module)]
         known = {module for model in self.models for module in model.modules()}
         if optimizer in self._searched and known.issuperset(called):
             return
         self._searched.add(optimizer)
+        gc.collect()  # A restart may have dropped the model and the optimizer that it first made.
         every = [
             each
             for each in gc.get_objects()
@@ -209,7 +235,8 @@ class Steps:
         outermost = sorted((each for each in every if each not in inner), key=_size, reverse=True)
         members = {model: {*map(id, model.modules()), *map(id, model.parameters())} for model in outermost}
         covered = {id(each) for model in self.models for each in (*model.modules(), *model.parameters())}
-        for seed in (*(each for group in optimizer.param_groups for each in group["params"]), *called):
+        later = [parameter for each in self._made for parameter in _parameters_of(each)]
+        for seed in (*_parameters_of(optimizer), *called, *later):
             if (
                 id(seed) not in covered
                 and (model := next((m for m in outermost if id(seed) in members[m]), None)) is not None
@@ -226,6 +253,10 @@ def owner_of(name: str) -> str:
 def _is_in_the_loop() -> bool:
     """Gradient checkpointing calls modules again during the backward pass."""
     return threading.current_thread() is threading.main_thread() and torch._C._current_graph_task_id() == -1
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _is_trainable(module: nn.Module) -> bool:
@@ -256,7 +287,7 @@ def _as_one(states: Mapping[str, State]) -> State:
 
 def _tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
-        yield value
+        yield torch.func.debug_unwrap(value)
     elif depth and not isinstance(value, nn.Module | type):
         if isinstance(value, Mapping):
             value = [value[key] for key in sorted(value, key=str)]
@@ -279,7 +310,7 @@ def _read_optimizer(optimizer: Optimizer, prefix: str, tensors: Mapping[str, Ten
             name = prefix + names.get(id(parameter), f"parameter {index} of group {number}")
             if id(parameter) not in names:  # A master copy, or a tensor that belongs to no module.
                 parts["optimizer"][name] = digest(parameter)
-            for key, value in optimizer.state.get(parameter, {}).items() if local(parameter).numel() else ():
+            for key, value in state_for(optimizer, parameter).items():
                 parts["optimizer"][f"{name}.{key}"] = _plain(value)
     return parts
 

@@ -8,6 +8,7 @@ from pytest_ckpt.reports.text import describe
 
 LOOPS = {
     "single": ("python train.py {out}", "auto"),
+    "gan": ("python train.py {out}", "auto"),
     "ddp": ("torchrun --nproc_per_node 8 train.py --out {out}", "--resume {checkpoint}"),
     "fsdp": ("torchrun --standalone --nproc-per-node=gpu train.py {out}", "auto"),
 }
@@ -33,7 +34,9 @@ def loop(play):
 
 
 @pytest.mark.parametrize("scenario", ["roundtrip", "resume", "interrupt"])
-@pytest.mark.parametrize(("name", "topology"), [("single", "single"), ("ddp", "ddp"), ("fsdp", "fsdp2")])
+@pytest.mark.parametrize(
+    ("name", "topology"), [("single", "single"), ("gan", "single"), ("ddp", "ddp"), ("fsdp", "fsdp2")]
+)
 def test_a_sound_loop_passes(loop, name, topology, scenario):
     result = loop(name, scenario)
     assert (result.outcome, result.topology) == ("passed", topology), describe(result)
@@ -112,6 +115,20 @@ LOST = {
         "uninterrupted run trains with the submodule 2 in eval mode",
     ),
     "average": ("single", {'    ema.load_state_dict(state["ema"])\n': ""}, "{out}/step-6.pt", 6, "EMA"),
+    "the second optimizer": ("gan", {', "for_generator": for_generator': ""}, "optimizer", 6, "no state"),
+    "accumulated gradients": (
+        "single",
+        {
+            "        if index % 2 == 0:\n": "        if (step, index) == (3, 6):\n            save()\n"
+            "        if index % 2 == 0:\n",
+            "if step % 3 == 0": "if False",
+            "index < 2 * done or ": "index < 2 * done + (resumed and step == 3) or ",
+            "if checkpoints():": "if resumed := bool(checkpoints()):",
+        },
+        "data",
+        4,
+        "accumulated before the save",
+    ),
     "one random state for all ranks": (
         "ddp",
         {'args.resume / f"random-{rank}.pt"': 'args.resume / "random-0.pt"'},
@@ -175,6 +192,13 @@ MISTAKES = {
         },
         "bits-changed",
         "0.bias",
+    ),
+    "a model in no checkpoint": (
+        "gan",
+        "roundtrip",
+        {'"critic": critic, ': ""},
+        "tensor-missing",
+        "no file holds",
     ),
     "no save": (
         "single",
@@ -317,6 +341,63 @@ def test_an_export_that_is_not_the_last_step_as_it_is_passes(loop, edits, note):
     assert result.outcome == "passed", describe(result)
     about_it = [each for each in result.notes if "final.pt" in each]
     assert [note in each for each in about_it] == [True] * bool(note)
+
+
+@pytest.mark.parametrize(
+    ("edits", "note"),
+    [
+        ({"if step % 2 == 0": "if False"}, "is trained, and no file holds it"),
+        (
+            {
+                'out / "latest.pt")\n\n': 'out / "latest.pt")\n'
+                'nn.utils.parametrize.remove_parametrizations(generator[0], "weight")\n'
+            },
+            "in another form",
+        ),
+    ],
+    ids=["without the critic", "without its weight norm"],
+)
+def test_an_export_for_inference_gets_a_note(loop, edits, note):
+    result = loop("gan", "roundtrip", edits)
+    assert result.outcome == "passed", describe(result)
+    assert any(note in each for each in result.notes), result.notes
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.export.export(model, (x,))",
+        "torch.func.grad(lambda row: model(row[None]).sum())(x[0])",
+        "torch.vmap(lambda row: model(row[None]))(x)",
+    ],
+)
+def test_a_model_may_be_traced_and_transformed(loop, call):
+    edits = {"            save()\n": f"            model.eval(), {call}, model.train()\n            save()\n"}
+    result = loop("single", "resume", edits)
+    assert result.outcome == "passed", describe(result)
+
+
+def test_an_optimizer_whose_state_is_shared_out_resumes(loop):
+    edits = {
+        "optimizer = torch.optim.SGD(model.parameters(),": "from torch.distributed import optim\n"
+        "optimizer = optim.ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD,",
+        "def save():\n": "def save():\n    optimizer.consolidate_state_dict()\n",
+    }
+    result = loop("ddp", "resume", edits)
+    assert result.outcome == "passed", describe(result)
+    (finding,) = loop("ddp", "resume", edits | {'optimizer.load_state_dict(state["optimizer"])': ""}).findings
+    assert finding.names[0].startswith("optimizer")
+
+
+def test_a_best_model_has_to_be_written_before_the_checkpoint(loop):
+    best = """    if step <= 6:
+        torch.save(model.state_dict(), out / "half")
+        os.replace(out / "half", out / "best.pt")
+"""
+    result = loop("single", "interrupt", {ATOMIC_SAVE: ATOMIC_SAVE + best})
+    assert ["takes last" in finding.fix for finding in result.findings] == [True], describe(result)
+    result = loop("single", "interrupt", {ATOMIC_SAVE: best + ATOMIC_SAVE})
+    assert result.outcome == "passed", describe(result)
 
 
 def test_a_copy_that_is_saved_in_the_background_passes(loop):

@@ -151,6 +151,17 @@ def test_a_merge_passes_and_the_bare_base_does_not(play, export, found):
     assert codes(result) == found, describe(result)
 
 
+@pytest.mark.parametrize(("folder", "found"), [("final", ["bits-changed"]), ("base", [])])
+def test_the_bare_base_is_no_export_though_a_checkpoint_has_the_adapter(play, folder, found):
+    edits = {
+        "data = [": LORA["data = ["].replace(", modules_to_save=['norm']", ""),
+        "max_steps=5": "max_steps=2",
+        EXPORT: f"model.unload().save_pretrained(sys.argv[1] + '/{folder}')",
+    }
+    result = play(TRAINER, edits=edits)
+    assert codes(result) == found, describe(result)
+
+
 @pytest.mark.parametrize(
     ("afterwards", "code", "words"),
     [

@@ -1,5 +1,6 @@
 """Every weights file that a script writes has to be the live model at that step."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,10 @@ _UNTRAINED = (
     "optimizer trains.",
     "Take the state dict from the trained model in each save. Merge an adapter into the base, or "
     "save it too.",
+)
+_MODEL_LEFT_OUT = (
+    "The script trains several modules, and its checkpoints leave this one out.",
+    "Save the state_dict() of every module that an optimizer trains.",
 )
 _CHANGED = (
     "The save changed these tensors, or took them from another copy of the model than the rest.",
@@ -171,11 +176,38 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
             "no file could be held against the live model" if saved else "no weights were saved",
             is_only_check,
         )
-    elif (
+        return
+    if whole.launch.ok:
+        yield from _models_in_no_file(runs)
+    if (
         whole.steps
         and whole.steps[0][0].parts["weights"].items() <= whole.steps[-1][0].parts["result"].items()
     ):
         yield Note("training changed no weight, so a save of the untrained model would have passed")
+
+
+def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
+    """An export may leave out a discriminator or a critic. A checkpoint with an optimizer's state may not."""
+    whole = runs.whole
+    saved = {
+        owner_of(name) for save in whole.saves for copy in copies_of(whole, save) for name in copy.tensors
+    }
+    names = sorted(name for name in whole.trainable if owner_of(name) and owner_of(name) not in saved)
+    if not names or any(unread(whole, save) or _other_weights(whole, save) for save in whole.saves):
+        return
+    message = f"{owner_of(names[0])} is trained, and no file holds it: {listed(names)}"
+    if any(save.with_optimizer for save in whole.saves):
+        yield Finding("tensor-missing", names, message, *_MODEL_LEFT_OUT)
+    else:
+        yield Note(message)
+
+
+def _as_path(name: str) -> PurePath:
+    return PurePath("/", *name.split("."))
+
+
+def _layer_of(name: str) -> str:
+    return re.sub(r"((?<![^.])parametrizations\..*|[^.]*)$", "", name, count=1)
 
 
 @dataclass(frozen=True)
@@ -228,7 +260,7 @@ class _Comparison:
             yield Note(
                 f"{self.name} holds no trained tensor of the live model; it may be an average or a merge"
             )
-        elif self._is_only_the_frozen_part():
+        elif self._is_only_the_frozen_part() or self._is_the_base_alone():
             yield self._untrained([name for name in self.model.tensors if self._is_trained(name)])
         else:
             yield from self._differences([], [])
@@ -246,6 +278,18 @@ class _Comparison:
             trained
         )
         return is_whole and bool(trained) and trained.isdisjoint(held)
+
+    def _is_the_base_alone(self) -> bool:
+        """A folder for `from_pretrained` with the layers around an adapter, which lies elsewhere."""
+        home = PurePath(self.copy.file).parent
+        trained = [name for name in self.model.tensors if self._is_trained(name)]
+        beside = [each for each in (self.copy, *self.others) if home in PurePath(each.file).parents]
+        covered = os.path.commonpath(list(map(_as_path, self.copy.tensors)))
+        return (
+            str(home / "config.json") in self.save.written
+            and any(_as_path(name).is_relative_to(covered) for name in trained)
+            and all(each.tensors.keys().isdisjoint(trained) for each in beside)
+        )
 
     def _untrained(self, names: list[str]) -> Remark:
         is_beside_the_model = any(each.file == self.copy.file for each in self.others)
@@ -321,10 +365,22 @@ class _Comparison:
             yield Finding("bits-changed", changed, message, *_CHANGED, maps=[found.map])
         strangers = self.copy.strangers.values()
         missing = [name for name in self._missing() if not is_rearranged(strangers, [live[name]])]
+        if converted := [name for name in missing if self._is_converted(name)]:
+            yield Note(f"{self.file} holds {listed(converted)} in another form, which was not checked")
+            missing = [name for name in missing if name not in converted]
         if missing and self._may_be_a_merge():
             yield Note(f"{self.file} lacks {listed(missing)}, and holds other tensors; it may be a merge")
         elif missing:
             yield self._left_out(missing, blame.LEFT_OUT)
+
+    def _is_converted(self, name: str) -> bool:
+        """Whether the tensor's layer has a new matrix, as after quantizing it or removing a weight norm."""
+        layer = _layer_of(name)
+        is_leaf = all(_layer_of(each) == layer for each in self.model.tensors if each.startswith(layer))
+        return is_leaf and any(
+            len(each.shape) > 1 and (self.copy.part + key.removeprefix(self.copy.prefix)).startswith(layer)
+            for key, each in self.copy.strangers.items()
+        )
 
     def _may_be_a_merge(self) -> bool:
         """A merge changes frozen weights, and gives them the names that they had before the adapter came."""

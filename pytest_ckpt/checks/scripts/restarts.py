@@ -34,6 +34,10 @@ _WEIGHTS = (
     "Save the whole state_dict() in its own dtype after optimizer.step(), and load it with strict=True into "
     "the model that is trained.",
 )
+_ACCUMULATED = (
+    "Gradients that were accumulated before the save are lost.",
+    "Save only right after an optimizer step.",
+)
 _BUFFERS = (
     "Buffers were not restored.",
     "Save and load the whole state_dict(), and not only the parameters.",
@@ -64,6 +68,10 @@ _UNFINISHED = (
     "After {} kills the restart picks a checkpoint that is not finished.",
     "Write each checkpoint under a name that the restart does not look for, close its files, and rename it "
     "once it is whole.",
+)
+_LEFT_BEHIND = (
+    "After {} kills training goes on alike, but a file that the save had yet to write stays as it was.",
+    "Write the checkpoint that a restart takes last, after the best model and any other file.",
 )
 _TRAINERS_FOLDER = (
     "Trainer writes straight into checkpoint-N, and after {} kills the restart picks that unfinished folder.",
@@ -131,7 +139,9 @@ def _grouped(groups: Mapping[str, list[tuple[Restart, Finding]]], total: int) ->
             points = [kill.description for restart, _ in group for kill in restart.kills]
             lines += [f"{points[0]}{more(len(points) - 1)}", f"  {group[0][1].message.splitlines()[0]}"]
         cause, fix = _PASSED_OVER if code == "work-lost" else _UNFINISHED
-        if any(kill.damaged for kill in kills):
+        if all(group is groups.get("files") for group in alike):
+            cause, fix = _LEFT_BEHIND
+        elif any(kill.damaged for kill in kills):
             cause, fix = _DELETED
         elif any(kill.is_of_trainer for kill in kills):
             cause, fix = _TRAINERS_FOLDER
@@ -279,12 +289,12 @@ def _of_data(
         drawn = {name: pair for name, pair in drawn.items() if name in stale}
         if drawn:
             cause = f"Step {number} gets the batch and the random state that step {other + 1} had."
-    elif len(mine[0]) != len(batches[number - 1][0]):
-        cause = (
-            f"The step has {len(mine[0])} batches, and had {len(batches[number - 1][0])}. Gradients "
-            "that were accumulated before the save are lost."
-        )
-        return {"data": ({}, (cause, "Save only right after an optimizer step."))}
+    elif len(mine[0]) != len(due := batches[number - 1][0]):
+        cause = f"The step has {len(mine[0])} batches, and had {len(due)}. {_ACCUMULATED[0]}"
+        return {"data": ({}, (cause, _ACCUMULATED[1]))}
+    elif mine[0][0] in due[1:] and due[0] not in mine[0]:
+        cause = f"The step begins with batch {due.index(mine[0][0]) + 1} of its {len(due)}. {_ACCUMULATED[0]}"
+        return {"data": ({}, (cause, _ACCUMULATED[1]))}
     else:
         cause = (
             "The batch is none that the whole run had, so the data is shuffled, cut or augmented in "
@@ -311,11 +321,13 @@ def _compare_files(runs: ScriptRuns, save: Save, start: int) -> Finding | None:
                 key
                 for key, tensor in theirs[0].folder.contents[twin].tensors.items()
                 if tensor.dtype not in _GENERATOR_STATES
+                and str(runs.sandbox.root) not in key  # Lightning keeps scores by the path of their file.
                 and (key not in contents.tensors or contents.tensors[key].digest != tensor.digest)
             ]
             differing |= {runs.shown(name): keys} if keys else {}
     for file, keys in list(differing.items())[:1]:
         message = f"after step {start + save.step}, {file} differs from the whole run's: {listed(keys)}"
+        message = message.removesuffix(": ")  # A file of one bare tensor.
         names = [f"{file}: {key}".removesuffix(": ") for file, keys in differing.items() for key in keys]
         return Finding("resume-diverged", names, f"{message}\nthe restart was after step {start}", *_BESIDE)
     return None
