@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -70,17 +71,21 @@ def _dtensors(module: nn.Module) -> dict[str, DTensor]:
 
 def _dtensor_pieces(module: nn.Module) -> Pieces:
     for name, tensor in _dtensors(module).items():
-        # Cut each dimension's indexes as the placements cut the tensor, which is right for strided ones too.
-        dims = range(tensor.dim())
-        lines = [
-            torch.arange(tensor.shape[dim]).view([-1 if each == dim else 1 for each in dims]) for dim in dims
-        ]
         mesh = tensor.device_mesh
-        for size, place, cut in zip(mesh.shape, mesh.get_coordinate() or (), tensor.placements, strict=False):
-            if (dim := getattr(cut, "dim", None)) is not None:
-                lines[dim] = cut._split_tensor(lines[dim], size, with_padding=False)[0][place]  # type: ignore[attr-defined]
-        region = Region(list(tensor.shape), tuple(line.flatten().tolist() for line in lines))
-        yield module, name, (tensor, None if all(cut.is_replicate() for cut in tensor.placements) else region)
+        cuts = zip(mesh.shape, mesh.get_coordinate() or (), tensor.placements, strict=False)
+        is_whole = all(cut.is_replicate() for cut in tensor.placements)
+        yield module, name, (tensor, None if is_whole else _region(tensor.shape, tuple(cuts)))
+
+
+@cache
+def _region(shape: torch.Size, cuts: tuple[tuple[int, int, Any], ...]) -> Region:
+    """Cut each dimension's indexes as the placements cut the tensor, which is right for strided ones too."""
+    dims = range(len(shape))
+    lines = [torch.arange(shape[dim]).view([-1 if each == dim else 1 for each in dims]) for dim in dims]
+    for ranks, rank, placement in cuts:
+        if (dim := getattr(placement, "dim", None)) is not None:
+            lines[dim] = placement._split_tensor(lines[dim], ranks, with_padding=False)[0][rank]
+    return Region(list(shape), tuple(line.flatten().tolist() for line in lines))
 
 
 def _partitions(module: nn.Module) -> Pieces:
