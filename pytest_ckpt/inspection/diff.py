@@ -56,6 +56,7 @@ class Checkpoint:
     def at(cls, path: str | os.PathLike[str]) -> "Checkpoint":
         """A run's folder stands for its final model, or for its only checkpoint."""
         own, members = discover(path := Path(path).expanduser())
+        members = [member for member in members if member.files]
         for member in (own, *(members if len(members) == 1 else ())):
             folder = member.read()
             if any(each.tensors for each in folder.contents.values()) or folder.invalid:

@@ -1,12 +1,11 @@
 """Hooks that see a training loop from outside: its batches, its optimizer steps and its models."""
 
 import functools
-import gc
 import hashlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,11 +19,11 @@ from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.deepspeed_engine import inside_zero
 from pytest_ckpt.recording.events import Step
 from pytest_ckpt.recording.training import in_eval_mode, random_state, state_for
+from pytest_ckpt.scripts.trained import Trained
 from pytest_ckpt.state.kinds import local
-from pytest_ckpt.state.state import State, read_module
+from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import digest
-from pytest_ckpt.state.ties import Ties
-from pytest_ckpt.state.wrappers import sharded_by, share_of, unwrap
+from pytest_ckpt.state.wrappers import sharded_by
 
 Parts = dict[str, dict[str, Any]]
 
@@ -69,7 +68,7 @@ class Steps:
         on_training: Callable[[], None],
     ) -> None:
         self._emit, self._on_weights, self._on_training = emit, on_weights, on_training
-        self.models: list[nn.Module] = []
+        self.trained = Trained()
         self.count = 0
         self.is_shared = False
         """Whether the last step needed every rank's gradients."""
@@ -80,7 +79,6 @@ class Steps:
         self._entered: dict[Optimizer, Parts] = {}
         self._numbers: dict[Optimizer, int] = {}
         self._made: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
-        self._searched: set[object] = set()
         self._parts: Parts = {}
         self._in_eval_mode: frozenset[str] = frozenset()
         self._is_in_an_engine = False
@@ -131,30 +129,6 @@ class Steps:
 
         module.DeepSpeedEngine._take_model_step = step_as_one
 
-    def state(self) -> State:
-        """This rank's share of all the models that are trained, as one."""
-        states = {prefix: read_module(model, holders=()) for prefix, model in self._prefixed().items()}
-        return states[""] if "" in states else _as_one(states)
-
-    def trainable(self) -> frozenset[str]:
-        return frozenset(name for name, tensor in self._tensors().items() if tensor.requires_grad)
-
-    def parameters(self) -> frozenset[str]:
-        return frozenset(name for name, tensor in self._tensors().items() if isinstance(tensor, nn.Parameter))
-
-    def _prefixed(self) -> dict[str, nn.Module]:
-        if len(self.models) == 1:
-            return {"": self.models[0]}
-        return {
-            f"{type(unwrap(model)).__name__}#{number}.": model for number, model in enumerate(self.models, 1)
-        }
-
-    def _tensors(self) -> dict[str, Tensor]:
-        shares = {prefix: share_of(model) for prefix, model in self._prefixed().items()}
-        return {
-            prefix + name: tensor for prefix, share in shares.items() for name, (tensor, _) in share.items()
-        }
-
     @_outside_transforms
     def _before_call(self, module: nn.Module, args: Any) -> None:
         if _is_in_the_loop():
@@ -180,12 +154,12 @@ class Steps:
         if self._is_in_an_engine:
             return
         number = self._numbers.setdefault(optimizer, len(self._numbers))
-        self._find_models(optimizer)
-        state = self.state()
-        parameters = state.without(state.tensors.keys() - self.parameters())
+        self.trained.find(optimizer, [call.module for call in self._calls if call.is_trained], self._made)
+        state = self.trained.state()
+        parameters = state.without(state.tensors.keys() - self.trained.parameters())
         self._entered[optimizer] = {"weights": parameters.digests()}
         self._entered[optimizer] |= _read_optimizer(
-            optimizer, f"#{number + 1} " * bool(number), self._tensors()
+            optimizer, f"#{number + 1} " * bool(number), self.trained.tensors()
         )
         if self._random_state or any(args[1:]) or kwargs.get("closure"):
             self._on_weights(self.count, state)
@@ -210,79 +184,15 @@ class Steps:
             return
         for part in ("optimizer", "settings", "learning rate"):
             self._parts[part] = entered.get(part, {}) | self._parts[part]
-        state = self.state()
+        state = self.trained.state()
         self._on_weights(self.count, state)
         result = state.without(state.transient).digests()
         self._emit(Step(self.count, self._parts | {"result": result}, self._in_eval_mode))
-
-    def _find_models(self, optimizer: Optimizer) -> None:
-        """The outermost modules around what is trained. The script may never call those themselves.
-
-        Those of optimizers that have yet to step count too, or a restart would begin with fewer models.
-        """
-        called = [call.module for call in self._calls if call.is_trained and _is_trainable(call.module)]
-        known = {module for model in self.models for module in model.modules()}
-        if optimizer in self._searched and known.issuperset(called):
-            return
-        self._searched.add(optimizer)
-        gc.collect()  # A restart may have dropped the model and the optimizer that it first made.
-        every = [
-            each
-            for each in gc.get_objects()
-            if issubclass(type(each), nn.Module) and "_modules" in vars(each)
-        ]
-        inner = {child for each in every for child in each._modules.values()}
-        outermost = sorted((each for each in every if each not in inner), key=_size, reverse=True)
-        members = {model: {*map(id, model.modules()), *map(id, model.parameters())} for model in outermost}
-        covered = {id(each) for model in self.models for each in (*model.modules(), *model.parameters())}
-        later = [parameter for each in self._made for parameter in _parameters_of(each)]
-        for seed in (*_parameters_of(optimizer), *called, *later):
-            if (
-                id(seed) not in covered
-                and (model := next((m for m in outermost if id(seed) in members[m]), None)) is not None
-            ):
-                self.models.append(model)
-                covered |= members[model]
-
-
-def owner_of(name: str) -> str:
-    """Which of several models a tensor belongs to."""
-    return name.partition(".")[0] if "#" in name else ""
 
 
 def _is_in_the_loop() -> bool:
     """Gradient checkpointing calls modules again during the backward pass."""
     return threading.current_thread() is threading.main_thread() and torch._C._current_graph_task_id() == -1
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _is_trainable(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
-
-
-def _size(model: nn.Module) -> tuple[bool, int]:
-    return bool(sharded_by(model)), len(list(model.modules()))
-
-
-def _as_one(states: Mapping[str, State]) -> State:
-    def joined(attribute: str) -> dict[str, Any]:
-        by_prefix = {prefix: getattr(state, attribute) for prefix, state in states.items()}
-        return {
-            p + name: each[name] if isinstance(each, dict) else None
-            for p, each in by_prefix.items()
-            for name in each
-        }
-
-    sharding = next((state.sharded_by for state in states.values() if state.sharded_by), None)
-    ties = [
-        [(prefix + a, prefix + b) for prefix, state in states.items() for a, b in getattr(state.ties, kind)]
-        for kind in ("share_memory", "one_parameter")
-    ]
-    whole = State(joined("tensors"), Ties(*ties), regions=joined("regions"), sharded_by=sharding)
-    return replace(whole, transient=frozenset(joined("transient")), unsaved=frozenset(joined("unsaved")))
 
 
 def _tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
@@ -308,7 +218,7 @@ def _read_optimizer(optimizer: Optimizer, prefix: str, tensors: Mapping[str, Ten
         stepped = (() if number else flats) if flats else group["params"]
         for index, parameter in enumerate(stepped):
             name = prefix + names.get(id(parameter), f"parameter {index} of group {number}")
-            if id(parameter) not in names:  # A master copy, or a tensor that belongs to no module.
+            if id(parameter) not in names:  # A master copy.
                 parts["optimizer"][name] = digest(parameter)
             for key, value in state_for(optimizer, parameter).items():
                 parts["optimizer"][f"{name}.{key}"] = _plain(value)

@@ -97,7 +97,7 @@ class Watcher:
     def _finish(self) -> None:
         self._loading.close()
         if self._steps.count:
-            self._on_weights(self._steps.count, self._steps.state())
+            self._on_weights(self._steps.count, self._steps.trained.state())
         self._snapshot()
 
     def _on_step(self, step: Step) -> None:
@@ -139,8 +139,8 @@ class Watcher:
                 with own_work():
                     self._weights.notice_save(self._steps.count)
                 # The script may have changed the model since the step. A sharded one may be in mid-gather.
-                if not (operation.thread or any(map(sharded_by, self._steps.models))):
-                    self._on_weights(self._steps.count, self._steps.state())
+                if not (operation.thread or any(map(sharded_by, self._steps.trained.models))):
+                    self._on_weights(self._steps.count, self._steps.trained.state())
         self._rank.emit(operation)
 
     def _snapshot(self, operation: FileOperation | None = None) -> None:
@@ -150,6 +150,6 @@ class Watcher:
             )
 
     def _on_weights(self, step: int, state: State) -> None:
-        if self._start.keeps_weights and self._steps.models:
+        if self._start.keeps_weights and state.tensors:
             with own_work():
-                self._weights.add(step, state, self._steps)
+                self._weights.add(step, state, self._steps.trained)

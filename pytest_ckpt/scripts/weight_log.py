@@ -6,12 +6,9 @@ from pathlib import Path
 
 from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
 from pytest_ckpt.compat.transformers_models import model_type
-from pytest_ckpt.core.events import (
-    Built,
-    Sharded,
-)
+from pytest_ckpt.core.events import Built, Sharded
 from pytest_ckpt.scripts.events import Weights
-from pytest_ckpt.scripts.steps import Steps
+from pytest_ckpt.scripts.trained import Trained
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor
 from pytest_ckpt.state.wrappers import held_parameters, unwrap
@@ -29,17 +26,17 @@ class WeightLog:
         self._kept: dict[int, list[State]] = {}
         self._bytes = 0
 
-    def add(self, step: int, state: State, steps: Steps) -> None:
+    def add(self, step: int, state: State, trained: Trained) -> None:
         earlier = self._kept.setdefault(step, [])
         # The ranks' shares are put together in the order in which they come, so none may be left out.
         if not state.sharded_by and any(each.digests() == state.digests() for each in earlier):
             return
         if not self._first:
-            self._describe(state, steps)
+            self._describe(state, trained)
         known = [*self._first, *(tensor for each in earlier for tensor in each.tensors.values())]
         earlier.append(kept := state.stored(self._file(step), known))
         self._first = self._first or list(kept.tensors.values())
-        self._rank.emit(Weights(step, kept, steps.trainable()))
+        self._rank.emit(Weights(step, kept, trained.trainable()))
         if step > 2 and step - 2 in self._kept:
             del self._kept[step - 2]
             if self._bytes > _MOST_STORED and not (self._folder / f"saved-{step - 2}").exists():
@@ -54,17 +51,16 @@ class WeightLog:
     def _file(self, step: int) -> Path:
         return self._folder / f"weights-{os.getpid()}-{step}"
 
-    def _describe(self, state: State, steps: Steps) -> None:
+    def _describe(self, state: State, trained: Trained) -> None:
         pieces = {id(each): (name, each) for name, each in state.tensors.items()}.values()
-        names = steps.parameters()
+        names = trained.parameters()
         sizes = [
             math.prod(state.regions[name].shape) if name in state.regions else each.numel
             for name, each in pieces
             if name in names
         ]
         dtype = next((each.dtype for name, each in pieces if name in names), None)
-        self._rank.emit(
-            Built(model_type(unwrap(steps.models[0])), sum(sizes), bool(state.ties.one_parameter), dtype)
-        )
-        held = sum(map(held_parameters, steps.models))
-        self._rank.emit(Sharded(state.sharded_by, held, all(map(gathers_on_save, steps.models))))
+        kind = model_type(unwrap(trained.models[0])) if trained.models else "tensors"
+        self._rank.emit(Built(kind, sum(sizes), bool(state.ties.one_parameter), dtype))
+        held = sum(map(held_parameters, trained.models))
+        self._rank.emit(Sharded(state.sharded_by, held, all(map(gathers_on_save, trained.models))))

@@ -9,6 +9,7 @@ from pytest_ckpt.reports.text import describe
 LOOPS = {
     "single": ("python train.py {out}", "auto"),
     "gan": ("python train.py {out}", "auto"),
+    "prompt": ("python train.py {out}", "auto"),
     "ddp": ("torchrun --nproc_per_node 8 train.py --out {out}", "--resume {checkpoint}"),
     "fsdp": ("torchrun --standalone --nproc-per-node=gpu train.py {out}", "auto"),
 }
@@ -35,7 +36,8 @@ def loop(play):
 
 @pytest.mark.parametrize("scenario", ["roundtrip", "resume", "interrupt"])
 @pytest.mark.parametrize(
-    ("name", "topology"), [("single", "single"), ("gan", "single"), ("ddp", "ddp"), ("fsdp", "fsdp2")]
+    ("name", "topology"),
+    [("single", "single"), ("gan", "single"), ("prompt", "single"), ("ddp", "ddp"), ("fsdp", "fsdp2")],
 )
 def test_a_sound_loop_passes(loop, name, topology, scenario):
     result = loop(name, scenario)
@@ -199,6 +201,27 @@ MISTAKES = {
         {'"critic": critic, ': ""},
         "tensor-missing",
         "no file holds",
+    ),
+    "a loose tensor in no checkpoint": (
+        "prompt",
+        "roundtrip",
+        {'"prompt": prompt, ': ""},
+        "tensor-missing",
+        "outside any module is trained, and no file holds it: its shape is [3, 4]",
+    ),
+    "a loose tensor as it was before training": (
+        "prompt",
+        "roundtrip",
+        {"done = 0": "done, first = 0, prompt.detach().clone()", '"prompt": prompt': '"prompt": first'},
+        "bits-changed",
+        "tensor #1 outside any module: 12 of 12 elements differ",
+    ),
+    "a loose tensor that is not loaded": (
+        "prompt",
+        "resume",
+        {'    prompt.data = state["prompt"]\n': ""},
+        "resume-diverged",
+        "in the weights: tensor #1 outside any module",
     ),
     "no save": (
         "single",
@@ -389,8 +412,61 @@ def test_an_optimizer_whose_state_is_shared_out_resumes(loop):
     assert finding.names[0].startswith("optimizer")
 
 
-def test_a_best_model_has_to_be_written_before_the_checkpoint(loop):
-    best = """    if step <= 6:
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {
+            "requires_grad_(False)": "requires_grad_(True)",
+            "[prompt, scale]": "[prompt, scale, *model.parameters()]",
+            '"step": step': '"step": step, "model": model.state_dict()',
+            "    done = state": '    model.load_state_dict(state["model"])\n    done = state',
+        },
+        {
+            "requires_grad_(False)": "requires_grad_(True)",
+        },
+        {'"scale": scale': '"scale": scale.item()', 'state["scale"]': 'torch.tensor(state["scale"])'},
+    ],
+    ids=["beside a trained model", "beside a model that is not frozen", "saved as a float"],
+)
+def test_a_tensor_outside_any_module_resumes(loop, edits):
+    result = loop("prompt", "resume", edits)
+    assert result.outcome == "passed", describe(result)
+
+
+def test_master_copies_need_no_place_in_the_checkpoint(play):
+    source = """
+import sys, torch
+model = torch.nn.Linear(4, 2)
+masters = [each.detach().double().requires_grad_() for each in model.parameters()]
+optimizer = torch.optim.Adam(masters)
+model(torch.randn(3, 4)).sum().backward()
+for master, each in zip(masters, model.parameters()):
+    master.grad = each.grad.double()
+optimizer.step()
+for master, each in zip(masters, model.parameters()):
+    each.data.copy_(master)
+torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, sys.argv[1] + "/last.pt")
+"""
+    result = play(source, "python train.py {out}", "roundtrip")
+    assert result.outcome == "passed", describe(result)
+
+
+def test_training_that_goes_nan_proves_nothing(loop):
+    result = loop("prompt", "resume", {"data = torch.randn(6, 3, 4)": "data = torch.randn(6, 3, 4).log()"})
+    assert result.outcome == "skipped", describe(result)
+    assert "NaN" in result.checks["tensors"]
+
+
+def test_a_restart_may_not_remove_the_best_model(loop):
+    best = '    if step == 3:\n        torch.save(model.state_dict(), out / "best.pt")\n'
+    clear = '(out / "best.pt").unlink(missing_ok=True)\nif checkpoints():'
+    result = loop("single", "resume", {ATOMIC_SAVE: best + ATOMIC_SAVE, "if checkpoints():": clear})
+    assert [finding.names for finding in result.findings] == [["{out}/best.pt"]], describe(result)
+
+
+@pytest.mark.parametrize("last", [3, 6], ids=["missing", "stale"])
+def test_a_best_model_has_to_be_written_before_the_checkpoint(loop, last):
+    best = f"""    if step <= {last}:
         torch.save(model.state_dict(), out / "half")
         os.replace(out / "half", out / "best.pt")
 """

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from pytest_ckpt.checks.scripts.runs import Save, optimizer_prefixes
+from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor, dense, digest
 from pytest_ckpt.state.wrappers import clean_name
@@ -142,7 +143,8 @@ def _by_value(copy: ModelCopy, values: Values) -> None:
             if each.shape == saved.shape
         )
         name = next((each for each in names if each not in copy.tensors and values.holds(each, saved)), None)
-        if name and (copy.tensors or len(dense(saved.read()).unique()) > 1):
+        # A tensor of one repeated value may match by chance, unless the optimizer has it on its own.
+        if name and (copy.tensors or name == owner_of(name) or len(dense(saved.read()).unique()) > 1):
             copy.tensors[name] = copy.strangers.pop(key)
 
 

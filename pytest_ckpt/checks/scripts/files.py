@@ -17,9 +17,10 @@ from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.scripts.events import StaleLast
-from pytest_ckpt.scripts.steps import owner_of
+from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.bitwise import difference
 from pytest_ckpt.state.state import State
+from pytest_ckpt.state.tensors import dense
 
 _NEVER_SAVED = (
     "The write was never reached: a save interval that is longer than the run, a rank guard that no rank "
@@ -37,8 +38,8 @@ _UNTRAINED = (
     "save it too.",
 )
 _MODEL_LEFT_OUT = (
-    "The script trains several modules, and its checkpoints leave this one out.",
-    "Save the state_dict() of every module that an optimizer trains.",
+    "An optimizer trains this, and the script's checkpoints leave it out.",
+    "Save the state_dict() of every module that an optimizer trains, and each tensor that it has besides.",
 )
 _CHANGED = (
     "The save changed these tensors, or took them from another copy of the model than the rest.",
@@ -179,11 +180,19 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
         return
     if whole.launch.ok:
         yield from _models_in_no_file(runs)
+        yield from _weights_that_are_nan(whole)
     if (
         whole.steps
         and whole.steps[0][0].parts["weights"].items() <= whole.steps[-1][0].parts["result"].items()
     ):
         yield Note("training changed no weight, so a save of the untrained model would have passed")
+
+
+def _weights_that_are_nan(run: Run) -> Iterator[NotRun]:
+    for name, tensor in _values(run, len(run.steps)).models[0].tensors.items():
+        if name in run.trainable and dense(tensor.read()).isnan().any():
+            yield NotRun(f"training made {name} NaN, which hides any difference", skips=True)
+            return
 
 
 def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
@@ -195,8 +204,11 @@ def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
     names = sorted(name for name in whole.trainable if owner_of(name) and owner_of(name) not in saved)
     if not names or any(unread(whole, save) or _other_weights(whole, save) for save in whole.saves):
         return
-    message = f"{owner_of(names[0])} is trained, and no file holds it: {listed(names)}"
-    if any(save.with_optimizer for save in whole.saves):
+    tensors, owner = _values(whole, len(whole.steps)).models[0].tensors, owner_of(names[0])
+    message = f"{owner} is trained, and no file holds it: "
+    message += f"its shape is {tensors[owner].shape}" if owner in tensors else listed(names)
+    may_be_floats = all(name in tensors and tensors[name].numel == 1 for name in names)
+    if any(save.with_optimizer for save in whole.saves) and not may_be_floats:
         yield Finding("tensor-missing", names, message, *_MODEL_LEFT_OUT)
     else:
         yield Note(message)

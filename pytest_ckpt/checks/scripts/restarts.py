@@ -9,6 +9,7 @@ from typing import Any
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.record import NotRun, Remark
 from pytest_ckpt.checks.scripts.endings import endings
+from pytest_ckpt.checks.scripts.files import copies_of
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.training import AT_LOAD, of_mode, of_optimizer
 from pytest_ckpt.core.events import Note
@@ -52,6 +53,10 @@ _BESIDE = (
     "so far, and the restart made it anew.",
     "Save it with the checkpoint, and load it on a restart.",
 )
+_REMOVED = (
+    "The restart removed a file that the run before it had written.",
+    "Clear the output folder only when there is no checkpoint to go on from.",
+)
 _COUNT = (
     "The restart does not count its steps from where the save left off.",
     "Save the step, and go on from it.",
@@ -70,7 +75,7 @@ _UNFINISHED = (
     "once it is whole.",
 )
 _LEFT_BEHIND = (
-    "After {} kills training goes on alike, but a file that the save had yet to write stays as it was.",
+    "After {} kills training goes on alike, but a file that the save had yet to write is stale or missing.",
     "Write the checkpoint that a restart takes last, after the best model and any other file.",
 )
 _TRAINERS_FOLDER = (
@@ -170,7 +175,7 @@ def fault_of(runs: ScriptRuns, restart: Restart) -> Fault | None:
         message = f"the restart after step {start} {what}, and the whole run ended at step {len(whole.steps)}"
         return Fault("count", Finding("resume-diverged", ["weights"], message, *_COUNT))
     for save in run.saves:
-        if save.step and (finding := _compare_files(runs, save, start)):
+        if save.step and (finding := _compare_files(runs, save, start) or _lost_file(runs, save, start)):
             return Fault("files", finding)
     return None
 
@@ -330,6 +335,16 @@ def _compare_files(runs: ScriptRuns, save: Save, start: int) -> Finding | None:
         message = message.removesuffix(": ")  # A file of one bare tensor.
         names = [f"{file}: {key}".removesuffix(": ") for file, keys in differing.items() for key in keys]
         return Finding("resume-diverged", names, f"{message}\nthe restart was after step {start}", *_BESIDE)
+    return None
+
+
+def _lost_file(runs: ScriptRuns, save: Save, start: int) -> Finding | None:
+    """A file of weights that the whole run had at the step of the restart, and kept to its end."""
+    saves = runs.whole.saves
+    for name in (copy.file for each in saves if each.step <= start for copy in copies_of(runs.whole, each)):
+        if name in saves[-1].snapshot and name not in save.snapshot:
+            message = f"after step {start + save.step}, {runs.shown(name)} is missing; the whole run has it"
+            return Finding("resume-diverged", [runs.shown(name)], message, *_REMOVED)
     return None
 
 
