@@ -48,6 +48,10 @@ _LOCAL_TENSORS = (
     "keeps one.",
     "Give DCP the DTensors themselves, as get_model_state_dict(model) returns them, without to_local().",
 )
+_WRONG_PIECES = (
+    "The files hold it in pieces, and the load does not put them back where the save took them from.",
+    "Give each rank its own piece, or join them in the ranks' order along the dimension that was cut.",
+)
 _MISMATCHED = (
     "The files hold the tensor in the shape that it had, but the saved config describes another.",
     "Update the config when you resize a layer, as resize_token_embeddings does.",
@@ -76,6 +80,8 @@ def of_tensor(name: str, comparison: Comparison, trip: Trip) -> Advice:
     is_untouched = loaded.digest in (comparison.before_load.get(name), HOLLOW) or name in not_found(
         comparison.loader
     )
+    if not (comparison.is_fresh or is_untouched) and "int" in loaded.dtype and loaded.numel == 1:
+        is_untouched = not dense(loaded.read()).any()  # A counter in a model that the load built.
     if copy := trip.files.holding(name, source):
         if not is_untouched:
             return _change("the load", source, loaded, comparison.expected)
@@ -102,6 +108,8 @@ def of_tensor(name: str, comparison: Comparison, trip: Trip) -> Advice:
         return _NOT_THE_ADAPTERS if is_adapters else LEFT_OUT
     if is_untouched:
         return "The load never set it: it still holds the values of the model to load into.", _LOAD_IT
+    if len(copies) > 1 and all(copy.tensor.shape != source.shape for copy in copies):
+        return _WRONG_PIECES
     if copies:
         return f"{copies[0].file} holds values that are neither the source's nor the loaded model's.", ""
     return _change("the save or the load", source, loaded, comparison.expected)
@@ -202,7 +210,9 @@ def _statistics(trip: Trip) -> set[str]:
 
     def are_pieces(pairs: list[tuple[LazyTensor, LazyTensor]]) -> bool:
         held, whole = (sum(tensor.numel for tensor in side) for side in zip(*pairs, strict=True))
-        return not held or (held * 2 * ranks >= whole and all(_is_within(*pair) for pair in pairs))
+        is_last_rows = all(piece.shape and piece.shape[1:] == source.shape[1:] for piece, source in pairs)
+        is_enough = held * 2 * ranks >= whole or is_last_rows
+        return not held or (is_enough and all(_is_within(*pair) for pair in pairs))
 
     return {file for file, pairs in odd.items() if not are_pieces(pairs)}
 

@@ -35,6 +35,10 @@ HASH_SEED = (
     "a set or on hash(). Each start of Python has another seed.",
     "Save and load by name, or sort the set.",
 )
+FIRST_LOAD = (
+    "The first load of the real weights raised, before anything was saved.",
+    "Run `python -m pytest_ckpt inspect` on the folder, to see what is wrong with it.",
+)
 FLOOD = ("A loop prints without end, or prints whole tensors.", "Print less, or end the loop.")
 DISK_FULL = (
     "The temporary folder is full. That is no fault of the checkpoint.",

@@ -13,7 +13,7 @@ from pytest_ckpt.core.phrasing import listed, more, name_ranks
 from pytest_ckpt.core.result import Finding
 
 _MANY_WRITERS = (
-    "The write is not guarded, so the ranks race. The file can load and still mix their bytes.",
+    "The write is not guarded, so the ranks race. The file can load, and be either rank's or a mix of both.",
     "Write or copy on one rank (`if dist.get_rank() == 0:`), with dist.barrier() on every rank between "
     "the save and anything that reads it. Or give each rank a file of its own.",
 )

@@ -4,12 +4,14 @@ import re
 import signal
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_ckpt.checks import blame, errors
 from pytest_ckpt.checks.record import NotRun, Record, Remark
 from pytest_ckpt.core.events import Died, Launch, LoaderKeys, Raised, RankLog, Stalled, Warned
 from pytest_ckpt.core.phrasing import more, name_ranks
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.recording.events import FirstLoad
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
 
@@ -38,7 +40,9 @@ def processes_end_well(record: Record) -> Iterator[Remark]:
     for launch in record.launches:
         trip = next((trip for trip in record.trips if launch in (trip.save, trip.load)), None)
         for finding in explain(launch, record.setup.built_in_route):
-            if trip and launch is trip.load:
+            if finding.code == "build-raised" and launch.events(FirstLoad) and not _is_recognized(launch):
+                finding = replace(finding, cause=errors.FIRST_LOAD[0], fix=errors.FIRST_LOAD[1])
+            elif trip and launch is trip.load:
                 finding = blame.failed_load(trip, finding, is_explained=_is_recognized(launch))
             elif trip:
                 finding = blame.failed_save(trip, finding, is_sharded=bool(record.setup.sharding))

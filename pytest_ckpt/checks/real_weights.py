@@ -1,13 +1,17 @@
 """With real weights, the source is itself a load. It has to be the model that the files hold."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from pytest_ckpt.checks.record import NotRun, Record, Remark
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Folder, read_folder
+from pytest_ckpt.inspection.configs import surplus_layers
 from pytest_ckpt.inspection.layout import faults_of, invalid_files
+from pytest_ckpt.inspection.progress import Progress
+from pytest_ckpt.inspection.values import values_are_finite
 from pytest_ckpt.inspection.weights import STANDARD, weights_in
 from pytest_ckpt.recording.events import FirstLoad
 
@@ -16,8 +20,13 @@ def the_first_load_is_faithful(record: Record) -> Iterator[Remark]:
     if not (load := next(iter(record.events(FirstLoad)), None)):
         yield NotRun("the model does not come from real weights")
         return
-    folder = read_folder(load.folder, (file.name for file in load.folder.iterdir() if not file.is_dir()))
-    yield from invalid_files(faults_of(folder))
+    folders = [_read(each) for each in (load.folder, load.adapter) if each]
+    for folder in folders:
+        yield from invalid_files(faults_of(folder))
+        yield from values_are_finite(folder, Progress(False))
+    if lost := list(load.not_in_adapter):
+        message = f"{lost[0]} is not in {load.adapter}, so the first load made it up{more(len(lost) - 1)}"
+        yield Finding("tensor-missing", lost, message)
     if missing := sorted(load.keys.missing):
         message = (
             f"{missing[0]} is not in {load.folder}, so the first load made it up{more(len(missing) - 1)}"
@@ -26,15 +35,25 @@ def the_first_load_is_faithful(record: Record) -> Iterator[Remark]:
     if resized := sorted(load.keys.mismatched):
         message = f"{resized[0]} has another shape in {load.folder} than its config gives it"
         yield Finding("shape-changed", resized, message + more(len(resized) - 1))
-    if dropped := sorted(load.keys.unexpected):
+    dropped = sorted(load.keys.unexpected)
+    if surplus := surplus_layers(dropped, load.names):
+        message = f"{surplus[0]} is in {load.folder}, whose config has no such layer{more(len(surplus) - 1)}"
+        yield Finding("tensor-unexpected", surplus, message)
+    elif dropped:
         yield Note(f"the first load dropped {listed(dropped)}")
-    yield from _casts(load, folder)
+    yield from _casts(load, folders[0])
+
+
+def _read(path: Path) -> Folder:
+    return read_folder(path, (file.name for file in path.iterdir() if not file.is_dir()))
 
 
 def _casts(load: FirstLoad, folder: Folder) -> Iterator[Finding]:
     for weights in [each for each in weights_in(folder) if STANDARD.fullmatch(each.file.name)][:1]:
         saved = {
-            key: tensor.dtype for key, tensor in weights.contents.tensors.items() if "float" in tensor.dtype
+            key: tensor.dtype
+            for key, tensor in weights.contents.tensors.items()
+            if "float" in tensor.dtype or key.endswith(".weight")
         }
         if cast := [key for key, dtype in saved.items() if load.dtypes.get(key, dtype) != dtype]:
             change = f"{saved[cast[0]]} in {weights.name} was first loaded as {load.dtypes[cast[0]]}"

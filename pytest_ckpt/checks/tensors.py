@@ -17,8 +17,8 @@ _OTHER_MODEL = (
     "Load with the class and the config of the saved model.",
 )
 _UNREGISTERED = (
-    "It is held in a plain list, tuple or dict, which state_dict() does not look into.",
-    "Use nn.ModuleList, nn.ModuleDict or nn.ParameterList. Freeze a helper that is never trained.",
+    "It is a plain tensor, or is held in a plain container or object. state_dict() leaves those out.",
+    "Use nn.Parameter, nn.ModuleList or nn.ModuleDict. Freeze a helper that is never trained.",
 )
 _TIE_LOST = (
     "The load made a tensor for each name, so training will move them apart.",

@@ -40,6 +40,14 @@ AT_LOAD = {
         "Keep it in a persistent buffer, or in get_extra_state().",
     ),
 }
+_OTHER_PARAMETERS = (
+    "The load gave the model new parameters, and the optimizer still holds the old ones.",
+    "Load without assign=True, or make the optimizer after the load.",
+)
+_SAVED_EARLY = (
+    "The schedule was restored, but it is one step behind.",
+    "Save after scheduler.step().",
+)
 _WORK_LOST = (
     "The restart takes an older checkpoint or none, or does not restore the step count.",
     "Resume from the checkpoint with the highest step, compared as a number, and go on from that step.",
@@ -113,6 +121,9 @@ def _advice(training: Training, found: Divergence) -> Advice:
     is_at_load = found.step == training.step
     if is_at_load and found.part == "optimizer":
         return of_optimizer(found.values)
+    now, was = found.values.get("last_epoch", ("", ""))
+    if is_at_load and now.isdigit() and was == str(int(now) + 1):
+        return _SAVED_EARLY
     resumed, whole = (
         [each for each in launch.events(Step) if training.step <= each.number <= found.step]
         for launch in (training.resumed, training.whole)
@@ -169,6 +180,8 @@ def _differing(
     actual, expected = (run[step].get(part, {}) for run in (ours, theirs))
     if part == "data" and not (actual and expected):  # What a model in eval mode is fed is not recorded.
         return {}
+    if part == "data" and _began_before(ours, theirs, step):
+        return {}
     names = [
         name for name in {**expected, **actual} if _value(actual.get(name)) != _value(expected.get(name))
     ]
@@ -176,6 +189,11 @@ def _differing(
         first, last = (theirs[end(theirs)].get(part, {}) for end in (min, max))
         names = [name for name in names if first.get(name) != last.get(name)]
     return {name: (actual.get(name), expected.get(name)) for name in names}
+
+
+def _began_before(ours: Mapping[int, Parts], theirs: Mapping[int, Parts], step: int) -> bool:
+    """Batches are recorded when the optimizer steps, and some of these may have come before the save."""
+    return min(ours) - 1 in theirs and not any("data" in theirs[each] for each in range(min(ours) - 1, step))
 
 
 def _value(value: Any) -> Any:
@@ -197,6 +215,8 @@ def of_mode(resumed: Iterable[Step], whole: Iterable[Step]) -> Advice | None:
 
 def of_optimizer(values: Mapping[str, tuple[Any, Any]]) -> Advice:
     state = {name: pair for name, pair in values.items() if not name.startswith("param_groups")}
+    if any(name.startswith("parameter ") and was is None for name, (_, was) in state.items()):
+        return _OTHER_PARAMETERS
     if any(now is None for now, _ in state.values()):
         cause = (
             "The optimizer has no state after the load: it was not loaded, or the load fills only the keys "

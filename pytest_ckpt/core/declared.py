@@ -29,6 +29,7 @@ def check_function(owner: str, function: Any, role: str, *parameters: str, ctx: 
     """Raise unless `function` can be called as `role(*parameters)`."""
     listed = ", ".join(parameters)
     form = f"{role}({listed})" + (f" or {role}({listed}, ctx)" if ctx else "")
+    form += " or saves(name, tensor), with these names" * (form.startswith("saves(name) "))
     if not callable(function) or (hasattr(function, "state_dict") and not isinstance(function, type)):
         raise BadInput(f"{owner}: {role} must be a function, {form}, not a {type(function).__name__}")
     try:

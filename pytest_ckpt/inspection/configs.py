@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -132,6 +132,12 @@ def _judge(weights: Weights, file: Path, config: str) -> Iterator[Finding | Note
     yield from _findings(keys, names, weights.name, config)
 
 
+def surplus_layers(unexpected: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The keys that are no legacy, since they differ from one of the model's names only in a number."""
+    layers = {re.sub(r"\d+", "", name) for name in names}
+    return [key for key in unexpected if re.sub(r"\d+", "", key) in layers]
+
+
 def _findings(keys: LoaderKeys, names: list[str], file: str, config: str) -> Iterator[Finding | Note]:
     order = {name: index for index, name in enumerate(names)}
     missing, resized, unexpected = (
@@ -147,8 +153,7 @@ def _findings(keys: LoaderKeys, names: list[str], file: str, config: str) -> Ite
         saved, due = keys.mismatched[resized[0]]
         message = f"{resized[0]} is {saved} in {file}, but {config} needs {due}{more(len(resized) - 1)}"
         yield Finding("shape-changed", resized, message)
-    layers = {re.sub(r"\d+", "", name) for name in names}
-    if surplus := [key for key in unexpected if re.sub(r"\d+", "", key) in layers]:
+    if surplus := surplus_layers(unexpected, names):
         message = f"{surplus[0]} is in {file}, but {config} has no such layer{more(len(surplus) - 1)}"
         yield Finding("tensor-unexpected", surplus, message)
     elif unexpected:

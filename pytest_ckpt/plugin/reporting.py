@@ -51,6 +51,8 @@ class Reporting:
             try:
                 write_report(path, self._runtime.machine.environment, self._results)
                 self._closing.append(f"ckpt report: {path}")
+                if path == self._runtime.settings.baseline:
+                    self._closing.append("ckpt: that was the baseline, which now accepts these findings")
             except (OSError, BadInput) as error:
                 self._closing.append(f"ckpt report: {path} could not be written: {error}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
@@ -60,7 +62,7 @@ class Reporting:
         generated = [result for result in self._results if ID_MARK in result.nodeid]
         summary = terminal.summary(generated, width, verbose=verbose) if generated else []
         summary += terminal.unchecked(self._results, width, verbose=verbose)
-        summary += map(printable, self._runtime.baseline.fixed(self._results))
+        summary += map(printable, self._runtime.baseline.summary(self._results))
         for title, lines in (("checkpoint events", self._events), ("checkpoints", summary)):
             if lines:
                 terminalreporter.section(title)

@@ -1,5 +1,6 @@
 """The events that carry a model's values. The plain ones are in `core.events`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -123,11 +124,17 @@ class Step:
 
 @dataclass(frozen=True)
 class FirstLoad:
-    """The load of real weights from `folder`. `dtypes` has what each key of a file became."""
+    """The load of real weights from `folder`. `dtypes` has what each key of a file became.
+
+    `names` are the model's tensors. `not_in_adapter` are those that the folder of an `adapter` lacks.
+    """
 
     folder: Path
     keys: LoaderKeys
-    dtypes: dict[str, str] = field(repr=False)
+    dtypes: dict[str, str] = field(default_factory=dict, repr=False)
+    names: Sequence[str] = field(default=(), repr=False)
+    adapter: Path | None = None
+    not_in_adapter: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

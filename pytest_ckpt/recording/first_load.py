@@ -1,6 +1,7 @@
 """Watch the load that gives a case its real weights."""
 
-from collections.abc import Callable
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,36 @@ from pytest_ckpt.core.events import LoaderKeys
 from pytest_ckpt.recording.events import FirstLoad
 from pytest_ckpt.recording.listening import Emit, listening_to_loaders
 from pytest_ckpt.state.tensors import dtype_name
+from pytest_ckpt.zoo.builders import Configured
 
 
-def watched_load(load: Callable[[], Any], folder: Path, is_cast_on_purpose: bool, emit: Emit) -> Any:
+def watched_load(load: Configured, is_cast_on_purpose: bool, emit: Emit) -> Any:
     """Emit a `FirstLoad`, even if the load raises."""
     heard: list[object] = []
-    dtypes: dict[str, str] = {}
+    model = None
     try:
         with listening_to_loaders(heard.append):
-            model = load()
-        if not is_cast_on_purpose and not getattr(model.config, "quantization_config", None):
-            dtypes = _dtypes_by_key(model)
-        return model
+            return (model := load())
     finally:
-        emit(FirstLoad(folder, next(each for each in heard if isinstance(each, LoaderKeys)), dtypes))
+        keys = next(each for each in heard if isinstance(each, LoaderKeys))
+        adapter = Path(load.adapter).parent if load.adapter else None
+        event = FirstLoad(Path(load.file).parent, keys, adapter=adapter)
+        if model is not None:
+            event = _with_adapter(event, model) if adapter else replace(event, names=[*model.state_dict()])
+            if not is_cast_on_purpose and not getattr(model.config, "quantization_config", None):
+                event = replace(event, dtypes=_dtypes_by_key(model))
+        emit(event)
+
+
+def _with_adapter(load: FirstLoad, model: Any) -> FirstLoad:
+    """An adapter has to bring all that peft would save of it. That may be a head which its base lacks."""
+    import peft
+
+    due = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
+    unfilled = {re.sub(r"(\.modules_to_save)?\.default\b", "", name) for name in load.keys.unfilled}
+    brought = {name.removeprefix("base_model.model.") for name in due}
+    keys = replace(load.keys, missing=load.keys.missing - brought)
+    return replace(load, keys=keys, not_in_adapter=sorted(due & unfilled))
 
 
 def _dtypes_by_key(model: Any) -> dict[str, str]:

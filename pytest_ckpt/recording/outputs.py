@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +66,9 @@ def observe(model: nn.Module, function: Callable[[Any], Any], device: torch.devi
 @contextmanager
 def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    model.eval()
+    trained = [each for each in model.parameters() if each.requires_grad and not each.is_inference()]
+    with suppress(NotImplementedError):  # An exported program keeps the mode that it was traced in.
+        model.eval()
     for parameter in trained:  # `matmul` picks its kernel by this too, even under `no_grad`.
         parameter.requires_grad = False
     seed_everything(0)

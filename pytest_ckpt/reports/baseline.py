@@ -34,7 +34,7 @@ class Baseline:
                 for finding in _of(list, result["findings"]):
                     names = [_of(str, name) for name in _of(list, finding["names"])]
                     found.setdefault(_of(str, finding["code"]), set()).update(names or [""])
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise BadInput(f"--ckpt-baseline={path} cannot be read as a JSON report: {reason}") from None
         return cls(tests)
@@ -42,11 +42,13 @@ class Baseline:
     def given_to(self, job: Job, nodeid: str) -> Job:
         return replace(job, accepted=self.tests.get(_test({**vars(job), "nodeid": nodeid}), {}))
 
-    def fixed(self, results: Iterable[Result]) -> Iterator[str]:
+    def summary(self, results: Iterable[Result]) -> Iterator[str]:
         """What has been fixed. A test that fails anew, or is skipped, may only hide what it had."""
         now: dict[tuple[str, ...], list[Result]] = {}
         for result in results:
             now.setdefault(_test(vars(result)), []).append(result)
+        if now and self.tests and now.keys().isdisjoint(self.tests):
+            yield "the baseline has none of these tests; their ids depend on pytest's rootdir"
         for test, ran in now.items():
             if any(result.outcome in ("failed", "skipped") for result in ran):
                 continue

@@ -102,7 +102,13 @@ def save_adapters(model: nn.Module, path: Path, ctx: Context) -> None:
         inner.save_pretrained(path, state_dict=state)
     elif ctx.rank == 0:
         with _whole_prompt_encoder(inner, state, ctx):
-            inner.save_pretrained(str(path), state_dict=state, save_embedding_layers=False)
+            inner.save_pretrained(str(path), state_dict=state, save_embedding_layers=_trains_embedding(inner))
+
+
+def _trains_embedding(model: Any) -> bool:
+    """Whether the table beneath an adapted embedding is trained too. peft would ask the Hub instead."""
+    tables = (getattr(each, "base_layer", None) for each in model.modules())
+    return any(isinstance(each, nn.Embedding) and each.weight.requires_grad for each in tables)
 
 
 @contextmanager
@@ -128,16 +134,18 @@ def load_adapters(fresh: Any, path: Path) -> Any:
         return fresh
     configs, active = dict(fresh.peft_config), fresh.active_adapters
     folders = {name: str(path if name == "default" else path / name) for name in configs}
+    # By default peft keeps an adapter in float32, whatever the dtype of its base.
+    upcasts = any(each.requires_grad and each.dtype == torch.float32 for each in fresh.parameters())
     base = _bare_base(fresh)
     starts = [str(getattr(config, "init_lora_weights", "")) for config in configs.values()]
     is_split = any(start.startswith(_SPLIT_THE_BASE) for start in starts)
     remainder = {each: each.detach().clone() for each in base.parameters()} if is_split else {}
 
     first, *others = folders
-    model = peft.PeftModel.from_pretrained(base, folders[first], first, autocast_adapter_dtype=False)
+    model = peft.PeftModel.from_pretrained(base, folders[first], first, autocast_adapter_dtype=upcasts)
     others = [name for name in others if name not in model.peft_config]
     for name in others:
-        model.load_adapter(folders[name], name, autocast_adapter_dtype=False)
+        model.load_adapter(folders[name], name, autocast_adapter_dtype=upcasts)
     if others:  # No file says which adapters are active.
         model.set_adapter(active[0]) if len(active) == 1 else model.base_model.set_adapter(active)
     for parameter, value in remainder.items():

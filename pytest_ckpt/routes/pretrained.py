@@ -138,6 +138,8 @@ def refuse_unsuited(model: Any) -> None:
             refuse_unsuited(part)
     elif lacking := _lacking(model):
         raise SkipTest(f"route pretrained needs {lacking[0]}, which {type(model).__name__} lacks")
+    elif type(model).__name__ == "EMAModel":
+        raise SkipTest("an EMAModel's from_pretrained needs more than a path, so give it a route of your own")
     elif isinstance(model, nn.Module) or is_bundle(model):
         map_modules(model, refuse_adapters)
 

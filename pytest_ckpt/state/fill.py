@@ -7,20 +7,24 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils import _pytree
 
 from pytest_ckpt.compat.transformers_models import unsaved_names
 from pytest_ckpt.state import values
 from pytest_ckpt.state.kinds import flattened, kind_of, local
+from pytest_ckpt.state.settings import differing_settings, settings_in
 from pytest_ckpt.state.tensors import as_bytes, digest, extra_state, transient_names
 from pytest_ckpt.state.wrappers import clean_name
 
 _SMALL = 8  # A tensor with no more elements than this may equal another by chance, in a narrow dtype.
 _FEW = 12  # A model of so few tensors can have an outlier in each, and outputs that are worth comparing.
+_COUNTS = range(2**24 + 1, 2**24 + 9)  # The first is the least that float32 cannot hold.
 # Layers whose weights have the input channels first. `Conv1D` is GPT-2's linear layer.
 _TRANSPOSED = ("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "Conv1D")
 # Models take the exponential of these: a speech model's number of frames, which an outlier would make exhaust
@@ -80,6 +84,30 @@ def fill(
             if (drawn := digest(tensor)) not in taken:
                 taken.add(drawn)
                 break
+    _derive_buffers(model)
+
+
+def counters(model: nn.Module) -> dict[str, Tensor]:
+    """The single integers that start at zero. Any other integer may be an index, and stays as built."""
+    return {
+        name: tensor
+        for name, tensor in _saved_tensors(model)
+        if type(tensor) is Tensor and tensor.dtype in (torch.int32, torch.int64) and not tensor.is_meta
+        if tensor.numel() == 1 and tensor.item() in (0, *_COUNTS)
+    }
+
+
+def fill_counters(model: nn.Module, fallbacks: Fallbacks) -> None:
+    """Not for a model that trains, which counts by itself and may use a counter as a place in a queue."""
+    for name, tensor in counters(model).items():
+        tensor.fill_({None: _COUNTS[0], Fallback.TAME: 2}.get(fallbacks.get(name), 0))
+
+
+def _derive_buffers(model: nn.Module) -> None:
+    """A hook that computes non-persistent buffers after a load has to see the new values too."""
+    for module in model.modules():
+        for hook in module._load_state_dict_post_hooks.values() if module._non_persistent_buffers_set else ():
+            hook(module, _IncompatibleKeys([], []))
 
 
 def find_fallbacks(
@@ -135,18 +163,35 @@ def disturb_integers(model: nn.Module) -> None:
             target.copy_(target.to(torch.int64) ^ 1)
 
 
-def disturb_extra_state(model: nn.Module, left_out: Collection[str]) -> None:
-    """For a model to load into: change the numbers in each module's extra state, if the module lets us."""
+def disturb_extra_state(model: nn.Module, left_out: Collection[str]) -> list[str]:
+    """For a model to load into: change the numbers in each module's extra state, if the module lets us.
+
+    Returns the names of those that `set_extra_state` took and did not keep.
+    """
 
     def changed(value: object) -> object:
         is_counter = type(value) in (int, float) or (isinstance(value, Tensor) and value.itemsize > 1)
         return value + 1 if is_counter else value  # type: ignore[operator]
 
+    ignored: list[str] = []
     for name, state in extra_state(model).items():
         owner, _, attribute = name.rpartition(".")
         if attribute == "_extra_state" and name not in left_out:
             with suppress(Exception):
-                model.get_submodule(owner).set_extra_state(_pytree.tree_map(changed, state))
+                module, other = model.get_submodule(owner), _pytree.tree_map(changed, state)
+                before, offered = dict(settings_in(name, state)), dict(settings_in(name, other))
+                module.set_extra_state(other)
+                taken = differing_settings(dict(settings_in(name, module.get_extra_state())), before)
+                ignored += (each for each in differing_settings(offered, before) if each not in taken)
+        elif name not in left_out:
+            with suppress(Exception):
+                _disturb_packed(model.get_submodule(owner), *state)
+    return ignored
+
+
+def _disturb_packed(module: Any, weight: Tensor, bias: Tensor | None) -> None:
+    """The layers of `torch.ao.quantization` keep these in no parameter or buffer."""
+    module.set_weight_bias(weight.clone().copy_(-weight.dequantize()), None if bias is None else bias + 1)
 
 
 @torch.no_grad()
@@ -164,6 +209,9 @@ def nudge(model: nn.Module, fallbacks: Fallbacks | None = None) -> None:
                 target.mul_(0.5)
             if fallback in (None, Fallback.TAME):
                 target.add_(0.015625)
+    for tensor in counters(model).values():
+        tensor.add_(tensor.item() in _COUNTS)
+    _derive_buffers(model)
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -47,7 +47,7 @@ class Part:
     """`read` gives each aspect of a part by name, as JSON data.
 
     A kind that is `held` counts wherever a module or an object has it as an attribute. The others count only
-    in a dict, since an attribute may as well be a path, a cache or a logger.
+    in a dict or a dataclass, since an attribute may as well be a path, a cache or a logger.
     """
 
     matches: Callable[[Any], bool]
@@ -288,7 +288,7 @@ def find_parts(model: nn.Module) -> dict[str, Any]:
     is_part: dict[type, bool] = {}
     for prefix, module in model.named_modules():
         owner = as_built(module)
-        is_dict = owner is not module and isinstance(owner, Mapping)
+        is_dict = owner is not module and (isinstance(owner, Mapping) or dataclasses.is_dataclass(owner))
         held = {
             f"{prefix}.{name}".lstrip("."): each
             for name, each in (vars(module) if owner is module else members(owner)).items()

@@ -55,6 +55,29 @@ def base_class(file: str, config: Any, named: Any) -> Any:
     return getattr(transformers, name or "", named)
 
 
+def fit_labels(config: Any, file: str) -> None:
+    """Only the head that a classifier's adapter brings says how many labels it has."""
+    import peft
+
+    if read_adapter(file).task_type in ("SEQ_CLS", "TOKEN_CLS"):
+        for key, tensor in peft.load_peft_weights(os.path.dirname(file), device="cpu").items():
+            if key.endswith((".score.weight", ".classifier.weight", ".classifier.out_proj.weight")):
+                config.num_labels = len(tensor)
+
+
+def _fit_vocabulary(base: Any, file: str) -> None:
+    """An adapter that was trained with added tokens brings the whole table."""
+    import peft
+
+    saved = peft.load_peft_weights(os.path.dirname(file), device="cpu")
+    for name, module in base.named_modules():
+        keys = saved.keys() & {f"base_model.model.{name}.{rest}" for rest in ("weight", "base_layer.weight")}
+        rows = max((len(saved[key]) for key in keys), default=0)
+        if rows > getattr(module, "num_embeddings", rows) and module is base.get_input_embeddings():
+            base.resize_token_embeddings(rows)
+            return
+
+
 def download_weights(source: str) -> None:
     if not os.path.exists(os.path.expanduser(source)):
         name, revision = sources.on_hub(source)
@@ -65,6 +88,7 @@ def adapt(base: Any, file: str, *, real_weights: bool) -> Any:
     import peft
 
     if real_weights:
+        _fit_vocabulary(base, file)
         return peft.PeftModel.from_pretrained(base, os.path.dirname(file), autocast_adapter_dtype=False)
     adapter = read_adapter(file)
     adapter.inference_mode = False

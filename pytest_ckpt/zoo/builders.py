@@ -52,6 +52,8 @@ class Configured:
 
         config, cls = self.read()
         if is_real := self.size == "real weights":
+            if self.adapter:
+                adapters.fit_labels(config, self.adapter)
             model = sources.load_real(config, cls, os.path.dirname(self.file))
         elif self.size == "shrunk":
             model = build.build_shrunk(config, cls)

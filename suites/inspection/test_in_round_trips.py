@@ -20,6 +20,9 @@ def test_the_first_load_of_real_weights_is_judged_against_the_files(run, pyteste
         "renamed": lambda state: {f"net.{key}": each for key, each in state.items()},
         "mixed": lambda state: state | {NORM: state[NORM].float()},
         "resized": lambda state: state | {NORM: state[NORM][1:]},
+        "nan": lambda state: state | {NORM: state[NORM] * torch.nan},
+        "integer": lambda state: state | {NORM: state[NORM].long()},
+        "deeper": lambda state: state | {"model.layers.7.input_layernorm.weight": state[NORM].clone()},
         "cut": dict,
         "cut-config": dict,
     }
@@ -38,10 +41,46 @@ def test_the_first_load_of_real_weights_is_judged_against_the_files(run, pyteste
         "renamed": ["tensor-missing"],
         "mixed": ["dtype-changed"],
         "resized": ["build-raised", "shape-changed"],
+        "nan": ["not-finite"],
+        "integer": ["dtype-changed"],
+        "deeper": ["tensor-unexpected"],
         "cut": ["build-raised", "file-invalid"],
         "cut-config": ["build-raised", "file-invalid"],
     }
     assert "the first load dropped model.old_buffer" in done.results[0]["notes"]
+    assert "first load" in done.results[-2]["findings"][0]["cause"]
+
+
+def test_the_first_load_of_an_adapter_is_judged_too(run, pytester):
+    peft = pytest.importorskip("peft")
+    tiny_model("llama", tied=False).save_pretrained(base := pytester.path / "base")
+
+    def adapter(name, model=None, change=dict, task="CAUSAL_LM", **options):
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type=task, **options)
+        model = model or transformers.AutoModelForCausalLM.from_pretrained(base)
+        peft.get_peft_model(model, config).save_pretrained(name)
+        save_file(change(load_file(file := f"{name}/adapter_model.safetensors")), file)
+
+    grown = transformers.AutoModelForCausalLM.from_pretrained(base)
+    grown.resize_token_embeddings(130)
+    adapter("grown", grown, modules_to_save=["embed_tokens", "lm_head"])
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    adapter("classifier", classifier, task="SEQ_CLS")
+    adapter("half", change=lambda state: {key: each for key, each in state.items() if "layers.1" not in key})
+    adapter("compiled", change=lambda state: {f"_orig_mod.{key}": each for key, each in state.items()})
+    adapter("nan", change=lambda state: {key: each * torch.nan for key, each in state.items()})
+    expected = {
+        "grown": [],
+        "classifier": [],
+        "half": ["tensor-missing"],
+        "compiled": ["tensor-missing"],
+        "nan": ["not-finite"],
+    }
+    folders = ",".join(f"./{name}" for name in expected)
+    done = run("--ckpt-roundtrip", f"--ckpt-model={folders}", "--ckpt-topology=single", "--ckpt-real-weights")
+    found = {result["case"]: [each["code"] for each in result["findings"]] for result in done.results}
+    assert found == expected
+    done.assert_outcomes(passed=2, failed=3)
 
 
 def load_weights(fresh, path):

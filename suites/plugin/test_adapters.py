@@ -5,10 +5,11 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
-from pytest_ckpt import Case
+from pytest_ckpt import Case, tiny_model
 from suites import bundles
-from suites.subjects import by, codes, finding
+from suites.subjects import by, codes, finding, passed
 
 peft = pytest.importorskip("peft")
 adapters = pytest.importorskip("suites.adapters")
@@ -111,3 +112,14 @@ def test_a_merged_export_is_held_against_the_merged_model(ckpt_roundtrip):
     assert codes(ckpt_roundtrip(case, route=route(lambda model: model.unload()), check=False)) == [
         "bits-changed"
     ]
+
+
+@pytest.mark.parametrize("trains_the_table", [False, True])
+def test_an_adapter_as_peft_makes_it_by_default_on_a_bfloat16_base(ckpt_roundtrip, trains_the_table):
+    def build():
+        base = tiny_model("llama", tied=False, dtype=torch.bfloat16)
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["embed_tokens", "q_proj"]))
+        model.get_input_embeddings().base_layer.requires_grad_(trains_the_table)
+        return model
+
+    assert passed(ckpt_roundtrip(build, route="peft", check=False)).outputs_compared

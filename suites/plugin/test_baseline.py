@@ -59,6 +59,13 @@ def test_a_baseline_accepts_what_it_has_fails_on_the_rest_and_lists_what_is_fixe
     assert "--ckpt-baseline" in done.results[1]["rerun"]
 
 
+def test_a_baseline_that_matches_no_test_or_is_replaced_says_so(run, pytester):
+    pytester.makeconftest(LOSSES % {"other": []})
+    (pytester.path / "old.json").write_bytes(RELEASED.read_bytes())
+    done = run(*ONE_TEST, "--ckpt-baseline=old.json", "--ckpt-report=old.json")
+    done.stdout.fnmatch_lines(["the baseline has none of these tests*", "*that was the baseline*"])
+
+
 def test_a_released_report_is_a_baseline(run, pytester):
     pytester.makeconftest(CASES)
     run(*ONE_TEST, f"--ckpt-baseline={RELEASED}").assert_outcomes(passed=1, xfailed=1)
@@ -69,6 +76,7 @@ def test_a_released_report_is_a_baseline(run, pytester):
     [
         ("{", "Expecting"),
         ("[]", "cannot be read"),
+        pytest.param("[" * 100_000, "recursion", id="nested"),
         ('{"schema": 2, "results": []}', "newer"),
         ('{"schema": 1, "results": {}}', "not a list"),
         (json.dumps({"schema": 1, "results": [{"nodeid": "a"}]}), "lacks 'case'"),

@@ -1,5 +1,8 @@
 """State has to be in the checkpoint, even if a new model happens to have the same values."""
 
+from collections import deque
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from pytest_ckpt import Case
-from suites.subjects import Net, by, codes, finding, gathered, load, save
+from suites.subjects import Net, by, codes, finding, gathered, load, passed, save
 
 
 class Heads(nn.Module):
@@ -213,3 +216,87 @@ def test_a_pickled_module_holds_all_of_its_state(ckpt_roundtrip, model):
         lambda fresh, path: torch.load(path / "model.pt", weights_only=False),
     )
     assert ckpt_roundtrip(model(), route=route).outcome == "passed"
+
+
+class Task:
+    def __init__(self, head):
+        self.head = head
+
+
+@pytest.mark.parametrize(
+    ("hide", "name"),
+    [
+        (Task, "hidden.head.weight"),
+        (lambda layer: SimpleNamespace(head=layer), "hidden.head.weight"),
+        (lambda layer: deque([layer]), "hidden[0].weight"),
+        (lambda layer: torch.ones(4, requires_grad=True), "hidden"),
+        (lambda layer: Task(layer.requires_grad_(False)), None),
+        (lambda layer: torch.optim.SGD(layer.parameters()), None),
+    ],
+    ids=["object", "namespace", "deque", "tensor", "frozen", "optimizer"],
+)
+def test_trainable_state_in_a_plain_object(ckpt_roundtrip, hide, name):
+    def build():
+        model = Heads(nn.ModuleList)
+        model.hidden = hide(nn.Linear(4, 4, bias=False))
+        return model
+
+    result = ckpt_roundtrip(build, route="torch", check=False)
+    assert [(each.code, each.names) for each in result.findings] == [("tensor-missing", [name])] * bool(name)
+
+
+@pytest.mark.parametrize("change", [torch.zeros_like, torch.Tensor.float, torch.Tensor.short])
+def test_a_counter_has_a_value_that_shows_a_lossy_save(ckpt_roundtrip, change):
+    def save_lossy(model, path):
+        torch.save(model.state_dict() | {"seen": change(model.seen)}, path / "model.pt")
+
+    result = ckpt_roundtrip(Counting, route=by(save_lossy), check=False)
+    assert finding(result, "bits-changed").names == ["seen"]
+
+
+def test_a_counter_that_a_load_leaves_as_it_built_it(ckpt_roundtrip):
+    def rebuild(fresh, path):
+        model = Counting()
+        model.load_state_dict(torch.load(path / "model.pt") | {"seen": model.seen})
+        return model
+
+    result = ckpt_roundtrip(Counting, route=by(load=rebuild), check=False)
+    assert "the load never set it" in finding(result, "bits-changed").cause
+
+
+class Queued(Net):
+    """Its counter is a place in a queue, which a large value would be beyond."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("place", torch.tensor(0))
+        self.register_buffer("queue", torch.ones(3))
+
+    def forward(self, input_ids):
+        return super().forward(input_ids) * self.queue[int(self.place)].clone()
+
+
+def test_a_counter_that_is_an_index_falls_back(ckpt_roundtrip):
+    assert any("place got only tame" in note for note in passed(ckpt_roundtrip(Queued, route=by())).notes)
+
+
+class Forgetful(Averaging):
+    def set_extra_state(self, state):
+        self.update = state["updates"]
+
+
+@pytest.mark.parametrize(("model", "is_noted"), [(Averaging, False), (Forgetful, True)])
+def test_extra_state_that_the_module_does_not_take_is_noted(ckpt_roundtrip, model, is_noted):
+    notes = passed(ckpt_roundtrip(model, route="torch")).notes
+    assert any("ignores _extra_state.updates" in note for note in notes) == is_noted
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("loads", "outcome"), [(load, "passed"), (lambda fresh, path: fresh, "failed")])
+def test_the_packed_weights_of_a_seeded_model_have_to_be_loaded(ckpt_roundtrip, loads, outcome):
+    def build():
+        torch.manual_seed(0)
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4, bias=False)))
+
+    route = by(lambda model, path: torch.save(model.state_dict(), path / "model.pt"), loads)
+    assert ckpt_roundtrip(build, route=route, check=False).outcome == outcome

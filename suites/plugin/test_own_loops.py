@@ -89,3 +89,52 @@ def test_a_loop_is_interrupted_in_its_save(ckpt_roundtrip):
     assert ckpt_roundtrip(Net, route=loop(), scenario="interrupt").checks["interruption"] == "passed"
     torn = ckpt_roundtrip(Net, route=loop("writes in place"), scenario="interrupt", check=False)
     assert "fails to resume" in finding(torn, "torn-checkpoint").message
+
+
+def accumulating(mistake):
+    """It saves in the middle of four steps whose gradients add up."""
+
+    def train(model, path, ctx):
+        training, start, parameters = ctx.training, 0, list(model.parameters())
+        optimizer = torch.optim.AdamW(parameters)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+        if training.resuming:
+            weights, moments, schedule, gradients, random, start = torch.load(path / "state.pt")
+            model.load_state_dict(weights, assign=mistake == "assigns")
+            optimizer.load_state_dict(moments)
+            scheduler.load_state_dict(schedule)
+            torch.set_rng_state(random)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = None if mistake == "drops the gradients" else gradient
+        for step in range(start, training.steps):
+            loss = training.loss(model, step, optimizer, scheduler)
+            (loss + model(torch.randn(3, 4)).mean()).backward()
+            if step % 4 == 3 or mistake == "assigns":
+                optimizer.step()
+                optimizer.zero_grad()
+            early = scheduler.state_dict()
+            scheduler.step()
+            if step + 1 == training.save_at:
+                schedule = early if mistake == "saves too early" else scheduler.state_dict()
+                gradients, random = [each.grad for each in parameters], torch.get_rng_state()
+                state = model.state_dict(), optimizer.state_dict(), schedule, gradients, random, step + 1
+                torch.save(state, path / "state.pt")
+
+    return Route("loop", train=train)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "said"),
+    [
+        (None, ""),
+        ("drops the gradients", "accumulated gradients"),
+        ("assigns", "the optimizer still holds the old ones"),
+        ("saves too early", "one step behind"),
+    ],
+)
+def test_a_loop_that_accumulates_gradients(ckpt_roundtrip, mistake, said):
+    result = ckpt_roundtrip(
+        lambda: torch.nn.Linear(4, 4), route=accumulating(mistake), scenario="resume", check=False
+    )
+    assert [said in each.cause for each in result.findings] == [True] * bool(mistake), result.findings
+    assert result.outcome != "skipped"

@@ -1,5 +1,6 @@
 """What is saved beside the weights: bundles, their parts, and `observe`."""
 
+import dataclasses
 import json
 import time
 import types
@@ -363,3 +364,47 @@ def test_a_golden_keeps_the_parts(run, pytester):
     pytester.makeconftest(conftest.format("the world"))
     (result,) = run(*options, "--ckpt-scenario=golden").results
     assert (result["checks"]["parts"], result["checks"]["observe"]) == ("passed", "failed")
+
+
+class Agent:
+    def __init__(self):
+        self.original, self._critic = nn.Linear(2, 2), nn.Linear(2, 1)
+        self.temperature, self.logger = nn.Parameter(torch.randn(1)), object()
+
+
+@pytest.mark.parametrize(
+    ("lost", "found"), [(None, []), ("_critic", ["tensor-missing"]), ("temperature", ["tensor-missing"])]
+)
+def test_all_the_weights_that_an_object_holds_count(ckpt_roundtrip, lost, found):
+    def save_agent(agent, path):
+        held = {name: each for name, each in vars(agent).items() if name not in (lost, "logger")}
+        torch.save(
+            {name: getattr(each, "state_dict", lambda e=each: e)() for name, each in held.items()},
+            path / "a.pt",
+        )
+
+    def load_agent(fresh, path):
+        for name, saved in torch.load(path / "a.pt").items():
+            if name == "temperature":
+                fresh.temperature = saved
+            else:
+                getattr(fresh, name).load_state_dict(saved)
+        return fresh
+
+    assert codes(ckpt_roundtrip(Agent, route=by(save_agent, load_agent), check=False)) == found
+
+
+@dataclasses.dataclass
+class Classifier:
+    model: nn.Module
+    labels: list
+
+
+@pytest.mark.parametrize(("labels", "found"), [(["a", "b"], []), (["b", "a"], ["part-changed"])])
+def test_the_fields_of_a_dataclass_are_parts(ckpt_roundtrip, labels, found):
+    route = by(
+        lambda record, path: torch.save(record.model.state_dict(), path / "model.pt"),
+        lambda fresh, path: Classifier(load(fresh.model, path), list(labels)),
+    )
+    result = ckpt_roundtrip(lambda: Classifier(Net(), ["a", "b"]), route=route, check=False)
+    assert codes(result) == found

@@ -19,7 +19,7 @@ from pytest_ckpt.recording.events import NotFinite, RaisedOnInputs
 from pytest_ckpt.scenarios.steps.reference import as_expected, fitted_inputs
 from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.scenarios.trial import Trial
-from pytest_ckpt.state.fill import Fallback, Fallbacks, filled_tensors, find_fallbacks
+from pytest_ckpt.state.fill import Fallback, Fallbacks, counters, filled_tensors, find_fallbacks
 from pytest_ckpt.workers.rank import Rank
 
 
@@ -43,7 +43,7 @@ def run_filled(run: Callable[[Trial], object], trial: Trial) -> None:
 
 def _search(trial: Trial, trains: bool, rank: Rank) -> Fallbacks:
     subject = Subject(trial, rank)
-    names = list(filled_tensors(subject.source()))
+    names = list(filled_tensors(model := subject.source()) | counters(model))
     return find_fallbacks(names, partial(_not_finite, subject, trains))
 
 
@@ -51,7 +51,7 @@ def _not_finite(subject: Subject, trains: bool, fallbacks: Fallbacks) -> set[str
     """The outputs or gradients that are not finite. None if the model raises."""
     subject.trial = replace(subject.trial, fallbacks=fallbacks)
     try:
-        model = subject.source() if trains else as_expected(subject, subject.source())
+        model = subject.source(trains) if trains else as_expected(subject, subject.source())
         inputs, device = fitted_inputs(subject, model), subject.ctx.device
         computed = _gradients(model, inputs, device) if trains else outputs.compute(model, inputs, device)
     except Exception:

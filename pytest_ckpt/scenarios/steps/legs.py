@@ -31,7 +31,7 @@ def train_leg(
 ) -> None:
     """A leg that resumes needs the `source`, for what the route leaves out."""
     subject = Subject(trial, rank)
-    model = move(fresh_model(subject, source), subject.ctx.device) if source else subject.source()
+    model = move(fresh_model(subject, source), subject.ctx.device) if source else subject.source(trains=True)
     built = subject.state_of(model)
     rank.emit(Reference(built, built, subject.left_out))
     if not any(parameter.requires_grad for parameter in model.parameters()):

@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch import nn
 
@@ -112,7 +111,6 @@ def _wraps(subject: Subject) -> bool:
     return bool(subject.rank.placement.backend) or subject.route.sharded_load is True
 
 
-@torch.no_grad()
 def fresh_model(subject: Subject, reference: Reference) -> nn.Module:
     """A tensor that the route leaves out under all of its names gets the source's value."""
     fresh, source = subject.fresh(reference.source, reference.expected.digests().values()), reference.source
@@ -124,7 +122,7 @@ def fresh_model(subject: Subject, reference: Reference) -> nn.Module:
             and source.ties.partners(name) <= left_out
             and list(tensor.shape) == source.tensors[name].shape
         ):
-            tensor.copy_(source.tensors[name].read())
+            tensor.detach().copy_(source.tensors[name].read())
     return fresh
 
 
@@ -164,7 +162,7 @@ def _bundles_in(value: Any, fresh: Bundle) -> list[nn.Module]:
         raise NoBundle(f"build() returns a {shape}, so load must too, but it returned a {kind}")
     bundles: list[nn.Module] = [Bundle(each) for each in values]
     if bundles[0]._modules == fresh._modules:  # Training goes on with this one.
-        fresh.original, bundles[0] = values[0], fresh
+        vars(fresh)["original"], bundles[0] = values[0], fresh
     return bundles
 
 

@@ -19,6 +19,7 @@ from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core import declared
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Note, Probed, Sharded
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.recording.first_load import watched_load
 from pytest_ckpt.recording.watch import Watch
@@ -31,6 +32,7 @@ from pytest_ckpt.state.fill import (
     disturb_extra_state,
     disturb_integers,
     fill,
+    fill_counters,
     seed_everything,
 )
 from pytest_ckpt.state.kinds import flattened
@@ -109,7 +111,7 @@ class Subject:
         """The folder that the route gets."""
         return node_folders(checkpoint, self.trial.job.placement.nodes)[self.ctx.node]
 
-    def source(self) -> nn.Module:
+    def source(self, trains: bool = False) -> nn.Module:
         """The model to save, the same on every rank."""
         model = self._build(SOURCE_SEED, cached := self._cached(SOURCE_SEED))
         for key, probe in self.trial.probes.items():
@@ -120,6 +122,8 @@ class Subject:
             if model is not cached:
                 fill(model, SOURCE_SEED, fallbacks=self.fallbacks)
             fill(self._hidden(model), SOURCE_SEED)
+            if self.trial.route.pickled and not trains:
+                fill_counters(model, self.fallbacks)
         return move(model, self.ctx.device)
 
     def fresh(self, source: State, avoid: Collection[str] = ()) -> nn.Module:
@@ -130,7 +134,8 @@ class Subject:
             fill(model, FRESH_SEED, avoid, self.trial.fallbacks)
         fill(self._hidden(model, source.unregistered), FRESH_SEED)
         disturb_integers(model)
-        disturb_extra_state(model, self.left_out)
+        if ignored := disturb_extra_state(model, self.left_out):
+            self.rank.emit(Note(f"set_extra_state ignores {listed(ignored)}, so no load can restore that"))
         return model
 
     def _hidden(self, model: nn.Module, among: Collection[str] | None = None) -> nn.Module:
@@ -152,7 +157,7 @@ class Subject:
         build = self.case.build
         if isinstance(build, Configured) and build.size == "real weights":
             is_cast = dtype not in (None, "float32")
-            build = partial(watched_load, build, Path(build.file).parent, is_cast, self.rank.emit)
+            build = partial(watched_load, build, is_cast, self.rank.emit)
         value = built(build, dtype, seed) if cached is None else cached
         if not isinstance(value, nn.Module) and not is_bundle(value):
             kind = type(value).__name__
