@@ -278,6 +278,15 @@ def failed_save(trip: Trip, finding: Finding, is_sharded: bool) -> Finding:
     return replace(finding, cause=cause, fix="Save the state dict with torch.save.")
 
 
+def _unsaved_tokenizer(trip: Trip) -> str | None:
+    """A tokenizer of the source, if the load has failed in a tokenizer's code and the folder has none."""
+    errors, files = trip.load.events(Raised) if trip.load else (), trip.folder.files if trip.folder else ()
+    if any("tokenization_" in each.trace for each in errors) and not any("token" in each for each in files):
+        parts = trip.files.model.parts.items()
+        return next((name for name, each in parts if isinstance(each, dict) and "vocabulary" in each), None)
+    return None
+
+
 def failed_load(trip: Trip, finding: Finding, is_explained: bool) -> Finding:
     """A load that raised or died, with what the files say of it. `is_explained` if its error did already."""
     files, advice = trip.files, None
@@ -290,6 +299,8 @@ def failed_load(trip: Trip, finding: Finding, is_explained: bool) -> Finding:
         advice = f"The save left {listed(list(trip.folder.invalid))} invalid.", "Mend the save first."
     elif files.lacking():
         advice = f"The save left out {listed(files.lacking())}.", LEFT_OUT[1]
+    elif name := _unsaved_tokenizer(trip):
+        advice = f"The save wrote no file of {name}.", f"Call {name}.save_pretrained(path) in the save."
     elif is_whole and finding.code == "load-raised":
         cause = f"The files hold every tensor as it was saved. {finding.cause}"
         advice = cause, finding.fix or "Make the load use the files and names that the save wrote."

@@ -24,6 +24,8 @@ def the_first_load_is_faithful(record: Record) -> Iterator[Remark]:
     for folder in folders:
         yield from invalid_files(faults_of(folder))
         yield from values_are_finite(folder, Progress(False))
+    if load.adapter and not any(load.adapter.glob("adapter_model.*")):
+        yield from invalid_files({"adapter_model.safetensors": f"is not in {load.adapter}"})
     if lost := list(load.not_in_adapter):
         message = f"{lost[0]} is not in {load.adapter}, so the first load made it up{more(len(lost) - 1)}"
         yield Finding("tensor-missing", lost, message)

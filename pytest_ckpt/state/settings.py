@@ -46,8 +46,9 @@ def _subclasses(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
+    if isinstance(value, Mapping):  # diffusers reads a config's attributes, and saves its items.
+        is_frozen = type(value).__name__ == "FrozenDict"
+        return {key: getattr(value, key, value[key]) for key in value} if is_frozen else value
     if callable(value) or isinstance(value, enum.Enum | torch.Tensor | str | int | float | list | tuple):
         return None
     if hasattr(value, "__dict__"):

@@ -69,7 +69,10 @@ def test_the_first_load_of_an_adapter_is_judged_too(run, pytester):
     adapter("half", change=lambda state: {key: each for key, each in state.items() if "layers.1" not in key})
     adapter("compiled", change=lambda state: {f"_orig_mod.{key}": each for key, each in state.items()})
     adapter("nan", change=lambda state: {key: each * torch.nan for key, each in state.items()})
+    adapter("bare")
+    (pytester.path / "bare/adapter_model.safetensors").unlink()
     expected = {
+        "bare": ["build-raised", "file-invalid"],
         "grown": [],
         "classifier": [],
         "half": ["tensor-missing"],
@@ -80,7 +83,7 @@ def test_the_first_load_of_an_adapter_is_judged_too(run, pytester):
     done = run("--ckpt-roundtrip", f"--ckpt-model={folders}", "--ckpt-topology=single", "--ckpt-real-weights")
     found = {result["case"]: [each["code"] for each in result["findings"]] for result in done.results}
     assert found == expected
-    done.assert_outcomes(passed=2, failed=3)
+    done.assert_outcomes(passed=2, failed=4)
 
 
 def load_weights(fresh, path):

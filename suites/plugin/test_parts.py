@@ -7,6 +7,7 @@ import types
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from pytest_ckpt import Case
@@ -408,3 +409,26 @@ def test_the_fields_of_a_dataclass_are_parts(ckpt_roundtrip, labels, found):
     )
     result = ckpt_roundtrip(lambda: Classifier(Net(), ["a", "b"]), route=route, check=False)
     assert codes(result) == found
+
+
+def test_a_save_that_forgets_the_tokenizer_is_told_so(ckpt_roundtrip):
+    def load_both(fresh, path):
+        return {"model": fresh["model"], "tokenizer": transformers.AutoTokenizer.from_pretrained(path)}
+
+    route = by(lambda bundle, path: bundle["model"].save_pretrained(path), load_both)
+    result = ckpt_roundtrip(bundles.chat, route=route, check=False)
+    assert "no file of tokenizer" in finding(result, "load-raised").cause
+
+
+@pytest.mark.parametrize(("is_registered", "found"), [(True, []), (False, ["part-changed"])])
+def test_an_attribute_that_is_set_on_a_diffusers_config_is_not_saved(ckpt_roundtrip, is_registered, found):
+    diffusers = pytest.importorskip("diffusers")
+
+    def build():
+        scheduler = diffusers.DDPMScheduler()
+        scheduler.config.prediction_type = "v_prediction"
+        if is_registered:
+            scheduler.register_to_config(prediction_type="v_prediction")
+        return {"model": llama(), "scheduler": scheduler}
+
+    assert codes(ckpt_roundtrip(build, route="pretrained", check=False)) == found
