@@ -50,7 +50,8 @@ def _may_hold_weights(cls: type) -> bool:
 
 def _parameters(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
-        if value.is_leaf and value._base is None:  # Any other is derived from the weights.
+        # Any other is derived from the weights. A stale view of FSDP1's raises when asked if it is a leaf.
+        if value._base is None and value.is_leaf:
             yield path, value
     elif isinstance(value, nn.Module):
         yield from value.named_parameters(path)
