@@ -1,13 +1,13 @@
 """Judge the order of a save: between its ranks, and between its background work and the next step."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from pathlib import Path
 from typing import Literal
 
 from pytest_ckpt.checks.record import Check, NotRun, Record, Remark
-from pytest_ckpt.core.events import FileOperation, Launch, Note
+from pytest_ckpt.core.events import FileOperation, Launch, Note, Raised
 from pytest_ckpt.core.order import FINISH, Suspect
 from pytest_ckpt.core.phrasing import listed, more, name_ranks
 from pytest_ckpt.core.result import Finding
@@ -105,10 +105,27 @@ def each_path_has_one_writer(launch: Launch, proof: Proof) -> Iterator[Remark]:
 @_for_each_proof
 def ranks_wait_for_each_other(launch: Launch, proof: Proof) -> Iterator[Remark]:
     for race in (each for each in proof.races if not each.both_write):
-        yield Finding("race", [proof.name(race.path)], _describe(race, proof), *_RACE, race.ranks)
+        yield _race(race, proof)
     for suspect in proof.unproved[: not proof.races]:
         yield Note(reason := f"not proved either way: {_describe(suspect, proof).splitlines()[0]}")
         yield NotRun(reason)
+
+
+def lost_race(proof: Proof, rank: int, error: Raised) -> Finding | None:
+    """An error at a rank's side of a race is that race, so that every run has the same findings."""
+    for race in (each for each in proof.races if not each.both_write):
+        if any(
+            (side.rank, side.event.line) == (rank, error.users_line) for side in (race.first, race.second)
+        ):
+            finding, said = _race(race, proof), f"{error.kind}: {error.text}".splitlines()[0]
+            return replace(
+                finding, message=f"{finding.message}\nrank {rank} lost it in this run, with {said}"
+            )
+    return None
+
+
+def _race(race: Suspect, proof: Proof) -> Finding:
+    return Finding("race", [proof.name(race.path)], _describe(race, proof), *_RACE, race.ranks)
 
 
 def _describe(suspect: Suspect, proof: Proof) -> str:

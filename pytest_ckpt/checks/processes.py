@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_ckpt.checks import blame, errors
+from pytest_ckpt.checks import blame, errors, order
 from pytest_ckpt.checks.record import NotRun, Record, Remark
 from pytest_ckpt.core.events import Died, Launch, LoaderKeys, Raised, RankLog, Stalled, Warned
 from pytest_ckpt.core.phrasing import more, name_ranks
@@ -56,7 +56,11 @@ def explain(launch: Launch, built_in_route: str | None = None) -> list[Finding]:
     for rank in launch.ranks:
         if (error := rank.last(Raised)) and not (dead and _PEER_LOST.search(error.text)):
             groups.setdefault((rank.stage, error.kind, error.where), []).append(rank)
-    findings = [_raised(group, len(launch.ranks) > 1, built_in_route) for group in groups.values()]
+    findings = [
+        (launch.proof and order.lost_race(launch.proof, group[0].index, *group[0].of(Raised)))
+        or _raised(group, len(launch.ranks) > 1, built_in_route)
+        for group in groups.values()
+    ]
     if dead:
         first = min(dead, key=lambda pair: (bool(_PEER_LOST.search(_text(pair[0], "stderr"))), pair[1].at))
         findings.append(_crashed(*first, is_alone=len(launch.ranks) == 1))

@@ -464,6 +464,38 @@ def test_a_restart_may_not_remove_the_best_model(loop):
     assert [finding.names for finding in result.findings] == [["{out}/best.pt"]], describe(result)
 
 
+def test_a_restart_may_rotate_other_checkpoints_out_than_the_whole_run(loop):
+    """As Trainer does, which goes by the time of a folder. One that is half removed looks new."""
+    rotation = """    for old in sorted(out.glob("step-*"), key=os.path.getmtime)[:-2]:
+        for file in sorted(old.iterdir()):
+            file.unlink()
+        old.rmdir()
+"""
+    edits = {
+        ATOMIC_SAVE: """    (out / "new").mkdir(exist_ok=True)
+    (out / "new" / "readme").touch()
+    torch.save(state, out / "new" / "state.pt")
+    os.replace(out / "new", out / f"step-{step}.pt")
+    os.utime(out / f"step-{step}.pt", (step, step))
+""",
+        "    for old in checkpoints()[:-2]:\n        old.unlink()\n": rotation,
+        "checkpoints()[-1])": 'checkpoints()[-1] / "state.pt")',
+    }
+    result = loop("single", "interrupt", edits)
+    assert result.outcome == "passed", describe(result)
+
+
+def test_an_error_of_the_rank_that_loses_a_race_is_that_race(loop):
+    edits = {
+        "    dist.barrier(device_ids=[local_rank])\n": "",
+        "step % 3 == 0": "step == 3",
+        "    torch.save(torch.cuda.get": "    __import__('time').sleep(rank)\n    torch.save(torch.cuda.get",
+    }
+    result = loop("ddp", "roundtrip", edits)
+    assert [finding.code for finding in result.findings] == ["race"], describe(result)
+    assert "rank 1 lost it in this run, with RuntimeError" in result.findings[0].message
+
+
 @pytest.mark.parametrize("last", [3, 6], ids=["missing", "stale"])
 def test_a_best_model_has_to_be_written_before_the_checkpoint(loop, last):
     best = f"""    if step <= {last}:

@@ -160,7 +160,7 @@ def fault_of(runs: ScriptRuns, restart: Restart) -> Fault | None:
     """The first thing that is wrong with a restart."""
     whole, run = runs.whole, restart.run
     if failures := endings(runs, run):
-        return Fault(re.sub(r"\d+", "", failures[0].message.splitlines()[0]), failures[0])
+        return Fault(_unnumbered(failures[0].message.splitlines()[0]), failures[0])
     start = started_from(whole, restart)
     if start < restart.due:
         what = f"went on from step {start}" if start else "began again from the start"
@@ -175,7 +175,7 @@ def fault_of(runs: ScriptRuns, restart: Restart) -> Fault | None:
         message = f"the restart after step {start} {what}, and the whole run ended at step {len(whole.steps)}"
         return Fault("count", Finding("resume-diverged", ["weights"], message, *_COUNT))
     for save in run.saves:
-        if save.step and (finding := _compare_files(runs, save, start) or _lost_file(runs, save, start)):
+        if save.step and (finding := _compare_files(runs, save, start) or _lost_file(runs, restart, save)):
             return Fault("files", finding)
     return None
 
@@ -338,14 +338,24 @@ def _compare_files(runs: ScriptRuns, save: Save, start: int) -> Finding | None:
     return None
 
 
-def _lost_file(runs: ScriptRuns, save: Save, start: int) -> Finding | None:
+def _lost_file(runs: ScriptRuns, restart: Restart, save: Save) -> Finding | None:
     """A file of weights that the whole run had at the step of the restart, and kept to its end."""
-    saves = runs.whole.saves
+    saves, start = runs.whole.saves, started_from(runs.whole, restart)
     for name in (copy.file for each in saves if each.step <= start for copy in copies_of(runs.whole, each)):
-        if name in saves[-1].snapshot and name not in save.snapshot:
+        if name in saves[-1].snapshot and name not in save.snapshot and not _is_rotated(restart, save, name):
             message = f"after step {start + save.step}, {runs.shown(name)} is missing; the whole run has it"
             return Finding("resume-diverged", [runs.shown(name)], message, *_REMOVED)
     return None
+
+
+def _is_rotated(restart: Restart, save: Save, name: str) -> bool:
+    """Whether it gave way to a newer one. What a kill leaves counts among the checkpoints to keep."""
+    newer = {_unnumbered(each) for each in save.snapshot if each not in restart.began_with}
+    return bool(restart.kills) and name in restart.began_with and _unnumbered(name) in newer
+
+
+def _unnumbered(text: str) -> str:
+    return re.sub(r"\d+", "", text)
 
 
 def _twin(name: str, ours: Save, theirs: Save, start: int) -> str | None:
@@ -355,7 +365,7 @@ def _twin(name: str, ours: Save, theirs: Save, start: int) -> str | None:
     own = name.rpartition("/")[2]
     alike = [each for each in theirs.contents if each.rpartition("/")[2] == own]
     is_of_that_step = name in ours.written and start + ours.step == theirs.step and len(alike) == 1
-    return alike[0] if is_of_that_step and re.sub(r"\d", "", alike[0]) == re.sub(r"\d", "", name) else None
+    return alike[0] if is_of_that_step and _unnumbered(alike[0]) == _unnumbered(name) else None
 
 
 def _noise(runs: ScriptRuns, restart: Restart) -> str | None:
