@@ -464,24 +464,38 @@ def test_a_restart_may_not_remove_the_best_model(loop):
     assert [finding.names for finding in result.findings] == [["{out}/best.pt"]], describe(result)
 
 
-def test_a_restart_may_rotate_other_checkpoints_out_than_the_whole_run(loop):
-    """As Trainer does, which goes by the time of a folder. One that is half removed looks new."""
-    rotation = """    for old in sorted(out.glob("step-*"), key=os.path.getmtime)[:-2]:
+ROTATION = """    older = set(out.glob("step-*")) - {out / f"step-{step}.pt"}
+    for old in sorted(older, key=os.path.getmtime)[:-1]:
         for file in sorted(old.iterdir()):
             file.unlink()
         old.rmdir()
 """
-    edits = {
-        ATOMIC_SAVE: """    (out / "new").mkdir(exist_ok=True)
-    (out / "new" / "readme").touch()
-    torch.save(state, out / "new" / "state.pt")
-    os.replace(out / "new", out / f"step-{step}.pt")
+IN_A_FOLDER = """    folder = out / {}
+    folder.mkdir(exist_ok=True)
+    (folder / "readme").touch()
+    torch.save(state, folder / "state.pt")
+"""
+RENAMED = {
+    ATOMIC_SAVE: IN_A_FOLDER.format('"new"')
+    + """    os.replace(folder, out / f"step-{step}.pt")
     os.utime(out / f"step-{step}.pt", (step, step))
 """,
-        "    for old in checkpoints()[:-2]:\n        old.unlink()\n": rotation,
-        "checkpoints()[-1])": 'checkpoints()[-1] / "state.pt")',
-    }
-    result = loop("single", "interrupt", edits)
+    "    for old in checkpoints()[:-2]:\n        old.unlink()\n": ROTATION,
+}
+MARKED = {
+    ATOMIC_SAVE: IN_A_FOLDER.format('f"step-{step}.pt"') + "    os.utime(folder, (step, step))\n",
+    "    for old in checkpoints()[:-2]:\n        old.unlink()\n": ROTATION
+    + """    (folder / "done").touch()
+    os.utime(folder, (step, step))
+""",
+    'sorted(out.glob("step-*.pt"), key': 'sorted((mark.parent for mark in out.glob("*/done")), key',
+}
+
+
+@pytest.mark.parametrize("edits", [RENAMED, MARKED], ids=["renamed", "marked"])
+def test_a_restart_may_rotate_other_checkpoints_out_than_the_whole_run(loop, edits):
+    """As Trainer does, which goes by the time of a folder. One that is half removed looks new."""
+    result = loop("single", "interrupt", edits | {"checkpoints()[-1])": 'checkpoints()[-1] / "state.pt")'})
     assert result.outcome == "passed", describe(result)
 
 

@@ -350,7 +350,8 @@ def _lost_file(runs: ScriptRuns, restart: Restart, save: Save) -> Finding | None
 
 def _is_rotated(restart: Restart, save: Save, name: str) -> bool:
     """Whether it gave way to a newer one. What a kill leaves counts among the checkpoints to keep."""
-    newer = {_unnumbered(each) for each in save.snapshot if each not in restart.began_with}
+    written = {file for each in restart.run.saves if each.step <= save.step for file in each.written}
+    newer = {_unnumbered(file) for file in written if file in save.snapshot}
     return bool(restart.kills) and name in restart.began_with and _unnumbered(name) in newer
 
 
