@@ -107,6 +107,10 @@ _ERRORS: dict[str, Advice] = {
         "2.3, which named the optimizer's settings in another way.",
         "Pass planner=dcp.DefaultLoadPlanner(flatten_sharded_tensors=False) to dcp.load.",
     ),
+    r"Error: build\(\) must return": (
+        "The case's builder returned no model.",
+        "Make build() return an nn.Module, or a dict of parts such as a model and its tokenizer.",
+    ),
     r"NoModel: ": (
         "The check compares what load returns. load_state_dict returns lists of keys, not the model.",
         "def load(fresh, path): fresh.load_state_dict(...); return fresh",
@@ -122,7 +126,7 @@ _OURS = {
 _USERS = {
     "build": (
         "The case's builder failed before anything was saved.",
-        "Make build() return an nn.Module, or a dict of parts such as a model and its tokenizer.",
+        "Mend the error that the traceback ends in.",
     ),
     "observe": (
         "The case's observe gives nothing to compare, even on the model that is to be saved.",

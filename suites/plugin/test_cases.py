@@ -247,12 +247,17 @@ def test_a_known_fault_fails_a_users_case_with_its_reason_as_a_hint(ckpt_roundtr
 
 
 @pytest.mark.parametrize(
-    ("build", "said"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: "model", "not str")]
+    ("build", "said", "fix"),
+    [
+        (lambda: 1 / 0, "ZeroDivisionError", "Mend the error"),
+        (lambda: "model", "not str", "return an nn.Module"),
+    ],
 )
-def test_a_builder_that_fails_is_build_raised(ckpt_roundtrip, build, said):
+def test_a_builder_that_fails_is_build_raised(ckpt_roundtrip, build, said, fix):
     result = ckpt_roundtrip(build, route="torch", topology="fsdp2", check=False)
     assert (codes(result), result.model) == (["build-raised"], None)
     assert said in result.findings[0].message
+    assert fix in result.findings[0].fix
 
 
 def with_a_scalar():
