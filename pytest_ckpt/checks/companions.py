@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from pytest_ckpt.checks.record import NotRun, Record, Remark
+from pytest_ckpt.checks.record import Record
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.inspection.configs import tensors_fit_their_configs
 from pytest_ckpt.inspection.tokenizers import Overflow, overflows

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_ckpt.checks import blame
-from pytest_ckpt.checks.record import Remark, Setup, Trip, for_each_trip
+from pytest_ckpt.checks.record import Setup, Trip, for_each_trip
 from pytest_ckpt.checks.tensors import may_be_missing
 from pytest_ckpt.checks.unchecked import unchecked_files
 from pytest_ckpt.core.events import FileOperation, LoaderKeys, Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import Remark
 
 _CUT = ("The tensor was flattened, cut or emptied before it was written.", "Save each tensor whole.")
 BROKEN = (

@@ -7,11 +7,12 @@ from functools import cache
 import torch
 
 from pytest_ckpt.checks.processes import explain
-from pytest_ckpt.checks.record import Interruption, NotRun, Record, Remark, Restarts, Trip
+from pytest_ckpt.checks.record import Interruption, Record, Restarts, Trip
 from pytest_ckpt.checks.training import PARTS, first_parts
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.state.tensors import LazyTensor, digest
 
 _IN_PLACE = (

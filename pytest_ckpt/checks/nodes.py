@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pytest_ckpt.checks.errors import ON_EACH_NODE
-from pytest_ckpt.checks.record import NotRun, Record, Remark
+from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.topologies.nodes import node_names
 
 

@@ -6,11 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.record import Comparison, NotRun, Remark, Setup, Trip, for_each_model, for_each_trip
+from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model, for_each_trip
 from pytest_ckpt.checks.saving import edits
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.recording.events import Observed, Reused
 from pytest_ckpt.state.changes import ABSENT, Change, changes
 from pytest_ckpt.state.parts import OTHER_KEY

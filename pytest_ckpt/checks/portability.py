@@ -6,13 +6,14 @@ from pathlib import Path
 
 from pytest_ckpt.checks.outputs import outputs_are_equal
 from pytest_ckpt.checks.processes import explain
-from pytest_ckpt.checks.record import NotRun, Record, Remark, Setup, Trip, for_each_trip
+from pytest_ckpt.checks.record import Record, Setup, Trip, for_each_trip
 from pytest_ckpt.checks.settings import settings_come_back
 from pytest_ckpt.checks.tensors import every_tensor_comes_back
 from pytest_ckpt.checks.warnings import the_load_is_silent
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 
 _FIX = "Keep every file inside the folder that save is given, and refer to it by a path relative to that."
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_ckpt.checks.record import NotRun, Record, Remark
+from pytest_ckpt.checks.record import Record
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.inspection.configs import surplus_layers
 from pytest_ckpt.inspection.layout import faults_of, invalid_files

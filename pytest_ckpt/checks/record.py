@@ -10,8 +10,9 @@ from pytest_ckpt.checks.drift import Drift, set_aside_upcasts
 from pytest_ckpt.checks.errors import HASH_SEED
 from pytest_ckpt.checks.saved_tensors import SavedTensors
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
-from pytest_ckpt.core.events import E, Launch, LoaderKeys, Note
+from pytest_ckpt.core.events import E, Launch, LoaderKeys
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.recording.events import Computed, Converted, Loaded, Reference
 from pytest_ckpt.state.compare import Differences, compare
@@ -20,15 +21,6 @@ from pytest_ckpt.state.state import State, assemble
 _NOT_OF_THE_LOAD = ("file-invalid", "not-portable")
 
 
-@dataclass(frozen=True)
-class NotRun:
-    """Why a check cannot run. If it `skips`, a test without findings has proved too little to pass."""
-
-    reason: str
-    skips: bool = False
-
-
-Remark = Finding | Note | NotRun
 Check = Callable[["Record"], Iterable[Remark]]
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_ckpt.checks.record import NotRun, Record, Remark
+from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.training import of_optimizer
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.recording.events import OptimizerShare
 from pytest_ckpt.state.state import assemble
 from pytest_ckpt.state.tensors import LazyTensor

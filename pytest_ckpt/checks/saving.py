@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from pytest_ckpt.checks.record import NotRun, Record, Remark
+from pytest_ckpt.checks.record import Record
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import Built, Launch, Note, Sharded
 from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.recording.events import Saved
 from pytest_ckpt.state.compare import Differences, compare
 from pytest_ckpt.state.state import assemble

@@ -1,7 +1,7 @@
 """Every check. All of them run on every record, or say why they cannot."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pytest_ckpt.checks import (
     companions,
@@ -22,12 +22,13 @@ from pytest_ckpt.checks import (
     training,
     warnings,
 )
-from pytest_ckpt.checks.record import Check, NotRun, Record, Remark
+from pytest_ckpt.checks.record import Check, Record
 from pytest_ckpt.checks.scripts import endings, exports, restarts
 from pytest_ckpt.checks.scripts import files as script_files
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
-from pytest_ckpt.core.result import Finding, root_cause_first
+from pytest_ckpt.core.result import CardRow, Finding, root_cause_first
+from pytest_ckpt.core.verdicts import Caution, NotRun, Remark
 
 
 def _either(of_a_route: Check, of_a_script: Callable[[ScriptRuns], Iterable[Remark]]) -> Check:
@@ -75,6 +76,11 @@ class Judgement:
     checks: dict[str, str]
     notes: list[str]
     skip: str | None
+    cautions: list[Finding] = field(default_factory=list)
+    card: list[CardRow] = field(default_factory=list)
+
+    def strictly(self) -> "Judgement":
+        return replace(self, findings=root_cause_first([*self.findings, *self.cautions]), cautions=[])
 
 
 def judge(record: Record) -> Judgement:
@@ -88,10 +94,12 @@ def judge(record: Record) -> Judgement:
         {name: _status(each) for name, each in remarks.items()},
         list(dict.fromkeys(notes)),
         next(filter(None, skips), None),
+        root_cause_first(_merged(each.finding for each in every if isinstance(each, Caution))),
+        list(dict.fromkeys(each for each in (*record.events(CardRow), *every) if isinstance(each, CardRow))),
     )
 
 
-def _status(remarks: list[Finding | Note | NotRun]) -> str:
+def _status(remarks: list[Remark]) -> str:
     if any(isinstance(each, Finding) for each in remarks):
         return "failed"
     return next((each.reason for each in remarks if isinstance(each, NotRun)), "passed")

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_ckpt.checks import blame
-from pytest_ckpt.checks.record import Comparison, Remark, Setup, Trip, for_each_model
+from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import Remark
 from pytest_ckpt.state.bitwise import difference
 from pytest_ckpt.state.tensors import HOLLOW
 from pytest_ckpt.state.ties import Pair

@@ -6,10 +6,11 @@ from typing import Any
 
 from pytest_ckpt.checks.blame import rounded_through
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.record import NotRun, Record, Remark, Training
+from pytest_ckpt.checks.record import Record, Training
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.recording.events import Step
 from pytest_ckpt.state.tensors import LazyTensor
 

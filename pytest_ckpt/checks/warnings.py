@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterator
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import PREFIXED
-from pytest_ckpt.checks.record import Comparison, NotRun, Remark, Setup, Trip, for_each_model
+from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
 from pytest_ckpt.checks.tensors import may_be_missing
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import Warned
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.state.wrappers import clean_name
 
 _WARNED = (

@@ -35,6 +35,16 @@ class Settings:
     golden: Path | None = None
     golden_update: bool = False
     baseline: Path | None = None
+    strict: bool = False
+    xfail: tuple[str, ...] = ()
+    derived: tuple[str, ...] = ()
+    steps: int = 12
+    unconfined: bool = False
+
+    @property
+    def expected(self) -> dict[str, str]:
+        """`xfail` as a case, a route or a script declares it."""
+        return {key: f"--ckpt-xfail={key}" for key in self.xfail}
 
 
 @dataclass(frozen=True)

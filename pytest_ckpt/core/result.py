@@ -18,10 +18,11 @@ CODES = {
     "save-unfinished": "a background save holds live tensors, or is never waited for",
     "save-raised": "the save raised",
     "raised": "other code raised",
+    "unverified": "the test could not establish what it was asked to; the message says what would let it",
     "not-sharded": "a route's `wrap` left the model whole under a topology that shards",
     "nothing-written": "the save left no weights",
     "file-invalid": "a file is cut off, stale or at odds with its index",
-    "not-finite": "an existing checkpoint holds NaN or infinite weights",
+    "not-finite": "a checkpoint holds NaN or infinite weights",
     "torn-checkpoint": "an interrupted save left neither the old model nor the new",
     "not-portable": "the checkpoint loads only where it was written",
     "work-lost": "a restart passed over a finished checkpoint",
@@ -40,6 +41,8 @@ CODES = {
     "resume-diverged": "training went on differently after the load",
     "output-changed": "the loaded model computes something else",
     "load-warned": "the load warned",
+    "memory-grew": "a save or a restart needs more GPU memory than training does",
+    "slow-restart": "the restart loads and discards earlier batches",
 }
 
 Outcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
@@ -90,6 +93,16 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class CardRow:
+    """One line of a script's card, such as `learning rate`, `LOST`, `StepLR.last_epoch: 4 became 0`."""
+
+    topic: str
+    status: str
+    detail: str = ""
+    line: str = ""
+
+
+@dataclass(frozen=True)
 class Result:
     """The verdict on one case, route, topology and scenario.
 
@@ -97,7 +110,9 @@ class Result:
     why a test was skipped or expected to fail, and is also among the `notes`. `while_saving` is what
     the save warned of, and `rerun` a shell command that runs this test alone. `checks` has each check by
     name, with "passed", "failed" or the reason why it did not run. `events` is filled by `--ckpt-debug`.
-    `golden` is the folder of the stored checkpoint that the test used.
+    `golden` is the folder of the stored checkpoint that the test used. `cautions` are true but do not fail
+    the test. `restored` says of each part of a resumed run's state what became of it, and `card` has what a
+    script's test proved.
     """
 
     nodeid: str
@@ -122,6 +137,9 @@ class Result:
     events: list[str] = field(default_factory=list)
     golden: str | None = None
     nodes: int = 1
+    cautions: list[Finding] = field(default_factory=list)
+    restored: dict[str, str] = field(default_factory=dict)
+    card: list[CardRow] = field(default_factory=list)
 
     @classmethod
     def of(cls, job: Job, outcome: Outcome) -> Self:
@@ -138,7 +156,12 @@ class Result:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**{**data, "findings": [Finding.from_dict(each) for each in data["findings"]]})
+        nested: dict[str, Any] = {
+            "findings": [Finding.from_dict(finding) for finding in data["findings"]],
+            "cautions": [Finding.from_dict(caution) for caution in data.get("cautions", ())],
+            "card": [CardRow(**row) for row in data.get("card", ())],
+        }
+        return cls(**data | nested)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class Script:
         resume: The arguments to add for a restart, where `{checkpoint}` is the newest folder or file that
             a save made. `"auto"` says that the command resumes by itself.
         env: Environment variables for the script.
+        derived: Patterns, as in a shell, for the files of weights that are computed on purpose, and so
+            equal no live model.
         allow_warnings: Regular expressions for load warnings to accept.
         xfail: Finding codes that are expected, each with its reason.
     """
@@ -45,6 +47,7 @@ class Script:
     _: KW_ONLY
     resume: str | Sequence[str] | None = field(default=None, hash=False)
     env: Mapping[str, str] | None = field(default=None, hash=False)
+    derived: Sequence[str] = ()
     allow_warnings: Sequence[str] = ()
     xfail: Mapping[str, str] = field(default_factory=dict, hash=False)
 
@@ -53,6 +56,7 @@ class Script:
         declared.check_name("script", self.name)
         declared.check_xfail(owner, self.xfail)
         object.__setattr__(self, "allow_warnings", declared.patterns(owner, self.allow_warnings))
+        object.__setattr__(self, "derived", declared.texts(f"{owner}: derived", self.derived))
         if not isinstance(self.env, Mapping | None):
             raise BadInput(f"{owner}: env must be a dict of names to values, not {self.env!r}")
         if not self.words:

@@ -26,12 +26,15 @@ LISTS = {
     "scenario": ("NAME", "roundtrip (default), overwrite, resume, reshard, interrupt, golden or all"),
     "dtype": ("NAME", "float32, bfloat16 or float16 (default: as built)"),
     "allow-warning": ("REGEX", "a load warning to accept"),
+    "xfail": ("CODE[:PATTERN]", "a finding that is expected, or only its names that match"),
+    "derived": ("PATTERN", "a script's files of weights that are computed on purpose"),
     "report": ("PATH", "write a .json, .md or .html report"),
     "preload": ("MODULE", "a module of yours that is slow to import and safe to fork, to import only once"),
 }
 VALUES = {
     "script": ("COMMAND", "test a training script by the command that you run; {out} is a new folder"),
     "resume": ("ARGUMENTS", "what to add to that command for a restart from {checkpoint}, or auto"),
+    "steps": ("N", "a script's budget of optimizer steps (default: 12)"),
     "world-size": ("N", "ranks in a distributed test (default: 2, or the least that fits)"),
     "nodes": ("N", "split the ranks over this many machines that share no disk (default: 1)"),
     "device": ("NAME", "auto (default), cpu or cuda"),
@@ -42,6 +45,8 @@ VALUES = {
     "golden": ("DIR", "where golden checkpoints live"),
 }
 FLAGS = {
+    "strict": "fail on cautions too",
+    "unconfined": "let a script start subprocesses where the kernel cannot confine them",
     "real-weights": "use a folder's or Hub id's own size and weights",
     "trust-remote-code": "let a checkpoint's own code run",
     "native-stack": "add gdb's stack to a crash or hang",

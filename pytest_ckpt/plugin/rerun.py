@@ -15,6 +15,7 @@ from pytest_ckpt.plugin.options import key
 _OURS = (
     *("world-size", "nodes", "device", "timeout", "baseline"),
     *("golden", "golden-update", "trust-remote-code", "real-weights"),
+    *("strict", "steps", "unconfined"),
 )
 _PYTESTS = (
     "-c --config-file",
@@ -29,7 +30,8 @@ _PYTESTS = (
 def rerun_line(item: pytest.Item, settings: Settings, selection: Sequence[tuple[str, object]]) -> str:
     """`selection` has the options that make the test, without their `--ckpt-`."""
     config = item.config
-    values = [*selection, *(("allow-warning", pattern) for pattern in settings.allow_warnings)]
+    lists = {"allow-warning": settings.allow_warnings, "xfail": settings.xfail, "derived": settings.derived}
+    values = [*selection, *((name, value) for name, given in lists.items() for value in given)]
     for name in _OURS:
         value, default = (getattr(each, name.replace("-", "_")) for each in (settings, Settings))
         if value != default or config.getoption(key(name)):

@@ -144,7 +144,8 @@ class Runtime:
     def submit_script(self, item: pytest.Item, planned: ScriptJob, settings: Settings) -> Call[Result]:
         planned = dataclasses.replace(planned, job=self.baseline.given_to(planned.job, item.nodeid))
         task = partial(remote.execute_script, planned, settings, self.server.scratch)
-        return self.server.submit(task, ahead=partial(remote.import_ahead, planned.imports))
+        ahead = partial(remote.import_ahead, planned.imports)
+        return self.server.submit(task, ahead, needs_other_seed=planned.job.scenario != "roundtrip")
 
     def result(self, item: pytest.Item, job: Job, call: Call[Result], rerun: str) -> Result:
         try:

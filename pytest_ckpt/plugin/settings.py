@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import pytest
 
-from pytest_ckpt.core.declared import patterns
+from pytest_ckpt.core.declared import check_xfail, patterns
 from pytest_ckpt.core.errors import BadInput, canonical, choose
 from pytest_ckpt.core.job import DEVICES, DTYPES, Settings
 from pytest_ckpt.plan.limits import check_nodes
@@ -49,7 +49,13 @@ def read_settings(config: pytest.Config) -> Settings:
         golden=next(iter(options.paths("golden")), None),
         baseline=next(iter(options.paths("baseline")), None),
         golden_update=config.getoption("ckpt_golden_update"),
+        strict=options.flag("strict"),
+        xfail=(*options.given("xfail"), *options.ini("xfail")),
+        derived=options.names("derived"),
+        steps=options.number("steps", int) or Settings.steps,
+        unconfined=options.flag("unconfined"),
     )
+    check_xfail("--ckpt-xfail", dict.fromkeys(settings.xfail, ""))
     for name, scenario in IMPLIED_SCENARIOS.items():
         is_selected = {scenario, "all"} & set(map(canonical, settings.scenarios))
         if name in ACTIONS and config.getoption(key(name)) and not is_selected:

@@ -40,6 +40,7 @@ def title(result: Result) -> str:
 
 def describe(result: Result) -> str:
     said = [("while saving", each) for each in result.while_saving[:5]]
+    said += [("caution", f"{each.code}  {each.message}") for each in result.cautions]
     closing = [*(("note", note) for note in result.notes), ("rerun", result.rerun)]
     return f"{title(result)}\n\n{describe_findings(result.findings, said, closing)}"
 

@@ -75,7 +75,7 @@ def execute(
     record = Record(_setup(job, case.spec, chosen, settings))
     trial = Trial(job, case, chosen, settings, machine, folder, probes, record)
     try:
-        judgement = _run(trial)
+        judgement = _run(trial).strictly() if settings.strict else _run(trial)
         verdict = _verdict(trial, judgement, faults)
         if judgement.findings and on_failure:
             on_failure(trial, judgement.findings)
@@ -105,6 +105,8 @@ def result_of(
             *dict.fromkeys([*judgement.notes, *record.notes]),
         ],
         findings=judgement.findings,
+        cautions=judgement.cautions,
+        card=judgement.card,
         reason=verdict.reason,
         outputs_compared=judgement.checks["outputs"] in ("passed", "failed"),
         while_saving=list(dict.fromkeys(f"rank {rank}: {each.text[:3000]}" for rank, each in said))[:20],
@@ -156,7 +158,7 @@ def _verdict(trial: Trial, judgement: Judgement, faults: list[Fault]) -> Verdict
         model = {"type": build.model_type, "tied": build.tied}
     faults = applicable(faults, model, {each.key: each.names for each in trial.record.events(Probed)})
     faults = [each for each in faults if not judgement.findings or each.is_borne_out_by(trial.record)]
-    xfail = {**trial.case.spec.xfail, **trial.route.spec.xfail}
+    xfail = {**trial.settings.expected, **trial.case.spec.xfail, **trial.route.spec.xfail}
     return decide(
         judgement.findings, xfail, faults, built_in=isinstance(build, Tiny), accepted=trial.job.accepted
     )

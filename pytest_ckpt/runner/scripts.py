@@ -6,12 +6,13 @@ import shlex
 import shutil
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_ckpt.checks.scripts.endings import topology_of
 from pytest_ckpt.checks.scripts.restarts import fault_of
-from pytest_ckpt.checks.table import CHECKS, judge
+from pytest_ckpt.checks.table import CHECKS, Judgement, judge
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.result import Finding, Result
 from pytest_ckpt.core.script import ScriptJob
@@ -55,27 +56,38 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
         if settings.nodes > job.placement.nodes:
             trial.record.notes.append("the command starts a single process, so it ran on one node")
         judgement, shown = judge(trial.record), trial.sandbox.shown
-        findings = [
-            replace(
-                each, names=list(map(shown, each.names)), message=shown(each.message), cause=shown(each.cause)
-            )
-            for each in judgement.findings
-        ]
+        judgement = _as_shown(judgement.strictly() if settings.strict else judgement, shown)
+        findings = judgement.findings
         kept = [_keep(trial, findings, settings.keep)] if findings and settings.keep else []
     finally:
         shutil.rmtree(trial.folder, ignore_errors=True)
-    is_skipped = judgement.skip and not findings
+    is_skipped, xfail = judgement.skip and not findings, {**settings.expected, **planned.script.xfail}
     verdict = (
         Verdict("skipped", str(judgement.skip))
         if is_skipped
-        else decide(findings, planned.script.xfail, (), built_in=False, accepted=planned.job.accepted)
+        else decide(findings, xfail, (), built_in=False, accepted=planned.job.accepted)
     )
-    result = result_of(job, trial.record, replace(judgement, findings=findings), verdict, settings, started)
+    result = result_of(job, trial.record, judgement, verdict, settings, started)
     return replace(
         result,
         topology=topology_of(trial.runs.whole.launch),
         notes=[*map(shown, result.notes), *kept],
         events=list(map(shown, result.events)),
+    )
+
+
+def _as_shown(judgement: Judgement, shown: Callable[[str], str]) -> Judgement:
+    """With the sandbox's paths as the user would write them."""
+
+    def reworded(finding: Finding) -> Finding:
+        names, message, cause, fix = finding.names, *map(shown, (finding.message, finding.cause, finding.fix))
+        return replace(finding, names=list(map(shown, names)), message=message, cause=cause, fix=fix)
+
+    return replace(
+        judgement,
+        findings=list(map(reworded, judgement.findings)),
+        cautions=list(map(reworded, judgement.cautions)),
+        card=[replace(row, detail=shown(row.detail), line=shown(row.line)) for row in judgement.card],
     )
 
 

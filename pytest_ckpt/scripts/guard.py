@@ -8,16 +8,16 @@ import errno
 import os
 import shlex
 import sys
-import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import constants as hub
 
 from pytest_ckpt.compat import landlock
+from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.sandbox import Sandbox
 
 
@@ -65,22 +65,6 @@ _READ_AT_IMPORT = (
     "transformers.utils.hub",
     "transformers.dynamic_module_utils",
 )
-
-_thread = threading.local()
-
-
-@contextmanager
-def own_work() -> Iterator[None]:
-    """What this thread does meanwhile is the plugin's, and is neither guarded nor logged."""
-    before, _thread.is_own = is_own_work(), True
-    try:
-        yield
-    finally:
-        _thread.is_own = before
-
-
-def is_own_work() -> bool:
-    return bool(getattr(_thread, "is_own", False))
 
 
 def _use_caches(spare: Path) -> list[Path]:

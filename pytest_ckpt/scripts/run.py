@@ -17,9 +17,10 @@ from pytest_ckpt.core.placement import torchrun_environment
 from pytest_ckpt.core.script import Command, fill_in
 from pytest_ckpt.scripts.devices import adapt_cuda_to_cpu
 from pytest_ckpt.scripts.groups import adapt_groups, refuse_spawning
-from pytest_ckpt.scripts.guard import Guard, own_work
+from pytest_ckpt.scripts.guard import Guard
 from pytest_ckpt.scripts.lightning import adapt_lightning
-from pytest_ckpt.scripts.start import Start
+from pytest_ckpt.scripts.own_work import own_work
+from pytest_ckpt.scripts.spec import Role, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
 from pytest_ckpt.scripts.uploads import hold_back_uploads
 from pytest_ckpt.scripts.watcher import Watcher, is_saving
@@ -30,17 +31,17 @@ from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import Rank
 
 
-def run_script(start: Start, rank: Rank) -> None:
+def run_script(spec: RunSpec, rank: Rank) -> None:
     placement = rank.placement
-    start = start.on_node(placement.node_of(rank.index), placement.nodes)
-    sandbox = start.sandbox
+    spec = spec.on_node(placement.node_of(rank.index), placement.nodes)
+    sandbox = spec.sandbox
     if placement.backend:  # The script starts a group of its own.
         rank.barrier()
         torch.distributed.destroy_process_group()
-    watcher = Watcher(start, rank)
+    watcher = Watcher(spec, rank)
     values = {"out": sandbox.out}
     os.environ.update(
-        {name: fill_in(value, values) for name, value in _environment(start.command, rank).items()}
+        {name: fill_in(value, values) for name, value in _environment(spec.command, rank).items()}
     )
     settle_in(placement, sandbox.temporary, note=watcher.note)
     adapt_lightning(rank, watcher.note)
@@ -53,7 +54,7 @@ def run_script(start: Start, rank: Rank) -> None:
             watcher.upload, watcher.refused, guard.before_command, sandbox.records / f"bin-{rank.index}"
         )
     adapt_groups(rank.index, placement, sandbox.temporary / "group", watcher.note, watcher.refuse_own_ranks)
-    if not start.real_weights:
+    if not spec.real_weights:
         shrink_pretrained(sandbox, watcher.note)
     if placement.device == "cpu":
         adapt_cuda_to_cpu(placement.ranks_per_node, watcher.note)
@@ -63,10 +64,10 @@ def run_script(start: Start, rank: Rank) -> None:
     watcher.install()
     refuse_spawning(rank.emit, watcher.refuse_own_ranks)
     rank.until_exit.enter_context(native_writers.announcing(guard.before_opening))
-    seed_everything(rank.index)
-    rank.stage("load" if start.is_restart else "script")
+    seed_everything(1000 * spec.entropy + rank.index)
+    rank.stage("load" if spec.role is Role.RESTART else "script")
     try:
-        _run_as_main(start, rank.index, values)
+        _run_as_main(spec, rank.index, values)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
             if is_saving(traceback.walk_tb(error.__traceback__)):
@@ -93,9 +94,9 @@ def _environment(command: Command, rank: Rank) -> dict[str, str]:
     return environ
 
 
-def _run_as_main(start: Start, index: int, values: Mapping[str, object]) -> None:
-    command, sandbox = start.command, start.sandbox
-    words = [*(fill_in(word, values) for word in command.arguments), *start.resume]
+def _run_as_main(spec: RunSpec, index: int, values: Mapping[str, object]) -> None:
+    command, sandbox = spec.command, spec.sandbox
+    words = [*(fill_in(word, values) for word in command.arguments), *spec.resume]
     words = [os.path.expanduser(word) for word in words]
     if command.rank_argument:
         words.insert(0, f"{command.rank_argument}={os.environ['LOCAL_RANK']}")

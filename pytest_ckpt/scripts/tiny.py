@@ -20,7 +20,7 @@ from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from pytest_ckpt.compat.transformers_configs import silence, stored_settings
 from pytest_ckpt.core.declared import texts
-from pytest_ckpt.scripts.guard import own_work
+from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.zoo.shrink import shrink

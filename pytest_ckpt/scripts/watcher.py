@@ -25,8 +25,8 @@ from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.recording.listening import listening_to_loaders
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused
-from pytest_ckpt.scripts.guard import is_own_work, own_work
-from pytest_ckpt.scripts.start import Start
+from pytest_ckpt.scripts.own_work import is_own_work, own_work
+from pytest_ckpt.scripts.spec import RunSpec
 from pytest_ckpt.scripts.steps import Steps
 from pytest_ckpt.scripts.weight_log import WeightLog
 from pytest_ckpt.state.state import State
@@ -43,13 +43,13 @@ def is_saving(stack: Iterable[tuple[FrameType, int]]) -> bool:
 class Watcher:
     """Turns what the hooks see into events."""
 
-    def __init__(self, start: Start, rank: Rank) -> None:
-        self._start, self._rank, self._pid = start, rank, os.getpid()
+    def __init__(self, spec: RunSpec, rank: Rank) -> None:
+        self._spec, self._rank, self._pid = spec, rank, os.getpid()
         self._steps = Steps(self._on_step, self._on_weights, self._on_training)
         self._loading = ExitStack()
         self._notes: set[str] = set()
         self._has_stepped, self._has_written = False, True
-        self._weights = WeightLog(start.sandbox.records, rank)
+        self._weights = WeightLog(spec.sandbox.records, rank)
 
     def install(self) -> None:
         self._steps.install()
@@ -121,11 +121,11 @@ class Watcher:
         if self._has_written or (self._has_stepped and self._rank.index == 0):
             self._snapshot()
         self._has_stepped = self._has_written = False
-        if self._steps.count == self._start.most_steps:
+        if self._steps.count == self._spec.most_steps:
             self._rank.stop_early()
 
     def _on_operation(self, operation: FileOperation) -> None:
-        is_lasting = Path(operation.path).is_relative_to(self._start.sandbox.root)
+        is_lasting = Path(operation.path).is_relative_to(self._spec.sandbox.root)
         # A DataLoader forks its workers, and a command that was held back is replaced by `true`.
         is_command = operation.verb == "spawn" and operation.path not in ("a fork", "true")
         if is_own_work() or os.getpid() != self._pid or not (is_lasting or is_command):
@@ -133,9 +133,9 @@ class Watcher:
         if operation.changes or is_command:
             self._has_written = True
         if self._steps.count and operation.changes:
-            if self._start.every_operation:
+            if self._spec.every_operation:
                 self._snapshot(operation)
-            if self._start.keeps_weights and operation.verb == "write":
+            if self._spec.keeps_weights and operation.verb == "write":
                 with own_work():
                     self._weights.notice_save(self._steps.count)
                 # The script may have changed the model since the step. A sharded one may be in mid-gather.
@@ -146,10 +146,10 @@ class Watcher:
     def _snapshot(self, operation: FileOperation | None = None) -> None:
         with own_work():
             self._rank.emit(
-                Moment(self._steps.count, time.monotonic(), self._start.snapshots.take(), operation)
+                Moment(self._steps.count, time.monotonic(), self._spec.snapshots.take(), operation)
             )
 
     def _on_weights(self, step: int, state: State) -> None:
-        if self._start.keeps_weights and state.tensors:
+        if self._spec.keeps_weights and state.tensors:
             with own_work():
                 self._weights.add(step, state, self._steps.trained)

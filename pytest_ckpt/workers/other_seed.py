@@ -28,19 +28,25 @@ def serve(control: int, preloaded: Sequence[str]) -> None:
     _server = socket.socket(fileno=control), preloaded
 
 
-def launch_there(call: Callable[[], Launch]) -> Launch:
-    """Make the call in a conductor of the second server, which ends when this one does."""
+def launch_there(call: Callable[[], Launch], ahead: Callable[[], object] | None = None) -> Launch:
+    """Make the call in a conductor of the second server, which ends when this one does.
+
+    That server first does `ahead` itself, so that it lasts for later calls.
+    """
     assert _server, "the request did not ask for the second server"
     control, preloaded = _server
     environment = {**os.environ, "PYTHONHASHSEED": HASH_SEED}
-    channel: Channel = connect(
-        control, preloaded, Request(pickle.dumps(call), os.getcwd(), environment, sys.path)
+    request = Request(
+        pickle.dumps(call), os.getcwd(), environment, sys.path, pickle.dumps(ahead) if ahead else b""
     )
+    channel: Channel = connect(control, preloaded, request)
     with closing(channel):
         try:
-            kind, done, imported = channel.receive()
+            while (answer := channel.receive())[0] == "progress":
+                launch.report_progress(answer[1])
         except EOFError:
             raise ConnectionError("the server that runs the load has ended") from None
+    kind, done, imported = answer
     if kind != "value":
         raise RuntimeError(done)
     launch.note_imports(imported)

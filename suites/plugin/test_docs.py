@@ -29,7 +29,8 @@ STEP = re.compile(
     [
         "ci.md",
         "models.md",
-        "scripts.md",
+        "scripts.md commands.md",
+        "cluster.md",
         "save-code.md",
         "order.md",
         "crashes.md",

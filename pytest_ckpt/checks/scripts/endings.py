@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_ckpt.checks.processes import explain
-from pytest_ckpt.checks.record import NotRun, Remark
 from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
 from pytest_ckpt.core.events import Built, FileOperation, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.scripts.events import Moment, OwnProcess, OwnRanks, Refused, Weights
 from pytest_ckpt.workers.rank import PACKAGE
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from pytest_ckpt.checks.companions import tokenizers_fit
-from pytest_ckpt.checks.record import NotRun, Remark
 from pytest_ckpt.checks.scripts.files import each_file_is_the_live_model
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.formats.folder import SHARD
 from pytest_ckpt.inspection.configs import tensors_fit_their_configs

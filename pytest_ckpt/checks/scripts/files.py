@@ -10,12 +10,12 @@ from pathlib import PurePath
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.files import BROKEN
-from pytest_ckpt.checks.record import NotRun, Remark
 from pytest_ckpt.checks.scripts.copies import ModelCopy, Values, copies_in, is_rearranged
 from pytest_ckpt.checks.scripts.runs import Run, Save, ScriptRuns
 from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.bitwise import difference

@@ -7,7 +7,6 @@ from functools import cache
 from typing import Any
 
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.record import NotRun, Remark
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.files import copies_of
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
@@ -15,6 +14,7 @@ from pytest_ckpt.checks.training import AT_LOAD, of_mode, of_optimizer
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.recording.events import Step
 
 Differing = dict[str, tuple[Any, Any]]

@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from pytest_ckpt.checks.record import Record
@@ -17,15 +17,12 @@ from pytest_ckpt.core.script import Command, Script, fill_in
 from pytest_ckpt.formats import read_folder
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
 from pytest_ckpt.scripts.events import Moment
-from pytest_ckpt.scripts.imports import file_of, import_learnt
-from pytest_ckpt.scripts.run import run_script
+from pytest_ckpt.scripts.launching import start_command
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
-from pytest_ckpt.scripts.start import Start
+from pytest_ckpt.scripts.spec import Role, RunSpec
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.holding import Hold
-from pytest_ckpt.workers.launch import imported_by_ranks, launch
-from pytest_ckpt.workers.pickling import claim
 
 
 @dataclass(frozen=True)
@@ -58,12 +55,11 @@ class ScriptTrial:
 
     def run_whole(self, every_operation: bool = False) -> Run:
         command, settings = self.command, self.settings
-        claim(str(file_of(command)))
         if command.asked and command.asked != command.ranks:
             self.record.notes.append(
                 f"{command.ranks} ranks stood for the launcher's {command.asked} (see --ckpt-world-size)"
             )
-        run = self._run({}, replace(self._start, keeps_weights=True, every_operation=every_operation))
+        run = self._run({}, replace(self._spec, keeps_weights=True, every_operation=every_operation))
         self.record.launches.append(run.launch)
         words = [*["-m"] * command.is_module, command.target, *command.arguments]
         form = "torchrun --nproc_per_node 2 " + " ".join(
@@ -84,22 +80,22 @@ class ScriptTrial:
         """Start the script from these folders. Without a `checkpoint` it gets no resume arguments."""
         values = {"out": self.sandbox.out, "checkpoint": self.sandbox.root / (checkpoint or "")}
         resume = [fill_in(word, values) for word in self.script.resume_words] if checkpoint else []
-        start = replace(self._start, resume=resume, is_restart=True, most_steps=most_steps)
-        restart = Restart(self._run(snapshot, start), due, kills, snapshot)
+        spec = replace(self._spec, resume=resume, role=Role.RESTART, most_steps=most_steps)
+        restart = Restart(self._run(snapshot, spec), due, kills, snapshot)
         self.record.experiments.append(restart.run.launch)
         if self.sandbox.node and (fault := fault_of(self.runs, restart)):
-            restart = self._with_copies(restart, start, fault, checkpoint or "")
+            restart = self._with_copies(restart, spec, fault, checkpoint or "")
         self.runs.restarts.append(restart)
         run = restart.run
         if run.launch.ok and self.runs.again is None and fault_of(self.runs, restart):
-            self.runs.again = self._run({}, self._start)
+            self.runs.again = self._run({}, self._spec)
         return restart
 
-    def _with_copies(self, restart: Restart, start: Start, fault: Fault, checkpoint: str) -> Restart:
+    def _with_copies(self, restart: Restart, spec: RunSpec, fault: Fault, checkpoint: str) -> Restart:
         """Restart with every file on every node. If that cures the fault, it stands for the restart."""
         names = node_names(self.job.placement.nodes)
         copied = {name: entry for node in names for name, entry in together(restart.began_with, node).items()}
-        cured = replace(restart, run=self._run(copied | dict(restart.began_with), start))
+        cured = replace(restart, run=self._run(copied | dict(restart.began_with), spec))
         self.record.experiments.append(cured.run.launch)
         if (remaining := fault_of(self.runs, cured)) and remaining.kind == fault.kind:
             return restart
@@ -107,26 +103,23 @@ class ScriptTrial:
         return cured
 
     @property
-    def _start(self) -> Start:
-        return Start(self.command, self.sandbox, self.snapshots, self.settings.real_weights)
+    def _spec(self) -> RunSpec:
+        return RunSpec(self.command, self.sandbox, self.snapshots, self.settings.real_weights)
 
-    def _run(self, snapshot: Snapshot, start: Start) -> Run:
+    def _run(self, snapshot: Snapshot, spec: RunSpec) -> Run:
         """The run that keeps its weights is made again wherever the order of its operations is in doubt."""
-        plain, settings, started = self._start, self.settings, []
+        plain, started = self._spec, []
 
         def begin(hold: Hold | None) -> Launch:
             self.snapshots.restore(snapshot)
             shutil.rmtree(self.sandbox.temporary)
             self.sandbox.temporary.mkdir()
-            import_learnt(imported_by_ranks(), self.command)
             started.append(time.monotonic())
-            task = partial(run_script, plain if hold else start)
-            limits = settings.timeout, settings.native_stack
-            done = launch(task, self.job.placement, self.folder, *limits, hold=hold)
+            done = start_command(plain if hold else spec, self.job.placement, self.settings, hold)
             self.record.experiments.extend([done] if hold else [])
             return done
 
-        if start.keeps_weights:
+        if spec.keeps_weights:
             done = launch_and_prove(begin, self.sandbox.root, self.folder)
             done = replace(done, proof=replace(done.proof, saved=Path()))  # The sandbox shortens the paths.
         else:
