@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-import huggingface_hub.constants
 import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import Tensor
 
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.compat.remote_code import no_remote_code
 from pytest_ckpt.compat.transformers_models import VERSION
 from pytest_ckpt.core.events import LoaderKeys
 
@@ -28,14 +29,20 @@ _LEGACY_NAMES = {
 }
 
 
+_OFFLINE = patch(
+    "huggingface_hub.constants:HF_HUB_OFFLINE",
+    "Some configs fetch a backbone or a kernel when they are built.",
+)
+
+
 @contextlib.contextmanager
 def quietly_and_offline() -> Iterator[None]:
-    """Some configs fetch a backbone or a kernel when a model is built."""
+    """Whatever a config asks for inside the block, nothing is fetched and no code of its folder is run."""
     level, has_bars = logging.root.manager.disable, transformers.utils.logging.is_progress_bar_enabled()
     logging.disable(logging.ERROR)
     transformers.utils.logging.disable_progress_bar()
     try:
-        with mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True), warnings.catch_warnings():
+        with mock.patch.object(*_OFFLINE.locate(), True), no_remote_code(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.random.fork_rng([]):
                 yield
