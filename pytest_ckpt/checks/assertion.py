@@ -11,7 +11,6 @@ from pytest_ckpt.checks.settings import setting_findings
 from pytest_ckpt.checks.tensors import tensor_findings, tie_findings
 from pytest_ckpt.core.result import Finding, root_cause_first
 from pytest_ckpt.inspection.diff import Checkpoint, diff
-from pytest_ckpt.inspection.progress import Progress
 from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.state import State, lazily, read_module
@@ -44,7 +43,7 @@ def differences(actual: Any, expected: Any) -> list[Finding]:
                 f"expected a module, a state dict, a tensor or a path, not a {type(value).__name__}"
             )
     if any(isinstance(each, str | os.PathLike) for each in (actual, expected)):
-        return diff(_checkpoint(expected, "expected"), _checkpoint(actual, "actual"), Progress()).findings
+        return diff(_checkpoint(expected, "expected"), _checkpoint(actual, "actual")).findings
     if isinstance(actual, Tensor) != isinstance(expected, Tensor):
         raise TypeError(f"cannot compare a {type(actual).__name__} with a {type(expected).__name__}")
     if isinstance(actual, nn.Module) and isinstance(expected, nn.Module):

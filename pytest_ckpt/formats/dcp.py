@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from pytest_ckpt.formats import pickles
-from pytest_ckpt.formats.contents import Contents, Invalid
+from pytest_ckpt.formats.contents import Contents, Damage, Invalid
 from pytest_ckpt.formats.readers import Box, Reader, block_reader, check_shape, sizes
 from pytest_ckpt.formats.torch_save import read_archive, verify_checksums
 
@@ -40,7 +40,8 @@ class Record:
             raise self._damaged() from None
 
     def _damaged(self) -> Invalid:
-        return Invalid(f"lists {self.file.name}, which is damaged between bytes {self.start} and {self.end}")
+        reason = f"lists {self.file.name}, which is damaged between bytes {self.start} and {self.end}"
+        return Invalid(reason, Damage.ALTERED)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def _contents(folder: Path, metadata: dict[str, Any]) -> Contents:
     for index, place in places.items():
         shard, start = folder / place.state["relative_path"], place.state["offset"]
         if not shard.is_file() or shard.stat().st_size < (end := start + place.state["length"]):
-            raise Invalid(f"lists {shard.name}, which is missing or cut off")
+            damage = Damage.CUT if shard.is_file() else Damage.LOST
+            raise Invalid(f"lists {shard.name}, which is missing or cut off", damage)
         offsets = index.state["offset"].args[0] if index.state.get("offset") else ()
         records[index.state["fqn"]][offsets] = Record(shard, start, end)
     if any("transform_descriptors" in each.state for each in places.values()):  # Compressed.
@@ -93,7 +95,8 @@ def _contents(folder: Path, metadata: dict[str, Any]) -> Contents:
         inner = records[key][()].contents()
         values |= {f"{key}.{name}".rstrip("."): value for name, value in inner.values.items()}
         is_opaque |= inner.is_opaque or bool(inner.tensors)
-    return Contents(tensors, frozenset(described.keys() - tensors.keys()), is_opaque, values)
+    others = frozenset(described.keys() - tensors.keys())
+    return Contents(tensors, others, is_opaque, values, has_checksums=True)
 
 
 def _tensor(key: str, described: dict[str, Any], records: dict[tuple[int, ...], Record]) -> Chunked:

@@ -6,12 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.formats.contents import Contents, Invalid
+from pytest_ckpt.formats.contents import Contents, Damage, Invalid
 
-_READ_BY_LIBRARIES = re.compile(
+_OF_A_MODEL = re.compile(
     r"(config|(adapter|generation|tokenizer|preprocessor|processor|scheduler)_config|tokenizer|vocab"
-    r"|added_tokens|special_tokens_map|chat_template|model_index|trainer_state|.*\.index(\..+)?)\.json"
+    r"|added_tokens|special_tokens_map|chat_template|model_index|.*\.index(\..+)?)\.json"
 )
+
+
+def describes_a_model(name: str) -> bool:
+    """Whether `from_pretrained` opens a JSON file of this name."""
+    return bool(_OF_A_MODEL.fullmatch(name))
 
 
 def load_json(file: Path) -> Any:
@@ -26,10 +31,12 @@ def load_json(file: Path) -> Any:
 
 def check_json(file: Path) -> None:
     """A file that a library reads must be a JSON object. Any other, such as a log, must not be cut off."""
-    if _READ_BY_LIBRARIES.fullmatch(file.name):
+    if describes_a_model(file.name) or file.name == "trainer_state.json":
         if not isinstance(load_json(file), dict):
             raise Invalid("is not a JSON object")
-    elif (data := file.read_bytes().strip()).startswith((b"{", b"[")):
+    elif (data := file.read_bytes().strip()).startswith(b"\0\0\0\0"):
+        raise Invalid("begins with zeros, where its text should be", Damage.ALTERED)
+    elif data.startswith((b"{", b"[")):
         bare = re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", data)
         if bare.count(b"{") + bare.count(b"[") > bare.count(b"}") + bare.count(b"]"):
             load_json(file)

@@ -1,6 +1,7 @@
 """Find the tensors among the stand-ins of a pickle that torch wrote."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +17,7 @@ from pytest_ckpt.formats.readers import Strided, check_shape, itemsize
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 _MOST_LEAVES, _LONGEST_KEY = 1 << 19, 1 << 10
+_LARGEST_SPARSE = 1 << 28  # A sparse tensor is read as a dense one, which has to fit the memory.
 _PLAIN = int | float | str | None
 
 
@@ -26,18 +28,17 @@ class Decoder:
     file: Path
     storages: dict[str, slice]
 
-    def contents(self, value: Any, is_opaque: bool = False) -> Contents:
-        found = self._leaves(value, "", ())
-        leaves = dict(itertools.islice(found, _MOST_LEAVES))
+    def contents(self, value: Any, pickled_bytes: int) -> Contents:
+        """Only a pickle that repeats its own parts can have more entries than bytes."""
+        found, most = self._leaves(value, "", ()), max(_MOST_LEAVES, pickled_bytes)
+        leaves = dict(itertools.islice(found, most))
         if next(found, None):
-            raise ValueError(f"it has more than {_MOST_LEAVES} entries")
+            raise ValueError(f"it has more than {most} entries")
         tensors = {key: each for key, each in leaves.items() if isinstance(each, LazyTensor)}
         others = {key: each for key, each in leaves.items() if key not in tensors}
         values = dict(pair for key, each in others.items() for pair in _plain_values(each, key))
         holds_module = any(map(_is_module, value.values() if isinstance(value, dict) else [value]))
-        return Contents(
-            tensors, frozenset(others), is_opaque or _hides_data(others), values, holds_module=holds_module
-        )
+        return Contents(tensors, frozenset(others), _hides_data(others), values, holds_module=holds_module)
 
     def _leaves(self, value: Any, key: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         if len(key) > _LONGEST_KEY:
@@ -67,6 +68,8 @@ class Decoder:
                 return self._region(args, dtype_of(args[6])).lazy()
             case "_rebuild_parameter" | "_rebuild_parameter_with_state", [data, *_]:
                 return self._decode(data)
+            case "_rebuild_device_tensor_from_cpu_tensor" | "_rebuild_device_tensor_from_numpy", [data, *_]:
+                return self._decode(data)
             case "_rebuild_meta_tensor_no_storage", [dtype, shape, *_]:
                 return LazyTensor(
                     dtype_of(dtype), list(shape), partial(_hollow, dtype_of(dtype), shape), HOLLOW
@@ -79,6 +82,8 @@ class Decoder:
                 layout = layout.args[0].removeprefix("torch.")
                 *parts, size = data[:3] if layout == "sparse_coo" else data
                 parts, shape = [self._decode(each) for each in parts], list(size.args[0])
+                if math.prod(shape) > _LARGEST_SPARSE:
+                    return value
                 check_shape(shape, parts[-1].numel)
                 return LazyTensor(
                     f"{parts[-1].dtype} {layout}", shape, partial(_sparse, layout, parts, shape)
@@ -95,6 +100,12 @@ class Decoder:
                 return shape
             case "_reconstruct", _ if value.module.startswith("numpy"):
                 return _array(*value.state[1:]) or value
+            case "scalar", [dtype, data] if value.module.startswith("numpy") and dtype.args[0][0] in "biuf":
+                return np.frombuffer(_bytes(data), dtype.state[1] + dtype.args[0]).item()
+            case "Counter", [dict(items)]:
+                return items
+            case "set" | "frozenset", [list(items)] if _is_plain(items):
+                return sorted(items, key=repr)
         if _is_module(value):
             return _module(value.state)
         return value.state if value.module.startswith("__torch__") else value.items or value
@@ -167,7 +178,12 @@ def _bytes(value: Any) -> bytes:
 
 
 def _array(shape: tuple[int, ...], dtype: StandIn, is_fortran: bool, data: Any) -> LazyTensor | None:
-    if dtype.args[0][0] not in "biufc" or dtype.state[1] == ">" or not _bytes(data):
+    if (
+        dtype.args[0][0] not in "biufc"
+        or dtype.args[0] in ("f16", "c32")
+        or dtype.state[1] == ">"
+        or not _bytes(data)
+    ):
         return None
     array = np.frombuffer(_bytes(data), dtype.args[0]).reshape(shape, order="F" if is_fortran else "C")
     return LazyTensor(array.dtype.name, list(shape), partial(torch.tensor, array))

@@ -2,7 +2,8 @@
 
 Each rank's optimizer file has its part of the float32 weights, flat. Up to stage 2 one model file has the
 whole weights as well. At stage 3 each rank has a model file with empty placeholders: the first is given the
-whole tensors in their place, and the others none.
+whole tensors in their place, and the others none. The universal format has the same model files, and in place
+of the optimizer files a folder for each parameter.
 """
 
 import math
@@ -12,11 +13,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_ckpt.formats import pickles, torch_save
-from pytest_ckpt.formats.contents import Contents, Invalid
-from pytest_ckpt.formats.readers import Joined, Reader, check_shape
+from pytest_ckpt.formats.contents import Contents, Damage, Invalid
+from pytest_ckpt.formats.readers import Joined, Reader, check_shape, contiguous
 from pytest_ckpt.state.tensors import LazyTensor
 
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
+_SWAPPED_WEIGHTS = re.compile(r"[\d_]+\.tensor\.swp")
 _T = TypeVar("_T")
 
 
@@ -34,20 +36,14 @@ def read(file: Path) -> Contents | None:
     }
     if is_partitioned and int(name[1]):
         return replace(own, tensors=whole)
+    own = replace(own, parts=_universal_parts(file))
     try:
-        ranks = range(own.values["dp_world_size"])
-        optimizers = [
-            _beside(file, f"zero_pp_rank_{rank}_mp_rank_{name[2]}_optim_states.pt") for rank in ranks
-        ]
-        if own.values.get("mp_world_size", 1) > 1 or any(file.parent.glob("*expert*_model_states.pt")):
+        found = _masters(file, own, name[2], is_partitioned)
+        if found is None:
             return replace(own, tensors=whole, is_opaque=True)
+        masters = _under_all_names(own, found)
         if not is_partitioned:
-            return replace(own, tensors=whole, masters=_under_all_names(own, _stage_2(own, optimizers)))
-        models = [
-            own,
-            *(_beside(file, f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt") for rank in ranks[1:]),
-        ]
-        masters = _under_all_names(own, _stage_3(own, models, optimizers))
+            return replace(own, tensors=whole, masters=masters)
         dtypes = {key: each.dtype for key, each in own.tensors.items()}
         for key, master in masters.items():
             assert isinstance(master.read, Joined)
@@ -57,17 +53,68 @@ def read(file: Path) -> Contents | None:
     return replace(own, tensors=whole, masters=masters)
 
 
+def _masters(file: Path, own: Contents, slice_name: str, is_partitioned: bool) -> dict[str, Joined] | None:
+    """The float32 weights, or None if they are all there but cannot be put together here."""
+    ranks = range(own.values["dp_world_size"])
+    names = (
+        [] if own.parts else [f"zero_pp_rank_{rank}_mp_rank_{slice_name}_optim_states.pt" for rank in ranks]
+    )
+    optimizers = [_beside(file, name) for name in names]
+    if own.values.get("mp_world_size", 1) > 1 or any(file.parent.glob("*expert*_model_states.pt")):
+        return None
+    if not is_partitioned:
+        return _universal(file, own) if own.parts else _stage_2(own, optimizers)
+    models = [own, *(_beside(file, f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt") for rank in ranks[1:])]
+    if own.parts:
+        return _universal(file, own) | _frozen(own, models)
+    if any(not flat.shape[0] for optimizer in optimizers for flat in _flats(optimizer, "fp32_flat_groups")):
+        _check_offloaded(file, own, optimizers)
+        return None
+    return _stage_3(own, optimizers) | _frozen(own, models)
+
+
+def _universal_parts(file: Path) -> frozenset[str]:
+    return frozenset(str(part.relative_to(file.parent)) for part in file.parent.glob("zero/*/*.pt"))
+
+
+def _universal(file: Path, own: Contents) -> dict[str, Joined]:
+    """Up to stage 2 a parameter's file has it under `param`. At stage 3 it is the flat tensor itself."""
+    _beside(file, "zero/optimizer_state.pt")
+    found = {}
+    for key, shape in _below(own.values, "param_shapes.").items():
+        name = key.partition(".")[2]
+        tensors = _beside(file, f"zero/{name}/fp32.pt").tensors
+        if not (stored := contiguous(tensors.get("param") or tensors[""])):
+            raise ValueError(f"the values of {name} are not in one piece")
+        flat = replace(stored, shape=[math.prod(stored.shape)], strides=[1])
+        found[name] = _joined(shape, _runs([flat], 0, math.prod(shape)))
+    return found
+
+
+def _check_offloaded(file: Path, own: Contents, optimizers: list[Contents]) -> None:
+    """With NVMe offload a group is empty in the optimizer's file, and lies raw in a swap file.
+
+    That is named after ids that the checkpoint does not record, so only the sizes can be checked.
+    """
+    swapped = file.parent.glob("offloaded_tensors/**/*.tensor.swp")
+    held = sum(swap.stat().st_size // 4 for swap in swapped if _SWAPPED_WEIGHTS.fullmatch(swap.name))
+    held += sum(flat.shape[0] for optimizer in optimizers for flat in _flats(optimizer, "fp32_flat_groups"))
+    if held < (needed := sum(map(math.prod, _below(own.values, "param_shapes.").values()))):
+        reason = f"needs {needed} weights, but its ranks' files and offloaded_tensors/ have only {held}"
+        raise Invalid(reason, Damage.LOST)
+
+
 def _beside(file: Path, name: str) -> Contents:
     """The names of optimizer files start with `bf16_` where the model is in bfloat16."""
-    other = next(filter(Path.is_file, (file.with_name(name), file.with_name(f"bf16_{name}"))), None)
+    other = next(filter(Path.is_file, (file.parent / name, file.parent / f"bf16_{name}")), None)
     if other is None:
-        raise Invalid(f"needs {name}, which is missing")
+        raise Invalid(f"needs {name}, which is missing", Damage.LOST)
     try:
         contents = torch_save.read(other)
     except Invalid:
         contents = None
     if contents is None:
-        raise Invalid(f"needs {other.name}, which is damaged")
+        raise Invalid(f"needs {other.relative_to(file.parent)}, which is damaged")
     return contents
 
 
@@ -85,7 +132,7 @@ def _stage_2(own: Contents, optimizers: list[Contents]) -> dict[str, Joined]:
     return found
 
 
-def _stage_3(own: Contents, models: list[Contents], optimizers: list[Contents]) -> dict[str, Joined]:
+def _stage_3(own: Contents, optimizers: list[Contents]) -> dict[str, Joined]:
     """Each parameter is padded and split among the ranks, and a rank's parts are laid end to end."""
     found, start = {}, 0
     flats = [_flats(each, "fp32_flat_groups") for each in optimizers]
@@ -95,6 +142,12 @@ def _stage_3(own: Contents, models: list[Contents], optimizers: list[Contents]) 
             shape, [run for each in flats for run in _runs(each, start, share)]
         )
         start += share
+    return found
+
+
+def _frozen(own: Contents, models: list[Contents]) -> dict[str, Joined]:
+    """At stage 3, each rank's model file has its part of the parameters that are not trained."""
+    found = {}
     for name, shape in _below(own.values, "frozen_param_shapes.").items():
         parts = [_flat(each.tensors[f"frozen_param_fragments.{name}"]) for each in models]
         found[name] = _joined(shape, _runs(parts, 0, math.prod(shape)))

@@ -9,7 +9,7 @@ from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.formats.text import load_json
-from pytest_ckpt.inspection.weights import Weights, weights_in
+from pytest_ckpt.inspection.weights import TensorSet, weights_in
 
 _FACTOR = re.compile(r"(.*\.lora_(?:embedding_)?)([AB])(\.weight|)")
 _NOT_FOUND_BY_PEFT = re.compile(r"^(base_model\.model\.){2}|\.lora_[AB]\.[^.]+\.weight$")
@@ -31,7 +31,7 @@ def adapters_fit_their_configs(folder: Folder) -> Iterator[Finding | Note]:
                 )
 
 
-def _judge(weights: Weights, config: dict[str, Any], config_name: str) -> Iterator[Finding | Note]:
+def _judge(weights: TensorSet, config: dict[str, Any], config_name: str) -> Iterator[Finding | Note]:
     tensors = weights.contents.tensors
     base = config.get("base_model_name_or_path") or "which is not named"
     yield Note(f"not checked: whether {weights.name} fits its base model, {base}")

@@ -15,7 +15,7 @@ from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Folder, Invalid
 from pytest_ckpt.formats.text import load_json
 from pytest_ckpt.inspection.values import wrapper_in
-from pytest_ckpt.inspection.weights import STANDARD, Weights, common_prefixes, models_by_home, weights_in
+from pytest_ckpt.inspection.weights import STANDARD, TensorSet, common_prefixes, models_by_home, weights_in
 
 _MADE_UP = "from_pretrained would give it random values, and only warn."
 _LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(encoder|decoder)_layers")
@@ -66,7 +66,10 @@ def _class_and_config(library: Any, file: Path, settings: dict[str, Any]) -> tup
     if named and not hasattr(library, named.removeprefix("FSDP")):
         raise CannotRun(f"{library.__name__} has no class {named}")
     if "_class_name" in settings:
-        return getattr(library, named.removeprefix("FSDP")), settings
+        cls = getattr(library, named.removeprefix("FSDP"))
+        if not (isinstance(cls, type) and issubclass(cls, library.ModelMixin)):
+            raise CannotRun(f"{named} is not a model of diffusers")
+        return cls, settings
     if settings.get("model_type") not in library.CONFIG_MAPPING or ("auto_map" in settings and not named):
         raise CannotRun("transformers does not have its code")
     config, cls = read_config(str(file), None)
@@ -82,7 +85,7 @@ def _layer_counts(settings: dict[str, Any]) -> Iterator[int]:
             yield value
 
 
-def _judge(weights: Weights, file: Path, config: str) -> Iterator[Finding | Note]:
+def _judge(weights: TensorSet, file: Path, config: str) -> Iterator[Finding | Note]:
     settings = load_json(file)
     if not {"model_type", "_class_name", "auto_map"} & settings.keys():
         yield Note(f"not checked: whether {weights.name} has every tensor, as {config} names no model")

@@ -17,12 +17,11 @@ from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding, root_cause_first
 from pytest_ckpt.formats import Contents, Folder, Invalid
 from pytest_ckpt.formats.text import load_json
-from pytest_ckpt.inspection import layout
+from pytest_ckpt.inspection import layout, progress
 from pytest_ckpt.inspection.discovery import discover
 from pytest_ckpt.inspection.pairing import Side, paired_tensors
-from pytest_ckpt.inspection.progress import Progress
 from pytest_ckpt.inspection.streaming import are_equal, describe
-from pytest_ckpt.inspection.weights import STANDARD, Weights, models_by_home, weights_in
+from pytest_ckpt.inspection.weights import STANDARD, TensorSet, models_by_home, weights_in
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 Remarks = Iterator[Finding | Note]
@@ -49,7 +48,7 @@ class Checkpoint:
 
     label: str
     folder: Folder
-    weights: list[Weights]
+    weights: list[TensorSet]
     live: Any = None
 
     @classmethod
@@ -67,25 +66,22 @@ class Checkpoint:
 
     @classmethod
     def of(cls, label: str, tensors: Mapping[str, LazyTensor], live: Any) -> "Checkpoint":
-        return cls(label, Folder(Path(), [], {}, {}, []), [Weights(label, Contents(dict(tensors)))], live)
+        return cls(label, Folder(Path(), [], {}, {}, []), [TensorSet(label, Contents(dict(tensors)))], live)
 
-    def side(self, weights: Weights) -> Side:
+    def side(self, weights: TensorSet) -> Side:
         config = str(weights.home / "config.json")
         has_config = config in self.folder.files
         return Side(weights, self.folder.path / config if has_config else None, self.live)
 
 
 def diff_paths(a: str, b: str, *, progress: bool = False) -> Diff:
-    bar = Progress(progress)
     try:
-        return diff(Checkpoint.at(a), Checkpoint.at(b), bar)
+        return diff(Checkpoint.at(a), Checkpoint.at(b))
     except OSError as error:
         raise BadInput(f"{error.filename or a}: {error.strerror}") from None
-    finally:
-        bar.close()
 
 
-def diff(a: Checkpoint, b: Checkpoint, progress: Progress) -> Diff:
+def diff(a: Checkpoint, b: Checkpoint) -> Diff:
     """A damaged checkpoint is equal to nothing."""
     faults = {
         str(each.folder.path / name): why
@@ -98,8 +94,8 @@ def diff(a: Checkpoint, b: Checkpoint, progress: Progress) -> Diff:
     for ours, theirs in pairs:
         tensors, notes = paired_tensors(a.side(ours), b.side(theirs))
         where = f"{ours.name}: " if len(pairs) > 1 else ""
-        progress.start(f"comparing {ours.name}", (old for old, new in tensors.values() if old and new))
-        found = [*_tensor_findings(tensors, a.label, b.label, progress), *_value_findings(ours, theirs)]
+        progress.expect(f"comparing {ours.name}", (old for old, new in tensors.values() if old and new))
+        found = [*_tensor_findings(tensors, a.label, b.label), *_value_findings(ours, theirs)]
         remarks += [*notes, *(replace(each, message=where + each.message) for each in found)]
         count += sum(all(pair) for pair in tensors.values())
     remarks += [
@@ -113,7 +109,7 @@ def diff(a: Checkpoint, b: Checkpoint, progress: Progress) -> Diff:
     return Diff(a.label, b.label, findings, [each.text for each in remarks if isinstance(each, Note)], count)
 
 
-def copies_agree(folder: Folder, progress: Progress) -> Remarks:
+def copies_agree(folder: Folder) -> Remarks:
     """Where a folder has its weights both as safetensors and as a pickle, loaders take the former."""
     every = [
         each for each in weights_in(folder) if (name := STANDARD.fullmatch(each.file.name)) and not name[2]
@@ -130,24 +126,24 @@ def copies_agree(folder: Folder, progress: Progress) -> Remarks:
                 for key, (x, y) in tensors.items()
                 if x and y and (x.dtype, x.shape) == (y.dtype, y.shape)
             }
-            progress.start(f"comparing {theirs.name}", (old for old, _ in alike.values()))
-            if names := [key for key, pair in alike.items() if not are_equal(*pair, progress)]:
+            progress.expect(f"comparing {theirs.name}", (old for old, _ in alike.values()))
+            if names := [key for key, pair in alike.items() if not are_equal(*pair)]:
                 message = f"{ours.name} and {theirs.name} differ in {listed(names)}"
                 cause = "One is left from an earlier save, and loaders prefer the safetensors file."
                 yield Finding("file-invalid", [ours.name, theirs.name], message, cause)
 
 
-def _stem(weights: Weights) -> str:
+def _stem(weights: TensorSet) -> str:
     return str(
         weights.file.with_name(re.sub(r"^pytorch_|\.\w+$", "", weights.file.name) or weights.file.name)
     )
 
 
-def _pairs(a: Checkpoint, b: Checkpoint) -> list[tuple[Weights, Weights]]:
+def _pairs(a: Checkpoint, b: Checkpoint) -> list[tuple[TensorSet, TensorSet]]:
     """Files of one name go together, and so do the models of one folder, whatever they are called."""
     if len(a.weights) == len(b.weights) == 1:
         return [(a.weights[0], b.weights[0])]
-    pairs: list[tuple[Weights, Weights]] = []
+    pairs: list[tuple[TensorSet, TensorSet]] = []
     ours, theirs = models_by_home(a.weights), models_by_home(b.weights)
     candidates = [(x, y) for x in a.weights for y in b.weights if _stem(x) == _stem(y)]
     candidates += [(ours[home], theirs[home]) for home in ours if home in theirs]
@@ -164,7 +160,7 @@ def _pairs(a: Checkpoint, b: Checkpoint) -> list[tuple[Weights, Weights]]:
 
 
 def _unpaired(
-    own: Checkpoint, other: Checkpoint, pairs: list[tuple[Weights, Weights]], code: str = "tensor-missing"
+    own: Checkpoint, other: Checkpoint, pairs: list[tuple[TensorSet, TensorSet]], code: str = "tensor-missing"
 ) -> Remarks:
     """A model that only one side has is a difference. A second copy, or the state of training, is noted."""
     compared = {ours.name: ours for ours, _ in pairs}
@@ -197,7 +193,7 @@ def _repeats(extra: Side, compared: Side) -> bool:
 
 
 def _tensor_findings(
-    tensors: Mapping[str, tuple[LazyTensor | None, LazyTensor | None]], a: str, b: str, progress: Progress
+    tensors: Mapping[str, tuple[LazyTensor | None, LazyTensor | None]], a: str, b: str
 ) -> Iterator[Finding]:
     """The first tensor whose bits differ is read to its end, and any other only to its first difference."""
     groups: dict[str, list[str]] = {}
@@ -206,11 +202,7 @@ def _tensor_findings(
         for name, (old, new) in tensors.items():
             code = _code(old, new)
             if old and new and not code:
-                is_equal = (
-                    are_equal(old, new, progress)
-                    if difference
-                    else not (difference := describe(name, new, old, progress))
-                )
+                is_equal = are_equal(old, new) if difference else not (difference := describe(name, new, old))
                 code = None if is_equal else "bits-changed"
             if code:
                 groups.setdefault(code, []).append(name)
@@ -244,7 +236,7 @@ def _code(old: LazyTensor | None, new: LazyTensor | None) -> str | None:
     return None if old.dtype == new.dtype else "dtype-changed"
 
 
-def _value_findings(ours: Weights, theirs: Weights) -> Iterator[Finding]:
+def _value_findings(ours: TensorSet, theirs: TensorSet) -> Iterator[Finding]:
     """Steps, learning rates and extra state that both files have."""
     keys = [
         key for key in ours.contents.values if key in ours.contents.others and key in theirs.contents.values

@@ -10,23 +10,22 @@ from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, root_cause_first
+from pytest_ckpt.core.verdicts import Remark
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.inspection import adapters, configs, diff, layout, tokenizers, values
 from pytest_ckpt.inspection.discovery import Member, discover
-from pytest_ckpt.inspection.progress import Progress
 from pytest_ckpt.inspection.weights import weights_in
 
-Check = Callable[[Folder], Iterable[Finding | Note]]
-
-LISTING_CHECKS: tuple[Check, ...] = (
+CHECKS: tuple[Callable[[Folder], Iterable[Remark]], ...] = (
     layout.files_are_whole,
     layout.weights_are_there,
     values.tensors_are_plain,
     configs.tensors_fit_their_configs,
     adapters.adapters_fit_their_configs,
     tokenizers.tokenizers_fit,
+    values.values_are_finite,
+    diff.copies_agree,
 )
-READING_CHECKS = (values.values_are_finite, diff.copies_agree)
 
 
 @dataclass(frozen=True)
@@ -57,15 +56,13 @@ def inspect_checkpoint(path: str | os.PathLike[str], *, progress: bool = False) 
 
     Raises ValueError if there is no checkpoint at the path.
     """
-    path, bar = Path(path).expanduser(), Progress(progress)
+    path = Path(path).expanduser()
     try:
         own, members = discover(path)
-        whole = _inspect(str(path), own.read(), bar)
-        numbered = list(_inspect_in_order(path, members, bar))
+        whole = _inspect(str(path), own.read())
+        numbered = list(_inspect_in_order(path, members))
     except OSError as error:
         raise BadInput(f"{error.filename or path}: {error.strerror}") from None
-    finally:
-        bar.close()
     checkpoints = [each for each in numbered if each.tensors or each.findings]
     if not (whole.tensors or whole.findings or checkpoints or _is_opaque(own)):
         raise BadInput(
@@ -82,12 +79,12 @@ def _is_opaque(member: Member) -> bool:
     return any(contents.is_opaque for contents in member.read().contents.values())
 
 
-def _inspect_in_order(run: Path, members: list[Member], progress: Progress) -> Iterator[Inspection]:
+def _inspect_in_order(run: Path, members: list[Member]) -> Iterator[Inspection]:
     """Each is also held against the last whole one of its series."""
     earlier: dict[tuple[Path, str], tuple[str, Folder]] = {}
     for member in members:
         folder, series = member.read(), (Path(member.name).parent, re.sub(r"\d+", "", member.name))
-        inspection = _inspect(str(run / member.name), folder, progress)
+        inspection = _inspect(str(run / member.name), folder)
         if inspection and series in earlier:
             name, model = earlier[series]
             inspection = replace(inspection, findings=layout.lost_since(model, folder, name))
@@ -96,9 +93,8 @@ def _inspect_in_order(run: Path, members: list[Member], progress: Progress) -> I
         yield inspection
 
 
-def _inspect(path: str, folder: Folder, progress: Progress) -> Inspection:
-    remarks = [remark for check in LISTING_CHECKS for remark in check(folder)]
-    remarks += (remark for check in READING_CHECKS for remark in check(folder, progress))
+def _inspect(path: str, folder: Folder) -> Inspection:
+    remarks = [remark for check in CHECKS for remark in check(folder)]
     findings = root_cause_first(each for each in remarks if isinstance(each, Finding))
     notes = list(dict.fromkeys(each.text for each in remarks if isinstance(each, Note)))
     return Inspection(

@@ -13,7 +13,7 @@ from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.formats.text import load_json
 from pytest_ckpt.inspection.configs import empty_model_of
 from pytest_ckpt.inspection.streaming import are_equal, is_constant
-from pytest_ckpt.inspection.weights import Weights, common_prefixes
+from pytest_ckpt.inspection.weights import TensorSet, common_prefixes
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dtype_name
 
 Tensors = dict[str, LazyTensor]
@@ -23,7 +23,7 @@ Tensors = dict[str, LazyTensor]
 class Side:
     """Weights, with the config beside them or the live model that they are from."""
 
-    weights: Weights
+    weights: TensorSet
     config: Path | None = None
     live: Any = None
 
@@ -73,11 +73,11 @@ def _unmatched(ours: Tensors, theirs: Tensors) -> tuple[int, int]:
     return len(left - right), len(right - left)
 
 
-def _sections(weights: Weights) -> set[str]:
+def _sections(weights: TensorSet) -> set[str]:
     return {key.partition(".")[0] for key in (*weights.contents.tensors, *weights.contents.others)}
 
 
-def _split(own: Weights, other: Weights) -> tuple[Tensors, Tensors]:
+def _split(own: TensorSet, other: TensorSet) -> tuple[Tensors, Tensors]:
     """The model's tensors, and the rest. Against float32 weights, ZeRO's own float32 copies count."""
     tensors = {key or "tensor": each for key, each in own.contents.tensors.items()}
     tensors |= {name: tensors[kept] for name, kept in own.contents.aliases.items()}

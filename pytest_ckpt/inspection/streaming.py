@@ -9,7 +9,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from pytest_ckpt.formats.readers import Box, block_reader, blocks, boxes, contiguous, itemsize, sizes
-from pytest_ckpt.inspection.progress import Progress
+from pytest_ckpt.inspection import progress
 from pytest_ckpt.state.bitwise import Difference, difference
 from pytest_ckpt.state.tensors import LazyTensor, dense
 
@@ -23,9 +23,7 @@ def _same(ours: Tensor, theirs: Tensor) -> bool:
     return ours.nbytes == theirs.nbytes and not _memcmp(ours.data_ptr(), theirs.data_ptr(), ours.nbytes)
 
 
-def _differing_blocks(
-    ours: LazyTensor, theirs: LazyTensor, progress: Progress
-) -> Iterator[tuple[Box, Tensor, Tensor]]:
+def _differing_blocks(ours: LazyTensor, theirs: LazyTensor) -> Iterator[tuple[Box, Tensor, Tensor]]:
     read_ours, read_theirs = block_reader(ours), block_reader(theirs)
     with _byte_comparer(ours, theirs) as has_same_bytes:
         for box in boxes(ours, theirs):
@@ -56,18 +54,18 @@ def _byte_comparer(ours: LazyTensor, theirs: LazyTensor) -> Iterator[Callable[[i
         yield has_same_bytes
 
 
-def are_equal(ours: LazyTensor, theirs: LazyTensor, progress: Progress | None = None) -> bool:
-    return next(_differing_blocks(ours, theirs, progress or Progress()), None) is None
+def are_equal(ours: LazyTensor, theirs: LazyTensor) -> bool:
+    return next(_differing_blocks(ours, theirs), None) is None
 
 
 def is_constant(tensor: LazyTensor) -> bool:
     return all(_same(flat[1:], flat[:-1]) for _, block in blocks(tensor) for flat in [block.reshape(-1)])
 
 
-def describe(name: str, actual: LazyTensor, expected: LazyTensor, progress: Progress) -> Difference | None:
+def describe(name: str, actual: LazyTensor, expected: LazyTensor) -> Difference | None:
     """Add up the differences of the blocks, if there are any. Only a tensor of one block gets a map."""
     count, worst, largest = 0, None, -1.0
-    for box, new, old in _differing_blocks(actual, expected, progress):
+    for box, new, old in _differing_blocks(actual, expected):
         found = difference(name, new, old)
         gap = abs(complex(new[tuple(found.index)].item()) - complex(old[tuple(found.index)].item()))
         count, gap = count + found.count, float("inf") if gap != gap else gap

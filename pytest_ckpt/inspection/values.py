@@ -12,9 +12,9 @@ from pytest_ckpt.formats import Folder, Invalid
 from pytest_ckpt.formats.dcp import Chunked
 from pytest_ckpt.formats.readers import blocks
 from pytest_ckpt.formats.torch_save import verify_checksums
+from pytest_ckpt.inspection import progress
 from pytest_ckpt.inspection.layout import invalid_files
-from pytest_ckpt.inspection.progress import Progress
-from pytest_ckpt.inspection.weights import Weights, weights_in
+from pytest_ckpt.inspection.weights import TensorSet, weights_in
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 _WRAPPED = (
@@ -28,7 +28,7 @@ _MOMENT = re.compile(r"\.(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|squa
 _MAY_BE_INFINITE = re.compile(r"(mask\w*|attn\.bias|attention\.bias|(min|max)_vals?)$")
 
 
-def wrapper_in(weights: Weights, key: str) -> str | None:
+def wrapper_in(weights: TensorSet, key: str) -> str | None:
     """What a wrapper has added to a key. `module.` may be a user's own name, unless every key has it."""
     if infix := _WRAPPER.search(key):
         return infix[0]
@@ -60,7 +60,7 @@ def tensors_are_plain(folder: Folder) -> Iterator[Finding]:
             )
 
 
-def values_are_finite(folder: Folder, progress: Progress) -> Iterator[Finding | Note]:
+def values_are_finite(folder: Folder, _: object = None) -> Iterator[Finding | Note]:
     """Read every weight, and every moment of an optimizer."""
     every = weights_in(folder)
     due = [
@@ -72,10 +72,10 @@ def values_are_finite(folder: Folder, progress: Progress) -> Iterator[Finding | 
         and tensor.known_digest != HOLLOW
     ]
     faults, lines = dict[str, str](), dict[str, str]()
-    progress.start(f"reading {folder.path.name}", (tensor for _, _, tensor in due))
+    progress.expect(f"reading {folder.path.name}", (tensor for _, _, tensor in due))
     for weights, key, tensor in due:
         try:
-            if weights.name not in faults and (text := _not_finite(key, tensor, progress)):
+            if weights.name not in faults and (text := _not_finite(key, tensor)):
                 lines.setdefault(key, f"{key} in {weights.name}: {text}")
         except Invalid as error:
             faults[weights.name] = str(error)
@@ -92,7 +92,7 @@ def values_are_finite(folder: Folder, progress: Progress) -> Iterator[Finding | 
         yield Finding("not-finite", list(lines), next(iter(lines.values())) + more(len(lines) - 1))
 
 
-def _not_finite(key: str, tensor: LazyTensor, progress: Progress) -> str:
+def _not_finite(key: str, tensor: LazyTensor) -> str:
     nans = infinite = 0
     first = None
     for box, block in blocks(tensor):

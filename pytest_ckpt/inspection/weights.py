@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from pytest_ckpt.formats import Contents, Folder, zero
-from pytest_ckpt.formats.folder import SHARD
 
 STANDARD = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(\..+)?\.(safetensors|bin)"
@@ -25,7 +24,7 @@ _DEEPEST_PREFIX = 4
 
 
 @dataclass(frozen=True)
-class Weights:
+class TensorSet:
     """One file's contents, or those of all the shards that stand for the file `name`."""
 
     name: str
@@ -64,13 +63,12 @@ class Weights:
         return has_weights and not is_optimizer and not is_named_so
 
 
-def weights_in(folder: Folder) -> list[Weights]:
+def weights_in(folder: Folder) -> list[TensorSet]:
     """The preferred come first: standard names before others and variants, and safetensors before pickles."""
     shards: dict[str, list[Contents]] = {}
     for name, contents in folder.contents.items():
-        shard = SHARD.fullmatch(name)
-        shards.setdefault(shard.expand(r"\1\2.\3") if shard else name, []).append(contents)
-    return sorted((Weights(name, _merged(parts)) for name, parts in shards.items()), key=_preference)
+        shards.setdefault(folder.whole_of(name), []).append(contents)
+    return sorted((TensorSet(name, _merged(parts)) for name, parts in shards.items()), key=_preference)
 
 
 def _merged(parts: list[Contents]) -> Contents:
@@ -80,12 +78,12 @@ def _merged(parts: list[Contents]) -> Contents:
     return Contents(tensors, is_opaque=any(part.is_opaque for part in parts))
 
 
-def _preference(weights: Weights) -> tuple[bool, bool, bool, str]:
+def _preference(weights: TensorSet) -> tuple[bool, bool, bool, str]:
     standard = STANDARD.fullmatch(weights.file.name)
     return not standard, bool(standard and standard[2]), weights.file.suffix != ".safetensors", weights.name
 
 
-def models_by_home(every: list[Weights]) -> dict[PurePath, Weights]:
+def models_by_home(every: list[TensorSet]) -> dict[PurePath, TensorSet]:
     """For each folder, the weights that a loader would take."""
     return {each.home: each for each in reversed(every) if each.is_model}
 

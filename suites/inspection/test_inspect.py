@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from pytest_ckpt import inspect_checkpoint
 from pytest_ckpt.__main__ import main
+from pytest_ckpt.compat.remote_code import RemoteCodeRefused, no_remote_code
 
 WEIGHTS, NORM = "model.safetensors", "model.norm.weight"
 LAST, ZERO = "checkpoint-12", "stage3/global_step1"
@@ -334,6 +335,26 @@ def test_a_config_that_needs_other_code_is_not_built(written, changes):
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     assert any("cannot be built here" in note for note in inspect_checkpoint(folder).notes)
     assert not (folder / "ran").exists()
+
+
+def test_no_config_can_grant_itself_the_right_to_run_code(tmp_path):
+    """transformers 4.57 obeys this config. The block must also hold against a caller who asks outright."""
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "config.json").write_text(json.dumps({"auto_map": {"AutoConfig": "own.Own"}}))
+    (folder := tmp_path / "outer").mkdir()
+    save_file({"weight": torch.ones(1)}, folder / WEIGHTS)
+    config = {
+        "model_type": "lightglue",
+        "trust_remote_code": True,
+        "keypoint_detector_config": {"model_type": "own", "_name_or_path": str(tmp_path)},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.save({"other": torch.ones(1)}, tmp_path / "other.pt")
+    inspect_checkpoint(folder)
+    assert main(["diff", str(folder), str(tmp_path / "other.pt")]) == 1
+    with no_remote_code(), pytest.raises(RemoteCodeRefused, match=r"own\.py"):
+        transformers.AutoConfig.from_pretrained(tmp_path, trust_remote_code=True)
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("name", ["absent", "empty", "notes", "notes/a.txt", "notes/a.pt", "pipe"])
