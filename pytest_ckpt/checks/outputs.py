@@ -8,6 +8,7 @@ from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.recording.events import Computed
+from pytest_ckpt.recording.outputs import Trace
 from pytest_ckpt.state.bitwise import difference
 
 _HIDDEN_STATE = (
@@ -40,16 +41,34 @@ def outputs_are_equal(trip: Trip, setup: Setup) -> Iterator[Remark]:
         yield NotRun("the forward pass did not end")
     else:
         for rank in trip.load.ranks:
-            controls = trip.control.ranks[rank.index].of(Computed) if trip.control else []
+            control = trip.control.ranks[rank.index] if trip.control else None
+            controls = control.of(Computed) if control else []
+            place = ""
+            if control and controls and controls[0].digests() == source.digests():
+                place = _first_difference(rank.of(Trace), control.of(Trace))
             for computed in rank.of(Computed):
-                yield from _judge(computed, source, controls, rank.index)
+                yield from _judge(computed, source, controls, rank.index, place)
+
+
+def _first_difference(loaded: list[Trace], source: list[Trace]) -> str:
+    """A line that says where the two forward passes part, if both were traced."""
+    if not loaded or not source:
+        return ""
+    for (name, digests), (due, expected) in zip(loaded[0].calls, source[0].calls, strict=False):
+        if name != due:
+            return f"\nthe loaded model runs {name or 'no layer'} where the saved one ran {due or 'none'}"
+        if digests != expected and name:
+            return f"\nthe first layer whose output differs is {name}"
+    return "\nevery layer's output is the same, so the difference arises in the model's own forward"
 
 
 def _blind(reason: str) -> list[Remark]:
     return [Note(f"outputs were not compared: {reason}"), NotRun(reason)]
 
 
-def _judge(loaded: Computed, source: Computed, controls: list[Computed], rank: int) -> list[Remark]:
+def _judge(
+    loaded: Computed, source: Computed, controls: list[Computed], rank: int, place: str
+) -> list[Remark]:
     """`controls` are the outputs of the source built anew: bare, and then wrapped if the loaded model is.
 
     Outputs that vary from pass to pass are excused only if the source's do too. A load can bring that on,
@@ -75,4 +94,4 @@ def _judge(loaded: Computed, source: Computed, controls: list[Computed], rank: i
         message = f"{names[0]}: {was.dtype} {was.shape} became {now.dtype} {now.shape}"
     else:
         message = f"{names[0]}: {difference(names[0], now.read(), was.read())}"
-    return [Finding("output-changed", names, message, *_HIDDEN_STATE, [rank])]
+    return [Finding("output-changed", names, message + place, *_HIDDEN_STATE, [rank])]

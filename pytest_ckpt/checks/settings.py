@@ -11,13 +11,17 @@ from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
 from pytest_ckpt.checks.saving import edits
 from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.state.settings import settings_in
+from pytest_ckpt.state.settings import CLASS, differing_layers, settings_in
 
 _KEEP_IT = {
     "config": "Keep it in the config as JSON data with text keys, and build from the saved config.",
     "generation_config": "Save it with model.generation_config.save_pretrained(path), and keep that file.",
     "adapter_config": "Save it with the adapter's save_pretrained, and keep that file as it is.",
 }
+_KEEP_THE_LAYER = (
+    "The load builds the layer anew, and not as the saved model had it. A state dict does not hold this.",
+    "Make it an argument that the saved config holds, or set it again in the load.",
+)
 _HOLDER = re.compile(
     r"((?P<owner>[^.]+)\.)*?((?P<holder>config|generation_config)|peft_config\.(?P<adapter>[^.]+))(?=[.[])"
 )
@@ -25,22 +29,41 @@ _HOLDER = re.compile(
 
 @for_each_model
 def settings_come_back(comparison: Comparison, trip: Trip, setup: Setup) -> list[Finding]:
-    return setting_findings(comparison, trip)
+    # Layers follow from the config and the tensors, so a fault in those would be told twice.
+    return setting_findings(comparison, trip) or _layer_findings(comparison)
 
 
 def setting_findings(comparison: Comparison, trip: Trip) -> list[Finding]:
-    def show(settings: Mapping[str, Any], name: str) -> str:
-        return repr(settings[name])[:100] if name in settings else "unset"
-
     names = [name for name in comparison.differences.settings if not name.startswith(trip.lost_extra_states)]
     if not names:
         return []
     actual, expected = comparison.actual.settings, comparison.expected.settings
+    advice = _blame(names[0], expected.get(names[0]), trip)
+    return [Finding("config-changed", names, _describe(names, actual, expected), *advice)]
+
+
+def _layer_findings(comparison: Comparison) -> list[Finding]:
+    differences, actual, expected = (
+        comparison.differences,
+        comparison.actual.layers,
+        comparison.expected.layers,
+    )
+    is_other_model = set(differences.tensors.values()) - {"bits-changed", "dtype-changed"}
+    names = differing_layers(actual, expected)
+    if not names or is_other_model or differences.settings or differences.parts:
+        return []
+    replaced = tuple(name.removesuffix(CLASS) for name in names if name.endswith(CLASS))
+    names = [name for name in names if name.endswith(CLASS) or not name.startswith(replaced)]
+    return [Finding("config-changed", names, _describe(names, actual, expected), *_KEEP_THE_LAYER)]
+
+
+def _describe(names: list[str], actual: Mapping[str, Any], expected: Mapping[str, Any]) -> str:
+    def show(settings: Mapping[str, Any], name: str) -> str:
+        return repr(settings[name])[:100] if name in settings else "unset"
+
     lines = [f"{name}: {show(expected, name)} became {show(actual, name)}" for name in names[:6]]
     lines[0] += more(len(names) - 1)
-    return [
-        Finding("config-changed", names, "\n".join(lines), *_blame(names[0], expected.get(names[0]), trip))
-    ]
+    return "\n".join(lines)
 
 
 def _blame(name: str, value: Any, trip: Trip) -> Advice:

@@ -38,7 +38,9 @@ def the_load_is_silent(comparison: Comparison, trip: Trip, setup: Setup) -> Iter
     # What a constructor says, or the start of any training run, is not about the checkpoint.
     usual = {*log.of(Warned, "construct"), *(trip.save.events(Warned, "begin") if trip.save else ())}
     said = [each.text for each in log.of(Warned, "load") if each not in usual]
-    accepted = " ".join(filter(is_allowed, said))
+    accepted = {
+        word.rstrip(".") for text in filter(is_allowed, said) for word in re.findall(r"[\w.-]+", text)
+    }
     messages = [text[:3000] for text in said if not is_allowed(text) and not _lists_only(text, explained)]
     keys = {
         "missing": loader.missing - explained,

@@ -1,5 +1,7 @@
 """What libraries rewrite or say on their own account. None of it is a finding."""
 
+import re
+
 # Attributes of a config that are ignored at every depth, each with the reason.
 SETTINGS = {
     "architectures": "save_pretrained writes the class name",
@@ -30,6 +32,30 @@ SETTINGS = {
     "peft_version": "the version that wrote the file",
     "_peft_version_missing": "whether the file named the version that wrote it",
 }
+
+# An adapter's settings that say which layers it adapts and how it starts. Libraries spell them in many ways,
+# and what they bring about is compared: the tensors, and each layer's rank and scale.
+ADAPTER_RECIPE = re.compile(
+    r"(^|\.)peft_config\.[^.]+\."
+    r"(target_modules|exclude_modules|layers_to_transform|layers_pattern"
+    r"|init_lora_weights|(rank|alpha)_pattern)\b"
+)
+
+# Attributes of a layer that are no settings of the model, each with the reason.
+LAYER_SETTINGS = {
+    "name_or_path": "where the model was loaded from",
+    "default_cfg": "timm's older name for `pretrained_cfg`",
+    "inplace": "it saves memory, and changes no value",
+    "gradient_checkpointing": "it saves memory in training, and changes no value",
+    "grad_checkpointing": "timm's name for `gradient_checkpointing`",
+    "attn_implementation": "the kernel is chosen anew on every load",
+    "fused_attn": "timm chooses the kernel anew on every load",
+    "warnings_issued": "what the model has warned of so far",
+}
+
+# What tells apart the names of classes that stand in for each other: attention kernels, which are chosen anew
+# on every load, and batch norms that do or do not share their statistics between ranks.
+CLASS_VARIANTS = re.compile(r"Sdpa|Flash(?=Attention)|(?<=Attention)2|Sync(?=BatchNorm)|(?<=BatchNorm)\dd")
 
 # The beginnings of settings that a sound save adds to the live model, each with the reason.
 ADDED_BY_A_SAVE = {

@@ -1,10 +1,9 @@
 """What the checks and routes need of a transformers model, across versions."""
 
 import contextlib
-import functools
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -84,28 +83,6 @@ def renamed_on_save(model: nn.Module) -> set[str]:
 def forget_warnings() -> None:
     """`warning_once` is a cache, which a fork inherits and a build fills."""
     transformers.utils.logging.warning_once.cache_clear()
-
-
-@contextlib.contextmanager
-def reporting_loads(
-    around: Callable[[], contextlib.AbstractContextManager[dict[str, Any]]],
-) -> Iterator[None]:
-    """Run each `from_pretrained` inside `around()`, and put its lists of keys into what that yields."""
-    owner = transformers.PreTrainedModel
-    original = vars(owner)["from_pretrained"]
-
-    @functools.wraps(original.__func__)
-    def from_pretrained(cls: type, /, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        with around() as report:
-            model, info = original.__func__(cls, *args, output_loading_info=True, **kwargs)
-            report.update(info or {})
-        return (model, info) if output_loading_info else model
-
-    owner.from_pretrained = classmethod(from_pretrained)
-    try:
-        yield
-    finally:
-        owner.from_pretrained = original
 
 
 def construct_again(model: nn.Module) -> None:

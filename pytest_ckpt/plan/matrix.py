@@ -5,7 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical, choose
@@ -23,9 +23,27 @@ from pytest_ckpt.zoo.builders import Unbuildable
 _USUAL_TOPOLOGIES = ("single", "fsdp2")
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a look at a case's model showed: why `routes` and `topologies` do not suit it, by their names."""
+
+    routes: Mapping[str, str] = field(default_factory=dict)
+    topologies: Mapping[str, str] = field(default_factory=dict)
+    has_adapters: bool = False
+
+
 def plan_jobs(
-    settings: Settings, machine: Machine, cases: Sequence[Case], users: Sequence[Route]
+    settings: Settings,
+    machine: Machine,
+    cases: Sequence[Case],
+    users: Sequence[Route],
+    traits: Mapping[str, Traits] | None = None,
 ) -> list[Job]:
+    """A job for each test that applies, given the `traits` of the cases that were looked at.
+
+    One that does not apply is left out. It stays as a skip, with the reason, only if its route was asked for
+    by name, or if the case or a user's route would otherwise have no test of a scenario at all.
+    """
     _check_unique("case", [case.name for case in cases])
     _check_unique("route", [*ROUTES, ROUTE, *(route.name for route in users)])
     routes = {**ROUTES, **{route.name: route for route in users}}
@@ -36,30 +54,70 @@ def plan_jobs(
     for topology in topologies:
         _obstacle(settings, None, TOPOLOGIES[topology], by_name)
     scenarios = _scenarios(settings)
-    jobs = []
+    jobs: list[Job] = []
+    optional: set[tuple[str, ...]] = set()
     for case in cases:
+        seen = (traits or {}).get(case.name, Traits())
         own = _chosen(f"route (in case {case.name!r})", case.routes or (), routes)
         asked_for = named_routes or [*own, *(route.name for route in users)]
+        insisted = set(map(canonical, [*typed, *own]))
         for scenario, name in itertools.product(
-            scenarios, named_routes or dict.fromkeys([*DEFAULTS, *asked_for])
+            scenarios, named_routes or dict.fromkeys([*_default_routes(seen), *asked_for])
         ):
             route = routes[name]
-            skip = None if case.routes is None or name in own else f"the case does not list route {name}"
-            if skip and canonical(name) not in map(canonical, typed):
+            unlisted = None if case.routes is None or name in own else f"the case does not list route {name}"
+            if unlisted and canonical(name) not in map(canonical, typed):
                 continue
-            jobs += [
-                make_job(settings, machine, case, route, topology, scenario, dtype, skip, by_name)
-                for topology in topologies or _default_topologies(route)
+            for topology in topologies or _default_topologies(route):
                 # `all` adds a further topology only to the routes that have it.
-                if topology in (*BASIC, *topologies_of(route)) or canonical(topology) in by_name
-                # What cannot run is left out if it is only a default, and a skip if it was asked for.
-                if name in asked_for or not _unsuited(route, topology, scenario, settings.nodes)
-                for dtype in settings.dtypes or [None]
-            ]
+                if topology not in (*BASIC, *topologies_of(route)) and canonical(topology) not in by_name:
+                    continue
+                unsuited = _unsuited(route, topology, scenario, settings.nodes)
+                if unsuited and name not in asked_for:
+                    continue
+                # A route that changes the model or wraps it itself may get around a wrapper's refusal.
+                keeps_the_model = not route.wrap and (
+                    not route.prepare or (name in ROUTES and name != "peft")
+                )
+                misfit = seen.routes.get(name) or (seen.topologies.get(topology) if keeps_the_model else None)
+                for dtype in settings.dtypes or [None]:
+                    skip = unlisted or unsuited or misfit
+                    jobs.append(
+                        make_job(settings, machine, case, route, topology, scenario, dtype, skip, by_name)
+                    )
+                    if (unsuited or misfit) and canonical(name) not in insisted:
+                        optional.add(tuple(jobs[-1].parts))
+    jobs = _without_needless_skips(jobs, optional, {route.name for route in users}, by_name)
     if not jobs:
         asked = f"scenario {', '.join(scenarios)} on {', '.join(topologies) or 'its default topologies'}"
         raise BadInput(f"the options select no test: no default route runs {asked}")
     return jobs
+
+
+def _default_routes(traits: Traits) -> list[str]:
+    """A model's adapters are saved by its library's call for adapters, in place of `save_pretrained`."""
+    if not traits.has_adapters:
+        return list(DEFAULTS)
+    return ["peft", *(name for name in DEFAULTS if not name.startswith("pretrained"))]
+
+
+def _without_needless_skips(
+    jobs: Sequence[Job],
+    optional: Collection[tuple[str, ...]],
+    users: Collection[str],
+    by_name: Collection[str],
+) -> list[Job]:
+    def requests(job: Job) -> set[tuple[str, ...]]:
+        """What the user asked for that this job would answer."""
+        found: set[tuple[str, ...]] = {("case", job.case, job.scenario)}
+        if job.route in users:
+            found.add(("route", job.route, job.scenario))
+        if canonical(job.topology) in by_name:
+            found.add(("topology", job.topology, job.case))
+        return found
+
+    answered = {request for job in jobs if tuple(job.parts) not in optional for request in requests(job)}
+    return [job for job in jobs if tuple(job.parts) not in optional or not requests(job) <= answered]
 
 
 def make_job(

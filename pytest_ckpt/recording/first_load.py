@@ -1,5 +1,6 @@
 """Watch the load that gives a case its real weights."""
 
+import importlib
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,8 @@ from pytest_ckpt.compat.dry_loading import as_saved
 from pytest_ckpt.compat.transformers_models import is_kept_in_float32
 from pytest_ckpt.core.events import LoaderKeys
 from pytest_ckpt.recording.events import FirstLoad
-from pytest_ckpt.recording.listening import Emit, listening_to_loaders
+from pytest_ckpt.recording.listening import DIFFUSERS_LOAD, Emit, listening_to_loaders
+from pytest_ckpt.state.bundles import as_module
 from pytest_ckpt.state.tensors import dtype_name
 from pytest_ckpt.zoo.builders import Configured
 
@@ -18,6 +20,8 @@ def watched_load(load: Configured, is_cast_on_purpose: bool, emit: Emit) -> Any:
     """Emit a `FirstLoad`, even if the load raises."""
     heard: list[object] = []
     model = None
+    if load.library == "diffusers":  # Its loader can be listened to only once it is imported.
+        importlib.import_module(DIFFUSERS_LOAD.module)
     try:
         with listening_to_loaders(heard.append):
             return (model := load())
@@ -25,7 +29,9 @@ def watched_load(load: Configured, is_cast_on_purpose: bool, emit: Emit) -> Any:
         keys = next(each for each in heard if isinstance(each, LoaderKeys))
         adapter = Path(load.adapter).parent if load.adapter else None
         event = FirstLoad(Path(load.file).parent, keys, adapter=adapter)
-        if model is not None:
+        if model is not None and load.library != "transformers":
+            event = replace(event, names=[*as_module(model).state_dict()])
+        elif model is not None:
             event = _with_adapter(event, model) if adapter else replace(event, names=[*model.state_dict()])
             if not is_cast_on_purpose and not getattr(model.config, "quantization_config", None):
                 event = replace(event, dtypes=_dtypes_by_key(model))

@@ -6,13 +6,15 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 from torch import nn
 
 from pytest_ckpt.compat import bookkeeping, transformers_models
+from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import LoaderKeys, Warned
 from pytest_ckpt.state.wrappers import clean_name
 from pytest_ckpt.workers.pickling import is_library_file
@@ -21,30 +23,41 @@ from pytest_ckpt.workers.pickling import is_library_file
 _ON_CODE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ImportWarning, ResourceWarning)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
+_SHOW = patch("warnings:showwarning", "A load's warnings are recorded with the code that gave them.")
+_HANDLE = patch("logging:Logger.callHandlers", "A load's log is recorded, whatever its handlers are.")
+_IS_ENABLED = patch("logging:Logger.isEnabledFor", "A logger that was turned down would hide a warning.")
+_LISTS_KEYS = "It lists the missing and unexpected keys only for a caller that asks."
+_LOAD_STATE_DICT = patch("torch.nn:Module.load_state_dict", "Its caller may drop the keys that it lists.")
+_TRANSFORMERS_LOAD = patch("transformers.modeling_utils:PreTrainedModel.from_pretrained", _LISTS_KEYS)
+DIFFUSERS_LOAD = patch("diffusers.models.modeling_utils:ModelMixin.from_pretrained", _LISTS_KEYS)
+
 Emit = Callable[[object], None]
 
 
 @contextmanager
 def listening(emit: Emit) -> Iterator[set[str]]:
-    """Emit each warning and log record of WARNING and above once, even from loggers that were turned down."""
+    """Emit each warning and log record of WARNING and above once, even from loggers that were turned down.
+
+    What a module says as it is imported is left out, as that is not about the code which imports it.
+    """
     heard: set[str] = set()
     transformers_models.forget_warnings()
-    call_handlers, is_enabled_for = logging.Logger.callHandlers, logging.Logger.isEnabledFor
+    importing = _imports_under_way()
 
     def add(text: str, source: str) -> None:
         is_deprecation = is_library_file(source) and "deprecat" in text.lower()
-        if not is_deprecation and text not in heard:
+        if not is_deprecation and text not in heard and _imports_under_way() <= importing:
             heard.add(text)
             emit(Warned(_COLOUR.sub("", text).strip()))
 
-    def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-        frame = sys._getframe(1)
+    def show(_: Any, message: Warning | str, category: type[Warning], *rest: Any, **options: Any) -> None:
+        frame = sys._getframe(2)
         while frame.f_back and frame.f_globals.get("__name__") in ("warnings", "_py_warnings"):
             frame = frame.f_back
         if not issubclass(category, _ON_CODE):
             add(f"{category.__name__}: {message}", frame.f_code.co_filename)
 
-    def handle(self: logging.Logger, record: logging.LogRecord) -> None:
+    def handle(call_handlers: Any, self: logging.Logger, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             try:
                 add(record.getMessage(), record.pathname)
@@ -53,31 +66,38 @@ def listening(emit: Emit) -> Iterator[set[str]]:
         else:
             call_handlers(self, record)
 
-    def is_enabled(self: logging.Logger, level: int) -> bool:
+    def is_enabled(is_enabled_for: Any, self: logging.Logger, level: int) -> bool:
         return level >= logging.WARNING or is_enabled_for(self, level)
 
     with (
         warnings.catch_warnings(action="always"),
-        _replaced(warnings, "showwarning", show),
-        _replaced(logging.Logger, "callHandlers", handle),
-        _replaced(logging.Logger, "isEnabledFor", is_enabled),
+        _SHOW.during(show),
+        _HANDLE.during(handle),
+        _IS_ENABLED.during(is_enabled),
     ):
         yield heard
+
+
+def _imports_under_way() -> set[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return {frame for frame in frames if frame.f_globals.get("__name__") == "importlib._bootstrap"}
 
 
 @contextmanager
 def listening_to_loaders(emit: Emit) -> Iterator[set[str]]:
     """`listening`, and at the end the keys that `from_pretrained` and `load_state_dict` listed."""
-    load_state_dict = nn.Module.load_state_dict
     keys, used, inside = LoaderKeys(), set[str](), 0
 
-    @contextmanager
-    def around_from_pretrained() -> Iterator[dict[str, Any]]:
+    def from_pretrained(
+        original: Any, /, *args: Any, output_loading_info: bool = False, **kwargs: Any
+    ) -> Any:
         nonlocal inside
         report: dict[str, Any] = {}
         inside += 1
         try:
-            yield report
+            model, info = original(*args, output_loading_info=True, **kwargs)
+            report.update(info or {})
+            return (model, info) if output_loading_info else model
         except RuntimeError as error:
             report.update(getattr(_variables_at(error).get("loading_info"), "__dict__", {}))
             raise
@@ -91,7 +111,7 @@ def listening_to_loaders(emit: Emit) -> Iterator[set[str]]:
                 else:
                     keys.mismatched[entry[0]] = [list(shape) for shape in entry[1:]]
 
-    def load(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(load_state_dict: Any, self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         lists: dict[str, Any] = {}
         try:
             result = load_state_dict(self, state_dict, *args, **kwargs)
@@ -110,8 +130,9 @@ def listening_to_loaders(emit: Emit) -> Iterator[set[str]]:
     try:
         with (
             listening(emit) as heard,
-            transformers_models.reporting_loads(around_from_pretrained),
-            _replaced(nn.Module, "load_state_dict", load),
+            _TRANSFORMERS_LOAD.during(from_pretrained),
+            DIFFUSERS_LOAD.during(from_pretrained) if DIFFUSERS_LOAD.module in sys.modules else nullcontext(),
+            _LOAD_STATE_DICT.during(load),
         ):
             yield heard
     finally:
@@ -126,13 +147,3 @@ def listening_to_loaders(emit: Emit) -> Iterator[set[str]]:
 def _variables_at(error: BaseException) -> dict[str, Any]:
     """A loader that raises has its lists of keys only in the frame that did."""
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_locals
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

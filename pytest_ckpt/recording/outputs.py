@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils import _pytree
 
 from pytest_ckpt.compat.cuda import deterministic_kernels
@@ -18,18 +19,29 @@ from pytest_ckpt.state.bundles import as_built, call_with
 from pytest_ckpt.state.fill import seed_everything
 from pytest_ckpt.state.parts import plain
 from pytest_ckpt.state.state import State, lazily, store
-from pytest_ckpt.state.tensors import ALIGNMENT, LazyTensor, dense, layout_of
-from pytest_ckpt.state.wrappers import share_of
+from pytest_ckpt.state.tensors import ALIGNMENT, LazyTensor, dense, digest, layout_of
+from pytest_ckpt.state.wrappers import clean_name, is_compiled, share_of
 
 # Whether a model returns its cache depends on `use_cache`, which is bookkeeping.
 _CACHES = ("past_key_values", "cache_params", "mems", "state", "past_buckets_states")
 
 
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """The name and the outputs' digests of each layer in one forward pass, in the order in which they end."""
+
+    calls: list[tuple[str, list[str]]] = dataclasses.field(repr=False)
+
+
 def call(model: nn.Module, inputs: Any, device: torch.device) -> Any:
-    """One forward pass, on copies: a model may change its inputs in place."""
+    """One forward pass, on copies: a model may change its inputs in place.
+
+    Compiled code runs eagerly. Its kernels round in another way, and each process would compile them anew.
+    """
     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
     inputs = _pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), inputs)
-    return call_with(model, inputs)
+    with torch.compiler.set_stance("force_eager") if is_compiled(model) else nullcontext():
+        return call_with(model, inputs)
 
 
 def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Tensor]]:
@@ -55,6 +67,25 @@ def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Tensor]]:
 def compute(model: nn.Module, inputs: Any, device: torch.device) -> dict[str, Tensor]:
     with _evaluating(model, device):
         return dict(leaves(call(model, inputs, device)))
+
+
+def trace(model: nn.Module, inputs: Any, device: torch.device) -> Trace:
+    """The hook is a global one, since a hook on a layer turns torch's fused attention off."""
+    names = {module: clean_name(f"{name}.")[:-1] for name, module in model.named_modules()}
+    calls: list[tuple[str, list[str]]] = []
+
+    def record(module: nn.Module, args: Any, output: Any) -> None:
+        if module in names:
+            parts = (part for _, tensor in leaves(output) for part in _unnested(tensor))
+            calls.append((names[module], [digest(part) for part in parts]))
+
+    with register_module_forward_hook(record):
+        compute(model, inputs, device)
+    return Trace(calls)
+
+
+def _unnested(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.unbind() if tensor.is_nested else (tensor,)
 
 
 def observe(model: nn.Module, function: Callable[[Any], Any], device: torch.device) -> Observed:

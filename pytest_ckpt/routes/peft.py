@@ -10,16 +10,19 @@ from unittest import SkipTest, mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from transformers import PreTrainedModel
 
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.pretrained import load_pretrained, refuse_unsuited, save_pretrained
 from pytest_ckpt.routes.state import whole_state
-from pytest_ckpt.state.bundles import map_modules
-from pytest_ckpt.state.wrappers import unwrap
+from pytest_ckpt.state.bundles import as_module, map_modules
+from pytest_ckpt.state.wrappers import is_from, unwrap
 
 # These ways to start a LoRA adapter take its first value out of the base, and do so again on every load.
 _SPLIT_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_LORA_FILE = "pytorch_lora_weights.safetensors"
+_MOVED = "_ckpt_moved_by_training"  # Marks a buffer, since `saves` is shown tensors and not their layers.
 
 
 def prepare_adapters(model: Any) -> Any:
@@ -31,9 +34,14 @@ def prepare_adapters(model: Any) -> Any:
         raise SkipTest("peft cannot save a PeftMixedModel")
     layers = [each for each in model.modules() if isinstance(each, peft.tuners.tuners_utils.BaseTunerLayer)]
     if not layers and not isinstance(model, peft.PeftModel):
-        return _with_lora(model)
-    if not isinstance(model, peft.PeftModel) and not _is_transformers_own(model):
-        raise SkipTest("the peft route needs a PeftModel, or a transformers model with one adapter")
+        return _mark_statistics(_with_lora(model))
+    if not isinstance(model, peft.PeftModel) and not (
+        _is_transformers_own(model) or _is_diffusers_own(model)
+    ):
+        raise SkipTest(
+            "the peft route needs a PeftModel, a transformers model with one adapter, "
+            "or a diffusers model with LoRA"
+        )
     if getattr(model, "peft_type", None) == "XLORA":  # Its experts stay in the folders that its config names.
         return model
     for layer in layers:
@@ -41,7 +49,28 @@ def prepare_adapters(model: Any) -> Any:
             layer.unmerge()
         for name in layer.adapter_layer_names:  # An adapter that is not active is frozen, and saved too.
             operator.attrgetter(name)(layer).requires_grad_(True)
+    return _mark_statistics(model)
+
+
+def _mark_statistics(model: nn.Module) -> nn.Module:
+    """Training moves a frozen batch norm's statistics too, unless the model keeps it in eval mode."""
+    norms = _norms(model)
+    if not norms:
+        return model
+    modes = {module: module.training for module in model.modules()}
+    model.train()
+    for name, norm in norms.items():
+        if norm.training and not name.endswith(".original_module"):  # peft runs its copy in place of that.
+            for statistic in (norm.running_mean, norm.running_var):
+                setattr(statistic, _MOVED, True)
+    for module, training in modes.items():
+        module.training = training
     return model
+
+
+def _norms(model: nn.Module) -> dict[str, _NormBase]:
+    norms = ((name, module) for name, module in model.named_modules() if isinstance(module, _NormBase))
+    return {name: norm for name, norm in norms if norm.track_running_stats}
 
 
 def _is_transformers_own(model: Any) -> bool:
@@ -49,8 +78,14 @@ def _is_transformers_own(model: Any) -> bool:
     return isinstance(model, PreTrainedModel) and len(getattr(model, "peft_config", ())) == 1
 
 
+def _is_diffusers_own(model: Any) -> bool:
+    """Whether the adapters came from diffusers' `add_adapter`, and are of the one kind that it can save."""
+    configs = getattr(model, "peft_config", {}).values()
+    return is_from("diffusers", model) and {config.peft_type for config in configs} == {"LORA"}
+
+
 def _with_lora(model: nn.Module) -> Any:
-    """LoRA on the first linear layers, and a trained copy of the last layer that is tied to nothing."""
+    """LoRA on the first linear layers, and trained copies of the batch norms and of the last untied layer."""
     import peft
 
     uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
@@ -63,19 +98,26 @@ def _with_lora(model: nn.Module) -> Any:
     }
     # An `out_proj` is often read for its weight and never called, and peft refuses Mamba's.
     linear = [name for name, module in layers.items() if type(module).__name__ in ("Linear", "Conv1D")]
-    targets = [name for name in linear if name != list(layers)[-1] and not name.endswith("out_proj")][:3]
+    convolutions = [
+        name for name, module in layers.items() if type(module) is nn.Conv2d and module.groups == 1
+    ]
+    last = list(layers)[-1:]
+    targets = [name for name in linear if name not in last and not name.endswith("out_proj")][:3]
+    targets = targets or [name for name in convolutions if name not in last][:3]
     if not targets:
-        raise SkipTest("the model has no linear layer to adapt")
+        raise SkipTest("the model has no linear or convolutional layer to adapt before its last layer")
+    copied = list(dict.fromkeys([*_norms(model), *last]))
     is_transposed = type(layers[targets[0]]).__name__ == "Conv1D"
     config = peft.LoraConfig(
-        r=2, target_modules=targets, modules_to_save=list(layers)[-1:], fan_in_fan_out=is_transposed
+        r=2, target_modules=targets, modules_to_save=copied, fan_in_fan_out=is_transposed
     )
     return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
 def is_trained(name: str, tensor: Tensor) -> bool:
     """What training changes has to be saved, whether or not peft counts it as a part of the adapter."""
-    return tensor.requires_grad or not {"modules_to_save", "prompt_encoder"}.isdisjoint(name.split("."))
+    is_the_adapters = not {"modules_to_save", "prompt_encoder"}.isdisjoint(name.split("."))
+    return tensor.requires_grad or is_the_adapters or hasattr(tensor, _MOVED)
 
 
 def as_prompts(model: Any) -> Any:
@@ -100,6 +142,10 @@ def save_adapters(model: nn.Module, path: Path, ctx: Context) -> None:
     inner: Any = unwrap(model)
     if ctx.rank == 0 and _is_transformers_own(inner):
         inner.save_pretrained(path, state_dict=state)
+    elif ctx.rank == 0 and _is_diffusers_own(inner):
+        with mock.patch.dict(vars(inner), state_dict=lambda: state):  # It takes none as an argument.
+            for name in inner.peft_config:
+                inner.save_lora_adapter(path / name, name)
     elif ctx.rank == 0:
         with _whole_prompt_encoder(inner, state, ctx):
             inner.save_pretrained(str(path), state_dict=state, save_embedding_layers=_trains_embedding(inner))
@@ -131,6 +177,13 @@ def load_adapters(fresh: Any, path: Path) -> Any:
         (name,) = fresh.peft_config
         fresh.delete_adapter(name)
         fresh.load_adapter(str(path), name)
+        return fresh
+    if _is_diffusers_own(fresh):
+        names, active = list(fresh.peft_config), fresh.active_adapters()
+        fresh.unload_lora()
+        for name in names:
+            fresh.load_lora_adapter(path / name, prefix=None, weight_name=_LORA_FILE, adapter_name=name)
+        fresh.set_adapter(active)  # No file says which adapters are active.
         return fresh
     configs, active = dict(fresh.peft_config), fresh.active_adapters
     folders = {name: str(path if name == "default" else path / name) for name in configs}
@@ -177,18 +230,78 @@ def _has_adapters(part: Any) -> bool:
     return isinstance(part, nn.Module) and hasattr(unwrap(part), "peft_config")
 
 
+def has_adapters(built: Any) -> bool:
+    """Whether a model, or any module of a bundle, came with adapters."""
+    model = as_module(built)
+    return _has_adapters(built) or (model is not built and any(map(_has_adapters, model.children())))
+
+
+def _is_pipeline(value: Any) -> bool:
+    return is_from("diffusers", value) and hasattr(value, "save_lora_weights")
+
+
+def _adapted_components(pipeline: Any) -> dict[str, Any]:
+    return {name: part for name, part in pipeline.components.items() if _has_adapters(part)}
+
+
+def _prepare_pipeline(pipeline: Any) -> Any:
+    """A LoRA file is for a pipeline whose other components are frozen."""
+    for part in pipeline.components.values():
+        if _has_adapters(part):
+            prepare_adapters(part)
+        elif isinstance(part, nn.Module):
+            part.requires_grad_(False)
+    return pipeline
+
+
+def _save_pipeline(pipeline: Any, path: Path, ctx: Context) -> None:
+    """One LoRA file for each adapter, which holds that adapter of every component."""
+    import peft
+
+    arguments: dict[str, dict[str, Any]] = {}
+    for component, part in _adapted_components(pipeline).items():
+        state, inner = whole_state(part, ctx), unwrap(part)
+        for name, config in inner.peft_config.items() if ctx.rank == 0 else ():  # type: ignore[operator, union-attr]
+            arguments.setdefault(name, {}).update(
+                {
+                    f"{component}_lora_layers": peft.get_peft_model_state_dict(inner, state, name),
+                    f"{component}_lora_adapter_metadata": config.to_dict(),
+                }
+            )
+    for name, layers in arguments.items():
+        pipeline.save_lora_weights(path / name, **layers)
+
+
+def _load_pipeline(fresh: Any, path: Path) -> Any:
+    parts = _adapted_components(fresh).values()
+    names = dict.fromkeys(name for part in parts for name in part.peft_config)
+    active = [(part, part.active_adapters()) for part in parts]
+    fresh.unload_lora_weights()
+    for name in names:
+        fresh.load_lora_weights(path / name, weight_name=_LORA_FILE, adapter_name=name)
+    for part, chosen in active:
+        part.set_adapter(chosen)
+    return fresh
+
+
 def prepare(model: Any) -> Any:
     """In a dict of parts, those without adapters go the way of the `pretrained` route."""
     if isinstance(model, nn.Module):
         return prepare_adapters(model)
-    if not isinstance(model, dict) or not any(map(_has_adapters, model.values())):
-        raise SkipTest("the peft route needs a model, or a dict of parts of which one has an adapter")
+    if not (has_adapters(model) and (isinstance(model, dict) or _is_pipeline(model))):
+        raise SkipTest(
+            "the peft route needs a model, or a dict or a diffusers pipeline with an adapter in it"
+        )
+    if _is_pipeline(model):
+        return _prepare_pipeline(model)
     for part in filter(lambda each: each is not None, model.values()):
         (prepare_adapters if _has_adapters(part) else refuse_unsuited)(part)
     return model
 
 
 def save(model: Any, path: Path, ctx: Context) -> None:
+    if _is_pipeline(model):
+        return _save_pipeline(model, path, ctx)
     if not isinstance(model, dict):
         return save_adapters(model, path, ctx)
     for name, part in model.items():
@@ -197,6 +310,8 @@ def save(model: Any, path: Path, ctx: Context) -> None:
 
 
 def load(fresh: Any, path: Path) -> Any:
+    if _is_pipeline(fresh):
+        return _load_pipeline(fresh, path)
     if not isinstance(fresh, dict):
         return load_adapters(fresh, path)
     return {

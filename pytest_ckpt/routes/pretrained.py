@@ -1,4 +1,4 @@
-"""`save_pretrained` and `from_pretrained`, as transformers, diffusers and sentence-transformers have them."""
+"""A library's own save and load: `save_pretrained` and `from_pretrained`, and timm's form of them."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 from unittest import SkipTest, mock
 
+import torch
 import transformers
 from torch import nn
 
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT, other_formats
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.state import whole_state
-from pytest_ckpt.state.bundles import is_bundle, map_modules, members, with_members
-from pytest_ckpt.state.wrappers import clean_name, unwrap
+from pytest_ckpt.state.bundles import Bundle, as_module, is_bundle, map_modules, members, with_members
+from pytest_ckpt.state.wrappers import class_of, clean_name, is_from, unwrap
 
 
 def save_pretrained(model: Any, path: Path, ctx: Context, shards: int = 1, **options: Any) -> None:
@@ -62,6 +63,10 @@ def _save(value: Any, path: Path, options: Mapping[str, Any]) -> None:
     if _goes_part_by_part(value):
         for name, part in _parts(value).items():
             _save(part, path / name, options)
+    elif _is_timms(value):
+        from timm.models import save_for_hf
+
+        save_for_hf(value, path, safe_serialization=options.get("safe_serialization", True))
     elif isinstance(value, nn.Module) or is_bundle(value):
         takes = inspect.signature(value.save_pretrained).parameters
         is_open = any(each.kind is each.VAR_KEYWORD for each in takes.values())
@@ -80,8 +85,8 @@ def save_in_shards(model: Any, path: Path, ctx: Context) -> None:
 
 def save_diffusers_as_bin(model: Any, path: Path, ctx: Context) -> None:
     inner = unwrap(model) if isinstance(model, nn.Module) else model
-    if not any(each.__module__.startswith("diffusers.") for each in type(inner).__mro__):
-        raise SkipTest("only diffusers still writes two formats")
+    if not is_from("diffusers", inner):
+        raise SkipTest("the second format is tried only for diffusers")
     save_pretrained(model, path, ctx, safe_serialization=False)
 
 
@@ -91,28 +96,40 @@ def load_pretrained(fresh: Any, path: Path) -> Any:
             fresh, {name: load_pretrained(part, path / name) for name, part in _parts(fresh).items()}
         )
     inner: Any = unwrap(fresh) if isinstance(fresh, nn.Module) else fresh
-    # `fully_shard` gives a model a class of its own making.
-    cls: Any = next(each for each in type(inner).__mro__ if not each.__name__.startswith("FSDP"))
+    cls = class_of(inner)
     if isinstance(inner, transformers.PreTrainedModel):
         return cls.from_pretrained(path, **{DTYPE_ARGUMENT: "auto"})  # transformers 4 defaults to float32.
-    if _is_from("sentence_transformers", inner):
-        return cls(str(path), device="cpu")
-    if _is_from("transformers.pipelines", inner):
+    if is_from("sentence_transformers", inner):
+        return cls(str(path), device="cpu", trust_remote_code=getattr(inner, "trust_remote_code", False))
+    if _is_timms(inner):
+        return _load_by_timm(inner, path)
+    if is_from("transformers.pipelines", inner):
         return transformers.pipeline(inner.task, str(path), device="cpu", **{DTYPE_ARGUMENT: "auto"})
-    if _is_from("diffusers", inner) and is_bundle(inner):
+    if is_from("diffusers", inner) and is_bundle(inner):
         dtypes = {name: each.dtype for name, each in inner.components.items() if isinstance(each, nn.Module)}
         return cls.from_pretrained(path, torch_dtype={**dtypes, "default": inner.dtype})
-    if _is_from("diffusers", inner) and isinstance(inner, nn.Module):
+    if is_from("diffusers", inner) and isinstance(inner, nn.Module):
         return cls.from_pretrained(path, torch_dtype=inner.dtype)
     return cls.from_pretrained(path)
 
 
-def _is_from(package: str, value: Any) -> bool:
-    return any(each.__module__.startswith(f"{package}.") for each in type(value).__mro__)
+def _is_timms(value: Any) -> bool:
+    return is_from("timm", value) and hasattr(value, "pretrained_cfg")
+
+
+def _load_by_timm(fresh: nn.Module, path: Path) -> Any:
+    """Its config has no dtype, so the load is told the model's, as a load by diffusers is."""
+    import timm
+
+    dtype = next(fresh.parameters()).dtype
+    options = {} if dtype == torch.float32 else {"dtype": dtype}
+    return timm.create_model(f"local-dir:{path}", pretrained=True, **options)
 
 
 def _lacking(value: Any) -> list[str]:
-    has_own_loader = _is_from("sentence_transformers", value) or _is_from("transformers.pipelines", value)
+    if _is_timms(value):
+        return []
+    has_own_loader = is_from("sentence_transformers", value) or is_from("transformers.pipelines", value)
     needs = ["save_pretrained", *([] if has_own_loader else ["from_pretrained"])]
     return [name for name in needs if not inspect.getattr_static(value, name, None)]
 
@@ -144,8 +161,27 @@ def refuse_unsuited(model: Any) -> None:
         map_modules(model, refuse_adapters)
 
 
+def refuse_unshardable(model: Any) -> None:
+    refuse_unsuited(model)
+    if not any(map(_writes_shards, _outermost_modules(as_module(model)))):
+        raise SkipTest(f"the save of a {type(model).__name__} takes no max_shard_size")
+
+
+def _outermost_modules(model: nn.Module) -> list[nn.Module]:
+    if not isinstance(model, Bundle):
+        return [unwrap(model)]
+    return [module for child in model.children() for module in _outermost_modules(child)]
+
+
+def _writes_shards(module: nn.Module) -> bool:
+    """A subclass may hand the argument on without naming it."""
+    saves = (cls.save_pretrained for cls in type(module).__mro__ if hasattr(cls, "save_pretrained"))
+    return any("max_shard_size" in inspect.signature(save).parameters for save in saves)
+
+
 def refuse_adapters(model: Any) -> Any:
-    if hasattr(model, "peft_config"):
+    """Any other library's `save_pretrained` writes the whole model, and so is held to all of it."""
+    if hasattr(model, "peft_config") and (is_from("peft", model) or is_from("transformers", model)):
         raise SkipTest("save_pretrained writes only this model's adapter, which the peft route tests")
     return model
 
@@ -163,7 +199,7 @@ PRETRAINED_SHARDED = Route(
     "pretrained-sharded",
     save_in_shards,
     load_pretrained,
-    prepare=refuse_unsuited,
+    prepare=refuse_unshardable,
     earlier=[partial(save_pretrained, shards=7), save_pretrained],
     resave=True,
 )

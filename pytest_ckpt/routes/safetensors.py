@@ -15,7 +15,7 @@ def save_safetensors(model: nn.Module, path: Path, ctx: Context) -> None:
 
 
 def load_safetensors(fresh: nn.Module, path: Path) -> nn.Module:
-    load_model(fresh, path / "model.safetensors")
+    load_model(unwrap(fresh), path / "model.safetensors")
     return fresh
 
 

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint import state_dict as states
 
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.state import load_progress, save_progress, whole, whole_state
-from pytest_ckpt.state.wrappers import bare_tensors
+from pytest_ckpt.state.wrappers import bare_tensors, clean_name
 
 
 def save_torch(model: nn.Module, path: Path, ctx: Context, zipped: bool = True) -> None:
@@ -27,12 +27,18 @@ def save_torch(model: nn.Module, path: Path, ctx: Context, zipped: bool = True) 
 def load_torch(fresh: nn.Module, path: Path, ctx: Context) -> nn.Module:
     state = torch.load(path / "model.pt", map_location="cpu")
     if ctx.optimizer is None:
-        fresh.load_state_dict(state)
+        fresh.load_state_dict(_without_wrappers(state))
         return fresh
     states.set_model_state_dict(fresh, state, options=states.StateDictOptions(full_state_dict=True))
     _load_optimizer(fresh, ctx.optimizer, torch.load(path / "optimizer.pt"))
     load_progress(path, ctx)
     return fresh
+
+
+def _without_wrappers(state: dict[str, Any]) -> dict[str, Any]:
+    """A stored golden of a compiled model has the wrapper in its names."""
+    cleaned = {clean_name(name): value for name, value in state.items()}
+    return state if cleaned.keys() == state.keys() else cleaned  # Only the original has the layers' versions.
 
 
 def _load_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -1,15 +1,20 @@
-"""From the values of `--ckpt-model` to cases."""
+"""From the values of `--ckpt-model` to cases, and from cases to the tests that apply to them."""
 
+import importlib.util
 import os
 import pickle
 import pkgutil
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import SkipTest
 
+from accelerate import init_empty_weights
 from torch import nn
 
 from pytest_ckpt.checks.processes import explain
@@ -17,16 +22,23 @@ from pytest_ckpt.compat.huggingface_hub import relay_downloads
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical
 from pytest_ckpt.core.events import Progress, Raised
-from pytest_ckpt.core.job import Machine, Placement, Settings
+from pytest_ckpt.core.job import Job, Machine, Placement, Settings
+from pytest_ckpt.core.route import Route
 from pytest_ckpt.formats import read_folder
 from pytest_ckpt.plan.limits import check_model_size
+from pytest_ckpt.plan.matrix import Traits, plan_jobs
+from pytest_ckpt.routes import ROUTES, unmet_need
+from pytest_ckpt.routes.peft import PEFT, has_adapters
+from pytest_ckpt.scenarios.steps.model_cache import SOURCE_SEED, built
+from pytest_ckpt.state.bundles import as_module, is_bundle
+from pytest_ckpt.topologies import BASIC, TOPOLOGIES
 from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.parallel import usable_cores
 from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.workers.shipped import Shipped, ship
-from pytest_ckpt.zoo import adapters, catalog, sources
+from pytest_ckpt.zoo import adapters, catalog, libraries, sources
 from pytest_ckpt.zoo.build import blueprints
-from pytest_ckpt.zoo.builders import Configured, Tiny, Unbuildable
+from pytest_ckpt.zoo.builders import Configured, Tiny, Unbuildable, is_of_transformers
 
 _CALLABLE = re.compile(r"[\w.]+:[\w.]+")
 _LONG_WAIT = 3600  # For a download, or for a look at every architecture.
@@ -70,6 +82,63 @@ def resolve_models(settings: Settings, machine: Machine, scratch: Path) -> list[
     return cases
 
 
+@dataclass(frozen=True)
+class Seen:
+    case: str
+    traits: Traits
+
+
+def plan_tests(
+    settings: Settings,
+    machine: Machine,
+    scratch: Path,
+    cases: Sequence[Shipped[Case]],
+    users: Sequence[Route],
+) -> list[Job]:
+    """Build each model once, unless it is known to be of transformers, and plan the tests that suit it.
+
+    A model whose builder fails gets every test, and those report the failure.
+    """
+    unknown = [case for case in cases if not _is_known(case.spec.build)]
+    traits: dict[str, Traits] = {}
+    if unknown:
+        done = launch(
+            partial(_look_at, unknown, users), Placement(), scratch, settings.timeout * len(unknown)
+        )
+        traits = {seen.case: seen.traits for seen in done.events(Seen)}
+    return plan_jobs(settings, machine, [case.spec for case in cases], users, traits)
+
+
+def _is_known(build: object) -> bool:
+    return is_of_transformers(build) or isinstance(build, Unbuildable)
+
+
+def _look_at(cases: Sequence[Shipped[Case]], users: Sequence[Route], rank: Rank) -> None:
+    for case in cases:
+        rank.emit(Progress(f"building {case.spec.name}"))
+        # pytest's skip is no Exception. Whatever goes wrong, the case's tests meet it again and report it.
+        with suppress(BaseException):
+            rank.emit(Seen(case.spec.name, _traits(built(case.open().build, None, SOURCE_SEED), users)))
+
+
+def _traits(value: Any, users: Sequence[Route]) -> Traits:
+    if not isinstance(value, nn.Module) and not is_bundle(value):
+        return Traits()
+    routes = {route.name: unmet_need(route, value) for route in (*ROUTES.values(), *users)}
+    for name, route in ROUTES.items():
+        if route.prepare and name != PEFT.name and not routes[name]:  # The others only look at the model.
+            try:
+                route.prepare(value)
+            except SkipTest as reason:
+                routes[name] = str(reason)
+    topologies = {name: TOPOLOGIES[name].obstacle(as_module(value)) for name in BASIC}
+    return Traits(
+        {name: reason for name, reason in routes.items() if reason},
+        {name: reason for name, reason in topologies.items() if reason},
+        has_adapters(value),
+    )
+
+
 def _architectures(name: str) -> dict[str, str]:
     """The architectures that a name stands for, each with its model type. None for another kind of name."""
     if canonical(name) in ("core", "all"):
@@ -107,33 +176,55 @@ def _named(
     if _CALLABLE.fullmatch(name) and not os.path.exists(name):
         return _from_callable(name)
     rank.emit(Progress(f"reading {name}"))
-    source, file, adapter = name, sources.config_file(name), None
+    source, file, adapter = name, sources.config_file(name, whole=True), None
+    label = _label(name)
+    label = label if sum(_label(other) == label for other in set(others)) == 1 else name
     if file.name == sources.ADAPTER_CONFIG:
         adapter = str(file)
         source, file = adapters.base_of(adapter)
     origin = str(file.parent) if os.path.exists(os.path.expanduser(source)) else source
-    size = "real weights" if settings.real_weights else "shrunk"
-    spec = Configured(str(file), size, origin if settings.trust_remote_code else None, adapter)
-    if not settings.real_weights:
+    library = "transformers" if adapter else libraries.library_of(file)
+    size = "shrunk" if library == "transformers" else "as configured"
+    size = "real weights" if settings.real_weights else size
+    spec = Configured(str(file), size, origin if settings.trust_remote_code else None, adapter, library)
+    if library != "transformers":
+        _check_library_model(spec, machine)
+        if settings.real_weights and not libraries.is_bundle_index(file):
+            sources.fetch_weights(file, sources.on_hub(origin)[0])
+    elif not settings.real_weights:
         _try_building(spec)
     # A damaged folder is no usage error: it fails its own tests.
     elif not (os.path.isdir(os.path.expanduser(name)) and _is_damaged(file)):
-        check_model_size(*sources.real_size(*spec.read()), machine)
+        with spec.guarded():
+            check_model_size(*sources.real_size(*spec.read()), machine)
         with relay_downloads(lambda text: rank.emit(Progress(f"{name}: {text}"))):
             # Once, so that no test waits for a download.
             sources.fetch_weights(file, sources.on_hub(origin)[0])
             if adapter:
                 adapters.download_weights(name)
-    label = _label(name)
-    is_unique = sum(_label(other) == label for other in set(others)) == 1
     routes = ["peft"] if adapter else None
-    return [Shipped(Case(label if is_unique else name, spec, fill=not settings.real_weights, routes=routes))]
+    return [Shipped(Case(label, spec, fill=not settings.real_weights, routes=routes))]
 
 
-def _try_building(spec: Configured) -> None:
+def _check_library_model(spec: Configured, machine: Machine) -> None:
+    """Such a model is never shrunk, so it has to fit the memory."""
+    if importlib.util.find_spec(spec.library) is None:
+        raise BadInput(f"it needs the package {spec.library.replace('_', '-')}, which is not installed")
+    if libraries.is_bundle_index(file := Path(spec.file)):
+        count = libraries.stored_parameters(file.parent)
+    else:
+        with init_empty_weights():
+            model = _try_building(replace(spec, size="as configured"))
+        count = sum(parameter.numel() for parameter in model.parameters())
+    check_model_size(count, 4 * count, machine)
+    if libraries.is_bundle_index(file):  # Only a load shows whether its parts need code of their own.
+        _try_building(spec)
+
+
+def _try_building(spec: Configured) -> Any:
     """As a skip, a config that cannot be built would leave the run green."""
     try:
-        spec()
+        return spec()
     except (BadInput, CannotRun) as error:
         raise BadInput(str(error)) from None
     except Exception as error:
@@ -151,7 +242,8 @@ def _label(name: str) -> str:
     path = Path(os.path.normpath(path))
     return (
         path.parent.name
-        if path.name in ("config.json", sources.ADAPTER_CONFIG)
+        if path.name
+        in ("config.json", sources.ADAPTER_CONFIG, libraries.PIPELINE_INDEX, libraries.SENTENCE_MODULES)
         else path.name.removesuffix(".json")
     )
 
@@ -169,7 +261,7 @@ def _from_callable(name: str) -> list[Shipped[Case]]:
         raise
     except Exception:
         return [ship(builder)]  # A builder that raises fails its own tests, with its traceback.
-    if isinstance(made, nn.Module):
+    if isinstance(made, nn.Module) or is_bundle(made):
         return [ship(builder)]
     cases = list(made) if isinstance(made, Iterable) and not isinstance(made, str) else [made]
     if not cases or not all(isinstance(case, Case) for case in cases):

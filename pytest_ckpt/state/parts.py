@@ -18,7 +18,7 @@ from pytest_ckpt.state.bundles import as_built, members
 from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.tensors import dense, digest, dtype_name
 from pytest_ckpt.state.unregistered import MODULES_OWN
-from pytest_ckpt.state.wrappers import clean_name
+from pytest_ckpt.state.wrappers import clean_name, is_from
 
 Aspects = dict[str, Any]
 
@@ -239,10 +239,7 @@ def _is_a(*names: str) -> Callable[[Any], bool]:
 
 
 def _is_from(package: str, method: str) -> Callable[[Any], bool]:
-    return lambda value: (
-        hasattr(type(value), method)
-        and any(each.__module__.partition(".")[0] == package for each in type(value).__mro__)
-    )
+    return lambda value: hasattr(type(value), method) and is_from(package, value)
 
 
 def _has(attribute: str) -> Callable[[Any], bool]:

@@ -1,9 +1,10 @@
-"""A model's settings: the attributes of its configs, and extra state that is not a tensor."""
+"""A model's settings: the attributes of its configs and layers, and extra state that is not a tensor."""
 
 import dataclasses
 import enum
 import json
 import re
+import types
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -15,10 +16,16 @@ from torch import nn
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.tensors import digest, extra_state
-from pytest_ckpt.state.wrappers import clean_name
+from pytest_ckpt.state.unregistered import MODULES_OWN
+from pytest_ckpt.state.wrappers import class_of, clean_name, is_from, is_wrapper
 
 HOLDERS = ("config", "generation_config", "peft_config")
+CLASS = "__class__"
+"""The name under which a layer's class stands among its settings."""
 _DEPTH = 12
+_PREPROCESSING = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
+# What these packages make of a layer is a trace of it, and no longer has its class.
+_TRACERS = ("torch.jit.", "torch.fx.", "torch.export.")
 
 
 def read_settings(model: nn.Module, holders: tuple[str, ...] = HOLDERS) -> dict[str, Any]:
@@ -103,4 +110,72 @@ def differing_settings(actual: Mapping[str, Any], expected: Mapping[str, Any]) -
             theirs = expected.get(origin)
         return bool(ours != theirs) and json.dumps(ours) != json.dumps(theirs)  # NaN equals NaN.
 
-    return [name for name in {**expected, **actual} if differs(name)]
+    names = [name for name in {**expected, **actual} if differs(name)]
+    return [name for name in names if not bookkeeping.ADAPTER_RECIPE.search(name)]
+
+
+def read_layers(model: nn.Module) -> dict[str, Any]:
+    """The class of each layer and its public attributes that are plain data, such as `drop.p`."""
+    found: dict[str, Any] = {}
+    for name, module in model.named_modules():
+        if is_wrapper(module):
+            continue
+        prefix, cls = clean_name(f"{name}.").lstrip("."), class_of(module)
+        if prefix and cls is not nn.Module and not cls.__module__.startswith(_TRACERS):
+            found[prefix + CLASS] = cls.__name__
+        for key, value in vars(module).items():
+            if key[0] == "_" or key in MODULES_OWN or key in HOLDERS or key in bookkeeping.LAYER_SETTINGS:
+                continue
+            if key == "pretrained_cfg" and isinstance(value, dict) and is_from("timm", module):
+                found |= {
+                    f"{prefix}{key}.{part}": _plain(entry, _DEPTH) for part, entry in _timms(module).items()
+                }
+            elif isinstance(value, dict):
+                items = ((part, entry) for part, entry in value.items() if _is_plain((part, entry)))
+                found |= {f"{prefix}{key}.{part}": _plain(entry, _DEPTH) for part, entry in items}
+            elif _is_plain(value):
+                found[prefix + key] = _plain(value, _DEPTH)
+    return found
+
+
+def _timms(model: Any) -> dict[str, Any]:
+    """What `pretrained_cfg` says about inputs and labels. The rest is about where the weights came from.
+
+    It describes the published weights. Newer versions of timm fit it to a model of another size or head,
+    both when they save and when they preprocess, so it is read as they read it.
+    """
+    import timm.data
+
+    resolve = getattr(timm.data, "resolve_input_data_config", timm.data.resolve_model_data_config)
+    training, test = resolve(model), resolve(model, use_test_size=True)
+    has_its_head = model.pretrained_cfg.get("num_classes") == getattr(model, "num_classes", None)
+    labels = model.pretrained_cfg if has_its_head else {}
+    return {
+        **{name: training.get(name) for name in _PREPROCESSING},
+        **{f"test_{name}": test.get(name) for name in ("input_size", "crop_pct")},
+        **{name: labels.get(name) for name in ("label_names", "label_descriptions")},
+    }
+
+
+def _is_plain(value: Any, depth: int = _DEPTH) -> bool:
+    """A function counts, by its name, since that is how many layers hold their activation."""
+    if isinstance(value, list | tuple):
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in value)
+    return value is None or isinstance(
+        value, str | int | float | np.number | enum.Enum | types.FunctionType | types.BuiltinFunctionType
+    )
+
+
+def differing_layers(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
+    """The names that both sides have with other values. Wrappers and loaders add attributes of their own."""
+
+    def comparable(name: str, value: Any) -> str:
+        text = json.dumps(value)  # NaN equals NaN.
+        return bookkeeping.CLASS_VARIANTS.sub("", text) if name.endswith(CLASS) else text
+
+    return [
+        name
+        for name, value in expected.items()
+        if name in actual and actual[name] != value
+        if comparable(name, actual[name]) != comparable(name, value)
+    ]

@@ -24,7 +24,8 @@ class State:
 
     `transient` names the non-persistent buffers, `unsaved` what the model declares that it never saves, and
     `unregistered` the trainable parameters that only a plain container leads to. Of a tensor with one of the
-    `regions`, this state has one rank's piece. `parts` has what `read_parts` gives, where they were read.
+    `regions`, this state has one rank's piece. `parts` and `layers` have what `read_parts` and
+    `read_layers` give, where those were called.
     """
 
     tensors: dict[str, LazyTensor] = field(default_factory=dict, repr=False)
@@ -38,6 +39,7 @@ class State:
     subclasses: dict[str, str] = field(default_factory=dict, repr=False)
     """The class of each tensor that stands here as its inner tensors."""
     parts: dict[str, Any] = field(default_factory=dict, repr=False)
+    layers: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def digests(self) -> dict[str, str]:
         return {name: tensor.digest for name, tensor in self.tensors.items()}

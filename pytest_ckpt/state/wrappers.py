@@ -15,7 +15,8 @@ from pytest_ckpt.compat.deepspeed_engine import inside_zero, is_engine, partitio
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.tensors import named_tensors
 
-_INFIXES = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+_HOLDERS = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+_INFIXES = re.compile(rf"(?<![^.])({'|'.join(_HOLDERS)})\.")
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,33 @@ WRAPPERS = {
 def unwrap(model: nn.Module) -> nn.Module:
     inside = next((each.inside for each in WRAPPERS.values() if each.inside and each.matches(model)), None)
     return unwrap(getattr(model, inside)) if inside else model
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether the module only holds a layer, whose names `clean_name` gives without it."""
+    return not _HOLDERS.isdisjoint(module._modules)
+
+
+def class_of(value: object) -> Any:
+    """The class that something was built as. `fully_shard` gives a module one of its own making."""
+    bases = type(value).__bases__
+    return bases[-1] if FSDPModule in bases else type(value)
+
+
+def is_from(package: str, value: object) -> bool:
+    """By the names of its classes' modules, so that no library is imported for a model that is not its."""
+    return any(f"{cls.__module__}.".startswith(f"{package}.") for cls in type(value).__mro__)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any("_orig_mod" in module._modules or module._compiled_call_impl for module in model.modules())
+
+
+def uncompile(model: nn.Module) -> nn.Module:
+    """Take `torch.compile`'s wrappers off a model and its layers, as they show in a state dict's names."""
+    for name, child in model.named_children():
+        model._modules[name] = uncompile(child)
+    return model.get_submodule("_orig_mod") if "_orig_mod" in model._modules else model
 
 
 def clean_name(name: str) -> str:

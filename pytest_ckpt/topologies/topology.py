@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from pytest_ckpt.core.route import Context
+from pytest_ckpt.state.bundles import Bundle
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Topology:
     def row(self) -> int:
         """How many ranks the second dimension has, if there is one. The first takes the rest."""
         return 2 if len(self.dimensions) > 1 else 1
+
+    def obstacle(self, model: nn.Module) -> str | None:
+        """Why nothing of the model can be wrapped. A bundle's modules are wrapped one by one."""
+        if not isinstance(model, Bundle):
+            return self.refuses(model)
+        reasons = [self.obstacle(module) for module in model.children()]
+        return reasons[0] if all(reasons) else None
 
     def mesh(self, device: str, world_size: int) -> DeviceMesh | None:
         row = min(self.row, world_size)

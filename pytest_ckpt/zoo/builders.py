@@ -2,7 +2,10 @@
 
 import os
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -36,6 +39,8 @@ class Configured:
     """The folder or Hub id whose own code may run."""
     adapter: str | None = None
     """The config file of a PEFT adapter to put on the model."""
+    library: str = "transformers"
+    """The package that builds it. Only a model of transformers can be shrunk."""
 
     def read(self) -> tuple[Any, Any]:
         """The config, and the class to build."""
@@ -44,14 +49,36 @@ class Configured:
         config, cls = sources.read_config(self.file, self.code_from)
         return config, adapters.base_class(self.adapter, config, cls) if self.adapter else cls
 
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Raises `BadInput` in place of running code that the files name, unless that is trusted."""
+        from pytest_ckpt.zoo import libraries, sources
+
+        if self.code_from is None:
+            for file in filter(None, (self.file, self.adapter)):
+                libraries.refuse_foreign_code(Path(file))
+        with sources.own_code(is_trusted=self.code_from is not None):
+            yield
+
     def __call__(self) -> Any:
+        from pytest_ckpt.zoo import libraries
+
+        is_real, is_trusted = self.size == "real weights", self.code_from is not None
+        with self.guarded():
+            if self.library == "transformers":
+                return self._by_transformers(is_real)
+            return libraries.build(
+                self.library, Path(self.file), loads_weights=is_real, trusts_code=is_trusted
+            )
+
+    def _by_transformers(self, is_real: bool) -> Any:
         import torch
 
         from pytest_ckpt.compat.transformers_configs import construct
         from pytest_ckpt.zoo import adapters, build, sources
 
         config, cls = self.read()
-        if is_real := self.size == "real weights":
+        if is_real:
             if self.adapter:
                 adapters.fit_labels(config, self.adapter)
             model = sources.load_real(config, cls, os.path.dirname(self.file))
@@ -72,3 +99,7 @@ class Unbuildable:
         from pytest_ckpt.core.errors import CannotRun
 
         raise CannotRun(self.reason)
+
+
+def is_of_transformers(build: object) -> bool:
+    return isinstance(build, Tiny) or (isinstance(build, Configured) and build.library == "transformers")

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytest_ckpt.state.wrappers import unwrap
+from pytest_ckpt.zoo.libraries import library_inputs
 from pytest_ckpt.zoo.recipes import RECIPES
 from pytest_ckpt.zoo.samples import Samples
 from pytest_ckpt.zoo.tokens import leaves
@@ -30,7 +32,7 @@ def infer_inputs(model: nn.Module) -> dict[str, Any] | None:
     takes = _arguments(model)
     try:
         recipe = RECIPES.get(getattr(samples.config, "model_type", ""))
-        inputs = recipe(samples) if recipe else _by_name(samples, takes)
+        inputs = recipe(samples) if recipe else library_inputs(samples, takes) or _by_name(samples, takes)
     except (AttributeError, LookupError, TypeError):  # The config lacks a size that the input needs.
         return None
     inputs = {name: value for name, value in inputs.items() if name in takes and value is not None}
@@ -39,10 +41,8 @@ def infer_inputs(model: nn.Module) -> dict[str, Any] | None:
 
 def _unwrapped(model: Any) -> nn.Module:
     """The model whose `forward` names the arguments that PEFT's or `torch.compile`'s passes on."""
-    if hasattr(type(model), "get_base_model"):
-        model = model.get_base_model()
-    inner: nn.Module = getattr(model, "_orig_mod", model)
-    return inner
+    model = unwrap(model)
+    return unwrap(model.get_base_model() if hasattr(type(model), "get_base_model") else model)
 
 
 def _arguments(model: nn.Module) -> dict[str, bool]:

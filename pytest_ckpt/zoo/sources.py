@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,22 @@ import transformers
 from huggingface_hub import utils as hub_errors
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.compat.remote_code import RemoteCodeRefused, no_remote_code
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT
 from pytest_ckpt.core.errors import BadInput, unknown
 from pytest_ckpt.zoo.catalog import model_class, resolve
 from pytest_ckpt.zoo.layers import check_depth
+from pytest_ckpt.zoo.libraries import PIPELINE_INDEX, READ_IT_FIRST, SENTENCE_MODULES, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 # Classes that configs on the Hub still name, and that transformers has since renamed.
 _RENAMED = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
+_CUSTOM_GENERATE = patch(
+    "transformers.generation.utils:GenerationMixin.load_custom_generate",
+    "transformers 4 runs a local folder's custom_generate/generate.py, whatever trust_remote_code is.",
+    versions=">=4.52",
+)
 
 
 def on_hub(source: str) -> tuple[str, str | None]:
@@ -34,19 +43,27 @@ _WEIGHT_FILES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
 )
 
 
-def config_file(source: str) -> Path:
-    """The config of a file, a folder or a Hub id, which may be an adapter's. Nothing else is downloaded."""
+def config_file(source: str, *, whole: bool = False) -> Path:
+    """The config of a file, a folder or a Hub id, which may be an adapter's. Nothing else is downloaded.
+
+    With `whole`, a folder that holds a pipeline or a sentence model gives the list of its parts instead.
+    """
     path = Path(source).expanduser()
     if path.is_file():
         return path.absolute()
     if path.is_dir():
-        for file in (path / ADAPTER_CONFIG, path / "config.json"):
-            if file.is_file():
-                return file.absolute()
-        raise BadInput(f"the folder has no config.json or {ADAPTER_CONFIG}")
+        for name in (ADAPTER_CONFIG, *((PIPELINE_INDEX, SENTENCE_MODULES) if whole else ()), "config.json"):
+            if (path / name).is_file():
+                return (path / name).absolute()
+        raise BadInput(
+            f"the folder has no config.json, {ADAPTER_CONFIG}, {PIPELINE_INDEX} or {SENTENCE_MODULES}"
+        )
     name, revision = on_hub(source)
     if name.endswith(".json") or name.count("/") != 1 or name.startswith((".", "/", "~")):
         raise BadInput("there is no such file or folder")
@@ -72,10 +89,7 @@ def hub_config_file(name: str, revision: str | None) -> Path:
 
 def read_config(file: str, code_from: str | None) -> tuple[Any, Any]:
     """The config, and the class that it names."""
-    try:
-        settings = json.loads(Path(file).read_bytes())  # Detects UTF-16 and a byte-order mark.
-    except (ValueError, OSError) as error:
-        raise BadInput(f"{file} is not valid JSON: {error}") from None
+    settings = read_json(Path(file))
     if not isinstance(settings, dict) or not isinstance(
         settings.get("model_type") or settings.get("auto_map"), str | dict
     ):
@@ -86,6 +100,8 @@ def read_config(file: str, code_from: str | None) -> tuple[Any, Any]:
         Path(folder, "config.json").write_text(json.dumps(settings))
         try:
             return config_cls.from_json_file(Path(folder, "config.json")), model_cls
+        except RemoteCodeRefused:
+            raise
         except Exception as error:
             raise BadInput(f"{config_cls.__name__} refuses {file}: {error}") from None
 
@@ -100,7 +116,7 @@ def _classes(settings: dict[str, Any], code_from: str | None) -> tuple[Any, Any]
         is_known and code_from is None and hasattr(transformers, named)
     ):
         if code_from is None:
-            raise BadInput("it needs remote code. Read that code, then pass --ckpt-trust-remote-code")
+            raise BadInput(f"it needs remote code. {READ_IT_FIRST}")
         target = next((each for each in models if each.endswith(f".{named}")), next(iter(models), None))
         model_cls: Any = _remote_class(target, code_from) if target else model_class(model_type)
         if "AutoConfig" not in remote:
@@ -163,7 +179,7 @@ def fetch_weights(config: Path, source: str) -> None:
                     huggingface_hub.hf_hub_download(source, shard, revision=config.parent.name)
         except Exception as error:
             raise BadInput(f"its weights cannot be loaded: {error}") from None
-    if not any(".safetensors" in file.name or ".bin" in file.name for file in config.parent.iterdir()):
+    if not any({".safetensors", ".bin", ".pth"} & {*file.suffixes} for file in config.parent.iterdir()):
         raise BadInput(f"its weights cannot be loaded: it has none of {', '.join(_WEIGHT_FILES)}")
 
 
@@ -172,3 +188,20 @@ def load_real(config: Any, cls: Any, source: str) -> Any:
     return cls.from_pretrained(
         source, config=config, **{DTYPE_ARGUMENT: "auto" if default == torch.float32 else default}
     )
+
+
+@contextlib.contextmanager
+def own_code(*, is_trusted: bool) -> Iterator[None]:
+    """Around what reads a config or builds from it. Unless it is trusted, no code of the folder runs."""
+
+    def find_none(*_: Any, **__: Any) -> None:
+        raise OSError("the folder's own generate function is not trusted")  # As for a folder that has none.
+
+    if is_trusted:
+        yield
+        return
+    try:
+        with no_remote_code(), _CUSTOM_GENERATE.during(find_none):
+            yield
+    except RemoteCodeRefused as error:
+        raise BadInput(f"{error}. {READ_IT_FIRST}") from None

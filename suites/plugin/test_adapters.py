@@ -123,3 +123,30 @@ def test_an_adapter_as_peft_makes_it_by_default_on_a_bfloat16_base(ckpt_roundtri
         return model
 
     assert passed(ckpt_roundtrip(build, route="peft", check=False)).outputs_compared
+
+
+def with_a_batch_norm():
+    layers = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)
+    return torch.nn.Sequential(*layers)
+
+
+class KeptInEval(torch.nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        self[1].eval()
+        return self
+
+
+def test_the_statistics_that_training_moves_have_to_be_saved_with_the_adapter(ckpt_roundtrip):
+    def run(build=with_a_batch_norm, **settings):
+        def adapted():
+            return peft.get_peft_model(build(), peft.LoraConfig(target_modules=["0"], **settings))
+
+        return ckpt_roundtrip(adapted, route="peft", check=False)
+
+    lost = finding(run(), "tensor-missing")
+    assert lost.names == ["base_model.model.1.running_mean", "base_model.model.1.running_var"]
+    assert "modules_to_save" in lost.fix
+    passed(run(modules_to_save=["1"]))
+    passed(run(lambda: KeptInEval(*with_a_batch_norm())))
+    passed(ckpt_roundtrip(with_a_batch_norm, route="peft", check=False))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.bundles import Bundle, as_built, is_bundle
 from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.parts import find_parts, is_read_only
-from pytest_ckpt.state.settings import settings_in
+from pytest_ckpt.state.settings import differing_layers, read_layers, settings_in
 from pytest_ckpt.state.state import lazily, read_module, store
 from pytest_ckpt.state.tensors import digest
 from pytest_ckpt.state.wrappers import bare_tensors, modules_in, sharded_by, share_of, unwrap
@@ -39,15 +40,28 @@ class NoBundle(TypeError):
     pass
 
 
+@dataclass(frozen=True)
+class Fresh:
+    """The model that a load is given, with the `digests` that it had before.
+
+    `unsettled` names the attributes of its layers in which it differed from the source even then. They hold
+    a time, a random draw or a wrapper's doing, and so are no settings.
+    """
+
+    model: nn.Module
+    digests: dict[str, str]
+    unsettled: frozenset[str]
+
+
 def load_and_record(trial: Trial, reference: Reference, drift: Drift | None, rank: Rank) -> None:
     """Outputs are computed too, unless there is no `drift` or it rules them out."""
     computes = drift and not drift.environment
     subject = Subject(trial, rank)
     subject.on_disk += [*reference.expected.tensors.values(), *reference.computed.outputs.values()]
-    models, fresh, before = load(subject, trial.checkpoint, reference)
+    models, fresh = load(subject, trial.checkpoint, reference)
     expected = sorted(reference.expected.digests().values())  # A golden's tensors may have new names.
     for model in models:
-        state = record_loaded(subject, model, reference, before, unwrap(model) is unwrap(fresh)).state
+        state = _record_loaded(subject, model, reference, fresh).state
         is_sharded, is_whole = state.sharded_by, sorted(state.digests().values()) == expected
         if drift and drift.library and rank.index == 0 and not is_sharded:
             rank.emit(_converted(unwrap(model), trial.checkpoint, trial.new_folder()))
@@ -71,10 +85,8 @@ def _converted(model: nn.Module, golden: Path, scratch: Path) -> Converted:
     return Converted(tensors, settings)
 
 
-def load(
-    subject: Subject, path: Path, reference: Reference
-) -> tuple[list[nn.Module], nn.Module, dict[str, str]]:
-    """The models that the route's load returns, the one that it was given, and the digests of that."""
+def load(subject: Subject, path: Path, reference: Reference) -> tuple[list[nn.Module], Fresh]:
+    """The models that the route's load returns, and the one that it was given."""
     said_by_build: list[object] = []
     with listening(said_by_build.append):
         fresh = fresh_model(subject, reference)
@@ -82,12 +94,13 @@ def load(
     before = state.digests() | state.unregistered | state.extra_states()
     wrapped = subject.wrap(fresh) if _wraps(subject) else Wrapped(as_built(fresh), fresh)
     given = find_parts(fresh)
+    unsettled = frozenset(differing_layers(read_layers(unwrap(fresh)), reference.source.layers))
     with loading(subject, wrapped.model, said_by_build):
         models = call_load(subject, wrapped, path)
     _emit_reused(subject, given, unwrap(models[0]))
     subject.emit_sharding(wrapped.model)
     subject.rank.barrier()
-    return models, fresh, before
+    return models, Fresh(fresh, before, unsettled)
 
 
 def _emit_reused(subject: Subject, given: dict[str, Any], model: nn.Module) -> None:
@@ -177,9 +190,7 @@ def _observe(subject: Subject, model: nn.Module, reference: Reference) -> None:
             subject.rank.emit(Observed(error=outputs.one_line(error)))
 
 
-def record_loaded(
-    subject: Subject, model: nn.Module, reference: Reference, before: dict[str, str], is_fresh: bool
-) -> Loaded:
+def _record_loaded(subject: Subject, model: nn.Module, reference: Reference, fresh: Fresh) -> Loaded:
     if subject.route.expect:
         _accept_rebuilt_buffers(model, reference)
     half = {
@@ -188,7 +199,14 @@ def record_loaded(
         if each.dtype.endswith("float16")
     }
     upcast = frozenset(name for name, dtype in half.items() if is_kept_in_float32(unwrap(model), name, dtype))
-    subject.rank.emit(loaded := Loaded(subject.state_of(model), before, upcast, is_fresh))
+    state = subject.state_of(model)
+    layers = {
+        name: value for name, value in read_layers(unwrap(model)).items() if name not in fresh.unsettled
+    }
+    loaded = Loaded(
+        replace(state, layers=layers), fresh.digests, upcast, unwrap(model) is unwrap(fresh.model)
+    )
+    subject.rank.emit(loaded)
     return loaded
 
 
@@ -225,6 +243,9 @@ def _compute(subject: Subject, wrapper: nn.Module, reference: Reference, passes:
         if is_sharded or passes > 2 or first.digests() != reference.computed.digests():
             others = [once().digests() for _ in range(1, passes)]
             first = Computed(first.outputs, varies=any(each != first.digests() for each in others))
+        # Only in a model that is whole, since a sharded one would need every rank for one more pass.
+        if not is_sharded and (passes == _PASSES or first.digests() != reference.computed.digests()):
+            subject.rank.emit(outputs.trace(bare, inputs, subject.ctx.device))
     except Exception as error:
         first = Computed(obstacle=outputs.one_line(error))
     subject.rank.emit(first)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from pytest_ckpt.recording.events import Computed, NotFinite, Observed, RaisedOn
 from pytest_ckpt.scenarios.steps.subject import Subject
 from pytest_ckpt.state.bundles import as_built, as_module
 from pytest_ckpt.state.changes import changes
-from pytest_ckpt.state.state import digests_of, lazily, store
+from pytest_ckpt.state.settings import read_layers
+from pytest_ckpt.state.state import State, digests_of, lazily, store
 from pytest_ckpt.state.tensors import HOLLOW
 from pytest_ckpt.state.wrappers import unwrap
 
@@ -36,11 +37,11 @@ def with_reference(subject: Subject, make: Callable[[], nn.Module]) -> tuple[nn.
         subject.rank.emit(AsBuilt(tuple(digests_of(model).values())))
     if subject.ctx.rank != 0:
         return model, None
-    built, expected = subject.state_of(model), as_expected(subject, model)
+    built, expected = _state_with_layers(subject, model), as_expected(subject, model)
     if hollow := [name for name, tensor in built.tensors.items() if tensor.digest == HOLLOW]:
         subject.rank.stage("build")
         raise ValueError(f"build() returned a model without values for {hollow[0]}: it is on the meta device")
-    state = built if expected is model else subject.state_of(expected)
+    state = built if expected is model else _state_with_layers(subject, expected)
     if not state.tensors:
         raise CannotRun("the model has no parameter or buffer to check")
     chosen = kernels(unwrap(expected))
@@ -51,6 +52,10 @@ def with_reference(subject: Subject, make: Callable[[], nn.Module]) -> tuple[nn.
     # A forward pass may fill a cache or rescale weights, and then this is no longer the recorded model.
     is_changed = expected is model and (reference.observed or digests_of(model) != built.digests())
     return make() if is_changed else model, reference
+
+
+def _state_with_layers(subject: Subject, model: nn.Module) -> State:
+    return replace(subject.state_of(model), layers=read_layers(unwrap(model)))
 
 
 def as_expected(subject: Subject, model: nn.Module) -> nn.Module:

@@ -1,7 +1,6 @@
 """One rank's view of a trial: it opens the user's code, and builds and wraps models."""
 
 import dataclasses
-import inspect
 import traceback
 import uuid
 from collections.abc import Collection
@@ -23,6 +22,7 @@ from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.route import Context
 from pytest_ckpt.recording.first_load import watched_load
 from pytest_ckpt.recording.watch import Watch
+from pytest_ckpt.routes import unmet_need
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built, take_filled
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.bundles import Bundle, as_built, as_module, is_bundle, map_modules, members
@@ -47,7 +47,7 @@ from pytest_ckpt.topologies.nodes import enter_node, node_folders
 from pytest_ckpt.topologies.single import SINGLE
 from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.zoo.build import is_tied
-from pytest_ckpt.zoo.builders import Configured, Tiny
+from pytest_ckpt.zoo.builders import Configured, is_of_transformers
 from pytest_ckpt.zoo.inputs import infer_inputs
 
 
@@ -167,10 +167,10 @@ class Subject:
         model = as_module(value)
         if lazy := [name for name, each in named_tensors(model).items() if nn.parameter.is_lazy(each)]:
             raise NotInitialized(f"{lazy[0]} has no shape yet")
-        if dtype and not isinstance(self.case.build, Tiny | Configured):
+        if dtype and not is_of_transformers(self.case.build):
             _cast_saved_tensors(model, getattr(torch, dtype))
-        if lacking := [name for name in self.route.needs if not inspect.getattr_static(value, name, None)]:
-            raise CannotRun(f"route {self.route.name} needs {lacking[0]}, which {type(value).__name__} lacks")
+        if lacking := unmet_need(self.route, value):
+            raise CannotRun(lacking)
         self.rank.stage("prepare")
         if self.route.prepare:
             prepared = self.ctx.call(self.route.prepare, value)
@@ -196,7 +196,7 @@ class Subject:
         self.rank.stage("wrap")
         topology, wrap = self.trial.topology, self.route.wrap
         move(model, self.ctx.device)
-        refusal = topology.refuses(model) if self.rank.placement.backend else None
+        refusal = topology.obstacle(model) if self.rank.placement.backend else None
         if refusal and wrap is None:
             raise CannotRun(refusal)
         try:
@@ -205,17 +205,14 @@ class Subject:
             else:
                 handle = self.ctx.call(wrap, as_built(model))
         except Exception as error:
-            # Under a user's own policy, only what FSDP is known to refuse is not that policy's fault.
+            # A route's wrap may get around what FSDP is known to refuse, so it was tried. Any other
+            # exception is a finding, unless a tensor subclass does not implement what our wrap calls.
+            if refusal and _is_fsdps(error):
+                raise CannotRun(refusal) from None
             is_ours = wrap is None or self.trial.route.pickled is None
-            if _is_fsdps(error) and (refusal or is_ours):
-                raise CannotRun(refusal or f"FSDP refuses the model: {error}") from None
-            if (
-                is_ours
-                and isinstance(error, NotImplementedError)
-                and (kinds := read_module(model).subclasses)
-            ):
-                kind = next(iter(kinds.values()))
-                raise CannotRun(f"{kind} lacks an operation that {topology.name} needs") from None
+            if is_ours and isinstance(error, NotImplementedError):
+                for kind in read_module(model).subclasses.values():
+                    raise CannotRun(f"{kind} lacks an operation that {topology.name} needs") from None
             raise
         handle = as_built(model) if handle is None else handle
         is_same_bundle = isinstance(model, Bundle) and members(handle).keys() >= model._modules.keys()
