@@ -17,7 +17,7 @@ def _call(name: str, *args: Any) -> Any:
 if TYPE_CHECKING:
     from pytest_ckpt.plan.matrix import plan_jobs
     from pytest_ckpt.plan.scripts import plan_script
-    from pytest_ckpt.runner.cases import resolve_models
+    from pytest_ckpt.runner.cases import plan_tests, resolve_models
     from pytest_ckpt.runner.execute import execute, plan_one
     from pytest_ckpt.runner.functions import run_function
     from pytest_ckpt.runner.machine import survey
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pytest_ckpt.scripts.imports import import_ahead
 else:
     plan_jobs = partial(_call, "plan.matrix:plan_jobs")
+    plan_tests = partial(_call, "runner.cases:plan_tests")
     resolve_models = partial(_call, "runner.cases:resolve_models")
     execute = partial(_call, "runner.execute:execute")
     plan_one = partial(_call, "runner.execute:plan_one")
@@ -44,6 +45,7 @@ __all__ = [
     "plan_jobs",
     "plan_one",
     "plan_script",
+    "plan_tests",
     "resolve_models",
     "run_function",
     "survey",
