@@ -9,16 +9,23 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pytest_ckpt.compat.cpython import replaced
+from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Awaited, Signalled
 
-# Some of these names are those of one version of torch. A method that is not listed only orders nothing.
 _AMONG_ALL = (
     *("barrier", "monitored_barrier", "allreduce", "allgather", "_allgather_base", "all_gather_single"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
 )
 _FROM_ROOT = ("broadcast", "scatter")
 _TO_ROOT = ("gather", "reduce")
+
+_WAIT = patch("torch.distributed:Work.wait", "A collective has ended for a rank when it has waited for it.")
+# Some of these names are those of one version of torch. A method that is not listed only orders nothing.
+METHODS = {
+    name: patch(f"torch.distributed:ProcessGroup.{name}", "Every collective that Python starts passes here.")
+    for name in (*_AMONG_ALL, *_FROM_ROOT, *_TO_ROOT, "send", "recv")
+    if hasattr(dist.ProcessGroup, name)
+}
 
 
 @contextmanager
@@ -29,39 +36,32 @@ def reporting_collectives(
     counts: Counter[Hashable] = Counter()
     pending: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
-    def reported(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-            channel, sends, receives = _roles(name, group, [*args, *kwargs.values()])
-            counts[channel] += 1
-            key = (*channel, counts[channel])
-            if sends:
-                emit(Signalled(key))
-            work = original(group, *args, **kwargs)
-            if receives and work is None:
-                emit(Awaited(key))
-            elif receives:
-                pending[work] = key
-            if work is None:
-                after()
-            return work
-
-        return call
-
-    def reported_wait(original: Callable[..., Any]) -> Callable[..., Any]:
-        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(work, *args, **kwargs)
-            if key := pending.pop(work, None):
-                emit(Awaited(key))
+    def reported(name: str, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        channel, sends, receives = _roles(name, group, [*args, *kwargs.values()])
+        counts[channel] += 1
+        key = (*channel, counts[channel])
+        if sends:
+            emit(Signalled(key))
+        work = original(group, *args, **kwargs)
+        if receives and work is None:
+            emit(Awaited(key))
+        elif receives:
+            pending[work] = key
+        if work is None:
             after()
-            return result
+        return work
 
-        return wait
+    def reported_wait(original: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(work, *args, **kwargs)
+        if key := pending.pop(work, None):
+            emit(Awaited(key))
+        after()
+        return result
 
     with ExitStack() as stack:
-        stack.enter_context(replaced(dist.Work, "wait", reported_wait))
-        for name in (*_AMONG_ALL, *_FROM_ROOT, *_TO_ROOT, "send", "recv"):
-            if hasattr(dist.ProcessGroup, name):
-                stack.enter_context(replaced(dist.ProcessGroup, name, functools.partial(reported, name)))
+        stack.enter_context(_WAIT.during(reported_wait))
+        for name, row in METHODS.items():
+            stack.enter_context(row.during(functools.partial(reported, name)))
         yield
 
 
@@ -77,7 +77,7 @@ def _roles(name: str, group: Any, arguments: list[Any]) -> tuple[tuple[Hashable,
     channel = group.group_name, members, name
     if name in _AMONG_ALL:
         return channel, True, True
-    root = next((each.rootRank for each in arguments if hasattr(each, "rootRank")), None)
+    root = next((value.rootRank for value in arguments if hasattr(value, "rootRank")), None)
     if root is None:
         return channel, False, False
     return channel, (me == root) == (name in _FROM_ROOT), (me == root) == (name in _TO_ROOT)

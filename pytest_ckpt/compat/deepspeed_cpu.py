@@ -1,4 +1,4 @@
-"""Make DeepSpeed run on CPU without compiling anything, alone and under Accelerate."""
+"""Make DeepSpeed run without compiling anything: on a CPU or on a pretend GPU."""
 
 import collections
 import functools
@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import other
+from accelerate.state import PartialState
 
 from pytest_ckpt.compat.cpython import when_imported
+from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.errors import CannotRun
 
 BUCKET = 1 << 20
@@ -21,99 +21,106 @@ BUCKET = 1 << 20
 
 Note = Callable[[str], object]
 
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_BUCKETS = [
+    patch(f"{_ENGINE}.zero_{kind}_bucket_size", "The default takes 2 GB on each rank.")
+    for kind in ("reduce", "allgather")
+]
+_THRESHOLD = patch(
+    f"{_ENGINE}.zero_param_persistence_threshold",
+    "ZeRO-3 leaves small parameters whole. In a tiny model that is all of them, which hides mistakes.",
+)
+_DEVICE = patch(f"{_ENGINE}._set_distributed_vars", "Lightning names a GPU there.")
+_FLOAT16 = patch(f"{_ENGINE}._do_sanity_check", "Its error for fp16 on a CPU would be blamed on the user.")
+_FORCED_ADAM = patch(f"{_ENGINE}.zero_force_ds_cpu_optimizer", "It would refuse torch's Adam for offloading.")
+_ADAMS = [
+    patch(f"deepspeed.ops.adam:{name}.__new__", "It is a kernel that has to be compiled.")
+    for name in ("FusedAdam", "DeepSpeedCPUAdam")
+]
+_COMPILER = patch("deepspeed.ops.op_builder.builder:OpBuilder.jit_load", "Compiling takes minutes.")
+_KERNELS = patch("deepspeed:ops.__compatible_ops__", "Without its shared-memory kernel it uses gloo.")
+_PLUGIN = patch(
+    "accelerate.state:AcceleratorState.__init__",
+    "Told to use the CPU, Accelerate passes over a DeepSpeed plugin without a word.",
+)
+_UNWRAP = patch(
+    "accelerate.utils.other:is_deepspeed_available",
+    "Accelerate imports it to unwrap any model, though none can be its engine before it is imported.",
+)
+
 
 def adapt_deepspeed_to_cpu(note: Note) -> None:
     """For the rest of this process, and only once DeepSpeed is imported. `note` hears what changes values."""
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    when_imported("deepspeed", functools.partial(_adapt, note=note))
-    _let_accelerate_use_it()
+    _compile_nothing("cpu", note)
+    _DEVICE.around(lambda place, engine, args: place(engine, None))
+    _FLOAT16.around(_refuse_float16)
+    _PLUGIN.around(_construct_with_deepspeed)
+
+
+def adapt_deepspeed_to_pretend_gpu(note: Note) -> None:
+    _compile_nothing("cuda", note)
 
 
 def import_deepspeed_only_when_used() -> None:
-    """Accelerate imports it to unwrap any model, though none can be its engine before it is imported."""
-    other.is_deepspeed_available = lambda: "deepspeed" in sys.modules
+    _UNWRAP.around(lambda _: "deepspeed" in sys.modules)
 
 
-def _adapt(deepspeed: Any, note: Note) -> None:
-    from deepspeed.accelerator import cpu_accelerator, get_accelerator, set_accelerator
-
-    if get_accelerator().device_name() != "cpu":  # The server, which imported it, sees the GPUs.
-        set_accelerator(cpu_accelerator.CPU_Accelerator())
-    os.environ.setdefault("LOCAL_SIZE", os.environ["LOCAL_WORLD_SIZE"])  # Or it runs numactl to count CPUs.
-    _compile_nothing(deepspeed)
-    _use_torchs_adam(deepspeed, note)
-    engine = deepspeed.DeepSpeedEngine
-    _partition_every_matrix(engine)
-    for name in ("zero_reduce_bucket_size", "zero_allgather_bucket_size"):
-        setattr(engine, name, _capped(getattr(engine, name)))
-    place = engine._set_distributed_vars
-    engine._set_distributed_vars = lambda self, args: place(self, None)  # Lightning names a GPU there.
-    check = engine._do_sanity_check
-
-    def refuse_float16(self: Any) -> None:
-        if self.fp16_enabled():
-            raise CannotRun("DeepSpeed cannot run fp16 on a CPU; use bf16 or float32, or GPUs")
-        check(self)
-
-    engine._do_sanity_check = refuse_float16
+def _compile_nothing(device: str, note: Note) -> None:
+    os.environ["DS_ACCELERATOR"] = "cpu"  # For any other, importing it looks for a compiler.
+    when_imported("deepspeed", lambda _: _choose_accelerator(device))
+    _KERNELS.replace(lambda _: collections.defaultdict(bool))
+    _COMPILER.around(_refuse_to_compile)
+    _THRESHOLD.around(_below_the_matrices)
+    _FORCED_ADAM.around(lambda *_: False)
+    for row in _BUCKETS:
+        row.around(lambda size, engine: min(size(engine), BUCKET))
+    for row in _ADAMS:
+        row.replace(lambda _: staticmethod(functools.partial(_torchs_adam, note)))
 
 
-def _capped(size: Callable[[Any], int]) -> Callable[[Any], int]:
-    return lambda engine: min(size(engine), BUCKET)
+def _choose_accelerator(device: str) -> None:
+    """The server, which may have imported DeepSpeed, chose by the machine's real GPUs."""
+    from deepspeed.accelerator import cpu_accelerator, cuda_accelerator, get_accelerator, set_accelerator
+
+    if get_accelerator().device_name() != device:
+        kinds = {"cpu": cpu_accelerator.CPU_Accelerator, "cuda": cuda_accelerator.CUDA_Accelerator}
+        set_accelerator(kinds[device]())
+    # Or it runs numactl to count CPUs.
+    os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def _partition_every_matrix(engine: Any) -> None:
-    """ZeRO-3 leaves small parameters whole. In a tiny model that is all of them, which hides mistakes."""
-    threshold = engine.zero_param_persistence_threshold
-
-    def below_the_matrices(self: Any) -> int:
-        shapes = (getattr(each, "ds_shape", each.shape) for each in self.module.parameters())
-        return int(min([threshold(self), *(math.prod(shape) - 1 for shape in shapes if len(shape) > 1)]))
-
-    engine.zero_param_persistence_threshold = below_the_matrices
+def _refuse_float16(check: Any, engine: Any) -> None:
+    if engine.fp16_enabled():
+        raise CannotRun("DeepSpeed cannot run fp16 on a CPU; use bf16 or float32, or GPUs")
+    check(engine)
 
 
-def _compile_nothing(deepspeed: Any) -> None:
-    from deepspeed.ops.op_builder.builder import OpBuilder
-
-    def refuse(self: Any, verbose: bool = False) -> None:
-        raise CannotRun(f"these settings need DeepSpeed's {self.name} kernel, which it would have to compile")
-
-    # Without its shared-memory kernel, it communicates by gloo.
-    deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
-    OpBuilder.jit_load = refuse
+def _refuse_to_compile(_: Any, builder: Any, verbose: bool = False) -> None:
+    raise CannotRun(f"these settings need DeepSpeed's {builder.name} kernel, which it would have to compile")
 
 
-def _use_torchs_adam(deepspeed: Any, note: Note) -> None:
-    """DeepSpeed's own two are kernels. The config, Accelerate or the user's code may construct them."""
-
-    def construct(cls: type, *args: Any, **options: Any) -> torch.optim.Optimizer:
-        note(f"torch's Adam stood in for DeepSpeed's {cls.__name__}, which has to be compiled")
-        parameters = args[0] if args else options.get("params", options.get("model_params"))
-        is_decoupled = options.get("adam_w_mode", options.get("adamw_mode", True))
-        settings = {"weight_decay": 0.0} | dict(zip(["lr"], args[1:], strict=False))
-        settings |= {key: options[key] for key in ("lr", "betas", "eps", "weight_decay") if key in options}
-        return (torch.optim.AdamW if is_decoupled else torch.optim.Adam)(parameters, **settings)  # type: ignore[arg-type]
-
-    for kernel in (deepspeed.ops.adam.FusedAdam, deepspeed.ops.adam.DeepSpeedCPUAdam):
-        kernel.__new__ = staticmethod(construct)
-    deepspeed.DeepSpeedEngine.zero_force_ds_cpu_optimizer = lambda self: False
+def _below_the_matrices(threshold: Any, engine: Any) -> int:
+    shapes = (getattr(parameter, "ds_shape", parameter.shape) for parameter in engine.module.parameters())
+    return int(min([threshold(engine), *(math.prod(shape) - 1 for shape in shapes if len(shape) > 1)]))
 
 
-def _let_accelerate_use_it() -> None:
-    """Told to use the CPU, Accelerate passes over a DeepSpeed plugin without a word."""
-    construct = AcceleratorState.__init__
+def _torchs_adam(note: Note, cls: type, /, *args: Any, **options: Any) -> torch.optim.Optimizer:
+    """The config, Accelerate or the user's code may construct DeepSpeed's own."""
+    note(f"torch's Adam stood in for DeepSpeed's {cls.__name__}, which has to be compiled")
+    parameters = args[0] if args else options.get("params", options.get("model_params"))
+    is_decoupled = options.get("adam_w_mode", options.get("adamw_mode", True))
+    settings = {"weight_decay": 0.0} | dict(zip(["lr"], args[1:], strict=False))
+    settings |= {key: options[key] for key in ("lr", "betas", "eps", "weight_decay") if key in options}
+    return (torch.optim.AdamW if is_decoupled else torch.optim.Adam)(parameters, **settings)  # type: ignore[arg-type]
 
-    @functools.wraps(construct)
-    def construct_with_deepspeed(self: Any, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("deepspeed_plugin") is not None:
-            import deepspeed
 
-            PartialState(cpu=True)
-            deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-            PartialState._shared_state["distributed_type"] = DistributedType.DEEPSPEED
-            os.environ.pop("ACCELERATE_USE_CPU", None)
-            kwargs["cpu"] = False
-        construct(self, *args, **kwargs)
+def _construct_with_deepspeed(construct: Any, /, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("deepspeed_plugin") is not None:
+        import deepspeed
 
-    AcceleratorState.__init__ = construct_with_deepspeed
+        PartialState(cpu=True)
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+        PartialState._shared_state["distributed_type"] = DistributedType.DEEPSPEED
+        os.environ.pop("ACCELERATE_USE_CPU", None)
+        kwargs["cpu"] = False
+    construct(*args, **kwargs)

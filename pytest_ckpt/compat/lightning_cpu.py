@@ -1,6 +1,5 @@
 """Let Lightning's Trainer and Fabric run in a fork and shard on CPU, under either package name."""
 
-import functools
 import os
 import signal
 import threading
@@ -8,67 +7,74 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_ckpt.compat.cpython import when_imported
+from pytest_ckpt.compat.patches import patch
 
 TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _FABRICS = ("lightning.fabric", "lightning_fabric")
+CONNECTORS = (
+    *(f"{package}.trainer.connectors.accelerator_connector:_AcceleratorConnector" for package in TRAINERS),
+    *(f"{package}.connector:_Connector" for package in _FABRICS),
+)
+"""The classes by which a Trainer or Fabric chooses its devices and its strategy."""
+
+_FSDP = [patch(f"{target}._check_strategy_and_fallback", "It refuses FSDP on CPU.") for target in CONNECTORS]
+_DEEPSPEED = [f"{package}.strategies.deepspeed" for package in (*TRAINERS, *_FABRICS)]
+_INDICES = [
+    patch(f"{module}:_validate_device_index_selection", "CPUs have no index.") for module in _DEEPSPEED
+]
+_ACCELERATORS = [
+    patch(f"{module}:CUDAAccelerator", "The strategy asks whether its accelerator is an instance of this.")
+    for module in _DEEPSPEED
+]
+_RANKS = [
+    patch(
+        f"{package}.utilities.rank_zero:rank_zero_only.rank",
+        "Lightning reads the rank when it is imported, which may have been in the server.",
+    )
+    for package in _FABRICS
+]
+_SIGNALS = [
+    patch(
+        f"{package}.trainer.connectors.signal_connector:_SignalConnector._register_signal",
+        "After a fit, Lightning sets every signal's handler anew, which drops those that print our stacks.",
+    )
+    for package in TRAINERS
+]
 
 
 def adapt_lightning_to_cpu() -> None:
     """For the rest of this process, and only once Lightning is imported. No adjustment changes a value."""
-    on_each_connector(_accept_fsdp)
-    for package in (*TRAINERS, *_FABRICS):
-        when_imported(f"{package}.strategies.deepspeed", _accept_any_accelerator)
+    for row in _FSDP:
+        row.around(_check_as_on_gpus)
+    for row in _INDICES:
+        row.around(lambda *_: None)
+    for row in _ACCELERATORS:
+        row.replace(lambda _: object)
 
 
 def renew_lightnings_rank() -> None:
-    """Lightning reads the rank when it is imported, which may have been in the server."""
-
-    def renew(module: Any) -> None:
-        module.rank_zero_only.rank = int(os.environ.get("RANK", 0))
-
-    for package in _FABRICS:
-        when_imported(f"{package}.utilities.rank_zero", renew)
+    for row in _RANKS:
+        row.replace(lambda _: int(os.environ.get("RANK", 0)))
 
 
 def keep_signal_handlers() -> None:
-    """After a fit, Lightning sets every signal's handler anew, which drops those that print our stacks."""
-
-    def register_if_changed(number: int, handler: Any) -> None:
-        if signal.getsignal(number) is not handler and threading.current_thread() is threading.main_thread():
-            signal.signal(number, handler)
-
-    for package in TRAINERS:
-        when_imported(
-            f"{package}.trainer.connectors.signal_connector",
-            lambda module: setattr(
-                module._SignalConnector, "_register_signal", staticmethod(register_if_changed)
-            ),
-        )
+    for row in _SIGNALS:
+        row.around(_register_if_changed)
 
 
 def on_each_connector(adapt: Callable[[Any], None]) -> None:
-    """A connector is the class by which a Trainer or Fabric chooses its devices and its strategy."""
-    for package in TRAINERS:
-        name = f"{package}.trainer.connectors.accelerator_connector"
-        when_imported(name, lambda module: adapt(module._AcceleratorConnector))
-    for package in _FABRICS:
-        when_imported(f"{package}.connector", lambda module: adapt(module._Connector))
+    for module, _, name in (target.partition(":") for target in CONNECTORS):
+        when_imported(module, lambda imported, name=name: adapt(getattr(imported, name)))  # type: ignore[misc]
 
 
-def _accept_fsdp(connector: Any) -> None:
-    check = connector._check_strategy_and_fallback
-
-    @functools.wraps(check)
-    def check_as_on_gpus(self: Any) -> None:
-        accelerator, self._accelerator_flag = self._accelerator_flag, "cuda"
-        try:
-            check(self)
-        finally:
-            self._accelerator_flag = accelerator
-
-    connector._check_strategy_and_fallback = check_as_on_gpus
+def _register_if_changed(_: Any, number: int, handler: Any) -> None:
+    if signal.getsignal(number) is not handler and threading.current_thread() is threading.main_thread():
+        signal.signal(number, handler)
 
 
-def _accept_any_accelerator(module: Any) -> None:
-    module._validate_device_index_selection = lambda devices: None
-    module.CUDAAccelerator = object  # The strategy asks whether its accelerator is an instance of this.
+def _check_as_on_gpus(check: Any, connector: Any) -> None:
+    accelerator, connector._accelerator_flag = connector._accelerator_flag, "cuda"
+    try:
+        check(connector)
+    finally:
+        connector._accelerator_flag = accelerator

@@ -1,24 +1,23 @@
 """What FSDP needs to run on CPU."""
 
-import functools
-from typing import Any
-
 import torch
-from torch.distributed.fsdp import FullyShardedDataParallel, _init_utils
+
+from pytest_ckpt.compat.patches import patch
+
+_ACCELERATOR = patch(
+    "torch._C:_get_accelerator",
+    "A CUDA build of torch answers cuda even with no GPU, and `fully_shard` builds its mesh there.",
+)
+_DEVICE = patch("torch.distributed.fsdp:FullyShardedDataParallel.__init__", "It looks for an accelerator.")
+_SYNC = patch(
+    "torch.distributed.fsdp._init_utils:_check_module_states_for_sync_module_states",
+    "`sync_module_states` refuses CPU tensors, though gloo broadcasts them well.",
+)
 
 
 def adapt_torch_to_cpu() -> None:
     """Let FSDP code that was written for GPUs run on CPU. No adjustment changes a value."""
-    # A CUDA build of torch answers "cuda" even with no GPU, and `fully_shard` builds its mesh there.
-    torch._C._get_accelerator = lambda *_: torch.device("cpu")
-
-    construct = FullyShardedDataParallel.__init__
-
-    @functools.wraps(construct)
-    def construct_on_cpu(*args: Any, **kwargs: Any) -> None:
-        kwargs["device_id"] = torch.device("cpu")
-        construct(*args, **kwargs)
-
-    FullyShardedDataParallel.__init__ = construct_on_cpu  # type: ignore[method-assign]
-    # `sync_module_states` refuses CPU tensors, though gloo broadcasts them well.
-    _init_utils._check_module_states_for_sync_module_states = lambda module_states: None
+    cpu = torch.device("cpu")
+    _ACCELERATOR.around(lambda *_: cpu)
+    _DEVICE.around(lambda construct, *args, **kwargs: construct(*args, **kwargs | {"device_id": cpu}))
+    _SYNC.around(lambda *_: None)
