@@ -20,16 +20,23 @@ from pytest_ckpt.workers.scratch import shortest
 
 
 def settle_in(
-    placement: Placement, temporary: Path, *, every_gpu: bool = False, note: Callable[[str], object] = print
+    placement: Placement,
+    temporary: Path,
+    *,
+    every_gpu: bool = False,
+    pretends: bool = False,
+    note: Callable[[str], object] = print,
 ) -> None:
+    """Libraries are adapted to the CPU unless the rank `pretends` to have a GPU."""
     tempfile.tempdir = os.environ["TMPDIR"] = str(shortest(temporary))
     if placement.device == "cpu":
         hide_gpus(keep=0)  # Libraries would otherwise move the run to a GPU.
-        copy_when_offloading()
-        adapt_trainer_to_cpu()
     elif placement.backend is None and not every_gpu:  # Trainer would spread it by DataParallel.
         hide_gpus(keep=1)
-    if placement.backend == "gloo":
+    if placement.device == "cpu" and not pretends:
+        copy_when_offloading()
+        adapt_trainer_to_cpu()
+    if placement.backend == "gloo" and not pretends:
         adapt_torch_to_cpu()
         adapt_accelerate_to_cpu()
         adapt_deepspeed_to_cpu(note)

@@ -1,0 +1,136 @@
+"""gloo plays NCCL. A group keeps the name that it was asked for, and refuses the CPU where NCCL would."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+
+from pytest_ckpt.compat.collectives import METHODS
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.scripts.gpu import memory
+from pytest_ckpt.scripts.gpu.events import HOST
+from pytest_ckpt.scripts.gpu.places import (
+    CPU,
+    is_pretending,
+    place_of,
+    storage_of,
+    tensors_in,
+    wait_for_gpu,
+)
+from pytest_ckpt.scripts.own_work import is_own_work
+
+_NEW_GROUP = patch("torch.distributed.distributed_c10d:_new_process_group_helper", "There is no NCCL.")
+_HAS_NCCL = [
+    patch(f"{module}:is_nccl_available", "Libraries choose their backend by it.")
+    for module in ("torch.distributed", "torch.distributed.distributed_c10d")
+]
+_TIMEOUT = patch(
+    "torch.distributed.distributed_c10d:default_pg_nccl_timeout", "A build without NCCL has none, and warns."
+)
+_DEVICES = patch("torch.distributed:ProcessGroup._device_types", "`dcp.async_save` asks for a CPU backend.")
+_MESH = patch(
+    "torch.distributed.device_mesh:DeviceMesh.__getattribute__",
+    "Inside an operation a DTensor's shards are on the CPU, so its mesh has to be there too.",
+)
+_BATCH_NORM = patch("torch.nn.modules._functions:SyncBatchNorm.apply", "Its kernels exist only for GPUs.")
+
+_without_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+
+def install() -> None:
+    _NEW_GROUP.around(_new_group)
+    _DEVICES.replace(lambda original: property(functools.partial(_device_types, original)))
+    _TIMEOUT.replace(lambda timeout: timeout or dist.default_pg_timeout)
+    _MESH.replace(lambda _: _of_the_mesh)
+    _BATCH_NORM.replace(lambda _: staticmethod(_sync_batch_norm))
+    for row in _HAS_NCCL:
+        row.around(lambda _: True)
+    for name, row in METHODS.items():
+        row.around(_barrier if name == "barrier" else _collective)
+
+
+def _new_group(
+    create: Any, size: int, rank: int, ranks: Any, backend: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    config = distributed_c10d.BackendConfig(backend)
+    kwargs = {name: value for name, value in kwargs.items() if name not in ("backend_options", "device_id")}
+    group, store = create(size, rank, ranks, dist.Backend("gloo"), *args, **kwargs)
+    if isinstance(group, dist.ProcessGroup):
+        world = distributed_c10d._world
+        world.pg_map[group], world.pg_backend_config[group] = (backend, store), str(config)
+        if "cpu" not in config.get_device_backend_map():
+            _without_cpu.add(group)
+    return group, store
+
+
+def _device_types(original: Any, group: dist.ProcessGroup) -> Any:
+    return [torch.device("cuda")] if group in _without_cpu and is_pretending() else original.__get__(group)
+
+
+def _barrier(barrier: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+    """Its options name the device on which it makes a tensor."""
+    for options in (*args, *kwargs.values()):
+        if isinstance(options, distributed_c10d.BarrierOptions):
+            options.device, options.device_ids = CPU, []
+    if "nccl" in distributed_c10d._world.pg_backend_config.get(group, ""):
+        wait_for_gpu()
+    return barrier(group, *args, **kwargs)
+
+
+def _collective(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+    tensors = [] if is_own_work() else tensors_in((*args, *kwargs.values()))
+    if group in _without_cpu and HOST in map(place_of, tensors):
+        raise RuntimeError("No backend type associated with device type cpu")
+    if any(map(memory.is_state, tensors)):
+        for tensor in tensors:
+            memory.count(storage_of(tensor))
+    return run(group, *args, **kwargs)
+
+
+def _of_the_mesh(mesh: Any, name: str) -> Any:
+    value = object.__getattribute__(mesh, name)
+    return "cpu" if name == "device_type" and value == "cuda" and not is_pretending() else value
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, group: Any) -> Tensor:
+        context.group = group
+        dist.all_reduce(total := tensor.clone(), group=group)
+        return total
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
+        dist.all_reduce(total := grad.clone(memory_format=torch.contiguous_format), group=context.group)
+        return total, None
+
+
+def _sync_batch_norm(
+    batch: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    eps: float,
+    momentum: float,
+    group: Any,
+    world_size: int,
+) -> Tensor:
+    values = batch.movedim(1, -1).double()
+    rows = values.flatten(0, -2)
+    sums = torch.stack([rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))])
+    total, squares, count = _SumOverRanks.apply(sums, group)
+    mean = total / count
+    variance = squares / count - mean.square()
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
+    values = (values - mean) * (variance + eps).rsqrt()
+    values = values if weight is None else values * weight
+    values = values if bias is None else values + bias
+    return values.movedim(-1, 1).to(batch.dtype).contiguous()

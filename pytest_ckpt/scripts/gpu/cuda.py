@@ -1,0 +1,217 @@
+"""What `torch.cuda` and `torch.accelerator` answer."""
+
+import functools
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+
+from pytest_ckpt.compat.patches import Patch, patch
+from pytest_ckpt.scripts.gpu.memory import ledger
+from pytest_ckpt.scripts.gpu.places import process, resolve, thread, wait_for_gpu
+from pytest_ckpt.scripts.own_work import is_own_work
+
+_MEMORY = 80 << 30
+_PROPERTIES = SimpleNamespace(
+    name="pretend GPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108, warp_size=32
+)
+_streams: dict[int, "Stream"] = {}
+
+
+class Event:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self._at = time.perf_counter()
+
+    def record(self, stream: Any = None) -> None:
+        self._at = time.perf_counter()
+
+    def wait(self, stream: Any = None) -> None:
+        """One stream waits for another, and the host for none."""
+
+    def synchronize(self) -> None:
+        wait_for_gpu()
+
+    def query(self) -> bool:
+        wait_for_gpu()
+        return True
+
+    def elapsed_time(self, end: "Event") -> float:
+        return 1000 * (end._at - self._at)
+
+
+class Stream(torch.Stream):
+    """Every operation is done when it returns, so there is nothing to put in order."""
+
+    cuda_stream = 0
+    synchronize, query, wait_event, wait_stream = Event.synchronize, Event.query, Event.wait, Event.wait  # type: ignore[assignment]
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+
+    def __init__(self, device: Any = None, *_: Any, **__: Any) -> None:
+        self._gpu = _index(device)
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("cuda", self._gpu)
+
+    def record_event(self, event: Any = None) -> Any:
+        return event or Event()
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def _index(device: Any = None) -> int:
+    place = thread.gpu if device is None else resolve(getattr(device, "idx", device))[1]
+    return thread.gpu if place is None else place
+
+
+def _initialize() -> None:
+    process.is_initialized |= not is_own_work()
+
+
+def _exchange_device(gpu: int) -> int:
+    """Make the GPU this thread's current one, and return the one that was."""
+    if gpu < 0:
+        return -1
+    before, thread.gpu = thread.gpu, gpu
+    return before
+
+
+def _set_device(device: Any) -> None:
+    _initialize()
+    _exchange_device(torch.cuda._get_device_index(device))
+
+
+def _stream(device: Any = None) -> Stream:
+    return _streams.setdefault(gpu := _index(device), Stream(gpu))
+
+
+def _reset_peak(device: Any = None) -> None:
+    ledger.most[_index(device)] = ledger.sizes[_index(device)]
+
+
+def _memory_stats(device: Any = None) -> dict[str, Any]:
+    size = {"current": ledger.sizes[_index(device)], "peak": ledger.most[_index(device)]}
+    kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+    return {kind: {"all": size} for kind in kinds} | {"num_alloc_retries": 0, "num_ooms": 0}
+
+
+def _constant(value: Any) -> Callable[..., Any]:
+    return lambda *_, **__: value
+
+
+def _legacy_type(of_the_cpu: Any) -> type:
+    """A class such as `torch.cuda.FloatTensor`."""
+    members = {"__new__": lambda _, *args: of_the_cpu(*args).cuda(), "__module__": "torch.cuda"}
+    return type(of_the_cpu.__name__, (), members | {"dtype": of_the_cpu.dtype})
+
+
+_NOTHING = _constant(None)
+_RUNTIME = SimpleNamespace(
+    cudaError=SimpleNamespace(success=0),
+    **dict.fromkeys(
+        ("cudaHostRegister", "cudaHostUnregister", "cudaProfilerStart", "cudaProfilerStop"), _constant(0)
+    ),
+)
+_IN_BOTH: dict[str, Any] = {
+    "current_stream": _stream,
+    "set_stream": _NOTHING,
+    "synchronize": lambda device=None: wait_for_gpu(),
+}
+_OF_MEMORY: dict[str, Any] = {
+    "empty_cache": _NOTHING,
+    "memory_stats_as_nested_dict": _memory_stats,
+    "reset_peak_memory_stats": _reset_peak,
+    "reset_accumulated_memory_stats": _NOTHING,
+    "set_per_process_memory_fraction": _NOTHING,
+    "memory_summary": _constant(""),
+    "mem_get_info": lambda device=None: (_MEMORY - ledger.sizes[_index(device)], _MEMORY),
+}
+_OF_RANDOM: dict[str, Any] = {
+    "current_device": lambda: thread.gpu,
+    "is_initialized": lambda: process.is_initialized,
+    "_lazy_init": _initialize,
+    "_lazy_call": lambda call, **_: call(),
+}
+_STAND_INS: dict[str, dict[str, Any]] = {
+    "torch.cuda": {
+        **_IN_BOTH,
+        **_OF_MEMORY,
+        **_OF_RANDOM,
+        **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), _exchange_device),
+        **dict.fromkeys(("_is_in_bad_fork", "is_current_stream_capturing"), _constant(False)),
+        **dict.fromkeys(("utilization", "temperature", "power_draw"), _constant(0)),
+        **{
+            name: _legacy_type(getattr(torch, name))
+            for name in ("FloatTensor", "HalfTensor", "LongTensor", "IntTensor", "ByteTensor", "BoolTensor")
+        },
+        "_initialized": True,
+        "is_available": _constant(True),
+        "set_device": _set_device,
+        "get_device_properties": _constant(_PROPERTIES),
+        "default_stream": _stream,
+        "ipc_collect": _NOTHING,
+        "cudart": _constant(_RUNTIME),
+        "Stream": Stream,
+        "Event": Event,
+    },
+    "torch.cuda.memory": _OF_MEMORY,
+    "torch.cuda.random": _OF_RANDOM,
+    "torch.cuda.nccl": {"version": _constant((2, 27, 0))},
+    "torch.backends.cudnn": {"is_acceptable": _constant(False)},
+    "torch.cuda.nvtx": dict.fromkeys(("range_push", "range_pop", "mark"), _NOTHING),
+    "torch.accelerator": {
+        **_IN_BOTH,
+        "current_accelerator": _constant(torch.device("cuda")),
+        "current_device_index": lambda: thread.gpu,
+        "set_device_index": _set_device,
+        "device_index": torch.cuda.device,
+    },
+    "torch._C": {"_get_accelerator": _constant(torch.device("cuda"))},
+    "torch.version": {"cuda": torch.version.cuda or "12.8"},
+    "torch": {"Stream": Stream, "Event": Event},
+}
+_REASON = "It would ask CUDA's driver."
+_ROWS: dict[Patch, Any] = {
+    patch(f"{module}:{name}", _REASON): stand_in
+    for module, stand_ins in _STAND_INS.items()
+    for name, stand_in in stand_ins.items()
+} | {
+    patch(f"torch._C:_accelerator_{name}", _REASON, versions): stand_in
+    for name, versions, stand_in in (
+        ("isAllocatorInitialized", ">=2.9", _constant(True)),
+        ("emptyCache", ">=2.9", _NOTHING),
+        ("getDeviceStats", ">=2.9", _memory_stats),
+        ("resetPeakStats", ">=2.9", _reset_peak),
+        ("getMemoryInfo", ">=2.10", _OF_MEMORY["mem_get_info"]),
+    )
+}
+_COUNT = [patch(f"{module}:device_count", _REASON) for module in ("torch.cuda", "torch.cuda.random")]
+_AUTOCAST = [
+    patch(f"torch:set_autocast_{setting}", "The tensors obey only the CPU's autocast.")
+    for setting in ("enabled", "dtype")
+]
+
+
+def install(count: int) -> None:
+    for row, stand_in in (_ROWS | dict.fromkeys(_COUNT, _constant(count))).items():
+        row.replace(_constant(stand_in))
+    for row in _AUTOCAST:
+        row.replace(lambda original: functools.partial(_on_the_cpu_too, original))
+    torch.get_device_module.cache_clear()
+
+
+def _on_the_cpu_too(set_autocast: Callable[..., None], *args: Any) -> None:
+    set_autocast(*args)
+    if args[:-1] in ((), ("cuda",)):
+        set_autocast("cpu", args[-1])

@@ -1,0 +1,102 @@
+"""Stand-ins for what libraries do on a GPU with kernels or programs of their own."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pytest_ckpt.compat.cpython import when_imported
+from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
+from pytest_ckpt.compat.patches import patch
+
+_PRETRAINED = patch(
+    "transformers.modeling_utils:PreTrainedModel.from_pretrained",
+    "Flash attention and bitsandbytes are GPU kernels.",
+)
+_ARGUMENTS = patch(
+    "transformers.training_args:TrainingArguments.__post_init__", "Some optimizers and Liger are GPU kernels."
+)
+_GPU_INFO = patch("accelerate.utils.environment:get_gpu_info", "It would run nvidia-smi.")
+_SCATTER = patch("torch.nn.parallel.comm:scatter", "DataParallel scatters in native code.")
+
+Note = Callable[[str], None]
+
+_HALF = (torch.bfloat16, torch.float16)
+_KERNELS = torch.library.Library("aten", "IMPL")
+
+
+def install(note: Note) -> None:
+    os.environ["USE_HUB_KERNELS"] = (
+        "NO"  # transformers would fetch them for a model that it loads onto a GPU.
+    )
+    _PRETRAINED.around(functools.partial(_load_without_kernels, note))
+    _ARGUMENTS.around(functools.partial(_train_without_kernels, note))
+    _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
+    _SCATTER.around(_scatter)
+    adapt_deepspeed_to_pretend_gpu(note)
+    if hasattr(torch.library, "get_kernel"):  # Since torch 2.9.
+        _multiply_in_float32()
+    for module in ("transformers.utils.import_utils", "accelerate.utils.imports"):
+        when_imported(module, _forget_the_hardware)
+
+
+def _forget_the_hardware(module: ModuleType) -> None:
+    """The server, from which this process was forked, may have asked already."""
+    for name, function in vars(module).items():
+        if any(word in name for word in ("cuda", "gpu", "16", "32", "accelerator")):
+            getattr(function, "cache_clear", lambda: None)()
+
+
+def _scatter(_: Any, tensor: torch.Tensor, gpus: Any, sizes: Any = None, dim: int = 0, *__: Any) -> Any:
+    chunks = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(gpus), dim)
+    return tuple(chunk.cuda(gpu) for chunk, gpu in zip(chunks, gpus, strict=False))
+
+
+def _multiply_in_float32() -> None:
+    """As a GPU does with half-precision matrices. Most CPUs take a hundred times as long otherwise."""
+
+    def widened(name: str, kernel: Any, keys: Any, *args: Any, **options: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            if args[0].dtype not in _HALF or any(matrix.dtype != args[0].dtype for matrix in args):
+                return kernel.call_boxed(keys, *args, **options)
+            out = options.pop("out", None)
+            product = getattr(torch, name)(*(matrix.float() for matrix in args), **options)
+            return product.to(args[0].dtype) if out is None else out.resize_(product.shape).copy_(product)
+
+    with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
+        for name in ("mm", "bmm", "addmm", "baddbmm"):
+            for overload in (name, f"{name}.out"):
+                kernel = torch.library.get_kernel(f"aten::{overload}", "CPU")
+                _KERNELS.impl(overload, functools.partial(widened, name, kernel), "CPU", with_keyset=True)
+
+
+def _load_without_kernels(note: Note, load: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    if "flash" in str(options.get("attn_implementation")) or options.pop("use_flash_attention_2", False):
+        options["attn_implementation"] = "sdpa"
+        note("flash attention was replaced by sdpa")
+    if "flash" in str(getattr(options.get("config"), "_attn_implementation", "")):
+        options["config"]._attn_implementation = "sdpa"
+        note("flash attention was replaced by sdpa")
+    if type(options.get("quantization_config")).__name__ == "BitsAndBytesConfig":
+        del options["quantization_config"]
+        if options.get("device_map") is None:  # Quantizing would have put the model there.
+            options["device_map"] = {"": torch.cuda.current_device()}
+        note("the model was not quantized by bitsandbytes")
+    if options.pop("use_kernels", False):
+        note("the kernels of the Hub were not used")
+    return load(*args, **options)
+
+
+def _train_without_kernels(note: Note, validate: Callable[[Any], None], arguments: Any) -> None:
+    optimizer = str(getattr(arguments.optim, "value", arguments.optim))
+    if any(part in optimizer for part in ("paged", "bnb", "8bit", "apex")):
+        note(f"the optimizer {optimizer} needs a GPU, and was replaced by adamw_torch")
+        arguments.optim = "adamw_torch"
+    if getattr(arguments, "use_liger_kernel", False):
+        note("Liger's kernels need a GPU, and were not used")
+        arguments.use_liger_kernel = False
+    validate(arguments)

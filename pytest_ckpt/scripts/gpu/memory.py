@@ -1,0 +1,214 @@
+"""Count the training state that each GPU and the host hold.
+
+Training state is the weights, the gradients, the optimizer's state, what was loaded from a file, and any
+copy of those. Batches and activations are left out, since their share differs between a tiny model and the
+real one.
+"""
+
+import itertools
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizers
+
+from pytest_ckpt.recording.file_log import users_line
+from pytest_ckpt.scripts.gpu.events import HOST, Held, Peak
+from pytest_ckpt.scripts.gpu.places import Storage, is_gpu, mark, place_at, place_of, storage_of, tensors_in
+from pytest_ckpt.scripts.own_work import is_own_work, own_work
+
+
+@dataclass(eq=False)
+class _Block:
+    """A storage that holds training state. It `is_trained` once a model or an optimizer has owned it."""
+
+    number: int
+    place: int
+    size: int
+    line: str
+    is_loaded: bool
+    is_trained: bool = False
+
+
+class _Ledger:
+    """The live blocks, and for each GPU those that it held at its peak since `begin`."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, _Block] = {}
+        self.sizes: Counter[int] = Counter()
+        self.most: Counter[int] = Counter()
+        self.is_saving = False
+        self._numbers = itertools.count()
+        self.begin()
+
+    def begin(self) -> None:
+        self._first = next(self._numbers)
+        self._highest = self.sizes.copy()
+        self._rising: set[int] = set()
+        self._peaks: dict[int, tuple[int, list[_Block]]] = {}
+
+    def add(self, storage: Storage, size: int, is_loaded: bool) -> None:
+        place = HOST if (marked := place_at(storage)) is None else marked
+        block = storage.block = _Block(next(self._numbers), place, size, users_line(), is_loaded)
+        self.blocks[block.number] = block
+        self.sizes[place] += size
+        self.most[place] = max(self.most[place], self.sizes[place])
+        if place != HOST and self.sizes[place] > self._highest[place]:
+            self._highest[place] = self.sizes[place]
+            self._rising.add(place)
+        weakref.finalize(storage, self._remove, block).atexit = False
+
+    def peaks(self) -> dict[int, tuple[int, list[_Block]]]:
+        """By GPU, the size of its peak and the blocks in it that are new since `begin`."""
+        for place in list(self._rising):
+            self._note_peak(place)
+        return dict(self._peaks)
+
+    def _remove(self, block: _Block) -> None:
+        if block.place in self._rising:
+            self._note_peak(block.place)
+        del self.blocks[block.number]
+        self.sizes[block.place] -= block.size
+
+    def _note_peak(self, place: int) -> None:
+        self._rising.discard(place)
+        blocks = list(self.blocks.values())
+        new = [block for block in blocks if block.place == place and block.number > self._first]
+        self._peaks[place] = self._highest[place], new
+
+
+ledger = _Ledger()
+
+
+def is_state(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or hasattr(storage_of(tensor), "block")
+
+
+def count(
+    storage: Storage, *, like: Storage = None, is_loaded: bool = False, is_mapped: bool = False
+) -> None:
+    """Count the storage as training state until it is freed. A copy is loaded if the one `like` it is."""
+    if storage is not None and not hasattr(storage, "block") and storage.device.type == "cpu":
+        is_loaded = is_loaded or (hasattr(like, "block") and like.block.is_loaded)
+        ledger.add(storage, 0 if is_mapped else storage.nbytes(), is_loaded)
+
+
+class Phases:
+    """Emits what a rank holds at each step, and its peaks in the pauses before and between the steps.
+
+    A pause ends when a module with parameters is next called to train. Its peak is emitted only after the
+    next step, which shows what in it was the model and the optimizer, and by when a background save has
+    begun.
+    """
+
+    def __init__(self, emit: Callable[[Held | Peak], None]) -> None:
+        self._emit = emit
+        self._is_paused = True
+        self._peaks: dict[int, tuple[int, list[_Block]]] = {}
+        self._held: Held | None = None
+        self._owners: weakref.WeakSet[nn.Module | Optimizer] = weakref.WeakSet()
+
+    def install(self) -> "Phases":
+        modules.register_module_parameter_registration_hook(self._on_parameter)
+        modules.register_module_forward_pre_hook(self._before_call)
+        optimizers.register_optimizer_step_post_hook(self._after_step)
+        return self
+
+    def finish(self) -> None:
+        if self._held:
+            self._peaks = ledger.peaks() if self._is_paused else self._peaks
+            self._emit_peaks()
+
+    def _on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and not is_own_work():
+            count(storage_of(parameter))
+
+    def _before_call(self, module: nn.Module, args: Any) -> None:
+        if not self._is_paused or not torch.is_grad_enabled() or not _is_training_thread():
+            return
+        if next(module.parameters(), None) is not None:
+            self._owners.add(module)
+            self._peaks, self._is_paused = ledger.peaks(), False
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        # `set_state_dict` steps the optimizer to make it a state, without any forward pass.
+        if not _is_training_thread() or (self._is_paused and not self._held):
+            return
+        self._owners.add(optimizer)
+        with own_work():
+            held = self._take_stock()
+        if self._is_paused:
+            self._peaks = ledger.peaks()
+        self._emit_peaks()
+        if held != self._held and held.weights:
+            self._emit(held)
+        self._held, self._is_paused, ledger.is_saving = held, True, False
+        ledger.begin()
+
+    def _take_stock(self) -> Held:
+        parameters: dict[Tensor, None] = {}
+        others: list[Any] = []
+        for owner in self._owners:
+            if isinstance(owner, nn.Module):
+                parameters |= dict.fromkeys(owner.parameters())
+                others += owner.buffers()
+            else:
+                parameters |= dict.fromkeys(p for group in owner.param_groups for p in group["params"])
+                others += (list(state.values()) for state in owner.state.values() if isinstance(state, dict))
+        for parameter in parameters:
+            if parameter.is_leaf and (grad := parameter.grad) is not None:
+                if place_of(grad) is None and is_gpu(place := place_of(parameter)):
+                    mark(storage_of(grad), place)
+                others.append(grad)
+        _own(tensors_in(others))
+        weights: Counter[int] = Counter()
+        for block in _own(parameters):
+            weights[block.place] += block.size
+        loose = [block for block in list(ledger.blocks.values()) if block.is_loaded and not block.is_trained]
+        loaded = {
+            place: (sum(block.size for block in blocks), _line_of_most(blocks))
+            for place in {block.place for block in loose if block.size}
+            for blocks in [[block for block in loose if block.place == place]]
+        }
+        # One of FSDP1's flat parameters stands for several.
+        tensors = sum(getattr(parameter, "_num_params", 1) for parameter in parameters)
+        place = max(weights, key=weights.__getitem__, default=HOST)
+        return Held(place, weights.total(), tensors, dict(+ledger.sizes), loaded)
+
+    def _emit_peaks(self) -> None:
+        for place, (size, new) in self._peaks.items():
+            extra = [block for block in new if not block.is_trained]
+            peak = Peak(place, size, len(extra), _line_of_most(extra))
+            if self._held is None:
+                self._emit(peak)
+            elif ledger.is_saving:
+                self._emit(replace(peak, is_save=True))
+        self._peaks = {}
+
+
+def _is_training_thread() -> bool:
+    return threading.current_thread() is threading.main_thread() and not is_own_work()
+
+
+def _own(tensors: Iterable[Tensor]) -> set[_Block]:
+    blocks = set()
+    for storage in map(storage_of, tensors):
+        count(storage)
+        if hasattr(storage, "block"):
+            storage.block.is_trained = True
+            blocks.add(storage.block)
+    return blocks
+
+
+def _line_of_most(blocks: list[_Block]) -> str:
+    sizes: Counter[str] = Counter()
+    for block in blocks:
+        sizes[block.line] += block.size
+    return max(sizes, key=sizes.__getitem__, default="")
