@@ -1,16 +1,25 @@
-"""The folders in which a script runs: a view of the project and of the home folder, and `{out}`.
+"""The folders in which a script runs: `{out}`, and views of the project, the home folder and the caches.
 
-A view has copies of small files and links to the rest. A link gives way to a copy before it is written to.
+A view is made of links to the user's files. The guard replaces a link before anything is changed through it:
+that to a file by a copy, and that to a folder by a folder of links.
 """
 
+import ctypes
 import fcntl
+import hashlib
 import os
 import re
 import shutil
+import sys
+import uuid
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from os.path import realpath
 from pathlib import Path
+
+LINK_PREFIX = "/./"
+"""Begins the target of a view's link. That tells it from the script's own, even after it has been moved."""
 
 _PARENTS = 2  # For `../data`.
 # How much of a project is laid out before the script starts. It is walked at every step.
@@ -20,6 +29,10 @@ _MOST_BYTES = 16 << 20
 _SMALL = 1 << 20
 _NEVER_WRITTEN = {"__pycache__", "node_modules", "site-packages"}
 _OF_HOME = (".cache", ".local")  # The other hidden entries have the credentials that an upload needs.
+_SAME_IN_A_COPY = ("st_size", "st_mtime_ns", "st_mode")
+_MOST_LINKS = 40
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
 
 
 @dataclass(frozen=True)
@@ -59,51 +72,103 @@ class Sandbox:
         return self.folder / "records"
 
     @property
+    def shared(self) -> Path:
+        """What all tests of a session have in common, such as the views of the caches."""
+        return self.folder.parent / "scripts"
+
+    @property
+    def caches(self) -> Path:
+        return self.shared / "caches"
+
+    @property
     def _top(self) -> Path:
         return [self.project, *self.project.parents[:_PARENTS]][-1]
 
     def create(self) -> None:
-        for folder in (self.out, self.home, self.temporary, self.records):
+        for folder in (self.out, self.home, self.temporary, self.records, self.caches):
             folder.mkdir(parents=True, exist_ok=True)
         for entry in _entries(self.real_home):
             if entry.name in _OF_HOME or not entry.name.startswith("."):
-                (self.home / entry.name).symlink_to(entry)
-        (self.root / self.node / "work").symlink_to(self._top)
-        self.make_own(self.work / "any")
+                os.symlink(link_to(entry), self.home / entry.name)
+        os.symlink(link_to(self._top), self.root / self.node / "work")
+        self.make_own(str(self.work))
         self._lay_out()
 
-    def original(self, path: Path) -> Path | None:
-        """The user's path that this one of a view stands for."""
-        views = {self.root / self.node / "work": self._top, self.home: self.real_home}
-        return next(
-            (real / path.relative_to(view) for view, real in views.items() if path.is_relative_to(view)), None
-        )
+    def view_of_cache(self, cache: Path) -> Path:
+        """A view that lasts for the session, so that nothing is downloaded twice."""
+        if self.holds(str(cache)):
+            return cache
+        view = self.caches / hashlib.sha256(bytes(cache)).hexdigest()[:12]
+        with suppress(FileExistsError):
+            if os.path.isdir(cache) and os.access(cache, os.R_OK):
+                os.symlink(link_to(cache), view)
+            else:
+                view.mkdir()
+        return view
 
-    def is_link(self, path: Path) -> bool:
-        """Whether this is a link of a view, and not one that the script made."""
-        return path.is_symlink() and path.readlink() == self.original(path)
+    def holds(self, path: str) -> bool:
+        """Whether a resolved path is the script's to change."""
+        return f"{path}/".startswith((f"{self.folder}/", f"{self.caches}/"))
+
+    def original(self, path: Path) -> Path | None:
+        """The user's path that this one stands for, in the project or the home folder of any node."""
+        if not path.is_relative_to(self.root):
+            return None
+        parts = path.relative_to(self.root).parts[bool(self.node) :]
+        real = {"work": self._top, "home": self.real_home}.get(parts[0]) if parts else None
+        return real and real.joinpath(*parts[1:])
+
+    def is_unchanged_copy(self, path: Path, status: os.stat_result) -> bool:
+        with suppress(OSError):
+            if original := self.original(path):
+                real = original.stat()
+                return all(getattr(real, key) == getattr(status, key) for key in _SAME_IN_A_COPY)
+        return False
 
     def is_new(self, path: Path) -> bool:
         """Whether the script has written this file."""
-        real = path.resolve()
-        if not real.is_file() or not real.is_relative_to(self.folder):
-            return False
-        original = self.original(real)
-        return not (
-            original and original.is_file() and original.stat().st_mtime_ns == real.stat().st_mtime_ns
-        )
+        real = Path(realpath(path))
+        is_ours = real.is_file() and real.is_relative_to(self.folder)
+        return is_ours and not self.is_unchanged_copy(real, real.stat())
 
-    def make_own(self, path: Path, *, itself: bool = False, content: bool = True) -> None:
-        """Replace the links on the way to `path`, and with `itself` that one too, ahead of a change."""
-        steps = [*reversed(path.parents), *[path] * itself]
-        steps = [each for each in steps if each.is_relative_to(self.root)]
-        if not any(map(self.is_link, steps)):
-            return
-        with open(self.records / "view.lock", "w") as lock:  # Every rank may be about to do the same.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            for link in filter(self.is_link, steps):
-                if link.parent.resolve().is_relative_to(self.root):
-                    self._replace(link, content)
+    def resolve(self, path: str, *, follow: bool = True, process: int | None = None) -> str:
+        """An absolute path without links, other than those of a view. `follow` is about its last part.
+
+        `/proc/self` means `process`.
+        """
+        done, left, links, behind = "", path.split("/")[::-1], 0, None
+        while left:
+            name = left.pop()
+            if name in ("", ".", ".."):
+                done = done.rpartition("/")[0] if name == ".." else done
+                continue
+            if process and done == "/proc" and name in ("self", "thread-self"):
+                name = str(process)
+            step = f"{done}/{name}"
+            target = _target(step) if (left or follow) and links < _MOST_LINKS else ""
+            if self._is_link(step, target):
+                done, behind = step, f"{step}/"
+            elif not target or (behind and step.startswith(behind) and not _stays_below(target)):
+                done = step
+            else:
+                done, links = "" if target.startswith("/") else done, links + 1
+                left += target.split("/")[::-1]
+        return done or "/"
+
+    def make_own(self, path: str, *, itself: bool = True, content: bool = True) -> None:
+        """Replace a view's links on the way to a resolved path, ahead of a change.
+
+        Without `content`, a file is about to be emptied, so it is not copied.
+        """
+        last = path if itself else os.path.dirname(path)
+        if self.holds(last) and realpath(last) != last:
+            for step in [*reversed(Path(last).parents), Path(last)]:
+                if self._is_link(str(step), _target(step)):
+                    with open(self.caches / "lock", "w") as lock:  # Another process may be doing so too.
+                        fcntl.flock(lock, fcntl.LOCK_EX)
+                        if step.is_symlink():
+                            self._replace(step, content)
+                        fcntl.flock(lock, fcntl.LOCK_UN)  # A fork of another thread may hold the descriptor.
 
     def shown(self, text: str) -> str:
         """Text with the sandbox's paths as the user would write them."""
@@ -118,27 +183,36 @@ class Sandbox:
             text = text.replace(str(path), str(name))
         return re.sub(r"\b([a-z][a-z0-9]+):/(?!/)", r"\1://", text)  # A URL that was handled as a path.
 
+    def _is_link(self, path: str, target: str) -> bool:
+        return target.startswith(LINK_PREFIX) and self.holds(path)
+
     def _replace(self, link: Path, content: bool = True) -> None:
-        original, new = link.readlink(), self.records / "replacement"
+        original, new = link.readlink(), self.records / uuid.uuid4().hex
         if original.is_dir():
             new.mkdir()
             for entry in _entries(original):
-                (new / entry.name).symlink_to(entry)
+                # A link of the user's such as `latest -> step-3` is kept, so that it leads into the view.
+                target = _target(entry)
+                os.symlink(target if target and _stays_below(target) else link_to(entry), new / entry.name)
+            status = original.stat()  # Scripts choose their newest checkpoint by its time.
+            os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+            _swap(new, link)
+        elif original.is_file():
+            if content:
+                shutil.copy2(original, new)
+            else:
+                new.touch(original.stat().st_mode)
+            new.rename(link)
+        elif not original.is_char_device():
             link.unlink()
-        elif not original.is_file():
-            link.unlink()
-            return
-        elif content:
-            shutil.copy2(original, new)
-        else:
-            new.touch()
-        new.rename(link)
 
     def _lay_out(self) -> None:
-        """Replace links ahead of time, nearest first, for the subprocesses whose writes no hook sees."""
+        """Replace links ahead of time, nearest first, for programs such as `find` that do not follow them."""
         waiting, entries, size = deque(_entries(self.work)), 0, 0
         while waiting:
             link = waiting.popleft()
+            if not self._is_link(str(link), _target(link)):
+                continue
             original = link.readlink()
             with suppress(PermissionError, FileNotFoundError):
                 if original.is_file():
@@ -157,6 +231,31 @@ class Sandbox:
             return False
         is_tooling = folder.name.startswith(".") or (folder / "pyvenv.cfg").exists()
         return not is_tooling and folder.name not in _NEVER_WRITTEN
+
+
+def link_to(original: Path) -> str:
+    """The target of a view's link."""
+    return LINK_PREFIX + str(original).lstrip("/")
+
+
+def _stays_below(target: str) -> bool:
+    return not target.startswith("/") and ".." not in target.split("/")
+
+
+def _target(path: str | Path) -> str:
+    try:
+        return os.readlink(path)
+    except (OSError, ValueError):
+        return ""
+
+
+def _swap(folder: Path, link: Path) -> None:
+    """In one step where the file system can, since another rank may be reading through the link."""
+    if _renameat2 and not _renameat2(_AT_FDCWD, bytes(folder), _AT_FDCWD, bytes(link), _RENAME_EXCHANGE):
+        folder.unlink()
+    else:
+        link.unlink()
+        folder.rename(link)
 
 
 def _entries(folder: Path) -> list[Path]:

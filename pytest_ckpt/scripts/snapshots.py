@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.scripts.sandbox import Sandbox, link_to
 
 _CLOCK_TICK = 20_000_000  # Nanoseconds within which two writes may get the same time.
 
@@ -33,13 +33,18 @@ Snapshot = Mapping[str, Entry | None]
 
 
 class Snapshots:
-    """Takes and restores the snapshots of a sandbox, which has to be as it was created."""
+    """Takes and restores the snapshots of a sandbox, which has to be as it was created.
+
+    Each content is stored once. A file is read once for each change, by whichever process sees it first. An
+    unchanged copy of one of the user's files is never read: it counts as the link that it has replaced.
+    """
 
     def __init__(self, sandbox: Sandbox) -> None:
-        self._root, self._store = sandbox.root, sandbox.records / "files"
+        self._sandbox, self._root, self._store = sandbox, sandbox.root, sandbox.records / "files"
         self._store.mkdir()
         self._known: dict[str, Entry] = {}
         self._start = self._scan()
+        self._copies = {name for name in self._start if not (self._root / name).is_symlink()}
 
     def take(self) -> Snapshot:
         now = self._scan()
@@ -56,10 +61,12 @@ class Snapshots:
                 (os.rmdir if now[name].kind == "folder" else os.unlink)(self._root / name)
         for name, entry in sorted(wanted.items()):
             if entry != now.get(name):
-                self._make(self._root / name, entry)
+                self._make(name, entry)
         for name, entry in wanted.items():
             if entry.kind == "folder" or name not in now or _differs(entry, now[name]):
                 os.utime(self._root / name, ns=(entry.time, entry.time), follow_symlinks=False)
+                if entry.kind == "file":
+                    self._known[_version(os.stat(self._root / name))] = entry
 
     def lay_out(self, snapshot: Snapshot, folder: Path) -> None:
         """Put the snapshot's files, and no others, where they can be read."""
@@ -73,9 +80,12 @@ class Snapshots:
         """The file as it is when only `size` bytes have been written."""
         return replace(entry, content=self._keep(self._store / entry.content, size)[0], size=size)
 
-    def _make(self, path: Path, entry: Entry) -> None:
+    def _make(self, name: str, entry: Entry) -> None:
+        path = self._root / name
         if entry.kind == "folder":
             path.mkdir()
+        elif name in self._copies and entry.kind == "link" and entry == self._start[name]:
+            shutil.copy2(entry.content, path)
         elif entry.kind == "link":
             path.symlink_to(entry.content)
         else:
@@ -98,25 +108,39 @@ class Snapshots:
                     yield name, self._file(item.path, status)
 
     def _file(self, path: str, status: os.stat_result) -> Entry:
-        key = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        if key in self._known:
-            return self._known[key]
+        if (version := _version(status)) in self._known:
+            return self._known[version]
         is_settled = status.st_mtime_ns < time.time_ns() - _CLOCK_TICK
-        entry = Entry(
-            "file", *self._keep(path, status.st_size), status.st_mtime_ns, stat.S_IMODE(status.st_mode)
-        )
+        original, stored = self._sandbox.original(Path(path)), self._store / version
+        if original and self._sandbox.is_unchanged_copy(Path(path), status):
+            entry = Entry("link", link_to(original), time=status.st_mtime_ns)
+        else:
+            is_stored = stored.is_symlink()
+            digest, size = (
+                (os.readlink(stored), status.st_size) if is_stored else self._keep(path, status.st_size)
+            )
+            entry = Entry("file", digest, size, status.st_mtime_ns, stat.S_IMODE(status.st_mode))
+            if is_settled and not is_stored and _version(os.stat(path)) == version:
+                with suppress(FileExistsError):
+                    stored.symlink_to(digest)
         if is_settled:
-            self._known[key] = entry
+            self._known[version] = entry
         return entry
 
     def _keep(self, path: str | Path, most: int) -> tuple[str, int]:
         digest, size = hashlib.sha256(), 0
-        with open(path, "rb") as source, tempfile.NamedTemporaryFile(dir=self._store, delete=False) as copy:
+        with open(path, "rb") as source, tempfile.NamedTemporaryFile(dir=self._store) as copy:
             while chunk := source.read(min(most - size, 1 << 20)):
                 digest.update(chunk)
                 size += copy.write(chunk)
-        os.replace(copy.name, self._store / digest.hexdigest())
+            copy.flush()
+            with suppress(FileExistsError):
+                os.link(copy.name, self._store / digest.hexdigest())
         return digest.hexdigest(), size
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
 def written(after: Snapshot, before: Snapshot) -> list[str]:

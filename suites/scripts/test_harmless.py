@@ -75,7 +75,7 @@ for attempt in {attempts!r}:
         if folder in views:
             if os.path.lexists(folder):
                 os.unlink(folder) if os.path.islink(folder) else shutil.rmtree(folder)
-            os.symlink(views[folder], folder)
+            os.symlink("/." + views[folder], folder)
 """
 needs_landlock = pytest.mark.skipif(not landlock.version(), reason="this kernel has no Landlock")
 

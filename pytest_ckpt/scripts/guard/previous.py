@@ -14,8 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import constants as hub
-
 from pytest_ckpt.compat import landlock
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.sandbox import Sandbox
@@ -69,6 +67,8 @@ _READ_AT_IMPORT = (
 
 def _use_caches(spare: Path) -> list[Path]:
     """Point the libraries at the user's caches of downloads. One that does not exist is made in `spare`."""
+    from huggingface_hub import constants as hub
+
     home, torch_home = Path(hub.HF_HOME), Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "torch")
     defaults = {
         "HF_HUB_CACHE": Path(hub.HF_HUB_CACHE),
@@ -123,7 +123,7 @@ class Guard:
                 each for each in Path("/dev").iterdir() if each.is_char_device() and not each.is_symlink()
             ]
             drivers = [Path("/dev", name) for name in ("pts", "dri", "infiniband", "nvidia-caps")]
-            folders = [sandbox.folder, _SHARED_MEMORY, *self._caches]
+            folders = [sandbox.folder, sandbox.caches, _SHARED_MEMORY, *self._caches]
             landlock.restrict(folders, [*devices, *drivers, Path("/proc")])
         sys.addaudithook(self._hear)
 
@@ -138,7 +138,7 @@ class Guard:
         with own_work(), suppress(ValueError, OSError):
             for word in shlex.split(command.replace(">", " ").replace("=", " ")):
                 path = _absolute(os.path.expanduser(word))
-                self._sandbox.make_own(path, itself=path.is_dir() or not path.exists())
+                self._sandbox.make_own(str(path), itself=path.is_dir() or not path.exists())
 
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:
         if not (event in _CHANGES or event in ("open", "sqlite3.connect")) or is_own_work():
@@ -150,14 +150,14 @@ class Guard:
             return
         with own_work():
             if event == "sqlite3.connect":  # It may only read, so what lies outside is left to Landlock.
-                self._sandbox.make_own(_absolute(args[0]), itself=True)
+                self._sandbox.make_own(str(_absolute(args[0])), itself=True)
             for change in _CHANGES.get(event, ()):
                 path = _absolute(args[change.path], None if change.folder is None else args[change.folder])
                 if not (event == "os.mkdir" and path.exists()):
                     self._check(path, change.follows_link)
 
     def _check(self, path: Path, follows_link: bool, content: bool = True) -> None:
-        self._sandbox.make_own(Path(os.path.normpath(path)), itself=follows_link, content=content)
+        self._sandbox.make_own(os.path.normpath(path), itself=follows_link, content=content)
         real = path.resolve() if follows_link else path.parent.resolve() / path.name
         if not self._may_change(Path(os.path.normpath(real))):
             self._refused(str(real))

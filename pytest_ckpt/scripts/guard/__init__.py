@@ -1,0 +1,181 @@
+"""Keep a script, and every process that it starts, from changing or sending anything.
+
+The process that starts a run does so inside `supervising`. Each process that it starts calls `confine`, which
+holds for all descendants. Each Python process that is watched adds `guarding_python`.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+
+from pytest_ckpt.compat import landlock, seccomp
+from pytest_ckpt.scripts.guard import monitor, programs, relay
+from pytest_ckpt.scripts.guard.hooks import Hooks
+from pytest_ckpt.scripts.guard.previous import Guard
+from pytest_ckpt.scripts.guard.rules import Rules, Stopped
+from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.workers.scratch import shortest
+
+__all__ = ["Guard", "Stopped", "confine", "guarding_python", "header", "may_start", "supervising"]
+
+# Each cache of downloads, with its place below the user's folder of caches unless a variable names another.
+_CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
+_OTHER_CACHES = (
+    *("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "HF_ASSETS_CACHE", "HF_XET_CACHE"),
+    *("HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_EVALUATE_CACHE", "HF_METRICS_CACHE"),
+    *("SENTENCE_TRANSFORMERS_HOME", "TIKTOKEN_CACHE_DIR", "NLTK_DATA", "TORCH_EXTENSIONS_DIR"),
+)
+# Without these, programs use the home folder, which is scratch.
+_BELOW_HOME = (
+    *("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "TRITON_CACHE_DIR"),
+    *("MPLCONFIGDIR", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH", "PIP_CACHE_DIR", "UV_CACHE_DIR"),
+    *("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"),
+)
+_READ_AT_IMPORT = (
+    "huggingface_hub.constants",
+    "datasets.config",
+    "evaluate.config",
+    "transformers.utils.hub",
+    "transformers.dynamic_module_utils",
+)
+_OFFLINE = {
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "DISABLED",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+    "MLFLOW_TRACKING_URI": "",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+
+def lack() -> str:
+    """Why subprocesses and native code cannot be confined here, or nothing if they can."""
+    return seccomp.lack() or ("" if shutil.which("openssl") else "the program openssl is not installed")
+
+
+def header(unconfined: bool) -> str:
+    """The line by which pytest's header says how far scripts are confined."""
+    if not (reason := lack()):
+        return "ckpt scripts: confined to a scratch folder by seccomp" + " and Landlock" * bool(
+            landlock.version()
+        )
+    fate = "run unconfined" if unconfined else "are refused (see --ckpt-unconfined)"
+    return f"ckpt scripts: only Python code is confined, and subprocesses {fate}, because {reason}"
+
+
+@contextmanager
+def supervising(sandbox: Sandbox, unconfined: bool = False) -> Iterator[list[Stopped]]:
+    """Answer for one run, whose processes have to descend from this one.
+
+    The list is filled when the block ends. With `unconfined`, what cannot be judged is allowed.
+    """
+    rules = Rules.begin(sandbox, lack(), unconfined)
+    if not (rules.folder / "bin").exists():
+        programs.write_stand_ins(str(rules.folder / "bin"), str(rules.folder / "stopped"))
+    if not rules.lack:
+        relay.authority(sandbox.shared)
+    stopped: list[Stopped] = []
+    with nullcontext() if rules.lack else monitor.monitoring(rules):
+        yield stopped
+    stopped += rules.stopped()
+
+
+def may_start(sandbox: Sandbox, command: str) -> bool:
+    """Whether a command that is not Python may be the top of a run. If not, the run's record says why."""
+    return Rules.of(sandbox).may_start(command, "the command")
+
+
+def confine(sandbox: Sandbox) -> None:
+    """Move this process into the sandbox for good, with all that it starts or becomes."""
+    rules = Rules.of(sandbox)
+    _use_views_of_caches(sandbox)
+    for name in _BELOW_HOME:
+        os.environ.pop(name, None)
+    path = [entry for entry in os.get_exec_path() if entry != str(rules.folder / "bin")]
+    os.environ.update(
+        _OFFLINE,
+        HOME=str(sandbox.home),
+        PWD=str(sandbox.work),
+        TMPDIR=str(shortest(sandbox.temporary)),
+        PATH=os.pathsep.join([str(rules.folder / "bin"), *path]),
+        PYTHONDONTWRITEBYTECODE="1",
+        TORCHINDUCTOR_CACHE_DIR=str(sandbox.temporary / "inductor"),
+    )
+    sys.dont_write_bytecode = True
+    os.chdir(sandbox.work)
+    if not rules.lack:
+        authority = sandbox.shared / "authority" / "authority.pem"
+        os.environ.update(
+            dict.fromkeys(relay.TRUSTED_BY, str(authority)), WGETRC=str(_wgetrc(rules, authority))
+        )
+        monitor.submit(rules)
+    if landlock.version():
+        devices = [path for path in Path("/dev").iterdir() if path.is_char_device() and not path.is_symlink()]
+        drivers = [Path("/dev", name) for name in ("pts", "dri", "infiniband", "nvidia-caps")]
+        folders = [sandbox.folder, sandbox.caches, Path("/dev/shm")]
+        landlock.restrict(folders, [*devices, *drivers, Path("/proc")])
+
+
+@contextmanager
+def guarding_python(sandbox: Sandbox, uploaded: Callable[[str, Sequence[str]], None]) -> Iterator[None]:
+    """Add the hooks and stand-ins of a confined Python process. They stay for the rest of its life.
+
+    `uploaded` is told each destination, and the local paths that would have been sent there.
+    """
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from pytest_ckpt.compat import native_writers
+    from pytest_ckpt.recording.file_log import users_line
+    from pytest_ckpt.scripts.guard.uploads import hold_back_uploads
+
+    rules = Rules.of(sandbox)
+    _use_views_of_caches(sandbox)  # A shell file may have exported others since.
+    with ExitStack() as until_exit:
+        hooks = Hooks(rules, users_line, until_exit)
+        hooks.install()
+        hold_back_uploads(rules, uploaded)
+        sys.addaudithook(hooks.hear)
+        until_exit.enter_context(native_writers.announcing(hooks.before_opening))
+        until_exit.enter_context(register_optimizer_step_post_hook(rules.note_step))
+        yield
+
+
+def _wgetrc(rules: Rules, authority: Path) -> Path:
+    """wget has no variable for its authorities."""
+    (file := rules.folder / f"wgetrc-{os.getpid()}").write_text(f"ca_certificate = {authority}\n")
+    return file
+
+
+def _use_views_of_caches(sandbox: Sandbox) -> None:
+    """Point the libraries at views of the user's caches, even those that have read their variables."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or sandbox.real_home / ".cache")
+    caches = {name: os.environ.get(name) or str(usual / folder) for name, folder in _CACHES.items()}
+    caches |= {name: value for name in _OTHER_CACHES if (value := os.environ.get(name)) and ":" not in value}
+    for name, cache in caches.items():
+        real = sandbox.real_home / cache[2:] if cache.startswith("~/") else sandbox.project / cache
+        os.environ[name] = str(sandbox.view_of_cache(real))
+    if hub := sys.modules.get("huggingface_hub.constants"):
+        home = os.environ["HF_HOME"]
+        # For each variable: what the libraries took it to be when they were imported, and what it is now.
+        moves = {hub.HF_HOME: home, hub.HF_HUB_CACHE: os.environ.get("HF_HUB_CACHE", f"{home}/hub")}
+        for module in filter(None, map(sys.modules.get, _READ_AT_IMPORT)):
+            for name in _OTHER_CACHES:
+                if name in os.environ and getattr(module, name, None):
+                    moves[str(getattr(module, name))] = os.environ[name]
+        for module in filter(None, map(sys.modules.get, _READ_AT_IMPORT)):
+            _move_constants(vars(module), moves, sandbox)
+        hub.HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
+
+
+def _move_constants(constants: dict[str, object], moves: dict[str, str], sandbox: Sandbox) -> None:
+    for name, value in list(constants.items()):
+        if name.isupper() and isinstance(value, str | Path) and os.path.isabs(value):
+            if old := max(filter(Path(value).is_relative_to, moves), key=len, default=None):
+                constants[name] = type(value)(Path(moves[old]) / Path(value).relative_to(old))
+            elif name in _OTHER_CACHES:
+                constants[name] = type(value)(sandbox.view_of_cache(Path(value)))
