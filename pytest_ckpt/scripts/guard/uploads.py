@@ -50,6 +50,7 @@ _ACCELERATES_TRACKERS = patch("accelerate.accelerator:filter_trackers", "Remote 
 
 # Trackers that send nothing, or whose own offline mode is used, with the packages that they need.
 _HARMLESS_TRACKERS = {"tensorboard": ("tensorboard", "tensorboardX"), "wandb": ("wandb",)}
+_PLAYED = ("sbatch", "srun")
 _BETWEEN_COMMANDS = re.compile(r"[;&|\n]+")
 _HUB_CHANGES = (
     "create_",
@@ -89,7 +90,8 @@ def _hold_back_commands(rules: Rules, record: Record) -> None:
         words = list(map(os.fsdecode, arguments if isinstance(arguments, list | tuple) else [arguments]))
         is_shell = is_shell or (words[1:-1] == ["-c"] and words[0].endswith("sh"))
         commands = [_words(part) for part in _BETWEEN_COMMANDS.split(words[-1])] if is_shell else [words]
-        places = [held_back(command) for command in commands if command]
+        # The launchers that play these are on the `PATH`.
+        places = [None if command[0] in _PLAYED else held_back(command) for command in commands if command]
         # A variable's value is only known to the shell, and `scontrol show` has an answer to give.
         if not any(places) or (is_shell and "$" in words[-1]) or commands[0][1:2] == ["show"]:
             return False
