@@ -30,6 +30,7 @@ class Traits:
     routes: Mapping[str, str] = field(default_factory=dict)
     topologies: Mapping[str, str] = field(default_factory=dict)
     has_adapters: bool = False
+    """Whether it has adapters that the `peft` route can save."""
 
 
 def plan_jobs(

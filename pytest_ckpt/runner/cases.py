@@ -6,6 +6,7 @@ import pickle
 import pkgutil
 import re
 import sys
+import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -32,6 +33,7 @@ from pytest_ckpt.routes.peft import PEFT, has_adapters
 from pytest_ckpt.scenarios.steps.model_cache import SOURCE_SEED, built
 from pytest_ckpt.state.bundles import as_module, is_bundle
 from pytest_ckpt.topologies import BASIC, TOPOLOGIES
+from pytest_ckpt.topologies.environment import settle_in
 from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.parallel import usable_cores
 from pytest_ckpt.workers.rank import Rank
@@ -103,7 +105,7 @@ def plan_tests(
     traits: dict[str, Traits] = {}
     if unknown:
         done = launch(
-            partial(_look_at, unknown, users), Placement(), scratch, settings.timeout * len(unknown)
+            partial(_look_at, unknown, users, scratch), Placement(), scratch, settings.timeout * len(unknown)
         )
         traits = {seen.case: seen.traits for seen in done.events(Seen)}
     return plan_jobs(settings, machine, [case.spec for case in cases], users, traits)
@@ -113,7 +115,8 @@ def _is_known(build: object) -> bool:
     return is_of_transformers(build) or isinstance(build, Unbuildable)
 
 
-def _look_at(cases: Sequence[Shipped[Case]], users: Sequence[Route], rank: Rank) -> None:
+def _look_at(cases: Sequence[Shipped[Case]], users: Sequence[Route], scratch: Path, rank: Rank) -> None:
+    settle_in(rank.placement, Path(tempfile.mkdtemp(dir=scratch)), note=lambda text: None)
     for case in cases:
         rank.emit(Progress(f"building {case.spec.name}"))
         # pytest's skip is no Exception. Whatever goes wrong, the case's tests meet it again and report it.
@@ -125,8 +128,10 @@ def _traits(value: Any, users: Sequence[Route]) -> Traits:
     if not isinstance(value, nn.Module) and not is_bundle(value):
         return Traits()
     routes = {route.name: unmet_need(route, value) for route in (*ROUTES.values(), *users)}
+    is_adapted = has_adapters(value)
     for name, route in ROUTES.items():
-        if route.prepare and name != PEFT.name and not routes[name]:  # The others only look at the model.
+        # The peft route would give a model without adapters some, and the other routes must not see those.
+        if route.prepare and not routes[name] and (is_adapted or name != PEFT.name):
             try:
                 route.prepare(value)
             except SkipTest as reason:
@@ -135,7 +140,7 @@ def _traits(value: Any, users: Sequence[Route]) -> Traits:
     return Traits(
         {name: reason for name, reason in routes.items() if reason},
         {name: reason for name, reason in topologies.items() if reason},
-        has_adapters(value),
+        is_adapted and not routes[PEFT.name],
     )
 
 

@@ -20,6 +20,8 @@ def shard_on(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
 
 
 def _refuses(model: nn.Module) -> str | None:
+    if isinstance(model, nn.ModuleList | nn.ModuleDict) and type(model).forward is nn.Module.forward:
+        return f"FSDP2 refuses a {type(model).__name__}, which has no forward"
     for name, parameter in model.named_parameters():
         if not parameter.is_contiguous():
             return f"FSDP2 refuses the non-contiguous parameter {name}"

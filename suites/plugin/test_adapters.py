@@ -60,7 +60,11 @@ def test_a_trained_layer_that_is_no_part_of_the_adapter_is_lost(ckpt_roundtrip):
     lost = finding(ckpt_roundtrip(unfrozen, route="peft", check=False), "tensor-missing")
     assert lost.names == ["base_model.model.model.norm.weight"]
     assert "modules_to_save" in lost.fix
-    ckpt_roundtrip(lambda: adapters.adapted("lora", modules_to_save=["model.norm"]), route="peft")
+    passed(
+        ckpt_roundtrip(
+            lambda: adapters.adapted("lora", modules_to_save=["model.norm"]), route="peft", check=False
+        )
+    )
 
 
 def load_both(fresh, path):
@@ -108,7 +112,7 @@ def test_a_merged_export_is_held_against_the_merged_model(ckpt_roundtrip):
         )
 
     case = Case("lora", adapters.KINDS["lora"])
-    ckpt_roundtrip(case, route=route(lambda model: model.merge_and_unload()))
+    passed(ckpt_roundtrip(case, route=route(lambda model: model.merge_and_unload()), check=False))
     assert codes(ckpt_roundtrip(case, route=route(lambda model: model.unload()), check=False)) == [
         "bits-changed"
     ]

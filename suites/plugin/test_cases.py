@@ -1,15 +1,18 @@
 """What a case's keywords and the fixture's arguments promise."""
 
+import importlib
 import os
+import sys
 import threading
 import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from pytest_ckpt import Case, Route, assert_bitwise_equal, tiny_model
-from suites.subjects import Net, by, codes, finding, llama, load, load_pretrained, save
+from suites.subjects import Net, by, codes, finding, llama, load, load_pretrained, passed, save
 
 PYTEST_PID = os.getpid()
 SHARED = {}
@@ -35,15 +38,18 @@ def test_a_sharded_variant_beside_the_weights_is_no_finding(ckpt_roundtrip):
         for variant in (None, "ema"):
             model.save_pretrained(path, variant=variant, max_shard_size=20_000)
 
-    assert ckpt_roundtrip(llama, route=by(save_both, load_pretrained)).outcome == "passed"
+    passed(ckpt_roundtrip(llama, route=by(save_both, load_pretrained), check=False))
 
 
 def test_a_model_passed_as_an_instance_is_saved_as_it_is_and_left_alone(ckpt_roundtrip, tmp_path):
     model = Net()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    ckpt_roundtrip(
-        model,
-        route=by(lambda m, path: [torch.save(m.state_dict(), p / "model.pt") for p in (path, tmp_path)]),
+    passed(
+        ckpt_roundtrip(
+            model,
+            route=by(lambda m, path: [torch.save(m.state_dict(), p / "model.pt") for p in (path, tmp_path)]),
+            check=False,
+        )
     )
     assert_bitwise_equal(torch.load(tmp_path / "model.pt"), before)
     assert_bitwise_equal(model.state_dict(), before)
@@ -58,7 +64,7 @@ def test_build_save_and_load_run_in_other_processes(ckpt_roundtrip, tmp_path):
         lambda model, path, ctx: mark("save") or save(model, path, ctx),
         lambda m, p: mark("load") or load(m, p),
     )
-    ckpt_roundtrip(lambda: mark("build") or Net(), route=route)
+    passed(ckpt_roundtrip(lambda: mark("build") or Net(), route=route, check=False))
     assert (tmp_path / "save").read_text() != (tmp_path / "load").read_text()
 
 
@@ -75,7 +81,7 @@ def test_a_lambda_shares_its_modules_globals_and_closures_their_variables(ckpt_r
         seen = remember(model)
 
     route = by(lambda model, path, ctx: save(seen if seen is SHARED["model"] else None, path, ctx), wrap=wrap)
-    assert ckpt_roundtrip(Net, route=route).outcome == "passed"
+    passed(ckpt_roundtrip(Net, route=route, check=False))
 
 
 def test_a_whole_model_can_be_pickled_by_its_class_name(ckpt_roundtrip):
@@ -83,11 +89,11 @@ def test_a_whole_model_can_be_pickled_by_its_class_name(ckpt_roundtrip):
         lambda model, path: torch.save(model, path / "m.pt"),
         lambda _, path: torch.load(path / "m.pt", weights_only=False),
     )
-    assert ckpt_roundtrip(Net, route=route).outputs_compared
+    assert passed(ckpt_roundtrip(Net, route=route, check=False)).outputs_compared
 
 
 def test_outputs_that_cannot_be_compared_are_noted(ckpt_roundtrip):
-    result = ckpt_roundtrip(lambda: nn.Linear(2, 3), route="torch")
+    result = passed(ckpt_roundtrip(lambda: nn.Linear(2, 3), route="torch", check=False))
     assert not result.outputs_compared
     assert "outputs were not compared" in result.notes[0]
 
@@ -95,8 +101,10 @@ def test_outputs_that_cannot_be_compared_are_noted(ckpt_roundtrip):
 @pytest.mark.parametrize("inputs", [lambda model: (torch.ones(2),), lambda model: {"input": torch.randn(2)}])
 @pytest.mark.parametrize("dtype", [None, "bf16"])
 def test_inputs_are_a_tuple_or_a_dict(ckpt_roundtrip, inputs, dtype):
-    result = ckpt_roundtrip(
-        Case("linear", lambda: nn.Linear(2, 3), inputs=inputs), route="torch", dtype=dtype
+    result = passed(
+        ckpt_roundtrip(
+            Case("linear", lambda: nn.Linear(2, 3), inputs=inputs), route="torch", dtype=dtype, check=False
+        )
     )
     assert result.outputs_compared
     assert result.dtype == ("bfloat16" if dtype else "float32")
@@ -123,11 +131,11 @@ class Noisy(Net):
 
 
 def test_a_forward_pass_that_changes_the_model_is_no_finding(ckpt_roundtrip):
-    assert ckpt_roundtrip(Counting, route="torch").outputs_compared
+    assert passed(ckpt_roundtrip(Counting, route="torch", check=False)).outputs_compared
 
 
 def test_a_forward_pass_that_is_not_deterministic_is_noted(ckpt_roundtrip):
-    assert "two forward passes" in ckpt_roundtrip(Noisy, route="torch").notes[0]
+    assert "two forward passes" in passed(ckpt_roundtrip(Noisy, route="torch", check=False)).notes[0]
 
 
 def test_a_load_that_makes_the_forward_pass_vary_is_not_excused_by_that(ckpt_roundtrip):
@@ -150,7 +158,7 @@ def test_layers_in_a_plain_list_are_missed_even_without_inputs(ckpt_roundtrip, r
     how = {"route": route, "topology": topology}
     result = ckpt_roundtrip(lambda: Listed(list), **how, check=False)
     assert finding(result, "tensor-missing").names == ["rest[0].weight", "rest[0].bias"]
-    assert ckpt_roundtrip(lambda: Listed(nn.ModuleList), **how).outcome == "passed"
+    passed(ckpt_roundtrip(lambda: Listed(nn.ModuleList), **how, check=False))
 
 
 def test_eager_attention_and_channels_last_are_no_finding(ckpt_roundtrip):
@@ -159,11 +167,11 @@ def test_eager_attention_and_channels_last_are_no_finding(ckpt_roundtrip):
         model.config._attn_implementation = "eager"
         return type(model)(model.config).to(memory_format=torch.channels_last)
 
-    assert ckpt_roundtrip(build).outputs_compared
+    assert passed(ckpt_roundtrip(build, check=False)).outputs_compared
 
 
 def test_a_declared_upcast_is_a_note(ckpt_roundtrip):
-    result = ckpt_roundtrip(lambda: tiny_model("t5"), dtype="float16")
+    result = passed(ckpt_roundtrip(lambda: tiny_model("t5"), dtype="float16", check=False))
     assert result.outputs_compared or "float32 on purpose" in result.notes[0]
 
 
@@ -173,14 +181,31 @@ def warning_load(fresh, path):
 
 
 def test_an_allowed_warning_passes_and_any_other_fails(ckpt_roundtrip):
-    assert (
-        ckpt_roundtrip(Case("net", Net, allow_warnings=["harmless"]), route=by(load=warning_load)).outcome
-        == "passed"
+    passed(
+        ckpt_roundtrip(
+            Case("net", Net, allow_warnings=["harmless"]), route=by(load=warning_load), check=False
+        )
     )
-    assert ckpt_roundtrip(Net, route=by(load=warning_load, allow_warnings="remark$")).outcome == "passed"
+    passed(ckpt_roundtrip(Net, route=by(load=warning_load, allow_warnings="remark$"), check=False))
     assert codes(ckpt_roundtrip(Net, route=by(load=warning_load, allow_warnings=["other"]), check=False)) == [
         "load-warned"
     ]
+
+
+def test_what_a_module_says_as_the_load_imports_it_is_no_load_warning(ckpt_roundtrip, tmp_path):
+    (tmp_path / "talkative.py").write_text(
+        "import logging, warnings\n"
+        "warnings.warn('no GPU found'); logging.getLogger('talkative').warning('no kernels found')\n"
+        "def later(): warnings.warn('a key is odd')\n"
+    )
+
+    def importing(fresh, path):
+        sys.path.append(str(tmp_path))
+        importlib.import_module("talkative").later()
+        return load(fresh, path)
+
+    result = ckpt_roundtrip(Net, route=by(load=importing), check=False)
+    assert finding(result, "load-warned").message == "UserWarning: a key is odd"
 
 
 class Chatty(Net):
@@ -190,7 +215,7 @@ class Chatty(Net):
 
 
 def test_what_the_constructor_says_is_no_load_warning(ckpt_roundtrip):
-    assert ckpt_roundtrip(Chatty, route=by(load=lambda fresh, path: load(Chatty(), path))).outcome == "passed"
+    passed(ckpt_roundtrip(Chatty, route=by(load=lambda fresh, path: load(Chatty(), path)), check=False))
 
 
 @pytest.mark.parametrize("reads", ["nothing", "buffer", "parameter"])
@@ -205,23 +230,24 @@ def test_nor_is_it_if_the_constructor_cannot_run_on_the_meta_device(ckpt_roundtr
             warnings.warn("experimental", stacklevel=1)
 
     route = by(load=lambda fresh, path: load(Reading(fresh.config), path))
-    assert ckpt_roundtrip(lambda: Reading(llama().config), route=route).outcome == "passed"
+    passed(ckpt_roundtrip(lambda: Reading(llama().config), route=route, check=False))
 
 
 def test_nor_is_it_for_a_plain_module_around_a_transformers_model(ckpt_roundtrip):
     def build():
         return nn.ModuleDict({"text": llama(), "head": Chatty()})
 
-    assert ckpt_roundtrip(build, route=by(load=lambda fresh, path: load(build(), path))).outcome == "passed"
+    passed(ckpt_roundtrip(build, route=by(load=lambda fresh, path: load(build(), path)), check=False))
 
 
 def test_a_missing_key_that_a_tie_explains_is_no_finding(ckpt_roundtrip):
     def save_once(model, path):
         torch.save({k: v for k, v in model.state_dict().items() if k != "head.weight"}, path / "model.pt")
 
-    assert (
-        ckpt_roundtrip(Net, route=by(save_once, lambda fresh, path: load(fresh, path, strict=False))).outcome
-        == "passed"
+    passed(
+        ckpt_roundtrip(
+            Net, route=by(save_once, lambda fresh, path: load(fresh, path, strict=False)), check=False
+        )
     )
 
 
@@ -260,6 +286,20 @@ def test_a_builder_that_fails_is_build_raised(ckpt_roundtrip, build, said, fix):
     assert fix in result.findings[0].fix
 
 
+def in_two_dtypes():
+    return nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).bfloat16())
+
+
+def test_an_exception_inside_fsdp_is_a_finding_unless_the_refusal_is_a_known_one(ckpt_roundtrip):
+    def wrapped_already():
+        inner = nn.Linear(2, 2)
+        return nn.Sequential(FullyShardedDataParallel(inner, device_id=torch.device("cpu")), nn.Linear(2, 2))
+
+    case = Case("twice", wrapped_already, fill=False)
+    result = ckpt_roundtrip(case, route="torch", topology="fsdp1", check=False)
+    assert "already have FSDP applied" in finding(result, "build-raised").message
+
+
 def with_a_scalar():
     model = Net()
     model.temperature = nn.Parameter(torch.tensor(1.0))
@@ -272,6 +312,8 @@ def with_a_scalar():
         (Net, {}, "needs save_pretrained"),
         (with_a_scalar, {"route": "dcp", "topology": "fsdp2"}, "scalar parameter temperature"),
         (with_a_scalar, {"route": "torch", "topology": "fsdp1"}, "scalar parameter temperature"),
+        (in_two_dtypes, {"route": "torch", "topology": "fsdp1"}, "parameters are bfloat16 and float32"),
+        (lambda: nn.ModuleList([Net()]), {"route": "dcp", "topology": "fsdp2"}, "which has no forward"),
         (Net, {"route": "dcp", "topology": "fsdp2", "world_size": 1}, "shards nothing"),
         (Net, {"route": "safetensors", "topology": "fsdp2"}, "runs only on single, ddp"),
         (nn.ReLU, {"route": "torch"}, "no parameter or buffer"),
@@ -342,7 +384,7 @@ def test_a_model_with_an_adapter_is_for_the_peft_route(ckpt_roundtrip):
         return peft.get_peft_model(llama(), peft.IA3Config())
 
     assert "the peft route" in ckpt_roundtrip(build, check=False).reason
-    assert ckpt_roundtrip(build, route="peft").outputs_compared
+    assert passed(ckpt_roundtrip(build, route="peft", check=False)).outputs_compared
 
 
 def test_a_diffusers_model_goes_through_pretrained(ckpt_roundtrip):
@@ -363,4 +405,4 @@ def test_a_diffusers_model_goes_through_pretrained(ckpt_roundtrip):
         ("pretrained-sharded", "single"),
         ("pretrained", "fsdp2"),
     ):
-        assert ckpt_roundtrip(case, route=route, topology=topology).outputs_compared
+        assert passed(ckpt_roundtrip(case, route=route, topology=topology, check=False)).outputs_compared

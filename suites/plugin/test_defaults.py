@@ -73,7 +73,7 @@ def test_a_hidden_layer_that_the_route_saves_by_hand_passes(ckpt_roundtrip):
             part.load_state_dict(state)
         return fresh
 
-    assert ckpt_roundtrip(Heads, route=by(save_both, load_both)).outcome == "passed"
+    passed(ckpt_roundtrip(Heads, route=by(save_both, load_both), check=False))
 
 
 class Counting(Net):
@@ -119,7 +119,7 @@ def test_statistics_under_the_tensors_names_are_no_shards(ckpt_roundtrip, statis
         if ctx.rank == 0:
             torch.save(statistics, path / "statistics.pt")
 
-    assert ckpt_roundtrip(Net, route=by(save_both), topology="fsdp2").outcome == "passed"
+    passed(ckpt_roundtrip(Net, route=by(save_both), topology="fsdp2", check=False))
 
 
 class Centred(Net):
@@ -215,7 +215,7 @@ def test_a_pickled_module_holds_all_of_its_state(ckpt_roundtrip, model):
         lambda model, path: torch.save(model, path / "model.pt") or (path / "done.pt").touch(),
         lambda fresh, path: torch.load(path / "model.pt", weights_only=False),
     )
-    assert ckpt_roundtrip(model(), route=route).outcome == "passed"
+    passed(ckpt_roundtrip(model(), route=route, check=False))
 
 
 class Task:
@@ -277,7 +277,10 @@ class Queued(Net):
 
 
 def test_a_counter_that_is_an_index_falls_back(ckpt_roundtrip):
-    assert any("place got only tame" in note for note in passed(ckpt_roundtrip(Queued, route=by())).notes)
+    assert any(
+        "place got only tame" in note
+        for note in passed(passed(ckpt_roundtrip(Queued, route=by(), check=False))).notes
+    )
 
 
 class Forgetful(Averaging):
@@ -287,7 +290,7 @@ class Forgetful(Averaging):
 
 @pytest.mark.parametrize(("model", "is_noted"), [(Averaging, False), (Forgetful, True)])
 def test_extra_state_that_the_module_does_not_take_is_noted(ckpt_roundtrip, model, is_noted):
-    notes = passed(ckpt_roundtrip(model, route="torch")).notes
+    notes = passed(passed(ckpt_roundtrip(model, route="torch", check=False))).notes
     assert any("ignores _extra_state.updates" in note for note in notes) == is_noted
 
 

@@ -21,7 +21,19 @@ from pytest_ckpt import Context, tiny_model
 from pytest_ckpt.compat.transformers_trainer import fsdp_arguments
 from pytest_ckpt.routes import ROUTES
 from suites.plugin.wrong_saves import MISTAKES
-from suites.subjects import Net, by, codes, finding, gathered, llama, load, load_pretrained, save, tied_llama
+from suites.subjects import (
+    Net,
+    by,
+    codes,
+    finding,
+    gathered,
+    llama,
+    load,
+    load_pretrained,
+    passed,
+    save,
+    tied_llama,
+)
 
 
 @pytest.mark.parametrize("name", MISTAKES)
@@ -40,7 +52,7 @@ def test_a_wrong_save_gets_its_finding_first(ckpt_roundtrip, name):
     ("topology", "right"), dict.fromkeys((each.topology, each.right) for each in MISTAKES.values())
 )
 def test_the_corrected_save_passes(ckpt_roundtrip, topology, right):
-    assert ckpt_roundtrip(llama, route=right, topology=topology).outcome == "passed"
+    passed(ckpt_roundtrip(llama, route=right, topology=topology, check=False))
 
 
 def test_a_slow_rank_is_not_taken_for_a_deadlock(ckpt_roundtrip):
@@ -48,7 +60,7 @@ def test_a_slow_rank_is_not_taken_for_a_deadlock(ckpt_roundtrip):
         time.sleep(2 * ctx.rank)
         save(model, path, ctx)
 
-    assert ckpt_roundtrip(Net, route=by(slow), topology="fsdp2").outcome == "passed"
+    passed(ckpt_roundtrip(Net, route=by(slow), topology="fsdp2", check=False))
 
 
 def test_at_the_timeout_the_late_rank_is_blamed_and_the_other_shown_waiting(ckpt_run):
@@ -85,9 +97,8 @@ def test_ranks_that_each_write_their_own_shard_pass(ckpt_roundtrip):
         fresh.load_state_dict({name: torch.cat([shard[name] for shard in shards]) for name in shards[0]})
         return fresh
 
-    assert (
-        ckpt_roundtrip(llama, route=by(save_shard, load_shards), topology="fsdp2", world_size=3).outcome
-        == "passed"
+    passed(
+        ckpt_roundtrip(llama, route=by(save_shard, load_shards), topology="fsdp2", world_size=3, check=False)
     )
 
 
@@ -100,7 +111,7 @@ def test_a_subprocess_is_noted_and_a_shared_log_is_fine(ckpt_roundtrip):
 
     assert (
         "started a subprocess (true)"
-        in ckpt_roundtrip(Net, route=by(save_and_upload), topology="ddp").notes[0]
+        in passed(ckpt_roundtrip(Net, route=by(save_and_upload), topology="ddp", check=False)).notes[0]
     )
 
 
@@ -110,7 +121,7 @@ def test_an_asynchronous_save_is_waited_for(ckpt_roundtrip):
             get_model_state_dict(model), checkpoint_id=path, process_group=dist.new_group(backend="gloo")
         )
 
-    assert ckpt_roundtrip(llama, route=by(save_later, load_dcp), topology="fsdp2").outcome == "passed"
+    passed(ckpt_roundtrip(llama, route=by(save_later, load_dcp), topology="fsdp2", check=False))
 
 
 @pytest.mark.parametrize("topology", ["single", "ddp", "fsdp1", "fsdp2"])
@@ -121,7 +132,7 @@ def test_ctx_says_where_the_function_runs(ckpt_roundtrip, topology):
         assert next(model.parameters()).device == ctx.device
         save(model, path, ctx)
 
-    assert ckpt_roundtrip(Net, route=by(check_and_save), topology=topology, world_size=3).outcome == "passed"
+    passed(ckpt_roundtrip(Net, route=by(check_and_save), topology=topology, world_size=3, check=False))
 
 
 def by_size(model):
@@ -133,7 +144,7 @@ def by_size(model):
     ("topology", "wrap"), [("fsdp1", by_size), ("fsdp2", lambda model: fully_shard(model))]
 )
 def test_an_own_wrapping_policy(ckpt_roundtrip, topology, wrap):
-    assert ckpt_roundtrip(llama, route=by(wrap=wrap), topology=topology).notes == []
+    assert passed(ckpt_roundtrip(llama, route=by(wrap=wrap), topology=topology, check=False)).notes == []
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: Accelerator().prepare(model)])
@@ -154,7 +165,7 @@ def test_an_own_accelerator(ckpt_roundtrip):
         return run["model"]
 
     route = by(save_state, load_state, wrap=wrap, sharded_load=True)
-    assert ckpt_roundtrip(tied_llama, route=route, topology="fsdp1").outcome == "passed"
+    passed(ckpt_roundtrip(tied_llama, route=route, topology="fsdp1", check=False))
 
 
 class SaveAtTheEnd(transformers.TrainerCallback):
@@ -182,8 +193,10 @@ def test_a_trainer_subclass_with_a_saving_callback(ckpt_roundtrip, topology):
         trainer.target = path
         trainer.train()
 
-    assert ckpt_roundtrip(
-        tied_llama, route=by(train, load_pretrained, wrap=OwnTrainer), topology=topology
+    assert passed(
+        ckpt_roundtrip(
+            tied_llama, route=by(train, load_pretrained, wrap=OwnTrainer), topology=topology, check=False
+        )
     ).outputs_compared
 
 
@@ -265,7 +278,9 @@ def uneven():
 @pytest.mark.parametrize("topology", ["fsdp1", "fsdp2"])
 @pytest.mark.parametrize("route", ["dcp", by(save_dcp, load_dcp, sharded_load=True)], ids=["built-in", "own"])
 def test_reshard_loads_on_fewer_on_more_and_on_one(ckpt_roundtrip, route, topology):
-    result = ckpt_roundtrip(uneven, route=route, topology=topology, scenario="reshard", world_size=3)
+    result = passed(
+        ckpt_roundtrip(uneven, route=route, topology=topology, scenario="reshard", world_size=3, check=False)
+    )
     assert "saved on 3 ranks, loaded on 1 and 2 and 4" in result.notes
 
 
@@ -279,7 +294,7 @@ def test_reshard_finds_a_format_that_is_tied_to_its_world_size(ckpt_roundtrip):
         return fresh
 
     route = by(save_shard, load_shard, sharded_load=True)
-    assert ckpt_roundtrip(uneven, route=route, topology="fsdp2").outcome == "passed"
+    passed(ckpt_roundtrip(uneven, route=route, topology="fsdp2", check=False))
     result = ckpt_roundtrip(uneven, route=route, topology="fsdp2", scenario="reshard", check=False)
     assert "saved on 2 ranks, loaded on 1" in finding(result, "load-raised").message
 
@@ -288,8 +303,8 @@ def test_reshard_finds_a_format_that_is_tied_to_its_world_size(ckpt_roundtrip):
 @pytest.mark.parametrize("route", ["trainer", "accelerate", "peft"])
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 def test_the_training_routes_pass_outside_the_core(ckpt_roundtrip, route, topology, tied):
-    assert ckpt_roundtrip(
-        lambda: tiny_model("phi", tied=tied), route=route, topology=topology
+    assert passed(
+        ckpt_roundtrip(lambda: tiny_model("phi", tied=tied), route=route, topology=topology, check=False)
     ).outputs_compared
 
 
@@ -302,4 +317,4 @@ def test_the_sharded_route_writes_several_shards(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_the_accelerate_route_leaves_half_precision_weights_alone(ckpt_roundtrip, dtype):
-    assert ckpt_roundtrip(tied_llama, route="accelerate", topology="fsdp2", dtype=dtype).outcome == "passed"
+    passed(ckpt_roundtrip(tied_llama, route="accelerate", topology="fsdp2", dtype=dtype, check=False))

@@ -243,9 +243,10 @@ def _compute(subject: Subject, wrapper: nn.Module, reference: Reference, passes:
         if is_sharded or passes > 2 or first.digests() != reference.computed.digests():
             others = [once().digests() for _ in range(1, passes)]
             first = Computed(first.outputs, varies=any(each != first.digests() for each in others))
-        # Only in a model that is whole, since a sharded one would need every rank for one more pass.
-        if not is_sharded and (passes == _PASSES or first.digests() != reference.computed.digests()):
-            subject.rank.emit(outputs.trace(bare, inputs, subject.ctx.device))
     except Exception as error:
         first = Computed(obstacle=outputs.one_line(error))
     subject.rank.emit(first)
+    # Only a model that is whole is traced, since a sharded one would need every rank for one more pass.
+    if not is_sharded and (passes == _PASSES or first.digests() != reference.computed.digests()):
+        with suppress(Exception):  # The finding then stands without the name of a layer.
+            subject.rank.emit(outputs.trace(bare, inputs, subject.ctx.device))
