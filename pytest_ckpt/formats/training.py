@@ -87,7 +87,7 @@ def counts(folder: Folder, names: tuple[str, ...]) -> list[Count]:
 
 def optimizers(contents: Contents) -> list[str]:
     """The prefix of each optimizer's keys. An optimizer is known by its `param_groups`, wherever they are."""
-    keys = (key for key in contents.others if "param_groups." in key)
+    keys = (key for key in contents.values if "param_groups." in key)
     return sorted({match[1] for match in map(_OPTIMIZER.fullmatch, keys) if match})
 
 

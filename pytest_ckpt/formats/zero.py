@@ -74,7 +74,7 @@ def _masters(file: Path, own: Contents, slice_name: str, is_partitioned: bool) -
 
 
 def _universal_parts(file: Path) -> frozenset[str]:
-    return frozenset(str(part.relative_to(file.parent)) for part in file.parent.glob("zero/*/*.pt"))
+    return frozenset(str(part.relative_to(file.parent)) for part in file.parent.glob("zero/**/*.pt"))
 
 
 def _universal(file: Path, own: Contents) -> dict[str, Joined]:

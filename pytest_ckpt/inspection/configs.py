@@ -32,9 +32,11 @@ def tensors_fit_their_configs(folder: Folder) -> Iterator[Finding | Note]:
         stem = re.escape(str(weights.file.parent / weights.file.stem))
         if config not in folder.files:
             yield Note(
-                f"not checked: whether {weights.name} has every tensor, as no config.json is beside it"
+                "not checked: whether every tensor is there, where no config.json is beside the weights"
             )
-        elif not any(name == config or re.match(stem, name) for name in folder.invalid):
+        elif not any(
+            name == config or re.match(stem, name) or name in folder.shards for name in folder.invalid
+        ):
             yield from _judge(weights, folder.path / config, config)
 
 
@@ -52,11 +54,26 @@ def empty_model_of(file: Path) -> Any:
     try:
         return empty_model(*_class_and_config(library, file, settings))
     except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
+        if isinstance(error.__context__, CannotRun):  # The config asked for code, and was refused.
+            raise error.__context__ from None
         version = settings.get("transformers_version") or settings.get("_diffusers_version") or "0"
         if Version(version) > Version(library.__version__):
             raise CannotRun(f"{library.__name__} {version} wrote it, and an older one is installed") from None
         reason = " ".join(f"{type(error).__name__}: {error}".removeprefix("BadInput: ").split())[:300]
         raise Invalid(f"gives no model in {library.__name__} {library.__version__}: {reason}") from None
+
+
+def shapes_by_config(folder: Folder, weights: TensorSet) -> list[tuple[int, ...]]:
+    """The shapes of the parameters of the model that the config beside these weights describes, if any."""
+    if str(config := weights.home / "config.json") not in folder.files:
+        return []
+    from pytest_ckpt.compat.dry_loading import quietly_and_offline
+
+    try:
+        with quietly_and_offline():
+            return [tuple(parameter.shape) for parameter in empty_model_of(folder.path / config).parameters()]
+    except Exception:  # `tensors_fit_their_configs` says why it cannot be built.
+        return []
 
 
 def _class_and_config(library: Any, file: Path, settings: dict[str, Any]) -> tuple[Any, Any]:

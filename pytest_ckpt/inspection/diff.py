@@ -17,11 +17,13 @@ from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding, root_cause_first
 from pytest_ckpt.formats import Contents, Folder, Invalid
 from pytest_ckpt.formats.text import load_json
+from pytest_ckpt.formats.training import STEP_NAMES, counts
 from pytest_ckpt.inspection import layout, progress
 from pytest_ckpt.inspection.discovery import discover
 from pytest_ckpt.inspection.pairing import Side, paired_tensors
-from pytest_ckpt.inspection.streaming import are_equal, describe
-from pytest_ckpt.inspection.weights import STANDARD, TensorSet, models_by_home, weights_in
+from pytest_ckpt.inspection.runs import runs_of
+from pytest_ckpt.inspection.streaming import are_equal, describe, is_cast
+from pytest_ckpt.inspection.weights import READ_BY_A_RESUME, STANDARD, TensorSet, models_by_home, weights_in
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 Remarks = Iterator[Finding | Note]
@@ -33,13 +35,18 @@ _UNORDERED = ("target_modules", "exclude_modules")  # peft writes these sets in 
 
 @dataclass(frozen=True)
 class Diff:
-    """How `b` differs from `a`. `tensors` counts those that were compared, and `notes` says what was not."""
+    """How `b` differs from `a`.
+
+    `tensors` counts those that were compared, `equal` names the files of `a` in which nothing differs, and
+    `notes` says what was not compared.
+    """
 
     a: str
     b: str
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     tensors: int = 0
+    equal: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -55,13 +62,19 @@ class Checkpoint:
     def at(cls, path: str | os.PathLike[str]) -> "Checkpoint":
         """A run's folder stands for its final model, or for its only checkpoint."""
         own, members = discover(path := Path(path).expanduser())
-        members = [member for member in members if member.files]
+        own = own.with_files_of(member for member in members if not member.is_numbered)
+        members = [
+            member
+            for run in runs_of(members)
+            for member in run.members
+            if member.files and member.is_numbered
+        ]
         for member in (own, *(members if len(members) == 1 else ())):
             folder = member.read()
             if any(each.tensors for each in folder.contents.values()) or folder.invalid:
                 return cls(str(path), folder, weights_in(folder))
         if len(members) > 1:
-            raise BadInput(f"{path}: it has several checkpoints; name one, such as {path / members[-1].name}")
+            raise BadInput(f"{path}: it has several checkpoints; name one, such as {members[-1].path}")
         raise BadInput(f"{path}: it holds no tensor in a known format")
 
     @classmethod
@@ -90,23 +103,40 @@ def diff(a: Checkpoint, b: Checkpoint) -> Diff:
     }
     if faults:
         return Diff(a.label, b.label, layout.invalid_files(faults))
-    pairs, remarks, count = _pairs(a, b), [], 0
+    pairs, remarks, count, equal = _pairs(a, b), list[Finding | Note](), 0, []
     for ours, theirs in pairs:
         tensors, notes = paired_tensors(a.side(ours), b.side(theirs))
         where = f"{ours.name}: " if len(pairs) > 1 else ""
         progress.expect(f"comparing {ours.name}", (old for old, new in tensors.values() if old and new))
-        found = [*_tensor_findings(tensors, a.label, b.label), *_value_findings(ours, theirs)]
-        remarks += [*notes, *(replace(each, message=where + each.message) for each in found)]
+        values = _shared_values(ours, theirs)
+        found = [*_tensor_findings(tensors, a.label, b.label), *_changed("", *values)]
+        remarks += [*notes, *(replace(finding, message=where + finding.message) for finding in found)]
         count += sum(all(pair) for pair in tensors.values())
-    remarks += [
-        *_unpaired(a, b, pairs),
-        *_unpaired(b, a, [pair[::-1] for pair in pairs], "tensor-unexpected"),
-        *_beside(a, b),
-    ]
+        if not found and (tensors or values[0]):
+            equal.append(ours.name)
+    for own, other, code, sets in (
+        (a, b, "tensor-missing", pairs),
+        (b, a, "tensor-unexpected", [pair[::-1] for pair in pairs]),
+    ):
+        lacking = _lacking(own, other)
+        if lacking:
+            message = f"{listed(lacking, 8)}: in {own.label}, but not in {other.label}"
+            remarks.append(Finding("part-changed", lacking, message))
+        remarks += _unpaired(own, other, sets, code, lacking)
+    left = []
+    for name in _beside(a, b):
+        if (differences := _differences(name, a, b)) is None:
+            left.append(name)
+        else:
+            remarks += differences
+            equal += [] if differences else [name]
+    if left:
+        remarks.append(Note(f"these differ, but in no tensor, setting or step: {listed(left)}"))
     findings = root_cause_first(each for each in remarks if isinstance(each, Finding))
     if not count and not findings:
         raise BadInput(f"{a.label} and {b.label} have no tensors that can be compared")
-    return Diff(a.label, b.label, findings, [each.text for each in remarks if isinstance(each, Note)], count)
+    said = list(dict.fromkeys(remark.text for remark in remarks if isinstance(remark, Note)))
+    return Diff(a.label, b.label, findings, said, count, list(dict.fromkeys(equal)))
 
 
 def copies_agree(folder: Folder) -> Remarks:
@@ -130,7 +160,9 @@ def copies_agree(folder: Folder) -> Remarks:
             if names := [key for key, pair in alike.items() if not are_equal(*pair)]:
                 message = f"{ours.name} and {theirs.name} differ in {listed(names)}"
                 cause = "One is left from an earlier save, and loaders prefer the safetensors file."
-                yield Finding("file-invalid", [ours.name, theirs.name], message, cause)
+                yield Finding(
+                    "file-invalid", [ours.name, theirs.name], message, cause, "Remove the earlier one."
+                )
 
 
 def _stem(weights: TensorSet) -> str:
@@ -159,15 +191,42 @@ def _pairs(a: Checkpoint, b: Checkpoint) -> list[tuple[TensorSet, TensorSet]]:
     ]
 
 
+def _lacking(own: Checkpoint, other: Checkpoint) -> list[str]:
+    """The files that only `own` has, if both are training checkpoints of one library."""
+    if not _libraries(own.folder) & _libraries(other.folder):
+        return []
+    absent = layout.files_only_in(own.folder.files, other.folder.files)
+    # One library may write its weights in several ways, and those are compared by their tensors.
+    models = {found.name for found in own.weights if found.is_model or found.is_part}
+    return [
+        name for name in absent if own.folder.whole_of(name) not in models and not name.endswith(".distcp")
+    ]
+
+
+def _libraries(folder: Folder) -> set[str]:
+    """The library that wrote a training checkpoint shows in the files that it resumes from."""
+    names = {re.sub(r"_\d+", "", name) for name in folder.files if READ_BY_A_RESUME.search(name)}
+    optimizers = {
+        found.name for found in weights_in(folder) if found.has_optimizer and found.name != ".metadata"
+    }
+    return (names | optimizers) - {"training_args.bin"} if len(folder.files) > 1 else set()
+
+
 def _unpaired(
-    own: Checkpoint, other: Checkpoint, pairs: list[tuple[TensorSet, TensorSet]], code: str = "tensor-missing"
+    own: Checkpoint,
+    other: Checkpoint,
+    pairs: list[tuple[TensorSet, TensorSet]],
+    code: str,
+    reported: list[str],
 ) -> Remarks:
     """A model that only one side has is a difference. A second copy, or the state of training, is noted."""
     compared = {ours.name: ours for ours, _ in pairs}
     homes = {each.home for each in compared.values() if each.is_model}
     is_same_layout = any(ours.name == theirs.name for ours, theirs in pairs) and len(other.folder.files) > 1
     left = []
-    for weights in (each for each in own.weights if each.name not in compared and each.contents.tensors):
+    for weights in own.weights:
+        if weights.name in compared or weights.name in reported or not weights.contents.tensors:
+            continue
         is_copy = (
             STANDARD.fullmatch(weights.file.name)
             or weights.home != weights.file.parent
@@ -208,6 +267,8 @@ def _tensor_findings(
                 groups.setdefault(code, []).append(name)
         for code, names in groups.items():
             (old, new), rest, maps = tensors[names[0]], more(len(names) - 1), []
+            if code == "dtype-changed":
+                rest += f"\n{_cast([tensors[name] for name in names], a, b, is_all=len(groups) == 1)}"
             if old is None or new is None:
                 what = f" is in {b if old is None else a}, but not in {a if old is None else b}"
             elif code == "tensor-missing":
@@ -225,6 +286,17 @@ def _tensor_findings(
         yield Finding("file-invalid", [name], f"{name} cannot be read, as its file {error}")
 
 
+def _cast(pairs: list[tuple[Any, Any]], a: str, b: str, *, is_all: bool) -> str:
+    """Whether the tensors whose dtypes differ are the same otherwise."""
+    ways = [(a, b, pairs), (b, a, [pair[::-1] for pair in pairs])]
+    for source, result, tensors in ways:
+        if all(is_cast(*pair) for pair in tensors):
+            dtypes = " and ".join(sorted({tensor.dtype for _, tensor in tensors}))
+            scope = "" if is_all else "in these tensors, "
+            return f"{scope}{result} is exactly {source} after a cast to {dtypes}"
+    return "a cast does not explain it: the values differ too"
+
+
 def _code(old: LazyTensor | None, new: LazyTensor | None) -> str | None:
     """How two tensors differ, as far as that shows without reading them."""
     if old is None:
@@ -236,36 +308,42 @@ def _code(old: LazyTensor | None, new: LazyTensor | None) -> str | None:
     return None if old.dtype == new.dtype else "dtype-changed"
 
 
-def _value_findings(ours: TensorSet, theirs: TensorSet) -> Iterator[Finding]:
-    """Steps, learning rates and extra state that both files have."""
+def _shared_values(ours: TensorSet, theirs: TensorSet) -> list[dict[str, Any]]:
+    """The steps, learning rates and extra state that both files have, as each has them."""
     keys = [
         key for key in ours.contents.values if key in ours.contents.others and key in theirs.contents.values
     ]
     keys = [key for key in keys if not (ours.is_zero and key.startswith(("ds_", "dp_")))]
-    yield from _changed("", *({key: each.contents.values[key] for key in keys} for each in (ours, theirs)))
+    return [{key: found.contents.values[key] for key in keys} for found in (ours, theirs)]
 
 
-def _beside(a: Checkpoint, b: Checkpoint) -> Remarks:
-    """The other files that both have: configs by their settings, and a tokenizer's by content."""
-    left = []
-    for name in (name for name in a.folder.files if name in b.folder.files):
-        file, paths = PurePath(name), [each.folder.path / name for each in (a, b)]
-        is_weights = name in a.folder.contents and not _TOKENIZER.fullmatch(file.name)
-        if (
-            is_weights
-            or file.suffix == ".distcp"
-            or ".index." in name
-            or filecmp.cmp(paths[0], paths[1], shallow=False)
-        ):
-            continue
-        if _SETTINGS.fullmatch(file.name):
-            yield from _changed(str(file.with_suffix("")), *map(load_json, paths))
-        elif not _TOKENIZER.fullmatch(file.name):
-            left.append(name)
-        elif file.suffix != ".json" or load_json(paths[0]) != load_json(paths[1]):
-            yield Finding("part-changed", [name], f"{name} has other content in {b.label} than in {a.label}")
-    if left:
-        yield Note(f"these hold no known tensors or settings, and differ: {listed(left)}")
+def _beside(a: Checkpoint, b: Checkpoint) -> Iterator[str]:
+    """The files that both have, other than those with tensors."""
+    for name in sorted(set(a.folder.files) & set(b.folder.files)):
+        is_weights = name in a.folder.contents and not _TOKENIZER.fullmatch(PurePath(name).name)
+        if not (is_weights or name.endswith(".distcp") or ".index." in name):
+            yield name
+
+
+def _differences(name: str, a: Checkpoint, b: Checkpoint) -> list[Finding] | None:
+    """A config counts by its settings, a tokenizer by its content, and another file by the step it records.
+
+    None says that the bytes differ in something else, such as a time or a path.
+    """
+    file, paths = PurePath(name), [side.folder.path / name for side in (a, b)]
+    if filecmp.cmp(paths[0], paths[1], shallow=False):
+        return []
+    if _SETTINGS.fullmatch(file.name):
+        return list(_changed(str(file.with_suffix("")), *map(load_json, paths)))
+    if _TOKENIZER.fullmatch(file.name) or file.name == "modules.json":
+        if file.suffix == ".json" and load_json(paths[0]) == load_json(paths[1]):
+            return []
+        return [Finding("part-changed", [name], f"{name} has other content in {b.label} than in {a.label}")]
+    steps = [
+        {count.name: count.value for count in counts(replace(side.folder, files=[name]), STEP_NAMES)}
+        for side in (a, b)
+    ]
+    return list(_changed(name, *steps)) or None
 
 
 def _changed(holder: str, old: Any, new: Any) -> Iterator[Finding]:

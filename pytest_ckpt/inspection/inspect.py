@@ -1,39 +1,53 @@
-"""Say whether a checkpoint is sound, or which of a run's checkpoints is the newest that is."""
+"""Say whether a checkpoint is sound, and which checkpoint of a run to resume from."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, root_cause_first
-from pytest_ckpt.core.verdicts import Remark
-from pytest_ckpt.formats import Folder
-from pytest_ckpt.inspection import adapters, configs, diff, layout, tokenizers, values
+from pytest_ckpt.core.verdicts import Caution, Remark, unverified
+from pytest_ckpt.formats import Folder, recorded_step
+from pytest_ckpt.inspection import adapters, configs, diff, layout, resuming, tokenizers, values, zeros
 from pytest_ckpt.inspection.discovery import Member, discover
-from pytest_ckpt.inspection.weights import weights_in
+from pytest_ckpt.inspection.runs import Run, runs_of
+from pytest_ckpt.inspection.weights import MOMENT, READ_BY_A_RESUME, STANDARD, TensorSet, weights_in
 
 CHECKS: tuple[Callable[[Folder], Iterable[Remark]], ...] = (
     layout.files_are_whole,
     layout.weights_are_there,
     values.tensors_are_plain,
+    values.tensors_have_values,
     configs.tensors_fit_their_configs,
     adapters.adapters_fit_their_configs,
+    tokenizers.tokenizers_have_vocabularies,
     tokenizers.tokenizers_fit,
+    resuming.steps_agree,
+    resuming.optimizers_fit,
+    zeros.no_page_is_zeroed,
     values.values_are_finite,
     diff.copies_agree,
 )
+
+# The script that wrote a wrapper's prefix wraps its model again when it resumes.
+_STOP_NO_RESUME = (values.tensors_are_plain,)
 
 
 @dataclass(frozen=True)
 class Inspection:
     """What `inspect_checkpoint` found. It is true if there are no findings.
 
-    `notes` says what could not be checked. For a run's folder, `checkpoints` has each checkpoint's own
-    inspection, oldest first, `findings` has all of theirs, and `newest_whole` is the path to resume from.
+    `notes` says what could not be checked, and `cautions` what is true but no damage. `usable` says whether
+    the weights can be loaded, and `resumable` whether training can go on from `step`. Each is None where the
+    files do not show it.
+
+    For a run's folder, `checkpoints` has each checkpoint's own inspection, oldest first, and `findings` has
+    all of theirs. `newest_whole` is the path to resume from, and `step` and `resumable` are that
+    checkpoint's. A sweep has no one answer, so `runs` has that path for each run's folder.
     """
 
     path: str
@@ -43,68 +57,176 @@ class Inspection:
     tensors: int = 0
     checkpoints: list["Inspection"] = field(default_factory=list)
     newest_whole: str | None = None
+    step: int | None = None
+    resumable: bool | None = None
+    usable: bool | None = None
+    cautions: list[Finding] = field(default_factory=list)
+    runs: dict[str, str | None] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return not self.findings
 
     def __repr__(self) -> str:
-        return "; ".join(f"{each.code} {each.message}" for each in self.findings) or f"{self.path} is sound"
+        return (
+            "; ".join(f"{found.code} {found.message}" for found in self.findings) or f"{self.path} is sound"
+        )
 
 
 def inspect_checkpoint(path: str | os.PathLike[str], *, progress: bool = False) -> Inspection:
-    """Judge a file, a checkpoint's folder or a run's folder. Only reads, and runs no code from a file.
+    """Judge a file, a checkpoint's folder, a run's or a sweep's. Only reads, and runs no code from a file.
 
     Raises ValueError if there is no checkpoint at the path.
     """
-    path = Path(path).expanduser()
-    try:
+    with _reading(path := Path(path).expanduser()):
         own, members = discover(path)
-        whole = _inspect(str(path), own.read())
-        numbered = list(_inspect_in_order(path, members))
+        whole = _inspect(path, own.read())
+        runs = {
+            run.path: [_inspect_in(run, index) for index in range(len(run.members))]
+            for run in runs_of(members)
+        }
+    unread = [
+        Path(found.path).name for run in runs.values() for found in run if found.notes and not _is_read(found)
+    ]
+    runs = {folder: kept for folder, run in runs.items() if (kept := list(filter(_is_read, run)))}
+    if not (runs or _is_read(whole)):
+        what = "no file in it is" if path.is_dir() else "it is not"
+        raise BadInput(f"{path}: {what} a checkpoint of a known format")
+    if unread:
+        whole.notes.append(f"not checked, as no weights could be read in them: {listed(unread)}")
+    return _with_runs(whole, runs) if runs else whole
+
+
+def newest_checkpoint(path: str | os.PathLike[str]) -> str | None:
+    """The path to resume from, or None. It reads newest first, and stops at the first that will do."""
+    with _reading(path := Path(path).expanduser()):
+        own, members = discover(path)
+        if not members:
+            return _only_checkpoint(own)
+        runs = runs_of(members)
+        if len(runs) > 1:
+            runs = [run for run in runs if any(member.outline.has_weights for member in run.members)]
+        if len(runs) > 1:
+            raise BadInput(
+                f"{path}: it holds several runs; name one of {listed([str(run.path) for run in runs])}"
+            )
+        newest_first = (
+            _inspect_in(run, index) for run in runs for index in reversed(range(len(run.members)))
+        )
+        return next((found.path for found in newest_first if _will_do(found)), None) or _only_checkpoint(own)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise BadInput(f"{error.filename or path}: {error.strerror}") from None
-    checkpoints = [each for each in numbered if each.tensors or each.findings]
-    if not (whole.tensors or whole.findings or checkpoints or _is_opaque(own)):
-        raise BadInput(
-            f"{path}: {'no file in it is' if path.is_dir() else 'it is not'} a checkpoint of a known format"
-        )
-    if unread := [Path(each.path).name for each in numbered if each.notes and each not in checkpoints]:
-        whole.notes.append(f"not checked, as no weights could be read in them: {listed(unread)}")
-    inner = [_within(path, member, finding) for member in checkpoints for finding in member.findings]
-    newest = next((each.path for each in reversed(checkpoints) if each), None)
-    return replace(whole, findings=whole.findings + inner, checkpoints=checkpoints, newest_whole=newest)
 
 
-def _is_opaque(member: Member) -> bool:
-    return any(contents.is_opaque for contents in member.read().contents.values())
+def _only_checkpoint(own: Member) -> str | None:
+    """A script that keeps all in one file resumes from that file, and others from the folder."""
+    if not _will_do(_inspect(own.path, folder := own.read())):
+        return None
+    names = [name for name, contents in folder.contents.items() if contents.tensors]
+    is_one_file = len(names) == 1 and PurePath(names[0]).name != ".metadata" and not own.is_numbered
+    return str(own.root / names[0] if is_one_file else own.path)
 
 
-def _inspect_in_order(run: Path, members: list[Member]) -> Iterator[Inspection]:
-    """Each is also held against the last whole one of its series."""
-    earlier: dict[tuple[Path, str], tuple[str, Folder]] = {}
-    for member in members:
-        folder, series = member.read(), (Path(member.name).parent, re.sub(r"\d+", "", member.name))
-        inspection = _inspect(str(run / member.name), folder)
-        if inspection and series in earlier:
-            name, model = earlier[series]
-            inspection = replace(inspection, findings=layout.lost_since(model, folder, name))
-        if inspection and inspection.tensors:
-            earlier[series] = member.name, folder
-        yield inspection
+def _is_read(inspection: Inspection) -> bool:
+    return bool(inspection.tensors or inspection.findings)
 
 
-def _inspect(path: str, folder: Folder) -> Inspection:
-    remarks = [remark for check in CHECKS for remark in check(folder)]
-    findings = root_cause_first(each for each in remarks if isinstance(each, Finding))
-    notes = list(dict.fromkeys(each.text for each in remarks if isinstance(each, Note)))
-    return Inspection(
-        path,
-        findings,
-        notes,
-        len(folder.files),
-        sum(len(each.contents.tensors) for each in weights_in(folder)),
+def _will_do(inspection: Inspection) -> bool:
+    return inspection.resumable or (inspection.resumable is None and bool(inspection.usable))
+
+
+def _with_runs(own: Inspection, runs: dict[Path, list[Inspection]]) -> Inspection:
+    """A script often writes a config into the run's folder at once, and the weights only at the end."""
+    unfinished = [finding for finding in own.findings if finding.code == "nothing-written"]
+    checkpoints = [checkpoint for run in runs.values() for checkpoint in run]
+    findings = [finding for finding in own.findings if finding not in unfinished] + [
+        replace(finding, message=f"{Path(checkpoint.path).relative_to(own.path)}: {finding.message}")
+        for checkpoint in checkpoints
+        for finding in checkpoint.findings
+    ]
+    newest = {str(folder): _newest(run) for folder, run in runs.items()}
+    only = next(iter(newest.values())) if len(newest) == 1 else None
+    return replace(
+        own,
+        findings=findings,
+        cautions=own.cautions + unfinished,
+        checkpoints=checkpoints,
+        runs={folder: None if found is None else found.path for folder, found in newest.items()},
+        newest_whole=None if only is None else only.path,
+        step=None if only is None else only.step,
+        resumable=(None if len(newest) > 1 else False) if only is None else only.resumable,
     )
 
 
-def _within(run: Path, member: Inspection, finding: Finding) -> Finding:
-    return replace(finding, message=f"{Path(member.path).relative_to(run)}: {finding.message}")
+def _newest(run: list[Inspection]) -> Inspection | None:
+    """A run of nothing but exports cannot be resumed, and its newest sound one is named all the same."""
+    if found := [checkpoint for checkpoint in run if _will_do(checkpoint)]:
+        return found[-1]
+    sound = [checkpoint for checkpoint in run if checkpoint and checkpoint.usable]
+    return sound[-1] if sound else None
+
+
+def _inspect_in(run: Run, index: int) -> Inspection:
+    member = run.members[index]
+    inspection = _inspect(member.path, folder := member.read())
+    if (inspection or inspection.resumable) and (findings := run.findings(index, folder)):
+        is_usable = inspection.usable and _spare_the_weights(findings, weights_in(folder))
+        return replace(inspection, findings=inspection.findings + findings, resumable=False, usable=is_usable)
+    if inspection.resumable is None and not any(contents.is_opaque for contents in folder.contents.values()):
+        return replace(inspection, resumable=False if run.saves_optimizers else None)
+    return inspection
+
+
+def _inspect(path: Path, folder: Folder) -> Inspection:
+    sets = weights_in(folder)
+    said = {
+        check: list(check(folder)) for check in (*CHECKS, _something_was_read, layout.ways_to_consolidate)
+    }
+    remarks = [remark for found in said.values() for remark in found]
+    findings = root_cause_first(remark for remark in remarks if isinstance(remark, Finding))
+    is_stopped = any(finding not in said[check] for check in _STOP_NO_RESUME for finding in findings)
+    has_weights = any(found.is_model or found.is_zero for found in sets)
+    return Inspection(
+        str(path),
+        findings,
+        list(dict.fromkeys(remark.text for remark in remarks if isinstance(remark, Note))),
+        len(folder.files),
+        sum(len(found.contents.tensors) for found in sets) or sum(found.is_zero for found in sets),
+        step=recorded_step(folder),
+        resumable=False if is_stopped or not has_weights else _has_what_a_resume_needs(sets),
+        usable=has_weights and _spare_the_weights(findings, sets),
+        cautions=[remark.finding for remark in remarks if isinstance(remark, Caution)],
+    )
+
+
+def _something_was_read(folder: Folder) -> Iterator[Finding]:
+    opaque = [found.name for found in weights_in(folder) if found.contents.is_opaque and not found.is_zero]
+    if opaque and not any(contents.tensors for contents in folder.contents.values()):
+        what = f"no tensor of {listed(opaque)} can be read without the code that wrote it"
+        yield unverified(what, "Load it with that code, and save its state dict.", names=opaque)
+
+
+def _has_what_a_resume_needs(sets: list[TensorSet]) -> bool | None:
+    """Weights alone in a library's layout are an export. A script's own layout may need nothing more."""
+    if any(found.has_optimizer for found in sets):
+        return True
+    is_export = any(
+        STANDARD.fullmatch(found.file.name) or "pytorch-lightning_version" in found.contents.values
+        for found in sets
+    )
+    return False if is_export else None
+
+
+def _spare_the_weights(findings: list[Finding], sets: list[TensorSet]) -> bool:
+    """Whether these concern only what a resume reads, and a load of the weights does not."""
+    state = {found.name for found in sets if not (found.is_model or found.is_zero or found.is_part)}
+
+    def is_state(name: str) -> bool:
+        return name in state or bool(MOMENT.search(name) or READ_BY_A_RESUME.search(name))
+
+    return all(finding.names and all(map(is_state, finding.names)) for finding in findings)

@@ -58,6 +58,15 @@ def are_equal(ours: LazyTensor, theirs: LazyTensor) -> bool:
     return next(_differing_blocks(ours, theirs), None) is None
 
 
+def is_cast(source: LazyTensor, result: LazyTensor) -> bool:
+    """Whether casting the first tensor gives the second, bit for bit."""
+    read = block_reader(source)
+    try:
+        return all(_same(read(box).to(block.dtype), block) for box, block in blocks(result))
+    except RuntimeError:  # torch has no cast between these two.
+        return False
+
+
 def is_constant(tensor: LazyTensor) -> bool:
     return all(_same(flat[1:], flat[:-1]) for _, block in blocks(tensor) for flat in [block.reshape(-1)])
 

@@ -1,4 +1,4 @@
-"""A tokenizer must not give an id for which the embedding has no row."""
+"""A tokenizer needs its vocabulary, and must not give an id for which the embedding has no row."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Folder, Invalid
 from pytest_ckpt.formats.text import load_json
+from pytest_ckpt.inspection.layout import invalid_files
 from pytest_ckpt.inspection.weights import weights_in
 
 _FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
@@ -33,6 +34,30 @@ class Overflow:
     def finding(self) -> Finding:
         message = f"{self.file} has {self.ids} ids, but {self.embedding} has only {self.rows} rows"
         return Finding("file-invalid", [self.file, self.embedding], message, *_TOO_FEW_ROWS)
+
+
+def tokenizers_have_vocabularies(folder: Folder) -> Iterator[Finding]:
+    """Without one, transformers 5 silently makes a tokenizer that knows only its special tokens."""
+    for file in (PurePath(name) for name in folder.files if PurePath(name).name == "tokenizer_config.json"):
+        if str(file) in folder.invalid or str(file.with_name("tokenizer.json")) in folder.files:
+            continue
+        kind = str(load_json(folder.path / file).get("tokenizer_class"))
+        needed = [str(file.with_name(name)) for name in _vocabulary_files(kind)]
+        yield from invalid_files(
+            {name: f"is missing, so {kind} has no vocabulary" for name in needed if name not in folder.files}
+        )
+
+
+def _vocabulary_files(kind: str) -> list[str]:
+    """What a class reads where there is no `tokenizer.json`. One that works on bytes reads nothing."""
+    import transformers
+
+    try:
+        names: dict[str, str] = getattr(transformers, kind).vocab_files_names
+    except (AttributeError, ImportError):  # The class is the folder's own, or needs a library.
+        return []
+    own = [names[role] for role in ("vocab_file", "merges_file", "source_spm") if role in names]
+    return own or [names[role] for role in ("tokenizer_file",) if role in names]
 
 
 def tokenizers_fit(folder: Folder) -> Iterator[Finding | Note]:

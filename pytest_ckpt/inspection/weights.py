@@ -4,33 +4,48 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePath
 
 from pytest_ckpt.formats import Contents, Folder, zero
+from pytest_ckpt.formats.training import optimizers
+from pytest_ckpt.state.tensors import LazyTensor
 
 STANDARD = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(\..+)?\.(safetensors|bin)"
 )
 """The names that `from_pretrained` looks for. The second group is a variant."""
 
-_TRAINING = re.compile(
-    r"(.*[-_])?(opt|optim|optimizer|scheduler|sched|scaler|rng|random|sampler|callback|loop|training_args|hyper"
-    r"|hparam|step|epoch|loss|metric|custom_checkpoint)s?([-_\d].*)?",
+READ_BY_A_RESUME = re.compile(
+    r"(?<![^/])((optimizer|scheduler|scaler|sampler|rng_state|random_states|custom_checkpoint)(_\d+)?"
+    r"(\.(pt|pth|bin|pkl)|/.*)|trainer_state\.json|training_args\.bin|latest)$"
+)
+"""What Trainer, Accelerate and DeepSpeed open when they resume, and `from_pretrained` never does."""
+
+INNER_FOLDER = re.compile(r"global_step\d+|pytorch_model(_fsdp_\d+)?|optimizer(_\d+)?|checkpoint")
+RANK_FILE = re.compile(r"(.*(?:rng_state_|random_states_|rank[-_]?))(\d+)((?:-of-(\d+))?(?:\.\w+))")
+MOMENT = re.compile(r"\.(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg)$")
+
+_SECTION = re.compile(
+    r"(.*[-_])?((?P<optimizer>opt|optim|optimizer)|scheduler|sched|scaler|rng|random|sampler|callback|loop"
+    r"|training_args|hyper|hparam|step|epoch|loss|metric|best|score)s?([-_\d].*)?",
     re.I,
 )
-_STEP = re.compile(r"(step|epoch|loss)s?[-_=]?[\d.]+", re.I)
-_INNER_FOLDER = re.compile(r"global_step\d+|pytorch_model(_fsdp_\d+)?|checkpoint")
 _DEEPEST_PREFIX = 4
 
 
 @dataclass(frozen=True)
 class TensorSet:
-    """One file's contents, or those of all the shards that stand for the file `name`."""
+    """One file's contents, or those of all the shards that stand for the file `name`.
+
+    A file that `is_part` holds a tensor on behalf of another file.
+    """
 
     name: str
     contents: Contents
+    is_part: bool = False
 
-    @property
+    @cached_property
     def file(self) -> PurePath:
         return PurePath(self.name)
 
@@ -40,35 +55,64 @@ class TensorSet:
 
     @property
     def home(self) -> PurePath:
-        """The folder whose model this is. DCP and ZeRO files often lie one below it."""
-        is_distributed = self.is_zero or self.file.name == ".metadata"
+        """The folder whose checkpoint this is in. DCP and ZeRO files often lie one below it."""
+        is_distributed = self.file.name == ".metadata" or self.name.endswith("_states.pt")
         folder = self.file.parent
-        return folder.parent if is_distributed and _INNER_FOLDER.fullmatch(folder.name) else folder
+        return folder.parent if is_distributed and INNER_FOLDER.fullmatch(folder.name) else folder
 
-    def is_training_state(self, key: str) -> bool:
-        """Whether a key lies in a section such as `optimizer` or `app.scheduler`, and not in a model."""
-        parts = key.removeprefix("app.").split(".")
-        is_section = _TRAINING.fullmatch(parts[0]) and parts[-1] not in ("weight", "bias")
-        return bool(is_section) and not STANDARD.fullmatch(self.file.name)
+    @cached_property
+    def optimizers(self) -> list[str]:
+        return optimizers(self.contents)
 
     @property
+    def has_optimizer(self) -> bool:
+        """One of torch's, or tensors in a section that is called so."""
+        sections = {key.partition(".")[0] for key in self.contents.tensors if key not in self.weights}
+        return bool(self.optimizers) or any(
+            (match := _SECTION.fullmatch(name)) and match["optimizer"] for name in sections
+        )
+
+    def is_training_state(self, key: str) -> bool:
+        """Whether a key lies in an optimizer, or in a section such as `app.scheduler`, and not in a model."""
+        if any(key.startswith((f"{prefix}state.", f"{prefix}param_groups.")) for prefix in self.optimizers):
+            return True
+        parts = key.removeprefix("app.").split(".")
+        is_section = parts[-1] not in ("weight", "bias") and _SECTION.fullmatch(parts[0])
+        return bool(is_section) and not STANDARD.fullmatch(self.file.name)
+
+    @cached_property
+    def weights(self) -> dict[str, LazyTensor]:
+        return {
+            key: tensor for key, tensor in self.contents.tensors.items() if not self.is_training_state(key)
+        }
+
+    @cached_property
     def is_model(self) -> bool:
-        """Whether it holds a model's weights, perhaps beside the state of training."""
-        stem = self.file.parent.name if self.file.name == ".metadata" else self.file.name.partition(".")[0]
-        if (match := zero.MODEL_FILE.fullmatch(self.file.name)) and int(match[1] or 0):
+        """Whether it holds a model's weights, perhaps beside the state of training.
+
+        The state of a generator or a sampler is tensors too, but of whole numbers.
+        """
+        rank = zero.MODEL_FILE.fullmatch(self.file.name)
+        if self.is_part or (rank and int(rank[1] or 0)) or READ_BY_A_RESUME.search(self.name):
             return False
-        is_optimizer = any(key.startswith("param_groups.") for key in self.contents.others)
-        has_weights = any(not self.is_training_state(key) for key in self.contents.tensors)
-        is_named_so = "model" not in stem and _TRAINING.fullmatch(_STEP.sub("", stem))
-        return has_weights and not is_optimizer and not is_named_so
+        return any(
+            not re.fullmatch(r"u?int\d+|bool", tensor.dtype)
+            or key.endswith("weight")
+            or STANDARD.fullmatch(self.file.name)
+            for key, tensor in self.weights.items()
+        )
 
 
 def weights_in(folder: Folder) -> list[TensorSet]:
     """The preferred come first: standard names before others and variants, and safetensors before pickles."""
     shards: dict[str, list[Contents]] = {}
+    parts = set[str]()
     for name, contents in folder.contents.items():
         shards.setdefault(folder.whole_of(name), []).append(contents)
-    return sorted((TensorSet(name, _merged(parts)) for name, parts in shards.items()), key=_preference)
+        parts.update(str(PurePath(name).parent / part) for part in contents.parts)
+    return sorted(
+        (TensorSet(name, _merged(found), name in parts) for name, found in shards.items()), key=_preference
+    )
 
 
 def _merged(parts: list[Contents]) -> Contents:

@@ -1,12 +1,14 @@
 """Sound checkpoints of each kind, written once by the real libraries."""
 
 import shutil
+import sys
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from tokenizers import Tokenizer, models
+from torch.optim.lr_scheduler import StepLR
 
 from pytest_ckpt import tiny_model
 
@@ -49,6 +51,20 @@ def pipeline(path):
     DDPMPipeline(unet, DDPMScheduler()).save_pretrained(path)
 
 
+def embedder(path):
+    from sentence_transformers import SentenceTransformer, models
+
+    pretrained(path / "base")
+    parts = [
+        models.Transformer(str(path / "base")),
+        models.Pooling(32),
+        models.Dense(32, 4),
+        models.Normalize(),
+    ]
+    SentenceTransformer(modules=parts, device="cpu").save(str(path), create_model_card=False)
+    shutil.rmtree(path / "base")
+
+
 def distributed(path):
     dcp.save({"model": tiny_model("llama", tied=False).state_dict()}, checkpoint_id=path)
 
@@ -64,9 +80,11 @@ def accelerate(path):
     from accelerate import Accelerator
 
     accelerator, model = Accelerator(cpu=True), torch.nn.Linear(3, 2)
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, StepLR(optimizer, 1))
     accelerator.backward(model(torch.ones(3)).sum())
     optimizer.step()
+    scheduler.step()
     accelerator.save_state(path)
 
 
@@ -92,6 +110,7 @@ def lightning(path):
 def zero(path):
     """Stages 2 and 3 in bfloat16, each beside what DeepSpeed itself makes of it."""
     import deepspeed
+    from deepspeed.checkpoint import ds_to_universal
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
@@ -119,6 +138,13 @@ def zero(path):
             torch.save(
                 get_fp32_state_dict_from_zero_checkpoint(path / f"stage{stage}"), path / f"float{stage}.pt"
             )
+            sys.argv[1:] = [
+                f"--input_folder={path}/stage{stage}/global_step1",
+                f"--output_folder={path}/universal{stage}/global_step1_universal",
+                "--num_extract_workers=1",
+                "--num_merge_workers=1",
+            ]
+            ds_to_universal.main(ds_to_universal.parse_arguments())
 
 
 WRITERS = {
@@ -129,6 +155,7 @@ WRITERS = {
         experts,
         adapter,
         pipeline,
+        embedder,
         distributed,
         trainer,
         accelerate,

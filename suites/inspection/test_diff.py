@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file, save_model
+from transformers import AutoModelForCausalLM
 
 from pytest_ckpt import assert_bitwise_equal, inspect_checkpoint, tiny_model
 from pytest_ckpt.formats import readers
@@ -104,6 +106,7 @@ def test_zero_gives_the_live_weights_and_their_float32_copies(written, stage):
     for name in (f"live{stage}.pt", f"float{stage}.pt"):
         state = torch.load(folder / name)
         assert_bitwise_equal(folder / f"stage{stage}", folder / name)
+        assert_bitwise_equal(folder / f"universal{stage}", folder / name)
         flip(state["transformer.h.1.mlp.c_fc.weight"], (31, 2))
         with pytest.raises(
             AssertionError, match=r"c_fc.weight: 1 of \d+ elements differ, the worst at \[31, 2\]"
@@ -149,6 +152,37 @@ def test_casts_shapes_settings_and_the_state_of_training_are_compared(written):
     }
 
 
+def test_a_copy_of_a_training_checkpoint_needs_every_file_and_an_export_does_not(written):
+    run = written("trainer")
+    original, copy = run / "checkpoint-8", shutil.copytree(run / "checkpoint-8", run / "copy")
+    same = diff_paths(original, copy)
+    assert not same.findings
+    assert {"model.safetensors", "optimizer.pt", "scheduler.pt", "config.json"} <= set(same.equal)
+    shutil.copy(run / "checkpoint-4" / "trainer_state.json", copy)
+    for name in ("config.json", "optimizer.pt"):
+        (copy / name).unlink()
+    assert dict(found(original, copy)) == {
+        "config-changed": ["trainer_state.json.global_step"],
+        "part-changed": ["config.json", "optimizer.pt"],
+    }
+    AutoModelForCausalLM.from_pretrained(original).save_pretrained(run / "export")
+    assert found(original, run / "export") == []
+
+
+def test_a_cast_is_told_from_other_values(tmp_path):
+    weight = torch.rand(9, 9)
+    for name, tensor in {
+        "full": weight,
+        "cast": weight.bfloat16(),
+        "other": (weight + 0.1).bfloat16(),
+    }.items():
+        save_file({"weight": tensor}, tmp_path / f"{name}.safetensors")
+    full, cast, other = (tmp_path / f"{name}.safetensors" for name in ("full", "cast", "other"))
+    for pair in ((full, cast), (cast, full)):
+        assert f"{cast} is exactly {full} after a cast to bfloat16" in diff_paths(*pair).findings[0].message
+    assert "the values differ too" in diff_paths(full, other).findings[0].message
+
+
 def test_a_pipeline_that_lacks_a_model_differs_and_a_damaged_one_equals_nothing(written):
     a, b = written("pipeline"), written("pipeline")
     (a / "vae").mkdir()
@@ -171,9 +205,10 @@ def test_differences_add_up_over_blocks_in_any_layout(tmp_path, monkeypatch):
     assert finding.message.startswith("w: 2 of 735 elements differ, the worst at [6, 3, 20]")
 
 
-def test_the_command_reports_as_json_without_importing_transformers(tmp_path):
+def test_the_command_reports_as_json_and_imports_neither_transformers_nor_a_file_from_here(tmp_path):
     save_file({"w": torch.tensor([0.0])}, tmp_path / "a.safetensors")
     torch.save({"w": torch.tensor([-0.0])}, tmp_path / "b.pt")
+    (tmp_path / "tqdm.py").write_text("raise SystemExit('a file of the current folder was imported')")
     command = [
         sys.executable,
         "-X",

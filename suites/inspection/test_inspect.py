@@ -2,17 +2,24 @@
 
 import json
 import os
+import re
+import runpy
+import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
-from pytest_ckpt import inspect_checkpoint
+from pytest_ckpt import assert_bitwise_equal, inspect_checkpoint
 from pytest_ckpt.__main__ import main
 from pytest_ckpt.compat.remote_code import RemoteCodeRefused, no_remote_code
+from pytest_ckpt.inspection.diff import diff_paths
 
 WEIGHTS, NORM = "model.safetensors", "model.norm.weight"
 LAST, ZERO = "checkpoint-12", "stage3/global_step1"
@@ -86,6 +93,21 @@ def break_a_link(folder):
     (folder / WEIGHTS).symlink_to("blobs/gone")
 
 
+def zeroed(pattern, start, pages=None):
+    """From a page on, as a share of the file. Without a number of pages, to its end."""
+
+    def damage(folder):
+        with open(file := only(folder, pattern), "r+b") as opened:
+            first = opened.seek(int(file.stat().st_size * start) // 4096 * 4096)
+            opened.write(bytes(pages * 4096 if pages else file.stat().st_size - first))
+
+    return damage
+
+
+def from_step_4(*names):
+    return lambda run: [shutil.copy(run / "checkpoint-4" / name, run / LAST) for name in names]
+
+
 def with_norm(value):
     return tensors(WEIGHTS, lambda state: state | {NORM: value(state[NORM])})
 
@@ -152,6 +174,48 @@ GALLERY = {
     ),
     "nan": ("pretrained", with_norm(lambda norm: norm * torch.nan), "not-finite", "32 NaN of 32"),
     "overflow": ("pretrained", with_norm(lambda norm: (norm * 1e30).half()), "not-finite", "infinite of 32"),
+    "zeroed tail": ("pretrained", zeroed(WEIGHTS, 0.33), "file-invalid", "has only zeros from byte"),
+    "zeroed page": ("sharded", zeroed("model-00002*", 0.5, 1), "file-invalid", "has only zeros from byte"),
+    "zeroed header": ("pretrained", zeroed(WEIGHTS, 0), "file-invalid", "begins with zeros"),
+    "blank layers": (
+        "pretrained",
+        tensors(
+            WEIGHTS, lambda state: {key: value * ("1.mlp" not in key) + 0 for key, value in state.items()}
+        ),
+        "unverified",
+        "has only zeros in model.layers.1.mlp",
+    ),
+    "no vocabulary": ("pretrained", remove("tokenizer.json"), "file-invalid", "has no vocabulary"),
+    "no pooling": ("embedder", remove("1_Pooling"), "file-invalid", "1_Pooling/ is missing"),
+    "no dense weights": ("embedder", remove(f"2_Dense/{WEIGHTS}"), "file-invalid", f"2_Dense/{WEIGHTS} is"),
+    "no modules": ("embedder", remove("modules.json"), "file-invalid", "modules.json is missing"),
+    "old optimizer": ("trainer", from_step_4("optimizer.pt"), "file-invalid", "optimizer.pt is of step 4"),
+    "old scheduler": ("trainer", from_step_4("scheduler.pt"), "file-invalid", "scheduler.pt is of step 4"),
+    "old state": ("trainer", from_step_4("trainer_state.json"), "file-invalid", "json is of step 4, but"),
+    "no optimizer": ("accelerate", remove("optimizer.bin"), "file-invalid", "optimizer.bin is missing"),
+    "other schedule": (
+        "accelerate",
+        pickled("scheduler.bin", lambda state: state.update(last_epoch=4, _last_lr=[1e-7])),
+        "file-invalid",
+        "last set the learning rate to 1e-07",
+    ),
+    "other model's optimizer": (
+        "accelerate",
+        pickled("optimizer.bin", lambda state: state["state"][0].update(exp_avg=torch.ones(2, 4))),
+        "shape-changed",
+        "state.0 in optimizer.bin is for a weight of shape [2, 4]",
+    ),
+    "no pointer": ("zero", remove("stage3/latest"), "file-invalid", "latest is missing"),
+    "lost parameter": ("zero", remove("universal3/*/zero/*ln_f.bias"), "file-invalid", "ln_f.bias/fp32.pt"),
+    "rank of another step": (
+        "zero",
+        pickled(
+            f"{ZERO}/*rank_1*optim_states.pt",
+            lambda state: state["optimizer_state_dict"]["optimizer_state_dict"]["state"][0]["step"].add_(5),
+        ),
+        "file-invalid",
+        "is of step 6",
+    ),
     "lost expert": ("experts", without(WEIGHTS, "experts.1.w1"), "tensor-missing", "experts.1.w1.weight"),
     "lost shard": ("sharded", remove("model-00002*"), "file-invalid", "it lists model-00002-of"),
     "cut shard": ("sharded", cut("model-00002*"), "file-invalid", "is not a whole safetensors file"),
@@ -275,7 +339,8 @@ def test_a_cut_torch_file_is_damage_under_any_name_but_a_temporary_one(tmp_path,
             ("file-invalid", [name])
         ]
     (tmp_path / name).rename(tmp_path / f"{name}.tmp")
-    assert inspect_checkpoint(tmp_path)
+    assert (inspection := inspect_checkpoint(tmp_path))
+    assert [caution.names for caution in inspection.cautions] == [[f"{name}.tmp"]]
 
 
 @pytest.mark.parametrize(
@@ -303,17 +368,137 @@ def test_what_has_a_step_in_its_name_and_cannot_be_read_is_named(tmp_path):
     assert inspection.notes == ["not checked, as no weights could be read in them: step_2.tar"]
 
 
+def test_zeros_that_follow_a_tensor_s_shape_are_no_damage(tmp_path):
+    torch.manual_seed(0)
+    padded, pruned, wide = torch.randn(40, 1024), torch.randn(64, 2048), torch.randn(8, 3000)
+    padded[[1, *range(30, 40)]] = 0
+    pruned[torch.rand(64, 2048) < 0.999] = 0
+    wide[:, 1500:], wide[5:] = 0, 0
+    state = {
+        "a.lora_A.weight": torch.randn(8, 512),
+        "a.lora_B.weight": torch.zeros(512, 8),
+        "a.bias": torch.zeros(2048),
+    }
+    state |= {"padded": padded, "pruned": pruned, "wide": wide, "z.bias": torch.zeros(4096)}
+    save_file(state | {"triangle": torch.randn(1100, 1100).tril()}, tmp_path / WEIGHTS)
+    assert inspect_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_any_lost_page_of_a_file_without_checksums_is_found(tmp_path, dtype):
+    torch.manual_seed(0)
+    state = {f"{layer}.weight": (torch.rand(70, 100) * 99 + 1).to(dtype) for layer in range(3)}
+    save_file(state, tmp_path / WEIGHTS)
+    torch.save(state, tmp_path / "legacy.pt", _use_new_zipfile_serialization=False)
+    for file in (tmp_path / WEIGHTS, tmp_path / "legacy.pt"):
+        whole = file.read_bytes()
+        for at in range(4096, len(whole) - 512, 4096):
+            file.write_bytes((whole[:at] + bytes(4096) + whole[at + 4096 :])[: len(whole)])
+            assert not inspect_checkpoint(file), at
+
+
+def test_shards_are_those_that_the_index_names(written):
+    index = (folder := written("sharded")) / f"{WEIGHTS}.index.json"
+    for number, shard in enumerate(sorted(folder.glob("model-*"))):
+        index.write_text(index.read_text().replace(shard.name, f"part{number}.safetensors"))
+        shard.rename(folder / f"part{number}.safetensors")
+    assert inspect_checkpoint(folder)
+    assert inspect_checkpoint(index).tensors == inspect_checkpoint(folder).tensors
+
+
+def test_every_dtype_is_read_in_every_format_that_can_hold_it(tmp_path):
+    """The safetensors header is made 0x4B50 bytes long, so that its file begins as a zip archive does."""
+    dtypes = {dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+    state = {
+        f"{dtype}.weight": torch.ones(2, 16, dtype=torch.uint8).view(dtype)
+        for dtype in dtypes
+        if "q" not in str(dtype) and not re.fullmatch(r"torch\.u?int[1-7]", str(dtype))
+    }
+    torch.save(state, tmp_path / "all.pt")
+    sized = {key: tensor for key, tensor in state.items() if not re.search("bits|float4", key)}
+    dcp.save(sized, checkpoint_id=tmp_path / "dcp")
+    known = {key: tensor for key, tensor in state.items() if not re.search("bits|complex(32|128)", key)}
+    padding = 0x4B50 - int.from_bytes(save(known, {"": ""})[:8], "little")
+    save_file(known, tmp_path / "weights.sft", {"": "x" * padding})
+    assert (tmp_path / "weights.sft").read_bytes()[:2] == b"PK"
+    for name, written in (("all.pt", state), ("dcp", sized), ("weights.sft", known)):
+        inspection = inspect_checkpoint(tmp_path / name)
+        assert (inspection.findings, inspection.tensors) == ([], len(written))
+        assert_bitwise_equal(tmp_path / name, written)
+
+
+def test_offloaded_weights_have_to_be_there(written):
+    """With NVMe offload, DeepSpeed leaves a group empty in the optimizer's file, and copies its swap file."""
+    folder = written("zero") / ZERO
+    for rank, file in enumerate(sorted(folder.glob("*optim_states.pt"))):
+        state = torch.load(file, weights_only=False)
+        groups = state["optimizer_state_dict"]["fp32_flat_groups"]
+        (swap := folder / f"offloaded_tensors/rank{rank:02}/0_9.tensor.swp").parent.mkdir(parents=True)
+        swap.write_bytes(groups[0].detach().numpy().tobytes())
+        groups[0] = torch.Tensor()
+        torch.save(state, file)
+    assert inspect_checkpoint(folder).resumable
+    swap.unlink()
+    assert "offloaded_tensors/ have only" in repr(inspect_checkpoint(folder))
+
+
+def apply(advice, folder):
+    """Run the shell command that a fix or a note gives."""
+    subprocess.run(re.search(r"`(.+)`", advice)[1], shell=True, cwd=folder, check=True, capture_output=True)
+
+
+def test_the_fix_for_a_lost_pointer_mends_it(written):
+    remove("latest")(folder := written("zero") / "stage2")
+    apply(inspect_checkpoint(folder).findings[0].fix, folder)
+    assert inspect_checkpoint(folder)
+
+
+def test_the_fix_for_a_clone_without_git_lfs_mends_it(written, tmp_path, monkeypatch):
+    if not shutil.which("git-lfs"):
+        pytest.skip("needs git-lfs")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    monkeypatch.setenv("GIT_LFS_SKIP_SMUDGE", "1")
+    steps = "git init && git lfs install --local && git lfs track '*.safetensors' && git add ."
+    steps += f" && git -c user.name=a -c user.email=a commit -m a && git clone file://$PWD {tmp_path}/clone"
+    apply(f"`{steps}`", written("pretrained"))
+    apply(inspect_checkpoint(tmp_path / "clone").findings[0].fix, tmp_path / "clone")
+    assert inspect_checkpoint(tmp_path / "clone")
+
+
+@pytest.mark.parametrize(
+    ("kind", "part", "made"), [("distributed", "", "merged.pt"), ("zero", "stage3/global_step1", "../merged")]
+)
+def test_the_command_to_consolidate_gives_the_same_weights(written, ckpt_run, kind, part, made):
+    folder = written(kind) / part
+    (note,) = (note for note in inspect_checkpoint(folder).notes if "sharded" in note)
+    _, *words = shlex.split(note.partition(": ")[2])
+
+    def consolidate():
+        os.chdir(folder)
+        sys.argv = words[words[0] == "-m" :]
+        (runpy.run_module if words[0] == "-m" else runpy.run_path)(sys.argv[0], run_name="__main__")
+
+    assert not ckpt_run(consolidate).findings
+    # DeepSpeed's script also widens the frozen weights, of which the checkpoint has no float32 copy.
+    assert all("is exactly" in finding.message for finding in diff_paths(folder, folder / made).findings)
+
+
 def test_accelerates_hooks_may_write_the_model_into_a_folder_of_its_own(written):
     folder = written("accelerate")
     (folder / WEIGHTS).unlink()
     assert [each.code for each in inspect_checkpoint(folder).findings] == ["nothing-written"]
     (written("pipeline") / "unet").rename(folder / "unet")
+    pickled("optimizer.bin", lambda state: state["state"].clear())(folder)  # It was another model's.
     assert inspect_checkpoint(folder)
 
 
-def test_infinity_is_no_damage_in_a_mask_or_a_best_score(tmp_path):
-    mask = torch.full((3, 3), -torch.inf).triu(1)
-    state = {"model": {"weight": torch.ones(3), "causal_mask": mask}, "best_loss": torch.tensor(torch.inf)}
+def test_infinity_is_no_damage_in_a_mask_a_bound_or_a_best_score(tmp_path):
+    buffers = {
+        "future": torch.full((3, 3), -torch.inf).triu(1),
+        "edges": torch.tensor([-torch.inf, 0.5, torch.inf]),
+        "lowest": torch.full((2,), torch.inf),
+    }
+    state = {"model": {"weight": torch.ones(3), **buffers}, "record": torch.tensor(torch.inf)}
     torch.save(state, tmp_path / "model.pt")
     (tmp_path / "log.json").write_text('{"step": 1}\n{"step": 2}\n')
     (tmp_path / "model.onnx").write_bytes(b"\x08")
