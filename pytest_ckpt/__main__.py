@@ -1,82 +1,57 @@
-"""`python -m pytest_ckpt inspect PATH...` and `python -m pytest_ckpt diff A B`."""
+"""The commands `run`, `inspect` and `diff` of `python -m pytest_ckpt`."""
 
 import argparse
-import dataclasses
-import json
+import os
+import shlex
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
-from pytest_ckpt.core.errors import BadInput
-
-SCHEMA = 1
+from pytest_ckpt.reports.inspection import add_commands
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit 0 if all is sound or equal, 1 with findings, and 2 on bad input."""
     parser = argparse.ArgumentParser(
         "python -m pytest_ckpt",
-        description="Judge checkpoints on disk. Both commands only read, and run no code from a file.",
+        description="Test a training command, or judge checkpoints on disk. inspect and diff only read, and "
+        "run no code from a file.",
         epilog=main.__doc__,
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    inspect = commands.add_parser("inspect", help="say whether checkpoints are sound")
-    inspect.add_argument("paths", nargs="+", metavar="PATH", help="a file, a checkpoint's folder, or a run's")
-    inspect.set_defaults(run=_inspect)
-    diff = commands.add_parser("diff", help="compare two checkpoints bitwise, across formats and shardings")
-    diff.add_argument("a", metavar="A", help="the file or folder to go by")
-    diff.add_argument("b", metavar="B", help="the one that should equal it")
-    diff.set_defaults(run=_diff)
-    for command in (inspect, diff):
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
-    options = parser.parse_args(arguments)
+    run = commands.add_parser(
+        "run",
+        help="test the checkpoints of a training command",
+        usage="%(prog)s [--resume ARGUMENTS] [OPTIONS] -- COMMAND...",
+        description="Do what pytest --ckpt-script does, with none of the project's pytest settings. OPTIONS "
+        "are the --ckpt- options of pytest --help.",
+        allow_abbrev=False,
+    )
+    run.add_argument("--resume", metavar="ARGUMENTS", help="what a restart from {checkpoint} adds, or auto")
+    add_commands(commands)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["run"]:
+        _run(run, words[1:])
+    options = parser.parse_args(words)
     return int(options.run(options))
 
 
-def _inspect(options: argparse.Namespace) -> int:
-    from pytest_ckpt.inspection.inspect import inspect_checkpoint
-    from pytest_ckpt.reports.inspection import describe_inspection
-
-    results, errors = [], []
-    for path in options.paths:
-        try:
-            results.append(inspect_checkpoint(path, progress=True))
-        except BadInput as error:
-            errors.append(_refuse(error))
-            continue
-        if not options.json:
-            print("\n" * (len(results) > 1) + describe_inspection(results[-1]), flush=True)
-    if options.json:
-        _print_json(results=[dataclasses.asdict(each) for each in results], errors=errors)
-    return 2 if errors else int(not all(results))
-
-
-def _diff(options: argparse.Namespace) -> int:
-    from pytest_ckpt.inspection.diff import diff_paths
-    from pytest_ckpt.reports.inspection import describe_diff
-
-    try:
-        result = diff_paths(options.a, options.b, progress=True)
-    except BadInput as error:
-        errors = [_refuse(error)]
-        if options.json:
-            _print_json(results=[], errors=errors)
-        return 2
-    if options.json:
-        _print_json(results=[dataclasses.asdict(result)], errors=[])
-    else:
-        print(describe_diff(result))
-    return int(bool(result.findings))
-
-
-def _refuse(error: BadInput) -> str:
-    from pytest_ckpt.reports.text import printable
-
-    print(printable(f"error: {error}").replace("\n", "\\n"), file=sys.stderr)
-    return str(error)
-
-
-def _print_json(**fields: object) -> None:
-    print(json.dumps({"schema": SCHEMA, **fields}, indent=1))
+def _run(parser: argparse.ArgumentParser, words: list[str]) -> NoReturn:
+    end = words.index("--") if "--" in words else len(words)
+    given, command = words[:end], words[end + 1 :]
+    if "--resume" in given[:-1]:  # Its value begins with a dash more often than not.
+        at = given.index("--resume")
+        given[at : at + 2] = [f"--resume={given[at + 1]}"]
+    options, others = parser.parse_known_args(given)
+    if not command:
+        parser.error("give the command after --, as in: run -- python train.py")
+    # A single word with a space in it is a whole command line, which may have a pipe.
+    script = command[0] if len(command) == 1 and " " in command[0] else shlex.join(command)
+    others += [f"--ckpt-script={script}", *[f"--ckpt-resume={options.resume}"] * (options.resume is not None)]
+    for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(variable, None)
+    alone = ["-c", os.devnull, f"--rootdir={os.getcwd()}", "--noconftest", "-p", "no:cacheprovider"]
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", *alone, *others])
 
 
 if __name__ == "__main__":

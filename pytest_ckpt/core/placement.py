@@ -32,3 +32,16 @@ def torchrun_environment(placement: Placement, rank: int, port: int) -> dict[str
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     return {name: str(value) for name, value in variables.items()}
+
+
+def slurm_environment(placement: Placement, rank: int) -> dict[str, str]:
+    """What `srun` sets for a task, beside the variables of its job."""
+    variables = {
+        **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), placement.world_size),
+        **dict.fromkeys(("NNODES", "JOB_NUM_NODES", "STEP_NUM_NODES"), placement.nodes),
+        **dict.fromkeys(("NTASKS_PER_NODE", "TASKS_PER_NODE", "GPUS_ON_NODE"), placement.ranks_per_node),
+        "PROCID": rank,
+        "LOCALID": placement.local_rank_of(rank),
+        "NODEID": placement.node_of(rank),
+    }
+    return {f"SLURM_{name}": str(value) for name, value in variables.items()}

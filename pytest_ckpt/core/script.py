@@ -1,5 +1,6 @@
 """Which training script, and what its launcher would start."""
 
+import enum
 import itertools
 import os
 import re
@@ -17,7 +18,8 @@ ROUTE = "script"
 AUTO = "auto"
 FORMS = (
     "python train.py ..., python -m MODULE ..., torchrun --nproc_per_node 8 train.py ..., "
-    "accelerate launch --config_file FILE train.py ..., or deepspeed train.py ..."
+    "accelerate launch train.py ..., deepspeed train.py ..., bash run.sh ..., sbatch job.sh ..., "
+    "or a program on the PATH"
 )
 
 _PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{([A-Za-z_]\w*)\}")
@@ -32,7 +34,7 @@ class Script:
 
     Args:
         name: Stands in test ids and reports.
-        command: One launcher with its arguments, as text or as a list of words. `{out}` is a new folder.
+        command: As text or as a list of words. It may have `{out}`, which is a new folder.
         resume: The arguments to add for a restart, where `{checkpoint}` is the newest folder or file that
             a save made. `"auto"` says that the command resumes by itself.
         env: Environment variables for the script.
@@ -68,36 +70,76 @@ class Script:
 
     @property
     def words(self) -> list[str]:
-        """The command from its launcher on."""
-        return _after_assignments(split(self.command))[1]
+        """The command from its program on."""
+        return _after_assignments(_words_of(self.command))[1]
 
     @property
     def environ(self) -> dict[str, str]:
         """`env`, and the assignments that the command begins with."""
         given = {str(name): str(value) for name, value in (self.env or {}).items()}
-        return given | _after_assignments(split(self.command))[0]
+        return given | _after_assignments(_words_of(self.command))[0]
 
     @property
     def resume_words(self) -> list[str]:
         return [] if self.resume in (None, AUTO) else split(self.resume or "")
 
 
+class Kind(enum.StrEnum):
+    """What a command's target is."""
+
+    FILE = enum.auto()
+    MODULE = enum.auto()
+    CODE = enum.auto()
+    PROGRAM = enum.auto()
+    """One that is not Python, such as a shell. The Python processes that it starts are played in turn."""
+
+
+class Starter(enum.StrEnum):
+    """What starts a command's ranks, and so decides what they are told."""
+
+    LAUNCHER = enum.auto()
+    SRUN = enum.auto()
+    LIGHTNING = enum.auto()
+    SPAWN = enum.auto()
+
+
 @dataclass(frozen=True)
 class Command:
     """What a launcher would start on each rank, from the folder `project`.
 
-    `target` is a file, or a module's name. `ranks` is None for a lone process, and `asked` is how many
-    the launcher was told to start. `rank_argument` is the option by which it passes the local rank.
+    `ranks` is None for a lone process, which may still start others. `asked` is how many the launcher was
+    told to start, on `nodes` that share a disk. `rank_argument` is the option that passes the local rank.
     """
 
     project: Path
     target: str
     arguments: Sequence[str]
-    is_module: bool = False
+    kind: Kind = Kind.FILE
     ranks: int | None = None
     asked: int | None = None
+    nodes: int = 1
     environ: Mapping[str, str] = field(default_factory=dict)
     rank_argument: str = ""
+    starter: Starter = Starter.LAUNCHER
+    calls: Sequence[str] = ()
+    """For each rank of `mp.spawn`, the file that has its pickled function and arguments."""
+    folder: str = ""
+    """Where it is started, if another process of the command has chosen that."""
+    log: str = ""
+    """The file that gets the output of each of its runs."""
+    most_ranks: int = 1
+    gpus: int = 0
+    """How many real GPUs the machine has."""
+    sees_every_gpu: bool = False
+    """Whether a lone process counts the GPUs in order to start a rank on each."""
+
+    @property
+    def is_module(self) -> bool:
+        return self.kind is Kind.MODULE
+
+    @property
+    def visible_gpus(self) -> int | None:
+        return count_visible(self.environ)
 
 
 @dataclass(frozen=True)
@@ -114,11 +156,19 @@ class ScriptJob:
 
 def named_after(command: str) -> str:
     """A name for a command that came without one: that of its file or module."""
-    words = split(command)
-    files = [Path(word).name for word in words if word.endswith(".py")]
+    words = command.split() if _shell_syntax(command) else _after_assignments(split(command))[1]
+    files = [Path(word).name for word in words if word.endswith((".py", ".sh", ".sbatch", ".slurm"))]
     modules = [word for word in words[1:] if re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", word)]
     after = [word for flag, word in itertools.pairwise(words) if flag in ("-m", "--module")]
-    return next(iter([*files, *(word for word in reversed(after) if word in modules)]), ROUTE)
+    programs = [Path(word).name for word in words[:1] if re.fullmatch(r"[\w./-]*\w", word)]
+    return next(iter([*files, *(word for word in reversed(after) if word in modules), *programs]), ROUTE)
+
+
+def count_visible(environ: Mapping[str, str]) -> int | None:
+    """How many GPUs `CUDA_VISIBLE_DEVICES` names, if it is set. As for CUDA, the list ends at a bad entry."""
+    if (listed := environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    return len(list(itertools.takewhile(re.compile(r"\s*(\d|GPU-|MIG-)").match, listed.split(","))))
 
 
 def split(command: str | Sequence[str]) -> list[str]:
@@ -127,6 +177,8 @@ def split(command: str | Sequence[str]) -> list[str]:
         if not isinstance(command, Sequence):
             raise BadInput(f"a command must be text or a list of words, not {command!r}")
         return [str(word) for word in command]
+    if syntax := _shell_syntax(command):
+        raise BadInput(f"{command!r} is a list of arguments, so it cannot contain {syntax!r}")
     pieces = [_expanded(piece) for piece in _PIECE.findall(command) if piece != "\\\n"]
     try:
         return shlex.split("".join(pieces))
@@ -138,15 +190,23 @@ def fill_in(word: str, values: Mapping[str, object]) -> str:
     return _PLACEHOLDER.sub(lambda match: match[1] or str(values[match[2]]), word)
 
 
+def _words_of(command: str | Sequence[str]) -> list[str]:
+    return ["bash", "-c", command] if isinstance(command, str) and _shell_syntax(command) else split(command)
+
+
+def _shell_syntax(text: str) -> str:
+    """The first thing in the text that only a shell can do, such as a pipe."""
+    for piece in _PIECE.findall(text):
+        pattern = r"\$\(|`" if piece.startswith('"') else r"\$\(|[`|&;<>]+"
+        if not piece.startswith(("'", "\\")) and (match := re.search(pattern, piece)):
+            return match[0]
+    return ""
+
+
 def _expanded(piece: str) -> str:
     if piece.startswith(("'", "\\")):
         return piece
     is_quoted = piece.startswith('"')
-    if shell := re.search(r"\$\(|`" if is_quoted else r"\$\(|[`|&;<>]+", piece):
-        raise BadInput(
-            f"no shell runs the command, so it cannot contain {shell[0]!r}. Give one launcher with its "
-            f"arguments: {FORMS}"
-        )
 
     def value(match: re.Match[str]) -> str:
         if (name := match[1] or match[2]) not in os.environ:

@@ -27,13 +27,13 @@ def plan_script(
     """The script's paths count from the first of `folders` that has its files."""
     names = [choose("scenario", name, [*SCENARIOS, "all"]) for name in scenarios]
     most = max(settings.world_size, settings.nodes)
-    command = read_command(script, folders, most)
-    if command.ranks is not None:  # The command may be that of one node.
-        command = replace(command, ranks=math.ceil(command.ranks / settings.nodes) * settings.nodes)
+    command = replace(read_command(script, folders, most), gpus=machine.gpus, most_ranks=most)
     imports = imported_by(command)
 
     def job(scenario: str, ranks: int | None) -> Job:
-        skip, nodes = _unsuited(script, scenario), settings.nodes if ranks else 1
+        skip, nodes = _unsuited(script, scenario), settings.nodes
+        if nodes > 1:  # The command may be that of one node, and a lone process may start ranks.
+            ranks = math.ceil((ranks or most) / nodes) * nodes
         if nodes > 1 and scenario == "interrupt":
             skip = skip or "interrupt runs on one node only"
         try:

@@ -52,6 +52,9 @@ class Collection:
         with as_usage_error():
             self._scripts = Scripts(config, by_id=bool(self._ids))
         self._generates = bool(config.getoption("ckpt_roundtrip") or self._ids or self._scripts.are_alone)
+        is_default = config.args_source is not pytest.Config.ArgsSource.ARGS
+        if self._scripts.are_alone and is_default and not config.getoption("ckpt_roundtrip"):
+            config.args = []  # The project's own tests were not asked for.
         self._announced = ""
         self._errors_of_workers: list[str] = []
         if hasattr(config, "workerinput"):

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,10 @@ from pytest_ckpt.core.result import Result
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import ScriptJob
 from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY, SCRIPT_RANK_MEMORY
+from pytest_ckpt.plugin.progress import Progress
 from pytest_ckpt.plugin.rerun import rerun_line
 from pytest_ckpt.plugin.runtime import conclude, runtime_of
-from pytest_ckpt.workers.client import Call
+from pytest_ckpt.workers.client import Call, Show
 from pytest_ckpt.workers.parallel import Lookahead, usable_cores
 from pytest_ckpt.workers.shipped import Shipped
 from pytest_ckpt.zoo.builders import Tiny
@@ -24,6 +27,9 @@ from pytest_ckpt.zoo.builders import Tiny
 ANCHOR = "pytest-ckpt"
 """Stands in an id in place of a file, for a test that needs no conftest."""
 _LOOKAHEAD = pytest.StashKey[Lookahead]()
+_DID_NOT_START = pytest.StashKey[dict[str, str]]()
+"""By a script's name, the test that has shown it."""
+_SCRIPTS_PATIENCE = 8.0
 
 
 @dataclass(frozen=True)
@@ -87,13 +93,42 @@ class RoundTrip(pytest.Item):
         return self.path, 0, self.name
 
     def runtest(self) -> None:
-        call = _lookahead(self.session).wait_for(self, self.submit)
-        conclude(self, runtime_of(self.config).result(self, self.planned.job, call, self._rerun()))
+        if isinstance(self.planned, PlannedScript):
+            return conclude(self, self._run_script(self.planned))
+        return conclude(self, self._run())
+
+    def _run(self, show: Show | None = None) -> Result:
+        call = _lookahead(self.session).wait_for(self, self.submit, show)
+        return runtime_of(self.config).result(self, self.planned.job, call, self._rerun())
+
+    def _run_script(self, planned: PlannedScript) -> Result:
+        """A script that does not get to its first step fails in one test, and its others are skipped."""
+        stuck, job = self.config.stash.setdefault(_DID_NOT_START, {}), planned.job
+        if stuck.get(job.case, self.name) != self.name:
+            _lookahead(self.session).cancel(self)
+            reason = f"the script does not get to its first step: see {stuck[job.case]}"
+            skipped = Result.of(job, "skipped")
+            return replace(skipped, nodeid=self.nodeid, topology="unknown", reason=reason, notes=[reason])
+        with closing(Progress(self.config, "starting", _SCRIPTS_PATIENCE)) as progress:
+            result = self._run(lambda text: progress.show(text and f"{job.case}, {job.scenario}: {text}"))
+        if result.outcome != "failed":
+            return result
+        if result.model is None:
+            stuck[job.case] = self.name
+        kept = [f"the script's output is in {self._log}"] if self._log.exists() else []
+        return replace(result, notes=[*result.notes, *kept])
+
+    @cached_property
+    def _log(self) -> Path:
+        """pytest keeps the temporary folders of its last few runs."""
+        folders: pytest.TempPathFactory = vars(self.config)["_tmp_path_factory"]
+        return folders.mktemp("ckpt") / f"{self.planned.job.scenario}.log"
 
     def submit(self) -> Call[Result]:
         runtime, planned = runtime_of(self.config), self.planned
         if isinstance(planned, PlannedScript):
-            return runtime.submit_script(self, planned.script_job, runtime.settings)
+            command = replace(planned.script_job.command, log=str(self._log))
+            return runtime.submit_script(self, replace(planned.script_job, command=command), runtime.settings)
         return runtime.submit(self, planned.job, planned.case, planned.route, runtime.settings)
 
     def can_share_the_machine(self, width: int) -> bool:

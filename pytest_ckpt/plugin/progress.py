@@ -25,8 +25,8 @@ def say(config: pytest.Config, text: str, *, rewrite: bool = False) -> None:
 class Progress:
     """One line that is rewritten on a terminal, and repeated now and then in a log."""
 
-    def __init__(self, config: pytest.Config, text: str) -> None:
-        self._config, self._text = config, text
+    def __init__(self, config: pytest.Config, text: str, patience: float = _PATIENCE) -> None:
+        self._config, self._text, self._patience = config, text, patience
         self._started = time.monotonic()
         self._shown_at: float | None = None
         isatty = getattr(config.pluginmanager.get_plugin("terminalreporter"), "isatty", False)
@@ -36,7 +36,7 @@ class Progress:
         self._text = text or self._text
         now = time.monotonic()
         is_due = self._is_live or self._shown_at is None or now > self._shown_at + _EVERY
-        if is_due and now > self._started + _PATIENCE and self._config.get_verbosity() >= 0:
+        if is_due and now > self._started + self._patience and self._config.get_verbosity() >= 0:
             self._shown_at = now
             say(self._config, f"ckpt: {self._text} ({now - self._started:.0f} s)", rewrite=self._is_live)
 

@@ -1,6 +1,7 @@
 """Which scripts a run tests: that of `--ckpt-script`, and those of the hooks."""
 
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from pytest_ckpt.core.script import ROUTE, Script, named_after
 from pytest_ckpt.plugin.items import PlannedScript
 from pytest_ckpt.plugin.options import key, raw_ini
 from pytest_ckpt.plugin.runtime import runtime_of
+from pytest_ckpt.scripts.launchers import check_command
 
 _BY_DEFAULT = ("roundtrip", "resume")
 
@@ -23,6 +25,8 @@ class Scripts:
                 '--ckpt-resume needs the command: --ckpt-script="python train.py --output_dir {out}"'
             )
         self._given = None if command is None else Script(named_after(command), command, resume=resume)
+        if self._given and config.getoption(key("script")) is not None:
+            check_command(self._given, [Path.cwd(), config.rootpath])
         self._scenarios = self._runtime.settings.scenarios if scenarios else _BY_DEFAULT
         routes = set(map(canonical, self._runtime.settings.routes))
         is_given = config.getoption(key("script")) is not None

@@ -1,31 +1,36 @@
 """Let a script start its own process group among the ranks that it was given, and among no others."""
 
-import functools
 import inspect
 import itertools
-import multiprocessing.process
 import os
-import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
-import torch.multiprocessing
-from torch.distributed import device_mesh, distributed_c10d
 
-from pytest_ckpt.core.job import Placement
+from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.file_log import users_line
-from pytest_ckpt.scripts.events import OwnProcess
+from pytest_ckpt.scripts.events import OwnProcess, OwnRanks
 from pytest_ckpt.workers.pickling import is_library_file
+from pytest_ckpt.workers.rank import PACKAGE, Rank
+
+_STARTS = [
+    patch(
+        f"torch.distributed{module}:init_process_group", "The ranks meet through a file, and at no address."
+    )
+    for module in ("", ".distributed_c10d", ".device_mesh")
+]
+_NEW_GROUP = patch(
+    "torch.distributed.distributed_c10d:_new_process_group_helper", "Without GPUs, every group uses gloo."
+)
+_START_PROCESS = patch("multiprocessing.process:BaseProcess.start", "Such a process may be a rank.")
 
 
-def adapt_groups(
-    index: int, placement: Placement, store: Path, note: Callable[[str], None], refuse: Callable[[], NoReturn]
-) -> None:
-    """Whatever address the script names, its ranks meet through a file. `refuse` ends a run with more."""
-    start, create = dist.init_process_group, distributed_c10d._new_process_group_helper
-    numbers, pid, groups = itertools.count(), os.getpid(), []
+def adapt_groups(rank: Rank, store: Path, note: Callable[[str], None], before: Callable[[], None]) -> None:
+    """Whatever address the script names, its ranks meet through a file. `before` is called ahead of that."""
+    placement, numbers, pid, groups = rank.placement, itertools.count(), os.getpid(), []
 
     def backend_for(asked: Any) -> Any:
         if placement.device == "cuda":
@@ -34,41 +39,37 @@ def adapt_groups(
             note('"nccl" meant gloo')
         return dist.Backend("gloo")
 
-    @functools.wraps(start)
-    def init_process_group(*args: Any, **kwargs: Any) -> None:
+    def refuse() -> NoReturn:
+        rank.emit(OwnRanks(users_line()))
+        raise SystemExit("pytest-ckpt cannot watch ranks that the script starts in this way")
+
+    def init_process_group(start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(start).bind(*args, **kwargs).arguments
         asked = max(given.get("world_size", -1), int(os.environ.get("WORLD_SIZE", 1)))
         if os.getpid() != pid or (placement.backend is None and asked > 1):
             refuse()
+        before()
         kept = ("timeout", "pg_options", "device_id") if placement.device == "cuda" else ("timeout",)
         start(
             backend_for(given.get("backend")),
             store=dist.FileStore(f"{store}-{next(numbers)}", placement.world_size),
-            rank=index,
+            rank=rank.index,
             world_size=placement.world_size,
             **{name: given[name] for name in kept if name in given},
         )
 
-    @functools.wraps(create)
-    def new_group(size: int, rank: int, ranks: list[int], backend: Any, *args: Any, **kwargs: Any) -> Any:
+    def new_group(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # A group that is freed closes its connections, and so turns another rank's hang into an error.
-        groups.append(created := create(size, rank, ranks, backend_for(backend), *args, **kwargs))
+        groups.append(created := create(*args[:3], backend_for(args[3]), *args[4:], **kwargs))
         return created
 
-    for owner in (dist, distributed_c10d, device_mesh):
-        owner.init_process_group = init_process_group  # type: ignore[attr-defined]
-    distributed_c10d._new_process_group_helper = new_group  # type: ignore[assignment]
+    def start_process(start: Callable[[Any], None], process: Any) -> None:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+        if not is_library_file(next(file for file in files if not file.startswith(PACKAGE))):
+            rank.emit(OwnProcess(users_line()))
+        start(process)
 
-
-def refuse_spawning(emit: Callable[[OwnProcess], None], refuse: Callable[[], NoReturn]) -> None:
-    start = multiprocessing.process.BaseProcess.start
-
-    @functools.wraps(start)
-    def start_unless_a_rank(self: Any) -> None:
-        if sys._getframe(1).f_globals["__name__"] == torch.multiprocessing.spawn.__module__:
-            refuse()
-        if not is_library_file(sys._getframe(1).f_code.co_filename):
-            emit(OwnProcess(users_line()))
-        start(self)
-
-    multiprocessing.process.BaseProcess.start = start_unless_a_rank  # type: ignore[method-assign]
+    for row in _STARTS:
+        row.around(init_process_group)
+    _NEW_GROUP.around(new_group)
+    _START_PROCESS.around(start_process)

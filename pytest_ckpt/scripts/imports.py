@@ -10,11 +10,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from pytest_ckpt.core.script import Command
+from pytest_ckpt.core.script import Command, Kind
 from pytest_ckpt.workers.client import FORK_SAFE
 from pytest_ckpt.workers.preloading import get_ahead, preload
 
 _LIBRARIES = FORK_SAFE | {"datasets", "sentence_transformers", "trl"}
+# They bind a launcher by name, which in the server would be the real one.
+_PROGRAMS = ("trl.cli", "accelerate.commands.accelerate_cli")
 
 
 def imported_by(command: Command) -> tuple[str, ...]:
@@ -41,15 +43,19 @@ def _package(name: str) -> str:
 def _is_library(name: str, project: Path) -> bool:
     """A folder or file of the project may have a library's name, as `datasets` often does."""
     package = _package(name)
+    if name.startswith(_PROGRAMS):
+        return False
     return package in _LIBRARIES and not any(
         (project / each).exists() for each in (f"{package}.py", f"{package}/__init__.py")
     )
 
 
 def file_of(command: Command) -> Path:
-    if not command.is_module:
-        return command.project / Path(command.target).expanduser()
-    path, origin = [str(command.project), *sys.path], ""
+    if command.kind in (Kind.CODE, Kind.PROGRAM):
+        return Path()
+    if command.kind is Kind.FILE:
+        return command.project / command.folder / Path(command.target).expanduser()
+    path, origin = [str(command.project / command.folder), *sys.path], ""
     for name in command.target.split("."):
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         path, origin = (

@@ -8,14 +8,18 @@ import io
 import math
 import os
 import re
+import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from pytest_ckpt.core.errors import BadInput
-from pytest_ckpt.core.script import FORMS, Command, Script
+from pytest_ckpt.core.script import FORMS, Command, Kind, Script, count_visible
+from pytest_ckpt.scripts.outside import slurm
 
 Launcher = Callable[[list[str], int], Command]
 """From the words after the launcher's name, and the most ranks that may be started."""
@@ -25,25 +29,75 @@ _MESH = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 
 def read_command(script: Script, folders: Sequence[Path], most_ranks: int) -> Command:
     """What the script's launcher would start, from the first of `folders` that has its files."""
+    return _in_the_first(folders, script, lambda: read_words(script.words, most_ranks))
+
+
+def check_command(script: Script, folders: Sequence[Path]) -> None:
+    """Refuse a command whose program or file is not there. This does not import torch."""
+
+    def check() -> Command:
+        words = script.words
+        if not any(_launcher_of([word, *words[index + 1 :]], _PARSED) for index, word in enumerate(words)):
+            return read_words(words, 1)
+        command = Command(Path.cwd(), next((word for word in words if word.endswith(".py")), ""), [])
+        if command.target and not {"-m", "--module"} & set(words):
+            _require_target(command)
+        return command
+
+    _in_the_first(folders, script, check)
+
+
+def read_words(words: Sequence[str], most: int) -> Command:
+    """What these words would start from the working folder, in the environment of this process."""
+    words = [os.path.expanduser(word) if word.startswith("~") else word for word in words]
+    with _as_bad_input(" ".join(words[: 1 + (words[1:2] == ["launch"])])):
+        launcher = _launcher_of(words, LAUNCHERS)
+        command = launcher(most) if launcher else _program(words, most)
+    _require_target(command)
+    return command
+
+
+def _in_the_first(folders: Sequence[Path], script: Script, read: Callable[[], Command]) -> Command:
     errors = []
     for folder in folders:
         try:
             with contextlib.chdir(folder), mock.patch.dict(os.environ, script.environ):
-                command = _launch(script.words, most_ranks)
-                _require_target(command)
+                command = read()
             return replace(command, environ=script.environ | dict(command.environ))
         except BadInput as error:
             errors.append(error)
     raise BadInput(f"script {script.name!r}: {errors[0]}")
 
 
-def _launch(words: list[str], most: int) -> Command:
+def _launcher_of(words: list[str], launchers: Mapping[str, Launcher]) -> Callable[[int], Command] | None:
     program = re.sub(r"^python[\d.]*$", "python", Path(words[0]).name)
     for name, arguments in ((" ".join([program, *words[1:2]]), words[2:]), (program, words[1:])):
-        if name in LAUNCHERS:
-            with _as_bad_input(name):
-                return LAUNCHERS[name](arguments, most)
-    raise BadInput(f"unknown launcher {words[0]!r}. Write {FORMS}")
+        if name in launchers:
+            return partial(launchers[name], arguments)
+    return None
+
+
+def _program(words: list[str], most: int) -> Command:
+    """A console command is a Python file like any other. The rest is left to a shell."""
+    path = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    file = words[0] if "/" in words[0] else shutil.which(words[0], path=path)
+    if file and os.path.isfile(file):
+        with open(file, "rb") as text:
+            if re.match(rb"#![^\n]*python|#!/bin/sh\n'''exec' [^\n]*python", text.read(1000)):
+                return Command(Path.cwd(), file, words[1:])
+    elif words[0] not in slurm.PROGRAMS:
+        raise BadInput(f"there is no program {words[0]!r}, here or on the PATH. Write {FORMS}")
+    files = [word for word in words[1:2] if not word.startswith("-")]
+    if Path(words[0]).name in ("bash", "sh", "zsh", "sbatch") and not all(map(os.path.isfile, files)):
+        raise BadInput(f"there is no file {files[0]} in {Path.cwd()}")
+    return Command(Path.cwd(), words[0], words[1:], Kind.PROGRAM)
+
+
+def _in_this_environment(words: list[str], most: int) -> Command:
+    """For `uv run` and its like, which would otherwise install packages."""
+    if not words or words[0].startswith("-"):
+        raise BadInput("the command runs in pytest's own environment, so begin it with the program to run")
+    return read_words(["python", *words] if words[0].endswith(".py") else words, most)
 
 
 @contextlib.contextmanager
@@ -60,9 +114,9 @@ def _as_bad_input(launcher: str) -> Iterator[None]:
 
 
 def _require_target(command: Command) -> None:
+    if command.kind is Kind.FILE and not Path(command.target).expanduser().is_file():
+        raise BadInput(f"there is no script {command.target} in {command.project}. Write {FORMS}")
     if not command.is_module:
-        if not Path(command.target).expanduser().is_file():
-            raise BadInput(f"there is no script {command.target} in {command.project}. Write {FORMS}")
         return
     # Folder by folder, since importing a package would run the user's code outside the sandbox.
     path: Sequence[str] | None = [".", *os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path]
@@ -76,48 +130,56 @@ def _require_target(command: Command) -> None:
 def _python(words: list[str], most: int) -> Command:
     while words and words[0].startswith("-") and not words[0].startswith(("-m", "-c")):
         words = words[2 if words[0] in ("-W", "-X") else 1 :]
-    if words and words[0].startswith("-m") and words[0] != "-m":
-        words = ["-m", words[0][2:], *words[1:]]
-    if not words or words == ["-m"] or words[0].startswith("-c"):
+    if words and words[0].startswith(("-m", "-c")) and len(words[0]) > 2:
+        words = [words[0][:2], words[0][2:], *words[1:]]
+    if not words or words in (["-m"], ["-c"]):
         raise BadInput(f"python needs a file or a module to run. Write {FORMS}")
+    if words[0] == "-c":
+        return Command(Path.cwd(), words[1], words[2:], Kind.CODE, sees_every_gpu=True)
     if words[0] != "-m":
-        return Command(Path.cwd(), words[0], words[1:])
-    if words[1] in _MODULES:
-        return _MODULES[words[1]](words[2:], most)
-    return Command(Path.cwd(), words[1], words[2:], is_module=True)
+        is_installed = Path(words[0]).parent.name == "bin" and not words[0].endswith(".py")
+        launcher = _launcher_of(words, _PARSED) if is_installed else None
+        return launcher(most) if launcher else Command(Path.cwd(), words[0], words[1:])
+    if launcher := _launcher_of(words[1:], _MODULES):
+        return launcher(most)
+    return Command(Path.cwd(), words[1], words[2:], Kind.MODULE)
 
 
 def _ranks(
-    options: argparse.Namespace, target: str, arguments: list[str], asked: int | None, most: int
+    options: argparse.Namespace, target: str, arguments: list[str], asked: int | None, nodes: int, most: int
 ) -> Command:
     """`asked` is None where the launcher would start a rank for each GPU."""
-    if options.no_python:
-        raise BadInput(f"a program that is not Python cannot be watched. Write {FORMS}")
+    if asked is None and (visible := count_visible(os.environ)) is not None:
+        asked = max(visible, 1) * nodes
     if asked is not None and asked < 1:
         raise BadInput(f"the launcher is told to start {asked} processes")
-    return Command(Path.cwd(), target, arguments, bool(options.module), min(asked or most, most), asked)
+    command = Command(Path.cwd(), target, arguments, Kind.MODULE if options.module else Kind.FILE)
+    if options.no_python:
+        command = read_words([target, *arguments], most)
+        if command.kind is Kind.PROGRAM or command.ranks:
+            raise BadInput(f"a rank that is not Python cannot be watched. Write {FORMS}")
+    return replace(command, ranks=min(asked or most, most), asked=asked, nodes=nodes)
 
 
 def _torchrun(words: list[str], most: int) -> Command:
     from torch.distributed.run import parse_args
 
-    return _elastic(parse_args(words), most)
+    return of_torchrun(parse_args(words), most)
 
 
 def _torch_launch(words: list[str], most: int) -> Command:
     from torch.distributed.launch import parse_args
 
     options = parse_args(words)
-    return replace(_elastic(options, most), rank_argument="" if options.use_env else "--local-rank")
+    return replace(of_torchrun(options, most), rank_argument="" if options.use_env else "--local-rank")
 
 
-def _elastic(options: argparse.Namespace, most: int) -> Command:
+def of_torchrun(options: argparse.Namespace, most: int) -> Command:
     from torch.distributed.run import parse_min_max_nnodes
 
-    each = options.nproc_per_node
-    is_counted = each not in ("auto", "cpu", "gpu", "xpu")
-    asked = int(each) * parse_min_max_nnodes(options.nnodes)[1] if is_counted else None
-    return _ranks(options, options.training_script, options.training_script_args, asked, most)
+    per_node, nodes = options.nproc_per_node, parse_min_max_nnodes(str(options.nnodes))[1]
+    asked = None if per_node in ("auto", "cpu", "gpu", "xpu") else int(per_node) * nodes
+    return _ranks(options, str(options.training_script), options.training_script_args, asked, nodes, most)
 
 
 def _deepspeed(words: list[str], most: int) -> Command:
@@ -128,19 +190,26 @@ def _deepspeed(words: list[str], most: int) -> Command:
     options = parse_args(words)
     slots = [host.partition(":")[2] for host in options.include.split("@")]
     asked = sum(len(each.split(",")) for each in slots) if all(slots) else None
+    nodes = max(options.num_nodes, len(slots))
     if options.num_gpus > 0:
-        asked = options.num_gpus * max(options.num_nodes, 1)
-    command = _ranks(options, options.user_script, options.user_args, asked, most)
+        asked = options.num_gpus * nodes
+    command = _ranks(options, options.user_script, options.user_args, asked, nodes, most)
     environ = {"LOCAL_SIZE": str(command.ranks), "CROSS_RANK": "0", "CROSS_SIZE": "1"}
     return replace(command, environ=environ, rank_argument="" if options.no_local_rank else "--local_rank")
 
 
 def _accelerate(words: list[str], most: int) -> Command:
     from accelerate.commands import launch
-    from accelerate.utils import launch as prepare
 
     with mock.patch.object(sys, "argv", ["accelerate", *words]):  # It looks there for what was given.
         options = launch.launch_command_parser().parse_args(words)
+    return of_accelerate(options, most)
+
+
+def of_accelerate(options: argparse.Namespace, most: int) -> Command:
+    from accelerate.commands import launch
+    from accelerate.utils import launch as prepare
+
     if options.config_file and not Path(options.config_file).is_file():
         raise BadInput(f"there is no launcher file {options.config_file} in {Path.cwd()}. Write {FORMS}")
     is_counted = options.num_processes is not None or options.cpu
@@ -148,7 +217,8 @@ def _accelerate(words: list[str], most: int) -> Command:
     if options.tpu or options.use_megatron_lm:
         raise BadInput("launches on TPUs and with Megatron-LM are not supported")
     asked = options.num_processes if is_counted or file else None
-    command = _ranks(options, options.training_script, options.training_script_args, asked, most)
+    script, nodes = str(options.training_script), int(options.num_machines or 1)
+    command = _ranks(options, script, options.training_script_args, asked, nodes, most)
     options.num_processes, options.num_machines, options.machine_rank = command.ranks, 1, 0
     options.gpu_ids, options.mpirun_hostfile, options.enable_cpu_affinity = "all", None, False
     _fit_mesh(options)
@@ -182,16 +252,21 @@ def _fit_mesh(options: argparse.Namespace) -> None:
     vars(options).update({f"parallelism_config_{name}_size": size for name, size in small.items()})
 
 
-LAUNCHERS: dict[str, Launcher] = {
-    "python": _python,
+_MODULES: dict[str, Launcher] = {
+    "torch.distributed.run": _torchrun,
+    "torch.distributed.launch": _torch_launch,
+    "accelerate.commands.launch": _accelerate,
+    "accelerate.commands.accelerate_cli launch": _accelerate,
+    "deepspeed.launcher.runner": _deepspeed,
+}
+_PARSED: dict[str, Launcher] = _MODULES | {
     "torchrun": _torchrun,
     "accelerate launch": _accelerate,
     "accelerate-launch": _accelerate,
     "deepspeed": _deepspeed,
 }
-_MODULES: dict[str, Launcher] = {
-    "torch.distributed.run": _torchrun,
-    "torch.distributed.launch": _torch_launch,
-    "accelerate.commands.launch": _accelerate,
-    "deepspeed.launcher.runner": _deepspeed,
+"""The launchers whose parser imports torch."""
+LAUNCHERS: dict[str, Launcher] = _PARSED | {
+    "python": _python,
+    **dict.fromkeys(("uv run", "poetry run", "pipenv run", "pdm run"), _in_this_environment),
 }

@@ -2,31 +2,46 @@
 
 import functools
 import inspect
+import json
 import os
+import sys
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.compat.cpython import when_imported
-from pytest_ckpt.compat.lightning_cpu import TRAINERS, on_each_connector
-from pytest_ckpt.scripts.events import StaleLast, WantsRanks
+from pytest_ckpt.compat.lightning_cpu import TRAINERS
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.script import Command, Starter
+from pytest_ckpt.scripts.children import StartOver
+from pytest_ckpt.scripts.events import StaleLast
+from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.tiny import Note
 from pytest_ckpt.workers.rank import Rank
 
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+_CONNECTORS = [
+    patch(f"{target}.__init__", "It chooses the devices, and so how many ranks Lightning starts.")
+    for target in (
+        *(f"{name}.trainer.connectors.accelerator_connector:_AcceleratorConnector" for name in TRAINERS),
+        *(f"{name}.connector:_Connector" for name in _FABRICS),
+    )
+]
 _SAVING_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end")
+_SAVERS = {
+    method: [
+        patch(f"{name}.callbacks.model_checkpoint:ModelCheckpoint.{method}", "It may leave last.ckpt stale.")
+        for name in TRAINERS
+    ]
+    for method in ("_save_checkpoint", "_save_topk_checkpoint", *_SAVING_HOOKS)
+}
 
 
-def adapt_lightning(rank: Rank, note: Note) -> None:
+def adapt_lightning(rank: Rank, command: Command, placement: Placement, note: Note) -> None:
     """For the rest of this process, and only once Lightning is imported."""
-    on_each_connector(functools.partial(_fit_to_the_ranks, rank, note))
-    for package in TRAINERS:
-        when_imported(f"{package}.callbacks.model_checkpoint", functools.partial(_watch_last, rank.emit))
 
-
-def _fit_to_the_ranks(rank: Rank, note: Note, connector: Any) -> None:
-    construct, placement = connector.__init__, rank.placement
-
-    @functools.wraps(construct)
-    def construct_here(*args: Any, **kwargs: Any) -> None:
+    def construct_here(construct: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(construct).bind(*args, **kwargs)
         call.apply_defaults()
         given = call.arguments
@@ -35,9 +50,14 @@ def _fit_to_the_ranks(rank: Rank, note: Note, connector: Any) -> None:
             given["accelerator"] = "cpu"
         if given["strategy"] in ("ddp_spawn", "ddp_fork"):
             given["strategy"] = "ddp"
-        asked = _asked(given["devices"], given["num_nodes"], given["strategy"], bool(placement.backend))
+        nodes = int(given["num_nodes"])
+        asked = _asked(given["devices"], nodes, given["strategy"], bool(placement.backend))
+        if asked is None and command.visible_gpus is not None and not placement.backend:
+            asked = max(command.visible_gpus, 1) * nodes
         if asked != 1 and placement.backend is None:
-            rank.emit(WantsRanks(asked))
+            ranks = min(asked or command.most_ranks, command.most_ranks)
+            wanted = replace(command, ranks=ranks, asked=asked, nodes=nodes, starter=Starter.LIGHTNING)
+            rank.emit(StartOver(wanted))
             rank.stop_early()
         if asked != 1:
             given |= {"devices": placement.ranks_per_node, "num_nodes": placement.nodes}
@@ -45,7 +65,49 @@ def _fit_to_the_ranks(rank: Rank, note: Note, connector: Any) -> None:
             given["devices"] = 1  # And not the number of a GPU.
         construct(*call.args, **call.kwargs)
 
-    connector.__init__ = construct_here
+    for connector in _CONNECTORS:
+        connector.around(construct_here)
+    _watch_last(rank.emit)
+
+
+class LaterRanks:
+    """Lightning starts its other ranks only once the first needs them, with that one's environment.
+
+    Under Hydra they also get arguments, so that they use the first one's folder and leave its files alone.
+    For any other launcher this does nothing.
+    """
+
+    def __init__(self, rank: Rank, command: Command, file: Path) -> None:
+        self._rank, self._file, self._environ = rank, file, dict(os.environ)
+        self._is_due = command.starter is Starter.LIGHTNING
+
+    def start(self) -> None:
+        if self._is_due and self._rank.index == 0:
+            self._is_due = False
+            environ = {name: value for name, value in os.environ.items() if self._environ.get(name) != value}
+            arguments = list(map(_hydra_arguments, range(self._rank.placement.world_size)))
+            with own_work():
+                self._file.write_text(json.dumps([environ, arguments]), encoding="utf-8")
+            self._rank.barrier()
+
+    def wait(self) -> list[str]:
+        """Returns the arguments to add."""
+        if not self._is_due or self._rank.index == 0:
+            return []
+        self._rank.barrier()
+        with own_work():
+            environ, arguments = json.loads(self._file.read_text(encoding="utf-8"))
+        os.environ.update(environ)
+        return list(arguments[self._rank.index])
+
+
+def _hydra_arguments(index: int) -> list[str]:
+    hydra = sys.modules.get("hydra.core.hydra_config")
+    for name in _FABRICS if hydra and hydra.HydraConfig.initialized() else ():
+        if launcher := sys.modules.get(f"{name}.strategies.launchers.subprocess_script"):
+            words = launcher._hydra_subprocess_cmd(index)[0]
+            return [word for word in words if word.startswith("hydra.") and word not in sys.argv]
+    return []
 
 
 def _asked(devices: Any, nodes: int, strategy: Any, is_launched: bool) -> int | None:
@@ -54,30 +116,29 @@ def _asked(devices: Any, nodes: int, strategy: Any, is_launched: bool) -> int | 
         is_parallel = strategy != "auto" and "single" not in str(strategy).lower()
         return None if is_launched or is_parallel or nodes > 1 or str(devices) == "-1" else 1
     if isinstance(devices, str):
-        devices = [each for each in devices.split(",") if each] if "," in devices else int(devices)
+        devices = list(filter(None, devices.split(","))) if "," in devices else int(devices)
     return int(nodes) * (devices if isinstance(devices, int) else len(devices))
 
 
-def _watch_last(emit: Callable[[StaleLast], None], module: Any) -> None:
+def _watch_last(emit: Callable[[StaleLast], None]) -> None:
     """Whenever a ModelCheckpoint has had its turn to save, its `last.ckpt` has to be of that step."""
-    callback, written, turns = module.ModelCheckpoint, dict[str, int](), dict[int, int]()
+    written, turns = dict[str, int](), dict[int, int]()
 
-    def after(name: str, function: Callable[..., None]) -> None:
-        original = getattr(callback, name)
+    def after(
+        function: Callable[..., None], original: Any, saver: Any, /, trainer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(saver, trainer, *args, **kwargs)
+        function(saver, trainer.global_step, *args, *kwargs.values())
 
-        @functools.wraps(original)
-        def watched(self: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, trainer, *args, **kwargs)
-            function(self, trainer.global_step, *args, *kwargs.values())
+    def compare(saver: Any, step: int, *_: Any) -> None:
+        held = written.get(os.path.realpath(saver.last_model_path), step)
+        if saver.save_last and turns.get(id(saver)) == step and held < step:
+            emit(StaleLast(saver.last_model_path, held, step, saver.monitor))
 
-        setattr(callback, name, watched)
-
-    def compare(self: Any, step: int, *_: Any) -> None:
-        held = written.get(os.path.realpath(self.last_model_path), step)
-        if self.save_last and turns.get(id(self)) == step and held < step:
-            emit(StaleLast(self.last_model_path, held, step, self.monitor))
-
-    after("_save_checkpoint", lambda self, step, path: written.update({os.path.realpath(path): step}))
-    after("_save_topk_checkpoint", lambda self, step, *_: turns.update({id(self): step}))
-    for hook in _SAVING_HOOKS:
-        after(hook, compare)
+    functions: dict[str, Callable[..., None]] = {
+        "_save_checkpoint": lambda _, step, path: written.update({os.path.realpath(path): step}),
+        "_save_topk_checkpoint": lambda saver, step, *_: turns.update({id(saver): step}),
+    }
+    for method, rows in _SAVERS.items():
+        for row in rows:
+            row.around(functools.partial(after, functions.get(method, compare)))

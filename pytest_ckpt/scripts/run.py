@@ -1,10 +1,14 @@
 """One rank of a script: make it small and harmless, watch it, and run it as `__main__`."""
 
 import os
+import pickle
 import runpy
+import shutil
+import subprocess
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -13,13 +17,17 @@ import torch
 from pytest_ckpt.compat import native_writers
 from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.node_paths import receive_paths_as_own
-from pytest_ckpt.core.placement import torchrun_environment
-from pytest_ckpt.core.script import Command, fill_in
+from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.placement import slurm_environment, torchrun_environment
+from pytest_ckpt.core.script import Command, Kind, Starter
+from pytest_ckpt.scripts.budget import Budget, measure_steps
+from pytest_ckpt.scripts.children import NoProgram, attach_children, stand_in_for_slurm
 from pytest_ckpt.scripts.devices import adapt_cuda_to_cpu
-from pytest_ckpt.scripts.groups import adapt_groups, refuse_spawning
+from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import Guard
-from pytest_ckpt.scripts.lightning import adapt_lightning
+from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
 from pytest_ckpt.scripts.own_work import own_work
+from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spec import Role, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
 from pytest_ckpt.scripts.uploads import hold_back_uploads
@@ -31,20 +39,20 @@ from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import Rank
 
 
-def run_script(spec: RunSpec, rank: Rank) -> None:
+def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
+    """`attaching` is the folder by which the processes that a lone one starts reach the conductor."""
     placement = rank.placement
-    spec = spec.on_node(placement.node_of(rank.index), placement.nodes)
-    sandbox = spec.sandbox
+    spec = _on_its_node(spec, rank)
+    sandbox, command = spec.sandbox, spec.command
     if placement.backend:  # The script starts a group of its own.
         rank.barrier()
         torch.distributed.destroy_process_group()
     watcher = Watcher(spec, rank)
-    values = {"out": sandbox.out}
-    os.environ.update(
-        {name: fill_in(value, values) for name, value in _environment(spec.command, rank).items()}
-    )
+    seen = _as_seen(placement, command, watcher.note)
+    gpus = _count_gpus(seen, command)
+    _set_environment(command, seen, rank.index)
     settle_in(placement, sandbox.temporary, note=watcher.note)
-    adapt_lightning(rank, watcher.note)
+    adapt_lightning(rank, command, seen, watcher.note)
     if placement.nodes > 1:
         receive_paths_as_own(sandbox.node, node_names(placement.nodes))
     guard = Guard(sandbox, watcher.refused)
@@ -53,70 +61,153 @@ def run_script(spec: RunSpec, rank: Rank) -> None:
         hold_back_uploads(
             watcher.upload, watcher.refused, guard.before_command, sandbox.records / f"bin-{rank.index}"
         )
-    adapt_groups(rank.index, placement, sandbox.temporary / "group", watcher.note, watcher.refuse_own_ranks)
+        os.chdir(_in_view(command.folder or ".", sandbox))
+        stand_in_for_slurm(sandbox.records / f"slurm-{rank.index}")
+        if attaching:
+            attach_children(attaching, command, rank, gpus)
+    if command.kind is Kind.PROGRAM:
+        return _run_program(spec, rank)
+    later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
+    adapt_groups(rank, sandbox.temporary / "group", watcher.note, later_ranks.start)
     if not spec.real_weights:
         shrink_pretrained(sandbox, watcher.note)
     if placement.device == "cpu":
-        adapt_cuda_to_cpu(placement.ranks_per_node, watcher.note)
+        adapt_cuda_to_cpu(gpus, watcher.note)
     else:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
+    _keep_to_the_budget(spec, rank)
     watcher.install()
-    refuse_spawning(rank.emit, watcher.refuse_own_ranks)
     rank.until_exit.enter_context(native_writers.announcing(guard.before_opening))
     seed_everything(1000 * spec.entropy + rank.index)
     rank.stage("load" if spec.role is Role.RESTART else "script")
     try:
-        _run_as_main(spec, rank.index, values)
+        _run_python(command, sandbox, rank.index, later_ranks.wait())
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
             if is_saving(traceback.walk_tb(error.__traceback__)):
                 watcher.blame_the_save()
             raise
+    later_ranks.start()
+    return None
 
 
-def _environment(command: Command, rank: Rank) -> dict[str, str]:
-    environ = {
-        name: value
-        for name, value in command.environ.items()
-        if name not in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
-    }
-    if command.ranks is None:
-        return environ
-    environ |= torchrun_environment(rank.placement, rank.index, port=29500)
-    if "CROSS_RANK" in environ:  # DeepSpeed's launcher has names of its own.
+def _on_its_node(spec: RunSpec, rank: Rank) -> RunSpec:
+    """Where nodes share no disk, the command's paths are those of the first."""
+    placement, command, first = rank.placement, spec.command, spec.sandbox.node
+    if placement.nodes == 1:
+        return spec
+    own = node_names(placement.nodes)[placement.node_of(rank.index)]
+    command = replace(
+        command,
+        target=command.target.replace(first, own),
+        arguments=[word.replace(first, own) for word in command.arguments],
+        environ={name: value.replace(first, own) for name, value in command.environ.items()},
+        folder=command.folder.replace(first, own),
+    )
+    return replace(spec, command=command, sandbox=replace(spec.sandbox, node=own))
+
+
+def _as_seen(placement: Placement, command: Command, note: Callable[[str], None]) -> Placement:
+    """The placement that the script is told of, whose nodes may share a disk."""
+    ranks = placement.world_size
+    if command.asked and command.asked != ranks:
+        note(f"{ranks} ranks stood for the launcher's {command.asked} (see --ckpt-world-size)")
+    if command.nodes > 1 == placement.nodes and placement.device == "cpu" and ranks % 2 == 0:
+        note("the ranks ran on two nodes that share a disk (see --ckpt-nodes)")
+        return replace(placement, nodes=2)
+    return placement
+
+
+def _count_gpus(seen: Placement, command: Command) -> int:
+    """How many GPUs this process sees, if they are pretended."""
+    count = command.most_ranks if command.sees_every_gpu and not seen.backend else seen.ranks_per_node
+    return count if command.visible_gpus is None else min(count, command.visible_gpus)
+
+
+def _set_environment(command: Command, seen: Placement, index: int) -> None:
+    told = torchrun_environment(seen, index, port=29500)
+    if command.starter is Starter.SPAWN:  # It tells a rank nothing but its number.
+        for name in told:
+            os.environ.pop(name, None)
+    ignored = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+    os.environ.update({name: value for name, value in command.environ.items() if name not in ignored})
+    if command.ranks is None or command.starter is Starter.SPAWN:
+        return
+    os.environ.update(told)
+    if command.starter is Starter.SRUN:
+        # `RANK` stays, since a shell may have copied it from Slurm's variables for one task only.
+        os.environ.update(slurm_environment(seen, index))
+        del os.environ["TORCHELASTIC_RUN_ID"]
+    if "CROSS_RANK" in command.environ:  # DeepSpeed's launcher has names of its own.
         names = {
             "LOCAL_SIZE": "LOCAL_WORLD_SIZE",
             "CROSS_RANK": "GROUP_RANK",
             "CROSS_SIZE": "GROUP_WORLD_SIZE",
         }
-        environ |= {name: environ[same] for name, same in names.items()}
-    return environ
+        os.environ.update({name: told[same] for name, same in names.items()})
 
 
-def _run_as_main(spec: RunSpec, index: int, values: Mapping[str, object]) -> None:
-    command, sandbox = spec.command, spec.sandbox
-    words = [*(fill_in(word, values) for word in command.arguments), *spec.resume]
-    words = [os.path.expanduser(word) for word in words]
+def _keep_to_the_budget(spec: RunSpec, rank: Rank) -> None:
+    file = spec.sandbox.records / "batches-per-step"
+    is_measuring = getattr(spec, "budget", None) is None and spec.role is Role.REFERENCE and rank.index == 0
+    measure_steps(file if is_measuring else None, rank.emit)
+    if getattr(
+        spec, "budget", None
+    ):  # The datasets have to be cut alike when a restart has another number of ranks.
+        Budget(
+            getattr(spec, "budget", None),
+            spec.command.most_ranks if rank.placement.backend else 1,
+            file,
+            rank.emit,
+        ).install()
+
+
+def _in_view(path: str, sandbox: Sandbox) -> str:
+    """A path that counts from the project, as it is in the sandbox."""
+    real = sandbox.project / os.path.normpath(path.replace("~", str(sandbox.real_home), path.startswith("~")))
+    is_of_project = real.is_relative_to(sandbox.project) and not is_library_file(f"{real}/")
+    return os.path.normpath(sandbox.work / real.relative_to(sandbox.project) if is_of_project else real)
+
+
+def _run_program(spec: RunSpec, rank: Rank) -> None:
+    command = spec.command
+    rank.stage("load" if spec.role is Role.RESTART else "script")
+    # A shell also runs a file that may not be executed, or lacks its first line.
+    shell = [] if shutil.which(command.target) else ["bash"]
+    with own_work():
+        words = [*shell, command.target, *map(os.path.expanduser, command.arguments)]
+        process = os.posix_spawnp("env", ["env", *words], os.environ, setpgroup=0)
+    if (status := os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])) == 127:
+        raise NoProgram(f"{command.target} did not find a program")
+    if status:
+        raise subprocess.CalledProcessError(status, command.target)
+
+
+def _run_python(command: Command, sandbox: Sandbox, index: int, more_arguments: Sequence[str]) -> None:
+    words = [os.path.expanduser(word) for word in (*command.arguments, *more_arguments)]
     if command.rank_argument:
         words.insert(0, f"{command.rank_argument}={os.environ['LOCAL_RANK']}")
 
     def in_view(path: str) -> str:
-        real = command.project / os.path.normpath(
-            path.replace("~", str(sandbox.real_home), path.startswith("~"))
-        )
-        is_of_project = real.is_relative_to(command.project) and not is_library_file(f"{real}/")
-        return os.path.normpath(sandbox.work / real.relative_to(command.project) if is_of_project else real)
+        return _in_view(path if path.startswith("~") else os.path.join(command.folder, path), sandbox)
 
     # pytest has put the project's own folders on the path, where modules would see the real `__file__`.
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    first = sandbox.work if command.is_module else Path(in_view(command.target)).parent
-    sys.path[:] = dict.fromkeys([str(first), *map(in_view, [*given, *sys.path])])
-    sys.argv = [command.target, *words]
-    if command.is_module:
-        runpy.run_module(command.target, run_name="__main__", alter_sys=True)
+    first = os.path.dirname(in_view(command.target)) if command.kind is Kind.FILE else os.getcwd()
+    sys.path[:] = dict.fromkeys([first, *map(in_view, [*given, *sys.path])])
+    sys.argv = ["-c" if command.kind is Kind.CODE else command.target, *words]
+    # A rank of `mp.spawn` imports the script under another name, so that it does not spawn again.
+    name = "__mp_main__" if command.calls else "__main__"
+    # Unlike runpy's, this module is still `__main__` when a save in the background pickles its classes.
+    main = sys.modules["__main__"] = sys.modules[name] = ModuleType(name)
+    if command.kind is Kind.MODULE:
+        vars(main).update(runpy.run_module(command.target, run_name=name, alter_sys=True))
+    elif command.kind is Kind.CODE:
+        exec(command.target, vars(main))
     else:
-        # Unlike runpy's, this module is still `__main__` when a save in the background pickles its classes.
-        main = sys.modules["__main__"] = ModuleType("__main__")
         main.__file__ = in_view(command.target)
         exec(compile(Path(main.__file__).read_bytes(), main.__file__, "exec"), vars(main))
+    if command.calls:
+        function, arguments = pickle.loads(Path(command.calls[index]).read_bytes())
+        function(index, *arguments)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import PathFinder
-from typing import Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.workers.channel import Channel
@@ -68,6 +68,9 @@ class Call(Generic[R]):
     def __init__(self, server: "Server", request: Request) -> None:
         self._server, self._request = server, request
         self._channel, self._taken_by = server.send(request)
+        self._answers: list[tuple[str, Any, list[str]]] = []
+        self.progress: str | None = None
+        """Its latest word of what it does."""
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -76,12 +79,24 @@ class Call(Generic[R]):
         self._channel.close()
 
     def is_done(self, timeout: float = 0) -> bool:
+        """Whether it has answered or ended. This takes in what has come within the timeout."""
         poll = select.poll()
         poll.register(self.fileno(), select.POLLIN)
-        return self._channel.has_message() or bool(poll.poll(timeout * 1000))
+        while not self._answers and poll.poll(timeout * 1000):
+            timeout = 0
+            try:
+                messages = self._channel.receive_ready()
+            except EOFError:
+                return True
+            for message in messages:
+                if message[0] == "progress":
+                    self.progress = message[1]
+                else:
+                    self._answers.append(message)
+        return bool(self._answers)
 
     def result(self, show: Show | None = None) -> R:
-        """Wait for the answer. Meanwhile `show` gets each word of progress, and None twice a second."""
+        """Wait for the answer. Meanwhile `show` gets its `progress`, at least twice a second."""
         try:
             return self._answer(show)
         except WorkerLost:
@@ -93,19 +108,16 @@ class Call(Generic[R]):
 
     def _answer(self, show: Show | None) -> R:
         try:
-            kind = "progress"
-            while kind == "progress":
-                while show and not self.is_done(0.5):
-                    show(None)
-                kind, value, imported = self._channel.receive()
-                if show and kind == "progress":
-                    show(value)
-        except EOFError:
-            with suppress(subprocess.TimeoutExpired):  # A dying server must not be sent the next request.
-                self._taken_by.wait(1)
-            raise WorkerLost(f"a worker ended without an answer\n{self._server.output()}") from None
+            while not self.is_done(0.5):
+                if show:
+                    show(self.progress)
         finally:
             self.close()
+        if not self._answers:
+            with suppress(subprocess.TimeoutExpired):  # A dying server must not be sent the next request.
+                self._taken_by.wait(1)
+            raise WorkerLost(f"a worker ended without an answer\n{self._server.output()}")
+        kind, value, imported = self._answers[0]
         self._server.preload(imported)
         if kind != "value":
             raise BadInput(value) if kind == "bad input" else WorkerError(value)

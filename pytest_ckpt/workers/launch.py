@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from pytest_ckpt.core.events import FileOperation, Launch, Raised, Stalled
 from pytest_ckpt.core.job import Placement
@@ -25,6 +25,16 @@ _GRACE_FOR_A_FILE = 10.0  # If it lacked a file, which a slower rank may yet be 
 
 _client: Channel | None = None
 _imported: dict[str, None] = {}
+
+
+class Callers(Protocol):
+    """Processes that a rank has started, and that ask the conductor for something."""
+
+    def fileno(self) -> int:
+        """Is readable when one of them waits."""
+
+    def answer(self, events: list[Any]) -> bool:
+        """Serve one, given the first rank's events so far. True ends the launch."""
 
 
 def serve(client: Channel) -> None:
@@ -54,11 +64,12 @@ def launch(
     native_stack: bool = False,
     learn: bool = True,
     hold: Hold | None = None,
+    callers: Callers | None = None,
 ) -> Launch:
     """Run `task(rank)` in new processes, and return their events, however they end.
 
     With `learn`, the server is told which library modules the ranks had to import. With a `hold`, each file
-    operation waits until that lets it go.
+    operation waits until that lets it go. The time that it takes to answer `callers` does not count.
     """
     store = scratch / f"rendezvous-{uuid.uuid4().hex}"
     debug = native_stack and gdb.is_installed()
@@ -68,7 +79,7 @@ def launch(
         for index in range(placement.world_size):
             ranks.append(RankProcess(task, index, placement, str(store), debug, inherited, hold))
             inherited = [*inherited, *ranks[-1].descriptors]
-        _Supervisor(ranks, timeout, debug, hold).run()
+        _Supervisor(ranks, timeout, debug, hold, callers).run()
     finally:
         for rank in ranks:
             rank.stop()
@@ -83,8 +94,15 @@ def launch(
 
 
 class _Supervisor:
-    def __init__(self, ranks: list[RankProcess], timeout: float, debug: bool, hold: Hold | None) -> None:
-        self._hold = hold
+    def __init__(
+        self,
+        ranks: list[RankProcess],
+        timeout: float,
+        debug: bool,
+        hold: Hold | None,
+        callers: Callers | None,
+    ) -> None:
+        self._hold, self._callers, self._is_called = hold, callers, False
         self._stillness = Stillness([rank.pid for rank in ranks])
         self._heard = [0] * len(ranks)
         self._ranks = ranks
@@ -92,7 +110,7 @@ class _Supervisor:
         self._debug = debug
         self._owners = {descriptor: rank for rank in ranks for descriptor in rank.descriptors}
         self._poll = select.poll()
-        for descriptor in [*self._owners, *([_client.fileno()] if _client else [])]:
+        for descriptor in [*self._owners, *(other.fileno() for other in (_client, callers) if other)]:
             self._poll.register(descriptor, select.POLLIN)
         self._stuck_at: dict[int, Position] | None = None
 
@@ -102,6 +120,12 @@ class _Supervisor:
         next_tick = time.monotonic() + _TICK
         while any(rank.ended_at is None for rank in self._ranks):
             self._listen(min(next_tick - time.monotonic(), SAMPLE if self._hold else _TICK))
+            if self._callers and self._is_called:
+                self._drain(0, 1)
+                called_at, self._is_called = time.monotonic(), False
+                if self._callers.answer(self._ranks[0].events):
+                    return None
+                deadline += time.monotonic() - called_at
             if self._hold:
                 self._steer(self._hold)
             if all(rank.at_barrier for rank in self._ranks):
@@ -150,6 +174,9 @@ class _Supervisor:
 
     def _listen(self, seconds: float) -> bool:
         ready = self._poll.poll(max(seconds, 0) * 1000)
+        if self._callers and (call := (self._callers.fileno(), select.POLLIN)) in ready:
+            self._is_called = True
+            ready.remove(call)
         for descriptor, _ in ready:
             if descriptor not in self._owners:
                 process.kill_group(os.getpid())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 from pytest_ckpt.compat.cgroups import core_limits
 from pytest_ckpt.core.result import Result
-from pytest_ckpt.workers.client import Call
+from pytest_ckpt.workers.client import Call, Show
 
 _MOST_AHEAD = 32
 
@@ -30,8 +30,10 @@ class Lookahead:
         self._waiting = deque(upcoming)
         self._started: dict[Hashable, Call[Result]] = {}
 
-    def wait_for(self, key: Hashable, submit: Callable[[], Call[Result]]) -> Call[Result]:
-        """The call for `key`, once it has ended."""
+    def wait_for(
+        self, key: Hashable, submit: Callable[[], Call[Result]], show: Show | None = None
+    ) -> Call[Result]:
+        """The call for `key`, once it has ended. Meanwhile `show` gets its progress."""
         shared = key in self._started
         if not shared:
             if any(each == key for each, _, _ in self._waiting):
@@ -40,13 +42,13 @@ class Lookahead:
                 shared = head[2]
             self._started[key] = submit()
         try:
-            self._wait(self._started[key], shared)
+            self._wait(self._started[key], shared, show)
         except BaseException:  # Such as pytest-timeout's.
             self._started.pop(key).close()
             raise
         return self._started.pop(key)
 
-    def _wait(self, call: Call[Result], shared: bool) -> None:
+    def _wait(self, call: Call[Result], shared: bool, show: Show | None) -> None:
         while True:
             running = [each for each in self._started.values() if not each.is_done()]
             if shared and len(running) < self._width and self._can_start():
@@ -59,7 +61,13 @@ class Lookahead:
                 poll = select.poll()
                 for each in running:
                     poll.register(each, select.POLLIN)
-                poll.poll()
+                poll.poll(500)
+                if show:
+                    show(call.progress)
+
+    def cancel(self, key: Hashable) -> None:
+        if call := self._started.pop(key, None):
+            call.close()
 
     def _can_start(self) -> bool:
         return bool(self._waiting) and self._waiting[0][2] and len(self._started) < _MOST_AHEAD

@@ -7,8 +7,8 @@ import signal
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 import psutil
@@ -19,6 +19,7 @@ START_VARIABLE = "PYTEST_CKPT_START"
 
 _POLLING_THREADS = (b"gloo_tcp_loop", b"pt_nccl", b"cuda")  # They wake many times a second, with no work.
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _RESUME = (
     "import pickle, sys; file = open(int(sys.argv[1]), 'rb'); sys.path[:] = pickle.load(file); "
@@ -75,6 +76,22 @@ def die_with_parent(number: signal.Signals) -> None:
         _prctl(_PR_SET_PDEATHSIG, int(number))
 
 
+@contextmanager
+def leaving_no_process() -> Iterator[None]:
+    """Kill whatever was started inside the block and still runs, even a daemon in a session of its own."""
+    if _prctl is not None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    earlier = psutil.Process().children(recursive=True)
+    try:
+        yield
+    finally:
+        while left := [child for child in psutil.Process().children(recursive=True) if child not in earlier]:
+            for child in left:
+                with suppress(psutil.Error):
+                    child.kill()
+            psutil.wait_procs(left, timeout=1)
+
+
 def is_running(pid: int) -> bool:
     """Whether a thread of the process, or of a descendant, computes or waits for a core or the disk."""
     try:
@@ -93,5 +110,10 @@ def is_thread_running(native_id: int) -> bool:
 
 
 def kill_group(pid: int) -> None:
+    """With those of its descendants that have a group of their own."""
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)

@@ -40,6 +40,8 @@ MACHINE = "compute_environment: LOCAL_MACHINE\nnum_machines: 2\nnum_processes: 1
         ("python -m torch.distributed.launch --nproc_per_node=2 train.py a", ["--local-rank=0", "a"], TWO),
         ("accelerate launch --num_processes 1 train.py a", ["a"], {}),
         ("accelerate launch --multi_gpu train.py", [], TWO),
+        ("CUDA_VISIBLE_DEVICES=3 accelerate launch train.py", [], {}),
+        ("uv run ./train.py a", ["a"], {}),
         ("accelerate launch --config_file fsdp.yaml train.py", [], TWO | {"ACCELERATE_USE_FSDP": "true"}),
         (
             "accelerate launch --config_file zero.yaml train.py",
@@ -65,19 +67,18 @@ def test_a_rank_gets_what_its_launcher_would_give_it(play, project, monkeypatch,
 @pytest.mark.parametrize(
     ("command", "resume", "text"),
     [
-        ("python train.py | tee log", None, "cannot contain '|'"),
-        ("cd src && python train.py", None, "cannot contain '&&'"),
-        ("python train.py --date $(date)", None, "cannot contain"),
+        ("python train.py", "--resume $(ls)", "cannot contain '$('"),
         ("python train.py $NOT_SET_ANYWHERE", None, "NOT_SET_ANYWHERE, which is not set"),
         ("python train.py 'open", None, "no closing quotation"),
         ("", None, "the command is empty"),
         ("python train.py {output}", None, "unknown placeholder {output}"),
         ("python train.py {checkpoint}", None, "unknown placeholder {checkpoint} in the command"),
         ("python train.py", "--resume {ckpt}", "unknown placeholder {ckpt}"),
-        ("srun python train.py", None, "unknown launcher 'srun'. Write python train.py"),
+        ("trian --now", None, "there is no program 'trian'"),
+        ("bash gone.sh", None, "there is no file gone.sh"),
         ("python trian.py", None, "there is no script trian.py"),
         ("python -m json.nothing", None, "there is no module json.nothing"),
-        ("python -c pass", None, "needs a file or a module"),
+        ("python -u", None, "needs a file or a module"),
         ("torchrun --nproc_per_node 2", None, "required: training_script"),
         ("torchrun --no-python ls", None, "not Python"),
         ("accelerate launch --config_file gone.yaml train.py", None, "there is no launcher file gone.yaml"),
@@ -107,16 +108,14 @@ def test_a_log_that_is_not_whole_json_is_no_fault_of_the_checkpoint(play):
 @pytest.mark.parametrize(
     "starting",
     [
-        "torch.multiprocessing.spawn(print, nprocs=2)",
         "torch.multiprocessing.Process(target=print).start()",
         "torch.distributed.init_process_group('gloo', rank=0, world_size=2)",
-        "subprocess.run([sys.executable, '-S', '-c', ''])",
     ],
 )
-def test_a_script_that_starts_its_own_ranks_is_refused(play, starting):
+def test_ranks_that_cannot_be_watched_are_unverified(play, starting):
     (finding,) = play(f"import subprocess, sys, torch\n{starting}").findings
     assert "starts its own ranks, at train.py:2" in finding.message
-    assert '--ckpt-script="torchrun --nproc_per_node 2 train.py {out}"' in finding.fix
+    assert finding.code == "unverified"
 
 
 def test_a_script_that_saves_only_at_its_end_cannot_be_resumed(play):
@@ -141,7 +140,7 @@ def test_the_flag_alone_makes_two_tests_and_resume_shows_its_flag(run, pytester)
     ("option", "text"),
     [
         ("--ckpt-script=python gone.py", "there is no script gone.py"),
-        ("--ckpt-script=python train.py > log", "cannot contain '>'"),
+        ("--ckpt-script=torchrun --nproc_per_node 2 gone.py", "there is no script gone.py"),
         ("--ckpt-resume=auto", "--ckpt-resume needs the command"),
     ],
 )

@@ -5,13 +5,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from pytest_ckpt.checks.errors import of_stage
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
-from pytest_ckpt.core.events import Built, FileOperation, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
+from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.verdicts import NotRun, Remark, unverified
+from pytest_ckpt.scripts.budget import Shortened
+from pytest_ckpt.scripts.children import NoProgram
 from pytest_ckpt.scripts.events import Moment, OwnProcess, OwnRanks, Refused, Weights
+from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
 
 _WRITE_REFUSED = (
@@ -34,6 +38,32 @@ _TOO_LONG = (
     "Pass arguments that end it after a few steps, such as --max_steps 6 --save_steps 2, or raise "
     "--ckpt-timeout.",
 )
+_EXITS = ("SystemExit", "CalledProcessError")
+_LACKS_A_PACKAGE = ("ModuleNotFoundError", "ImportError", "PackageNotFoundError", NoProgram.__name__)
+_NO_PACKAGE = (
+    "The command needs a package or a program that pytest's environment lacks, or has in another version.",
+    "Install it there.",
+)
+_LACKS_DATA = (
+    *("FileNotFoundError", "NotADirectoryError", "DatasetNotFoundError", "DataFilesNotFoundError"),
+    *("LocalEntryNotFoundError", "RepositoryNotFoundError", "GatedRepoError", "OfflineModeIsEnabled"),
+    *("ConnectionError", "URLError", "HTTPError", "HfHubHTTPError"),
+)
+_NO_DATA = (
+    "Before its first step, the script needs a file or a download that this machine lacks.",
+    "Point it at a small local copy of its data or its model.",
+)
+_OF_A_STAND_IN = ("TargetGone", "AttributeError", "NotImplementedError")
+_OUR_FAULT = (
+    "One of pytest-ckpt's stand-ins raised. Your code is not at fault.",
+    "Report it as a bug of pytest-ckpt, with this traceback.",
+)
+_IN_A_LIBRARY = (
+    "A library raised before the first step. The cause may be an argument, this machine, or a stand-in that "
+    "the notes name.",
+    "If the command starts without the plugin, try --ckpt-real-weights, and report this as a bug of "
+    "pytest-ckpt.",
+)
 _OUR_FRAME = re.compile(rf'\n( +)File "(<frozen runpy>|{re.escape(PACKAGE)}).*(\n\1 .*)*')
 _TOPOLOGIES = {
     "FSDP1": "fsdp1",
@@ -49,12 +79,8 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
     whole = runs.whole
     yield from endings(runs, whole)
     if whole.launch.ok and not whole.steps:
-        spawned = [each for each in whole.launch.events(FileOperation) if each.verb == "spawn"]
-        lines = [
-            each.line for each in spawned if re.search(r"python|torchrun|accelerate|deepspeed", each.path)
-        ]
-        if lines := lines + [each.line for each in whole.launch.events(OwnProcess)]:
-            yield _own_ranks(runs, lines[0])
+        if own := whole.launch.events(OwnProcess):
+            yield _own_ranks(own[0].line)
         else:
             yield Finding(
                 "nothing-written",
@@ -71,7 +97,7 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
 
 def endings(runs: ScriptRuns, run: Run) -> list[Finding]:
     if own := run.launch.events(OwnRanks):
-        return [_own_ranks(runs, own[0].line)]
+        return [_own_ranks(own[0].line)]
     findings = [replace(each, message=_OUR_FRAME.sub("", each.message)) for each in explain(run.launch)]
     return [_in_a_scripts_terms(runs, run, finding) for finding in findings]
 
@@ -94,7 +120,9 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
         message = f"{what} {refused[0].place} was refused, at {refused[0].line}\n{finding.message}"
         cause, fix = _REQUEST_REFUSED if is_request else _WRITE_REFUSED
         return replace(finding, names=[refused[0].place], message=message, cause=cause, fix=fix)
-    if any(each.kind in ("SystemExit", "CalledProcessError") for each in errors):
+    if run is runs.whole and finding.ranks:
+        finding = _not_the_scripts_fault(run, finding) or finding
+    if any(error.kind in (*_EXITS, NoProgram.__name__) for error in errors):
         return replace(finding, message=finding.message + _output(run))
     return finding
 
@@ -106,14 +134,36 @@ def _was_still_training(run: Run, timeout: float) -> bool:
     return bool(run.steps and times) and run.started_at + timeout - times[-1] < max(3 * longest, timeout / 10)
 
 
-def _own_ranks(runs: ScriptRuns, line: str) -> Finding:
-    return Finding(
-        "raised",
-        [],
+def _own_ranks(line: str) -> Finding:
+    return unverified(
         f"the script starts its own ranks, at {line}, where they cannot be watched",
-        "pytest-ckpt has to start each rank itself, as a launcher does.",
-        f'Read RANK, LOCAL_RANK and WORLD_SIZE from the environment, and pass --ckpt-script="{runs.form}".',
+        "Start them by torch.multiprocessing.spawn. Or read RANK, LOCAL_RANK and WORLD_SIZE from the "
+        "environment, and begin the command with torchrun.",
     )
+
+
+def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
+    """An error of the whole run that says nothing of checkpoints, and for which no line has to be mended."""
+    rank = run.launch.ranks[finding.ranks[0]]
+    error = rank.last(Raised)
+    if error is None or (finding.cause, finding.fix) != of_stage(error, rank.stage, None):
+        return None
+    if error.kind in _LACKS_A_PACKAGE:
+        cause, fix = _NO_PACKAGE
+    elif finding.code != "raised" or error.kind in _EXITS:
+        return None
+    elif error.kind in _LACKS_DATA and not run.steps:
+        cause, fix = _NO_DATA
+    elif error.where.startswith(PACKAGE) and error.kind in _OF_A_STAND_IN:
+        cause, fix = _OUR_FAULT
+    elif shortened := run.launch.events(Shortened):
+        cause = f"It may not bear being shortened: {shortened[0].what}."
+        fix = "Pass the script's own options for a short run, or raise --ckpt-steps."
+    elif not run.steps and is_library_file(error.where) and not error.where.startswith(PACKAGE):
+        cause, fix = _IN_A_LIBRARY
+    else:
+        return None
+    return replace(finding, code="unverified", cause=cause, fix=fix)
 
 
 def _output(run: Run) -> str:

@@ -1,0 +1,253 @@
+"""Shorten a long run, so that within its budget of steps it ends an epoch and saves several times.
+
+It is the dataset that is cut, and not the loop over it. So samplers, schedules and the script's arithmetic
+all see the same short epoch, and a restart that skips some batches of it skips the right ones.
+"""
+
+import argparse
+import dataclasses
+import inspect
+import itertools
+import math
+import re
+import statistics
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils import data
+
+from pytest_ckpt.compat.lightning_cpu import TRAINERS
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.events import Launch
+from pytest_ckpt.scripts.own_work import own_work
+from pytest_ckpt.workers.pickling import is_library_file
+
+_CUT, _EARLY = "A long dataset is cut to a few batches.", "A long run has to end and save early."
+_LOADERS = [
+    patch("torch.utils.data.dataloader:DataLoader.__init__", _CUT),
+    patch("torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.__init__", _CUT),
+]
+_NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
+_TRAINING_ARGUMENTS = patch("transformers.training_args:TrainingArguments.__post_init__", _EARLY)
+_TRAINERS = [patch(f"{package}.trainer.trainer:Trainer.__init__", _EARLY) for package in TRAINERS]
+_SAVERS = [
+    patch(f"{package}.callbacks.model_checkpoint:ModelCheckpoint.__init__", _EARLY) for package in TRAINERS
+]
+
+_EPOCHS = 3
+_MEASURED_STEPS = 6
+_INTERVAL = re.compile(
+    r"(save|saving|ckpt|checkpoint|snapshot|eval|val)\w*?(step|iter|epoch|every|freq|interval|period)"
+    r"|^(max|num|total|n|train)_\w*(step|iter|epoch)|^epochs$",
+    re.IGNORECASE,
+)
+_POSITION = re.compile(r"state_dict|start|offset|consumed|skip|resum|posit|cursor")
+
+
+@dataclass(frozen=True)
+class Shortened:
+    """The run was made shorter than its command asks for."""
+
+    what: str
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """The script's settings that look as if they say when it saves or ends, with their values."""
+
+    values: Mapping[str, int]
+
+
+def options_to_lower(launch: Launch) -> list[str]:
+    """The script's own names for them, each with its value. This is advice, and no verdict rests on it."""
+    values = {name: value for event in launch.events(Intervals) for name, value in event.values.items()}
+    return [f"{name} (now {value})" for name, value in values.items()]
+
+
+def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
+    """Emit the script's `Intervals` at its first step, and write to `file` how many batches a step takes."""
+    batches = [0]
+
+    def count(next_batch: Callable[..., Any], iterator: Any) -> Any:
+        batch = next_batch(iterator)
+        batches[-1] += 1
+        return batch
+
+    def after_step(*_: object) -> None:
+        if len(batches) == 1:
+            emit(Intervals(_intervals()))
+        # The first step may have fetched ahead, and an evaluation may come between any two.
+        if file and len(batches) <= _MEASURED_STEPS and any(batches):
+            with own_work():
+                file.write_text(str(statistics.median_low([*filter(None, batches[1:])] or batches[:1])))
+        batches.append(0)
+
+    if file:
+        _NEXT_BATCH.around(count)
+    register_optimizer_step_post_hook(after_step)
+
+
+def _intervals() -> dict[str, int]:
+    found: dict[str, int] = {}
+
+    def look(values: Mapping[Any, Any], prefix: str, depth: int) -> None:
+        for name, value in list(values.items())[:500]:
+            if type(value) is int and value > 2 and _INTERVAL.search(str(name)):
+                found.setdefault(f"{prefix}{name}", value)
+            elif depth and isinstance(value, argparse.Namespace):
+                look(vars(value), "--", 0)
+            elif depth and dataclasses.is_dataclass(value) and not isinstance(value, type):
+                look(getattr(value, "__dict__", {}), "", depth - 1)
+            elif depth and type(value) is dict:
+                look(value, "", depth - 1)
+
+    for frame, _ in traceback.walk_stack(None):
+        if not is_library_file(frame.f_code.co_filename):
+            look(frame.f_globals | frame.f_locals, "", 2)
+    return {name: value for name, value in found.items() if f"--{name}" not in found}
+
+
+class Budget:
+    """A run of about `steps` optimizer steps. `file` is that of `measure_steps`, from an earlier run."""
+
+    def __init__(self, steps: int, ranks: int, file: Path, emit: Callable[[object], None]) -> None:
+        self._steps, self._ranks, self._emit = steps, ranks, emit
+        # With 12 steps, epochs end at 5 and 10. So there is a restart from a step of two digits.
+        self._epoch, self._interval = max(steps * 5 // 12, 2), max(steps // 6, 1)
+        self._accumulation = int(file.read_text() or 1) if file.exists() else 1
+        self._lengths: dict[int, tuple[object, int]] = {}
+        """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
+        self._adapted: set[tuple[type, str]] = set()
+        self._said: set[str] = set()
+
+    def install(self) -> None:
+        """For the rest of this process."""
+        for loader in _LOADERS:
+            loader.around(_with_arguments(self._cut_loader))
+        _TRAINING_ARGUMENTS.around(self._shorten_trainer)
+        for trainer in _TRAINERS:
+            trainer.around(_with_arguments(self._shorten_lightning))
+        for saver in _SAVERS:
+            saver.around(_with_arguments(self._hasten_lightning))
+
+    def _say(self, what: str) -> None:
+        if what not in self._said:
+            self._said.add(what)
+            self._emit(Shortened(what))
+
+    def _cut_loader(self, given: dict[str, Any]) -> None:
+        dataset, batcher = given["dataset"], given.get("batch_sampler")
+        if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
+            return
+        if type(batcher).__module__.startswith("accelerate."):  # It wraps those of an earlier loader.
+            return
+        batches = self._epoch * self._accumulation * self._ranks
+        if batcher is not None and not isinstance(batcher, data.BatchSampler):
+            return self._cut_sampler(batcher, batches)
+        sampler = given.get("sampler") if batcher is None else getattr(batcher, "sampler", batcher)
+        size = given.get("batch_size", 1) if batcher is None else getattr(batcher, "batch_size", 1)
+        samples = batches * (size or 1)
+        if sampler is not None and not _follows(sampler, dataset):
+            return self._cut_sampler(sampler, batches if sampler is batcher else samples)
+        if id(dataset) not in self._lengths and len(dataset) > samples:
+            self._say(f"a dataset of {len(dataset):,} samples was cut to {samples}")
+            if isinstance(dataset, list | tuple | range | torch.Tensor | numpy.ndarray):
+                given["dataset"] = dataset = dataset[:samples]
+                for name in vars(sampler).keys() & {"data_source", "dataset"} if sampler else ():
+                    setattr(sampler, name, dataset)
+            else:
+                self._limit(dataset, samples)
+        self._lengths.setdefault(id(dataset), (dataset, len(dataset)))
+        if isinstance(sampler, data.DistributedSampler):  # It has counted the samples already.
+            rounded = math.floor if sampler.drop_last else math.ceil
+            sampler.num_samples = min(sampler.num_samples, rounded(len(dataset) / sampler.num_replicas))
+            sampler.total_size = sampler.num_samples * sampler.num_replicas
+        return None
+
+    def _cut_sampler(self, sampler: Any, length: int) -> None:
+        """One that starts at a saved position would run on beyond the end of the cut epoch, and is left."""
+        if isinstance(sampler, list | tuple | range | torch.Tensor) or any(
+            map(_POSITION.search, dir(sampler))
+        ):
+            return
+        if hasattr(sampler, "__len__") and len(sampler) > length:
+            self._say(f"an epoch of {len(sampler):,} draws was cut to {length}")
+            self._limit(sampler, length)
+            self._adapt(type(sampler), "__iter__", itertools.islice)
+
+    def _limit(self, owner: object, length: int) -> None:
+        self._lengths[id(owner)] = owner, length
+        self._adapt(type(owner), "__len__", min)
+
+    def _adapt(self, kind: type, name: str, limit: Callable[[Any, int], Any]) -> None:
+        """Python looks for such a method on the class, so an instance cannot have its own."""
+        if (kind, name) in self._adapted:
+            return
+        self._adapted.add((kind, name))
+        method = getattr(kind, name)
+
+        def limited(owner: object) -> Any:
+            known = self._lengths.get(id(owner))
+            return limit(method(owner), known[1]) if known else method(owner)
+
+        setattr(kind, name, limited)
+
+    def _shorten_trainer(self, validate: Callable[[Any], None], arguments: Any) -> None:
+        self._accumulation = max(arguments.gradient_accumulation_steps, 1)
+        if not 0 < arguments.max_steps <= self._steps:
+            arguments.max_steps = self._steps
+        # Both alike, as `load_best_model_at_end` demands.
+        arguments.save_steps = arguments.eval_steps = self._interval
+        arguments.eval_delay = 0
+        self._say(f"Trainer ended at step {arguments.max_steps}, with save_steps={self._interval}")
+        validate(arguments)
+
+    def _shorten_lightning(self, given: dict[str, Any]) -> None:
+        self._accumulation = given.get("accumulate_grad_batches") or 1
+        if not 0 < (given.get("max_steps") or -1) <= self._steps:
+            given["max_steps"] = self._steps
+        if 0 < (given.get("max_epochs") or -1) < _EPOCHS:
+            given["max_epochs"] = _EPOCHS
+        for name, most in (
+            ("limit_train_batches", self._epoch * self._accumulation),
+            ("limit_val_batches", 2),
+        ):
+            if (limit := given.get(name)) != 0:
+                given[name] = min(limit, most) if type(limit) is int else most
+        if given.get("val_check_interval") not in (None, 1.0):
+            given["val_check_interval"] = min(
+                self._interval * self._accumulation, given["limit_train_batches"]
+            )
+        if given.get("check_val_every_n_epoch"):
+            given["check_val_every_n_epoch"] = 1
+        self._say(f"Lightning ended at step {given['max_steps']}, and its epochs after {self._epoch} steps")
+
+    def _hasten_lightning(self, given: dict[str, Any]) -> None:
+        if given.pop("train_time_interval", None) or given.get("every_n_train_steps"):
+            given["every_n_train_steps"] = self._interval
+        if given.get("every_n_epochs"):
+            given["every_n_epochs"] = 1
+
+
+def _follows(sampler: Any, dataset: object) -> bool:
+    """Whether the sampler draws as many samples as the dataset has."""
+    if isinstance(sampler, data.RandomSampler | data.SequentialSampler):
+        return getattr(sampler, "data_source", None) is dataset and not getattr(sampler, "_num_samples", None)
+    return isinstance(sampler, data.DistributedSampler) and getattr(sampler, "dataset", None) is dataset
+
+
+def _with_arguments(change: Callable[[dict[str, Any]], None]) -> Callable[..., Any]:
+    """Around a constructor: `change` gets the arguments that were given, by name."""
+
+    def construct(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        change(given)
+        return original(given.pop("self"), **given)
+
+    return construct

@@ -1,0 +1,109 @@
+"""Stand in for Slurm's programs: `python slurm.py PROGRAM ARGUMENTS...`. A job runs here and at once."""
+
+import argparse
+import os
+import re
+import shlex
+import sys
+from typing import NoReturn
+
+PROGRAMS = ("sbatch", "srun", "scontrol", "scancel", "squeue", "sinfo", "sacct")
+TASKS = "PYTEST_CKPT_TASKS"
+"""A variable by which `srun` says how many tasks it would have started, and on how many nodes."""
+
+# The options that take no value. Any other does, unless it is written with `=`.
+_FLAGS = re.compile(
+    r"-[hHlOQsuvWXZkKE]+|--(exclusive|overlap|exact|label|unbuffered|verbose|quiet|pty|requeue|no-\w[\w-]*|hold"
+    r"|parsable|overcommit|oversubscribe|kill-on-bad-exit|preserve-env|contiguous|spread-job|get-user-env"
+    r"|disable-status|test-only|container-(writable|remap-root|mount-home))"
+)
+
+
+def main(program: str, words: list[str]) -> None:
+    if program == "sbatch" and "SLURM_JOB_ID" not in os.environ:  # A job that submits its successor does not.
+        _sbatch(words)
+    elif program == "srun":
+        options, command = _split(words)
+        os.environ.update(_variables(options))
+        if int(os.environ["SLURM_NTASKS"]) > 1:
+            os.environ[TASKS] = f"{os.environ['SLURM_NTASKS']} {os.environ['SLURM_NNODES']}"
+        _become(command)
+    elif program == "scontrol" and words[:1] == ["show"] and words[1].startswith("hostname"):
+        print(*["localhost"] * int(os.environ.get("SLURM_NNODES", 1)), sep="\n")
+
+
+def _sbatch(words: list[str]) -> NoReturn:
+    options, command = _split(words)
+    if wrapped := _parse(options).wrap:
+        command, lines = ["sh", "-c", wrapped], []
+    else:
+        with open(command[0], encoding="utf-8") as file:
+            lines = file.read().splitlines()
+        command = [*(lines[0][2:].split() if lines[0].startswith("#!") else ["sh"]), *command]
+    directives = [shlex.split(line[7:], comments=True) for line in lines if line.startswith("#SBATCH")]
+    options = [*(word for directive in directives for word in directive), *options]
+    os.environ.update(_variables(options))
+    os.chdir(_parse(options).chdir or ".")
+    _become(command)
+
+
+def _become(command: list[str]) -> NoReturn:
+    try:
+        os.execvp(command[0], command)
+    except (OSError, IndexError) as error:
+        sys.exit(f"cannot run {shlex.join(command)!r}: {error}")
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """The options, and the command that follows them."""
+    index = 0
+    while index < len(words) and (word := words[index]).startswith("-"):
+        has_its_value = "=" in word or (len(word) > 2 and word[1] != "-")
+        index += 1 if has_its_value or word == "--" or _FLAGS.fullmatch(word) else 2
+    return [word for word in words[:index] if word != "--"], words[index:]
+
+
+def _parse(options: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for names in (
+        "--nodes -N",
+        "--ntasks -n",
+        "--ntasks-per-node --tasks-per-node",
+        "--cpus-per-task -c",
+        "--gpus-per-node --gres",
+        "--job-name -J",
+        "--array -a",
+        "--chdir -D",
+        "--wrap",
+    ):
+        parser.add_argument(*names.split())
+    return parser.parse_known_args(options)[0]
+
+
+def _variables(options: list[str]) -> dict[str, str]:
+    """What Slurm sets for the first task. A step inherits what its options leave open from its job."""
+    given, job = _parse(options), os.environ
+    nodes = int((given.nodes or job.get("SLURM_NNODES", "1")).partition("-")[0])
+    per_node = given.ntasks_per_node or job.get("SLURM_NTASKS_PER_NODE")
+    tasks = int(given.ntasks or (nodes * int(per_node) if per_node else job.get("SLURM_NTASKS", nodes)))
+    gpus = re.search(r"\d+$", given.gpus_per_node or "")
+    variables = {
+        **dict.fromkeys(("JOB_ID", "JOBID"), 1),
+        **dict.fromkeys(("NNODES", "JOB_NUM_NODES"), min(nodes, tasks)),
+        **dict.fromkeys(("NTASKS", "NPROCS"), tasks),
+        **dict.fromkeys(("PROCID", "LOCALID", "NODEID"), 0),
+        **dict.fromkeys(("NODELIST", "JOB_NODELIST", "STEP_NODELIST"), "localhost"),
+        "LAUNCH_NODE_IPADDR": "127.0.0.1",
+        "SUBMIT_DIR": job.get("SLURM_SUBMIT_DIR", os.getcwd()),
+        "JOB_NAME": given.job_name or job.get("SLURM_JOB_NAME", "job"),
+        "NTASKS_PER_NODE": per_node,
+        "CPUS_PER_TASK": given.cpus_per_task,
+        **dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), gpus and gpus[0]),
+        "ARRAY_JOB_ID": given.array and 1,
+        "ARRAY_TASK_ID": given.array and re.split(r"\D", given.array)[0],
+    }
+    return {f"SLURM_{name}": str(value) for name, value in variables.items() if value is not None}
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2:])

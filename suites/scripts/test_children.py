@@ -1,0 +1,148 @@
+"""Commands whose training is done by processes that they start: shell files, jobs, spawn and launchers."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pytest_ckpt.reports.text import describe
+from suites.subjects import codes
+
+FIT = """
+import os, sys, torch
+import torch.distributed as dist
+
+def fit(out, resume=None):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 1)
+    optimizer, done = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), 0
+    if resume:
+        state = torch.load(resume)
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        done = state["done"]
+    for step in range(done + 1, 4):
+        model(torch.full((2, 3), float(step))).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 2 and (not dist.is_initialized() or dist.get_rank() == 0):
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "done": step}
+            torch.save(state, f"{out}/{step}.pt")
+"""
+LAUNCHED = f"{FIT}\ndist.init_process_group('gloo')\nfit(*sys.argv[1:])\n"
+FORGETS = {'        optimizer.load_state_dict(state["optimizer"])\n': ""}
+SPAWNS = f"""{FIT}
+def work(rank, size, queue, words):
+    assert "RANK" not in os.environ and size == 2
+    queue.put(rank)
+    dist.init_process_group("gloo", init_method="tcp://127.0.0.1:1", rank=rank, world_size=size)
+    fit(*words)
+
+if __name__ == "__main__":
+    os.mkdir("made-once")  if len(sys.argv) == 2 else None
+    size, queue = torch.cuda.device_count(), torch.multiprocessing.get_context("spawn").SimpleQueue()
+    torch.multiprocessing.spawn(work, (size, queue, sys.argv[1:]), nprocs=size)
+"""
+TELLS = """
+import json, os, sys
+names = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_NODEID", "LOCAL_RANK", "WORLD_SIZE", "NAME")
+if os.environ.get("RANK", "1") == "1":
+    sys.exit(json.dumps([sys.argv[1:], {name: os.environ[name] for name in names if name in os.environ}]))
+"""
+
+
+def test_a_shell_file_prepares_and_launches_and_leaves_nothing_running(play, project):
+    (project / "prepare.py").write_text("print('--nproc_per_node')")
+    (project / "run.sh").write_text(
+        'set -e\nsetsid sleep 86399 &\nexport PYTHONPATH=.\ntorchrun "$(python prepare.py)" 8 train.py "$@"\n'
+    )
+    result = play(LAUNCHED, "bash run.sh {out}", "resume", resume="{checkpoint}", edits=FORGETS)
+    assert (codes(result), result.topology) == (["resume-diverged"], "ddp"), describe(result)
+    assert "2 ranks stood for the launcher's 8 (see --ckpt-world-size)" in result.notes
+    assert not [
+        found for found in psutil.process_iter(["cmdline"]) if "86399" in (found.info["cmdline"] or ())
+    ]
+
+
+def test_a_restarts_arguments_reach_a_script_in_the_middle_of_a_command_line(play, project):
+    (project / "src").mkdir()
+    command = f"cd src && {sys.executable} ../train.py {{out}} 2>&1 | tee log"
+    result = play(FIT + "fit(*sys.argv[1:])", command, "resume", resume="{checkpoint}")
+    assert result.outcome == "passed", describe(result)
+
+
+def test_spawn_starts_a_rank_for_each_gpu_and_its_parent_runs_once(play):
+    result = play(SPAWNS, scenario="resume", resume="{checkpoint}")
+    assert (result.outcome, result.topology) == ("passed", "ddp"), describe(result)
+
+
+def test_every_rank_of_spawn_is_watched(play):
+    result = play(SPAWNS, edits={"dist.get_rank() == 0": "True"})
+    assert codes(result) == ["many-writers"], describe(result)
+
+
+@pytest.mark.parametrize(
+    "starts",
+    [
+        "subprocess.run(['torchrun', '--nproc_per_node=2', 'train.py', sys.argv[1]], check=True)",
+        "from torch.distributed import run; run.main(['--nproc_per_node=2', 'train.py', sys.argv[1]])",
+    ],
+)
+def test_a_console_command_may_start_torchrun(play, project, monkeypatch, starts):
+    (project / "tune").write_text(f"#!/usr/bin/env python\nimport subprocess, sys\n{starts}")
+    (project / "tune").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{project}{os.pathsep}{os.environ['PATH']}")
+    result = play(LAUNCHED, "tune {out}")
+    assert (result.outcome, result.topology) == ("passed", "ddp"), describe(result)
+
+
+@pytest.mark.parametrize(
+    ("line", "told"),
+    [
+        (
+            "NAME=$SLURM_JOB_NAME srun --cpu-bind none -l python train.py a",
+            {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_NODEID": "1", "NAME": "big"},
+        ),
+        (
+            "srun --ntasks-per-node=1 torchrun --nnodes $SLURM_NNODES --nproc_per_node 8 train.py a",
+            {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_NODEID": "0"},
+        ),
+    ],
+)
+def test_a_job_of_four_nodes_runs_on_two_that_share_a_disk(play, project, line, told):
+    directives = "#SBATCH -N 4 -J big  # The name.\n#SBATCH --ntasks-per-node=8"
+    (project / "job.sh").write_text(
+        f"#!/bin/bash -e\n{directives}\nmodule load cuda\nsbatch job.sh\n{line}\n"
+    )
+    (finding,) = play(TELLS, "sbatch job.sh").findings
+    said = finding.message.splitlines()[0].partition("SystemExit: ")[2]
+    assert json.loads(said) == [["a"], told | {"LOCAL_RANK": "0", "WORLD_SIZE": "2"}]
+
+
+def test_a_script_may_insist_on_making_its_folder(play):
+    result = play(FIT + "os.makedirs(sys.argv[1])\nfit(sys.argv[1])")
+    assert result.outcome == "passed", describe(result)
+
+
+@pytest.mark.parametrize(
+    ("source", "command", "code", "advice"),
+    [
+        ("import flash_attention_9", "python train.py", "unverified", "Install it"),
+        ("open('data/train.bin')", "python train.py", "unverified", "small local copy"),
+        ("", "true && no-such-program", "unverified", "Install it"),
+        ("1 / 0", "true && python train.py", "raised", "Mend the line"),
+    ],
+)
+def test_only_the_users_own_fault_is_theirs_to_mend(play, source, command, code, advice):
+    (finding,) = play(source, command).findings
+    assert (finding.code, advice in finding.fix) == (code, True), finding
+
+
+def test_a_script_that_cannot_start_fails_once_and_its_output_is_kept(run, pytester):
+    pytester.makepyfile(train="print('so far so good')\nimport flash_attention_9", test_own="import absent")
+    done = run("--ckpt-script=python train.py", "--ckpt-resume=auto", "--ckpt-scenario=roundtrip,resume")
+    assert [result["outcome"] for result in done.results] == ["failed", "skipped"]
+    assert "so far so good" in Path(done.results[0]["notes"][-1].split()[-1]).read_text()
