@@ -149,8 +149,9 @@ class Collection:
             (each, None, True) for each in named
         ]
         shipped = [(ship(each.value, filters), each.conftest) for each in routes]
-        specs = [case.spec for case, _, _ in cases], [route.spec for route, _ in shipped]
-        jobs = runtime.ask("planning", partial(remote.plan_jobs, runtime.settings, runtime.machine, *specs))
+        subjects = [case for case, _, _ in cases], [route.spec for route, _ in shipped]
+        where = runtime.settings, runtime.machine, runtime.server.scratch
+        jobs = runtime.ask("planning", partial(remote.plan_tests, *where, *subjects))
         by_case = {each[0].spec.name: each for each in cases}
         by_route = {each[0].spec.name: each for each in shipped}
         planned: list[Planned | PlannedScript] = []
