@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Sequence
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -57,6 +58,11 @@ def pytest_plugin_registered(plugin: object, manager: pytest.PytestPluginManager
         folders = config.stash.setdefault(options.IMPORTED_FROM, {"": str(config.invocation_params.dir)})
         if isinstance(plugin, ModuleType):
             folders[vars(plugin).get("__file__") or plugin.__name__], folders[""] = folders[""], os.getcwd()
+
+
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    """A failure that `--ckpt-keep` has kept has a copy of the project's conftest and tests."""
+    return all(os.path.isfile(collection_path / name) for name in ("findings.txt", "repro.py")) or None
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:

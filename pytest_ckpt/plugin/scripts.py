@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_ckpt.compat import landlock
 from pytest_ckpt.core.errors import BadInput, canonical
 from pytest_ckpt.core.script import ROUTE, Script, named_after
 from pytest_ckpt.plugin.items import PlannedScript
 from pytest_ckpt.plugin.options import key, raw_ini
 from pytest_ckpt.plugin.runtime import runtime_of
+from pytest_ckpt.scripts import guard
 from pytest_ckpt.scripts.launchers import check_command
 
 _BY_DEFAULT = ("roundtrip", "resume")
@@ -38,12 +38,7 @@ class Scripts:
     def header(self) -> str:
         if not self._are_selected or not (self._given or self._runtime.declared.scripts()):
             return ""
-        if landlock.version():
-            return "ckpt scripts: confined to a scratch folder by Landlock"
-        return (
-            "ckpt scripts: this kernel has no Landlock, so writes by subprocesses and native code are "
-            "not confined"
-        )
+        return guard.header(self._runtime.settings.unconfined)
 
     def plan(self) -> list[PlannedScript]:
         if not self._are_selected:

@@ -23,21 +23,15 @@ _STARTS = [
     for module in ("", ".distributed_c10d", ".device_mesh")
 ]
 _NEW_GROUP = patch(
-    "torch.distributed.distributed_c10d:_new_process_group_helper", "Without GPUs, every group uses gloo."
+    "torch.distributed.distributed_c10d:_new_process_group_helper",
+    "A group that is freed closes its connections, and so turns another rank's hang into an error.",
 )
 _START_PROCESS = patch("multiprocessing.process:BaseProcess.start", "Such a process may be a rank.")
 
 
-def adapt_groups(rank: Rank, store: Path, note: Callable[[str], None], before: Callable[[], None]) -> None:
+def adapt_groups(rank: Rank, store: Path, before: Callable[[], None]) -> None:
     """Whatever address the script names, its ranks meet through a file. `before` is called ahead of that."""
     placement, numbers, pid, groups = rank.placement, itertools.count(), os.getpid(), []
-
-    def backend_for(asked: Any) -> Any:
-        if placement.device == "cuda":
-            return asked
-        if "nccl" in str(asked).lower():
-            note('"nccl" meant gloo')
-        return dist.Backend("gloo")
 
     def refuse() -> NoReturn:
         rank.emit(OwnRanks(users_line()))
@@ -51,7 +45,7 @@ def adapt_groups(rank: Rank, store: Path, note: Callable[[str], None], before: C
         before()
         kept = ("timeout", "pg_options", "device_id") if placement.device == "cuda" else ("timeout",)
         start(
-            backend_for(given.get("backend")),
+            given.get("backend"),
             store=dist.FileStore(f"{store}-{next(numbers)}", placement.world_size),
             rank=rank.index,
             world_size=placement.world_size,
@@ -59,8 +53,7 @@ def adapt_groups(rank: Rank, store: Path, note: Callable[[str], None], before: C
         )
 
     def new_group(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        # A group that is freed closes its connections, and so turns another rank's hang into an error.
-        groups.append(created := create(*args[:3], backend_for(args[3]), *args[4:], **kwargs))
+        groups.append(created := create(*args, **kwargs))
         return created
 
     def start_process(start: Callable[[Any], None], process: Any) -> None:

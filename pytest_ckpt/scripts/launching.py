@@ -28,6 +28,7 @@ from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.script import Command, Kind, Starter, fill_in
 from pytest_ckpt.recording.events import Step
 from pytest_ckpt.scripts.children import StartOver, prepare_attaching
+from pytest_ckpt.scripts.guard import supervising
 from pytest_ckpt.scripts.imports import file_of, import_ahead, import_learnt, imported_by
 from pytest_ckpt.scripts.launchers import read_words
 from pytest_ckpt.scripts.outside import sitecustomize, slurm
@@ -93,8 +94,10 @@ def _start(spec: RunSpec, placement: Placement, settings: Settings, hold: Hold |
         if makes_out and spec.role is not Role.RESTART:
             with suppress(OSError):
                 out.rmdir()
-        with leaving_no_process():
-            return _Run(spec, placement, settings, hold, learnt).play_all(command)
+        with supervising(spec.sandbox, settings.unconfined) as stopped, leaving_no_process():
+            done = _Run(spec, placement, settings, hold, learnt).play_all(command)
+        done.ranks[0].events.extend(stopped)
+        return done
 
     may_make_out = learnt.makes_out is None and command != given and placement.nodes == 1
     before = spec.snapshots.take() if may_make_out else {}

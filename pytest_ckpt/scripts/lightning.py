@@ -10,23 +10,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.compat.lightning_cpu import TRAINERS
+from pytest_ckpt.compat.lightning_cpu import CONNECTORS, TRAINERS
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.script import Command, Starter
 from pytest_ckpt.scripts.children import StartOver
 from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.own_work import own_work
-from pytest_ckpt.scripts.tiny import Note
 from pytest_ckpt.workers.rank import Rank
 
 _FABRICS = ("lightning.fabric", "lightning_fabric")
 _CONNECTORS = [
     patch(f"{target}.__init__", "It chooses the devices, and so how many ranks Lightning starts.")
-    for target in (
-        *(f"{name}.trainer.connectors.accelerator_connector:_AcceleratorConnector" for name in TRAINERS),
-        *(f"{name}.connector:_Connector" for name in _FABRICS),
-    )
+    for target in CONNECTORS
 ]
 _SAVING_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end")
 _SAVERS = {
@@ -38,16 +34,13 @@ _SAVERS = {
 }
 
 
-def adapt_lightning(rank: Rank, command: Command, placement: Placement, note: Note) -> None:
+def adapt_lightning(rank: Rank, command: Command, placement: Placement) -> None:
     """For the rest of this process, and only once Lightning is imported."""
 
     def construct_here(construct: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(construct).bind(*args, **kwargs)
         call.apply_defaults()
         given = call.arguments
-        if placement.device == "cpu" and given["accelerator"] in ("gpu", "cuda"):
-            note('"cuda" meant the CPU')
-            given["accelerator"] = "cpu"
         if given["strategy"] in ("ddp_spawn", "ddp_fork"):
             given["strategy"] = "ddp"
         nodes = int(given["num_nodes"])

@@ -14,23 +14,20 @@ from types import ModuleType
 
 import torch
 
-from pytest_ckpt.compat import native_writers
 from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.node_paths import receive_paths_as_own
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.placement import slurm_environment, torchrun_environment
 from pytest_ckpt.core.script import Command, Kind, Starter
 from pytest_ckpt.scripts.budget import Budget, measure_steps
-from pytest_ckpt.scripts.children import NoProgram, attach_children, stand_in_for_slurm
-from pytest_ckpt.scripts.devices import adapt_cuda_to_cpu
+from pytest_ckpt.scripts.children import NoProgram, attach_children
+from pytest_ckpt.scripts.gpu import pretend_gpus
 from pytest_ckpt.scripts.groups import adapt_groups
-from pytest_ckpt.scripts.guard import Guard
+from pytest_ckpt.scripts.guard import confine, guarding_python
 from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
-from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spec import Role, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
-from pytest_ckpt.scripts.uploads import hold_back_uploads
 from pytest_ckpt.scripts.watcher import Watcher, is_saving
 from pytest_ckpt.state.fill import seed_everything
 from pytest_ckpt.topologies.environment import settle_in
@@ -51,34 +48,28 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     seen = _as_seen(placement, command, watcher.note)
     gpus = _count_gpus(seen, command)
     _set_environment(command, seen, rank.index)
-    settle_in(placement, sandbox.temporary, note=watcher.note)
-    adapt_lightning(rank, command, seen, watcher.note)
+    settle_in(placement, sandbox.temporary, pretends=gpus > 0, note=watcher.note)
+    adapt_lightning(rank, command, seen)
     if placement.nodes > 1:
         receive_paths_as_own(sandbox.node, node_names(placement.nodes))
-    guard = Guard(sandbox, watcher.refused)
-    guard.enter()
-    with own_work():
-        hold_back_uploads(
-            watcher.upload, watcher.refused, guard.before_command, sandbox.records / f"bin-{rank.index}"
-        )
-        os.chdir(_in_view(command.folder or ".", sandbox))
-        stand_in_for_slurm(sandbox.records / f"slurm-{rank.index}")
-        if attaching:
-            attach_children(attaching, command, rank, gpus)
+    confine(sandbox)
+    os.chdir(_in_view(command.folder or ".", sandbox))
+    if attaching:
+        attach_children(attaching, command, rank, gpus)
+    rank.until_exit.enter_context(guarding_python(sandbox, watcher.upload))
     if command.kind is Kind.PROGRAM:
         return _run_program(spec, rank)
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
-    adapt_groups(rank, sandbox.temporary / "group", watcher.note, later_ranks.start)
+    adapt_groups(rank, sandbox.temporary / "group", later_ranks.start)
     if not spec.real_weights:
         shrink_pretrained(sandbox, watcher.note)
     if placement.device == "cpu":
-        adapt_cuda_to_cpu(gpus, watcher.note)
+        pretend_gpus(gpus, rank, watcher.note)
     else:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
     _keep_to_the_budget(spec, rank)
     watcher.install()
-    rank.until_exit.enter_context(native_writers.announcing(guard.before_opening))
     seed_everything(1000 * spec.entropy + rank.index)
     rank.stage("load" if spec.role is Role.RESTART else "script")
     try:
@@ -175,10 +166,8 @@ def _run_program(spec: RunSpec, rank: Rank) -> None:
     rank.stage("load" if spec.role is Role.RESTART else "script")
     # A shell also runs a file that may not be executed, or lacks its first line.
     shell = [] if shutil.which(command.target) else ["bash"]
-    with own_work():
-        words = [*shell, command.target, *map(os.path.expanduser, command.arguments)]
-        process = os.posix_spawnp("env", ["env", *words], os.environ, setpgroup=0)
-    if (status := os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])) == 127:
+    words = [*shell, command.target, *map(os.path.expanduser, command.arguments)]
+    if (status := subprocess.run(words, process_group=0).returncode) == 127:  # It may end with `kill 0`.
         raise NoProgram(f"{command.target} did not find a program")
     if status:
         raise subprocess.CalledProcessError(status, command.target)

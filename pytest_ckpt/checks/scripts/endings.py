@@ -8,26 +8,17 @@ from dataclasses import replace
 from pytest_ckpt.checks.errors import of_stage
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
-from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
+from pytest_ckpt.checks.scripts.stopped import notes_of_stops, stopped_by_us
+from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Raised, Sharded, Stalled
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.verdicts import NotRun, Remark, unverified
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.children import NoProgram
-from pytest_ckpt.scripts.events import Moment, OwnProcess, OwnRanks, Refused, Weights
+from pytest_ckpt.scripts.events import Moment, OwnProcess, OwnRanks, Weights
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
 
-_WRITE_REFUSED = (
-    "The script writes outside its sandbox, where a tiny model could replace a real checkpoint.",
-    "Give it {out} as its output folder, by an argument or by an environment variable. Relative "
-    "paths work too.",
-)
-_REQUEST_REFUSED = (
-    "The script sends data by a client that pytest-ckpt cannot stand in for, and nothing may leave "
-    "the machine.",
-    "Pass the argument that switches this upload off.",
-)
 _NO_STEP = (
     "No optimizer.step() followed a backward pass. The data may be empty, the step limit 0, or a checkpoint "
     "that the script found may say that it is done.",
@@ -91,8 +82,7 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
     for restart in runs.restarts:
         for finding in () if restart.kills else endings(runs, restart.run):
             yield replace(finding, message=f"the restart after step {restart.due}: {finding.message}")
-    for each in whole.launch.events(Refused) if whole.launch.ok else ():
-        yield Note(f"refused, and the script went on: {each.place}, at {each.line}")
+    yield from notes_of_stops(whole.launch)
 
 
 def endings(runs: ScriptRuns, run: Run) -> list[Finding]:
@@ -113,13 +103,8 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
             )
             return Finding("hung", [], message, *_TOO_LONG, finding.ranks)
         return replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
-    refused = [each for each in launch.events(Refused) if any(each.place in error.trace for error in errors)]
-    if refused:
-        is_request = "://" in refused[0].place
-        what = "sending to" if is_request else "a write to"
-        message = f"{what} {refused[0].place} was refused, at {refused[0].line}\n{finding.message}"
-        cause, fix = _REQUEST_REFUSED if is_request else _WRITE_REFUSED
-        return replace(finding, names=[refused[0].place], message=message, cause=cause, fix=fix)
+    if ours := stopped_by_us(launch, finding.message):
+        return ours
     if run is runs.whole and finding.ranks:
         finding = _not_the_scripts_fault(run, finding) or finding
     if any(error.kind in (*_EXITS, NoProgram.__name__) for error in errors):

@@ -1,4 +1,4 @@
-"""Stand in for Slurm's programs: `python slurm.py PROGRAM ARGUMENTS...`. A job runs here and at once."""
+"""Stand in for `sbatch` and `srun`: `python slurm.py PROGRAM ARGUMENTS...`. A job runs here and at once."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ import shlex
 import sys
 from typing import NoReturn
 
-PROGRAMS = ("sbatch", "srun", "scontrol", "scancel", "squeue", "sinfo", "sacct")
+PROGRAMS = ("sbatch", "srun")
 TASKS = "PYTEST_CKPT_TASKS"
 """A variable by which `srun` says how many tasks it would have started, and on how many nodes."""
 
@@ -28,8 +28,6 @@ def main(program: str, words: list[str]) -> None:
         if int(os.environ["SLURM_NTASKS"]) > 1:
             os.environ[TASKS] = f"{os.environ['SLURM_NTASKS']} {os.environ['SLURM_NNODES']}"
         _become(command)
-    elif program == "scontrol" and words[:1] == ["show"] and words[1].startswith("hostname"):
-        print(*["localhost"] * int(os.environ.get("SLURM_NNODES", 1)), sep="\n")
 
 
 def _sbatch(words: list[str]) -> NoReturn:
