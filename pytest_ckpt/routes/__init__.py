@@ -11,13 +11,11 @@ from torch import nn
 from pytest_ckpt.core.errors import choose
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.routes.accelerate import ACCELERATE, ACCELERATE_SHARDED
-from pytest_ckpt.routes.dcp import DCP, DCP_ASYNC
 from pytest_ckpt.routes.deepspeed import DEEPSPEED
 from pytest_ckpt.routes.lightning import LIGHTNING
 from pytest_ckpt.routes.peft import PEFT
 from pytest_ckpt.routes.pretrained import PRETRAINED, PRETRAINED_SHARDED
-from pytest_ckpt.routes.safetensors import SAFETENSORS
-from pytest_ckpt.routes.torch import TORCH
+from pytest_ckpt.routes.state_dicts import DCP, DCP_ASYNC, SAFETENSORS, TORCH
 from pytest_ckpt.routes.trainer import TRAINER, TRAINER_SHARDED
 from pytest_ckpt.state.bundles import as_module, map_modules
 from pytest_ckpt.state.wrappers import is_compiled, uncompile, unwrap

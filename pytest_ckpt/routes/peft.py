@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.pretrained import load_pretrained, refuse_unsuited, save_pretrained
-from pytest_ckpt.routes.state import whole_state
+from pytest_ckpt.routes.state_dicts import whole_state
 from pytest_ckpt.state.bundles import as_module, map_modules
 from pytest_ckpt.state.wrappers import is_from, unwrap
 

@@ -13,8 +13,7 @@ from pytest_ckpt.compat.transformers_configs import config_class, construct, sil
 from pytest_ckpt.core.errors import BadInput, CannotRun
 from pytest_ckpt.zoo.catalog import model_class, resolve
 from pytest_ckpt.zoo.layers import check_depth
-from pytest_ckpt.zoo.quirks import quirk_of
-from pytest_ckpt.zoo.quirks.quirk import merged
+from pytest_ckpt.zoo.quirks import merged, quirk_of
 from pytest_ckpt.zoo.shrink import shrink
 from pytest_ckpt.zoo.sizes import limit_of
 

@@ -15,10 +15,8 @@ from pytest_ckpt.compat.transformers_configs import (
     takes_mrope,
 )
 from pytest_ckpt.zoo.layers import shrink_layers
-from pytest_ckpt.zoo.quirks import quirk_of
-from pytest_ckpt.zoo.quirks.quirk import merged
-from pytest_ckpt.zoo.rope import ROPE_SETTINGS, fit_rope
-from pytest_ckpt.zoo.sizes import shrink_sizes
+from pytest_ckpt.zoo.quirks import merged, quirk_of
+from pytest_ckpt.zoo.sizes import ROPE_SETTINGS, fit_rope, shrink_sizes
 from pytest_ckpt.zoo.tokens import fit_tokens, leaves
 
 # What describes a checkpoint's files rather than its model. `out_features` repeats `out_indices`.

@@ -1,6 +1,6 @@
 """The table of known library faults. It never excuses a fault of this plugin."""
 
-from pytest_ckpt.plan.faults import architectures, half_precision, libraries, transformers4
+from pytest_ckpt.plan.faults import architectures, libraries, transformers4
 
-ARCHITECTURE_FAULTS = (*architectures.FAULTS, *half_precision.FAULTS, *transformers4.FAULTS)
+ARCHITECTURE_FAULTS = (*architectures.FAULTS, *architectures.HALF_PRECISION_FAULTS, *transformers4.FAULTS)
 FAULTS = (*libraries.FAULTS, *ARCHITECTURE_FAULTS)
