@@ -9,13 +9,14 @@ from typing import Any, Self
 import torch
 
 from pytest_ckpt.compat.patches import Patch, patch
+from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.scripts.gpu.memory import ledger
 from pytest_ckpt.scripts.gpu.places import process, resolve, thread, wait_for_gpu
 from pytest_ckpt.scripts.own_work import is_own_work
 
 _MEMORY = 80 << 30
 _PROPERTIES = SimpleNamespace(
-    name="pretend GPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108, warp_size=32
+    name="pretend GPU", uuid="0", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108
 )
 _streams: dict[int, "Stream"] = {}
 
@@ -110,10 +111,24 @@ def _constant(value: Any) -> Callable[..., Any]:
     return lambda *_, **__: value
 
 
-def _legacy_type(of_the_cpu: Any) -> type:
+class _TensorType(type):
     """A class such as `torch.cuda.FloatTensor`."""
-    members = {"__new__": lambda _, *args: of_the_cpu(*args).cuda(), "__module__": "torch.cuda"}
-    return type(of_the_cpu.__name__, (), members | {"dtype": of_the_cpu.dtype})
+
+    def __call__(cls, *args: Any) -> Any:
+        return getattr(torch, cls.__name__)(*args).cuda()
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, getattr(torch, cls.__name__)) and bool(value.is_cuda)
+
+
+def _refuse_graphs(*_: Any, **__: Any) -> None:
+    raise CannotRun("the pretend GPU cannot capture CUDA graphs; turn them off for the test")
+
+
+def _set_default_type(set_type: Callable[[Any], None], kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    set_type(name.replace(".cuda", ""))
+    torch.set_default_device("cuda" if ".cuda" in name else None)
 
 
 _NOTHING = _constant(None)
@@ -152,7 +167,7 @@ _STAND_INS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("_is_in_bad_fork", "is_current_stream_capturing"), _constant(False)),
         **dict.fromkeys(("utilization", "temperature", "power_draw"), _constant(0)),
         **{
-            name: _legacy_type(getattr(torch, name))
+            name: _TensorType(name, (), {"__module__": "torch.cuda"})
             for name in ("FloatTensor", "HalfTensor", "LongTensor", "IntTensor", "ByteTensor", "BoolTensor")
         },
         "_initialized": True,
@@ -161,11 +176,15 @@ _STAND_INS: dict[str, dict[str, Any]] = {
         "get_device_properties": _constant(_PROPERTIES),
         "default_stream": _stream,
         "ipc_collect": _NOTHING,
+        "get_arch_list": _constant(["sm_80"]),
+        "can_device_access_peer": _constant(True),
+        "graph_pool_handle": _refuse_graphs,
         "cudart": _constant(_RUNTIME),
         "Stream": Stream,
         "Event": Event,
     },
-    "torch.cuda.memory": _OF_MEMORY,
+    "torch.cuda.graphs": {"CUDAGraph.__new__": _refuse_graphs},
+    "torch.cuda.memory": _OF_MEMORY | dict.fromkeys(("_record_memory_history", "_dump_snapshot"), _NOTHING),
     "torch.cuda.random": _OF_RANDOM,
     "torch.cuda.nccl": {"version": _constant((2, 27, 0))},
     "torch.backends.cudnn": {"is_acceptable": _constant(False)},
@@ -201,6 +220,10 @@ _AUTOCAST = [
     patch(f"torch:set_autocast_{setting}", "The tensors obey only the CPU's autocast.")
     for setting in ("enabled", "dtype")
 ]
+_DEFAULT_TYPE = patch("torch:set_default_tensor_type", "It is the old way to set the default device.")
+_ATTENTION = patch(
+    "torch._C:_set_sdp_use_math", "The kernel that the script asks for may exist only on GPUs."
+)
 
 
 def install(count: int) -> None:
@@ -208,6 +231,8 @@ def install(count: int) -> None:
         row.replace(_constant(stand_in))
     for row in _AUTOCAST:
         row.replace(lambda original: functools.partial(_on_the_cpu_too, original))
+    _DEFAULT_TYPE.around(_set_default_type)
+    _ATTENTION.around(lambda allow, _: allow(True))
     torch.get_device_module.cache_clear()
 
 

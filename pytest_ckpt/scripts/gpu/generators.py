@@ -39,6 +39,8 @@ class _AnyGenerator(type(_Native)):  # type: ignore[misc]
 
 
 class Generator(_Native, metaclass=_AnyGenerator):
+    __module__ = "torch"  # So that a file which holds one does not name the plugin.
+
     def __new__(cls, device: Any = "cpu") -> "Generator":
         real, place = resolve(device)
         return _Native.__new__(_OnGpu if is_gpu(place) else cls, real)  # type: ignore[call-arg, return-value]
@@ -84,7 +86,10 @@ class _OnGpu(Generator):
         return self.manual_seed(seed).set_offset(offset)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Native, (), (self.initial_seed(), None, _Native.get_state(self))
+        return Generator, (self.device,), (self.initial_seed(), self._offset, self.get_state())
+
+    def __setstate__(self, state: tuple[int, int, Tensor]) -> None:
+        self.set_state(state[-1])
 
 
 class _Defaults(dict[int, _OnGpu]):

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext, _device_constructors
 
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.scripts.gpu import generators, memory
 from pytest_ckpt.scripts.gpu.events import HOST
@@ -83,6 +84,11 @@ _WAITING = {
     *("nonzero", "unique", "masked_select", "equal", "allclose", "__setitem__", "tensor"),
 }
 _CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class _NoKernel(CannotRun, NotImplementedError):
+    """A real GPU may have the kernel that the CPU lacks, so this is a skip unless the script catches it."""
 
 
 class _Pretence(TorchFunctionMode):
@@ -164,7 +170,14 @@ class _Operation:
         if is_pinned := kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
 
-        result = generators.draw(place, func, args, kwargs) if self.is_random else func(*args, **kwargs)
+        try:
+            result = generators.draw(place, func, args, kwargs) if self.is_random else func(*args, **kwargs)
+        except NotImplementedError as error:
+            if is_gpu(place) and all(type(tensor) in _PLAIN and tensor.is_cpu for tensor in tensors):
+                raise _NoKernel(
+                    f"the pretend GPU computes on the CPU, which cannot do this: {error}"
+                ) from error
+            raise
 
         if self.constructs and func in _CONVERTERS and args:
             return _converted(args[0], result, place)
