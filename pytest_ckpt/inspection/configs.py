@@ -12,6 +12,7 @@ from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import LoaderKeys, Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import Caution, Remark
 from pytest_ckpt.formats import Folder, Invalid
 from pytest_ckpt.formats.text import load_json
 from pytest_ckpt.inspection.values import wrapper_in
@@ -19,10 +20,12 @@ from pytest_ckpt.inspection.weights import STANDARD, TensorSet, common_prefixes,
 
 _MADE_UP = "from_pretrained would give it random values, and only warn."
 _LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(encoder|decoder)_layers")
+# Published speech models, such as wav2vec2-base-960h, were converted without the vector that masks frames.
+_UNUSED_IN_INFERENCE = ("masked_spec_embed",)
 _MOST_LAYERS = 10_000
 
 
-def tensors_fit_their_configs(folder: Folder) -> Iterator[Finding | Note]:
+def tensors_fit_their_configs(folder: Folder) -> Iterator[Remark]:
     every = weights_in(folder)
     preferred = models_by_home(every)
     for weights in (each for each in every if each.is_model and "adapter_model" not in each.file.name):
@@ -102,7 +105,7 @@ def _layer_counts(settings: dict[str, Any]) -> Iterator[int]:
             yield value
 
 
-def _judge(weights: TensorSet, file: Path, config: str) -> Iterator[Finding | Note]:
+def _judge(weights: TensorSet, file: Path, config: str) -> Iterator[Remark]:
     settings = load_json(file)
     if not {"model_type", "_class_name", "auto_map"} & settings.keys():
         yield Note(f"not checked: whether {weights.name} has every tensor, as {config} names no model")
@@ -158,13 +161,16 @@ def surplus_layers(unexpected: Iterable[str], names: Iterable[str]) -> list[str]
     return [key for key in unexpected if re.sub(r"\d+", "", key) in layers]
 
 
-def _findings(keys: LoaderKeys, names: list[str], file: str, config: str) -> Iterator[Finding | Note]:
+def _findings(keys: LoaderKeys, names: list[str], file: str, config: str) -> Iterator[Remark]:
     order = {name: index for index, name in enumerate(names)}
     missing, resized, unexpected = (
         sorted(each, key=lambda name: (order.get(name, len(order)), name))
         for each in (keys.missing, keys.mismatched, keys.unexpected)
     )
-    if missing:
+    for name in (name for name in missing if name.endswith(_UNUSED_IN_INFERENCE)):
+        message = f"{name} is not in {file}; only training uses it"
+        yield Caution(Finding("tensor-missing", [name], message, _MADE_UP))
+    if missing := [name for name in missing if not name.endswith(_UNUSED_IN_INFERENCE)]:
         message = f"{missing[0]} is not in {file}, though {config} needs it{more(len(missing) - 1)}"
         if alike := next((key for key in unexpected if key.endswith(f".{missing[0]}")), None):
             message += f"\nthe file has it as {alike}"
