@@ -3,10 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Callable
 from typing import Any
 
-from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.patches import patch
 
 TRAINERS = ("lightning.pytorch", "pytorch_lightning")
@@ -60,11 +58,6 @@ def renew_lightnings_rank() -> None:
 def keep_signal_handlers() -> None:
     for row in _SIGNALS:
         row.around(_register_if_changed)
-
-
-def on_each_connector(adapt: Callable[[Any], None]) -> None:
-    for module, _, name in (target.partition(":") for target in CONNECTORS):
-        when_imported(module, lambda imported, name=name: adapt(getattr(imported, name)))  # type: ignore[misc]
 
 
 def _register_if_changed(_: Any, number: int, handler: Any) -> None:
