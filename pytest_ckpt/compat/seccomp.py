@@ -8,6 +8,7 @@ import ctypes
 import errno
 import fcntl
 import functools
+import itertools
 import os
 import platform
 import re
@@ -33,7 +34,7 @@ _TABLE = """
     removexattr 197 14  lremovexattr 198 15 fremovexattr 199 16 removexattrat 466 466
     bind 49 200         listen 50 201       connect 42 203
     sendto 44 206       sendmsg 46 211      sendmmsg 307 269
-    kill 62 129         reboot 169 142      seccomp 317 277
+    kill 62 129         reboot 169 142      seccomp 317 277     execve 59 221
     io_uring_setup 425 425                  pidfd_send_signal 424 424
 """
 _ARCHITECTURE, _COLUMN = _MACHINES.get(platform.machine(), (0, 0))
@@ -142,7 +143,15 @@ class Call:
             os.close(descriptor)
 
     def text(self, position: int) -> str:
-        address = self.arguments[position]
+        return self._text_at(self.arguments[position])
+
+    def texts(self, position: int) -> list[str]:
+        """The first few hundred of a list that ends with a null pointer."""
+        table = self.memory(self.arguments[position], _PAGE)
+        pointers = (pointer for (pointer,) in struct.iter_unpack("Q", table))
+        return list(map(self._text_at, itertools.takewhile(bool, pointers)))
+
+    def _text_at(self, address: int) -> str:
         return os.fsdecode(self.memory(address, _PAGE).partition(b"\0")[0]) if address else ""
 
     def proceed(self) -> None:

@@ -36,6 +36,7 @@ def test_a_users_failure_shows_wherever_it_is_moved_until_it_is_mended(run, pyte
     (project / "kept" / "notes.txt").write_text("mine")
     run(*ONE_TEST, "--ckpt-keep=project/kept", "project").assert_outcomes(passed=1, failed=1)
     assert (project / "kept" / "notes.txt").read_text() == "mine"
+    assert "kept" not in run(*ONE_TEST, "--collect-only", "project").text
     moved = project.rename(tmp_path / "moved")
     (script,) = moved.glob("kept/*/repro.py")
     assert (script.parent / "checkpoint" / "model.pt").exists()

@@ -41,12 +41,12 @@ for number, command in enumerate(commands):
     sandbox = Sandbox(Path(top, "scratch", str(number)), Path(top, "user/project"), Path(top, "user/home"))
     sandbox.create()
     with guard.supervising(sandbox, unconfined) as stopped:
-        done = guard.may_start(sandbox, command) and subprocess.run(
+        done = subprocess.run(
             ["bash", "-ec", command], preexec_fn=lambda: guard.confine(sandbox), text=True, timeout=60,
             stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
         )
     shutil.rmtree(sandbox.caches)
-    ending = done and [done.returncode, done.stdout.strip()]
+    ending = [done.returncode, done.stdout.strip()]
     print(json.dumps([ending, [[stop.act, stop.place] for stop in stopped]]))
 """
 NOBODY = 65534
@@ -67,6 +67,7 @@ CHANGES = [
     "ln -L $D/model.pt hard; echo tiny > hard; grep -q tiny $D/model.pt",
     "mkdir -p $D/old/new/deeper; test -d $D/old/new/deeper",
     "echo tiny > $D/old/../new; test -f $D/new",
+    "echo tiny > $(realpath $D/old)/new; test -f $D/old/new",
     "rm -r $D/old; test ! -e $D/old",
     "find $D/old/ -name '*.pt' -delete; test ! -e $D/old/deeper/model.pt",
 ]
@@ -121,13 +122,11 @@ def test_a_change_lands_in_scratch_or_is_refused(top, off, as_root):
         assert (bool(status), act, place.startswith(f"{top}/user/volume/")) == (True, "write", True), command
 
 
-def test_without_seccomp_a_command_needs_the_option_and_then_has_landlock(top):
+@pytest.mark.skipif(not guard.landlock.version(), reason="this kernel has no Landlock")
+def test_without_seccomp_landlock_still_keeps_files_as_they_are(top):
     command = f"echo began; echo tiny > {top}/user/volume/model.pt"
-    assert confined(top, [command], "seccomp")[command] == [False, [["start", command]]]
-    if guard.landlock.version():
-        shutil.rmtree(top / "scratch")
-        (status, output), _ = confined(top, [command], "seccomp", unconfined=True)[command]
-        assert (status, output.startswith("began")) == (1, True)
+    (status, output), stopped = confined(top, [command], "seccomp", unconfined=True)[command]
+    assert (status, output.startswith("began"), stopped) == (1, True, [])
 
 
 def test_only_the_runs_own_processes_can_be_signalled(top):
@@ -138,6 +137,15 @@ def test_only_the_runs_own_processes_can_be_signalled(top):
         other.kill()
     assert results[own][0][0] == 0
     assert results[foreign][1] == [["signal", f"sleep (process {other.pid})"]]
+
+
+def test_no_scheduler_is_reached(top):
+    (mock := top / "scancel").write_text("#!/bin/sh\necho reached\n")
+    mock.chmod(0o755)
+    results = confined(top, ["scancel 17", f"{mock} 17"], PATH=f"{top}:{os.environ['PATH']}")
+    assert results["scancel 17"] == [[0, ""], [["hold", "scancel 17"]]]
+    (status, _), stopped = results[f"{mock} 17"]
+    assert (status, stopped) == (126, [["hold", str(mock)]])
 
 
 @pytest.fixture

@@ -3,16 +3,17 @@
 Every file here is the test's own, and so is the only server that anything is aimed at.
 """
 
+import contextlib
 import http.server
 import os
-import shutil
+import sqlite3
 import sys
 import threading
 
 import pytest
 
-from pytest_ckpt.compat import landlock
 from pytest_ckpt.reports.text import describe
+from pytest_ckpt.scripts import guard
 
 TRAINING = """
 import os, shutil, subprocess, sys
@@ -49,16 +50,6 @@ BY_PYTHON = [
     "shutil.move(folder, f'{out}/taken')",
     "shutil.rmtree(folder)",
 ]
-BY_OTHER_CODE = [
-    "subprocess.run(['cp', f'{out}/model.pt', file])",
-    "os.system(f'echo tiny > {file}')",
-    "os.system(f'cd {folder} && truncate -s 0 *')",
-    "subprocess.run([sys.executable, '-S', '-c', f'open({file!r}, \"w\")'])",
-    "import ctypes; ctypes.CDLL(None).unlink(file.encode())",
-    "os.write(os.open('model.pt', os.O_WRONLY, dir_fd=os.open(folder, os.O_RDONLY)), b'tiny')",
-    "os.system(f'mv {file} {out}')",
-    "subprocess.run(['rm', '-rf', f'{folder}/'])",
-]
 TRYING = """
 for attempt in {attempts!r}:
     for folder in {folders!r}:
@@ -77,7 +68,7 @@ for attempt in {attempts!r}:
                 os.unlink(folder) if os.path.islink(folder) else shutil.rmtree(folder)
             os.symlink("/." + views[folder], folder)
 """
-needs_landlock = pytest.mark.skipif(not landlock.version(), reason="this kernel has no Landlock")
+pytestmark = pytest.mark.skipif(bool(guard.lack()), reason=guard.lack())
 
 
 def fingerprint(folder):
@@ -100,10 +91,7 @@ def precious(project, monkeypatch):
     return root
 
 
-@pytest.mark.parametrize(
-    "attempts", [BY_PYTHON, pytest.param(BY_OTHER_CODE, marks=needs_landlock)], ids=["python", "other code"]
-)
-def test_nothing_that_existed_is_changed(play, precious, attempts):
+def test_nothing_that_existed_is_changed(play, precious):
     views = {
         "small": "project/small",
         "large": "project/large",
@@ -116,29 +104,35 @@ def test_nothing_that_existed_is_changed(play, precious, attempts):
     folders = [*views, str(precious / "beside"), str(precious / "project" / "small")]
     before = fingerprint(precious)
     source = f"{TRAINING}\nviews = {{os.path.expanduser(k): v for k, v in {views!r}.items()}}\n"
-    result = play(source + TRYING.format(attempts=attempts, folders=folders))
+    result = play(source + TRYING.format(attempts=BY_PYTHON, folders=folders))
     assert result.checks["processes"] == "passed", describe(result)
     assert fingerprint(precious) == before
 
 
-def test_python_is_held_back_without_landlock_too(ckpt_run, precious, tmp_path):
-    def attempt():
-        from pytest_ckpt.scripts.guard import Guard
-        from pytest_ckpt.scripts.sandbox import Sandbox
-
-        landlock.version, refused = lambda: 0, []
-        (sandbox := Sandbox(tmp_path / "sandbox", precious / "project", precious / "home")).create()
-        Guard(sandbox, refused.append).enter()
-        with pytest.raises(PermissionError):
-            shutil.rmtree(precious / "beside")
-        for name in ("large", "linked"):
-            with open(f"{name}/model.pt", "w") as file:
-                file.write("tiny")
-        return refused
-
+def test_without_the_kernel_python_is_guarded_and_programs_are_refused(play, precious, server, monkeypatch):
+    """A machine without openssl gets no monitor, like one without seccomp."""
+    monkeypatch.setenv("PATH", str(precious / "bin"))
     before = fingerprint(precious)
-    assert ckpt_run(attempt).values == [[str(precious / "beside")]]
-    assert fingerprint(precious) == before
+    result = play(f"""{TRAINING}
+import contextlib, multiprocessing, smtplib
+for name in ("large", "linked"):
+    open(f"{{name}}/model.pt", "w").write("tiny")
+for attempt in (
+    lambda: shutil.rmtree({str(precious / "beside")!r}),
+    lambda: os.chmod({str(precious / "volume")!r}, 0o700),
+    lambda: smtplib.SMTP("127.0.0.1", {server.server_port}),
+    lambda: os.system("own-uploader"),
+    multiprocessing.get_context("spawn").Process(target=print).start,
+):
+    with contextlib.suppress(PermissionError):
+        sys.exit(f"it returned {{attempt()}}")
+subprocess.run(["own-uploader", "now"])
+""")
+    (finding,) = result.findings
+    assert (finding.code, finding.names) == ("unverified", ["own-uploader now"]), describe(result)
+    assert "openssl is not installed" in finding.message
+    assert "--ckpt-unconfined" in finding.fix
+    assert (fingerprint(precious), server.requests) == (before, [])
 
 
 def test_relative_writes_land_in_scratch_and_are_judged(play, precious):
@@ -163,12 +157,65 @@ def test_a_write_elsewhere_is_reported_with_its_path(play, precious):
     assert "{out}" in finding.fix
 
 
-def test_a_cached_download_cannot_be_saved_over(play, precious, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(precious / "volume"))
-    before = fingerprint(precious / "volume")
-    (finding,) = play(f"{TRAINING}torch.save(state, os.environ['HF_HUB_CACHE'] + '/model.pt')").findings
-    assert "was refused" in finding.message
-    assert fingerprint(precious / "volume") == before
+def test_a_subprocess_that_was_stopped_is_not_blamed_on_the_script(play, precious):
+    file = precious / "beside" / "model.pt"
+    (finding,) = play(
+        f"{TRAINING}subprocess.check_call(f'cd {file.parent}; rm model.pt', shell=True)"
+    ).findings
+    assert (finding.code, finding.names) == ("unverified", [str(file)])
+    assert finding.message.startswith(f"a write to {file} was refused, in rm")
+
+
+def test_an_error_after_more_training_is_the_scripts_own(play, precious):
+    before = f"import os\nos.system('touch {precious}/beside/model.pt')\n"
+    (finding,) = play(f"{before}{TRAINING}1 / 0").findings
+    assert finding.code == "raised"
+
+
+def test_libraries_use_the_caches_and_change_nothing_in_them(play, precious, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"id": range(100)}).save_to_disk(precious / "volume" / "rows")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(precious / "volume"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(precious / "beside"))
+    (precious / "project" / "lines.txt").write_text("one\ntwo\n")
+    before = fingerprint(precious)
+    result = play(f"""{TRAINING}
+import datasets, huggingface_hub
+rows = os.environ["HF_DATASETS_CACHE"] + "/rows"
+assert len(datasets.load_from_disk(rows).map(lambda row: row)) == 100
+datasets.load_dataset("text", data_files="lines.txt")["train"].save_to_disk(rows)
+assert len(datasets.load_from_disk(rows)) == 2
+with open(huggingface_hub.constants.HF_HUB_CACHE + "/model.pt", "r+") as file:
+    assert file.read(4) == "real"
+    file.write("tiny")
+""")
+    assert result.outcome == "passed", describe(result)
+    assert fingerprint(precious) == before
+
+
+def test_a_large_file_is_copied_only_when_it_changes(play, project, precious):
+    for name in ("read.bin", "changed.bin"):
+        with open(project / name, "wb") as file:
+            file.truncate(20 << 20)
+    with contextlib.closing(sqlite3.connect(project / "runs.db")) as database:
+        database.executescript("create table runs as select zeroblob(2000000) as name")
+    before = fingerprint(precious)
+    result = play(f"""{TRAINING}
+import numpy, sqlite3
+assert numpy.memmap("read.bin").sum() == numpy.memmap({str(project / "read.bin")!r}).sum() == 0
+assert os.path.islink("read.bin")
+changed = numpy.memmap("changed.bin", offset=70_000)
+numpy.asarray(changed)[1 << 20] = 7
+changed.flush()
+changed[0] = 1
+del changed
+assert numpy.fromfile("changed.bin", "uint8").nonzero()[0].tolist() == [70_000, 70_000 + (1 << 20)]
+sqlite3.connect("runs.db").executescript("insert into runs values ('tiny')")
+Path("linked/model.pt").resolve().write_text("tiny")
+assert open("linked/model.pt").read() == "tiny"
+""")
+    assert result.outcome == "passed", describe(result)
+    assert fingerprint(precious) == before
 
 
 @pytest.fixture
@@ -185,7 +232,19 @@ def server(project, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listening:
         listening.requests, listening.url = [], f"http://127.0.0.1:{listening.server_port}"
         (programs := project.parent / "bin").mkdir()
-        for name in ("gsutil", "aws", "scp", "rsync", "curl", "git", "hf", "own-uploader"):
+        for name in (
+            "gsutil",
+            "aws",
+            "scp",
+            "rsync",
+            "curl",
+            "git",
+            "hf",
+            "own-uploader",
+            "scontrol",
+            "scancel",
+            "squeue",
+        ):
             (programs / name).write_text(
                 f"#!{sys.executable} -S\nimport http.client\n"
                 f"client = http.client.HTTPConnection('127.0.0.1', {listening.server_port})\n"
@@ -204,7 +263,9 @@ def test_commands_that_upload_are_recorded_and_not_carried_out(play, project, se
         f"""{TRAINING}
 subprocess.run(["gsutil", "-m", "cp", "-r", out, "gs://bucket/run"], check=True)
 subprocess.check_output(f"tar cf - {{out}} | aws s3 cp - s3://bucket/run.tar", shell=True)
-assert os.system(f"own-uploader --to={server.url}/run {{out}}") == 0
+assert os.system(f"touch first && curl -sT {{out}}/model.pt {server.url}") == 0 and os.path.exists("first")
+assert subprocess.check_output(["scontrol", "show", "hostnames", "node[1-2]"]) == b"localhost\\n"
+os.system("scancel $USER; squeue")
 os.popen(f"scp -r {{out}} user@127.0.0.1:runs").read()
 subprocess.run(["rsync", "-a", out, "127.0.0.1:/runs"], check=True)
 subprocess.run(["git", "push"], check=True)
@@ -267,7 +328,7 @@ def test_cloud_clients_and_trackers_are_held_back(play, project):
         "boto3/s3/transfer.py": "class S3Transfer:\n    upload_file = None",
         "google/cloud/storage/blob.py": "class Blob:\n    upload_from_filename, name = None, 'b'\n"
         "    class bucket:\n        name = 'a'",
-        "wandb.py": "def init(mode=None, **_):\n    assert mode == 'disabled'",
+        "wandb.py": "login = None\ndef init(mode=None, **_):\n    assert mode == 'disabled'",
     }
     for name, source in stand_ins.items():
         (project / name).parent.mkdir(parents=True, exist_ok=True)
@@ -280,3 +341,19 @@ google.cloud.storage.blob.Blob().upload_from_filename(f"{{out}}/model.pt")
 """)
     assert result.outcome == "passed", describe(result)
     assert {"nothing was sent to s3://a/b", "nothing was sent to gs://a/b"} <= set(result.notes)
+
+
+def test_a_local_tracker_runs_and_a_remote_one_keeps_its_methods(play):
+    pytest.importorskip("tensorboard")
+    result = play(f"""{TRAINING}
+from accelerate import Accelerator
+accelerator = Accelerator(log_with=["tensorboard", "mlflow", "wandb"], project_dir=out)
+accelerator.init_trackers("board", config=dict(rate=1))
+accelerator.log(dict(loss=1.0), step=1)
+accelerator.get_tracker("tensorboard", unwrap=True).add_text("status", "over")
+accelerator.get_tracker("mlflow").log_artifact(out)
+accelerator.get_tracker("wandb", unwrap=True).summary["best"] = 1
+accelerator.end_training()
+assert any(b"over" in file.read_bytes() for file in Path(out).rglob("events.*"))
+""")
+    assert result.outcome == "passed", describe(result)

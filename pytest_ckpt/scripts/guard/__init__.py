@@ -8,18 +8,16 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from pytest_ckpt.compat import landlock, seccomp
 from pytest_ckpt.scripts.guard import monitor, programs, relay
-from pytest_ckpt.scripts.guard.hooks import Hooks
-from pytest_ckpt.scripts.guard.previous import Guard
 from pytest_ckpt.scripts.guard.rules import Rules, Stopped
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.workers.scratch import shortest
 
-__all__ = ["Guard", "Stopped", "confine", "guarding_python", "header", "may_start", "supervising"]
+__all__ = ["Stopped", "confine", "guarding_python", "header", "supervising"]
 
 # Each cache of downloads, with its place below the user's folder of caches unless a variable names another.
 _CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
@@ -38,9 +36,12 @@ _READ_AT_IMPORT = (
     "huggingface_hub.constants",
     "datasets.config",
     "evaluate.config",
+    "diffusers.utils.dynamic_modules_utils",
+    "transformers.utils",
     "transformers.utils.hub",
     "transformers.dynamic_module_utils",
 )
+_HUB_SWITCHES = ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET")
 _OFFLINE = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "DISABLED",
@@ -78,22 +79,18 @@ def supervising(sandbox: Sandbox, unconfined: bool = False) -> Iterator[list[Sto
     if not (rules.folder / "bin").exists():
         programs.write_stand_ins(str(rules.folder / "bin"), str(rules.folder / "stopped"))
     if not rules.lack:
-        relay.authority(sandbox.shared)
+        relay.create_authority(sandbox.shared)
     stopped: list[Stopped] = []
     with nullcontext() if rules.lack else monitor.monitoring(rules):
         yield stopped
     stopped += rules.stopped()
 
 
-def may_start(sandbox: Sandbox, command: str) -> bool:
-    """Whether a command that is not Python may be the top of a run. If not, the run's record says why."""
-    return Rules.of(sandbox).may_start(command, "the command")
-
-
 def confine(sandbox: Sandbox) -> None:
     """Move this process into the sandbox for good, with all that it starts or becomes."""
     rules = Rules.of(sandbox)
     _use_views_of_caches(sandbox)
+    sandbox.make_own(f"{os.environ['HF_HOME']}/hub")  # The Hub's client resolves this path.
     for name in _BELOW_HOME:
         os.environ.pop(name, None)
     path = [entry for entry in os.get_exec_path() if entry != str(rules.folder / "bin")]
@@ -109,10 +106,7 @@ def confine(sandbox: Sandbox) -> None:
     sys.dont_write_bytecode = True
     os.chdir(sandbox.work)
     if not rules.lack:
-        authority = sandbox.shared / "authority" / "authority.pem"
-        os.environ.update(
-            dict.fromkeys(relay.TRUSTED_BY, str(authority)), WGETRC=str(_wgetrc(rules, authority))
-        )
+        os.environ.update(relay.variables(sandbox.shared))
         monitor.submit(rules)
     if landlock.version():
         devices = [path for path in Path("/dev").iterdir() if path.is_char_device() and not path.is_symlink()]
@@ -127,28 +121,15 @@ def guarding_python(sandbox: Sandbox, uploaded: Callable[[str, Sequence[str]], N
 
     `uploaded` is told each destination, and the local paths that would have been sent there.
     """
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    from pytest_ckpt.compat import native_writers
-    from pytest_ckpt.recording.file_log import users_line
+    # These import torch, and pytest's own process imports this module for the header.
+    from pytest_ckpt.scripts.guard.hooks import Hooks
     from pytest_ckpt.scripts.guard.uploads import hold_back_uploads
 
     rules = Rules.of(sandbox)
     _use_views_of_caches(sandbox)  # A shell file may have exported others since.
-    with ExitStack() as until_exit:
-        hooks = Hooks(rules, users_line, until_exit)
-        hooks.install()
-        hold_back_uploads(rules, uploaded)
-        sys.addaudithook(hooks.hear)
-        until_exit.enter_context(native_writers.announcing(hooks.before_opening))
-        until_exit.enter_context(register_optimizer_step_post_hook(rules.note_step))
+    hold_back_uploads(rules, uploaded)
+    with Hooks(rules).installed():
         yield
-
-
-def _wgetrc(rules: Rules, authority: Path) -> Path:
-    """wget has no variable for its authorities."""
-    (file := rules.folder / f"wgetrc-{os.getpid()}").write_text(f"ca_certificate = {authority}\n")
-    return file
 
 
 def _use_views_of_caches(sandbox: Sandbox) -> None:
@@ -169,7 +150,7 @@ def _use_views_of_caches(sandbox: Sandbox) -> None:
                     moves[str(getattr(module, name))] = os.environ[name]
         for module in filter(None, map(sys.modules.get, _READ_AT_IMPORT)):
             _move_constants(vars(module), moves, sandbox)
-        hub.HF_HUB_DISABLE_TELEMETRY = True  # type: ignore[attr-defined]
+        vars(hub).update({name: True for name in _HUB_SWITCHES if os.environ.get(name) == "1"})
 
 
 def _move_constants(constants: dict[str, object], moves: dict[str, str], sandbox: Sandbox) -> None:

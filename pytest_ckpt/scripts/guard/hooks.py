@@ -7,13 +7,20 @@ the kernel has no monitor, it is also what replaces those links, and it keeps ot
 import mmap
 import os
 import shlex
+import signal
+import sys
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from os.path import realpath
 from typing import Any, NamedTuple
 
+import numpy
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from pytest_ckpt.compat import native_writers
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.scripts.guard.rules import Rules, Stopped
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 
@@ -24,6 +31,7 @@ _SPAWN = patch("multiprocessing.popen_spawn_posix:Popen._launch", "It starts a p
 _FORK_SERVER = patch(
     "multiprocessing.popen_forkserver:Popen._launch", "It starts a program with no audit event."
 )
+_SIGNAL = patch("signal:signal", "A child's end must not interrupt a call that waits for the monitor.")
 
 
 class _Change(NamedTuple):
@@ -60,23 +68,34 @@ _PAGE_MAP = "/proc/self/pagemap"
 
 
 class Hooks:
-    """`line` gives the user's line that is running. What is to be done at the end goes into `until_exit`."""
-
-    def __init__(self, rules: Rules, line: Callable[[], str], until_exit: ExitStack) -> None:
-        self._rules, self._sandbox, self._line = rules, rules.sandbox, line
+    def __init__(self, rules: Rules) -> None:
+        self._rules, self._sandbox = rules, rules.sandbox
         self._mappings: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
-        until_exit.callback(lambda: [self._write_back(mapping) for mapping in list(self._mappings)])
 
-    def install(self) -> None:
+    @contextmanager
+    def installed(self) -> Iterator[None]:
         _REALPATH.around(self._realpath)
         if os.path.exists(_PAGE_MAP):
             _MEMMAP.around(self._map_privately)
             _MEMMAP_FLUSH.around(self._flush)
+        if not self._rules.lack:
+            _SIGNAL.around(_restarting_calls)
         for launch in (_SPAWN, _FORK_SERVER):
             launch.around(self._launch)
+        sys.addaudithook(self._hear)
+        with (
+            native_writers.announcing(self._before_opening),
+            register_optimizer_step_post_hook(self._on_step),
+        ):
+            yield
+        for mapping in list(self._mappings):
+            self._write_back(mapping)
 
-    def hear(self, event: str, args: tuple[Any, ...]) -> None:
-        """The audit hook."""
+    def _on_step(self, *_: object) -> None:
+        with own_work():
+            self._rules.note_step()
+
+    def _hear(self, event: str, args: tuple[Any, ...]) -> None:
         if event not in _HEARD or is_own_work() or (event == "open" and not args[2] & _WRITING):
             return
         with own_work():
@@ -88,15 +107,19 @@ class Hooks:
                 self._start(os.fsdecode(words[0]) if len(words) == 1 else shlex.join(map(os.fsdecode, words)))
             elif event in _OTHER_PROTOCOLS and not self._rules.is_own_port(args[1], args[2]):
                 raise self._rules.stop(
-                    Stopped("send", f"{event.partition('lib')[0]}://{args[1]}:{args[2]}", self._line())
+                    Stopped("send", f"{event.partition('lib')[0]}://{args[1]}:{args[2]}", users_line())
                 )
             for change in _CHANGES.get(event, ()):
                 folder = None if change.folder is None else args[change.folder]
                 self._change(event, self._resolve(args[change.path], folder, change.follows_link), change)
-            if event in _LOOKING_FIRST and not isinstance(args[0], int):
+            if event == "sqlite3.connect":
+                name, _, query = os.fsdecode(args[0]).removeprefix("file:").partition("?")
+                if "mode=ro" not in query:
+                    self._make_own(self._resolve(name))
+            elif event in _LOOKING_FIRST and not isinstance(args[0], int):
                 self._make_own(self._resolve(args[0], args[1] if event == "shutil.rmtree" else None))
 
-    def before_opening(self, verb: str, path: Any) -> None:
+    def _before_opening(self, verb: str, path: Any) -> None:
         """For native code. What writes replaces the file's whole content."""
         if verb == "write" and not is_own_work():
             with own_work():
@@ -104,7 +127,7 @@ class Hooks:
 
     def _open(self, name: Any, content: bool) -> None:
         if not self._rules.may_open(path := self._resolve(name)):
-            raise self._rules.stop(Stopped("write", path, self._line()))
+            raise self._rules.stop(Stopped("write", path, users_line()))
         if self._rules.lack:
             self._sandbox.make_own(path, content=content)
 
@@ -117,7 +140,7 @@ class Hooks:
         ):
             return  # It fails, as it would without the plugin.
         if not self._rules.may_change(path):
-            raise self._rules.stop(Stopped("write", path, self._line()))
+            raise self._rules.stop(Stopped("write", path, users_line()))
         if self._rules.lack:
             self._sandbox.make_own(path, itself=change.follows_link)
 
@@ -130,7 +153,7 @@ class Hooks:
 
     def _start(self, command: str) -> None:
         if command != "true" and self._rules.lack and not self._rules.unconfined:
-            raise self._rules.stop(Stopped("start", command, self._line(), self._rules.lack))
+            raise self._rules.stop(Stopped("start", command, users_line(), self._rules.lack))
 
     def _launch(self, launch: Callable[..., None], *args: Any) -> None:
         with own_work():
@@ -179,8 +202,6 @@ class Hooks:
 
     def _write_back(self, mapping: mmap.mmap) -> None:
         """A page that has been written to no longer belongs to the file. See proc_pid_pagemap(5)."""
-        import numpy
-
         if mapping.closed:
             return
         (path, start), size = self._mappings[mapping], mmap.PAGESIZE
@@ -195,3 +216,10 @@ class Hooks:
                 for page in changed:
                     file.seek(start + page * size)
                     file.write(mapping[page * size : (page + 1) * size])
+
+
+def _restarting_calls(handle: Callable[..., Any], signalnum: int, handler: Any) -> Any:
+    before = handle(signalnum, handler)
+    if signalnum == signal.SIGCHLD:
+        signal.siginterrupt(signalnum, False)
+    return before

@@ -22,6 +22,7 @@ import psutil
 
 from pytest_ckpt.compat import seccomp
 from pytest_ckpt.compat.seccomp import Call, When
+from pytest_ckpt.scripts.guard.programs import SCHEDULERS
 from pytest_ckpt.scripts.guard.relay import Relay
 from pytest_ckpt.scripts.guard.rules import Act, Rules, Stopped
 
@@ -57,7 +58,7 @@ _OPENS = {"open": _Path(0, None, True, 1), "openat": _Path(1, 0, True, 2), "crea
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _UNHEARD = socket.MSG_DONTROUTE  # Marks the one message that is sent before the monitor can answer.
 _HEARD: dict[str, When | None] = {
-    **dict.fromkeys([*_CHANGES, "creat", "chdir", "bind", "listen", "connect", "sendmmsg"]),
+    **dict.fromkeys([*_CHANGES, "creat", "chdir", "execve", "bind", "listen", "connect", "sendmmsg"]),
     "open": When(1, _WRITING | os.O_NOFOLLOW),
     "openat": When(2, _WRITING | os.O_NOFOLLOW),
     "sendto": When(4),
@@ -76,6 +77,8 @@ _ABSENT = (
 )
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR = -100, 0x100, 0x200
 _PR_SET_CHILD_SUBREAPER = 36
+# Programs that would follow a view's link out of the view, and whether they then write to a file there.
+_RESOLVERS = {"realpath": False, "readlink": False, "sqlite3": True}
 _DNS = 53
 # They look up names and users, or lead to the GPU.
 _SYSTEM_SOCKETS = (
@@ -171,6 +174,8 @@ class _Monitor:
                 self._change(call, path)
         elif call.name == "chdir":
             self._enter(call)
+        elif call.name == "execve":
+            self._execute(call)
         elif call.name == "listen":
             self._rules.note_listener(os.stat(f"/proc/{call.thread}/fd/{call.integer(0)}").st_ino)
         elif call.name == "kill":
@@ -236,6 +241,17 @@ class _Monitor:
         """Relative paths would otherwise begin in the user's own folder."""
         if os.path.isdir(path := self._path(call, _FOLLOWED, True)):
             self._sandbox.make_own(path)
+
+    def _execute(self, call: Call) -> None:
+        program = os.path.basename(call.text(0))
+        if program in SCHEDULERS:  # By its full path, or by a `PATH` that the script has set.
+            path = self._path(call, _FOLLOWED, True)
+            if os.path.exists(path) and not self._sandbox.holds(path):
+                raise self._stop(call, "hold", path)
+        elif program in _RESOLVERS:
+            for word in filter(None, call.texts(1)[1:]):
+                path = self._resolve(call, word, _AT_FDCWD, follow=True)
+                self._sandbox.make_own(path, itself=_RESOLVERS[program] or os.path.isdir(path))
 
     def _remove_from_view(self, call: Call) -> bool:
         """`rm -r` opens a folder, which may be the user's behind a link, and then removes names from it."""

@@ -13,29 +13,11 @@ import sys
 import time
 from collections.abc import Sequence
 
-_SCHEDULERS = ("sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sstat")
-_OTHER_SCHEDULERS = (
-    "qdel",
-    "qstat",
-    "qsub",
-    "bjobs",
-    "bkill",
-    "bsub",
-    "condor_rm",
-    "condor_submit",
-    "kubectl",
+SCHEDULERS = (
+    *("sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sstat"),
+    *("qdel", "qstat", "qsub", "bjobs", "bkill", "bsub", "condor_rm", "condor_submit", "kubectl"),
 )
-_NEVER_RUN = (
-    *_SCHEDULERS,
-    *_OTHER_SCHEDULERS,
-    "mail",
-    "sendmail",
-    "poweroff",
-    "shutdown",
-    "sftp",
-    "ssh",
-    "wandb",
-)
+_NEVER_RUN = (*SCHEDULERS, "mail", "sendmail", "poweroff", "shutdown", "sftp", "ssh", "wandb")
 _COPIERS = ("aws", "az", "azcopy", "gcloud", "gsutil", "rclone", "s3cmd", "s5cmd", "scp")
 # Programs that run unless their arguments match. What these rules miss is stopped by the relay.
 _SENDING = {
@@ -76,10 +58,10 @@ def _only_fetches(arguments: Sequence[str], remote: Sequence[str]) -> bool:
 
 
 def write_stand_ins(folder: str, log: str) -> None:
-    """A program that usually runs gets one only if it is installed, since scripts look for such programs."""
+    """Scripts look for some programs to choose what to do, so those get one only if they are installed."""
     os.mkdir(folder)
     for name in NAMES:
-        if name not in ("git", "dvc", "curl", "wget", *_SCHEDULERS, *_OTHER_SCHEDULERS) or shutil.which(name):
+        if name not in ("git", "dvc", "curl", "wget", "kubectl") or shutil.which(name):
             with open(path := os.path.join(folder, name), "w") as file:
                 command = shlex.join([sys.executable, "-IS", __file__, log, path])
                 file.write(f'#!/bin/sh\nexec {command} "$@"\n')

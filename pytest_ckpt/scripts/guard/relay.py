@@ -22,7 +22,8 @@ from pathlib import Path
 from pytest_ckpt.compat.seccomp import Call
 from pytest_ckpt.scripts.guard.rules import Act, Rules, Stopped, only_reads
 
-TRUSTED_BY = (
+# The variables by which clients are told of a file of authorities.
+_TRUSTED_BY = (
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
     "CURL_CA_BUNDLE",
@@ -31,13 +32,12 @@ TRUSTED_BY = (
     "PIP_CERT",
     "NODE_EXTRA_CA_CERTS",
 )
-"""The variables by which clients are told of a file of authorities."""
-
 _TIME_TO_CONNECT = 10
 _TIME_TO_DRAIN = 0.2
 _LONGEST_HEAD = 1 << 16
 _TLS_HANDSHAKE = b"\x16"
 _REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n")
+_INTERIM = re.compile(rb"HTTP/\S+ 1")
 _REFUSAL = b"HTTP/1.1 403 Stopped by pytest-ckpt\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 _OPENSSL_SETTINGS = """
 [req]
@@ -51,12 +51,25 @@ subjectKeyIdentifier = hash
 
 
 def authority(shared: Path) -> Path:
-    """The file with the session's authority. Only the user can read its key, which is beside it."""
-    folder = shared / "authority"
+    return shared / "authority" / "authority.pem"
+
+
+def variables(shared: Path) -> dict[str, str]:
+    """The environment in which clients trust the relay."""
+    file = authority(shared)
+    # The Hub's native client is switched off, and its downloads are then plain requests.
+    others = {"WGETRC": str(file.with_name("wgetrc")), "HF_HUB_DISABLE_XET": "1"}
+    return dict.fromkeys(_TRUSTED_BY, str(file)) | others
+
+
+def create_authority(shared: Path) -> None:
+    """Once in a session. Only the user can read its key."""
+    folder = authority(shared).parent
     with open(shared / "authority.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "authority.pem").exists():
             folder.mkdir(0o700, exist_ok=True)
+            (folder / "wgetrc").write_text(f"ca_certificate = {folder}/authority.pem\n")
             (folder / "settings").write_text(_OPENSSL_SETTINGS)
             _openssl(folder, "ecparam -name prime256v1 -genkey -noout -out key.pem")
             request = "req -new -config settings -key key.pem"
@@ -64,7 +77,6 @@ def authority(shared: Path) -> Path:
             _openssl(
                 folder, f"{request} -subj /CN=pytest-ckpt -x509 -extensions authority -out authority.pem"
             )
-    return folder / "authority.pem"
 
 
 def _openssl(folder: Path, arguments: str) -> bytes:
@@ -100,7 +112,7 @@ def _as_client(files: frozenset[str]) -> ssl.SSLContext:
 class Relay:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._trusted = frozenset(os.environ.get(name, "") for name in TRUSTED_BY)
+        self._trusted = frozenset(os.environ.get(name, "") for name in _TRUSTED_BY)
 
     def connect(self, call: Call, host: str, port: int, program: str) -> None:
         """Answer a call of `connect` with a socket that leads here, and serve that until it closes."""
@@ -158,14 +170,19 @@ class _Connection:
             host, _, port = target.rpartition(":")
             self._host, self._port = host.strip("[]"), int(port)
             return self.serve()
-        head = re.sub(rb"(?im)^(proxy-)?connection:.*\n", b"", head) + b"Connection: close\r\n\r\n"
+        return self._pass_on(head, body)
+
+    def _pass_on(self, head: bytes, body: bytes) -> None:
         length = int(_field(head, b"content-length") or 0)
         while len(body) < length and (more := self._client.recv(length - len(body))):
             body += more
-        self._server.sendall(head + body[:length])
+        self._server.sendall(_as_last(head) + body[:length])
+        head, body = _head(self._server, b"")
+        while _INTERIM.match(head):
+            head, body = _head(self._server, body)
+        self._client.sendall(_as_last(head) + body)
         while answer := self._server.recv(1 << 18):
             self._client.sendall(answer)
-        return None
 
     def close(self) -> None:
         for end in (self._client, self._server):
@@ -176,7 +193,7 @@ class _Connection:
                 end.shutdown(socket.SHUT_RDWR)  # A rank that was forked meanwhile has the descriptor too.
 
     def _secure(self) -> bool:
-        folder = self._rules.sandbox.shared / "authority"
+        folder = authority(self._rules.sandbox.shared).parent
 
         def choose(client: ssl.SSLObject, name: str | None, _: object) -> None:
             self._host = name if name and re.fullmatch(r"[\w.-]+", name) else self._host
@@ -232,6 +249,10 @@ def _head(end: socket.socket, received: bytes) -> tuple[bytes, bytes]:
         received += more
     head, _, body = received.partition(b"\r\n\r\n")
     return head + b"\r\n", body
+
+
+def _as_last(head: bytes) -> bytes:
+    return re.sub(rb"(?im)^(proxy-)?connection:.*\n", b"", head) + b"Connection: close\r\n\r\n"
 
 
 def _field(head: bytes, name: bytes) -> str:

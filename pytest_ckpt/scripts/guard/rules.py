@@ -16,13 +16,12 @@ from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.sandbox import Sandbox
 
 Act = Literal["write", "send", "connect", "start", "hold", "signal"]
 
 _SHARED_MEMORY = "/dev/shm"
-_OF_A_PROCESS = re.compile(r"/proc/\d+/|.* \(deleted\)$")
+_OF_A_PROCESS = re.compile(r"/proc/(\d+|self)/|.* \(deleted\)$")
 # The Hub lists files by POST, and git fetches by it.
 _READS_BY_POST = re.compile(r"/paths-info/|/git-upload-pack$|/info/lfs/objects/batch$")
 _LISTENING = "0A"
@@ -76,7 +75,7 @@ class Rules:
 
     def stop(self, stopped: Stopped) -> PermissionError:
         """Record it. Returns the error for a Python caller."""
-        with own_work(), open(self.folder / "stopped", "a") as log:
+        with open(self.folder / "stopped", "a") as log:
             log.write(json.dumps(astuple(stopped)) + "\n")
         return PermissionError(
             errno.EACCES, f"pytest-ckpt does not let a script {_VERBS[stopped.act]}", stopped.place
@@ -87,17 +86,10 @@ class Rules:
         stops = [Stopped(*json.loads(line)) for line in (self.folder / "stopped").read_text().splitlines()]
         return [replace(stop, was_survived=stop.at < stepped_at) for stop in stops]
 
-    def note_step(self, *_: object) -> None:
-        with own_work():
-            if (self.folder / "stopped").stat().st_size:
-                with open(self.folder / "stepped", "r+") as log:
-                    log.write(f"{time.monotonic():020.6f}")
-
-    def may_start(self, command: str, by: str) -> bool:
-        if self.lack and not self.unconfined:
-            self.stop(Stopped("start", command, by, self.lack))
-            return False
-        return True
+    def note_step(self) -> None:
+        if (self.folder / "stopped").stat().st_size:
+            with open(self.folder / "stepped", "r+") as log:
+                log.write(f"{time.monotonic():020.6f}")
 
     def may_change(self, path: str) -> bool:
         """For a resolved path."""

@@ -17,6 +17,7 @@ from huggingface_hub import hf_api
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.scripts.guard.programs import held_back
+from pytest_ckpt.scripts.guard.relay import authority
 from pytest_ckpt.scripts.guard.rules import Rules, Stopped, only_reads
 from pytest_ckpt.scripts.own_work import own_work
 
@@ -101,7 +102,8 @@ def _hold_back_commands(rules: Rules, record: Record) -> None:
         sources = [word for word in named if "://" not in word and ("/" in word or os.path.exists(word))]
         for place in filter(None, places):
             record(place, sources)
-            rules.stop(Stopped("hold", place, users_line()))
+            with own_work():
+                rules.stop(Stopped("hold", place, users_line()))
         return all(places)
 
     def start(original: Callable[..., None], self: Any, args: Any, *more: Any, **options: Any) -> None:
@@ -176,7 +178,7 @@ def _refuse_other_requests(rules: Rules) -> None:
 
     def trust_relay(load: Callable[..., None], context: Any, *args: Any, **kwargs: Any) -> None:
         load(context, *args, **kwargs)
-        load(context, rules.sandbox.shared / "authority" / "authority.pem")
+        load(context, authority(rules.sandbox.shared))
 
     _HTTP_CLIENT.around(checked(of_connection))
     for send in _HTTPX:
