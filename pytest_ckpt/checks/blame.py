@@ -15,6 +15,7 @@ from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, buffer, dense, digest
 from pytest_ckpt.state.wrappers import clean_name
 
+CUT = ("The tensor was flattened, cut or emptied before it was written.", "Save each tensor whole.")
 LEFT_OUT = (
     "The save left it out, so the load kept or made up other values.",
     "Save the whole state_dict(), buffers included, and load with strict=True.",

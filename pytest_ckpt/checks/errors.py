@@ -71,10 +71,23 @@ _ERRORS: dict[str, Advice] = {
         GATHER,
     ),
     r'Unexpected key.*"(module|_orig_mod)\.': PREFIXED,
-    r"Expected all tensors to be on the same device|with arguments from the '\w*CUDA' backend": (
+    r"RNG state must be a torch.ByteTensor": (
+        "map_location put the random state on the GPU, and a generator takes its state only from the host.",
+        'Load with map_location="cpu", or call .cpu() on the state.',
+    ),
+    r"No backend type associated with device type cpu|A CPU backend must be enabled": (
+        'A plain "nccl" group cannot communicate tensors that are on the host, as an offloaded or '
+        "asynchronous save has to.",
+        'Start the group with init_process_group("cpu:gloo,cuda:nccl").',
+    ),
+    r"Expected all tensors to be on the same device": (
+        "A tensor is not on the GPU that the others are on.",
+        "Move the model to its GPU before you load the optimizer's state, and move any other tensor with "
+        ".to(device). Register a model's tensors as buffers, so that they move with it.",
+    ),
+    r"with arguments from the '\w*CUDA' backend": (
         "The test ran on a GPU, and part of the model or of the code works only on the CPU.",
-        "Register tensors as buffers so that they move, and make new ones on ctx.device. Or run with "
-        "--ckpt-device=cpu.",
+        "Run with --ckpt-device=cpu.",
     ),
     r"CUDA out of memory|CUDA error: out of memory": (
         "The GPU is full. That is no fault of the checkpoint.",

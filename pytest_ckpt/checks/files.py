@@ -12,7 +12,6 @@ from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.verdicts import Remark
 
-_CUT = ("The tensor was flattened, cut or emptied before it was written.", "Save each tensor whole.")
 BROKEN = (
     "The write did not finish, several writers met, or an earlier save left files behind.",
     "Save into a new folder from one rank, close every file, and then rename the folder into place.",
@@ -57,7 +56,7 @@ def _cut(trip: Trip) -> Iterator[Finding]:
             f"{name}: {trip.files.model.tensors[name].shape} was saved as {copy.tensor.shape}"
             f"{more(len(cut) - 1)}\n{copy.file} holds {kind} tensors in place of whole ones"
         )
-        yield Finding("shape-changed", list(cut), message, *_CUT)
+        yield Finding("shape-changed", list(cut), message, *blame.CUT)
 
 
 def _lacking(trip: Trip, setup: Setup) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ import torch
 
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.record import Interruption, Record, Restarts, Trip
-from pytest_ckpt.checks.training import PARTS, first_parts
+from pytest_ckpt.checks.training import first_parts
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding
@@ -76,8 +76,8 @@ def _tear_in_training(restarts: Restarts) -> _Tear | None:
 
     def unlike(whole: Sequence[Mapping[str, object]]) -> list[str]:
         return [
-            part
-            for part in PARTS
+            str(part)
+            for part in starts[0][0]
             if any(a.get(part) != b.get(part) for a, b in zip(starts[0], whole, strict=True))
         ]
 

@@ -11,7 +11,6 @@ from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.inspection.configs import surplus_layers
 from pytest_ckpt.inspection.layout import faults_of, invalid_files
-from pytest_ckpt.inspection.progress import Progress
 from pytest_ckpt.inspection.values import values_are_finite
 from pytest_ckpt.inspection.weights import STANDARD, weights_in
 from pytest_ckpt.recording.events import FirstLoad
@@ -24,7 +23,7 @@ def the_first_load_is_faithful(record: Record) -> Iterator[Remark]:
     folders = [_read(each) for each in (load.folder, load.adapter) if each]
     for folder in folders:
         yield from invalid_files(faults_of(folder))
-        yield from values_are_finite(folder, Progress(False))
+        yield from values_are_finite(folder)
     if load.adapter and not any(load.adapter.glob("adapter_model.*")):
         yield from invalid_files({"adapter_model.safetensors": f"is not in {load.adapter}"})
     if lost := list(load.not_in_adapter):

@@ -172,6 +172,8 @@ class Training:
     step: int
     until: int | None = None
     twins: tuple[Launch, Launch] | None = None
+    has_one_random_state: bool = False
+    """Whether the ranks were made to draw alike, since the route gives all of them one rank's state."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from pytest_ckpt.checks.record import Record
-from pytest_ckpt.checks.training import of_optimizer
+from pytest_ckpt.checks.resume import of_optimizer, same
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.recording.events import OptimizerShare
+from pytest_ckpt.recording.training import Fingerprint
 from pytest_ckpt.state.state import assemble
-from pytest_ckpt.state.tensors import LazyTensor
 
 
 def the_optimizer_is_carried(record: Record) -> Iterator[Remark]:
@@ -27,7 +27,7 @@ def the_optimizer_is_carried(record: Record) -> Iterator[Remark]:
             differing = {
                 name: (loaded.get(name), was)
                 for name, was in saved.items()
-                if (name in loaded or name.rpartition(".")[0] in held) and not _equal(loaded.get(name), was)
+                if (name in loaded or name.rpartition(".")[0] in held) and not same(loaded.get(name), was)
             }
             if differing:
                 names = [f"optimizer: {name}" for name in differing]
@@ -40,13 +40,10 @@ def the_optimizer_is_carried(record: Record) -> Iterator[Remark]:
 def _by_rank(launch: Launch) -> list[dict[str, Any]]:
     """Whole tensors, and numbers in place of those with one element."""
     return [
-        {name: each if each.shape else float(each.read()) for name, each in state.tensors.items()}
+        {
+            name: Fingerprint.of(each) if each.shape else float(each.read())
+            for name, each in state.tensors.items()
+        }
         | state.settings
         for state in assemble([share.state for share in launch.events(OptimizerShare)])
     ]
-
-
-def _equal(now: Any, was: Any) -> bool:
-    if isinstance(now, LazyTensor) and isinstance(was, LazyTensor):
-        return (now.dtype, now.shape, now.digest) == (was.dtype, was.shape, was.digest)
-    return bool(now == was)

@@ -1,12 +1,11 @@
 """Find the model's tensors in the files, so that the files can say which side is at fault."""
 
-import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 from pytest_ckpt.formats import Folder
+from pytest_ckpt.state.matching import Values, is_named_after, match_names
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor
 from pytest_ckpt.state.wrappers import clean_name
@@ -56,7 +55,7 @@ class SavedTensors:
         ]
         for file, contents in folder.contents.items():
             copies = [Copy(file, key, tensor) for key, tensor in contents.tensors.items()]
-            found = self._match(copies)
+            found = self._match(file, contents.tensors)
             for copy in copies:
                 name = found.get(copy.key)
                 (self.copies.setdefault(name, []) if name else self.strangers).append(copy)
@@ -64,41 +63,15 @@ class SavedTensors:
         self.is_all_listed = bool(self.copies) and not self.unread and not holds_module
         return self
 
-    def _match(self, copies: list[Copy]) -> dict[str, str]:
-        """The model's name for each key. Where several spellings fit, the values show the right one."""
-        keys, tensors = {copy.key: clean_name(copy.key) for copy in copies}, self.model.tensors
-        names = {_as_key(name): name for name in tensors}
-        direct = _under_a_prefix(keys, names)
-        if len(direct) >= len(self.due):
-            return direct
-
-        def merit(spelling: tuple[str, dict[str, str]]) -> tuple[int, bool, int]:
-            owner, found = spelling
-            equal = sum(copy.equals(tensors[found[copy.key]]) for copy in copies if copy.key in found)
-            return equal, bool(found and owner) and owner in re.split(r"[/.]", copies[0].file), len(found)
-
-        spellings = [(owner, _under_a_prefix(keys, each)) for owner, each in self._adapters()]
-        inner = [
-            each for each in _of_a_part(keys, names) if len(each[1]) >= len(direct) and any(merit(each)[:2])
-        ]
-        return max([("", direct), *spellings, *inner], key=merit)[1] if spellings or inner else direct
-
-    def _adapters(self) -> Iterator[tuple[str, dict[str, str]]]:
-        """peft saves each adapter apart, without the part of a name that says which one it belongs to."""
-        adapters = {
-            each[1] for path in self.model.settings if (each := re.search(r"\bpeft_config\.([^.]+)", path))
-        }
-        for adapter in sorted(adapters):
-            names = (name.split(".") for name in self.due)
-            yield (
-                adapter,
-                {
-                    ".".join(part for part in parts if part not in (adapter, "modules_to_save")): ".".join(
-                        parts
-                    )
-                    for parts in names
-                },
+    def _match(self, file: str, tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+        """The model's name for each key. A file is taken for one of the model's modules only on evidence."""
+        for copy in match_names(file, tensors, Values([self.model])):
+            is_equal = (
+                Copy(file, "", saved).equals(self.model.tensors[name]) for name, saved in copy.tensors.items()
             )
+            if not copy.part or is_named_after(file, copy.part) or any(is_equal):
+                return {key: name for name, key in copy.keys.items()}
+        return {}
 
     def every_copy(self) -> list[Copy]:
         return [*self.strangers, *(copy for copies in self.copies.values() for copy in copies)]
@@ -128,34 +101,3 @@ class SavedTensors:
         sizes = {self.model.tensors[name].numel for name in self.not_seen()}
         could_be = any(each.file in weight_files or each.tensor.numel in sizes for each in self.strangers)
         return [] if could_be or not self.copies else self.not_seen()
-
-
-def _starts(name: str) -> list[int]:
-    return [0, *(dot.end() for dot in re.finditer(r"\.", name))]
-
-
-def _under_a_prefix(keys: Mapping[str, str], names: Mapping[str, str]) -> dict[str, str]:
-    """A file may hold the model under a prefix: `module.`, or its key in an outer dict."""
-    if all(key in names for key in keys.values()):
-        return {key: names[cleaned] for key, cleaned in keys.items()}
-    prefixes = Counter(key[:start] for key in keys.values() for start in _starts(key) if key[start:] in names)
-    prefix = prefixes.most_common(1)[0][0] if prefixes else ""
-    rests = {key: cleaned[len(prefix) :] for key, cleaned in keys.items() if cleaned.startswith(prefix)}
-    return {key: names[rest] for key, rest in rests.items() if rest in names}
-
-
-def _of_a_part(keys: Mapping[str, str], names: Mapping[str, str]) -> list[tuple[str, dict[str, str]]]:
-    """A file may hold one of the model's modules, under that module's own names."""
-    by_rest = {cleaned.removeprefix("module."): key for key, cleaned in keys.items()}
-    parts: dict[str, dict[str, str]] = {}
-    for spelled, name in names.items():
-        for start in _starts(spelled)[1:]:
-            if key := by_rest.get(spelled[start:]):
-                parts.setdefault(spelled[: start - 1], {})[key] = name
-    most = max(map(len, parts.values()), default=0)
-    return [(prefix.rpartition(".")[2], found) for prefix, found in parts.items() if len(found) == most]
-
-
-def _as_key(name: str) -> str:
-    """Extra state is named as Python indexes it, and files are flattened with dots."""
-    return re.sub(r"\['?([^]']*)'?\]", r".\1", name) if "[" in name else name

@@ -23,12 +23,12 @@ from pytest_ckpt.checks import (
     warnings,
 )
 from pytest_ckpt.checks.record import Check, Record
-from pytest_ckpt.checks.scripts import endings, exports, restarts
+from pytest_ckpt.checks.scripts import disruptions, endings, exports, gpu, resizing, restarts
 from pytest_ckpt.checks.scripts import files as script_files
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.result import CardRow, Finding, root_cause_first
-from pytest_ckpt.core.verdicts import Caution, NotRun, Remark
+from pytest_ckpt.core.verdicts import Caution, NotRun, Remark, Restored
 
 
 def _either(of_a_route: Check, of_a_script: Callable[[ScriptRuns], Iterable[Remark]]) -> Check:
@@ -38,6 +38,10 @@ def _either(of_a_route: Check, of_a_script: Callable[[ScriptRuns], Iterable[Rema
 
 def _of_routes(check: Check, reason: str = "a script's load shows only in training") -> Check:
     return _either(check, lambda _: [NotRun(reason)])
+
+
+def _of_scripts(check: Callable[[ScriptRuns], Iterable[Remark]]) -> Check:
+    return _either(lambda _: [NotRun("it is for scripts")], check)
 
 
 CHECKS: dict[str, Check] = {
@@ -59,10 +63,16 @@ CHECKS: dict[str, Check] = {
     "warnings": _either(warnings.the_load_is_silent, endings.the_restart_loads_every_key),
     "portability": _of_routes(portability.the_checkpoint_loads_elsewhere, "a script restarts where it saved"),
     "training": _either(training.training_goes_on_alike, restarts.restarts_go_on_alike),
-    "optimizer": resharding.the_optimizer_is_carried,
+    "optimizer": _either(resharding.the_optimizer_is_carried, resizing.another_size_gets_the_same_state),
+    "preemption": _of_scripts(disruptions.a_preempted_job_goes_on),
+    "full disk": _of_scripts(disruptions.a_full_disk_loses_no_checkpoint),
+    "rotation": _of_scripts(disruptions.finished_work_is_kept),
+    "skipping": _of_scripts(disruptions.a_restart_skips_cheaply),
     "interruption": _either(
-        interruption.a_cut_save_leaves_a_whole_checkpoint, restarts.a_killed_save_can_be_restarted
+        interruption.a_cut_save_leaves_a_whole_checkpoint, disruptions.a_killed_save_can_be_restarted
     ),
+    "memory": gpu.memory_does_not_grow,
+    "GPU copies": gpu.copies_arrive_before_they_are_saved,
     "golden": golden.the_golden_can_be_read,
     "real weights": real_weights.the_first_load_is_faithful,
 }
@@ -78,6 +88,7 @@ class Judgement:
     skip: str | None
     cautions: list[Finding] = field(default_factory=list)
     card: list[CardRow] = field(default_factory=list)
+    restored: dict[str, str] = field(default_factory=dict)
 
     def strictly(self) -> "Judgement":
         return replace(self, findings=root_cause_first([*self.findings, *self.cautions]), cautions=[])
@@ -96,7 +107,14 @@ def judge(record: Record) -> Judgement:
         next(filter(None, skips), None),
         root_cause_first(_merged(each.finding for each in every if isinstance(each, Caution))),
         list(dict.fromkeys(each for each in (*record.events(CardRow), *every) if isinstance(each, CardRow))),
+        _restored([each for each in every if isinstance(each, Restored)]),
     )
+
+
+def _restored(parts: list[Restored]) -> dict[str, str]:
+    """A part is lost if any restart lost it."""
+    lost = {each.part: each.status for each in parts if each.status == "lost"}
+    return {str(each.part): lost.get(each.part, each.status) for each in parts}
 
 
 def _status(remarks: list[Remark]) -> str:
@@ -109,7 +127,9 @@ def _merged(findings: Iterable[Finding]) -> list[Finding]:
     """One finding for each code that names things, in the words of the first."""
     merged: dict[tuple[str, str], Finding] = {}
     for finding in findings:
-        first = merged.setdefault(key := (finding.code, "" if finding.names else finding.message), finding)
+        # Each lost part of a resume has a cause of its own.
+        kind = finding.cause if finding.code in ("resume-diverged", "unverified") else ""
+        first = merged.setdefault(key := (finding.code, kind if finding.names else finding.message), finding)
         names, ranks = (
             list(dict.fromkeys(first.names + finding.names)),
             sorted({*first.ranks, *finding.ranks}),

@@ -70,7 +70,7 @@ class Patch:
 
     def around(self, around: Around) -> None:
         """Have every call go to `around(original, *args, **kwargs)`, as soon as the module is imported."""
-        self.replace(lambda _: _wrapped(inspect.getattr_static(*self.locate()), around))
+        self.replace(lambda found: _wrapped(inspect.getattr_static(*self.locate(), found), around))
 
     @contextmanager
     def during(self, around: Around) -> Iterator[None]:

@@ -90,7 +90,8 @@ class Timed:
 class FileOperation(Timed):
     """What `line` is about to do to the file system. For `spawn`, `path` is the command.
 
-    `size` is that of the path so far, or None if there is no such path.
+    `size` is that of the path so far, or None if there is no such path. A write `is_atomic` if its writer
+    renames the file into place by itself.
     """
 
     verb: str
@@ -98,6 +99,7 @@ class FileOperation(Timed):
     line: str
     source: str = ""
     size: int | None = field(default=None, compare=False)
+    is_atomic: bool = field(default=False, compare=False)
 
     @property
     def changes(self) -> bool:

@@ -18,6 +18,8 @@ Place = tuple[int, str, str, int]
 """Names an operation in another run too, where paths may differ: its rank, verb, line and number there."""
 
 WRITES = ("write", "rename to", "link", "copy a folder to")
+FILLS = ("write", "create", "update", "append to")
+"""The operations after which bytes go into a file."""
 ADDITIONS = ("append to", "create", "update")
 """Ranks can do any one of these side by side: they keep each other's bytes, or all but one of them fail."""
 REMOVALS = ("remove", "remove the folder")

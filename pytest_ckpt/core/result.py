@@ -45,6 +45,9 @@ CODES = {
     "slow-restart": "the restart loads and discards earlier batches",
 }
 
+ID_MARK = "::ckpt["
+"""What the id of every generated test has in it."""
+
 Outcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 
 

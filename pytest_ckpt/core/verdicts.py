@@ -21,7 +21,15 @@ class NotRun:
     skips: bool = False
 
 
-Remark = Finding | Caution | NotRun | Note | CardRow
+@dataclass(frozen=True)
+class Restored:
+    """One part of a resumed run's state: `restored`, `lost`, `unused`, or why it was not compared."""
+
+    part: str
+    status: str
+
+
+Remark = Finding | Caution | NotRun | Note | CardRow | Restored
 
 
 def unverified(what: str, would_settle: str, *, names: list[str] | None = None, cause: str = "") -> Finding:

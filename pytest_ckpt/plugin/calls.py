@@ -69,6 +69,15 @@ class Calls:
             settings = dataclasses.replace(settings, nodes=positive("nodes", nodes, int))
         limits.check_nodes(settings)
         if isinstance(case, Script):
+            unused = {
+                "route": route != "pretrained",
+                "topology": topology != "single",
+                "dtype": dtype is not None,
+            }
+            if names := [name for name, is_given in unused.items() if is_given]:
+                raise BadInput(
+                    f"a Script's command decides its {names[0]}, so ckpt_roundtrip cannot take one"
+                )
             return self._script(case, scenario, settings, check)
         filters = private.warning_filters(self._config, item)
         shipped = ship(_as_case(case, item), filters)

@@ -59,9 +59,7 @@ class Reporting:
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         width, verbose = self._config.get_terminal_writer().fullwidth, self._config.get_verbosity() > 0
-        generated = [result for result in self._results if ID_MARK in result.nodeid]
-        summary = terminal.summary(generated, width, verbose=verbose) if generated else []
-        summary += terminal.unchecked(self._results, width, verbose=verbose)
+        summary = terminal.summary(self._results, width, verbose=verbose)
         summary += map(printable, self._runtime.baseline.summary(self._results))
         for title, lines in (("checkpoint events", self._events), ("checkpoints", summary)):
             if lines:

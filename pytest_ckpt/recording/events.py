@@ -7,6 +7,7 @@ from typing import Any
 
 from pytest_ckpt.compat.transformers_models import Kernels
 from pytest_ckpt.core.events import LoaderKeys, Note
+from pytest_ckpt.recording.training import Step as Step
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor
 
@@ -107,19 +108,6 @@ class Weights:
 
     step: int
     state: State
-
-
-@dataclass(frozen=True)
-class Step:
-    """What an optimizer step starts from: for each part, such as `weights`, its values by name.
-
-    A step may give its parts in several events.
-    """
-
-    number: int
-    parts: dict[str, dict[str, Any]] = field(repr=False)
-    in_eval_mode: frozenset[str] = field(default=frozenset(), repr=False)
-    """These modules may explain a difference, and are none by themselves."""
 
 
 @dataclass(frozen=True)

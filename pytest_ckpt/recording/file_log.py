@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -58,7 +59,9 @@ def logging_writes(log: Callable[[FileOperation], None], looks: bool = False) ->
         is_scratch = "__pycache__" in path or path.endswith(".lock") or path.startswith(_SYSTEM)
         if os.getpid() != pid or (is_scratch and not path.startswith("/dev/shm/")):
             return
-        operation = FileOperation(verb, path, users_line(), source, size_of(path))
+        operation = FileOperation(
+            verb, path, users_line(), source, size_of(path), verb == "write" and _is_atomic()
+        )
         looked[operation] += verb == "look for"
         if looked[operation] <= _MOST_LOOKS:
             log(operation)
@@ -130,6 +133,13 @@ def _is_incidental(verb: str) -> bool:
     module, function = (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
     cleans = verb != "read" and function in _CLEANERS.get(module.partition(".")[0], ())
     return cleans or module.startswith(_READERS_OF_CODE)
+
+
+def _is_atomic() -> bool:
+    """Whether the write is that of a safetensors which renames its file into place."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    caller = next((name for name in callers if not name.startswith("pytest_ckpt.")), "")
+    return caller.startswith("safetensors.") and native_writers.replaces_atomically(".safetensors")
 
 
 def size_of(path: str) -> int | None:

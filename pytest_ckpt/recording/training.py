@@ -1,10 +1,12 @@
-"""The state of a training run beside its weights, as values that two runs can be compared by."""
+"""The state of a training run, as values that two runs can be compared by. Routes and scripts both use it."""
 
+import enum
 import hashlib
 import pickle
 import random
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,30 +15,143 @@ from torch import Tensor, nn
 from pytest_ckpt.compat.deepspeed_engine import inside_zero
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.settings import settings_in
-from pytest_ckpt.state.state import lazily, store
-from pytest_ckpt.state.tensors import digest
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest
 from pytest_ckpt.state.wrappers import clean_name, unwrap
 
+_SAMPLE = 16
+Parts = dict[str, dict[str, Any]]
+Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
-def optimizer_state(model: nn.Module, optimizer: Any, file: Path) -> dict[str, Any]:
-    """This rank's share, which is enough if both runs shard alike. The tensors are stored in `file`."""
-    names = {id(parameter): clean_name(name) for name, parameter in unwrap(model).named_parameters()}
+
+class Part(enum.StrEnum):
+    """What a resume has to restore."""
+
+    WEIGHTS = "weights"
+    OPTIMIZER = "optimizer"
+    RATE = "learning rate"
+    DATA = "data"
+    RANDOM = "random state"
+    SCALE = "loss scale"
+    AVERAGE = "average"
+    VARIABLE = "variable"
+
+
+SETTINGS, MASTERS, BUFFERS, LOSS, RESULT = "settings", "masters", "buffers", "loss", "result"
+"""Further keys of a step's parts, which show or explain that a `Part` is lost."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What an optimizer step starts from and yields: for each part, such as `weights`, its values by name.
+
+    A step may give its parts in several events. The modules `in_eval_mode` and the generators that were
+    `drawn` from within the step may explain a difference, and are none by themselves.
+    """
+
+    number: int
+    parts: Parts = field(repr=False)
+    in_eval_mode: frozenset[str] = field(default=frozenset(), repr=False)
+    drawn: frozenset[str] = field(default=frozenset(), repr=False)
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Stands for a tensor. The `sample` of its values says how far two tensors are apart."""
+
+    digest: str
+    dtype: str = field(default="", compare=False)
+    shape: tuple[int, ...] = field(default=(), compare=False)
+    sample: tuple[float, ...] = field(default=(), compare=False)
+
+    @classmethod
+    def of(cls, tensor: Tensor | LazyTensor) -> Self:
+        lazy = tensor if isinstance(tensor, LazyTensor) else LazyTensor.of(local(tensor))
+        sample = () if lazy.digest == HOLLOW else sample_of(lazy.read())
+        return cls(lazy.digest, lazy.dtype, tuple(lazy.shape), sample)
+
+
+def sample_of(tensor: Tensor) -> tuple[float, ...]:
+    if not tensor.is_floating_point() or tensor.itemsize < 2 or tensor.is_meta:
+        return ()
+    values = dense(tensor).detach().view(-1)
+    return tuple(values[:: len(values) // _SAMPLE | 1][:_SAMPLE].tolist())
+
+
+def fingerprints(tensors: Mapping[str, LazyTensor]) -> dict[str, Fingerprint]:
+    return {name: Fingerprint.of(tensor) for name, tensor in tensors.items()}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one call of a model was fed."""
+
+    digest: str
+    shapes: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
+
+    @classmethod
+    def of(cls, arguments: Any) -> Self:
+        """Its tensors, less those that another model has computed with a gradient."""
+        tensors = [tensor for tensor in tensors_in(arguments) if not tensor.requires_grad]
+        return cls(_hash(list(map(digest, tensors))), tuple(tuple(tensor.shape) for tensor in tensors))
+
+    @classmethod
+    def described(cls, batch: Any) -> Self:
+        """A batch of any kind, which a route has handed over."""
+        return cls(_hash(repr(list(settings_in("", batch)))), cls.of(batch).shapes)
+
+
+def tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield torch.func.debug_unwrap(value)
+    elif depth and not isinstance(value, nn.Module | type):
+        if isinstance(value, Mapping):
+            value = [value[key] for key in sorted(value, key=str)]
+        for item in value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values():
+            yield from tensors_in(item, depth - 1)
+
+
+def plain(value: Any) -> Any:
+    """A value as it compares across a save, which may turn a tuple into a list or a number into a tensor.
+
+    None stands for a value that says nothing about training, such as a function.
+    """
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Tensor):
+        is_number = value.dim() == 0 and not (value.is_meta or value.is_complex())
+        return float(local(value).detach()) if is_number else Fingerprint.of(value)
+    if isinstance(value, list | tuple):
+        return [item for item in map(plain, value) if item is not None] or None
+    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def read_optimizer(optimizer: Any, tensors: Mapping[str, Tensor], prefix: str = "") -> Parts:
+    """This rank's share, which is enough if both runs shard alike. `tensors` gives the parameters' names."""
+    names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
+    parts: Parts = {Part.OPTIMIZER: {}, SETTINGS: {}, MASTERS: {}, Part.RATE: {}}
     optimizer, flats = inside_zero(optimizer)
-    names |= {id(flat): f"partition {index}" for index, flat in enumerate(flats)}
-    values: dict[str, Any] = {names[id(flat)]: flat for flat in flats}
-    for index, group in enumerate(optimizer.param_groups):
-        settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-        values.update(settings_in(f"param_groups[{index}]", settings))
-        for place, parameter in enumerate(flats or group["params"]):
-            name = names.get(id(parameter), f"parameter {place} of group {index}")
+    for number, group in enumerate(optimizer.param_groups):
+        for key, value in group.items():
+            if key != "params" and not key.endswith("_lr") and (setting := plain(value)) is not None:
+                parts[Part.RATE if key == "lr" else SETTINGS][f"{prefix}param_groups.{number}.{key}"] = (
+                    setting
+                )
+        stepped = (() if number else flats) if flats else group["params"]
+        for index, parameter in enumerate(stepped):
+            name = prefix + names.get(id(parameter), f"parameter {index} of group {number}")
+            if id(parameter) not in names:
+                parts[MASTERS][name] = Fingerprint.of(parameter)
             for key, value in state_for(optimizer, parameter).items():
-                if not isinstance(value, Tensor):
-                    values.update(settings_in(f"{name}.{key}", value))
-                else:
-                    values[f"{name}.{key}"] = value if value.dim() else float(local(value))
-    return values | store(
-        lazily({name: each for name, each in values.items() if isinstance(each, Tensor)}), file
-    )
+                is_master = parameter.itemsize < 4 and is_copy_of(value, parameter)
+                parts[MASTERS if is_master else Part.OPTIMIZER][f"{name}.{key}"] = plain(value)
+    return parts
+
+
+def is_copy_of(master: Any, parameter: Tensor) -> bool:
+    """Whether a value is a wider form of the parameter."""
+    if not isinstance(master, Tensor) or master.itemsize <= parameter.itemsize:
+        return False
+    return sample_of(local(master).to(parameter.dtype)) == sample_of(local(parameter))
 
 
 def state_for(optimizer: Any, parameter: Tensor) -> dict[str, Any]:
@@ -44,27 +159,28 @@ def state_for(optimizer: Any, parameter: Tensor) -> dict[str, Any]:
     return (optimizer.state.get(parameter) or {}) if local(parameter).numel() else {}
 
 
-def scheduler_state(scheduler: Any) -> dict[str, Any]:
-    """Its position. Its whole state dict has counters that a sound restart may set anew."""
-    scheduler = getattr(scheduler, "scheduler", scheduler)  # Inside Accelerate's.
-    if hasattr(scheduler, "last_batch_iteration"):  # One of DeepSpeed's.
-        return {"last_batch_iteration": repr(scheduler.last_batch_iteration)}
-    return {name.lstrip("_"): repr(getattr(scheduler, name, None)) for name in ("last_epoch", "_last_lr")}
-
-
-def random_state(device: torch.device) -> dict[str, str]:
+def random_state(own: Mapping[str, Generator] | None = None) -> dict[str, str]:
+    """The global generators, and the run's `own`."""
     states = {"torch": digest(torch.get_rng_state()), "python": _hash(random.getstate())}
-    states["numpy"] = _hash([np.asarray(part).tolist() for part in np.random.get_state()])
-    return states | ({"cuda": digest(torch.cuda.get_rng_state())} if device.type == "cuda" else {})
+    states["numpy"] = _hash([np.asarray(part).tobytes() for part in np.random.get_state()])
+    if torch.cuda.is_initialized():
+        states["cuda"] = digest(torch.cuda.get_rng_state())
+    return states | {name: _state_of(generator) for name, generator in (own or {}).items()}
+
+
+def _state_of(generator: Generator) -> str:
+    if isinstance(generator, random.Random):
+        return _hash(generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        return _hash(repr(generator.bit_generator.state))
+    if isinstance(generator, np.random.RandomState):
+        return _hash([np.asarray(part).tobytes() for part in generator.get_state()])
+    return digest(generator.get_state())
 
 
 def in_eval_mode(model: nn.Module) -> frozenset[str]:
     return frozenset(clean_name(name) for name, each in unwrap(model).named_modules() if not each.training)
 
 
-def describe_batch(batch: Any) -> dict[str, Any]:
-    return dict(settings_in("", batch))
-
-
 def _hash(value: object) -> str:
-    return hashlib.sha256(pickle.dumps(value)).hexdigest()
+    return hashlib.sha256(pickle.dumps(value)).hexdigest()[:32]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pytest_ckpt.core.result import Outcome, Result
+from pytest_ckpt.core.script import ROUTE
 
 # Worst first: a cell with several results shows the first of their outcomes.
 MARKS: dict[Outcome, str] = {"failed": "F", "xfailed": "x", "xpassed": "X", "passed": ".", "skipped": "s"}
@@ -72,11 +73,14 @@ def tally(results: Iterable[Result]) -> str:
 
 
 def not_run(results: Iterable[Result]) -> dict[str, Counter[str]]:
-    """For each check that some test did not run, how many tests gave each reason."""
+    """For each check that some test did not run, how many tests gave each reason.
+
+    A script has its card instead.
+    """
     counts: dict[str, Counter[str]] = {}
     for result in results:
         for name, state in result.checks.items():
-            if state not in ("passed", "failed") and result.outcome != "skipped":
+            if state not in ("passed", "failed") and result.outcome != "skipped" and result.route != ROUTE:
                 counts.setdefault(name, Counter())[state] += 1
     return counts
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_ckpt.core.result import Result
+from pytest_ckpt.reports.card import cards
 from pytest_ckpt.reports.grid import by_cause, grids, not_run, reasons, tally, worst
-from pytest_ckpt.reports.text import describe, printable
+from pytest_ckpt.reports.text import describe, describe_findings, printable
 
 _CELLS = {
     "passed": "✅",
@@ -32,6 +33,7 @@ def render_markdown(environment: Mapping[str, str], results: Sequence[Result]) -
 def _blocks(environment: Mapping[str, str], results: Sequence[Result]) -> Iterator[str]:
     yield f"## Checkpoints: {tally(results)}"
     yield ", ".join(_text(f"{name} {version}") for name, version in environment.items())
+    yield from (_code(printable("\n".join(card))) for card in cards(results))
     for group in by_cause(results):
         yield f"### {len(group.results)} failed with {group.code}"
         for result in group.results[:_MOST_FAILURES]:
@@ -52,6 +54,9 @@ def _blocks(environment: Mapping[str, str], results: Sequence[Result]) -> Iterat
     for outcome in ("xfailed", "skipped"):
         if counted := reasons(results, outcome):
             yield "\n".join(f"- {count} {outcome}: {_text(reason)}" for reason, count in counted)
+    for caution in {(each.code, each.cause): each for result in results for each in result.cautions}.values():
+        yield f"### Caution: {caution.code}"
+        yield _code(describe_findings([caution]))
     for name, why in not_run(results).items():
         yield "\n".join(f"- {name} was not checked in {n}: {_text(reason)}" for reason, n in why.items())
 

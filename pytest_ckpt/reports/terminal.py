@@ -2,11 +2,15 @@
 
 import itertools
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from pytest_ckpt.core.result import Result
+from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.core.result import ID_MARK, Finding, Result
+from pytest_ckpt.core.script import ROUTE
+from pytest_ckpt.reports.card import cards
 from pytest_ckpt.reports.grid import MARKS, Grid, by_cause, grids, not_run, reasons, worst
-from pytest_ckpt.reports.text import printable
+from pytest_ckpt.reports.text import describe_findings, printable
 
 _MOST_ROWS = 40
 _MOST_REASONS = 5
@@ -14,6 +18,45 @@ _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str]:
+    """The routes' generated tests as a grid, each script's card, and the notes and cautions."""
+    routes = [result for result in results if result.route != ROUTE]
+    generated = [result for result in routes if ID_MARK in result.nodeid]
+    blocks = [
+        _overview(generated, width, verbose) if generated else [],
+        _unchecked(routes, width, verbose),
+        _notes(routes, verbose),
+        *cards(results),
+        *_cautions(results),
+    ]
+    return [printable(line) for block in filter(None, blocks) for line in ("", *block)][1:]
+
+
+def _notes(results: Sequence[Result], verbose: bool) -> list[str]:
+    """Those of a failed test stand in its own report."""
+    passed = (result for result in results if result.outcome in ("passed", "xpassed"))
+    counted = Counter(
+        note for result in passed for note in result.notes if note != result.reason
+    ).most_common()
+    lines = [f"note ({count}): {note}" for note, count in counted[: None if verbose else _MOST_REASONS]]
+    return lines + [f"and {len(counted) - len(lines)} more notes (-v shows them)"] * (
+        len(counted) > len(lines)
+    )
+
+
+def _cautions(results: Sequence[Result]) -> Iterator[list[str]]:
+    groups: dict[tuple[str, str], list[tuple[Result, Finding]]] = {}
+    for result in results:
+        for caution in result.cautions:
+            groups.setdefault((caution.code, caution.cause), []).append((result, caution))
+    for group in groups.values():
+        tests = listed([f"{result.case}/{result.route}/{result.scenario}" for result, _ in group])
+        yield [
+            f"caution for {tests} (--ckpt-strict fails on it)",
+            *describe_findings([group[0][1]]).split("\n"),
+        ]
+
+
+def _overview(results: Sequence[Result], width: int, verbose: bool) -> list[str]:
     lines = [line for grid in grids(results) for line in _grid(grid, width, verbose)]
     seen = {result.outcome for result in results}
     lines.append("  ".join(f"{mark} {outcome}" for outcome, mark in MARKS.items() if outcome in seen))
@@ -31,10 +74,10 @@ def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str
         lines += [
             f"  {label}  {text}" for label, text in (("cause", group.cause), ("fix  ", group.fix)) if text
         ]
-    return [printable(line) for line in lines]
+    return lines
 
 
-def unchecked(results: Sequence[Result], width: int, *, verbose: bool) -> list[str]:
+def _unchecked(results: Sequence[Result], width: int, verbose: bool) -> list[str]:
     counts = not_run(results)
     totals = ", ".join(f"{name} ({why.total()})".replace(" ", _NO_BREAK) for name, why in counts.items())
     wrapped = textwrap.wrap(totals and f"checks that did not run (-v says why): {totals}", width)
@@ -45,7 +88,7 @@ def unchecked(results: Sequence[Result], width: int, *, verbose: bool) -> list[s
     # Resumed training compares losses, which says more than outputs do.
     if blind := not_run(each for each in passed if each.checks.get("training") != "passed").get("outputs"):
         lines.append(f"{blind.total()} passed on weights alone: their outputs were not compared")
-    return [printable(line) for line in lines]
+    return lines
 
 
 def _grid(grid: Grid, width: int, verbose: bool) -> Iterator[str]:

@@ -48,12 +48,20 @@ def describe(result: Result) -> str:
 def describe_findings(
     findings: Sequence[Finding], said: Iterable[tuple[str, str]] = (), closing: Iterable[tuple[str, str]] = ()
 ) -> str:
-    """Every finding, then the advice. A warning only repeats what another finding has explained."""
+    """Every finding, and then the advice. Where causes differ, each stands beside its findings.
+
+    A warning only repeats what another finding has explained.
+    """
     telling = [each for each in findings if each.code not in ("load-warned", "output-changed")] or findings
-    advice = dict.fromkeys((each.cause, each.fix) for each in telling)
-    rows = [row for cause, fix in list(advice)[:3] for row in (("cause", cause), ("fix", fix))]
-    found = _table([*((each.code, each.message) for each in findings), *said])
-    return f"{found}\n\n{_table([*rows, *closing])}".rstrip()
+    by_advice: dict[tuple[str, str], list[Finding]] = {(each.cause, each.fix): [] for each in telling}
+    for finding in findings:
+        by_advice.get((finding.cause, finding.fix), next(reversed(by_advice.values()))).append(finding)
+    blocks = []
+    for number, ((cause, fix), group) in enumerate(by_advice.items(), 1):
+        is_last = number == len(by_advice)
+        blocks.append(_table([*((each.code, each.message) for each in group), *(said if is_last else ())]))
+        blocks.append(_table([("cause", cause), ("fix", fix), *(closing if is_last else ())]))
+    return "\n\n".join(filter(None, blocks or [_table([*said, *closing])]))
 
 
 def _table(rows: Sequence[tuple[str, str]]) -> str:

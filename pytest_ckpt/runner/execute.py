@@ -107,6 +107,7 @@ def result_of(
         findings=judgement.findings,
         cautions=judgement.cautions,
         card=judgement.card,
+        restored=judgement.restored,
         reason=verdict.reason,
         outputs_compared=judgement.checks["outputs"] in ("passed", "failed"),
         while_saving=list(dict.fromkeys(f"rank {rank}: {each.text[:3000]}" for rank, each in said))[:20],

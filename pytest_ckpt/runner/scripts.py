@@ -1,21 +1,22 @@
 """Run one job of a script to its result."""
 
-import math
 import os
 import shlex
 import shutil
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_ckpt.checks.scripts.endings import topology_of
 from pytest_ckpt.checks.scripts.restarts import fault_of
+from pytest_ckpt.checks.scripts.runs import Run
+from pytest_ckpt.checks.scripts.saved_weights import holds_weights
 from pytest_ckpt.checks.table import CHECKS, Judgement, judge
 from pytest_ckpt.core.job import Settings
-from pytest_ckpt.core.result import Finding, Result
-from pytest_ckpt.core.script import ScriptJob
+from pytest_ckpt.core.result import CardRow, Finding, Result
+from pytest_ckpt.core.script import Kind, ScriptJob
 from pytest_ckpt.goldens.store import slug
 from pytest_ckpt.plan.verdict import Verdict, decide
 from pytest_ckpt.reports.text import describe_findings
@@ -23,7 +24,6 @@ from pytest_ckpt.runner.execute import result_of
 from pytest_ckpt.runner.keep import new_folder
 from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
-from pytest_ckpt.scripts.events import WantsRanks
 
 _REPRO = '''\
 """Runs one script's test again: `python repro.py [PROJECT]` fails for as long as the failure stands."""
@@ -51,10 +51,6 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
     trial = ScriptTrial(job, planned.script, planned.command, settings, scratch / uuid.uuid4().hex[:12])
     try:
         SCRIPT_SCENARIOS[job.scenario](trial)
-        if wanted := trial.record.events(WantsRanks):
-            return execute_script(_relaunched(planned, wanted[0].count), settings, scratch)
-        if settings.nodes > job.placement.nodes:
-            trial.record.notes.append("the command starts a single process, so it ran on one node")
         judgement, shown = judge(trial.record), trial.sandbox.shown
         judgement = _as_shown(judgement.strictly() if settings.strict else judgement, shown)
         findings = judgement.findings
@@ -70,10 +66,23 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
     result = result_of(job, trial.record, judgement, verdict, settings, started)
     return replace(
         result,
+        **vars(trial.runs.whole.launch.placement),
         topology=topology_of(trial.runs.whole.launch),
         notes=[*map(shown, result.notes), *kept],
         events=list(map(shown, result.events)),
+        card=[*_about_the_run(trial.runs.whole), *result.card],
     )
+
+
+def _about_the_run(run: Run) -> Iterator[CardRow]:
+    steps, saves = len(run.steps), sum(holds_weights(run, save) for save in run.saves)
+    yield CardRow("run", f"{steps} step{'s' * (steps != 1)}, {saves} save{'s' * (saves != 1)}")
+    if run.was_stopped and steps:
+        yield CardRow(
+            "not tried",
+            "",
+            f"what follows the loop, such as a final export: it was stopped after step {steps}",
+        )
 
 
 def _as_shown(judgement: Judgement, shown: Callable[[str], str]) -> Judgement:
@@ -89,15 +98,6 @@ def _as_shown(judgement: Judgement, shown: Callable[[str], str]) -> Judgement:
         cautions=list(map(reworded, judgement.cautions)),
         card=[replace(row, detail=shown(row.detail), line=shown(row.line)) for row in judgement.card],
     )
-
-
-def _relaunched(planned: ScriptJob, asked: int | None) -> ScriptJob:
-    """Start the ranks that Lightning would have started. It takes them for those of a launcher."""
-    assert planned.on_ranks
-    placement = planned.on_ranks.placement
-    ranks = math.ceil(min(asked or math.inf, placement.world_size) / placement.nodes) * placement.nodes
-    job = replace(planned.job, placement=replace(placement, world_size=ranks), skip=planned.on_ranks.skip)
-    return replace(planned, job=job, command=replace(planned.command, ranks=ranks, asked=asked))
 
 
 def _keep(trial: ScriptTrial, findings: list[Finding], root: Path) -> str:
@@ -129,15 +129,19 @@ def _repro(trial: ScriptTrial, folder: Path) -> str:
         "nodes": settings.nodes,
         "device": trial.job.placement.device,
         "timeout": settings.timeout,
+        "steps": settings.steps,
+        "derived": ",".join(trial.runs.derived),
     }
     arguments = [f"--ckpt-{name}={value}" for name, value in options.items() if value]
     return _REPRO.format(
         beside=os.path.relpath(command.project, folder),
         project=str(command.project),
-        target="." if command.is_module else command.target,
+        target=command.target if command.kind is Kind.FILE else ".",
         arguments=[
             *arguments,
             *["--ckpt-real-weights"] * settings.real_weights,
+            *["--ckpt-strict"] * settings.strict,
+            *["--ckpt-unconfined"] * settings.unconfined,
             "-m",
             "ckpt",
             "--ignore-glob=*",

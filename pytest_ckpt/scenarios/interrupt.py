@@ -15,13 +15,15 @@ from pathlib import Path
 
 from pytest_ckpt.checks.interruption import tear_in
 from pytest_ckpt.checks.record import Interruption, Restarts, Trip
-from pytest_ckpt.checks.training import first_parts, steps_of
+from pytest_ckpt.checks.resume import Timeline
+from pytest_ckpt.checks.training import first_parts
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.formats.folder import is_text
+from pytest_ckpt.recording.disruptions import Disruption, Disruptor, disruptions_of
 from pytest_ckpt.recording.events import Reference
+from pytest_ckpt.recording.file_log import size_of
 from pytest_ckpt.scenarios.overwrite import changed_source
-from pytest_ckpt.scenarios.steps.cuts import Cut, cuts_of, cutting
 from pytest_ckpt.scenarios.steps.legs import train_leg
 from pytest_ckpt.scenarios.steps.loading import load_and_record
 from pytest_ckpt.scenarios.steps.reference import with_reference
@@ -64,10 +66,14 @@ def _interrupt_weights(trial: Trial) -> None:
         _cut_everywhere(trial, pristine, rehearsal, _save_changed, load)
 
 
-def _save_changed(trial: Trial, cut: Cut | None, rank: Rank) -> None:
+def _save_changed(trial: Trial, cut: Disruption | None, rank: Rank) -> None:
     subject = Subject(trial, rank)
     model = changed_source(subject) if cut else with_reference(subject, lambda: changed_source(subject))[0]
-    save(subject, subject.wrap(model), before_operation=cutting(cut, trial.checkpoint.parent, rank))
+    save(
+        subject,
+        subject.wrap(model),
+        before_operation=Disruptor(cut, trial.checkpoint.parent, rank.index, rank.emit).before,
+    )
 
 
 def _interrupt_training(trial: Trial) -> None:
@@ -87,7 +93,7 @@ def _interrupt_training(trial: Trial) -> None:
     saved, source = trial.checkpoint.parent, first.events(Reference)[0]
     pristine = _copy(saved, trial.new_folder())
     rehearsal = trial.launch(_train_and_save, source, None, is_experiment=is_optional, saves=not is_optional)
-    if not (rehearsal.ok and _NEXT_SAVE in steps_of(rehearsal)[0]):
+    if not (rehearsal.ok and _NEXT_SAVE in (steps := Timeline.of(rehearsal).steps)):
         trial.note("the training state was not interrupted, as the run could not be resumed; see resume")
         return
 
@@ -103,7 +109,7 @@ def _interrupt_training(trial: Trial) -> None:
         return done
 
     new = _copy(saved, trial.new_folder())
-    weights = [[steps[step]["weights"] for steps in steps_of(rehearsal)] for step in (FIRST_SAVE, _NEXT_SAVE)]
+    weights = [[each.parts["weights"] for each in steps[step]] for step in (FIRST_SAVE, _NEXT_SAVE)]
     wholes = [parts for each in (*restart(pristine), *restart(new)) if (parts := first_parts(each))]
     wholes = [parts for parts in wholes if [each["weights"] for each in parts] in weights]
     _cut_everywhere(
@@ -115,12 +121,12 @@ def _interrupt_training(trial: Trial) -> None:
     )
 
 
-def _train_and_save(trial: Trial, source: Reference, cut: Cut | None, rank: Rank) -> None:
+def _train_and_save(trial: Trial, source: Reference, cut: Disruption | None, rank: Rank) -> None:
     leg = Leg(FIRST_SAVE, _NEXT_SAVE, _NEXT_SAVE, in_step=True, overwrites=True)
-    train_leg(trial, leg, source, rank, cutting(cut, trial.checkpoint.parent, rank))
+    train_leg(trial, leg, source, rank, Disruptor(cut, trial.checkpoint.parent, rank.index, rank.emit).before)
 
 
-def _cut_training(source: Reference, trial: Trial, cut: Cut, rank: Rank) -> None:
+def _cut_training(source: Reference, trial: Trial, cut: Disruption, rank: Rank) -> None:
     _train_and_save(trial, source, cut, rank)
 
 
@@ -133,7 +139,11 @@ def _cut_everywhere(
 ) -> None:
     """Run `task(trial, cut, rank)` over the pristine folder for each cut, and load each new state of it."""
     saved, evidence = trial.checkpoint.parent, None
-    if not (cuts := list(cuts_of(rehearsal, saved))):
+
+    def name_of(path: str) -> str:
+        return str(Path(path).relative_to(saved)).removeprefix("checkpoint/")
+
+    if not (cuts := list(disruptions_of(rehearsal, name_of, lambda path: size_of(path) or 0))):
         raise CannotRun("the save's file operations cannot be seen, so it cannot be interrupted")
     old, new = _fingerprint(pristine), _fingerprint(saved)
     loads: dict[str, Trip | Restarts] = {}

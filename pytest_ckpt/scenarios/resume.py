@@ -8,11 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from pytest_ckpt.checks.record import Training, Trip
-from pytest_ckpt.checks.training import first_divergence, first_step, steps_of
+from pytest_ckpt.checks.resume import Timeline
+from pytest_ckpt.checks.training import resumption_of
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.formats.folder import is_text
-from pytest_ckpt.recording.events import Reference, Step, Weights
+from pytest_ckpt.recording.events import Reference, Weights
+from pytest_ckpt.recording.training import Part, Step
 from pytest_ckpt.scenarios.steps.elsewhere import load_elsewhere
 from pytest_ckpt.scenarios.steps.legs import train_leg
 from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, SECOND_SAVE, Leg
@@ -21,15 +23,7 @@ from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.state.state import State, assemble
 from pytest_ckpt.topologies.topology import Topology
 
-_ONE_RANDOM_STATE = (
-    "every rank resumes with one rank's random state, which is right only while all ranks draw alike; "
-    "to be safe, save each rank's own"
-)
 _WRITES = ("write", "create", "rename to")
-_UNSEEN = (
-    "resume compares the weights, optimizer, scheduler, random state and batches; it cannot see state beside "
-    "them that never reaches the model, such as an EMA or a best score"
-)
 
 
 def run(trial: Trial, in_step: bool = False) -> None:
@@ -44,7 +38,6 @@ def run(trial: Trial, in_step: bool = False) -> None:
         record.launches.clear()
         record.trips.clear()
         trial.empty_checkpoint()
-        trial.note(_ONE_RANDOM_STATE)
         return run(trial, in_step=True)
     saves_again = _saves_between(trip.load, there.checkpoint, SECOND_SAVE - 1, SECOND_SAVE + 1)
     _compare(trial, Training(whole, trip.load, FIRST_SAVE, until=SECOND_SAVE if saves_again else None), leg)
@@ -52,8 +45,6 @@ def run(trial: Trial, in_step: bool = False) -> None:
         _resume_again(trial, there, trip.load, second, trip.reference)
     elif trial.is_sound():
         trial.note("the resumed run wrote no checkpoint of its own, so it was not resumed a second time")
-    if trial.route.pickled:
-        trial.note(_UNSEEN)
 
 
 def first_leg(trial: Trial, leg: Leg) -> tuple[Launch, Launch]:
@@ -79,7 +70,7 @@ def trained_trip(trial: Trial, saved: Launch, step: int) -> Trip:
     if not saved.ok:
         return trip
     by_rank = at(step)
-    earlier = {f"from before step {each}": at(each)[0] for each in steps_of(saved)[0] if each < step}
+    earlier = {f"from before step {each}": at(each)[0] for each in Timeline.of(saved).steps if each < step}
     reference = replace(saved.events(Reference)[0], expected=by_rank[0])
     return with_files(trial, replace(trip, reference=reference, by_rank=by_rank, earlier=earlier))
 
@@ -110,13 +101,14 @@ def _resume_again(trial: Trial, there: Trial, parent: Launch, leg: Leg, source: 
 
 def _compare(trial: Trial, training: Training, first: Leg) -> None:
     """Runs that agree have proved themselves deterministic. If they differ, that has to be checked."""
-    if first_divergence(training.resumed, training.whole, training.until):
+    training = replace(training, has_one_random_state=first.in_step)
+    if resumption_of(training).losses:
         scratch = replace(
             trial, place=trial.new_folder() / "checkpoint", has_other_seed=bool(trial.route.pickled)
         )
         scratch.checkpoint.mkdir()
         again = scratch.launch(train_leg, first, None, is_experiment=True)
-        training = replace(training, twins=(trial.record.launches[0], again))
+        training = replace(training, twins=(again, trial.record.launches[0]))
     trial.record.trainings.append(training)
 
 
@@ -135,10 +127,11 @@ def _saves_between(run: Launch, folder: Path, after: int, before: int | None = N
 
 
 def _share_one_random_state(resumed: Launch, whole: Launch) -> bool:
-    if first_step(resumed) != FIRST_SAVE:
+    ours, theirs = Timeline.of(resumed).steps, Timeline.of(whole).steps
+    if next(iter(ours), None) != FIRST_SAVE:
         return False
     restored, saved = (
-        {steps[FIRST_SAVE]["random state"]["torch"] for steps in steps_of(each)} for each in (resumed, whole)
+        {step.parts[Part.RANDOM]["torch"] for step in run[FIRST_SAVE]} for run in (ours, theirs)
     )
     return len(restored) == 1 and restored < saved
 

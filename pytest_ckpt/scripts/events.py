@@ -24,13 +24,45 @@ class Moment:
     at: float
     snapshot: Snapshot = field(repr=False)
     operation: FileOperation | None = None
+    still_open: frozenset[str] = field(default=frozenset(), repr=False)
 
 
 @dataclass(frozen=True)
-class Refused:
-    """A write outside the sandbox, or a request that would have sent something to `place`."""
+class CopyOfWeights:
+    """This rank's share of a module, or of a list or dict of tensors, that lies beside the trained model.
 
-    place: str
+    It was seen after `step` steps: `in_step`, as the next one was taken, or else in a save.
+    """
+
+    step: int
+    name: str
+    state: State
+    is_module: bool
+    is_called: bool
+    in_step: bool
+
+
+@dataclass(frozen=True)
+class OptimizerValues:
+    """This rank's share of an optimizer's state: by the parameters' names, or else `flat`."""
+
+    named: State
+    flat: State
+
+
+@dataclass(frozen=True)
+class Discarded:
+    """How many `batches` a loader gave at `line` in a row before the first step."""
+
+    batches: int
+    line: str
+
+
+@dataclass(frozen=True)
+class WeightsLoaded:
+    """The digests of a module's tensors, right after `line` loaded a state dict into it."""
+
+    digests: frozenset[str] = field(repr=False)
     line: str
 
 
@@ -39,13 +71,6 @@ class OwnRanks:
     """The script was about to start its own ranks, which could not have been watched."""
 
     line: str
-
-
-@dataclass(frozen=True)
-class WantsRanks:
-    """Lightning was about to start this many ranks, or with None one for each GPU."""
-
-    count: int | None
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,50 @@
-"""Watch one rank of a script: its steps, its file operations and what it says while saving."""
+"""Watch one rank of a script: its steps, what it holds, its file operations and what it says while saving."""
 
 import logging
 import os
 import re
 import time
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from pytest_ckpt.core.events import (
-    Awaited,
-    FileOperation,
-    Note,
-    Progress,
-    Signalled,
-    Stage,
-    Warned,
-)
-from pytest_ckpt.recording.events import Step
+import psutil
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils import _pytree
+
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.events import Awaited, FileOperation, Note, Progress, Signalled, Stage, Warned
+from pytest_ckpt.formats.folder import is_text
+from pytest_ckpt.recording.disruptions import Disruptor, Handles, Phase
 from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.recording.listening import listening_to_loaders
+from pytest_ckpt.recording.training import Step
 from pytest_ckpt.recording.watch import Watch
-from pytest_ckpt.scripts.events import Moment, OwnRanks, Refused
+from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
+from pytest_ckpt.scripts.events import Discarded, Moment, OwnRanks, WeightsLoaded
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
-from pytest_ckpt.scripts.spec import RunSpec
-from pytest_ckpt.scripts.steps import Steps
+from pytest_ckpt.scripts.snapshots import Snapshot, written
+from pytest_ckpt.scripts.spec import Role, RunSpec
+from pytest_ckpt.scripts.steps import Steps, is_in_the_loop
+from pytest_ckpt.scripts.stopping import Stop, Stopped, Stopper
 from pytest_ckpt.scripts.weight_log import WeightLog
-from pytest_ckpt.state.state import State
+from pytest_ckpt.state.state import State, digests_of
 from pytest_ckpt.state.wrappers import sharded_by
 from pytest_ckpt.workers.rank import Rank
 
 _SAVING = re.compile(r"(?<!maybe_log)(^|_)save(_|$)")
+_LOGGING = patch("logging:Logger.handle", "What a library says while it saves belongs in the report.")
+_LOADING = patch("torch.nn:Module.load_state_dict", "Weights that were loaded may be overwritten later.")
+_FETCHING = patch(
+    "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
+    "A restart may load batches only to skip them.",
+)
+_DESCENDING = patch("torch.autograd:backward", "A run that climbs its loss gets worse scores.")
 
 
 def is_saving(stack: Iterable[tuple[FrameType, int]]) -> bool:
@@ -41,45 +52,42 @@ def is_saving(stack: Iterable[tuple[FrameType, int]]) -> bool:
 
 
 class Watcher:
-    """Turns what the hooks see into events."""
+    """Turns what the hooks see into events, and carries out what the run's spec asks for."""
 
     def __init__(self, spec: RunSpec, rank: Rank) -> None:
         self._spec, self._rank, self._pid = spec, rank, os.getpid()
-        self._steps = Steps(self._on_step, self._on_weights, self._on_training)
+        self._steps = Steps(self)
         self._loading = ExitStack()
         self._notes: set[str] = set()
         self._has_stepped, self._has_written = False, True
-        self._weights = WeightLog(spec.sandbox.records, rank)
+        self._held_at: set[tuple[int, bool]] = set()
+        self._weights = WeightLog(spec.sandbox.records, rank) if spec.keeps_weights else None
+        self._stopper = Stopper(spec, rank.placement.world_size) if spec.most_steps is None else None
+        self._last_snapshot: Snapshot = {}
+        self._disruptor = Disruptor(spec.experiment.disruption, spec.sandbox.root, rank.index, rank.emit)
+        self._handles, self._fetched = Handles(()), Discarded(0, "")
 
     def install(self) -> None:
+        """For the rest of this process."""
+        spec, experiment = self._spec, self._spec.experiment
         self._steps.install()
-        self._overhear_saves()
+        _LOGGING.around(self._overhear)
+        _FETCHING.around(self._notice_batch)
+        if spec.role is Role.RESTART:
+            _LOADING.around(self._notice_load)
+        if experiment.worsens_after is not None:
+            _DESCENDING.around(self._climb)
         self._rank.until_exit.callback(self._finish)  # After the watch has seen the background work end.
         self._watch = Watch(self._rank, self._on_operation)
         self._loading.enter_context(listening_to_loaders(self._rank.emit))
-
-    def _overhear_saves(self) -> None:
-        handle = logging.Logger.handle
-
-        def overheard(logger: logging.Logger, record: logging.LogRecord) -> None:
-            if (
-                record.levelno >= logging.WARNING
-                and self._steps.count
-                and is_saving(traceback.walk_stack(None))
-            ):
-                for event in (Stage("save"), Warned(str(record.msg)), Stage("script")):
-                    self._rank.emit(event)
-            handle(logger, record)
-
-        logging.Logger.handle = overheard  # type: ignore[assignment, method-assign]
+        give_entropy(1000 * spec.entropy + self._rank.index, self._rank.emit)
+        if experiment.traces_chance:
+            ChanceTracer(self._rank.emit).install()
 
     def note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.add(text)
             self._rank.emit(Note(text))
-
-    def refused(self, place: str) -> None:
-        self._rank.emit(Refused(place, users_line()))
 
     def upload(self, destination: str, sources: Sequence[str]) -> None:
         self.note(f"nothing was sent to {destination}")
@@ -94,35 +102,99 @@ class Watcher:
         if self._steps.count:
             self._rank.stage("save")
 
-    def _finish(self) -> None:
-        self._loading.close()
-        if self._steps.count:
-            self._on_weights(self._steps.count, self._steps.trained.state())
-        self._snapshot()
+    def on_call(self) -> None:
+        if self._fetched.batches and torch.is_grad_enabled():
+            self._rank.emit(self._fetched)
+        self._fetched = Discarded(0, "")
+        if self._stopper and self._stopper.is_overdue():
+            self._rank.emit(Stopped(Stop.TOO_LONG))
+            self._rank.stop_early()
 
-    def _on_step(self, step: Step) -> None:
+    def on_training(self) -> None:
+        """The script has done whatever it does after a step, such as a save."""
+        count, has_stepped = self._steps.count, self._has_stepped
+        if has_stepped:
+            self._watch.before_step()
+            self._rank.emit(Signalled(("step", count + 1)))
+        if self._has_written or (has_stepped and self._rank.index == 0):
+            self._snapshot()
+        self._has_stepped = self._has_written = False
+        if count == self._spec.most_steps or (has_stepped and self._has_shown_enough()):
+            self._rank.stop_early()
+        self._disruptor.reach(count + 1, Phase.FORWARD)
+
+    def before_step(self, optimizer: Optimizer, state: State) -> None:
+        count, experiment = self._steps.count, self._spec.experiment
+        with own_work():
+            if (count + 1, False) not in self._held_at:
+                self._emit_holdings(count + 1, at_save=False)
+                if experiment.variables and count + 1 == experiment.assigns_in_step:
+                    self._steps.holdings.assign(experiment.variables)
+            if self._weights:
+                self._weights.add(count, state, self._steps.trained)
+                self._weights.add_copies(count, self._steps.holdings.copies, self._steps.called, in_step=True)
+                if experiment.keeps_optimizer and not count:
+                    self._weights.add_optimizer(optimizer, state, self._steps.trained)
+        self._disruptor.reach(count + 1, Phase.GRADIENTS)
+
+    def after_step(self, step: Step, state: State) -> None:
         if os.getpid() != self._pid:
             self.refuse_own_ranks()
         if step.number == 1:
             self._loading.close()
             self._rank.stage("script")
+        if self._weights:
+            with own_work():
+                self._weights.add(step.number, state, self._steps.trained)
         if self._steps.is_shared:  # Its collectives are made in native code, where the watch sees none.
             self._rank.emit(Awaited(("step", step.number)))
         self._watch.after_step()
         self._has_stepped = True
         self._rank.emit(step)
         self._rank.emit(Progress(f"step {step.number}"))
+        if (handles := Handles.now()) != self._handles:
+            self._handles = handles
+            self._rank.emit(handles)
+        self._disruptor.reach(step.number, Phase.UPDATED)
 
-    def _on_training(self) -> None:
-        """The script has done whatever it does after a step, such as a save."""
-        if self._has_stepped:
-            self._watch.before_step()
-            self._rank.emit(Signalled(("step", self._steps.count + 1)))
-        if self._has_written or (self._has_stepped and self._rank.index == 0):
-            self._snapshot()
-        self._has_stepped = self._has_written = False
-        if self._steps.count == self._spec.most_steps:
-            self._rank.stop_early()
+    def _has_shown_enough(self) -> bool:
+        if not self._stopper:
+            return False
+        with own_work():
+            if self._rank.index == 0 and (why := self._stopper.decide(self._steps.count)):
+                self._rank.emit(Stopped(why))
+            return self._stopper.is_due(self._steps.count)
+
+    def _overhear(
+        self, handle: Callable[..., None], logger: logging.Logger, record: logging.LogRecord
+    ) -> None:
+        if record.levelno >= logging.WARNING and self._steps.count and is_saving(traceback.walk_stack(None)):
+            for event in (Stage("save"), Warned(str(record.msg)), Stage("script")):
+                self._rank.emit(event)
+        handle(logger, record)
+
+    def _notice_load(self, load: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        result = load(module, *args, **kwargs)
+        if not (self._steps.count or sharded_by(module)):
+            with own_work():
+                self._rank.emit(WeightsLoaded(frozenset(digests_of(module).values()), users_line()))
+        return result
+
+    def _notice_batch(self, fetch: Callable[..., Any], batches: Any) -> Any:
+        batch = fetch(batches)
+        if not self._steps.count:
+            self._fetched = Discarded(self._fetched.batches + 1, users_line())
+        return batch
+
+    def _climb(self, backward: Callable[..., None], loss: Any, /, *args: Any, **kwargs: Any) -> None:
+        is_due = self._steps.count >= (self._spec.experiment.worsens_after or 0) and is_in_the_loop()
+        backward(_pytree.tree_map(lambda each: -each, loss) if is_due else loss, *args, **kwargs)
+
+    def _finish(self) -> None:
+        self._loading.close()
+        if self._steps.count:
+            self._record_the_live_state()
+        self._snapshot()
 
     def _on_operation(self, operation: FileOperation) -> None:
         is_lasting = Path(operation.path).is_relative_to(self._spec.sandbox.root)
@@ -135,21 +207,52 @@ class Watcher:
         if self._steps.count and operation.changes:
             if self._spec.every_operation:
                 self._snapshot(operation)
-            if self._spec.keeps_weights and operation.verb == "write":
-                with own_work():
-                    self._weights.notice_save(self._steps.count)
+            if operation.verb == "write" and not is_text(operation.path):
+                if self._weights:
+                    with own_work():
+                        self._weights.notice_save(self._steps.count)
                 # The script may have changed the model since the step. A sharded one may be in mid-gather.
                 if not (operation.thread or any(map(sharded_by, self._steps.trained.models))):
-                    self._on_weights(self._steps.count, self._steps.trained.state())
+                    self._record_the_live_state()
         self._rank.emit(operation)
+        self._disruptor.before(operation, self._steps.count)
+
+    def _record_the_live_state(self) -> None:
+        steps = self._steps
+        with own_work():
+            if self._weights or (steps.count, True) not in self._held_at:
+                self._emit_holdings(steps.count, at_save=True)
+            if self._weights:
+                self._weights.add(steps.count, steps.trained.state(), steps.trained)
+                self._weights.add_copies(steps.count, steps.holdings.copies, steps.called, in_step=False)
+
+    def _emit_holdings(self, step: int, at_save: bool) -> None:
+        held = self._steps.holdings.read(step, self._steps.trained.tensors(), at_save)
+        if (step, at_save) not in self._held_at:
+            self._held_at.add((step, at_save))
+            self._rank.emit(held)
 
     def _snapshot(self, operation: FileOperation | None = None) -> None:
+        if self._disruptor.has_filled_the_disk:  # The conductor looks at what is left.
+            return
         with own_work():
-            self._rank.emit(
-                Moment(self._steps.count, time.monotonic(), self._spec.snapshots.take(), operation)
+            snapshot = self._spec.snapshots.take()
+            new = written(snapshot, self._last_snapshot)
+            still_open = (
+                frozenset(file.path for file in psutil.Process().open_files()) if new else frozenset()
             )
+            self._rank.emit(Moment(self._steps.count, time.monotonic(), snapshot, operation, still_open))
+            self._last_snapshot = snapshot
+            if (
+                self._stopper
+                and self._steps.count
+                and any(self._may_hold_weights(snapshot, name) for name in new)
+            ):
+                self._stopper.notice_save(self._steps.count)
 
-    def _on_weights(self, step: int, state: State) -> None:
-        if self._spec.keeps_weights and state.tensors:
-            with own_work():
-                self._weights.add(step, state, self._steps.trained)
+    def _may_hold_weights(self, snapshot: Snapshot, name: str) -> bool:
+        """By its size alone, which is enough to tell when to stop. The checks read the file."""
+        trained = self._steps.trained
+        least = sum(tensor.numel() for tensor in trained.tensors().values() if tensor.requires_grad)
+        is_log = is_text(name) or name.endswith(".json") or "tfevents" in name
+        return not is_log and getattr(snapshot[name], "size", 0) >= least / self._rank.placement.world_size

@@ -2,14 +2,21 @@
 
 import math
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
-from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
+import torch
+from torch import Tensor, nn
+
+from pytest_ckpt.compat.deepspeed_engine import gathers_on_save, inside_zero
 from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core.events import Built, Sharded
-from pytest_ckpt.scripts.events import Weights
+from pytest_ckpt.recording.training import state_for
+from pytest_ckpt.scripts.events import CopyOfWeights, OptimizerValues, Weights
 from pytest_ckpt.scripts.trained import Trained
-from pytest_ckpt.state.state import State
+from pytest_ckpt.state.kinds import local
+from pytest_ckpt.state.state import State, lazily, read_module
 from pytest_ckpt.state.tensors import LazyTensor
 from pytest_ckpt.state.wrappers import held_parameters, unwrap
 from pytest_ckpt.workers.rank import Rank
@@ -24,9 +31,12 @@ class WeightLog:
         self._folder, self._rank = folder, rank
         self._first: list[LazyTensor] = []
         self._kept: dict[int, list[State]] = {}
-        self._bytes = 0
+        self._copies: dict[str, State] = {}
+        self._bytes = self._bytes_of_copies = 0
 
     def add(self, step: int, state: State, trained: Trained) -> None:
+        if not state.tensors:
+            return
         earlier = self._kept.setdefault(step, [])
         # The ranks' shares are put together in the order in which they come, so none may be left out.
         if not state.sharded_by and any(each.digests() == state.digests() for each in earlier):
@@ -43,6 +53,48 @@ class WeightLog:
                 self._file(step - 2).unlink()
             else:
                 self._bytes += self._file(step - 2).stat().st_size
+
+    def add_copies(
+        self,
+        step: int,
+        copies: Mapping[str, nn.Module | dict[str, Tensor]],
+        called: Collection[int],
+        in_step: bool,
+    ) -> None:
+        """Each is stored when it has changed. Past the limit, only those at a save are."""
+        for name, copy in copies.items():
+            is_module = isinstance(copy, nn.Module)
+            state = read_module(copy, holders=()) if isinstance(copy, nn.Module) else State(lazily(copy))
+            last = self._copies.get(name, State())
+            if state.sharded_by or state.digests() != last.digests():
+                if in_step and self._bytes_of_copies > _MOST_STORED and not state.sharded_by:
+                    continue
+                file = self._folder / f"copies-{os.getpid()}"
+                self._copies[name] = state.stored(file, [*self._first, *last.tensors.values()])
+                self._bytes_of_copies = file.stat().st_size
+            is_called = isinstance(copy, nn.Module) and any(id(each) in called for each in copy.modules())
+            self._rank.emit(CopyOfWeights(step, name, self._copies[name], is_module, is_called, in_step))
+
+    def add_optimizer(self, optimizer: Any, state: State, trained: Trained) -> None:
+        names = {id(tensor): name for name, tensor in reversed(trained.tensors().items())}
+        optimizer, flats = inside_zero(optimizer)
+        named, regions = dict[str, Tensor](), {}
+        flat = {f"{index}.master": master for index, master in enumerate(flats)}
+        for index, parameter in enumerate(
+            flats or [each for group in optimizer.param_groups for each in group["params"]]
+        ):
+            name = names.get(id(parameter))
+            for key, value in state_for(optimizer, parameter).items():
+                if isinstance(value, Tensor | int | float):
+                    (named if name else flat)[f"{name or index}.{key}"] = value = torch.as_tensor(value)
+                    if name in state.regions and local(value).shape == local(parameter).shape:
+                        regions[f"{name}.{key}"] = state.regions[name]
+        file = self._folder / f"optimizer-{os.getpid()}"
+        self._rank.emit(
+            OptimizerValues(
+                State(lazily(named), regions=regions).stored(file), State(lazily(flat)).stored(file)
+            )
+        )
 
     def notice_save(self, step: int) -> None:
         """One rank writes, and every rank has to keep its share."""

@@ -68,7 +68,9 @@ def test_resume_names_the_first_part_and_step_that_differ(ckpt_roundtrip, topolo
 def test_a_whole_training_state_resumes(ckpt_roundtrip, route, topology):
     result = ckpt_roundtrip(llama, route=route, topology=topology, scenario="resume")
     assert result.outcome == "passed"
-    assert ["such as an EMA" in note for note in result.notes] == ([] if isinstance(route, str) else [True])
+    assert {result.restored[part] for part in ("weights", "optimizer", "learning rate", "random state")} == {
+        "restored"
+    }
 
 
 def test_each_rank_has_a_random_state_of_its_own(ckpt_roundtrip):
@@ -79,7 +81,7 @@ def test_each_rank_has_a_random_state_of_its_own(ckpt_roundtrip):
     assert finding(swapped, "resume-diverged").names == ["random state: torch"]
     shared = resume(whose=lambda ctx: 0)
     assert shared.outcome == "passed"
-    assert "one rank's random state" in shared.notes[0]
+    assert "one rank's random state" in shared.cautions[0].message
     assert codes(resume(whose=lambda ctx: 0, forgets="scheduler")) == ["resume-diverged"]
 
 
@@ -103,8 +105,8 @@ class Warming(Net):
 
 def test_non_determinism_is_not_blamed_on_the_checkpoint(ckpt_roundtrip):
     result = ckpt_roundtrip(Jittery, route="torch", scenario="resume", check=False)
-    assert (result.outcome, codes(result)) == ("skipped", [])
-    assert "not deterministic" in result.reason
+    assert (result.outcome, codes(result)) == ("failed", ["unverified"])
+    assert "not deterministic" in result.findings[0].message
 
 
 def test_a_generator_must_be_saved_only_if_training_draws_from_it(ckpt_roundtrip):

@@ -58,7 +58,7 @@ LOST = {
         "single",
         {'    scheduler.load_state_dict(state["scheduler"])\n': ""},
         "learning rate",
-        5,
+        4,
         "schedule",
     ),
     "dropout": (
@@ -116,7 +116,7 @@ LOST = {
         4,
         "uninterrupted run trains with the submodule 2 in eval mode",
     ),
-    "average": ("single", {'    ema.load_state_dict(state["ema"])\n': ""}, "{out}/step-6.pt", 6, "EMA"),
+    "average": ("single", {'    ema.load_state_dict(state["ema"])\n': ""}, "average", 4, "EMA"),
     "the second optimizer": ("gan", {', "for_generator": for_generator': ""}, "optimizer", 6, "no state"),
     "accumulated gradients": (
         "single",
@@ -345,7 +345,7 @@ HARMLESS = {
         },
         "holds the weights of step 2",
     ),
-    "an average": ({EXPORT: EXPORT.replace("model", "ema")}, "may be an average"),
+    "an average": ({EXPORT: EXPORT.replace("model", "ema")}, "holds ema"),
     "a cast": ({EXPORT: EXPORT.replace("model", "copy.deepcopy(model).half()")}, ""),
     "other names": (
         {
@@ -451,10 +451,9 @@ torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, s
     assert result.outcome == "passed", describe(result)
 
 
-def test_training_that_goes_nan_proves_nothing(loop):
+def test_checkpoints_that_training_has_made_nan_fail(loop):
     result = loop("prompt", "resume", {"data = torch.randn(6, 3, 4)": "data = torch.randn(6, 3, 4).log()"})
-    assert result.outcome == "skipped", describe(result)
-    assert "NaN" in result.checks["tensors"]
+    assert [finding.code for finding in result.findings] == ["not-finite"], describe(result)
 
 
 def test_a_restart_may_not_remove_the_best_model(loop):
@@ -548,7 +547,13 @@ def test_a_random_state_that_changes_nothing_is_a_note(loop):
     assert any("another random state (torch)" in note for note in result.notes)
 
 
-def test_training_that_is_not_deterministic_is_a_skip(loop):
-    result = loop("single", "resume", {"random.uniform": "random.Random().uniform"})
-    assert result.outcome == "skipped", describe(result)
-    assert "not deterministic" in result.reason
+def test_a_generator_without_a_seed_is_named_with_its_line(loop):
+    (finding,) = loop("single", "resume", {"random.uniform": "random.Random().uniform"}).findings
+    assert finding.names == ["random state: random.Random()"]
+    assert "at train.py:59" in finding.message
+
+
+def test_training_that_is_not_deterministic_is_unverified(loop):
+    (finding,) = loop("single", "resume", {"random.uniform": "random.SystemRandom().uniform"}).findings
+    assert finding.code == "unverified"
+    assert "not deterministic" in finding.message

@@ -8,7 +8,8 @@ from pytest_ckpt.checks.record import Record, Setup, Training, Trip
 from pytest_ckpt.checks.table import CHECKS, judge
 from pytest_ckpt.core.events import Built, Finished, Launch, Raised, RankLog, Sharded, Skipped, Stage, Warned
 from pytest_ckpt.formats import Contents, Folder
-from pytest_ckpt.recording.events import Loaded, Reference, Step
+from pytest_ckpt.recording.events import Loaded, Reference
+from pytest_ckpt.recording.training import Step, fingerprints
 from pytest_ckpt.state.state import State, assemble, lazily, read_module
 from pytest_ckpt.state.wrappers import Region
 
@@ -85,16 +86,15 @@ def test_an_error_is_blamed_on_whose_code_it_was(stage, route, users_line, cause
 @pytest.mark.parametrize(
     ("restored", "cause"),
     [
-        ({"param_groups[0].lr": 0.1}, "has no state after the load"),
-        ({"param_groups[0].lr": 0.1, **lazily({"w.exp_avg": SOURCE.bfloat16()})}, "cast to bfloat16"),
-        ({"param_groups[0].lr": 0.1, **lazily({"w.exp_avg": SOURCE.half().float()})}, "cast to float16"),
-        ({"param_groups[0].lr": 0.1, **lazily({"w.exp_avg": OTHER})}, "other values"),
-        ({"param_groups[0].lr": 0.5, **lazily({"w.exp_avg": SOURCE})}, "A scheduler sets the learning rate"),
+        ({}, "has no state after the load"),
+        ({"w.exp_avg": SOURCE.bfloat16()}, "cast to bfloat16"),
+        ({"w.exp_avg": SOURCE.half().float()}, "cast to float16"),
+        ({"w.exp_avg": OTHER}, "other values"),
     ],
 )
 def test_each_difference_in_an_optimizer_has_its_own_cause(restored, cause):
-    saved = {"param_groups[0].lr": 0.1, **lazily({"w.exp_avg": SOURCE})}
-    whole, resumed = (launch([Step(2, {"optimizer": each})]) for each in (saved, restored))
+    states = (fingerprints(lazily(each)) for each in ({"w.exp_avg": SOURCE}, restored))
+    whole, resumed = (launch([Step(2, {"optimizer": state})]) for state in states)
     (finding,) = judge(Record(trainings=[Training(whole, resumed, 2)])).findings
     assert cause in finding.cause
 

@@ -1,26 +1,41 @@
 """Every weights file that a script writes has to be the live model at that step."""
 
+import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import PurePath
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.files import BROKEN
-from pytest_ckpt.checks.scripts.copies import ModelCopy, Values, copies_in, is_rearranged
-from pytest_ckpt.checks.scripts.runs import Run, Save, ScriptRuns
+from pytest_ckpt.checks.scripts.runs import Run, Save, ScriptRuns, unnumbered
+from pytest_ckpt.checks.scripts.saved_weights import (
+    Source,
+    copies_of,
+    flat_parameters,
+    holds_weights,
+    is_an_average,
+    live,
+    lookalikes,
+    sources,
+    unread,
+)
 from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import CardRow, Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark, unverified
+from pytest_ckpt.scripts.budget import Shortened, options_to_lower
 from pytest_ckpt.scripts.events import StaleLast
+from pytest_ckpt.scripts.stopping import Stopped
 from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.bitwise import difference
+from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged
 from pytest_ckpt.state.state import State
-from pytest_ckpt.state.tensors import dense
+from pytest_ckpt.state.tensors import LazyTensor, dense
 
 _NEVER_SAVED = (
     "The write was never reached: a save interval that is longer than the run, a rank guard that no rank "
@@ -45,51 +60,12 @@ _CHANGED = (
     "The save changed these tensors, or took them from another copy of the model than the rest.",
     "Write the live model's state dict as it is.",
 )
-# A log may be named so, and hold one object on each line or still be open.
-_LOG = re.compile(r"/(?![^/]*(config|index|token|vocab|trainer_state))[^/]*\.json$")
-_KEPT_APART = re.compile(
-    r"(?<![a-z])(ema|swa|avg|ref|reference|teacher|base|init|initial)(?![a-z])", re.IGNORECASE
+_ZEROED = "These tensors were written as zeros.", _CHANGED[1]
+_NAN = (
+    "Training made these weights NaN, and the script saved them without a word.",
+    "Look for what the loss divides by or takes the log of, and stop before a save if it is not finite.",
 )
-
-
-@cache
-def _values(run: Run, step: int) -> Values:
-    return Values(run.models(step))
-
-
-@cache
-def copies_of(run: Run, save: Save) -> list[ModelCopy]:
-    now = _values(run, save.step)
-    return copies_in(save, now, _values(run, 0)) if save.step and now.models else []
-
-
-def unread(run: Run, save: Save) -> list[str]:
-    """The files of a save that no format can list, and that are large enough to hold the trained weights."""
-    models = _values(run, save.step).models if save.step else []
-    least = sum(
-        each.numel for model in models[:1] for name, each in model.tensors.items() if name in run.trainable
-    )
-    opaque = [name for name, contents in save.contents.items() if contents.is_opaque]
-    files = [
-        name for name in save.written if name in (*save.folder.unknown, *opaque) and "tfevents" not in name
-    ]
-    return [name for name in files if least and (save.folder.path / name).stat().st_size >= 2 * least]
-
-
-def holds_weights(run: Run, save: Save) -> bool:
-    return bool(copies_of(run, save) or unread(run, save) or _other_weights(run, save))
-
-
-def _other_weights(run: Run, save: Save) -> list[str]:
-    """The files whose tensors have the shapes of the model's, under other names and with other values."""
-    shapes = [each.shape for model in _values(run, save.step).models[:1] for each in model.tensors.values()]
-    matched = {copy.file for copy in copies_of(run, save)} | set(save.with_optimizer)
-    return [
-        name
-        for name, contents in save.contents.items()
-        if save.step and name not in matched and "-of-" not in name
-        if any(len(each.shape) > 1 and each.shape in shapes for each in contents.tensors.values())
-    ]
+_DERIVE = "If it is computed on purpose, say so: --ckpt-derived={0}, or Script(derived=[{0!r}])."
 
 
 def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
@@ -100,7 +76,7 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
         invalid = {
             runs.shown(name): why
             for name, why in save.folder.invalid.items()
-            if name in save.written and not _LOG.search(name)
+            if name in save.written and name not in save.still_open
         }
         if invalid:
             lines = [f"{name} {why}" for name, why in invalid.items()]
@@ -108,6 +84,9 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
             return
     if not whole.launch.ok or not whole.steps:
         yield NotRun("the script did not train to its end")
+    elif is_cut_short(whole) and not any(holds_weights(whole, save) for save in whole.saves):
+        what = f"the script had saved no weights after {len(whole.steps)} optimizer steps, and was cut short"
+        yield unverified(what, how_to_save_sooner(whole))
     elif not any(holds_weights(whole, save) for save in whole.saves):
         files = sorted({runs.shown(name) for save in whole.saves for name in save.written})
         message = f"the script took {len(whole.steps)} optimizer steps and saved no weights"
@@ -122,6 +101,16 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
         names = list(map(runs.shown, folders))
         message = f"{names[0]} has a config.json and no weights file that from_pretrained reads"
         yield Finding("nothing-written", names, message, *blame.NOT_SET_TO_GATHER)
+
+
+def is_cut_short(run: Run) -> bool:
+    return bool(run.launch.events(Stopped) or run.launch.events(Shortened))
+
+
+def how_to_save_sooner(run: Run) -> str:
+    if options := options_to_lower(run.launch):
+        return f"Make it save sooner, by the one of its options that does so: {listed(options, 6)}."
+    return "Pass the option that makes it save sooner, such as --save_steps 2."
 
 
 def _stale_last(runs: ScriptRuns, stale: StaleLast) -> Finding:
@@ -152,47 +141,71 @@ def _exports_without_weights(run: Run) -> list[str]:
 
 
 def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
-    whole, said = runs.whole, set[str]()
-    for save in whole.saves:
-        copies = copies_of(whole, save)
-        for copy in copies:
-            remarks = _Comparison(runs, save, copy, [each for each in copies if each is not copy]).remarks()
-            for remark in remarks:
-                # Every save of a run tends to call for the same note.
-                if not isinstance(remark, Note) or re.sub(r"\d+", "", remark.text) not in said:
-                    said.add(re.sub(r"\d+", "", remark.text) if isinstance(remark, Note) else "")
-                    yield remark
-        for name in unread(whole, save) if not copies else ():
-            yield Note(
-                f"{runs.shown(name)} is in a format that cannot be read, so its weights were not checked"
-            )
-        for name in _other_weights(whole, save):
-            yield Note(
-                f"{runs.shown(name)} holds no tensor of the live model; it may be an average or a merge"
-            )
-    if not any(copies_of(whole, save) for save in whole.saves):
-        saved = any(holds_weights(whole, save) for save in whole.saves)
-        is_only_check = saved and not runs.restarts
-        yield NotRun(
-            "no file could be held against the live model" if saved else "no weights were saved",
-            is_only_check,
-        )
+    """A file of weights is right if it equals the model, a live module, an average, or an earlier step."""
+    whole = runs.whole
+    remarks = [remark for save in whole.saves for remark in _of_save(runs, save)]
+    # Every save of a run tends to call for the same note.
+    notes = {unnumbered(each.text): each for each in reversed(remarks) if isinstance(each, Note)}
+    yield from (*(each for each in remarks if not isinstance(each, Note)), *reversed(notes.values()))
+    if not (files := {(save, copy.file) for save in whole.saves for copy in copies_of(whole, save)}):
+        yield from _without_a_readable_file(runs)
         return
     if whole.launch.ok:
         yield from _models_in_no_file(runs)
-        yield from _weights_that_are_nan(whole)
-    if (
-        whole.steps
-        and whole.steps[0][0].parts["weights"].items() <= whole.steps[-1][0].parts["result"].items()
+    if not any(isinstance(each, Finding) for each in remarks):
+        yield from _of_the_training(whole)
+        yield CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
+
+
+def _of_save(runs: ScriptRuns, save: Save) -> Iterator[Remark]:
+    whole, copies = runs.whole, copies_of(runs.whole, save)
+    for copy in (*copies, *lookalikes(whole, save)):
+        yield from _Comparison(runs, save, copy, [each for each in copies if each is not copy]).remarks()
+    for name in unread(whole, save) if not copies else ():
+        yield Note(f"{runs.shown(name)} is in a format that cannot be read, so its weights were not checked")
+
+
+def _is_derived(runs: ScriptRuns, file: str) -> bool:
+    """A pattern may be that of the file, of the end of its path, or of a folder above it."""
+    path = PurePath(runs.shown(file))
+    patterns = [prefix + pattern.rstrip("/") for pattern in runs.derived for prefix in ("", "*/")]
+    return any(fnmatch(str(place), pattern) for place in (path, *path.parents) for pattern in patterns)
+
+
+def _without_a_readable_file(runs: ScriptRuns) -> Iterator[Remark]:
+    whole = runs.whole
+    files = [name for save in whole.saves for name in unread(whole, save) if not _is_derived(runs, name)]
+    if files and not runs.can_resume:
+        yield unverified(
+            f"{runs.shown(files[-1])} is in a format that cannot be read, and no other file holds the "
+            "weights",
+            "Say how the script resumes, by --ckpt-resume, so that a restart can judge the file.",
+            names=[runs.shown(files[-1])],
+        )
+    elif any(holds_weights(whole, save) for save in whole.saves):
+        yield NotRun("no file could be held against the live model", skips=bool(files) and not runs.restarts)
+    else:
+        yield NotRun("no weights were saved")
+
+
+def _of_the_training(run: Run) -> Iterator[Remark]:
+    """What would let a wrong file pass."""
+    if name := _first_nan(
+        {name: t for name, t in live(run, len(run.steps)).models[0].tensors.items() if name in run.trainable}
     ):
+        yield unverified(f"training made {name} NaN after the last save, which hides any difference", _NAN[1])
+    elif run.steps[0][0].parts["weights"].items() <= run.steps[-1][0].parts["result"].items():
         yield Note("training changed no weight, so a save of the untrained model would have passed")
 
 
-def _weights_that_are_nan(run: Run) -> Iterator[NotRun]:
-    for name, tensor in _values(run, len(run.steps)).models[0].tensors.items():
-        if name in run.trainable and dense(tensor.read()).isnan().any():
-            yield NotRun(f"training made {name} NaN, which hides any difference", skips=True)
-            return
+def _first_nan(tensors: Mapping[str, LazyTensor]) -> str | None:
+    return next(
+        (name for name, t in tensors.items() if t.dtype in FLOATS and dense(t.read()).isnan().any()), None
+    )
+
+
+def _is_zero(tensor: LazyTensor) -> bool:
+    return tensor.dtype in FLOATS and bool(tensor.numel) and not dense(tensor.read()).any()
 
 
 def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
@@ -202,9 +215,9 @@ def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
         owner_of(name) for save in whole.saves for copy in copies_of(whole, save) for name in copy.tensors
     }
     names = sorted(name for name in whole.trainable if owner_of(name) and owner_of(name) not in saved)
-    if not names or any(unread(whole, save) or _other_weights(whole, save) for save in whole.saves):
+    if not names or any(unread(whole, save) or lookalikes(whole, save) for save in whole.saves):
         return
-    tensors, owner = _values(whole, len(whole.steps)).models[0].tensors, owner_of(names[0])
+    tensors, owner = live(whole, len(whole.steps)).models[0].tensors, owner_of(names[0])
     message = f"{owner} is trained, and no file holds it: "
     message += f"its shape is {tensors[owner].shape}" if owner in tensors else listed(names)
     may_be_floats = all(name in tensors and tensors[name].numel == 1 for name in names)
@@ -233,7 +246,7 @@ class _Comparison:
 
     @property
     def now(self) -> Values:
-        return _values(self.runs.whole, self.save.step)
+        return live(self.runs.whole, self.save.step)
 
     @property
     def model(self) -> State:
@@ -252,73 +265,155 @@ class _Comparison:
         line = self.runs.whole.line_that_wrote(self.runs.sandbox, self.copy.file)
         return f"{self.file} after step {self.save.step}{line}"
 
+    @property
+    def before(self) -> Values:
+        return live(self.runs.whole, 0)
+
+    @cached_property
+    def wrong(self) -> list[str]:
+        return [name for name, tensor in self.copy.tensors.items() if not self.now.holds(name, tensor)]
+
+    @cached_property
+    def trained(self) -> list[str]:
+        """The copy's tensors that training has changed."""
+        return [name for name, tensor in self.copy.tensors.items() if self._is_trained(name, tensor.dtype)]
+
     def remarks(self) -> Iterator[Remark]:
-        tensors, untrained = self.copy.tensors, _values(self.runs.whole, 0)
-        cut = [name for name, each in tensors.items() if each.shape != self.model.tensors[name].shape]
-        wrong = [name for name, each in tensors.items() if not self.now.holds(name, each)]
-        trained = [name for name in tensors if self._is_trained(name, tensors[name].dtype)]
-        is_live = bool(trained) and 2 * len(set(trained) & set(wrong)) <= len(trained)
-        if self.model.sharded_by and (cut or any(key.endswith("_flat_param") for key in self.copy.strangers)):
+        tensors, wrong = self.copy.tensors, self.wrong
+        cut = [name for name, tensor in tensors.items() if tensor.shape != self.model.tensors[name].shape]
+        if broken := self._not_finite():
+            yield broken
+        elif self.model.sharded_by and (cut or flat_parameters(self.copy)) and not self._source():
             yield from self._shards(cut)
-        elif wrong and trained and all(untrained.holds(name, tensors[name]) for name in trained):
-            yield self._untrained(trained)
-        elif wrong and (step := self._earlier_step(wrong)):
+        elif zeros := [
+            name for name in wrong if name in self.trained and name not in cut and self._was_zeroed(name)
+        ]:
+            yield self._changed(zeros, _ZEROED)
+        elif _is_derived(self.runs, self.copy.file):
+            return
+        elif self._is_untrained():
+            yield from self._untrained()
+        elif wrong and (step := self._earlier_step()):
             yield Note(
                 f"{self.name} holds the weights of step {step}, and was written after step {self.save.step}"
             )
-        elif is_live:
-            yield from self._differences(wrong, cut)
-        elif wrong or (self.copy.strangers and not self._is_only_the_frozen_part()):
-            yield Note(
-                f"{self.name} holds no trained tensor of the live model; it may be an average or a merge"
-            )
-        elif self._is_only_the_frozen_part() or self._is_the_base_alone():
-            yield self._untrained([name for name in self.model.tensors if self._is_trained(name)])
+            yield from self._lacking()
+        elif tensors and not wrong and not self._absent():
+            return
+        elif source := self._source():
+            if self.copy.file not in self.save.with_optimizer:
+                yield Note(f"{self.name} holds {source.name}, as it was after step {source.step}")
+            absent = [name for name in self._absent() if self._is_trained(name)]
+            if absent and not (cut or self.copy.unmatched):
+                yield self._left_out(absent, blame.LEFT_OUT)
+        elif self._is_partly_right():
+            yield from self._differences(cut)
         else:
-            yield from self._differences([], [])
+            yield self._unverified(
+                "equals neither the trained model, nor a module or an average that was live"
+            )
+
+    def _unverified(self, what: str) -> Finding:
+        fix = _DERIVE.format(PurePath(self.copy.file).name)
+        return unverified(f"{self.name} {what}\n{self.where}", fix, names=[self.file])
+
+    def _not_finite(self) -> Finding | None:
+        """A tensor that equals the live one is read only if training has led to NaN."""
+        results = (
+            self.runs.whole.steps[self.save.step - 1][0].parts["result"]
+            if self.save.step <= len(self.runs.whole.steps)
+            else {}
+        )
+        suspects = {
+            name
+            for name, each in results.items()
+            if name in self.runs.whole.trainable and not all(map(math.isfinite, each.sample))
+        }
+        is_last = self.save is self.runs.whole.saves[-1]
+        due = {
+            n: t
+            for n, t in self.copy.tensors.items()
+            if n in self.wrong or n in suspects or (is_last and n in self.trained)
+        }
+        if (name := _first_nan(due if self.copy.tensors else self.copy.unmatched)) is None:
+            return None
+        advice = _CHANGED if name in self.wrong or not self.copy.tensors else _NAN
+        return Finding("not-finite", [name], f"{name} holds NaN\n{self.where}", *advice)
+
+    def _was_zeroed(self, name: str) -> bool:
+        return _is_zero(self.copy.tensors[name]) and not self.before.holds(name, self.copy.tensors[name])
+
+    def _source(self) -> Source | None:
+        """The module or average that this is a copy of."""
+        tensors, whole = self.copy.tensors, self.runs.whole
+        every = [*tensors.values(), *self.copy.unmatched.values()]
+        matrices = [tensor for tensor in every if len(tensor.shape) > 1]
+        for source in sources(whole, self.save):
+            if self.wrong and source.has_all(tensors[name] for name in {*self.wrong, *self.trained}):
+                averaged = (is_an_average(whole, source.step, name, tensors[name]) for name in self.trained)
+                is_as_it_is = all(source.values.has(tensors[name]) for name in self.wrong)
+                is_right = source.is_module or (set(self.trained) <= set(self.wrong) and all(averaged))
+                if is_right and (is_as_it_is or source.is_all_in(every)):
+                    return source
+            elif not self.wrong and source.has_all(matrices) and source.is_all_in(every):
+                return source
+        return None
+
+    def _is_partly_right(self) -> bool:
+        """Whether it is plain that this was meant to be the trained model."""
+        tensors = self.copy.tensors
+        if any(tensors[name].dtype not in FLOATS for name in self.trained if name in self.wrong):
+            return False  # It may have been quantized.
+        is_stale = any(self.before.holds(name, tensors[name]) for name in self.trained)
+        return (
+            is_stale
+            or bool(set(self.trained) - set(self.wrong))
+            or (bool(tensors) and not (self.wrong or self.copy.unmatched))
+        )
 
     def _is_trained(self, name: str, dtype: str = "") -> bool:
         """Whether training has changed a parameter by enough to show in `dtype`."""
         dtype = dtype or self.model.tensors[name].dtype
-        before = _values(self.runs.whole, 0).digests(name, dtype)
+        before = live(self.runs.whole, 0).digests(name, dtype)
         return name in self.runs.whole.trainable and not self.now.digests(name, dtype) <= before
 
-    def _is_only_the_frozen_part(self) -> bool:
-        trained = {name for name in self.model.tensors if self._is_trained(name)}
-        held = {name for copy in (self.copy, *self.others) for name in copy.tensors}
-        is_whole = not self.copy.strangers and 2 * len(self.copy.tensors) > len(self.model.tensors) - len(
-            trained
-        )
-        return is_whole and bool(trained) and trained.isdisjoint(held)
+    def _is_untrained(self) -> bool:
+        """Whether it holds trained tensors as they were at first, or only the frozen ones around them."""
+        tensors = self.copy.tensors
+        if self.trained:
+            return all(self.before.holds(name, tensors[name]) for name in self.trained)
+        if not tensors or self.wrong or any(len(each.shape) > 1 for each in self.copy.unmatched.values()):
+            return False
+        home, covered = PurePath(self.copy.file).parent, os.path.commonpath(list(map(_as_path, tensors)))
+        trained = [name for name in self.model.tensors if self._is_trained(name) and name not in tensors]
+        # A folder for `from_pretrained` has to hold the adapter itself. Any other may leave it to another
+        # file.
+        others = self.others
+        if str(home / "config.json") in self.save.written:
+            others = [copy for copy in others if home in PurePath(copy.file).parents]
+        is_around = any(_as_path(name).is_relative_to(covered) for name in trained)
+        return is_around and all(copy.tensors.keys().isdisjoint(trained) for copy in others)
 
-    def _is_the_base_alone(self) -> bool:
-        """A folder for `from_pretrained` with the layers around an adapter, which lies elsewhere."""
-        home = PurePath(self.copy.file).parent
-        trained = [name for name in self.model.tensors if self._is_trained(name)]
-        beside = [each for each in (self.copy, *self.others) if home in PurePath(each.file).parents]
-        covered = os.path.commonpath(list(map(_as_path, self.copy.tensors)))
-        return (
-            str(home / "config.json") in self.save.written
-            and any(_as_path(name).is_relative_to(covered) for name in trained)
-            and all(each.tensors.keys().isdisjoint(trained) for each in beside)
-        )
+    def _untrained(self) -> Iterator[Remark]:
+        """Beside the trained model, it may be the reference that the loss compares that with."""
+        names = self.trained or [name for name in self.model.tensors if self._is_trained(name)]
+        saved = [
+            copy
+            for copy in self.others
+            if any(self.now.holds(n, copy.tensors[n]) for n in copy.tensors.keys() & names)
+        ]
+        source = self._source() if self.wrong else None
+        if any(copy.file == self.copy.file for copy in saved) or (saved and source and source.is_called):
+            yield Note(f"{self.name} holds a copy of the untrained weights")
+        else:
+            message = f"{self.file} holds the untrained weights: {listed(names)}\n{self.where}"
+            fix = f"{_UNTRAINED[1]} {_DERIVE.format(PurePath(self.copy.file).name)}"
+            yield Finding("bits-changed", names, message, _UNTRAINED[0], fix)
 
-    def _untrained(self, names: list[str]) -> Remark:
-        is_beside_the_model = any(each.file == self.copy.file for each in self.others)
-        is_saved = any(
-            self.now.holds(name, each.tensors[name])
-            for each in self.others
-            for name in each.tensors.keys() & names
-        )
-        if is_saved and (is_beside_the_model or _KEPT_APART.search(self.file)):
-            return Note(f"{self.name} holds a copy of the untrained weights")
-        message = f"{self.file} holds the untrained weights: {listed(names)}\n{self.where}"
-        return Finding("bits-changed", names, message, *_UNTRAINED)
-
-    def _earlier_step(self, wrong: list[str]) -> int | None:
-        names = [*wrong, *(name for name in self.copy.tensors if name in self.runs.whole.trainable)]
+    def _earlier_step(self) -> int | None:
+        names = [*self.wrong, *(name for name in self.copy.tensors if name in self.runs.whole.trainable)]
         for step in reversed(range(1, self.save.step)):
-            if all(_values(self.runs.whole, step).holds(name, self.copy.tensors[name]) for name in names):
+            if all(live(self.runs.whole, step).holds(name, self.copy.tensors[name]) for name in names):
                 return step
         return None
 
@@ -351,39 +446,44 @@ class _Comparison:
         elif cut:
             yield self._cut(cut, blame.NOT_GATHERED)
         else:
-            names = sorted(key for key in self.copy.strangers if key.endswith("_flat_param"))
+            names = flat_parameters(self.copy)
             message = (
                 f"{self.file} holds FSDP's flat parameters in place of the model's tensors\n{self.where}"
             )
             yield Finding("shape-changed", names, message, *blame.NOT_GATHERED)
-        if not is_own_format and cut and (missing := self._missing()) and not self.copy.strangers:
+        if not is_own_format and cut and (missing := self._missing()) and not self.copy.unmatched:
             yield self._left_out(missing, blame.NOT_GATHERED)
 
-    def _differences(self, wrong: list[str], cut: list[str]) -> Iterator[Remark]:
-        tensors, live = self.copy.tensors, self.model.tensors
+    def _differences(self, cut: list[str]) -> Iterator[Remark]:
+        tensors, model = self.copy.tensors, self.model.tensors
         cut = [
             name
             for name in cut
-            if not is_rearranged([tensors[name]], [live[name]]) or len(tensors[name].shape) < 2
+            if len(tensors[name].shape) < 2 or not is_rearranged([tensors[name]], [model[name]])
         ]
         if cut:
-            yield self._cut(
-                cut, ("The tensor was cut or flattened before it was written.", "Save each tensor whole.")
-            )
-        if changed := [name for name in wrong if tensors[name].shape == live[name].shape]:
-            saved, expected = tensors[changed[0]].read(), live[changed[0]].read()
-            found = difference(changed[0], saved, expected.to(saved.dtype))
-            message = f"{changed[0]}: {found}{more(len(changed) - 1)}\n{self.where}"
-            yield Finding("bits-changed", changed, message, *_CHANGED, maps=[found.map])
-        strangers = self.copy.strangers.values()
-        missing = [name for name in self._missing() if not is_rearranged(strangers, [live[name]])]
-        if converted := [name for name in missing if self._is_converted(name)]:
-            yield Note(f"{self.file} holds {listed(converted)} in another form, which was not checked")
-            missing = [name for name in missing if name not in converted]
-        if missing and self._may_be_a_merge():
-            yield Note(f"{self.file} lacks {listed(missing)}, and holds other tensors; it may be a merge")
-        elif missing:
-            yield self._left_out(missing, blame.LEFT_OUT)
+            yield self._cut(cut, blame.CUT)
+        if changed := [name for name in self.wrong if tensors[name].shape == model[name].shape]:
+            yield self._changed(changed, _CHANGED)
+        yield from self._lacking()
+
+    def _changed(self, names: list[str], advice: Advice) -> Finding:
+        saved, expected = self.copy.tensors[names[0]].read(), self.model.tensors[names[0]].read()
+        found = difference(names[0], saved, expected.to(saved.dtype))
+        message = f"{names[0]}: {found}{more(len(names) - 1)}\n{self.where}"
+        return Finding("bits-changed", names, message, *advice, maps=[found.map])
+
+    def _absent(self) -> list[str]:
+        """What is missing, and is not in the file in another arrangement either."""
+        unmatched = self.copy.unmatched.values()
+        return [name for name in self._missing() if not is_rearranged(unmatched, [self.model.tensors[name]])]
+
+    def _lacking(self) -> Iterator[Finding]:
+        absent = self._absent()
+        if absent and (all(map(self._is_converted, absent)) or self._may_be_a_merge()):
+            yield self._unverified(f"lacks {listed(absent)}, and holds other tensors in their place")
+        elif absent:
+            yield self._left_out([name for name in absent if not self._is_converted(name)], blame.LEFT_OUT)
 
     def _is_converted(self, name: str) -> bool:
         """Whether the tensor's layer has a new matrix, as after quantizing it or removing a weight norm."""
@@ -391,47 +491,41 @@ class _Comparison:
         is_leaf = all(_layer_of(each) == layer for each in self.model.tensors if each.startswith(layer))
         return is_leaf and any(
             len(each.shape) > 1 and (self.copy.part + key.removeprefix(self.copy.prefix)).startswith(layer)
-            for key, each in self.copy.strangers.items()
+            for key, each in self.copy.unmatched.items()
         )
 
     def _may_be_a_merge(self) -> bool:
         """A merge changes frozen weights, and gives them the names that they had before the adapter came."""
         absent = self.model.tensors.keys() - self.runs.whole.trainable - self.copy.tensors.keys()
         shapes = [self.model.tensors[name].shape for name in absent]
-        return any(len(each.shape) > 1 and each.shape in shapes for each in self.copy.strangers.values())
+        return any(len(each.shape) > 1 and each.shape in shapes for each in self.copy.unmatched.values())
 
     def _missing(self) -> list[str]:
-        """What the copy lacks, and gets neither from a tie nor from another file of the save."""
-        whole, part, held = self.runs.whole, self.copy.part, set(self.copy.tensors)
-        due = self._due()
-        is_main = 2 * len(held) >= sum(name.startswith(part) for name in due)
-        held.update(*(each.tensors for each in self.others if not is_main or held.isdisjoint(each.tensors)))
-        # A part of the model may be exported alone, as long as some file of the run has the rest.
-        held.update(
-            name
-            for save in whole.saves
-            for each in copies_of(whole, save)
-            for name in each.tensors
-            if not name.startswith(part)
-        )
-        return [name for name in due if held.isdisjoint({name, *self.model.ties.partners(name)})]
+        """What the copy lacks, and gets neither from a tie nor from a file that has the rest of the model."""
+        whole, held = self.runs.whole, set(self.copy.tensors)
+        module = PurePath(os.path.commonpath([_as_path(name).parent for name in held] or [PurePath("/")]))
+        held.update(*(copy.tensors for copy in self.others if held.isdisjoint(copy.tensors)))
+        # One of the model's modules may be exported alone, as long as some file of the run has the rest.
+        elsewhere = {name for save in whole.saves for copy in copies_of(whole, save) for name in copy.tensors}
+        held.update(name for name in elsewhere if not _as_path(name).is_relative_to(module))
+        return [name for name in self._due() if held.isdisjoint({name, *self.model.ties.partners(name)})]
 
     def _due(self) -> list[str]:
         """What never changed may be left to the model that training began with, as an adapter does."""
         whole, model, held = self.runs.whole, self.model, self.copy.tensors.keys()
-        untrained = _values(whole, 0)
         fixed = {
             name
-            for name, each in model.tensors.items()
+            for name, tensor in model.tensors.items()
             if name not in whole.trainable
-            and self.now.digests(name, each.dtype) <= untrained.digests(name, each.dtype)
+            and self.now.digests(name, tensor.dtype) <= self.before.digests(name, tensor.dtype)
         }
         frozen = fixed & whole.steps[0][0].parts["weights"].keys()
-        excused = {
-            *model.transient,
-            *model.unsaved,
-            *(fixed - frozen if 2 * len(frozen & held) > len(frozen) else fixed),
-        }
+        # A copy with a frozen layer in which nothing is trained means to be the whole model.
+        adapted = {layer for name in whole.trainable for layer in _as_path(name).parents[:2]}
+        is_whole = not self.copy.adapter and any(
+            adapted.isdisjoint(_as_path(n).parents[:1]) for n in frozen & held
+        )
+        excused = {*model.transient, *model.unsaved, *(fixed - frozen if is_whole else fixed)}
         owners = {owner_of(name) for name in held}
         return [
             name
@@ -440,9 +534,9 @@ class _Comparison:
         ]
 
     def _cut(self, names: list[str], advice: Advice) -> Finding:
-        saved, live = self.copy.tensors[names[0]], self.model.tensors[names[0]]
+        saved, whole = self.copy.tensors[names[0]], self.model.tensors[names[0]]
         kind = "empty" if not saved.numel else "flat" if len(saved.shape) == 1 else "partial"
-        message = f"{names[0]}: {live.shape} was saved as {saved.shape}{more(len(names) - 1)}"
+        message = f"{names[0]}: {whole.shape} was saved as {saved.shape}{more(len(names) - 1)}"
         return Finding("shape-changed", names, f"{message}\n{kind} tensors in {self.where}", *advice)
 
     def _left_out(self, names: list[str], advice: Advice) -> Finding:

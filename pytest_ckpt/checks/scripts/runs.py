@@ -1,14 +1,17 @@
 """The runs of a script, as plain data."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from pytest_ckpt.checks.resume import Timeline
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Contents, Folder
-from pytest_ckpt.recording.events import Step
-from pytest_ckpt.scripts.events import Weights
+from pytest_ckpt.recording.disruptions import Disruption
+from pytest_ckpt.recording.training import Step
+from pytest_ckpt.scripts.events import CopyOfWeights, Weights
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot
 from pytest_ckpt.state.state import State, assemble
@@ -16,18 +19,30 @@ from pytest_ckpt.state.state import State, assemble
 
 @dataclass(frozen=True, eq=False)
 class Save:
-    """The files that a run wrote between one step and the next, and its folders at the end of that."""
+    """The files that a run wrote between one step and the next, and its folders at the end of that.
+
+    `on_disks` is the snapshot as it is; in `snapshot`, the files of several nodes are put together. The run
+    had yet to close those that are `still_open`.
+    """
 
     step: int
     snapshot: Snapshot
     written: Sequence[str]
-    folder: Folder
+    read: Callable[[], Folder] = field(repr=False)
     on_disks: Snapshot = field(default_factory=dict, repr=False)
-    """The snapshot as it is. In the other fields, the files of several nodes are put together."""
+    still_open: frozenset[str] = frozenset()
+
+    @cached_property
+    def folder(self) -> Folder:
+        return self.read()
 
     @cached_property
     def contents(self) -> dict[str, Contents]:
         return {name: self.folder.contents[name] for name in self.written if name in self.folder.contents}
+
+    @cached_property
+    def with_tensors(self) -> list[str]:
+        return [name for name, contents in self.contents.items() if contents.tensors]
 
     @cached_property
     def with_optimizer(self) -> list[str]:
@@ -43,27 +58,44 @@ class Run:
     was_stopped: bool = False
     """Whether it had shown enough, and was stopped before its end."""
     started_at: float = 0.0
+    left: Snapshot = field(default_factory=dict, repr=False)
+    """The folders after its end, however it ended."""
 
     @cached_property
-    def steps(self) -> list[list[Step]]:
+    def timeline(self) -> Timeline:
+        return Timeline.of(self.launch)
+
+    @cached_property
+    def steps(self) -> list[Sequence[Step]]:
         """Each step that every rank took, by rank."""
-        by_rank = [{step.number: step for step in rank.of(Step)} for rank in self.launch.ranks]
-        return [list(step) for step in zip(*(each.values() for each in by_rank), strict=False)]
+        return list(self.timeline.steps.values())
 
     @cached_property
     def trainable(self) -> frozenset[str]:
         return frozenset(name for each in self.launch.events(Weights) for name in each.trainable)
 
-    def shares(self, step: int) -> list[list[State]]:
-        """For each rank, its share of the model at each moment that was seen after a step."""
-        return [[each.state for each in rank.of(Weights) if each.step == step] for rank in self.launch.ranks]
+    @cached_property
+    def _weights(self) -> dict[int, list[list[State]]]:
+        by_step: dict[int, list[list[State]]] = {}
+        for rank in self.launch.ranks:
+            for each in rank.of(Weights):
+                by_step.setdefault(each.step, [[] for _ in self.launch.ranks])[rank.index].append(each.state)
+        return by_step
 
     def models(self, step: int) -> list[State]:
         """Every form that the whole model had after a step, on any rank."""
-        shares = self.shares(step)
-        if not any(state.regions for rank in shares for state in rank):
-            return [state for rank in shares for state in rank]
-        return [assemble(moment)[0] for moment in zip(*shares, strict=False)]
+        return _wholes(self._weights.get(step, []))
+
+    def copies(self, name: str, step: int) -> list[State]:
+        """Every form that a copy of the weights had after a step."""
+        events = (
+            [e for e in rank.of(CopyOfWeights) if (e.name, e.step) == (name, step)]
+            for rank in self.launch.ranks
+        )
+        return _wholes([[event.state for event in rank] for rank in events])
+
+    def save_after(self, step: int) -> Save | None:
+        return next((save for save in self.saves if save.step == step), None)
 
     def line_that_wrote(self, sandbox: Sandbox, file: str) -> str:
         """Words that say where, or none."""
@@ -73,28 +105,58 @@ class Run:
         return f", written at {lines[-1]}" if lines and lines[-1] != "library code" else ""
 
 
+def _wholes(shares: Sequence[Sequence[State]]) -> list[State]:
+    """From each rank's shares, in the order in which it saw them."""
+    if not any(state.regions for rank in shares for state in rank):
+        return [state for rank in shares for state in rank]
+    return [assemble(moment)[0] for moment in zip(*shares, strict=False)]
+
+
 @dataclass(frozen=True)
-class Kill:
-    """A point in the save after `step`. It has `damaged` these files of the last finished checkpoint."""
+class Aftermath:
+    """The `disruptions` all leave the same folders, in which the saves after the `steps` may be found.
 
-    description: str
-    rank: int
-    step: int
+    They have `damaged` these files of the last finished checkpoint. `is_unfinished` is said of the newest.
+    """
+
+    disruptions: Sequence[Disruption]
+    steps: Sequence[int]
     damaged: Sequence[str] = ()
-    is_of_trainer: bool = False
+    is_unfinished: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class Extremes:
+    """A restart made twice more, with these variables far above and far below their values."""
+
+    keys: frozenset[str]
+    high: Run
+    low: Run
+
+
+@dataclass(eq=False)
 class Restart:
-    """A run from folders whose newest finished checkpoint is that of step `due`.
+    """A run from folders whose newest finished checkpoint is that of the `reference`'s step `due`.
 
-    The `kills` all leave those folders. Without any, the run before had finished its save.
+    Those folders may be the `aftermath` of a disruption. If not, the run before had finished its save. The
+    fields from `same_start` on have the experiments that were made to explain it.
     """
 
     run: Run
+    reference: Run
     due: int
-    kills: Sequence[Kill] = ()
+    checkpoint: str | None = None
+    aftermath: Aftermath | None = None
     began_with: Snapshot = field(default_factory=dict, repr=False)
+    same_start: Run | None = None
+    """The restart with the reference's entropy and hash seed."""
+    same_entropy: Run | None = None
+    """The restart with the reference's entropy, and its own hash seed."""
+    extremes: list[Extremes] = field(default_factory=list)
+
+    @property
+    def kills(self) -> Aftermath | None:
+        return self.aftermath
 
 
 @dataclass(frozen=True)
@@ -108,18 +170,31 @@ class Lacking:
 
 @dataclass
 class ScriptRuns:
-    """If a restart differs, the `whole` run is made `again`, to show whether it is deterministic."""
+    """The `whole` run is the reference. If a restart differs, a `control` shows what differs in any two runs.
+
+    `changed_options` has those to which the resume arguments give another value, each with that value.
+    """
 
     sandbox: Sandbox
     whole: Run
-    form: str = ""
-    """The command as `torchrun` would take it."""
     allow_warnings: Sequence[str] = ()
     timeout: float = 0.0
+    derived: Sequence[str] = ()
+    can_resume: bool = False
+    changed_options: Mapping[str, str] = field(default_factory=dict)
+    tried_to_resume: bool = False
     restarts: list[Restart] = field(default_factory=list)
-    again: Run | None = None
-    cannot_restart: str = ""
+    control: Run | None = None
     lacking: Lacking | None = None
+    is_named_by_hand: bool = False
+    """Whether a restart is told its checkpoint, so that the plugin plays the person who names it."""
+    disrupted: list[tuple[Disruption, Run]] = field(default_factory=list)
+    harmless: list[Disruption] = field(default_factory=list)
+    """Those that left folders from which another restart was made."""
+    handled_signals: Sequence[int] | None = None
+    second: Run | None = None
+    """The command once more, in the folders that the whole run left."""
+    resized: list[Run] = field(default_factory=list)
 
     def shown(self, file: str) -> str:
         return self.sandbox.shown(str(self.sandbox.root / file))
@@ -132,3 +207,34 @@ def optimizer_prefixes(contents: Contents) -> set[str]:
         for key in (*contents.others, *contents.tensors)
         if "param_groups" in key
     }
+
+
+def unnumbered(text: str) -> str:
+    """What the names of one series of files have in common, as `last.ckpt` and `last-v1.ckpt` do."""
+    return re.sub(r"-v\d+|\d+", "", text)
+
+
+def is_in(name: str, path: str) -> bool:
+    return f"{name}/".startswith(f"{path}/")
+
+
+def twins(ours: Save, theirs: Save) -> dict[str, str]:
+    """For each file of a restart's save, the one that the reference's save of that step wrote in its place.
+
+    A restart may make a folder of its own, or put a time or a score into a name.
+    """
+    pairs = {name: name for name in ours.written if name in theirs.written}
+    spellings: list[Callable[[str], str]] = [
+        lambda name: unnumbered(name.rpartition("/")[0]) + name.rpartition("/")[2],
+        lambda name: name.rpartition("/")[2],
+        unnumbered,
+        lambda name: name.rpartition(".")[2],
+    ]
+    for spell in spellings:
+        left = [name for name in ours.written if name not in pairs]
+        right = [name for name in theirs.written if name not in pairs.values()]
+        for name in left:
+            alike = [other for other in right if spell(other) == spell(name)]
+            if len(alike) == 1 and sum(spell(other) == spell(name) for other in left) == 1:
+                pairs[name] = alike[0]
+    return pairs

@@ -3,15 +3,16 @@
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.record import Comparison, Record
+from pytest_ckpt.checks.training import first_parts, resumption_of
 from pytest_ckpt.compat import bookkeeping
-from pytest_ckpt.core.events import FileOperation, Probed, Raised, RankLog, Warned
-from pytest_ckpt.recording.events import OptimizerShare, Step
+from pytest_ckpt.core.events import FileOperation, Probed, Raised, Warned
+from pytest_ckpt.recording.events import OptimizerShare
+from pytest_ckpt.recording.training import Part
 from pytest_ckpt.state.tensors import digest
 
 _OF_KEYS = "LOAD REPORT|^You are using a model of type|but both are absent from the checkpoint"
@@ -91,20 +92,18 @@ def only_weights_are_not_loaded(record: Record) -> bool:
     """They are as the model to load into had them, and the rest of the training state came back."""
     untouched = all(_digest(each, name) == each.before_load.get(name) for each, name in _differing(record))
     is_quiet = _warns_only(record, "^There were (missing|unexpected) keys in the checkpoint")
-    return untouched and is_quiet and _come_back(record, "optimizer", "scheduler", "random state")
+    return untouched and is_quiet and _come_back(record, Part.OPTIMIZER, Part.RATE, Part.RANDOM)
 
 
 def only_the_optimizer_is_new(record: Record) -> bool:
     """It has taken no step, and the rest of the training state came back."""
-    states = (now.get("optimizer", {}) for now, _ in _after_the_load(record))
+    states = (parts[Part.OPTIMIZER] for each in record.trainings for parts in first_parts(each.resumed) or ())
     is_new = not any(value for state in states for name, value in state.items() if name.endswith(".step"))
     resharded = (
         each.state for trip in record.trips if trip.load for each in trip.load.events(OptimizerShare)
     )
     steps = (each for state in resharded for name, each in state.tensors.items() if name.endswith(".step"))
-    return (
-        is_new and not any(each.read() for each in steps) and _come_back(record, "scheduler", "random state")
-    )
+    return is_new and not any(each.read() for each in steps) and _come_back(record, Part.RATE, Part.RANDOM)
 
 
 def _differing(record: Record) -> Iterator[tuple[Comparison, str]]:
@@ -128,29 +127,9 @@ def _digest(comparison: Comparison, name: str) -> str | None:
     return comparison.actual.tensors[name].digest if name in comparison.actual.tensors else None
 
 
-def _come_back(record: Record, *parts: str) -> bool:
-    def values(step: dict[str, Any], part: str) -> object:
-        if part == "random state":  # Training draws from no other generator.
-            return step.get(part, {}).get("torch")
-        return {name: getattr(value, "digest", value) for name, value in step.get(part, {}).items()}
-
-    return all(
-        values(now, part) == values(was, part) for now, was in _after_the_load(record) for part in parts
-    )
-
-
-def _after_the_load(record: Record) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """For each rank, the parts of the first resumed step, and those of the uninterrupted run."""
-
-    def parts(rank: RankLog, step: int) -> dict[str, Any]:
-        return {
-            part: value for each in rank.of(Step) if each.number == step for part, value in each.parts.items()
-        }
-
-    for training in record.trainings[:1]:
-        for resumed, whole in zip(training.resumed.ranks, training.whole.ranks, strict=True):
-            if now := parts(resumed, training.step):
-                yield now, parts(whole, training.step)
+def _come_back(record: Record, *parts: Part) -> bool:
+    losses = (loss for training in record.trainings for loss in resumption_of(training).losses)
+    return not any(part in loss.parts for loss in losses for part in parts)
 
 
 def copies_between_nodes_cure_it(record: Record) -> bool:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 
-from pytest_ckpt.scenarios.scripts import interrupt, resume
+from pytest_ckpt.scenarios.scripts import disruptions, resume
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 
 SCRIPT_SCENARIOS: dict[str, Callable[[ScriptTrial], object]] = {
     "roundtrip": ScriptTrial.run_whole,
     "resume": resume.run,
-    "interrupt": interrupt.run,
+    "interrupt": disruptions.interrupt,
+    "preempt": disruptions.preempt,
+    "disk-full": disruptions.disk_full,
+    "reshard": resume.reshard,
 }

@@ -1,40 +1,201 @@
-"""Stop a script after each save and start it again, in a chain, beside one whole run."""
+"""Stop a script after a save and start it again, in a chain, beside one whole run.
 
-from pytest_ckpt.checks.scripts.restarts import fault_of
-from pytest_ckpt.scenarios.scripts.checkpoints import checkpoints_of
+Where a restart differs, or holds a variable that does, further runs find out why and whether it matters.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytest_ckpt.checks.resume import Resumption
+from pytest_ckpt.checks.scripts.checkpoints import checkpoints_of, path_in
+from pytest_ckpt.checks.scripts.restarts import (
+    depends_on,
+    faults_of,
+    is_unexplained,
+    resumption_of,
+    saved_files,
+    varies_by_itself,
+)
+from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
+from pytest_ckpt.scripts.spec import Experiment
+
+_MOST_RESTARTS = 4
+_BEYOND = 4  # The steps that a restart with other options takes past the reference's end.
+_FAR = 720720  # Every number up to 16 divides it, so a count that is only taken modulo one keeps its effect.
 
 
 def run(trial: ScriptTrial) -> None:
-    chain(trial, checkpoints(trial))
+    found = checkpoints(trial)
+    chain(trial, found)
+    runs, tried = trial.runs, set[str]()
+    for restart in [each for each in runs.restarts if each.run.launch.ok and not runs.changed_options]:
+        _try_the_same_chances(trial, restart)
+        _try_variables(trial, restart, tried)
+    if runs.restarts and all(each.run.launch.ok for each in runs.restarts) and not runs.changed_options:
+        _try_getting_worse(trial, found, tried)
+
+
+def reshard(trial: ScriptTrial) -> None:
+    """Restart from the first checkpoint on one rank fewer, and on one more."""
+    found = checkpoints(trial)
+    if not chain(trial, dict(list(found.items())[:1])):
+        return
+    restart, placement = trial.runs.restarts[0], trial.runs.whole.launch.placement
+    spec = replace(
+        trial.spec_of(restart.run),
+        most_steps=1,
+        keeps_weights=True,
+        experiment=Experiment(keeps_optimizer=True),
+    )
+    sizes = [placement.world_size + change for change in ((0, -1, 1) if placement.world_size > 1 else (0,))]
+    for size in sizes:
+        resized = trial.repeat(restart, spec, replace(placement, world_size=size, nodes=1))
+        if len(resized.launch.ranks) == size:  # A script may start a fixed number by itself.
+            trial.runs.resized.append(resized)
 
 
 def checkpoints(trial: ScriptTrial, every_operation: bool = False) -> dict[int, str]:
     """Make the whole run, and return its checkpoints if it ended well."""
     whole = trial.run_whole(every_operation)
-    found = checkpoints_of(whole, trial.sandbox) if whole.launch.ok else {}
-    if found and min(found) == len(whole.steps):
-        trial.runs.cannot_restart = (
-            f"the script saves only after its last step ({len(whole.steps)}), so there is nothing to resume. "
-            "Pass arguments that make it save sooner, such as --save_steps 2"
-        )
-        return {}
-    return found
+    trial.runs.tried_to_resume = True
+    return checkpoints_of(whole, trial.sandbox) if whole.launch.ok else {}
+
+
+def sample(steps: Sequence[int], most: int) -> list[int]:
+    """The first two, the last, and others in between.
+
+    The last is where a step's number has the most digits.
+    """
+    if len(steps) <= most:
+        return list(steps)
+    between = [steps[2 + (len(steps) - 3) * (index + 1) // (most - 2)] for index in range(most - 3)]
+    return sorted({*steps[:2], *between, steps[-1]})
 
 
 def chain(trial: ScriptTrial, found: dict[int, str]) -> bool:
-    """Each restart begins with the folders that the one before it left. True if all go on alike."""
-    whole = trial.runs.whole
-    saves, last = {save.step: save for save in whole.saves}, len(whole.steps)
-    steps = [step for step in found if step < last]
+    """Each restart begins with the folders that the one before it left. True if all go on alike.
+
+    The first runs to the end, and past it if it can. The others stop after the next one's save.
+    """
+    runs, last = trial.runs, len(trial.runs.whole.steps)
+    every = [step for step in found if step < last or (runs.changed_options and len(found) == 1)]
+    steps = sample(every, _MOST_RESTARTS)
+    if steps != every:
+        trial.record.notes.append(f"of {len(found)} saves, those after steps {steps} were resumed")
+    earlier: Restart | None = None
     for step, following in zip(steps, [*steps[1:], last], strict=False):
-        restart = trial.restart(saves[step].on_disks, found[step], step, following - step + 1)
-        if fault_of(trial.runs, restart):
+        save, path = runs.whole.save_after(step), found[step]
+        assert save
+        own = earlier and earlier.run.save_after(step - earlier.due)
+        if own and not runs.changed_options and (moved := path_in(own, save, path)):
+            save, path = own, moved
+        # The first restart has run on, so its save is no longer the newest that it left.
+        beyond = _BEYOND if runs.changed_options else 0 if runs.whole.was_stopped else step + 1
+        most = (
+            last - step + beyond if earlier is None else following - step + (following < last or bool(beyond))
+        )
+        earlier = trial.restart(save.on_disks, path, step, most)
+        if faults_of(runs, earlier):
             return False
-        for save in restart.run.saves:
-            # A restart that names its folder anew, as by the time, has no checkpoint under the known name.
-            if step + save.step == following and any(
-                f"{name}/".startswith(f"{found.get(following)}/") for name in save.written
-            ):
-                saves[following] = save
     return bool(steps)
+
+
+def _try_the_same_chances(trial: ScriptTrial, restart: Restart) -> None:
+    """If the restart goes on alike with the reference's entropy or hash seed, one of them is the cause."""
+    if any(fault.loss for fault in faults_of(trial.runs, restart)):
+        spec = replace(trial.spec_of(restart.run), entropy=0)
+        restart.same_start = trial.repeat(restart, replace(spec, other_hash_seed=False))
+        again = replace(restart, run=restart.same_start)
+        if len(resumption_of(again).losses) < len(resumption_of(restart).losses):
+            restart.same_entropy = trial.repeat(restart, spec)
+
+
+def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> None:
+    """Find the variables that differ and matter, by moving groups of them far up and far down."""
+    resumed, runs = resumption_of(restart), trial.runs
+    keys = sorted(resumed.suspects.keys() - tried)
+    tried.update(keys)
+
+    def may_matter(group: Sequence[str]) -> bool:
+        high, low = (
+            _with_values(trial, restart, {key: resumed.suspects[key][1].value for key in group}, by)
+            for by in (_FAR, -_FAR)
+        )
+        restart.extremes.append(extremes := Extremes(frozenset(group), high, low))
+        return not (high.launch.ok and low.launch.ok) or bool(depends_on(extremes, is_unexplained(restart)))
+
+    def search(group: Sequence[str]) -> None:
+        for half in (group[: len(group) // 2], group[len(group) // 2 :]) if len(group) > 1 else ():
+            if may_matter(half):
+                search(half)
+
+    if not (keys and may_matter(keys)) or Resumption(trial.control().timeline, runs.whole.timeline).noise:
+        return
+    times = [key for key in keys if varies_by_itself(runs, key)]
+    if saved_files(trial.control()) != saved_files(runs.whole) or (
+        times and (times == keys or may_matter(times))
+    ):
+        restart.extremes.clear()
+        trial.record.notes.append("the script saves by the clock, so what its variables decide was not tried")
+    elif not times or may_matter(keys := [key for key in keys if key not in times]):
+        search(keys)
+
+
+def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, float | None], by: int) -> Run:
+    def moved(value: float) -> float:
+        if isinstance(value, bool):
+            return by > 0
+        return value + by if math.isfinite(value) else float(by)
+
+    spec = trial.spec_of(restart.run)
+    experiment = replace(spec.experiment, variables={key: moved(value or 0) for key, value in values.items()})
+    steps = len(restart.reference.steps) - restart.due + (not restart.reference.was_stopped)
+    return trial.repeat(restart, replace(spec, most_steps=steps, experiment=experiment))
+
+
+def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str]) -> None:
+    """A patience counter stays at 0 for as long as validation improves.
+
+    So resume a run in which it worsens.
+    """
+    whole = trial.runs.whole
+    first = next(iter(whole.timeline.held.values()))[0]
+    before = _counters(whole, 1)
+    resting = {
+        key
+        for key, value in before.items()
+        if all(_counters(whole, n).get(key) == value for n in whole.timeline.steps)
+    }
+    if not resting:
+        return
+    # A best score that begins at infinity is put out of reach, in case the scores do not follow the loss.
+    best = {
+        key: -math.copysign(_FAR, each.value)
+        for key, each in first.variables.items()
+        if each.value and math.isinf(each.value)
+    }
+    worse = trial.run_again(Experiment(best, min(found) + 1, worsens_after=0))
+    for step in (step for step in found if step < len(worse.steps) and worse.launch.ok):
+        own, theirs, now = worse.save_after(step), whole.save_after(step), _counters(worse, step + 1)
+        if (
+            own
+            and theirs
+            and any(now.get(key) != before[key] for key in resting)
+            and (path := path_in(own, theirs, found[step]))
+        ):
+            restart = trial.restart(own.on_disks, path, step, len(worse.steps) - step, reference=worse)
+            if restart.run.launch.ok:
+                _try_variables(trial, restart, tried)
+            return
+
+
+def _counters(run: Run, step: int) -> dict[str, object]:
+    """What may count bad scores, as the run takes a step."""
+    held = run.timeline.held.get((step, False), [None])[0]
+    if held is None:
+        return {}
+    counters: dict[str, object] = {key: each.value for key, each in held.variables.items() if each.is_counter}
+    states = {key: state for key, state in held.objects.items() if state.counter in state.values}
+    return counters | {key: state.values[state.counter] for key, state in states.items()}

@@ -1,38 +1,48 @@
 """One test of a script under way, as its conductor holds it."""
 
-import shlex
+import os
 import shutil
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from pytest_ckpt.checks.record import Record
+from pytest_ckpt.checks.scripts.checkpoints import changed_options
 from pytest_ckpt.checks.scripts.restarts import Fault, fault_of
-from pytest_ckpt.checks.scripts.runs import Kill, Lacking, Restart, Run, Save, ScriptRuns
+from pytest_ckpt.checks.scripts.runs import Aftermath, Lacking, Restart, Run, Save, ScriptRuns
 from pytest_ckpt.core.events import Launch, Returned
-from pytest_ckpt.core.job import Job, Settings
+from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.script import Command, Script, fill_in
-from pytest_ckpt.formats import read_folder
+from pytest_ckpt.formats import Folder, read_folder
+from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
 from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.launching import start_command
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
-from pytest_ckpt.scripts.spec import Role, RunSpec
+from pytest_ckpt.scripts.spec import Experiment, Role, RunSpec
+from pytest_ckpt.scripts.stopping import Stop, Stopped, Stopper
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.holding import Hold
 
 
-@dataclass(frozen=True)
+class _TooLong(Exception):
+    """The command has to be started again, with a budget."""
+
+
+@dataclass
 class ScriptTrial:
+    """Starts the runs that a scenario asks for, and adds them to the record."""
+
     job: Job
     script: Script
     command: Command
     settings: Settings
     folder: Path
     record: Record = field(default_factory=Record)
+    _budget: int | None = None
+    _specs: dict[Run, RunSpec] = field(default_factory=dict)
 
     @cached_property
     def sandbox(self) -> Sandbox:
@@ -54,20 +64,48 @@ class ScriptTrial:
         return self.record.script
 
     def run_whole(self, every_operation: bool = False) -> Run:
-        command, settings = self.command, self.settings
-        if command.asked and command.asked != command.ranks:
-            self.record.notes.append(
-                f"{command.ranks} ranks stood for the launcher's {command.asked} (see --ckpt-world-size)"
-            )
-        run = self._run({}, replace(self._spec, keeps_weights=True, every_operation=every_operation))
+        """Make the reference: as the command is if that is short, and else with a budget."""
+        script, settings = self.script, self.settings
+        try:
+            run = self._run_and_prove(every_operation)
+        except _TooLong:
+            self._budget = settings.steps
+            run = self._run_and_prove(every_operation)
         self.record.launches.append(run.launch)
-        words = [*["-m"] * command.is_module, command.target, *command.arguments]
-        form = "torchrun --nproc_per_node 2 " + " ".join(
-            word if "{out}" in word else shlex.quote(word) for word in words
+        self.record.script = ScriptRuns(
+            self.sandbox,
+            run,
+            allow_warnings=[*settings.allow_warnings, *script.allow_warnings],
+            timeout=settings.timeout,
+            derived=[*settings.derived, *script.derived],
+            can_resume=script.resume is not None,
+            is_named_by_hand=any("{checkpoint}" in word for word in script.resume_words),
+            changed_options=changed_options(script.words, script.resume_words),
         )
-        allowed = [*settings.allow_warnings, *self.script.allow_warnings]
-        self.record.script = ScriptRuns(self.sandbox, run, form, allowed, settings.timeout)
         return run
+
+    def run_again(
+        self,
+        experiment: Experiment,
+        on: Snapshot | None = None,
+        most_steps: int | None = None,
+        keeps_weights: bool = False,
+    ) -> Run:
+        """Repeat the reference, with its entropy and its hash seed, in new folders or `on` these."""
+        whole = self.runs.whole
+        steps = len(whole.steps) + (not whole.was_stopped) if most_steps is None else most_steps
+        spec = replace(
+            self._spec,
+            role=Role.CONTROL,
+            most_steps=steps,
+            experiment=experiment,
+            keeps_weights=keeps_weights,
+        )
+        return self._experiment(on or {}, spec)
+
+    def control(self) -> Run:
+        self.runs.control = self.runs.control or self.run_again(Experiment(traces_chance=True))
+        return self.runs.control
 
     def restart(
         self,
@@ -75,67 +113,123 @@ class ScriptTrial:
         checkpoint: str | None,
         due: int,
         most_steps: int,
-        kills: Sequence[Kill] = (),
+        aftermath: Aftermath | None = None,
+        reference: Run | None = None,
     ) -> Restart:
-        """Start the script from these folders. Without a `checkpoint` it gets no resume arguments."""
+        """Start the script from these folders, as a new process.
+
+        Without a `checkpoint` it gets no resume arguments.
+        """
         values = {"out": self.sandbox.out, "checkpoint": self.sandbox.root / (checkpoint or "")}
-        resume = [fill_in(word, values) for word in self.script.resume_words] if checkpoint else []
-        spec = replace(self._spec, resume=resume, role=Role.RESTART, most_steps=most_steps)
-        restart = Restart(self._run(snapshot, spec), due, kills, snapshot)
-        self.record.experiments.append(restart.run.launch)
+        worsens = reference and self._specs[reference].experiment.worsens_after
+        spec = replace(
+            self._spec,
+            role=Role.RESTART,
+            resume=[fill_in(word, values) for word in self.script.resume_words] if checkpoint else [],
+            # A restart that has nothing to load can be told from its reference only by the same chances.
+            entropy=len(self.runs.restarts) + 1 if due else 0,
+            other_hash_seed=bool(due),
+            most_steps=most_steps,
+            experiment=Experiment(worsens_after=None if worsens is None else 0),
+        )
+        run = self._experiment(snapshot, spec)
+        restart = Restart(run, reference or self.runs.whole, due, checkpoint, aftermath, snapshot)
         if self.sandbox.node and (fault := fault_of(self.runs, restart)):
-            restart = self._with_copies(restart, spec, fault, checkpoint or "")
+            restart = self._with_copies(restart, fault)
         self.runs.restarts.append(restart)
-        run = restart.run
-        if run.launch.ok and self.runs.again is None and fault_of(self.runs, restart):
-            self.runs.again = self._run({}, self._spec)
+        if run.launch.ok and (fault := fault_of(self.runs, restart)) and fault.finding.code != "work-lost":
+            self.control()
         return restart
 
-    def _with_copies(self, restart: Restart, spec: RunSpec, fault: Fault, checkpoint: str) -> Restart:
+    def spec_of(self, run: Run) -> RunSpec:
+        return self._specs[run]
+
+    def repeat(self, restart: Restart, spec: RunSpec, placement: Placement | None = None) -> Run:
+        """Make a restart again from the same folders, in another way."""
+        return self._experiment(restart.began_with, spec, placement)
+
+    def _with_copies(self, restart: Restart, fault: Fault) -> Restart:
         """Restart with every file on every node. If that cures the fault, it stands for the restart."""
         names = node_names(self.job.placement.nodes)
         copied = {name: entry for node in names for name, entry in together(restart.began_with, node).items()}
-        cured = replace(restart, run=self._run(copied | dict(restart.began_with), spec))
-        self.record.experiments.append(cured.run.launch)
+        everywhere = copied | dict(restart.began_with)
+        cured = replace(
+            restart, run=self._experiment(everywhere, self._specs[restart.run]), began_with=everywhere
+        )
         if (remaining := fault_of(self.runs, cured)) and remaining.kind == fault.kind:
             return restart
-        self.runs.lacking = self.runs.lacking or Lacking(restart.began_with, checkpoint, fault.finding)
+        lacking = Lacking(restart.began_with, restart.checkpoint or "", fault.finding)
+        self.runs.lacking = self.runs.lacking or lacking
         return cured
 
     @property
     def _spec(self) -> RunSpec:
-        return RunSpec(self.command, self.sandbox, self.snapshots, self.settings.real_weights)
+        settings = self.settings
+        spec = RunSpec(self.command, self.sandbox, self.snapshots, settings.real_weights)
+        return replace(spec, budget=self._budget, steps=settings.steps, timeout=settings.timeout)
 
-    def _run(self, snapshot: Snapshot, spec: RunSpec) -> Run:
-        """The run that keeps its weights is made again wherever the order of its operations is in doubt."""
-        plain, started = self._spec, []
+    def _start(
+        self, snapshot: Snapshot, spec: RunSpec, hold: Hold | None = None, placement: Placement | None = None
+    ) -> Launch:
+        self.snapshots.restore(snapshot)
+        shutil.rmtree(self.sandbox.temporary)
+        self.sandbox.temporary.mkdir()
+        Stopper.file_in(self.sandbox.records).unlink(missing_ok=True)
+        return start_command(spec, placement or self.job.placement, self.settings, hold)
+
+    def _experiment(self, snapshot: Snapshot, spec: RunSpec, placement: Placement | None = None) -> Run:
+        started_at = time.monotonic()
+        launch = self._start(snapshot, spec, placement=placement)
+        run = self._run_of(
+            launch, snapshot, started_at, self.snapshots.take() if spec.experiment.disruption else None
+        )
+        self.record.experiments.append(run.launch)
+        self._specs[run] = spec
+        return run
+
+    def _run_and_prove(self, every_operation: bool) -> Run:
+        """The reference is made again wherever the order of its operations is in doubt."""
+        spec, started_at = (
+            replace(self._spec, keeps_weights=True, every_operation=every_operation),
+            time.monotonic(),
+        )
+        first: list[Run] = []
 
         def begin(hold: Hold | None) -> Launch:
-            self.snapshots.restore(snapshot)
-            shutil.rmtree(self.sandbox.temporary)
-            self.sandbox.temporary.mkdir()
-            started.append(time.monotonic())
-            done = start_command(plain if hold else spec, self.job.placement, self.settings, hold)
-            self.record.experiments.extend([done] if hold else [])
-            return done
+            if hold is None:
+                first.append(Run(launch := self._start({}, spec)))
+                if Stopped(Stop.TOO_LONG) in launch.events(Stopped):
+                    raise _TooLong
+                return launch
+            steps = len(first[0].steps) if first[0].launch.events(Stopped) else -1
+            self.record.experiments.append(
+                launch := self._start({}, replace(self._spec, most_steps=steps), hold)
+            )
+            return launch
 
-        if spec.keeps_weights:
-            done = launch_and_prove(begin, self.sandbox.root, self.folder)
-            done = replace(done, proof=replace(done.proof, saved=Path()))  # The sandbox shortens the paths.
-        else:
-            done = begin(None)
-        return Run(done, self._saves(done, snapshot), done.ok and not done.events(Returned), started[0])
+        done = launch_and_prove(begin, self.sandbox.root, self.folder)
+        done = replace(done, proof=replace(done.proof, saved=Path()))  # The sandbox shortens the paths.
+        return self._run_of(done, {}, started_at)
 
-    def _saves(self, done: Launch, before: Snapshot) -> list[Save]:
-        saves = []
+    def _run_of(self, done: Launch, before: Snapshot, started_at: float, left: Snapshot | None = None) -> Run:
+        """A run that was disrupted may have ended before it could say what it `left`."""
+        saves, node = [], self.sandbox.node
         # The rank that is last to leave a save sees all of it, and no rank can begin the next one sooner.
-        moments = sorted(done.events(Moment), key=lambda moment: (moment.step, moment.at))
-        for step, snapshot in {each.step: each.snapshot for each in moments if not each.operation}.items():
-            on_disks = snapshot
-            snapshot = together(on_disks, self.sandbox.node)
-            if files := written(snapshot, together(before, self.sandbox.node)):
-                folder = self.sandbox.records / f"save-{time.monotonic_ns()}"
-                self.snapshots.lay_out(snapshot, folder)
-                saves.append(Save(step, snapshot, files, read_folder(folder), on_disks))
+        moments = sorted(
+            (each for each in done.events(Moment) if not each.operation), key=lambda m: (m.step, m.at)
+        )
+        by_step = {moment.step: moment.snapshot for moment in moments}
+        if left is not None:
+            by_step[max((step.number for step in done.events(Step)), default=0)] = left
+        for step, on_disks in by_step.items():
+            snapshot = together(on_disks, node)
+            if files := written(snapshot, together(before, node)):
+                paths = (path for moment in moments if moment.step == step for path in moment.still_open)
+                still_open = frozenset(os.path.relpath(path, self.sandbox.root) for path in paths)
+                saves.append(Save(step, snapshot, files, partial(self._read, snapshot), on_disks, still_open))
             before = on_disks
-        return saves
+        return Run(done, saves, done.ok and not done.events(Returned), started_at, before)
+
+    def _read(self, snapshot: Snapshot) -> Folder:
+        self.snapshots.lay_out(snapshot, folder := self.sandbox.records / f"save-{time.monotonic_ns()}")
+        return read_folder(folder)

@@ -11,19 +11,26 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pytest_ckpt.compat.deepspeed_engine import is_engine
-from pytest_ckpt.recording.events import Loaded, NotFinite, Step, Weights
+from pytest_ckpt.recording.events import Loaded, NotFinite, Weights
+from pytest_ckpt.recording.held import Held, Holdings, Stateful, read_schedule
 from pytest_ckpt.recording.outputs import call, leaves
 from pytest_ckpt.recording.training import (
-    describe_batch,
+    LOSS,
+    RESULT,
+    Batch,
+    Part,
+    Parts,
+    Step,
+    fingerprints,
     in_eval_mode,
-    optimizer_state,
+    plain,
     random_state,
-    scheduler_state,
+    read_optimizer,
 )
 from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
 from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.state import State
-from pytest_ckpt.state.tensors import digest
+from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap
 
 STEPS = 8
 FIRST_SAVE, SECOND_SAVE = 2, 6
@@ -65,7 +72,8 @@ class Run:
     steps: int = STEPS
     trained: list[int] = field(default_factory=list)
     _weights: State | None = None
-    _batches: list[dict[str, Any]] = field(default_factory=list)
+    _batches: list[Batch] = field(default_factory=list)
+    _holdings: Holdings = field(default_factory=Holdings)
     _depth: int = 0
     _has_stepped: bool = False
 
@@ -84,20 +92,20 @@ class Run:
         if self.trained[-1:] not in ([], [step]) and not self._has_stepped:  # An optimizer without hooks.
             self._weights = None
         self._has_stepped = False
-        subject, ctx, weights = self.subject, self.subject.ctx, self._take_weights(model)
+        subject, weights = self.subject, self._take_weights(model)
         subject.rank.emit(Weights(step, weights))
         if not self.trained:
             subject.emit_sharding(model)
             if self.leg.start and step == self.leg.start:
                 subject.rank.emit(Loaded(weights, self.before_load))
         self.trained.append(step)
-        parts = {
-            "weights": weights.digests(),
-            "optimizer": optimizer_state(model, optimizer, subject.values),
-            "scheduler": scheduler_state(scheduler),
-            "random state": random_state(ctx.device),
-        }
-        subject.rank.emit(Step(step, parts, in_eval_mode(model)))
+        parameters = {clean_name(name): parameter for name, parameter in unwrap(model).named_parameters()}
+        parts: Parts = {Part.WEIGHTS: fingerprints(weights.tensors), Part.RANDOM: random_state()}
+        subject.rank.emit(self._held(model, step, scheduler))
+        drawn = frozenset(["torch"])  # For the targets of the loss.
+        subject.rank.emit(
+            Step(step, read_optimizer(optimizer, parameters) | parts, in_eval_mode(model), drawn)
+        )
         if self.leg.stop_at is not None and step >= self.leg.stop_at:
             raise Stop
         if step == self.leg.save_at and any(
@@ -107,14 +115,24 @@ class Run:
                 NotFinite("training made some weights NaN before the save, so comparing them proves little")
             )
         subject.rank.stage("train")
-        self._batches += [] if batch is None else [describe_batch(batch)]
+        self._batches += [] if batch is None else [Batch.described(batch)]
         self._depth += 1  # These inputs are ours, and no batch of the route's.
         try:
             loss = self._compute(model, step)
         finally:
             self._depth -= 1
-        subject.rank.emit(Step(step, {"loss": {"loss": digest(loss)}}))
+        subject.rank.emit(Step(step, {part: {LOSS: plain(loss)} for part in (LOSS, RESULT)}))
         return loss
+
+    def _held(self, model: nn.Module, step: int, scheduler: Any) -> Held:
+        """The schedule that the loop has named, and in a loop of the user's whatever else that keeps."""
+        objects = {"": Stateful(Part.RATE, "", read_schedule(scheduler))}
+        if self.subject.trial.route.pickled and self.subject.route.train:
+            found = self._holdings.read(step, bare_tensors(model)).objects.items()
+            objects |= {
+                key: state for key, state in found if scheduler is None or state.part is not Part.RATE
+            }
+        return Held(step, objects)
 
     def take_step(self, model: Any, step: int) -> None:
         """The plugin's own loop."""
@@ -170,16 +188,11 @@ class Run:
         def leave(module: nn.Module, args: Any, kwargs: Any = None, output: Any = None) -> None:
             self._depth -= 1
             if self._is_fed(module) and self._depth == 0 and not own.isdisjoint(module.modules()):
-                self._batches.append(describe_batch({"args": args, **(kwargs or {})}))
+                self._batches.append(Batch.of([args, kwargs]))
 
         def after_step(*_: object) -> None:
             if self._batches and self._weights and self.trained:
-                data = {
-                    f"batch {index}{name}": value
-                    for index, each in enumerate(self._batches)
-                    for name, value in each.items()
-                }
-                self.subject.rank.emit(Step(self.trained[-1], {"data": data}))
+                self.subject.rank.emit(Step(self.trained[-1], {Part.DATA: {"batches": self._batches}}))
             self._weights, self._batches, self._has_stepped = None, [], True
 
         with (

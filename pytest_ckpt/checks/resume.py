@@ -1,0 +1,592 @@
+"""The judge of a resume, for routes and scripts: hold a restart against the run that was not interrupted.
+
+Every part is judged on its own evidence, so that one that is lost does not hide another.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Self
+
+import torch
+
+from pytest_ckpt.checks.errors import Advice
+from pytest_ckpt.core.events import Launch
+from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import unverified
+from pytest_ckpt.recording.held import Held, Stateful, Variable
+from pytest_ckpt.recording.training import (
+    BUFFERS,
+    LOSS,
+    MASTERS,
+    RESULT,
+    SETTINGS,
+    Batch,
+    Fingerprint,
+    Part,
+    Step,
+)
+
+Differing = dict[str, tuple[Any, Any]]
+"""By name, the value in the restart and that in the reference."""
+
+_SAVE_OPTIMIZER = (
+    "Save optimizer.state_dict() and load it. Under FSDP use get_optimizer_state_dict on both sides."
+)
+_SAVE_WEIGHTS = (
+    "Save the whole state_dict() in its own dtype after optimizer.step(), and load it with strict=True into "
+    "the model that is trained."
+)
+_SAVE_POSITION = (
+    "Save the epoch, the position in it and the sampler's seed, and skip the batches that were trained."
+)
+_SAVE_SCHEDULE = (
+    "Save scheduler.state_dict() after scheduler.step(). Make the scheduler first, then load the optimizer, "
+    "then the scheduler, and do not step it."
+)
+RANDOM = (
+    "The random state was not restored, so dropout, shuffling and sampling draw other numbers from here on.",
+    "Save each rank's torch.get_rng_state(), on a GPU torch.cuda.get_rng_state() too, and the state of any "
+    "other generator that is used. Restore them last. Give a DataLoader a generator of its own, since it "
+    "draws a seed.",
+)
+_ACCUMULATED = (
+    "Gradients that were accumulated before the save are lost.",
+    "Save only right after an optimizer step.",
+)
+_BUFFERS = "Buffers were not restored.", "Save and load the whole state_dict(), and not only the parameters."
+_BUFFERS_BY_RANK = (
+    "Each rank has buffers of its own, such as the statistics of a batch norm, and the checkpoint "
+    "has one rank's.",
+    "Save each rank's buffers, or keep them equal with SyncBatchNorm or DDP's broadcast_buffers.",
+)
+_OTHER_PARAMETERS = (
+    "The load gave the model new parameters, and the optimizer still holds the old ones.",
+    "Load without assign=True, or make the optimizer after the load.",
+)
+_NO_MASTERS = (
+    "The optimizer's own master weights are missing: it made them anew from the model's narrower ones.",
+    "Save the float32 master weights with the optimizer's state, and load them in their own dtype.",
+)
+UNSEEN = (
+    "The batch, the weights, the optimizer and the random state all matched, so the step depends on state "
+    "that the checkpoint lacks, such as a counter or accumulated gradients.",
+    "Save every variable that the loop carries from one step to the next, and restore it. In a "
+    "model, keep it "
+    "in a persistent buffer or in get_extra_state().",
+)
+_OF_OBJECTS = {
+    Part.RATE: ("The schedule was not restored.", _SAVE_SCHEDULE),
+    Part.SCALE: (
+        "The loss scaler was not restored, so the restart has to find its scale anew, and skips "
+        "steps to do so.",
+        "Save scaler.state_dict() after scaler.update(), and load it into the scaler that training uses.",
+    ),
+    Part.AVERAGE: (
+        "A copy of the weights that training keeps up, such as an EMA, was not restored.",
+        "Save it with the checkpoint, and load it on a restart.",
+    ),
+    Part.VARIABLE: (
+        "An object that keeps state from step to step was not restored.",
+        "Save its state with the checkpoint, and load it on a restart.",
+    ),
+}
+_TRAINERS_CALLBACK = (
+    "Trainer saves a callback's state, and loads it only if it is told to.",
+    "Pass restore_callback_states_from_checkpoint=True to TrainingArguments.",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """A run's steps, and what it held at each step and save.
+
+    Both are by the step's number, and then by rank.
+    """
+
+    steps: Mapping[int, Sequence[Step]]
+    held: Mapping[tuple[int, bool], Sequence[Held]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, launch: Launch) -> Self:
+        """Of the steps that every rank took. A rank that did not save holds nothing at that save."""
+        by_rank: list[dict[int, Step]] = [{} for _ in launch.ranks]
+        for steps, rank in zip(by_rank, launch.ranks, strict=True):
+            for step in rank.of(Step):
+                first = steps.setdefault(step.number, step)
+                steps[step.number] = replace(
+                    first, parts=first.parts | step.parts, drawn=first.drawn | step.drawn
+                )
+        held = [{(each.step, each.at_save): each for each in rank.of(Held)} for rank in launch.ranks]
+        return cls(
+            {n: [steps[n] for steps in by_rank] for n in by_rank[0] if all(n in steps for steps in by_rank)},
+            {key: [each.get(key, Held(key[0])) for each in held] for key in sorted(held[0])},
+        )
+
+    def shifted(self, by: int) -> Self:
+        """For a restart, whose own count begins anew."""
+        held = {(step + by, at_save): each for (step, at_save), each in self.held.items()}
+        return type(self)({number + by: step for number, step in self.steps.items()}, held)
+
+    def until(self, end: int | None) -> Self:
+        return self if end is None else replace(self, steps={n: s for n, s in self.steps.items() if n < end})
+
+    def since(self, first: int) -> Self:
+        return replace(self, steps={n: s for n, s in self.steps.items() if n >= first})
+
+    def varies(self, part: str, name: str) -> bool:
+        return (
+            len({repr([each.parts.get(part, {}).get(name) for each in s]) for s in self.steps.values()}) > 1
+        )
+
+    def history(self, key: str, rank: int = 0) -> list[Variable]:
+        return [held[rank].variables[key] for held in self.held.values() if key in held[rank].variables]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """One thing that a restart did not get back. Most have one part; a lost shuffle has two.
+
+    `detail` says how far it is off. What differs `at_load` is wrong even if training is not deterministic.
+    """
+
+    step: int
+    parts: Mapping[str, Sequence[str]]
+    detail: str
+    advice: Advice
+    ranks: Sequence[int] = ()
+    line: str = ""
+    at_load: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            f"{part}: {name}" if name else part
+            for part, names in self.parts.items()
+            for name in names or [""]
+        ]
+
+    def finding(self, first: int) -> Finding:
+        """`first` is the step with which the restart began."""
+        when = "right after the load" if self.step == first else f"the restart began with step {first}"
+        parts = (f"the {part}" + f": {listed(names)}" * bool(names) for part, names in self.parts.items())
+        lines = [f"first difference at step {self.step} ({when}), in {' and in '.join(parts)}", self.detail]
+        message = "\n".join(filter(None, lines)) + f", at {self.line}" * bool(self.line)
+        return Finding("resume-diverged", self.names, message, *self.advice, list(self.ranks))
+
+
+def differing(ours: Sequence[Step], theirs: Sequence[Step], part: str) -> Differing:
+    return {
+        name: pair
+        for a, b in reversed(list(zip(ours, theirs, strict=True)))
+        for name, pair in _differing(a.parts.get(part, {}), b.parts.get(part, {})).items()
+    }
+
+
+def _differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Differing:
+    """A load may add empty state for a parameter that has none, so only the reference's names count."""
+    return {name: (ours.get(name), was) for name, was in theirs.items() if not same(ours.get(name), was)}
+
+
+def same(one: Any, other: Any) -> bool:
+    return bool(one == other) or repr(one) == repr(other)  # NaN equals NaN.
+
+
+@dataclass(frozen=True, eq=False)
+class Resumption:
+    """A restart beside its reference, with the steps of both numbered alike."""
+
+    ours: Timeline
+    reference: Timeline
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        return [number for number in self.ours.steps if number in self.reference.steps]
+
+    @property
+    def first(self) -> int:
+        return self.numbers[0]
+
+    def differing(self, number: int, part: str) -> Differing:
+        return differing(self.ours.steps[number], self.reference.steps[number], part)
+
+    def ranks(self, number: int, part: str) -> list[int]:
+        pairs = enumerate(zip(self.ours.steps[number], self.reference.steps[number], strict=True))
+        return [rank for rank, (ours, theirs) in pairs if differing([ours], [theirs], part)]
+
+    @cached_property
+    def divergence(self) -> int | None:
+        """The first step that starts from, or leads to, other values."""
+        parts = (Part.WEIGHTS, Part.OPTIMIZER, MASTERS, RESULT)
+        return next((n for n in self.numbers if any(self.differing(n, part) for part in parts)), None)
+
+    @cached_property
+    def noise(self) -> str:
+        """For two uninterrupted runs: where they first differ, if they do."""
+        for number in self.numbers:
+            for part in (Part.WEIGHTS, Part.DATA, RESULT):
+                if self.differing(number, part):
+                    return f"at step {number}, in the {part}"
+        return ""
+
+    @cached_property
+    def losses(self) -> list[Loss]:
+        if not self.numbers:
+            return []
+        objects = list(self._lost_objects())
+        found = [*self._lost_weights(), *self._lost_optimizer(), *objects]
+        if not any(Part.RATE in loss.parts for loss in objects):
+            found += self._lost_rate(is_explained=bool(found))
+        if not any(Part.SCALE in loss.parts for loss in objects):  # Its skipped steps use up batches.
+            found += self._lost_data()
+        found += self._lost_buffers()
+        found += self._lost_random_state(found)
+        if self.divergence is not None and all(loss.step > self.divergence for loss in found):
+            found = [*self._unexplained(self.divergence), *(loss for loss in found if loss.at_load)]
+        return found
+
+    @cached_property
+    def suspects(self) -> dict[str, tuple[Variable, Variable]]:
+        """The variables that the reference keeps up and the restart has otherwise, as each run has them."""
+        moment = (self.first if self.numbers else -1, False)
+        if moment not in self.ours.held or moment not in self.reference.held:
+            return {}
+        ours, theirs = self.ours.held[moment][0].variables, self.reference.held[moment][0].variables
+        return {
+            key: (ours[key], was)
+            for key, was in theirs.items()
+            if key in ours and was.value is not None and not same(ours[key].value, was.value)
+            if len({repr(each.value) for each in self.reference.history(key)}) > 1
+        }
+
+    def drawn_otherwise(self, number: int) -> Differing:
+        """The generators that differ at a step, less those that the reference never draws from."""
+        found = self.differing(number, Part.RANDOM).items()
+        return {name: pair for name, pair in found if pair[0] and self.reference.varies(Part.RANDOM, name)}
+
+    def _loss(self, number: int, part: Part, values: Differing, advice: Advice, source: str = "") -> Loss:
+        ranks = self.ranks(number, source or part)
+        return Loss(
+            number, {part: list(values)}, how_far(values), advice, ranks, at_load=number == self.first
+        )
+
+    def _lost_weights(self) -> Iterator[Loss]:
+        if values := self.differing(self.first, Part.WEIGHTS):
+            cause = "The restart did not get the weights that the model had at the save."
+            if narrow := _narrowed(values):
+                cause += f" The file holds a {narrow} cast of {next(iter(values.values()))[1].dtype} weights."
+            yield self._loss(self.first, Part.WEIGHTS, values, (cause, _SAVE_WEIGHTS))
+
+    def _lost_optimizer(self) -> Iterator[Loss]:
+        """Each optimizer is judged at the first step that it takes part in, until which it is as loaded."""
+        seen: set[str] = set()
+        for number in self.numbers:
+            found = {part: self.differing(number, part) for part in (Part.OPTIMIZER, MASTERS, SETTINGS)}
+            for part, values in found.items():
+                new = {name: pair for name, pair in values.items() if _optimizer_of(name) not in seen}
+                if new and not (part == MASTERS and self.differing(self.first, Part.WEIGHTS)):
+                    advice = _NO_MASTERS if part == MASTERS else of_optimizer(new)
+                    if self.ours.steps[number][0].parts.get(MASTERS, {}).keys() - self.reference.steps[
+                        number
+                    ][0].parts.get(MASTERS, {}):
+                        advice = _OTHER_PARAMETERS
+                    yield replace(self._loss(number, Part.OPTIMIZER, new, advice, part), at_load=True)
+                    return
+            parts = self.reference.steps[number][0].parts
+            seen.update(_optimizer_of(name) for part in (Part.RATE, *found) for name in parts.get(part, ()))
+
+    def _lost_rate(self, is_explained: bool) -> Iterator[Loss]:
+        """The rate is lost along with an optimizer that was not loaded at all, and may follow the loss."""
+        if any(now is None for now, _ in self.differing(self.first, Part.OPTIMIZER).values()):
+            return
+        for number in self.numbers[:1] if is_explained else self.numbers:
+            if values := self.differing(number, Part.RATE):
+                now, was = next(iter(values.values()))
+                cause = f"The learning rate is {now}, and was {was}. The schedule was not restored."
+                yield self._loss(number, Part.RATE, values, (cause, _SAVE_SCHEDULE))
+            if values or number == self.divergence:
+                return
+
+    def _objects_at(self, moment: tuple[int, bool]) -> Iterator[tuple[int, str, Stateful, Stateful]]:
+        pairs = zip(self.ours.held.get(moment, ()), self.reference.held.get(moment, ()), strict=False)
+        for rank, (ours, theirs) in enumerate(pairs):
+            shared = [key for key in theirs.objects if key in ours.objects]
+            yield from ((rank, key, ours.objects[key], theirs.objects[key]) for key in shared)
+
+    def _lost_objects(self, every: bool = False) -> Iterator[Loss]:
+        """Those that the reference keeps up and that stay different. With `every`, all that differ at first.
+
+        One that is equal again later, as a model is that each evaluation fills, was no state.
+        """
+        found: dict[str, Loss] = {}
+        for rank, key, ours, theirs in self._objects_at((self.first, False)):
+            values = _differing(ours.values, theirs.values)
+            if not every:
+                values = {name: pair for name, pair in values.items() if self._is_kept_up(rank, key, name)}
+            if values and (every or not self._heals(key, theirs)):
+                loss = found.get(key) or _of_object(self.first, theirs, values)
+                found[key] = replace(loss, ranks=[*loss.ranks, rank])
+        yield from found.values()
+
+    def _is_kept_up(self, rank: int, key: str, name: str) -> bool:
+        states = [
+            held[rank].objects.get(key) for (_, at_save), held in self.reference.held.items() if not at_save
+        ]
+        values = [state.values.get(name) for state in states if state]
+        changes = sum(not same(*pair) for pair in pairwise(values))
+        # Once training has gone otherwise, a copy that is only filled now and then cannot be equal again.
+        if self.divergence is not None and any(state and state.part is Part.AVERAGE for state in states):
+            return changes >= max(len(values) - 2, 1)
+        return changes > 0
+
+    def _heals(self, key: str, state: Stateful) -> bool:
+        """A score or a counter is equal again as soon as validation improves, and was lost all the same."""
+        if state.part in (Part.VARIABLE, Part.SCALE):
+            return False
+        for moment in self.ours.held.keys() - {(self.first, False), (self.first - 1, True)}:
+            pairs = [(ours, theirs) for _, name, ours, theirs in self._objects_at(moment) if name == key]
+            if pairs and not any(_differing(ours.values, theirs.values) for ours, theirs in pairs):
+                return True
+        return False
+
+    def _batches(self, timeline: Timeline, number: int) -> list[list[Batch]]:
+        return [step.parts.get(Part.DATA, {}).get("batches", []) for step in timeline.steps[number]]
+
+    def _lost_data(self) -> Iterator[Loss]:
+        for number in self.numbers:
+            ours, theirs = self._batches(self.ours, number), self._batches(self.reference, number)
+            if not all(
+                step.parts.get(Part.DATA) for run in (self.ours, self.reference) for step in run.steps[number]
+            ):
+                continue
+            if self.differing(number, Part.WEIGHTS):  # One model may be fed what another has computed.
+                ours, theirs = [each[:1] for each in ours], [each[:1] for each in theirs]
+                if ours != theirs and self._step_with_these_batches(number) is None and number > self.first:
+                    return
+            if ours != theirs:
+                yield self._of_data(number)
+                return
+
+    def _step_with_these_batches(self, number: int) -> int | None:
+        batches = self._batches(self.ours, number)
+        return next((n for n in self.reference.steps if self._batches(self.reference, n) == batches), None)
+
+    def _of_data(self, number: int) -> Loss:
+        """Tell a lost place in the data from a batch that was drawn with other random numbers."""
+        rank = next(iter(self.ranks(number, Part.DATA)), 0)
+        ours, theirs = (self._batches(run, number)[rank] for run in (self.ours, self.reference))
+        drawn, fix = self.drawn_otherwise(number), _SAVE_POSITION
+        if (other := self._step_with_these_batches(number)) is not None:
+            detail = f"step {number} gets the batch that step {other} had"
+            cause = f"The restart has lost its place in the data: {detail}."
+            # The batch follows from a generator that was drawn from for this step, and is where it was then.
+            steps = self.reference.steps
+            moved = differing(steps.get(number - 1, steps[number]), steps[number], Part.RANDOM)
+            unlike = differing(self.ours.steps[number], steps[other], Part.RANDOM)
+            drawn = {name: pair for name, pair in drawn.items() if name in moved and name not in unlike}
+        elif len(ours) != len(theirs):
+            detail = f"the step has {len(ours)} batches, and had {len(theirs)}"
+            (cause, fix), drawn = _ACCUMULATED, {}
+        elif ours[0] in theirs[1:] and theirs[0] not in ours:
+            detail = f"the step begins with batch {theirs.index(ours[0]) + 1} of its {len(theirs)}"
+            (cause, fix), drawn = _ACCUMULATED, {}
+        elif _rows(ours[0]) != _rows(theirs[0]) or (ours[0].shapes != theirs[0].shapes and not drawn):
+            detail = f"the batch has the shape {_shape(ours[0])}, and had {_shape(theirs[0])}"
+            cause, drawn = "The batch changed shape, so the restart cuts or pads its data in another way.", {}
+            fix = f"Save what sets the batch's size or length, and restore it. {_SAVE_POSITION}"
+        else:
+            detail = f"step {number} gets a batch that the uninterrupted run never had"
+            cause = (
+                "The restart has lost its place in the data, or shuffles, cuts or augments it in another way."
+            )
+        if drawn:
+            parts: dict[str, list[str]] = {Part.DATA: [], Part.RANDOM: list(drawn)}
+            advice = f"{cause} {RANDOM[0]}", f"{fix} {RANDOM[1]}"
+            return Loss(number, parts, detail, advice, self.ranks(number, Part.DATA))
+        return Loss(number, {Part.DATA: []}, detail, (cause, fix), self.ranks(number, Part.DATA))
+
+    def _lost_buffers(self) -> Iterator[Loss]:
+        """DDP replaces the other ranks' buffers in its forward pass, so those count only if they last."""
+        lost: Differing = {}
+        ranks: list[int] = []
+        for rank, (ours, theirs) in enumerate(
+            zip(self.ours.steps[self.first], self.reference.steps[self.first], strict=True)
+        ):
+            before, after = differing([ours], [theirs], BUFFERS), differing([ours], [theirs], RESULT)
+            lasting = {
+                name: pair for name, pair in before.items() if any(key.endswith(name) for key in after)
+            }
+            if not rank and after and not lasting:
+                return  # Something else has changed the step, and with it every rank's buffers.
+            lost, ranks = lasting | lost, [*ranks, rank] if lasting else ranks
+        if lost and not self.differing(self.first, Part.WEIGHTS):
+            advice = _BUFFERS_BY_RANK if ranks[0] else _BUFFERS
+            yield Loss(self.first, {Part.WEIGHTS: list(lost)}, how_far(lost), advice, ranks, at_load=True)
+
+    def _lost_random_state(self, others: Sequence[Loss]) -> Iterator[Loss]:
+        """Beside other losses, a generator counts if the first step draws from it and has another loss."""
+        if not others or any(Part.RANDOM in loss.parts or loss.advice == _ACCUMULATED for loss in others):
+            return
+        drawn = {name for step in self.reference.steps[self.first] for name in step.drawn}
+        values = {name: pair for name, pair in self.drawn_otherwise(self.first).items() if name in drawn}
+        if values and self.differing(self.first, LOSS) and self.divergence is not None:
+            yield self._of_random_state(self.first, values)
+
+    def _of_random_state(self, number: int, values: Differing) -> Loss:
+        return Loss(number, {Part.RANDOM: list(values)}, "", RANDOM, self.ranks(number, Part.RANDOM))
+
+    def _unexplained(self, number: int) -> Iterator[Loss]:
+        """Training went otherwise at this step, though no part that is compared by itself was lost."""
+        span = [n for n in self.numbers if n <= number]
+        part = next(
+            each for each in (Part.WEIGHTS, RESULT, Part.OPTIMIZER, MASTERS) if self.differing(number, each)
+        )
+        symptom = replace(
+            self._loss(number, Part.WEIGHTS, self.differing(number, part), UNSEEN, part), at_load=False
+        )
+        drawn = next(((n, values) for n in span if (values := self.drawn_otherwise(n))), None)
+        if advice := _of_mode(
+            *([step for n in span for step in run.steps[n]] for run in (self.ours, self.reference))
+        ):
+            yield replace(symptom, advice=advice)
+        elif drawn:
+            yield self._of_random_state(*drawn)
+        elif objects := list(self._lost_objects(every=True)):
+            yield from (replace(loss, at_load=False) for loss in objects)
+        elif buffers := self.differing(self.first, BUFFERS):
+            yield replace(self._loss(self.first, Part.WEIGHTS, buffers, _BUFFERS, BUFFERS), at_load=False)
+        else:
+            yield symptom
+
+    def restored(self) -> dict[str, str]:
+        """What became of each part, if no more is known than this restart shows."""
+        steps = [step for each in self.reference.steps.values() for step in each]
+        held = [each for moment in self.reference.held.values() for each in moment]
+        kept = {state.part for each in held for state in each.objects.values()}
+        used = {Part.WEIGHTS, Part.OPTIMIZER, Part.RATE, *(kept & {Part.SCALE})}
+        if any(
+            self._is_kept_up(0, key, name) for key, state in self._averages(held) for name in state.values
+        ):
+            used.add(Part.AVERAGE)
+        if any(self.reference.varies(Part.RANDOM, name) for name in steps[0].parts.get(Part.RANDOM, ())):
+            used.update([] if self.drawn_otherwise(self.first) else [Part.RANDOM])
+        keys = {key for each in held for key in each.variables}
+        if any(len({repr(each.value) for each in self.reference.history(key)}) > 1 for key in keys):
+            used.add(Part.VARIABLE)
+        statuses = {str(part): "restored" if part in used else "unused" for part in Part}
+        has_data = any(step.parts.get(Part.DATA, {}).get("batches") for step in steps)
+        statuses[Part.DATA] = "restored" if has_data else "not compared, as no module was called with a batch"
+        return statuses | {str(part): "lost" for loss in self.losses for part in loss.parts}
+
+    @staticmethod
+    def _averages(held: Sequence[Held]) -> Iterable[tuple[str, Stateful]]:
+        return {key: s for each in held for key, s in each.objects.items() if s.part is Part.AVERAGE}.items()
+
+
+def not_deterministic(noise: str) -> Finding:
+    return unverified(
+        f"training is not deterministic: two uninterrupted runs differ {noise}\nThe state right after "
+        "the load "
+        "is right, and later steps cannot be compared.",
+        "Give every generator a fixed seed, and take none from the clock or the operating system.",
+    )
+
+
+def _of_object(number: int, state: Stateful, values: Differing) -> Loss:
+    named = {f"{state.label}.{name}".lstrip("."): pair for name, pair in values.items()}
+    advice = _OF_OBJECTS[state.part]
+    now, was = values.get("last_epoch", (None, None))
+    if state.part is Part.RATE and now is not None and now + 1 == was > 1:
+        advice = "The schedule was restored, but it is one step behind.", "Save after scheduler.step()."
+    elif state.label == "EarlyStoppingCallback":
+        advice = _TRAINERS_CALLBACK
+    return Loss(number, {state.part: list(named)}, how_far(named), advice, line=state.line, at_load=True)
+
+
+def _optimizer_of(name: str) -> str:
+    return name.partition(" ")[0] if name.startswith("#") else ""
+
+
+def _rows(batch: Batch) -> list[tuple[int, ...]]:
+    return [shape[:1] for shape in batch.shapes]
+
+
+def _shape(batch: Batch) -> str:
+    return ", ".join(str(list(shape)) for shape in dict.fromkeys(batch.shapes))
+
+
+def how_far(values: Differing) -> str:
+    """The first difference in figures, as in `StepLR.last_epoch: 4 became 0`."""
+    name, (now, was) = next(iter(values.items()))
+    if isinstance(now, list) and isinstance(was, list) and len(now) == len(was):
+        now, was = next(pair for pair in zip(now, was, strict=True) if not same(*pair))
+    if now is None:
+        return f"{name} is missing"
+    if not (isinstance(now, Fingerprint) and isinstance(was, Fingerprint)):
+        return f"{name}: {_figure(was)} became {_figure(now)}"
+    if (now.shape, now.dtype) != (was.shape, was.dtype):
+        return f"{name}: {was.dtype} {list(was.shape)} became {now.dtype} {list(now.shape)}"
+    pairs = [pair for pair in zip(now.sample, was.sample, strict=True) if not same(*pair)]
+    if not pairs:
+        return f"{name} has other values"
+    new, old = max(
+        pairs, key=lambda pair: math.inf if math.isnan(pair[0] - pair[1]) else abs(pair[0] - pair[1])
+    )
+    return f"{name}: an element of {old:.8g} became {new:.8g}"
+
+
+def _figure(value: Any) -> str:
+    if isinstance(value, Fingerprint):
+        return f"a tensor of shape {list(value.shape)}"
+    return f"{value:.10g}" if isinstance(value, float) else f"{value!r:.60}"
+
+
+def _narrowed(values: Differing) -> str | None:
+    """The dtype that every one of these tensors went through, if that explains them all."""
+    pairs = [pair for pair in values.values() if all(isinstance(each, Fingerprint) for each in pair)]
+    pairs = [(now, was) for now, was in pairs if now.shape == was.shape]
+    for narrow in ("float16", "bfloat16", "float32") if len(pairs) == len(values) else ():
+        casts = [torch.tensor(was.sample, dtype=torch.float64).to(getattr(torch, narrow)) for _, was in pairs]
+        is_cast = all(tuple(cast.tolist()) == now.sample for cast, (now, _) in zip(casts, pairs, strict=True))
+        if is_cast and any(now.sample != was.sample for now, was in pairs):
+            return narrow
+    return None
+
+
+def _of_mode(resumed: Iterable[Step], whole: Iterable[Step]) -> Advice | None:
+    """If the two runs made the same steps with other modules in eval mode."""
+    ours, theirs = ({name for step in steps for name in step.in_eval_mode} for steps in (resumed, whole))
+    if ours == theirs:
+        return None
+    names, run = (ours - theirs, "resumed") if ours - theirs else (theirs - ours, "uninterrupted")
+    what = "the model" if "" in names else f"the submodule {listed(sorted(names))}"
+    return (
+        f"Only the {run} run trains with {what} in eval mode, which changes dropout and batch norm.",
+        "Call model.train() after a load, and after a save or an evaluation that calls model.eval().",
+    )
+
+
+def of_optimizer(values: Differing) -> Advice:
+    state = {name: pair for name, pair in values.items() if "param_groups" not in name}
+    if any(now is None for now, _ in state.values()):
+        cause = (
+            "The optimizer has no state after the load: it was not loaded, or the load fills only the keys "
+            "that it finds in a new optimizer, which has none."
+        )
+        return cause, _SAVE_OPTIMIZER
+    if narrow := _narrowed(state):
+        return f"The optimizer's state was cast to {narrow} on the way.", "Save and load it in its own dtype."
+    for name, (now, was) in state.items():
+        if name.endswith(".step") and isinstance(now, float) and isinstance(was, float):
+            return (
+                f"The optimizer counts {now:g} steps after the load, and had counted {was:g}.",
+                _SAVE_OPTIMIZER,
+            )
+    if state:
+        return "The optimizer's state came back with other values.", _SAVE_OPTIMIZER
+    name, (now, was) = next(iter(values.items()))
+    cause = f"The optimizer's state came back, but {name} is {now} and was {was}."
+    return cause, "Load the optimizer's param_groups too, and do not set them afterwards."

@@ -1,0 +1,329 @@
+"""Judge by the harm what a kill, a signal, a full disk or rotation does to a script's work.
+
+It is a finding if work is lost, a result is silently wrong, or a restart that chooses its own checkpoint
+cannot start. It is a caution if a person only has to name the checkpoint before.
+"""
+
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import PurePath
+
+from pytest_ckpt.checks.errors import Advice
+from pytest_ckpt.checks.scripts.checkpoints import checkpoints_of
+from pytest_ckpt.checks.scripts.endings import endings
+from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, Fault, fault_of, faults_of
+from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
+from pytest_ckpt.core.events import Note, Raised, Stalled
+from pytest_ckpt.core.phrasing import listed, more
+from pytest_ckpt.core.result import CardRow, Finding
+from pytest_ckpt.core.verdicts import Caution, NotRun, Remark, unverified
+from pytest_ckpt.recording.disruptions import Change, Disruption, Kind, Phase, Struck
+from pytest_ckpt.recording.training import Part
+from pytest_ckpt.scripts.events import Discarded, Moment
+
+_KILLS = (Kind.KILL, Kind.KILL_WHILE_WRITING, Kind.KILL_AFTER)
+_DELETED = (
+    "The save changes or removes the old checkpoint before the new one is whole, so {} lose both.",
+    "Write to a temporary name, close the file, and os.replace it into place. Delete older checkpoints last, "
+    "and only if the save has succeeded.",
+)
+_UNFINISHED = (
+    "After {} the newest checkpoint is not finished, and has the name of one that is.",
+    "Write each checkpoint under a name that the restart does not look for, in the same folder, close its "
+    "files, and rename it once it is whole.",
+)
+_LEFT_BEHIND = (
+    "After {} training goes on alike, but a file that the save had yet to write is stale or missing.",
+    "Write the checkpoint that a restart takes last, after the best model and any other file.",
+)
+_TRAINERS_FOLDER = (
+    "Trainer writes straight into checkpoint-N, and after {} that newest folder is unfinished.",
+    "In a TrainerCallback's on_save, call wait_for_everyone() and then write an empty file into the folder "
+    "on the main process. Resume from the newest folder that has this file, and keep "
+    "save_total_limit above 1.",
+)
+_SWALLOWED = (
+    "The error of the save is caught, and the job goes on and reports success with nothing saved.",
+    "Let the error end the job, or exit with a status other than 0 if the last save has failed.",
+)
+_MID_STEP = (
+    "The handler saves at once, in the middle of a step, when the count and the state do not agree.",
+    "In the handler, only set a flag. Save and exit at the end of the step.",
+)
+_APART = (
+    "The ranks got the signal a step apart, and only some of them stopped to save.",
+    "At the end of each step, all_reduce the flag that the handler sets, so that every rank stops together.",
+)
+_ROTATION = (
+    "Rotation does not order checkpoints by their step. As text, step 10 comes before step 8.",
+    "Sort them by their step as a number, and never remove the newest.",
+)
+_LINKED = (
+    "Rotation has removed a checkpoint that a link still names.",
+    "Keep what the link names, or copy it.",
+)
+_SECOND_RUN = (
+    "A job that is started again by the same command, as a scheduler does, removes what the first "
+    "has finished.",
+    "Resume if the folder has a checkpoint, or refuse to start. Remove only checkpoints older than "
+    "the new one.",
+)
+_SLOW = (
+    "The restart finds its place by loading every earlier batch of the epoch. On real data that can "
+    "take hours.",
+    "Skip indexes and not batches: accelerate's skip_first_batches, torchdata's StatefulDataLoader, "
+    "or a sampler "
+    "that begins at the saved position.",
+)
+
+
+def a_killed_save_can_be_restarted(runs: ScriptRuns) -> Iterator[Remark]:
+    if total := _count(runs, _KILLS):
+        yield from _of_unfinished_saves(runs, _KILLS, "killed in a save", "kills")
+        yield Note(f"the saves were cut short at {total} points; loss of power is not tested")
+    else:
+        yield NotRun("no save was interrupted")
+
+
+def a_full_disk_loses_no_checkpoint(runs: ScriptRuns) -> Iterator[Remark]:
+    disrupted = [(each, run) for each, run in runs.disrupted if each.kind is Kind.FULL_DISK]
+    if not disrupted:
+        yield NotRun("no disk was filled")
+        return
+    yield from _of_unfinished_saves(runs, [Kind.FULL_DISK], "a full disk", "failed writes")
+    for disruption, run in disrupted:
+        if run.launch.ok and run.launch.events(Struck):
+            what = "goes on training" if run.was_stopped else "ends well"
+            message = f"the job {what} though its saves fail\nwhen {disruption.description}"
+            yield Caution(Finding("save-raised", [], message, *_SWALLOWED, [disruption.rank]))
+            return
+
+
+def _restarts(runs: ScriptRuns, kinds: Sequence[Kind]) -> list[tuple[Restart, Aftermath]]:
+    pairs = [(restart, restart.aftermath) for restart in runs.restarts if restart.aftermath]
+    return [(restart, aftermath) for restart, aftermath in pairs if aftermath.disruptions[0].kind in kinds]
+
+
+def _count(runs: ScriptRuns, kinds: Sequence[Kind]) -> int:
+    harmless = sum(disruption.kind in kinds for disruption in runs.harmless)
+    return harmless + sum(len(aftermath.disruptions) for _, aftermath in _restarts(runs, kinds))
+
+
+def _costs_only_a_manual_step(runs: ScriptRuns, restart: Restart, aftermath: Aftermath) -> bool:
+    """The restart refuses an unfinished checkpoint aloud, and the person who names it has the one before."""
+    is_loud = bool(restart.run.launch.events(Raised)) and not restart.run.steps
+    return runs.is_named_by_hand and is_loud and aftermath.is_unfinished and not aftermath.damaged
+
+
+def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Kind], topic: str, what: str) -> Iterator[Remark]:
+    """One finding for each code, with a paragraph for each way in which restarts fail."""
+    total, groups = _count(runs, kinds), dict[tuple[bool, str], list[tuple[Aftermath, Fault]]]()
+    for restart, aftermath in _restarts(runs, kinds):
+        if fault := fault_of(runs, restart):
+            code = (
+                fault.finding.code if fault.finding.code in ("work-lost", "unverified") else "torn-checkpoint"
+            )
+            groups.setdefault((_costs_only_a_manual_step(runs, restart, aftermath), code), []).append(
+                (aftermath, fault)
+            )
+    for (is_caution, code), group in groups.items():
+        disruptions = [each for aftermath, _ in group for each in aftermath.disruptions]
+        share = f"{len(disruptions)} of {total} {what}"
+        outcome = (
+            "loses work" if code == "work-lost" else "needs the checkpoint before" if is_caution else "fails"
+        )
+        lines = [f"{share} leave folders from which the restart {outcome}"]
+        by_kind: dict[str, tuple[Finding, list[Disruption]]] = {}
+        for aftermath, fault in group:
+            by_kind.setdefault(fault.kind, (fault.finding, []))[1].extend(aftermath.disruptions)
+        for finding, points in by_kind.values():
+            lines += [
+                f"{points[0].description}{more(len(points) - 1)}",
+                f"  {finding.message.splitlines()[0]}",
+            ]
+        cause, fix = _advice(runs, code, group)
+        names = list(dict.fromkeys(name for _, fault in group for name in fault.finding.names))
+        found = Finding(
+            code, names, "\n".join(lines), cause.format(share), fix, sorted({e.rank for e in disruptions})
+        )
+        yield Caution(found) if is_caution else group[0][1].finding if code == "unverified" else found
+    if not groups:
+        yield CardRow(topic, "survives", f"{total} of {total} points")
+
+
+def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Fault]]) -> Advice:
+    if all(fault.kind == "files" for _, fault in group):
+        return _LEFT_BEHIND
+    if any(aftermath.damaged for aftermath, _ in group):
+        return _DELETED
+    if any(name.endswith("/trainer_state.json") for save in runs.whole.saves for name in save.written):
+        return _TRAINERS_FOLDER
+    return PASSED_OVER if code == "work-lost" else _UNFINISHED
+
+
+def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:
+    if runs.handled_signals is None or not (runs.whole.launch.ok and runs.whole.steps):
+        yield NotRun("no signal was sent")
+        return
+    names = listed([signal.Signals(number).name for number in runs.handled_signals])
+    if not runs.handled_signals:
+        yield CardRow("preempted", "as a kill", "the script handles no signal")
+    elif not _count(runs, [Kind.SIGNAL]) and not any(faults_of(runs, each) for each in runs.restarts):
+        yield unverified(
+            f"the run is too short to get {names} and go on", "Let it take at least three steps."
+        )
+    elif remarks := list(_of_signals(runs)):
+        yield from remarks
+    elif total := _count(runs, [Kind.SIGNAL]):
+        yield CardRow("preempted", "survives", f"{names} at {total} of {total} points")
+
+
+def _of_signals(runs: ScriptRuns) -> Iterator[Finding | Caution]:
+    """The first point at which each kind of harm shows."""
+    found: dict[str, Finding | Caution] = {}
+    for disruption, run in (pair for pair in runs.disrupted if pair[0].kind is Kind.SIGNAL):
+        for finding in _failures_to_save(runs, run):
+            advice = _APART if disruption.lag and finding.code == "hung" else (finding.cause, finding.fix)
+            found.setdefault(finding.code, _when(disruption, finding, advice))
+    for restart, aftermath in _restarts(runs, [Kind.SIGNAL]):
+        (disruption,), faults = aftermath.disruptions, faults_of(runs, restart)
+        for fault in faults:
+            is_mid_step = fault.kind in (Part.DATA, Part.RATE, Part.RANDOM, "count") and isinstance(
+                disruption.point, Phase
+            )
+            is_mid_step = is_mid_step and not _saves_at_one_moment(runs)
+            advice = (
+                _APART
+                if disruption.lag
+                else _MID_STEP
+                if is_mid_step
+                else (fault.finding.cause, fault.finding.fix)
+            )
+            finding = _when(disruption, fault.finding, advice)
+            if _costs_only_a_manual_step(runs, restart, aftermath):
+                found.setdefault("caution", Caution(replace(finding, code="torn-checkpoint")))
+            else:
+                found.setdefault("mid-step" if is_mid_step else fault.kind, finding)
+    yield from found.values()
+
+
+def _saves_at_one_moment(runs: ScriptRuns) -> bool:
+    """Whether every phase of a step leads to one saved state, as it does if the handler only sets a flag."""
+    in_a_step = [
+        each
+        for _, a in _restarts(runs, [Kind.SIGNAL])
+        for each in a.disruptions
+        if isinstance(each.point, Phase)
+    ]
+    return len({each.point for each in in_a_step if each.step > 1 and not each.lag}) == 1
+
+
+def _failures_to_save(runs: ScriptRuns, run: Run) -> list[Finding]:
+    """A job may end in any way after its signal, but not in a deadlock or with an error of its save."""
+    has_saved = any(rank.last(Raised) or not rank.last(Stalled) for rank in run.launch.ranks) and run.saves
+    is_stuck = any(each.deadlock for each in run.launch.events(Stalled)) and not (
+        has_saved and run.saves[-1].step >= len(run.steps)
+    )
+    return [
+        each
+        for each in endings(runs, run)
+        if each.code == "save-raised" or (each.code == "hung" and is_stuck)
+    ]
+
+
+def _when(disruption: Disruption, finding: Finding, advice: Advice) -> Finding:
+    headline, _, rest = finding.message.partition("\n")
+    message = "\n".join(filter(None, [headline, f"when {disruption.description}", rest]))
+    return replace(finding, message=message, cause=advice[0], fix=advice[1])
+
+
+def finished_work_is_kept(runs: ScriptRuns) -> Iterator[Remark]:
+    """Neither a save nor a second run in the same folder removes a newer checkpoint than it keeps."""
+    found = checkpoints_of(runs.whole, runs.sandbox) if runs.whole.launch.ok else {}
+    if not found:
+        yield NotRun("no checkpoint was saved")
+        return
+    yield from _rotation(runs, found)
+    yield from _dangling_links(runs)
+    newest = found[max(found)]
+    for moment in runs.second.launch.events(Moment) if runs.second else ():
+        if not any(entry and is_in(name, newest) for name, entry in moment.snapshot.items()):
+            when = f"as it saves after step {moment.step}" if moment.step else "before it has saved anything"
+            message = (
+                f"a second run in the same folder removes {runs.shown(newest)}, of step {max(found)}, {when}"
+            )
+            finding = Finding("work-lost", [runs.shown(newest)], message, *_SECOND_RUN)
+            yield Caution(finding) if moment.step and runs.is_named_by_hand else finding
+            return
+
+
+def _rotation(runs: ScriptRuns, found: dict[int, str]) -> Iterator[Finding]:
+    series, root = set(map(unnumbered, found.values())), runs.sandbox.root
+    made: dict[str, int] = {}
+    for change in runs.whole.launch.events(Change):
+        path = PurePath(os.path.relpath(change.operation.path, root))
+        if not change.operation.verb.startswith("remove"):
+            made |= {
+                str(each): change.step for each in (path, *path.parents) if unnumbered(str(each)) in series
+            }
+    for step, snapshot in {
+        each.step: each.snapshot for each in sorted(runs.whole.launch.events(Moment), key=lambda m: m.at)
+    }.items():
+        saved = {name: at for name, at in made.items() if at <= step}
+        kept = [
+            save.step
+            for save in runs.whole.saves
+            for name in save.with_optimizer
+            if save.step <= step and snapshot.get(name) == save.snapshot[name]
+        ]
+        kept += [at for name, at in saved.items() if snapshot.get(name)]
+        newest = max(saved, key=saved.__getitem__, default="")
+        if newest and kept and max(kept) < saved[newest]:
+            message = (
+                f"after step {step}, {runs.shown(newest)} has been removed, and the newest that is left "
+                f"is of step {max(kept)}"
+            )
+            yield Finding("work-lost", [runs.shown(newest)], message, *_ROTATION)
+            return
+
+
+def _dangling_links(runs: ScriptRuns) -> Iterator[Finding]:
+    """Such as one to the best checkpoint."""
+    earlier: set[str] = set()
+    for save in runs.whole.saves:
+        for name, entry in save.snapshot.items():
+            if entry and entry.kind == "link":
+                target = os.path.relpath(
+                    runs.sandbox.root / os.path.dirname(name) / entry.content, runs.sandbox.root
+                )
+                if target in earlier and not save.snapshot.get(target):
+                    message = (
+                        f"after step {save.step}, {runs.shown(name)} leads to {runs.shown(target)}, which "
+                        "is gone"
+                    )
+                    yield Finding("work-lost", [runs.shown(name)], message, *_LINKED)
+                    return
+        earlier.update(name for name, entry in save.snapshot.items() if entry)
+
+
+def a_restart_skips_cheaply(runs: ScriptRuns) -> Iterator[Remark]:
+    restarts = [each for each in runs.restarts if not each.aftermath and each.run.steps]
+    if not restarts:
+        yield NotRun("no training was resumed")
+    usual = runs.whole.launch.ranks[0].last(Discarded)
+    for restart in restarts:
+        fetched = restart.run.launch.ranks[0].last(Discarded)
+        if fetched and (extra := fetched.batches - (usual.batches if usual else 1)) > 0:
+            message = (
+                f"the restart after step {restart.due} loads and discards {extra} batches, at {fetched.line}"
+            )
+            yield Caution(Finding("slow-restart", [], message, *_SLOW))
+            yield CardRow(
+                "finding its place",
+                "caution",
+                f"slow-restart: it loads and discards {extra} batches",
+                fetched.line,
+            )
+            return

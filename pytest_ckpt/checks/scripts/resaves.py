@@ -1,0 +1,151 @@
+"""What a restart saves has to be what the uninterrupted run saved at that step, numbers and text too."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+from pytest_ckpt.checks.resume import RANDOM, Differing, Loss, Resumption, how_far, same
+from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns, twins, unnumbered
+from pytest_ckpt.checks.scripts.saved_weights import copies_of
+from pytest_ckpt.core.events import FileOperation
+from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.formats import Contents, plain_values
+from pytest_ckpt.recording.training import Fingerprint, Part
+from pytest_ckpt.state.tensors import LazyTensor
+
+_BESIDE = (
+    "Training went on alike, so this is state that never reaches the model, such as an average, a count or a "
+    "history, and the restart made it anew.",
+    "Load it on a restart, as well as saving it.",
+)
+_REMOVED = (
+    "The restart removed a file that the run before it had written.",
+    "Clear the output folder only when there is no checkpoint to go on from.",
+)
+# The random state is judged by whether it changes anything. These are its forms in torch, CUDA and numpy.
+_GENERATOR_STATES = (("uint8", [5056]), ("uint8", [16]), ("uint32", [624]))
+_NO_STATE = {
+    r"loops\.": "Lightning counts what it has begun, which a restart begins again.",
+    r"callbacks\.ModelCheckpoint": "Lightning keeps these by folder, and a restart may have its own.",
+    r"log_history|total_flos|stateful_callbacks\.TrainerControl": "Trainer only logs these.",
+    r"(python|numpy|random_state|numpy_random_seed)\b": "Trainer and Accelerate keep the random state here.",
+}
+_NO_STATE_KEY = re.compile("|".join(_NO_STATE))
+
+
+def files_that_differ(
+    runs: ScriptRuns, restart: Restart, resumed: Resumption, start: int
+) -> Finding | Loss | None:
+    """The first save of the restart that lacks a file, or has other values in one."""
+    reads = (each for each in restart.run.launch.events(FileOperation, "load") if each.verb == "read")
+    loaded = {unnumbered(PurePath(operation.path).name) for operation in reads}
+    for save in restart.run.saves:
+        theirs = runs.whole.save_after(start + save.step)
+        if not (save.step and theirs):
+            continue
+        found = _differences(runs, restart.run, save, theirs, loaded)
+        if (
+            found and runs.control
+        ):  # What differs between two uninterrupted runs, such as a time, is left out.
+            if (twin := runs.control.save_after(theirs.step)) is None or _saves_by_the_clock(runs):
+                found = {file: values for file, values in found.items() if file in theirs.with_optimizer}
+            noise = _differences(runs, runs.control, twin, theirs, loaded) if twin else {}
+            found = {
+                file: {k: v for k, v in each.items() if k not in noise.get(file, ())}
+                for file, each in found.items()
+            }
+        if found := {runs.shown(file): values for file, values in found.items() if values}:
+            return _finding(found, theirs.step, start, resumed)
+        if lost := _lost_file(runs, restart, save, start):
+            return lost
+    return None
+
+
+def _saves_by_the_clock(runs: ScriptRuns) -> bool:
+    assert runs.control
+    return [save.step for save in runs.control.saves] != [save.step for save in runs.whole.saves]
+
+
+def _finding(found: dict[str, Differing], step: int, start: int, resumed: Resumption) -> Finding | Loss:
+    file, values = next(iter(found.items()))
+    headline = f"after step {step}, {file} differs from the whole run's: {listed(list(values))}".removesuffix(
+        ": "
+    )
+    has_tensors = any(isinstance(was, Fingerprint) for _, was in values.values())
+    for number in (n for n in resumed.numbers if n <= step and has_tensors):
+        if drawn := resumed.drawn_otherwise(number):
+            return Loss(number, {Part.RANDOM: list(drawn)}, headline, RANDOM)
+    names = [f"{file}: {key}".removesuffix(": ") for file, keys in found.items() for key in keys]
+    message = f"{headline}\n{how_far(values).removeprefix(': ')}\nthe restart was after step {start}"
+    return Finding("resume-diverged", names, message, *_BESIDE)
+
+
+def _differences(
+    runs: ScriptRuns, run: Run, ours: Save, theirs: Save, loaded: set[str]
+) -> dict[str, Differing]:
+    """By the reference's file. Those of earlier saves count too, unless the run has a folder of its own.
+
+    A file without tensors is a log, unless it is of a kind that the restart has `loaded`.
+    """
+    pairs = twins(ours, theirs)
+    known = {name for save in runs.whole.saves for name in save.written}
+    if all(name in known for save in run.saves if save.step <= ours.step for name in save.with_tensors):
+        pairs = {name: name for name in ours.folder.contents} | pairs
+    found: dict[str, Differing] = {}
+    for name, twin in pairs.items():
+        # The values of a distributed checkpoint lie in other files than the one that lists them.
+        if twin not in theirs.snapshot or (
+            ours.snapshot[name] == theirs.snapshot[twin] and not name.endswith(".metadata")
+        ):
+            continue
+        if name in ours.folder.contents and twin in theirs.folder.contents:
+            found[twin] = dict(_tensors(ours.folder.contents[name], theirs.folder.contents[twin]))
+        if twin in found or unnumbered(PurePath(name).name) in loaded:
+            values = plain_values(ours.folder, name), plain_values(theirs.folder, twin)
+            found[twin] = found.get(twin, {}) | dict(_values(runs, twin, *values))
+    return {file: values for file, values in found.items() if values}
+
+
+def _tensors(ours: Contents, theirs: Contents) -> Iterator[tuple[str, tuple[Any, Any]]]:
+    for key, was in theirs.tensors.items():
+        now: LazyTensor | None = ours.tensors.get(key)
+        is_state = (was.dtype, was.shape) not in _GENERATOR_STATES and not _NO_STATE_KEY.match(key)
+        if is_state and (now is None or now.digest != was.digest):
+            yield key, (now and Fingerprint.of(now), Fingerprint.of(was))
+
+
+def _values(
+    runs: ScriptRuns, file: str, ours: dict[str, Any], theirs: dict[str, Any]
+) -> Iterator[tuple[str, tuple[Any, Any]]]:
+    """Those that the reference changes from save to save.
+
+    The others are options, which a restart has its own of.
+    """
+    names = ((save, name) for save in runs.whole.saves for name in save.written)
+    series = [plain_values(save.folder, name) for save, name in names if unnumbered(name) == unnumbered(file)]
+    for key, was in theirs.items():
+        if same(now := ours.get(key), was) or _NO_STATE_KEY.match(key) or "param_groups" in key:
+            continue
+        is_path = isinstance(was, str) and "/" in was
+        if not is_path and not all(same(values.get(key), was) for values in series):
+            yield key, (now, was)
+
+
+def _lost_file(runs: ScriptRuns, restart: Restart, save: Save, start: int) -> Finding | None:
+    """A file of weights that the whole run had at the step of the restart, and kept to its end."""
+    saves = runs.whole.saves
+    for name in (copy.file for each in saves if each.step <= start for copy in copies_of(runs.whole, each)):
+        is_due = name in saves[-1].snapshot and (name in restart.began_with or bool(restart.aftermath))
+        if is_due and name not in save.snapshot and not _is_rotated(restart, save, name):
+            message = f"after step {start + save.step}, {runs.shown(name)} is missing; the whole run has it"
+            return Finding("resume-diverged", [runs.shown(name)], message, *_REMOVED)
+    return None
+
+
+def _is_rotated(restart: Restart, save: Save, name: str) -> bool:
+    """Whether it gave way to a newer one. What a kill leaves counts among the checkpoints to keep."""
+    written = {file for each in restart.run.saves if each.step <= save.step for file in each.written}
+    newer = {unnumbered(file) for file in written if file in save.snapshot}
+    return bool(restart.aftermath) and name in restart.began_with and unnumbered(name) in newer

@@ -1,0 +1,162 @@
+"""Walk the variables of the user's code that is running on this thread, and set one for an experiment."""
+
+import argparse
+import ctypes
+import dis
+import functools
+import inspect
+import itertools
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from pytest_ckpt.workers.pickling import is_library_file
+
+_DEPTH, _MOST_PLACES, _MOST_ITEMS = 3, 3000, 64
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_modules"}
+_STORES = ("STORE_NAME", "STORE_FAST", "STORE_GLOBAL", "STORE_DEREF")
+_HAS_LIVE_LOCALS = sys.version_info >= (3, 13)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value is kept: under `key` in a frame, a dict or an object.
+
+    `name` is how the user would write it, and `line` is where the variable at its root is first assigned.
+    `key_in_run` tells it from a variable of the same name in another function.
+    """
+
+    name: str
+    scope: str
+    line: str
+    holder: Any
+    key: Any
+    value: Any
+
+    @property
+    def key_in_run(self) -> str:
+        return f"{self.scope}:{self.name}"
+
+    def assign(self, value: Any) -> None:
+        if not isinstance(self.holder, FrameType):
+            self.holder[self.key] = value
+            return
+        self.holder.f_locals[self.key] = value
+        if not _HAS_LIVE_LOCALS:
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.holder), ctypes.c_int(0))
+
+
+def users_frames() -> list[FrameType]:
+    """The outermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if is_users_file(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def is_users_file(file: str) -> bool:
+    return not (file.startswith("<") or is_library_file(file))
+
+
+def _is_users_class(kind: type) -> bool:
+    if kind.__module__ == "__main__":
+        return True
+    return is_users_file(getattr(sys.modules.get(kind.__module__), "__file__", None) or "<built in>")
+
+
+is_users_class: Callable[[type], bool] = functools.cache(_is_users_class)
+
+
+def places(others: Iterable[object] = ()) -> Iterator[Place]:
+    """Every value that the user's variables lead to, the nearest first, less the targets of `for` loops.
+
+    The `others` are objects of the user's that only a library holds. Each goes by the name of its class.
+    """
+    waiting = deque((place, 0) for place in _roots(others))
+    seen: set[int] = set()
+    for _ in range(_MOST_PLACES):
+        if not waiting:
+            return
+        place, depth = waiting.popleft()
+        yield place
+        if depth < _DEPTH and id(place.value) not in seen:
+            seen.add(id(place.value))
+            waiting.extend((inner, depth + 1) for inner in _inside(place))
+
+
+def _roots(others: Iterable[object]) -> Iterator[Place]:
+    frames = users_frames()
+    modules = {id(frame.f_globals): frame for frame in reversed(frames)}
+    for frame in modules.values():
+        yield from _variables(frame.f_globals, frame.f_globals, frame.f_code, frame.f_globals["__name__"])
+    for frame in frames:
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            variables = dict(snapshot := frame.f_locals)
+            if not _HAS_LIVE_LOCALS:
+                snapshot.clear()  # It would keep alive what the function deletes.
+            yield from _variables(frame, variables, frame.f_code, frame.f_code.co_qualname)
+    for other in others:
+        yield Place(type(other).__name__, "", "", {}, None, other)
+
+
+def _variables(holder: Any, variables: Mapping[str, Any], code: CodeType, scope: str) -> Iterator[Place]:
+    lines, looped = _assignments(code)
+    for name, value in list(variables.items()):
+        if not name.startswith("__") and not (name in looped and isinstance(value, int)):
+            line = f"{code.co_filename}:{lines[name]}" if name in lines else ""
+            yield Place(name, scope, line, holder, name, value)
+
+
+def _inside(place: Place) -> Iterator[Place]:
+    value, kind = place.value, type(place.value)
+    if issubclass(kind, dict):
+        holder, spell = value, "{}[{!r}]".format
+    elif issubclass(kind, argparse.Namespace | SimpleNamespace) or is_users_class(kind):
+        holder, spell = getattr(value, "__dict__", {}), "{}.{}".format
+    else:
+        return
+    if len(holder) <= _MOST_ITEMS and "param_groups" not in holder and not issubclass(kind, type):
+        for key, inner in list(holder.items()):
+            if issubclass(kind, nn.Module) and (key in _OF_EVERY_MODULE or key == "_modules"):
+                continue
+            if isinstance(key, str | int):
+                yield Place(spell(place.name, key), place.scope, place.line, holder, key, inner)
+
+
+@functools.cache
+def _assignments(code: CodeType) -> tuple[dict[str, int], set[str]]:
+    """The line on which each variable is first assigned, and the variables that a `for` loop assigns."""
+    lines, looped, is_looping = dict[str, int](), set[str](), False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.startswith(_STORES):
+            # Python 3.13 joins two instructions into one, with a name for each.
+            names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+            for name in names[: instruction.opname.count("STORE")]:
+                lines.setdefault(name, (instruction.positions and instruction.positions.lineno) or 0)
+                looped.update([name] if is_looping else [])
+        elif instruction.opname not in ("UNPACK_SEQUENCE", "EXTENDED_ARG"):
+            is_looping = instruction.opname == "FOR_ITER"
+    return lines, looped
+
+
+@functools.cache
+def counted_names(code: CodeType) -> frozenset[str]:
+    """The variables and attributes that the code, or a function in it, counts up or down by one."""
+    instructions = list(dis.get_instructions(code))
+    runs = zip(*(instructions[skipped:] for skipped in range(4)), strict=False)
+    names = {
+        str(target.argval)
+        for target, one, addition, store in runs
+        if one.argval == 1 and addition.opname == "BINARY_OP"
+        if addition.argrepr in ("+=", "-=") or store.argval == target.argval
+    }
+    inner = (counted_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(itertools.chain(names, *inner))

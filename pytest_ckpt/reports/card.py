@@ -1,0 +1,94 @@
+"""The card with which each script ends: what its tests proved, and what they did not try."""
+
+from collections.abc import Iterator, Sequence
+
+from pytest_ckpt.core.result import ID_MARK, CardRow, Finding, Result
+from pytest_ckpt.core.script import ROUTE
+
+_TITLE_ROWS = ("device", "run")
+_TOPICS = {
+    "roundtrip": "saved weights",
+    "resume": "a restart",
+    "interrupt": "killed in a save",
+    "preempt": "preempted",
+    "disk-full": "a full disk",
+    "reshard": "another number of ranks",
+}
+
+
+def cards(results: Sequence[Result]) -> list[list[str]]:
+    """The lines of one card for each script among the results."""
+    by_script: dict[tuple[str, str], list[Result]] = {}
+    for result in (result for result in results if result.route == ROUTE):
+        by_script.setdefault((result.nodeid.partition(ID_MARK)[0], result.case), []).append(result)
+    return [_card(sorted(group, key=_in_order)) for group in by_script.values()]
+
+
+def _in_order(result: Result) -> int:
+    return list(_TOPICS).index(result.scenario) if result.scenario in _TOPICS else len(_TOPICS)
+
+
+def _card(results: Sequence[Result]) -> list[str]:
+    every = list(dict.fromkeys(row for result in results for row in _rows(result)))
+    rows = [row for row in every if row.topic not in _TITLE_ROWS]
+    rows.sort(key=lambda row: row.topic in ("not tried", "note"))
+    rows += _not_tried(results)
+    rows += dict.fromkeys(CardRow("note", "", note) for r in results for note in r.notes if note != r.reason)
+    left, middle = (
+        max(map(len, column)) + 3 for column in ([r.topic for r in rows], [r.status for r in rows])
+    )
+    lines = [
+        f"{row.topic:{left}}{row.status:{middle if row.status else 0}}{row.detail}   {row.line}"
+        for row in rows
+    ]
+    return [_title(results, every), "", *map(str.rstrip, lines)]
+
+
+def _title(results: Sequence[Result], rows: Sequence[CardRow]) -> str:
+    ran = next((result for result in results if result.model), None)
+    if ran is None:
+        return results[0].case
+    first = {row.topic: row for row in reversed(rows)}
+    device, run = (first.get(topic, CardRow(topic, "")) for topic in _TITLE_ROWS)
+    ranks = f"{ran.world_size} ranks" if ran.world_size > 1 else ""
+    where = [
+        ran.topology,
+        ranks,
+        (device.status or ran.device.upper()) + f" ({device.detail})" * bool(device.detail),
+    ]
+    return "   ".join(filter(None, [ran.case, ", ".join(filter(None, where)), run.status]))
+
+
+def _rows(result: Result) -> Iterator[CardRow]:
+    """The checks' own rows, and one for each finding and caution that has none."""
+    by_status: dict[str, list[str]] = {}
+    for part, status in result.restored.items():
+        by_status.setdefault(status, []).append(part)
+    for status, parts in by_status.items():
+        if status not in ("lost", "unused") and result.scenario == "resume":
+            yield CardRow(", ".join(parts), *status.split(", as ", 1))
+    yield from result.card
+    has_own_rows = any(row.status.isupper() and row.topic not in _TITLE_ROWS for row in result.card)
+    for finding in result.findings:
+        if not (has_own_rows and finding.code == "resume-diverged" and result.scenario == "resume"):
+            status = "UNVERIFIED" if finding.code == "unverified" else "FAILED"
+            yield CardRow(_TOPICS.get(result.scenario, result.scenario), status, _headline(finding))
+    for caution in result.cautions:
+        if not any(row.status == "caution" for row in result.card):
+            yield CardRow(_TOPICS.get(result.scenario, result.scenario), "caution", _headline(caution))
+
+
+def _headline(finding: Finding) -> str:
+    return f"{finding.code}: {finding.message.partition(chr(10))[0]}"
+
+
+def _not_tried(results: Sequence[Result]) -> Iterator[CardRow]:
+    by_reason: dict[str, list[str]] = {}
+    for result in (result for result in results if result.outcome == "skipped"):
+        by_reason.setdefault(result.reason, []).append(_TOPICS.get(result.scenario, result.scenario))
+    yield from (CardRow("not tried", "", f"{', '.join(topics)}: {why}") for why, topics in by_reason.items())
+    is_alone = all(result.world_size == 1 for result in results)
+    ran = {result.scenario for result in results} | ({"reshard"} if is_alone else set())
+    if others := [name for name in _TOPICS if name not in ran and (name != "roundtrip")]:
+        topics = ", ".join(_TOPICS[name] for name in others)
+        yield CardRow("not tried", "", f"{topics} (--ckpt-scenario={','.join(others)})")

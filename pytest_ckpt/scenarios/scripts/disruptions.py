@@ -1,0 +1,252 @@
+"""Do to a script what a cluster does, and start it again from whatever that leaves.
+
+A kill needs no run of its own: the reference has a snapshot before each change of a save. This tests the
+death of a process, and not loss of power.
+"""
+
+import os
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_ckpt.checks.scripts.checkpoints import checkpoint_in, checkpoints_of
+from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
+from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in
+from pytest_ckpt.core.events import FileOperation
+from pytest_ckpt.core.order import FILLS
+from pytest_ckpt.recording.disruptions import Change, Disruption, Handles, Kind, Phase, disruptions_of
+from pytest_ckpt.scenarios.scripts import resume
+from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
+from pytest_ckpt.scripts.events import Moment
+from pytest_ckpt.scripts.snapshots import Entry, Snapshot, written
+from pytest_ckpt.scripts.spec import Experiment
+
+_MOST_SAVES, _MOST_FULL_DISKS = 3, 12
+_ONE_WRITE = 4096  # A smaller file is written by one system call, so it is empty or whole.
+
+
+def interrupt(trial: ScriptTrial) -> None:
+    found = resume.checkpoints(trial, every_operation=True)
+    # If a finished checkpoint does not resume, every kill would fail for that reason.
+    if not resume.chain(trial, found):
+        return
+    steps = resume.sample(list(found), _MOST_SAVES)
+    if len(steps) < len(found):
+        trial.record.notes.append(f"of {len(found)} saves, those after steps {steps} were interrupted")
+    for step in steps:
+        _restart_from_each(trial, step, _kills(trial, step))
+    whole = trial.runs.whole
+    first = min(found) if trial.runs.is_named_by_hand else 0
+    trial.runs.second = trial.run_again(Experiment(), whole.saves[-1].on_disks, most_steps=first)
+
+
+def disk_full(trial: ScriptTrial) -> None:
+    """The disk fills in the second save, at each of its writes in turn, and stays full."""
+    found = resume.checkpoints(trial)
+    if not resume.chain(trial, found):
+        return
+    step, whole = list(found)[:2][-1], trial.runs.whole
+    every = disruptions_of(whole.launch, trial.sandbox.shown, lambda _: 0, step)
+    points = [point for point in every if point.kind is Kind.FULL_DISK]
+    runs = [
+        (points[index], trial.run_again(Experiment(disruption=points[index])))
+        for index in resume.sample(range(len(points)), _MOST_FULL_DISKS)
+    ]
+    trial.runs.disrupted += runs
+    _restart_from_each(trial, step, [(point, run.left) for point, run in runs])
+
+
+def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[tuple[Disruption, Snapshot]]) -> None:
+    """Of the states in which the save after `step` was cut short, restart from each that differs."""
+    whole = trial.runs.whole
+    found, new = checkpoints_of(whole, trial.sandbox), whole.save_after(step)
+    assert new
+    alike: dict[frozenset[object], tuple[Snapshot, list[Disruption]]] = {}
+    for disruption, snapshot in states:
+        alike.setdefault(frozenset(snapshot.items()), (snapshot, []))[1].append(disruption)
+    due = max((each for each in found if each < step), default=0)
+    for snapshot, disruptions in alike.values():
+        if snapshot == new.snapshot:
+            trial.runs.harmless += disruptions
+            continue
+        present = [
+            path for path in found.values() if any(e and is_in(name, path) for name, e in snapshot.items())
+        ]
+        is_replaced = not _changed(trial, step, snapshot)
+        aftermath = Aftermath(
+            disruptions, [step], [] if is_replaced else _changed(trial, due, snapshot), not is_replaced
+        )
+        trial.restart(snapshot, present[-1] if present else None, due, step - due + 1, aftermath)
+
+
+def _changed(trial: ScriptTrial, step: int, snapshot: Snapshot) -> list[str]:
+    """The files of a checkpoint that are not as its save left them. Its optimizer may lie beside it."""
+    save, path = trial.runs.whole.save_after(step), checkpoints_of(trial.runs.whole, trial.sandbox).get(step)
+    if not (save and path):
+        return []
+    files = [name for name in save.written if is_in(name, path) or name in save.with_optimizer]
+    return [name for name in files if snapshot.get(name) != save.snapshot[name]]
+
+
+def _kills(trial: ScriptTrial, step: int) -> Iterator[tuple[Disruption, Snapshot]]:
+    ranks, root = trial.runs.whole.launch.ranks, trial.sandbox.root
+    moments = [(rank.index, moment) for rank in ranks for moment in rank.of(Moment) if moment.step == step]
+    moments.sort(key=lambda pair: pair[1].at)
+    for index, (rank, moment) in enumerate(moments):
+        if not (operation := moment.operation):
+            continue
+        name, snapshot = os.path.relpath(operation.path, root), moment.snapshot
+        who = f"rank {rank} is killed" if len(ranks) > 1 else "killed"
+        what = trial.runs.shown(name) + (f" at {operation.line}" if operation.line != "library code" else "")
+        later = [each for _, each in moments[index + 1 :]]
+        yield (
+            Disruption(Kind.KILL, f"{who} as it is about to {operation.verb} {what}", rank, step=step),
+            snapshot,
+        )
+        # The temporary folder is on another disk than the run's, and a move from there is a copy.
+        is_moved_in = operation.verb == "rename to" and not Path(operation.source).is_relative_to(root)
+        if is_moved_in or (operation.verb in FILLS and not operation.is_atomic):
+            for file, entry in list(_when_written(name, snapshot, later).items())[:1]:
+                size = entry.size // 2 if entry.size > _ONE_WRITE else 0
+                description = (
+                    f"{who} {size} bytes into {'copying across disks to' if is_moved_in else 'writing'} "
+                    f"{what}"
+                )
+                folders = {str(each): later[-1].snapshot.get(str(each)) for each in Path(file).parents}
+                cut = {
+                    **snapshot,
+                    **{k: v for k, v in folders.items() if v},
+                    file: trial.snapshots.cut(entry, size),
+                }
+                yield Disruption(Kind.KILL_WHILE_WRITING, description, rank, step=step), cut
+        elif operation.verb == "rename to":  # The next moment may be after a close that makes the file whole.
+            description = f"{who} just after the rename to {what}"
+            yield (
+                Disruption(Kind.KILL_AFTER, description, rank, step=step),
+                _renamed(root, snapshot, operation),
+            )
+
+
+def _renamed(root: Path, snapshot: Snapshot, operation: FileOperation) -> Snapshot:
+    source, target = (Path(os.path.relpath(each, root)) for each in (operation.source, operation.path))
+    moved = {name: entry for name, entry in snapshot.items() if Path(name).is_relative_to(source)}
+    rest = {name: entry for name, entry in snapshot.items() if name not in moved}
+    return rest | {str(target / Path(name).relative_to(source)): entry for name, entry in moved.items()}
+
+
+def _when_written(path: str, before: Snapshot, later: Sequence[Moment]) -> dict[str, Entry]:
+    """The largest that each file at or below the path becomes in this save, the largest first."""
+    files = [
+        (name, m.snapshot[name]) for m in later for name in written(m.snapshot, before) if is_in(name, path)
+    ]
+    by_size = sorted(((name, entry) for name, entry in files if entry), key=lambda pair: pair[1].size)
+    return dict(sorted(dict(by_size).items(), key=lambda pair: -pair[1].size))
+
+
+def preempt(trial: ScriptTrial) -> None:
+    """Send each signal that the script handles, start it again, and preempt that run too."""
+    found = resume.checkpoints(trial)
+    whole = trial.runs.whole
+    handled = sorted({number for event in whole.launch.events(Handles) for number in event.signals})
+    trial.runs.handled_signals = handled
+    step = min([each for each in found if each < len(whole.steps) - 1], default=1) + 1
+    if not (handled and whole.launch.ok and step < len(whole.steps)):
+        return
+    if min(found, default=len(whole.steps)) < len(whole.steps) and not resume.chain(trial, found):
+        return
+    grace = min([each for each in found if each >= step] + [len(whole.steps)]) + 1
+    for number in handled:
+        tried: list[Snapshot] = []
+        sound = []
+        for disruption in _signals(trial, number, step):
+            run = trial.run_again(Experiment(disruption=disruption), most_steps=grace, keeps_weights=True)
+            if (restart := _restart_after(trial, disruption, run, 0, tried)) and not faults_of(
+                trial.runs, restart
+            ):
+                sound.append(restart)
+        for restart in sound[:1]:
+            start = started_from(restart)
+            if start + 1 < len(whole.steps):
+                name = signal.Signals(number).name
+                again = Disruption(
+                    Kind.SIGNAL,
+                    f"{name} comes again in the restart, in step {start + 1}",
+                    0,
+                    Phase.UPDATED,
+                    1,
+                    signal=number,
+                )
+                spec = replace(
+                    trial.spec_of(restart.run),
+                    experiment=Experiment(disruption=again),
+                    most_steps=grace,
+                    keeps_weights=True,
+                )
+                _restart_after(trial, again, trial.repeat(restart, spec), start, tried, restart)
+
+
+def _signals(trial: ScriptTrial, number: int, step: int) -> Iterator[Disruption]:
+    """In each phase of a step, with the ranks a step apart, and at the start and the end of a save."""
+    launch, name = trial.runs.whole.launch, signal.Signals(number).name
+    for phase in Phase:
+        yield Disruption(Kind.SIGNAL, f"{name} comes {phase} step {step}", 0, phase, step, signal=number)
+    for rank in (0, len(launch.ranks) - 1) if len(launch.ranks) > 1 else ():
+        description = f"{name} reaches rank {rank} in step {step}, and the others a step later"
+        yield Disruption(Kind.SIGNAL, description, rank, Phase.FORWARD, step, signal=number, lag=1)
+    saves = [
+        each for each in checkpoints_of(trial.runs.whole, trial.sandbox) if each < len(trial.runs.whole.steps)
+    ]
+    changes = [change for change in launch.ranks[0].of(Change) if saves and change.step == saves[:2][-1]]
+    for index in sorted({0, len(changes) - 1}) if changes else ():
+        operation = changes[index].operation
+        description = (
+            f"{name} comes as a save is about to {operation.verb} {trial.sandbox.shown(operation.path)}"
+        )
+        yield Disruption(Kind.SIGNAL, description, 0, index, changes[index].step, signal=number)
+
+
+def _restart_after(
+    trial: ScriptTrial,
+    disruption: Disruption,
+    run: Run,
+    start: int,
+    tried: list[Snapshot],
+    parent: Restart | None = None,
+) -> Restart | None:
+    """`run` began after `start` steps.
+
+    What it left is tried unless an ordinary checkpoint, or another run, had it.
+    """
+    runs, left = trial.runs, run.left
+    runs.disrupted.append((disruption, run))
+    found = checkpoints_of(runs.whole, trial.sandbox)
+    ordinary = [save.snapshot for save in runs.whole.saves if save.step < len(runs.whole.steps)]
+    if any(_files(left) == _files(other) for other in (*tried, *ordinary)):
+        runs.harmless.append(disruption)
+        return None
+    tried.append(left)
+    own = {
+        start + save.step: (save, path)
+        for save in run.saves
+        if (path := checkpoint_in(run, save, runs.whole, trial.sandbox))
+    }
+    is_in_a_save = not isinstance(disruption.point, Phase)
+    has_optimizer = any(save.with_optimizer for save in runs.whole.saves)
+    finished = [step for step, (save, _) in own.items() if save.with_optimizer or not has_optimizer]
+    finished = [step for step in finished if not (is_in_a_save and step == disruption.step)]
+    due = max([start, *finished])
+    path = own[max(own)][1] if own else parent.checkpoint if parent else None
+    is_unfinished = is_in_a_save and max(own, default=0) == disruption.step
+    damaged = _changed(trial, due, left) if is_unfinished and due in found else []
+    aftermath = Aftermath([disruption], list(own), damaged, is_unfinished)
+    return trial.restart(left, path, due, max([due, *own]) - due + 2, aftermath)
+
+
+def _files(snapshot: Snapshot) -> dict[str, Entry | None]:
+    """What a restart may depend on, which leaves out the logs."""
+    return {
+        name: entry
+        for name, entry in snapshot.items()
+        if not (name.endswith((".log", ".csv", ".jsonl")) or "tfevents" in name)
+    }

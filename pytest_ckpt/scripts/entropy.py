@@ -1,0 +1,137 @@
+"""Decide what a start of a script gets by chance, and find the lines that depend on it.
+
+A control run repeats the reference's entropy, and a restart gets its own, as a new process on a cluster does.
+"""
+
+import ast
+import linecache
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.recording.file_log import users_line
+from pytest_ckpt.recording.training import random_state
+from pytest_ckpt.recording.variables import is_users_file
+from pytest_ckpt.scripts.own_work import own_work
+from pytest_ckpt.state.fill import seed_everything
+
+_NUMPYS_ENTROPY = patch("numpy.random.bit_generator:randbits", "A generator without a seed draws one here.")
+_PYTHONS_SEED = patch("random:Random.seed", "A generator without a seed draws one here.")
+_SEEDING = {
+    patch(target, "A generator that the script has seeded is no longer suspected."): generator
+    for target, generator in {
+        "random:seed": "python",
+        "numpy.random:seed": "numpy",
+        "torch:manual_seed": "torch",
+        "torch.random:manual_seed": "torch",
+    }.items()
+}
+_MOST_LINES = 5000
+
+
+@dataclass(frozen=True)
+class Unseeded:
+    """`line` draws from a generator that has no seed. If it `builds` a layer, a load may make up for that."""
+
+    generator: str
+    line: str
+    builds: bool = False
+
+
+@dataclass(frozen=True)
+class Unordered:
+    """`line` makes a set or a hash, whose order or value differs with each start of Python."""
+
+    line: str
+
+
+def give_entropy(seed: int, emit: Callable[[Unseeded], None]) -> None:
+    """Seed the global generators, and each generator that the script later makes without a seed."""
+    source = random.Random(seed)
+
+    def for_numpy(_: Any, bits: int) -> int:
+        if (line := users_line()) != "library code":
+            emit(Unseeded("numpy.random.default_rng()", line))
+        return source.getrandbits(bits)
+
+    def for_python(
+        seed_with: Callable[..., None], generator: Any, a: Any = None, *more: Any, **options: Any
+    ) -> None:
+        # A library's own generator, such as that of `tempfile`, has to stay unpredictable.
+        callers = sys._getframe(2).f_code.co_filename, sys._getframe(3).f_code.co_filename
+        if a is None and is_users_file(next((file for file in callers if file != random.__file__), "<")):
+            emit(Unseeded("random.Random()", users_line()))
+            a = source.getrandbits(128)
+        seed_with(generator, a, *more, **options)
+
+    seed_everything(seed)
+    _NUMPYS_ENTROPY.around(for_numpy)
+    _PYTHONS_SEED.around(for_python)
+
+
+class ChanceTracer:
+    """Follows the script line by line, for a while, and emits the lines that depend on chance."""
+
+    def __init__(self, emit: Callable[[Unseeded | Unordered], None]) -> None:
+        self._emit, self._lines, self._count = emit, set[str](), 0
+        self._states = random_state()
+        self._line, self._builds = "", False
+
+    def install(self) -> None:
+        def seeding(generator: str) -> Callable[..., Any]:
+            def call(seed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+                self._states.pop(generator, None)
+                self._states.pop("cuda" if generator == "torch" else "", None)
+                return seed(*args, **kwargs)
+
+            return call
+
+        for row, generator in _SEEDING.items():
+            row.around(seeding(generator))
+        register_module_parameter_registration_hook(lambda *_: setattr(self, "_builds", True))
+        sys.settrace(self._trace)
+
+    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not is_users_file(frame.f_code.co_filename):
+            return None
+        if event == "line":
+            self._count += 1
+            with own_work():
+                self._next_line(frame.f_code.co_filename, frame.f_lineno)
+            if self._count > _MOST_LINES:
+                sys.settrace(None)
+        return self._trace
+
+    def _next_line(self, file: str, number: int) -> None:
+        now = random_state() if self._states else {}
+        for generator in [name for name, state in self._states.items() if now[name] != state]:
+            self._emit(Unseeded(generator, self._line, self._builds))
+            self._states[generator] = now[generator]
+        self._line, self._builds = f"{file}:{number}", False
+        if self._line not in self._lines:
+            self._lines.add(self._line)
+            if _makes_a_set(linecache.getline(file, number)):
+                self._emit(Unordered(self._line))
+
+
+def _makes_a_set(line: str) -> bool:
+    """Whether a line that parses alone makes a set or a hash, other than to sort, count or search it."""
+    try:
+        nodes = list(ast.walk(ast.parse(line.strip() + (" pass" if line.rstrip().endswith(":") else ""))))
+    except SyntaxError:
+        return False
+    calls = [(getattr(node.func, "id", ""), node) for node in nodes if isinstance(node, ast.Call)]
+    sets = [node for name, node in calls if name in ("set", "frozenset", "hash")]
+    harmless = [node for name, node in calls if name in ("sorted", "len")]
+    harmless_nodes = {
+        inner
+        for node in (*harmless, *(n for n in nodes if isinstance(n, ast.Compare)))
+        for inner in ast.walk(node)
+    }
+    return not harmless_nodes.issuperset([*sets, *(n for n in nodes if isinstance(n, ast.Set | ast.SetComp))])
