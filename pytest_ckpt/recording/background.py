@@ -7,6 +7,7 @@ import resource
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,11 +21,22 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
-from pytest_ckpt.compat.cpython import replaced
+from pytest_ckpt.compat.patches import Around, Patch, patch
 from pytest_ckpt.core.events import Abandoned, Awaited, Began, FileOperation, Settled, Signalled, this_thread
 from pytest_ckpt.recording.file_log import logging_writes, users_line
 from pytest_ckpt.workers import process
 from pytest_ckpt.workers.rank import LISTENER, Rank
+
+_STARTS = "It hands work to the background, which may be a part of a save."
+_THREAD_START = patch("threading:Thread.start", _STARTS)
+_SUBMIT = patch("concurrent.futures:ThreadPoolExecutor.submit", _STARTS)
+_SUBMIT_TO_CHILDREN = patch("concurrent.futures:ProcessPoolExecutor.submit", _STARTS)
+_PROCESS_START = patch("multiprocessing.process:BaseProcess.start", _STARTS)
+_POPEN = patch("subprocess:Popen.__init__", _STARTS)
+_JOINS = [
+    patch(target, "It waits for work in the background, and so comes after it.")
+    for target in ("threading:Thread.join", "concurrent.futures:Future.result", "multiprocessing.process:BaseProcess.join")
+]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _MOST_ASLEEP, _MOST_BUSY = 3.0, 60.0  # Seconds, which are spent only once on what never comes to rest.
@@ -52,23 +64,22 @@ class Background:
         self._lines: dict[int, str] = {}
         self._daemons: set[int] = set()
         self._spent: dict[int, tuple[float, float]] = {}
+        self._done: defaultdict[int, set[FileOperation]] = defaultdict(set)
         self._forking: set[int] = set()
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
-            (threading.Thread, "start", self._start_thread),
-            (threading.Thread, "join", self._join),
-            (ThreadPoolExecutor, "submit", self._submit),
-            (ProcessPoolExecutor, "submit", self._submit_to_children),
-            (Future, "result", self._join),
-            (BaseProcess, "start", self._start_process),
-            (BaseProcess, "join", self._join),
-            (subprocess.Popen, "__init__", self._start_command),
-        ]
+        wrappers: dict[Patch, Callable[..., Any]] = {
+            _THREAD_START: self._start_thread,
+            _SUBMIT: self._submit,
+            _SUBMIT_TO_CHILDREN: self._submit_to_children,
+            _PROCESS_START: self._start_process,
+            _POPEN: self._start_command,
+            **dict.fromkeys(_JOINS, self._join),
+        }
         with ExitStack() as stack:
-            for owner, name, wrapper in wrappers:
-                stack.enter_context(replaced(owner, name, partial(self._in_this_process, wrapper)))
+            for row, wrapper in wrappers.items():
+                stack.enter_context(row.during(partial(self._in_this_process, wrapper)))
             yield
 
     def is_followed(self, operation: FileOperation) -> bool:
@@ -77,7 +88,9 @@ class Background:
 
     def noticed(self, operation: FileOperation) -> FileOperation:
         """A thread that runs only library code acts for the line that started it."""
-        if operation.changes:
+        # A thread that does the same again and again, and never waits for work, only logs.
+        if operation.changes and operation not in self._done[operation.thread]:
+            self._done[operation.thread].add(operation)
             self._spent.pop(operation.thread, None)
         line = self._lines.get(operation.thread)
         return replace(operation, line=line) if line and operation.line == "library code" else operation
@@ -134,19 +147,15 @@ class Background:
             and not isinstance(thread, threading.Timer)
             and (not frame or module.startswith(_WAITING))
         ):
+            self._done.pop(worker, None)
             return False
         is_busy = runs or module.startswith("torch.distributed")
         asleep, busy = self._spent.get(worker, (0, 0))
         self._spent[worker] = asleep + seconds * (not is_busy), busy + seconds * is_busy
         return busy < _MOST_BUSY if is_busy else asleep < _MOST_ASLEEP
 
-    def _in_this_process(
-        self, wrapper: Callable[..., Any], original: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return (partial(wrapper, original) if os.getpid() == self._pid else original)(*args, **kwargs)
-
-        return call
+    def _in_this_process(self, wrapper: Around, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (partial(wrapper, original) if os.getpid() == self._pid else original)(*args, **kwargs)
 
     def _hand_over(
         self, work: Callable[..., Any], is_daemon: bool = False

@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
+from pytest_ckpt.compat.patches import Around, patch
 from pytest_ckpt.compat.transformers_configs import silence, stored_settings
 from pytest_ckpt.core.declared import texts
 from pytest_ckpt.scripts.own_work import own_work
@@ -27,6 +28,11 @@ from pytest_ckpt.zoo.shrink import shrink
 from pytest_ckpt.zoo.sizes import POSITIONS, VOCABULARY, limit_of
 
 Note = Callable[[str], None]
+
+_TINY = "A pretrained model is replaced by a tiny one of its config."
+_CONFIGS = [patch(f"transformers:{name}.from_pretrained", _TINY) for name in ("AutoConfig", "PretrainedConfig")]
+_MODEL = patch("transformers:PreTrainedModel.from_pretrained", _TINY)
+_DOWNLOAD = patch("huggingface_hub:snapshot_download", "A script may download its model's folder first.")
 
 # What the script's data has to fit, beside its vocabulary and context length.
 _OF_THE_DATA = ("image_size", "num_frames", "frames_per_clip", "mm_tokens_per_image", "num_query_tokens")
@@ -81,29 +87,25 @@ def shrink_pretrained(sandbox: Sandbox, note: Note) -> None:
         note(f"{source} was replaced by a tiny {cls.__name__} of its config (see --ckpt-real-weights)")
         return loaded
 
-    around_from_pretrained(AutoConfig, config)
-    _leave_weights_on_the_hub()
-    around_from_pretrained(PretrainedConfig, config)
-    around_from_pretrained(PreTrainedModel, model)
+    for row in _CONFIGS:
+        row.around(_by_position(config))
+    _MODEL.around(_by_position(model))
+    _DOWNLOAD.around(_leave_weights_on_the_hub)
 
 
-def _leave_weights_on_the_hub() -> None:
-    """For a script that downloads its model's folder first."""
-    download = huggingface_hub.snapshot_download
+def _leave_weights_on_the_hub(download: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    is_of_script = not is_library_file(sys._getframe(2).f_code.co_filename)
+    if is_of_script and options.get("repo_type") in (None, "model"):
+        ignored = texts("ignore_patterns", options.get("ignore_patterns") or ())
+        options["ignore_patterns"] = [*ignored, *_WEIGHTS]
+    return download(*args, **options)
 
-    @functools.wraps(download)
-    def snapshot_download(*args: Any, **options: Any) -> Any:
-        if not is_library_file(sys._getframe(1).f_code.co_filename) and options.get("repo_type") in (
-            None,
-            "model",
-        ):
-            options["ignore_patterns"] = [
-                *texts("ignore_patterns", options.get("ignore_patterns") or ()),
-                *_WEIGHTS,
-            ]
-        return download(*args, **options)
 
-    huggingface_hub.snapshot_download = snapshot_download
+def _by_position(around: Around) -> Around:
+    def call(load: Any, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+        return around(load, cls, pretrained_model_name_or_path, *args, **options)
+
+    return call
 
 
 def around_from_pretrained(owner: Any, around: Callable[..., Any]) -> None:

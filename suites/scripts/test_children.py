@@ -146,3 +146,10 @@ def test_a_script_that_cannot_start_fails_once_and_its_output_is_kept(run, pytes
     done = run("--ckpt-script=python train.py", "--ckpt-resume=auto", "--ckpt-scenario=roundtrip,resume")
     assert [result["outcome"] for result in done.results] == ["failed", "skipped"]
     assert "so far so good" in Path(done.results[0]["notes"][-1].split()[-1]).read_text()
+
+
+def test_a_thread_that_only_logs_is_not_waited_for(play):
+    logs = "def log():\n    while True:\n        open('load.csv', 'a').write('1')\n        time.sleep(0.2)\n"
+    starts = "threading.Thread(target=log, daemon=True).start()\nfit(sys.argv[1])"
+    result = play(f"{FIT}import threading, time\n{logs}{starts}", timeout=60)
+    assert result.outcome == "passed", describe(result)

@@ -1,0 +1,96 @@
+"""A long run is shortened so that a restart still sees the same run."""
+
+import pytest
+import torch
+from torch.utils import data
+
+from pytest_ckpt.reports.text import describe
+from pytest_ckpt.scripts.budget import Budget
+from suites.subjects import codes
+
+LONG_EPOCHS = """
+import argparse, itertools, os, threading, time, torch
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--save_every", type=int, default=4)
+args = parser.parse_args()
+torch.manual_seed(0)
+model, step = torch.nn.Linear(1, 1), 0
+optimizer = torch.optim.AdamW(model.parameters())
+if os.path.exists("last.pt"):
+    state = torch.load("last.pt")
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    step = state["step"]
+samples = torch.utils.data.TensorDataset(torch.linspace(0, 1, 100_000)[:, None])
+order = torch.Generator()
+loader = torch.utils.data.DataLoader(samples, batch_size=2, shuffle=True, generator=order)
+first, skipped = divmod(step, len(loader) // 3)
+for epoch in range(first, 3):
+    order.manual_seed(epoch)
+    for index, (batch,) in itertools.islice(enumerate(loader, 1), 3 * skipped, None):
+        model(batch).square().mean().backward()
+        if index % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+            if (step := step + 1) % args.save_every == 0:
+                state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+                torch.save(state, "last.pt")
+    skipped = 0
+"""
+
+
+class Resumable(data.Sampler):
+    start = 0
+
+    def __iter__(self):
+        return iter(range(self.start, 1000))
+
+    def __len__(self):
+        return 1000
+
+
+def epochs_under_a_budget(file):
+    import lightning
+    from accelerate import skip_first_batches
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from transformers import TrainingArguments
+
+    Budget(12, 1, file, lambda _: None).install()
+
+    def samples():
+        return data.TensorDataset(torch.arange(1000))
+
+    shared = samples()
+    loaders = {
+        "list": data.DataLoader(list(range(1000)), batch_size=4, shuffle=True),
+        "rank": data.DataLoader(shared, 4, sampler=data.DistributedSampler(shared, 2, 0)),
+        "subset": data.DataLoader(samples(), 4, sampler=data.SubsetRandomSampler(range(900))),
+        "skipping": skip_first_batches(data.DataLoader(samples(), 4), 2),
+        "resumable": data.DataLoader(samples(), 4, sampler=Resumable()),
+    }
+    lengths = {name: (len(loader), len(list(loader))) for name, loader in loaders.items()}
+    arguments = TrainingArguments(str(file.parent), num_train_epochs=9, save_steps=500, use_cpu=True)
+    saver = ModelCheckpoint(every_n_train_steps=500)
+    trainer = lightning.Trainer(max_epochs=1, val_check_interval=900, callbacks=[saver], accelerator="cpu")
+    return lengths, (arguments.max_steps, arguments.save_steps), (trainer.max_steps, saver._every_n_train_steps)
+
+
+def test_loaders_are_cut_and_trainers_end_and_save_early(ckpt_run, tmp_path):
+    pytest.importorskip("lightning")
+    lengths, trainer, lightning = ckpt_run(epochs_under_a_budget, tmp_path / "absent").values[0]
+    expected = {"list": 5, "rank": 3, "subset": 5, "skipping": 3, "resumable": 250}
+    assert lengths == {name: (batches, batches) for name, batches in expected.items()}
+    assert trainer == lightning == (12, 2)
+
+
+@pytest.mark.parametrize(("edits", "found"), [({}, []), ({"3 * skipped": "0"}, ["resume-diverged"])])
+def test_a_restart_in_the_middle_of_a_cut_epoch_is_judged(play, edits, found):
+    result = play(LONG_EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
+    assert (result.outcome, codes(result)) == ("failed" if found else "passed", found), describe(result)
+
+
+def test_a_run_that_reaches_no_save_names_the_option_to_lower(play):
+    (finding,) = play(LONG_EPOCHS, "python train.py --save_every 5000").findings
+    assert finding.code == "unverified"
+    assert "--save_every (now 5000)" in finding.fix
