@@ -125,6 +125,8 @@ class Command:
     """For each rank of `mp.spawn`, the file that has its pickled function and arguments."""
     folder: str = ""
     """Where it is started, if another process of the command has chosen that."""
+    input: str = ""
+    """The path of its standard input, if it has any."""
     log: str = ""
     """The file that gets the output of each of its runs."""
     most_ranks: int = 1

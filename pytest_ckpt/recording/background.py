@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,7 +35,11 @@ _PROCESS_START = patch("multiprocessing.process:BaseProcess.start", _STARTS)
 _POPEN = patch("subprocess:Popen.__init__", _STARTS)
 _JOINS = [
     patch(target, "It waits for work in the background, and so comes after it.")
-    for target in ("threading:Thread.join", "concurrent.futures:Future.result", "multiprocessing.process:BaseProcess.join")
+    for target in (
+        "threading:Thread.join",
+        "concurrent.futures:Future.result",
+        "multiprocessing.process:BaseProcess.join",
+    )
 ]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1

@@ -127,12 +127,13 @@ def _spawn(
             call.write_bytes(pickled)
     ranks = replace(
         parent,
+        target=parent.target if parent.is_module else sys.modules["__main__"].__file__ or parent.target,
         arguments=sys.argv[1:],
         ranks=nprocs,
         asked=nprocs,
         starter=Starter.SPAWN,
         calls=list(map(str, calls)),
-        environ={},
+        environ={"PYTHONPATH": os.pathsep.join(sys.path)},
     )
     if join:
         return _play(ranks)

@@ -49,7 +49,7 @@ def check_command(script: Script, folders: Sequence[Path]) -> None:
 
 def read_words(words: Sequence[str], most: int) -> Command:
     """What these words would start from the working folder, in the environment of this process."""
-    words = [os.path.expanduser(word) if word.startswith("~") else word for word in words]
+    words = [os.path.expanduser(words[0]), *words[1:]]
     with _as_bad_input(" ".join(words[: 1 + (words[1:2] == ["launch"])])):
         launcher = _launcher_of(words, LAUNCHERS)
         command = launcher(most) if launcher else _program(words, most)
@@ -87,7 +87,7 @@ def _program(words: list[str], most: int) -> Command:
                 return Command(Path.cwd(), file, words[1:])
     elif words[0] not in slurm.PROGRAMS:
         raise BadInput(f"there is no program {words[0]!r}, here or on the PATH. Write {FORMS}")
-    files = [word for word in words[1:2] if not word.startswith("-")]
+    files = [os.path.expanduser(word) for word in words[1:2] if not word.startswith("-")]
     if Path(words[0]).name in ("bash", "sh", "zsh", "sbatch") and not all(map(os.path.isfile, files)):
         raise BadInput(f"there is no file {files[0]} in {Path.cwd()}")
     return Command(Path.cwd(), words[0], words[1:], Kind.PROGRAM)
@@ -210,6 +210,9 @@ def of_accelerate(options: argparse.Namespace, most: int) -> Command:
     from accelerate.commands import launch
     from accelerate.utils import launch as prepare
 
+    for name, value in vars(options).items():  # A script's own paths are left for the sandbox's home folder.
+        if name.endswith("_file") and isinstance(value, str):
+            setattr(options, name, os.path.expanduser(value))
     if options.config_file and not Path(options.config_file).is_file():
         raise BadInput(f"there is no launcher file {options.config_file} in {Path.cwd()}. Write {FORMS}")
     is_counted = options.num_processes is not None or options.cpu

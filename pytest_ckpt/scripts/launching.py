@@ -156,8 +156,11 @@ class _Run:
             command = replace(command, **self.learnt.start_overs.get(command.target, {}))
         before = None if command.ranks or self.learnt.trains_at else self.spec.snapshots.take()
         done = self._launch(command, entry, self.hold if number == self.learnt.trains_at else None)
-        for event in done.events(StartOver):
-            changes = {name: new for name, new in vars(event.command).items() if name in _DECIDED_LATE}
+        wanted = [event.command for event in done.events(StartOver)]
+        if not (wanted or self.plays > number or self.learnt.trains_at) and _may_want_gpus(command, done):
+            wanted = [replace(command, sees_every_gpu=True)]
+        if wanted:
+            changes = {name: new for name, new in vars(wanted[0]).items() if name in _DECIDED_LATE}
             self.learnt.start_overs[command.target] = changes
             if before is not None:
                 self.spec.snapshots.restore(before)
@@ -221,6 +224,13 @@ class _Run:
         nodes = given.nodes if ranks % given.nodes == 0 else 1
         device = given.device if given.backend and not is_fixed else device
         return replace(place(device, command.gpus, ranks, distributed=True), nodes=nodes)
+
+
+def _may_want_gpus(command: Command, done: Launch) -> bool:
+    """Whether a script that could spawn ranks has given up, as it may have for seeing only one GPU."""
+    if command.ranks or command.sees_every_gpu or done.events(Step) or not file_of(command).is_file():
+        return False
+    return not done.events(Stalled) and b"spawn(" in file_of(command).read_bytes()
 
 
 def _hands_on_arguments(command: Command) -> bool:
@@ -304,7 +314,8 @@ class _Callers:
         else:
             with chdir(request["folder"]), mock.patch.dict(os.environ, environ):
                 command = read_words(request["words"], parent.most_ranks)
-            if command.ranks is None and _is_a_helper(command, parent, request["has_input"]):
+            command = replace(command, input=request["input"])
+            if parent.kind is not Kind.PROGRAM and _is_a_helper(command):
                 return None
         if tasks:
             count, nodes = map(int, tasks.split())
@@ -321,8 +332,8 @@ class _Callers:
         )
 
 
-def _is_a_helper(command: Command, parent: Command, has_input: bool) -> bool:
-    """A process that is played has no input, and its output comes only at its end. A helper needs both."""
-    if has_input or parent.kind is Kind.PROGRAM:
-        return has_input and command.kind is not Kind.FILE
-    return command.kind is Kind.CODE or is_library_file(str(file_of(command)))
+def _is_a_helper(command: Command) -> bool:
+    """Whether its parent may talk to it. The output of a process that is played comes only at its end."""
+    if command.ranks:
+        return False
+    return bool(command.input) or command.kind is Kind.CODE or is_library_file(str(file_of(command)))

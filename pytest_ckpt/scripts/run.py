@@ -52,6 +52,9 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     adapt_lightning(rank, command, seen)
     if placement.nodes > 1:
         receive_paths_as_own(sandbox.node, node_names(placement.nodes))
+    if command.input:
+        os.dup2(os.open(command.input, os.O_RDONLY | os.O_NONBLOCK), 0)  # A pipe may have no writer left.
+        os.set_blocking(0, True)
     confine(sandbox)
     os.chdir(_in_view(command.folder or ".", sandbox))
     if attaching:

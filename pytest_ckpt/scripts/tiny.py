@@ -13,10 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import safetensors.torch
 import torch
-from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig
 
 from pytest_ckpt.compat.patches import Around, patch
 from pytest_ckpt.compat.transformers_configs import silence, stored_settings
@@ -30,7 +29,9 @@ from pytest_ckpt.zoo.sizes import POSITIONS, VOCABULARY, limit_of
 Note = Callable[[str], None]
 
 _TINY = "A pretrained model is replaced by a tiny one of its config."
-_CONFIGS = [patch(f"transformers:{name}.from_pretrained", _TINY) for name in ("AutoConfig", "PretrainedConfig")]
+_CONFIGS = [
+    patch(f"transformers:{name}.from_pretrained", _TINY) for name in ("AutoConfig", "PretrainedConfig")
+]
 _MODEL = patch("transformers:PreTrainedModel.from_pretrained", _TINY)
 _DOWNLOAD = patch("huggingface_hub:snapshot_download", "A script may download its model's folder first.")
 

@@ -73,7 +73,11 @@ def epochs_under_a_budget(file):
     arguments = TrainingArguments(str(file.parent), num_train_epochs=9, save_steps=500, use_cpu=True)
     saver = ModelCheckpoint(every_n_train_steps=500)
     trainer = lightning.Trainer(max_epochs=1, val_check_interval=900, callbacks=[saver], accelerator="cpu")
-    return lengths, (arguments.max_steps, arguments.save_steps), (trainer.max_steps, saver._every_n_train_steps)
+    return (
+        lengths,
+        (arguments.max_steps, arguments.save_steps),
+        (trainer.max_steps, saver._every_n_train_steps),
+    )
 
 
 def test_loaders_are_cut_and_trainers_end_and_save_early(ckpt_run, tmp_path):

@@ -42,7 +42,7 @@ def work(rank, size, queue, words):
     fit(*words)
 
 if __name__ == "__main__":
-    os.mkdir("made-once")  if len(sys.argv) == 2 else None
+    os.mkdir("made-once") if len(sys.argv) == 2 else None
     size, queue = torch.cuda.device_count(), torch.multiprocessing.get_context("spawn").SimpleQueue()
     torch.multiprocessing.spawn(work, (size, queue, sys.argv[1:]), nprocs=size)
 """
@@ -55,9 +55,10 @@ if os.environ.get("RANK", "1") == "1":
 
 
 def test_a_shell_file_prepares_and_launches_and_leaves_nothing_running(play, project):
-    (project / "prepare.py").write_text("print('--nproc_per_node')")
+    (project / "prepare.py").write_text("print('--nproc_' + input())")
     (project / "run.sh").write_text(
-        'set -e\nsetsid sleep 86399 &\nexport PYTHONPATH=.\ntorchrun "$(python prepare.py)" 8 train.py "$@"\n'
+        "set -e\nsetsid sleep 86399 &\nexport PYTHONPATH=.\n"
+        'torchrun "$(echo per_node | python prepare.py)" 8 train.py "$@"\n'
     )
     result = play(LAUNCHED, "bash run.sh {out}", "resume", resume="{checkpoint}", edits=FORGETS)
     assert (codes(result), result.topology) == (["resume-diverged"], "ddp"), describe(result)
@@ -80,7 +81,9 @@ def test_spawn_starts_a_rank_for_each_gpu_and_its_parent_runs_once(play):
 
 
 def test_every_rank_of_spawn_is_watched(play):
-    result = play(SPAWNS, edits={"dist.get_rank() == 0": "True"})
+    result = play(
+        SPAWNS, edits={"dist.get_rank() == 0": "True", "nprocs=size": "nprocs=size > 1 and 2 or exit()"}
+    )
     assert codes(result) == ["many-writers"], describe(result)
 
 

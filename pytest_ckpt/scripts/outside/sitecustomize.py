@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import json
 import os
+import pathlib
 import socket
-import stat
 import sys
 
 FOLDER = "PYTEST_CKPT_ATTACH"
@@ -33,14 +33,13 @@ def ask(**request: object) -> int | None:
     return int(answer["status"])
 
 
-def _has_input() -> bool:
-    try:
-        return not stat.S_ISCHR(os.fstat(0).st_mode)
-    except OSError:
-        return False
+def _input() -> str:
+    """A path by which another process can read what is piped to this one."""
+    path = f"/proc/{os.getpid()}/fd/0"
+    return path if os.path.isfile(path) or pathlib.Path(path).is_fifo() else ""
 
 
 if __name__ == "sitecustomize" and FOLDER in os.environ:
-    status = ask(words=["python", *sys.orig_argv[1:]], has_input=_has_input())
+    status = ask(words=["python", *sys.orig_argv[1:]], input=_input())
     if status is not None:
         os._exit(status)
