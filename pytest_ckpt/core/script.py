@@ -152,8 +152,6 @@ class ScriptJob:
     script: Script
     command: Command
     imports: tuple[str, ...] = ()
-    on_ranks: "Job | None" = None
-    """The job of a lone process, if Lightning turns out to start ranks from it."""
 
 
 def named_after(command: str) -> str:

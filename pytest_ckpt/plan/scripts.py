@@ -25,7 +25,7 @@ def plan_script(
     settings: Settings, machine: Machine, script: Script, folders: Sequence[Path], scenarios: Sequence[str]
 ) -> list[ScriptJob]:
     """The script's paths count from the first of `folders` that has its files."""
-    names = [choose("scenario", name, [*SCENARIOS, "all"]) for name in scenarios]
+    names = [choose("scenario", name, [*SCENARIOS, *SCRIPT_SCENARIOS, "all"]) for name in scenarios]
     most = max(settings.world_size, settings.nodes)
     command = replace(read_command(script, folders, most), gpus=machine.gpus, most_ranks=most)
     imports = imported_by(command)
@@ -34,8 +34,8 @@ def plan_script(
         skip, nodes = _unsuited(script, scenario), settings.nodes
         if nodes > 1:  # The command may be that of one node, and a lone process may start ranks.
             ranks = math.ceil((ranks or most) / nodes) * nodes
-        if nodes > 1 and scenario == "interrupt":
-            skip = skip or "interrupt runs on one node only"
+        if nodes > 1 and scenario not in ("roundtrip", "resume"):
+            skip = skip or f"{scenario} runs on one node only"
         try:
             placement = place(settings.device, machine.gpus, ranks or 1, distributed=ranks is not None)
         except CannotRun as reason:
@@ -43,7 +43,7 @@ def plan_script(
         return Job(script.name, ROUTE, "", scenario, None, replace(placement, nodes=nodes), skip)
 
     return [
-        ScriptJob(job(scenario, command.ranks), script, command, imports, job(scenario, most))
+        ScriptJob(job(scenario, command.ranks), script, command, imports)
         for scenario in (SCRIPT_SCENARIOS if "all" in names else dict.fromkeys(names))
     ]
 

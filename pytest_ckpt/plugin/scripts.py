@@ -14,6 +14,7 @@ from pytest_ckpt.scripts import guard
 from pytest_ckpt.scripts.launchers import check_command
 
 _BY_DEFAULT = ("roundtrip", "resume")
+_IF_IT_RESUMES = ("interrupt", "preempt", "disk-full")
 
 
 class Scripts:
@@ -27,7 +28,7 @@ class Scripts:
         self._given = None if command is None else Script(named_after(command), command, resume=resume)
         if self._given and config.getoption(key("script")) is not None:
             check_command(self._given, [Path.cwd(), config.rootpath])
-        self._scenarios = self._runtime.settings.scenarios if scenarios else _BY_DEFAULT
+        self._scenarios = self._runtime.settings.scenarios if scenarios else ()
         routes = set(map(canonical, self._runtime.settings.routes))
         is_given = config.getoption(key("script")) is not None
         self._with_hooks = config.getoption("ckpt_roundtrip") or (by_id and not is_given)
@@ -60,7 +61,8 @@ class Scripts:
                     f"duplicate script name: two scripts are named {name!r}, and names must be unique"
                 )
         for script, conftest, options in scripts:
-            jobs = runtime.plan_script(script, conftest, self._scenarios, runtime.settings)
+            usual = _BY_DEFAULT if script.resume is None else _BY_DEFAULT + _IF_IT_RESUMES
+            jobs = runtime.plan_script(script, conftest, self._scenarios or usual, runtime.settings)
             planned += [PlannedScript(job, [conftest] if conftest else [], options) for job in jobs]
         return planned
 

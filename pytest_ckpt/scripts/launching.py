@@ -26,7 +26,7 @@ from pytest_ckpt.core.events import Launch, Note, Raised, RankLog, Skipped, Stal
 from pytest_ckpt.core.job import Placement, Settings
 from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.script import Command, Kind, Starter, fill_in
-from pytest_ckpt.recording.events import Step
+from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scripts.children import StartOver, prepare_attaching
 from pytest_ckpt.scripts.guard import supervising
 from pytest_ckpt.scripts.imports import file_of, import_ahead, import_learnt, imported_by
@@ -50,12 +50,11 @@ def start_command(spec: RunSpec, placement: Placement, settings: Settings, hold:
     """Run the command, and return the launch of the processes that train, or else of those that failed.
 
     If `placement` has a backend, it says how many ranks any launcher starts. The launch has the placement
-    that it really had. A run with entropy of its own is forked from the second server, whose hash seed
-    differs.
+    that it really had. A run with another hash seed is forked from the second server.
     """
     report_progress(f"starting the {spec.role.name.lower()} run")
     call = partial(_start, spec, placement, settings, hold)
-    if spec.entropy:
+    if spec.other_hash_seed:
         return launch_there(call, ahead=partial(_import_all, spec.command, imported_by_ranks()))
     import_learnt(imported_by_ranks(), spec.command)
     return call()

@@ -29,7 +29,6 @@ from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spec import Role, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
 from pytest_ckpt.scripts.watcher import Watcher, is_saving
-from pytest_ckpt.state.fill import seed_everything
 from pytest_ckpt.topologies.environment import settle_in
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.pickling import is_library_file
@@ -73,7 +72,6 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
     _keep_to_the_budget(spec, rank)
     watcher.install()
-    seed_everything(1000 * spec.entropy + rank.index)
     rank.stage("load" if spec.role is Role.RESTART else "script")
     try:
         _run_python(command, sandbox, rank.index, later_ranks.wait())
@@ -144,13 +142,13 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
 
 def _keep_to_the_budget(spec: RunSpec, rank: Rank) -> None:
     file = spec.sandbox.records / "batches-per-step"
-    is_measuring = getattr(spec, "budget", None) is None and spec.role is Role.REFERENCE and rank.index == 0
+    is_measuring = spec.budget is None and spec.role is Role.REFERENCE and rank.index == 0
     measure_steps(file if is_measuring else None, rank.emit)
     if getattr(
         spec, "budget", None
     ):  # The datasets have to be cut alike when a restart has another number of ranks.
         Budget(
-            getattr(spec, "budget", None),
+            spec.budget,
             spec.command.most_ranks if rank.placement.backend else 1,
             file,
             rank.emit,

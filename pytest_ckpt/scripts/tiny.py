@@ -91,11 +91,11 @@ def shrink_pretrained(sandbox: Sandbox, note: Note) -> None:
     for row in _CONFIGS:
         row.around(_by_position(config))
     _MODEL.around(_by_position(model))
-    _DOWNLOAD.around(_leave_weights_on_the_hub)
+    _DOWNLOAD.replace(lambda download: functools.partial(_leave_weights_on_the_hub, download))
 
 
 def _leave_weights_on_the_hub(download: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    is_of_script = not is_library_file(sys._getframe(2).f_code.co_filename)
+    is_of_script = not is_library_file(sys._getframe(1).f_code.co_filename)
     if is_of_script and options.get("repo_type") in (None, "model"):
         ignored = texts("ignore_patterns", options.get("ignore_patterns") or ())
         options["ignore_patterns"] = [*ignored, *_WEIGHTS]

@@ -80,7 +80,7 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
                 *_NO_STEP,
             )
     for restart in runs.restarts:
-        for finding in () if restart.kills else endings(runs, restart.run):
+        for finding in () if restart.aftermath else endings(runs, restart.run):
             yield replace(finding, message=f"the restart after step {restart.due}: {finding.message}")
     yield from notes_of_stops(whole.launch)
 
@@ -133,7 +133,9 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
     error = rank.last(Raised)
     if error is None or (finding.cause, finding.fix) != of_stage(error, rank.stage, None):
         return None
-    if error.kind in _LACKS_A_PACKAGE:
+    if rank.stage == "start":  # The script has not begun yet.
+        cause, fix = _OUR_FAULT
+    elif error.kind in _LACKS_A_PACKAGE:
         cause, fix = _NO_PACKAGE
     elif finding.code != "raised" or error.kind in _EXITS:
         return None
@@ -189,7 +191,7 @@ def the_model_is_sharded(runs: ScriptRuns) -> Iterator[Remark]:
 
 def the_restart_loads_every_key(runs: ScriptRuns) -> Iterator[Remark]:
     """A script warns of much besides its checkpoint, so only the loaders' lists of keys count."""
-    restarts = [each for each in runs.restarts if not each.kills]
+    restarts = [each for each in runs.restarts if not each.aftermath]
     if not restarts:
         yield NotRun("no checkpoint was loaded")
     usual = {name for keys in runs.whole.launch.events(LoaderKeys) for name in keys.missing | keys.unexpected}
