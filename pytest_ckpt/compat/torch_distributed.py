@@ -21,6 +21,9 @@ from pytest_ckpt.core.placement import torchrun_environment
 from pytest_ckpt.core.waiting import Collective, Position
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_WRAPPERS = ("/compat/collectives.py", "/compat/patches.py", "/scripts/gpu/")
+"""Our own code between a collective's caller and its wait."""
+
 _stream: torch.cuda.Stream | None = None
 
 
@@ -74,7 +77,7 @@ def position() -> Position:
     """Where this rank's main thread stands. Called from another thread."""
     stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
     files = [frame.f_code.co_filename for frame, _ in stack if frame.f_code.co_name != "__torch_function__"]
-    files = [file for file in files if not file.endswith("/compat/collectives.py")]  # It wraps each wait.
+    files = [file for file in files if not any(wrapper in file for wrapper in _WRAPPERS)]
     in_torch = itertools.takewhile(lambda file: "/torch/" in file, files)
     inside = any("/torch/distributed/" in file for file in in_torch)
     if not (inside or _stream or files[0].endswith(("/threading.py", "/workers/rank.py"))):
