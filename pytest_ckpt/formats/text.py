@@ -34,8 +34,8 @@ def check_json(file: Path) -> None:
     if describes_a_model(file.name) or file.name == "trainer_state.json":
         if not isinstance(load_json(file), dict):
             raise Invalid("is not a JSON object")
-    elif (data := file.read_bytes().strip()).startswith(b"\0\0\0\0"):
-        raise Invalid("begins with zeros, where its text should be", Damage.ALTERED)
+    elif bytes(16) in (data := file.read_bytes().strip()):
+        raise Invalid("has zeros where its text should be", Damage.ALTERED)
     elif data.startswith((b"{", b"[")):
         bare = re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", data)
         if bare.count(b"{") + bare.count(b"[") > bare.count(b"}") + bare.count(b"]"):

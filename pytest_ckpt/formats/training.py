@@ -37,11 +37,16 @@ def plain_values(folder: Folder, name: str) -> dict[str, Any]:
     """
     if name in folder.contents:
         return folder.contents[name].values
-    if not name.endswith(".json"):
-        return {}
     try:
-        return dict(_flattened(text.load_json(folder.path / name), ""))
-    except (Invalid, OSError, RecursionError):
+        return dict(_flattened(_json(folder, name), ""))
+    except RecursionError:
+        return {}
+
+
+def _json(folder: Folder, name: str) -> Any:
+    try:
+        return text.load_json(folder.path / name) if name.endswith(".json") else {}
+    except (Invalid, OSError):
         return {}
 
 
@@ -76,8 +81,11 @@ def counts(folder: Folder, names: tuple[str, ...]) -> list[Count]:
                 continue
             keys = [key for key in (*contents.others, *contents.tensors) if key.endswith(names)]
             values = {key: _number(contents, key) for key in keys if _PROGRESS.fullmatch(key)}
-        else:
-            values = {} if text.describes_a_model(PurePath(file).name) else plain_values(folder, file)
+        elif text.describes_a_model(PurePath(file).name) or not isinstance(data := _json(folder, file), dict):
+            continue
+        else:  # A log may be long, so lists are not entered.
+            sections = {key: value for key, value in data.items() if isinstance(value, dict)}
+            values = data | {f"{key}.{name}": value for key in sections for name, value in data[key].items()}
         for key, value in values.items():
             name = key.rpartition(".")[2]
             if name in names and type(value) is int and value >= 0 and _PROGRESS.fullmatch(key):

@@ -87,7 +87,7 @@ class Checkpoint:
         return Side(weights, self.folder.path / config if has_config else None, self.live)
 
 
-def diff_paths(a: str, b: str, *, progress: bool = False) -> Diff:
+def diff_paths(a: str, b: str) -> Diff:
     try:
         return diff(Checkpoint.at(a), Checkpoint.at(b))
     except OSError as error:
@@ -195,11 +195,14 @@ def _lacking(own: Checkpoint, other: Checkpoint) -> list[str]:
     """The files that only `own` has, if both are training checkpoints of one library."""
     if not _libraries(own.folder) & _libraries(other.folder):
         return []
-    absent = layout.files_only_in(own.folder.files, other.folder.files)
+    absent = set(layout.files_only_in(own.folder.files, other.folder.files))
+    absent.update(filter(READ_BY_A_RESUME.search, set(own.folder.files) - set(other.folder.files)))
     # One library may write its weights in several ways, and those are compared by their tensors.
     models = {found.name for found in own.weights if found.is_model or found.is_part}
     return [
-        name for name in absent if own.folder.whole_of(name) not in models and not name.endswith(".distcp")
+        name
+        for name in sorted(absent)
+        if own.folder.whole_of(name) not in models and not name.endswith(".distcp")
     ]
 
 

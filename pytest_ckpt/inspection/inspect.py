@@ -13,7 +13,7 @@ from pytest_ckpt.core.result import Finding, root_cause_first
 from pytest_ckpt.core.verdicts import Caution, Remark, unverified
 from pytest_ckpt.formats import Folder, recorded_step
 from pytest_ckpt.inspection import adapters, configs, diff, layout, resuming, tokenizers, values, zeros
-from pytest_ckpt.inspection.discovery import Member, discover
+from pytest_ckpt.inspection.discovery import discover
 from pytest_ckpt.inspection.runs import Run, runs_of
 from pytest_ckpt.inspection.weights import MOMENT, READ_BY_A_RESUME, STANDARD, TensorSet, weights_in
 
@@ -72,7 +72,7 @@ class Inspection:
         )
 
 
-def inspect_checkpoint(path: str | os.PathLike[str], *, progress: bool = False) -> Inspection:
+def inspect_checkpoint(path: str | os.PathLike[str]) -> Inspection:
     """Judge a file, a checkpoint's folder, a run's or a sweep's. Only reads, and runs no code from a file.
 
     Raises ValueError if there is no checkpoint at the path.
@@ -96,12 +96,15 @@ def inspect_checkpoint(path: str | os.PathLike[str], *, progress: bool = False) 
     return _with_runs(whole, runs) if runs else whole
 
 
-def newest_checkpoint(path: str | os.PathLike[str]) -> str | None:
-    """The path to resume from, or None. It reads newest first, and stops at the first that will do."""
+def newest_checkpoint(
+    path: str | os.PathLike[str], passed_over: Callable[[Inspection], None] = lambda inspection: None
+) -> str | None:
+    """The path to resume from, or None. It reads newest first, and stops at the first that will do.
+
+    `passed_over` is called with each newer one. Raises ValueError if the path holds several runs.
+    """
     with _reading(path := Path(path).expanduser()):
         own, members = discover(path)
-        if not members:
-            return _only_checkpoint(own)
         runs = runs_of(members)
         if len(runs) > 1:
             runs = [run for run in runs if any(member.outline.has_weights for member in run.members)]
@@ -109,10 +112,19 @@ def newest_checkpoint(path: str | os.PathLike[str]) -> str | None:
             raise BadInput(
                 f"{path}: it holds several runs; name one of {listed([str(run.path) for run in runs])}"
             )
-        newest_first = (
-            _inspect_in(run, index) for run in runs for index in reversed(range(len(run.members)))
-        )
-        return next((found.path for found in newest_first if _will_do(found)), None) or _only_checkpoint(own)
+        for run in runs:
+            for index in reversed(range(len(run.members))):
+                if _will_do(inspection := _inspect_in(run, index)):
+                    return inspection.path
+                passed_over(inspection)
+        inspection = _inspect(path, folder := own.read())
+        if not (inspection.resumable if runs else _will_do(inspection)):
+            passed_over(inspection)
+            return None
+    # A script that keeps all in one file resumes from that file, and others from the folder.
+    names = [name for name, contents in folder.contents.items() if contents.tensors]
+    is_one_file = len(names) == 1 and PurePath(names[0]).name != ".metadata" and not own.is_numbered
+    return str(own.root / names[0] if is_one_file and not runs else own.path)
 
 
 @contextmanager
@@ -123,17 +135,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise BadInput(f"{error.filename or path}: {error.strerror}") from None
 
 
-def _only_checkpoint(own: Member) -> str | None:
-    """A script that keeps all in one file resumes from that file, and others from the folder."""
-    if not _will_do(_inspect(own.path, folder := own.read())):
-        return None
-    names = [name for name, contents in folder.contents.items() if contents.tensors]
-    is_one_file = len(names) == 1 and PurePath(names[0]).name != ".metadata" and not own.is_numbered
-    return str(own.root / names[0] if is_one_file else own.path)
-
-
 def _is_read(inspection: Inspection) -> bool:
-    return bool(inspection.tensors or inspection.findings)
+    return bool(inspection.tensors or inspection.findings or inspection.resumable)
 
 
 def _will_do(inspection: Inspection) -> bool:
@@ -150,17 +153,31 @@ def _with_runs(own: Inspection, runs: dict[Path, list[Inspection]]) -> Inspectio
         for finding in checkpoint.findings
     ]
     newest = {str(folder): _newest(run) for folder, run in runs.items()}
+    stale = [caution for folder, run in runs.items() for caution in _stale_pointers(folder, run)]
     only = next(iter(newest.values())) if len(newest) == 1 else None
     return replace(
         own,
         findings=findings,
-        cautions=own.cautions + unfinished,
+        cautions=[*own.cautions, *unfinished, *stale],
+        usable=own.usable if own.tensors or only is None else only.usable,
         checkpoints=checkpoints,
         runs={folder: None if found is None else found.path for folder, found in newest.items()},
         newest_whole=None if only is None else only.path,
         step=None if only is None else only.step,
         resumable=(None if len(newest) > 1 else False) if only is None else only.resumable,
     )
+
+
+def _stale_pointers(folder: Path, run: list[Inspection]) -> Iterator[Finding]:
+    """A job that resumes from `last.ckpt`, or by DeepSpeed's `latest`, may not get the best checkpoint."""
+    newest, tag = _newest(run), layout.latest_tag(folder)
+    for checkpoint in run:
+        name = Path(checkpoint.path).name
+        is_pointed_to = name == tag or name.partition(".")[0] in ("last", "latest")
+        if is_pointed_to and newest is not None and checkpoint.step and checkpoint.step < (newest.step or 0):
+            pointer = f"latest names {name}, which" if name == tag else name
+            message = f"{pointer} is of step {checkpoint.step}, but {newest.path} is of step {newest.step}"
+            yield Finding("work-lost", [name], message)
 
 
 def _newest(run: list[Inspection]) -> Inspection | None:
@@ -191,15 +208,18 @@ def _inspect(path: Path, folder: Folder) -> Inspection:
     findings = root_cause_first(remark for remark in remarks if isinstance(remark, Finding))
     is_stopped = any(finding not in said[check] for check in _STOP_NO_RESUME for finding in findings)
     has_weights = any(found.is_model or found.is_zero for found in sets)
+    is_unread = any(
+        found.is_zero and found.contents.is_opaque and not found.contents.masters for found in sets
+    )
     return Inspection(
         str(path),
         findings,
         list(dict.fromkeys(remark.text for remark in remarks if isinstance(remark, Note))),
         len(folder.files),
-        sum(len(found.contents.tensors) for found in sets) or sum(found.is_zero for found in sets),
+        sum(len(found.contents.tensors) for found in sets),
         step=recorded_step(folder),
         resumable=False if is_stopped or not has_weights else _has_what_a_resume_needs(sets),
-        usable=has_weights and _spare_the_weights(findings, sets),
+        usable=has_weights and _spare_the_weights(findings, sets) and (None if is_unread else True),
         cautions=[remark.finding for remark in remarks if isinstance(remark, Caution)],
     )
 

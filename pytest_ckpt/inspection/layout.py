@@ -5,7 +5,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from pytest_ckpt.core.events import Note
@@ -282,17 +282,20 @@ def _loaded(folder: Folder, name: str | PurePath) -> Any:
         return None
 
 
+def latest_tag(folder: Path) -> str | None:
+    """What DeepSpeed's pointer to its newest checkpoint says, if the folder has one."""
+    pointer = folder / "latest"
+    return pointer.read_text(errors="replace").strip()[:100] if pointer.is_file() else None
+
+
 def _latest(folder: Folder) -> Iterator[Finding]:
-    """DeepSpeed's pointer to its newest checkpoint. Accelerate names the tag itself, and needs none."""
-    markers = (PurePath(name) for name in folder.files if name.endswith(("latest", "zero_to_fp32.py")))
-    for home in dict.fromkeys(file.parent for file in markers if file.name in ("latest", "zero_to_fp32.py")):
-        pointer = folder.path / home / "latest"
-        if pointer.is_file():
-            tag = pointer.read_text(errors="replace").strip()[:100]
-            if tag and os.path.exists(pointer.parent / tag):
-                continue
-        saves = {file.parent.name for file in pointer.parent.glob("*/*_model_states.pt")}
-        if pointer.is_file():
+    """Accelerate names the tag itself, and needs no pointer."""
+    markers = (file for file in map(PurePath, folder.files) if file.name in ("latest", "zero_to_fp32.py"))
+    for home in dict.fromkeys(file.parent for file in markers):
+        if (tag := latest_tag(folder.path / home)) and os.path.exists(folder.path / home / tag):
+            continue
+        saves = {file.parent.name for file in (folder.path / home).glob("*/*_model_states.pt")}
+        if tag is not None:
             fault = f"names {tag!r}, which is missing"
         elif saves and str(home / "random_states_0.pkl") not in folder.files:
             fault = "is missing, so load_checkpoint without a tag loads nothing"

@@ -117,6 +117,8 @@ def _of_trainer(
         if "optimizer" in PurePath(name).parts[len(home.parts)]
     ]
     if steps and (scheduled := _schedule(folder, home / "scheduler.pt")) is not None:
+        if _has_the_scheduled_rate(folder, steps[0][0], home / "scheduler.pt"):
+            steps.clear()  # Some optimizers step several times a step, and some start their count anew.
         steps.append((str(home / "scheduler.pt"), scheduled))
     skips = _most_skips(folder, home, step)
     if len({at for _, at in steps}) > 1 or any(
@@ -125,6 +127,13 @@ def _of_trainer(
         yield _disagreement((state, step), *steps)
     elif skips is None and any(at < step for _, at in steps):
         yield Note("not checked: whether float16 skipped as many steps as the optimizer is behind")
+
+
+def _has_the_scheduled_rate(folder: Folder, optimizer: str, scheduler: PurePath) -> bool:
+    """Whether the learning rate shows that both files are of one step. A constant one shows nothing."""
+    own, rates = _values(folder, PurePath(optimizer)), _values(folder, scheduler).get("_last_lr")
+    rate = own.get("param_groups.0.lr")
+    return isinstance(rates, list) and rates[:1] == [rate] and rate != own.get("param_groups.0.initial_lr")
 
 
 def _most_skips(folder: Folder, home: PurePath, step: int) -> int | None:
@@ -166,7 +175,7 @@ def optimizers_fit(folder: Folder) -> Iterator[Remark]:
         ]
         is_whole = not (RANK_FILE.fullmatch(found.name) or any(model.contents.is_opaque for model in models))
         for prefix in found.optimizers if models and is_whole else ():
-            yield from _fit(folder, found, _moments(found, prefix), models)
+            yield from _fit(folder, found, prefix, models)
 
 
 def _moments(found: TensorSet, prefix: str) -> dict[str, tuple[int, ...]]:
@@ -181,9 +190,24 @@ def _moments(found: TensorSet, prefix: str) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _fit(
-    folder: Folder, found: TensorSet, moments: dict[str, tuple[int, ...]], models: list[TensorSet]
-) -> Iterator[Remark]:
+def _count_idle(found: TensorSet, prefix: str, with_moments: int) -> int:
+    """The parameters that an optimizer lists but has no moments for, as they never had a gradient."""
+    groups = (
+        value
+        for key, value in found.contents.values.items()
+        if key.startswith(f"{prefix}param_groups.") and key.endswith(".params")
+    )
+    return max(sum(len(group) for group in groups if isinstance(group, list)) - with_moments, 0)
+
+
+def _are_replaced(surplus: Shapes, unclaimed: Shapes, idle: int) -> bool:
+    """Whether weights of other shapes stand where the optimizer's should, and are not just never trained."""
+    dimensions = {len(shape) for shape in surplus} & {len(shape) for shape in unclaimed}
+    return max(dimensions, default=0) > 1 and unclaimed.total() > idle
+
+
+def _fit(folder: Folder, found: TensorSet, prefix: str, models: list[TensorSet]) -> Iterator[Remark]:
+    moments = _moments(found, prefix)
     wanted = Shapes(moments.values())
     saved = Shapes(tuple(tensor.shape) for model in models for tensor in model.weights.values())
     if all(len(shape) < 2 for shape in wanted) or not wanted - saved:  # Flat ones are shards of many weights.
@@ -197,8 +221,9 @@ def _fit(
         f"{key} in {found.name} is for a weight of shape {list(shape)}, "
         f"of which {models[0].name} has {'too few' if shape in saved else 'none'}{more(surplus.total() - 1)}"
     )
-    unclaimed = {len(shape) for shape in saved - wanted} & {len(shape) for shape in surplus}
-    if max(unclaimed, default=0) > 1 or all(shape in saved for shape in surplus):
+    if all(shape in saved for shape in surplus) or _are_replaced(
+        surplus, saved - wanted, _count_idle(found, prefix, len(moments))
+    ):
         cause = "The optimizer is that of another model, or of this one before it was changed."
         yield Finding("shape-changed", [found.name], message, cause, _MIXED[1])
     else:

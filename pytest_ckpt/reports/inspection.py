@@ -91,7 +91,7 @@ def _newest(paths: list[str]) -> int:
         if len(paths) > 1:
             raise BadInput("--newest takes the folder of one run")
         with progress.shown(True), redirect_stdout(sys.stderr):  # A library may print when it is imported.
-            newest = newest_checkpoint(paths[0])
+            newest = newest_checkpoint(paths[0], _explain_passing_over)
     except BadInput as error:
         _refuse(error)
         return 2
@@ -100,6 +100,12 @@ def _newest(paths: list[str]) -> int:
         return 1
     print(newest)
     return 0
+
+
+def _explain_passing_over(found: Inspection) -> None:
+    if found.findings or found.tensors:
+        reason = found.findings[0].message.partition("\n")[0] if found.findings else "it has no optimizer"
+        print(printable(f"passed over {found.path}: {reason}"), file=sys.stderr)
 
 
 @_importing_nothing_from_here()

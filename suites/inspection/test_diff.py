@@ -159,11 +159,11 @@ def test_a_copy_of_a_training_checkpoint_needs_every_file_and_an_export_does_not
     assert not same.findings
     assert {"model.safetensors", "optimizer.pt", "scheduler.pt", "config.json"} <= set(same.equal)
     shutil.copy(run / "checkpoint-4" / "trainer_state.json", copy)
-    for name in ("config.json", "optimizer.pt"):
+    for name in ("config.json", "optimizer.pt", "rng_state_1.pth"):
         (copy / name).unlink()
     assert dict(found(original, copy)) == {
         "config-changed": ["trainer_state.json.global_step"],
-        "part-changed": ["config.json", "optimizer.pt"],
+        "part-changed": ["config.json", "optimizer.pt", "rng_state_1.pth"],
     }
     AutoModelForCausalLM.from_pretrained(original).save_pretrained(run / "export")
     assert found(original, run / "export") == []

@@ -339,7 +339,8 @@ def test_a_cut_torch_file_is_damage_under_any_name_but_a_temporary_one(tmp_path,
             ("file-invalid", [name])
         ]
     (tmp_path / name).rename(tmp_path / f"{name}.tmp")
-    assert (inspection := inspect_checkpoint(tmp_path))
+    inspection = inspect_checkpoint(tmp_path)
+    assert inspection
     assert [caution.names for caution in inspection.cautions] == [[f"{name}.tmp"]]
 
 
@@ -450,6 +451,23 @@ def apply(advice, folder):
 def test_the_fix_for_a_lost_pointer_mends_it(written):
     remove("latest")(folder := written("zero") / "stage2")
     apply(inspect_checkpoint(folder).findings[0].fix, folder)
+    assert inspect_checkpoint(folder)
+
+
+def test_the_fixes_for_copied_links_and_stale_files_mend_them(written, tmp_path):
+    folder, links = written("sharded"), tmp_path / "links"
+    links.mkdir()
+    for file in folder.iterdir():
+        (links / file.name).symlink_to(f"../{folder.name}/{file.name}")
+    copy = shutil.copytree(links, tmp_path / "deeper/copy", symlinks=True)
+    (finding,) = inspect_checkpoint(copy).findings
+    apply(finding.fix.replace("`.", " links deeper/again`"), tmp_path)
+    folder = tmp_path / "deeper/again"
+    assert inspect_checkpoint(folder)
+    shutil.copy(only(folder, "model-*"), folder / "model-00009-of-00009.safetensors")
+    (finding,) = inspect_checkpoint(folder).findings
+    assert finding.fix.startswith("Remove")
+    (folder / finding.names[0]).unlink()
     assert inspect_checkpoint(folder)
 
 

@@ -142,10 +142,38 @@ def test_newest_prints_the_path_alone_and_reads_no_older_checkpoint(written, cap
     shutil.copytree(written("pretrained"), run / "checkpoint-99-merged")
     capsys.readouterr()
     assert main(["inspect", "--newest", str(run)]) == 0
-    assert capsys.readouterr().out == f"{run / 'checkpoint-8'}\n"
+    out, err = capsys.readouterr()
+    assert out == f"{run / 'checkpoint-8'}\n"
+    assert "checkpoint-12: optimizer.pt is empty" in err
     assert read == ["checkpoint-99-merged", "checkpoint-12", "checkpoint-8"]
     assert main(["inspect", "--newest", str(run / "checkpoint-99-merged")]) == 1
     assert not capsys.readouterr().out
+
+
+def test_a_pointer_that_is_behind_gets_a_caution(tmp_path):
+    write(run := tmp_path / "run", RUNS["a stale last"][0])
+    assert [(caution.code, caution.names) for caution in inspect_checkpoint(run).cautions] == [
+        ("work-lost", ["last.ckpt"])
+    ]
+
+
+def test_an_optimizer_may_start_its_count_anew_if_its_rate_is_the_scheduler_s(written):
+    state = torch.load(file := written("trainer") / "checkpoint-8/optimizer.pt")
+    for moments in state["state"].values():
+        moments["step"].fill_(3)
+    torch.save(state, file)
+    assert inspect_checkpoint(file.parent)
+
+
+def test_a_parameter_that_is_trained_and_not_saved_is_a_caution(tmp_path):
+    """As in a loss with a classifier of its own, beside a layer that gets no gradient."""
+    model, loss = torch.nn.ModuleList([torch.nn.Linear(3, 2), torch.nn.Linear(4, 4)]), torch.nn.Linear(2, 5)
+    loss(model[0](torch.ones(3))).sum().backward()
+    (adam := torch.optim.Adam([*model.parameters(), *loss.parameters()])).step()
+    write(tmp_path, {"ckpt.pt": {"model": model.state_dict(), "optimizer": adam.state_dict()}})
+    inspection = inspect_checkpoint(tmp_path / "ckpt.pt")
+    assert inspection.resumable
+    assert [caution.code for caution in inspection.cautions] == ["tensor-missing"]
 
 
 def test_a_script_s_only_file_is_the_path_to_resume_from(tmp_path):
