@@ -4,25 +4,22 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import tqdm
+from pytest_ckpt.compat.patches import patch
+
+_UPDATE = patch("tqdm.std:tqdm.update", "The Hub switches its bars off where there is no terminal.")
 
 
 @contextlib.contextmanager
 def relay_downloads(show: Callable[[str], None]) -> Iterator[None]:
-    """Every version reports through tqdm, but switches its bars off where there is no terminal."""
-    bar: Any = tqdm.std.tqdm
-    update = bar.update
+    """Every version of the Hub's client reports through tqdm."""
     received = 0.0
 
-    def relay(self: Any, n: float = 1) -> Any:
+    def relay(update: Callable[..., Any], self: Any, n: float = 1) -> Any:
         nonlocal received
         before, received = received, received + n
         if received // 2**20 > before // 2**20:
             show(f"downloaded {received / 2**20:.0f} MB")
         return update(self, n)
 
-    bar.update = relay
-    try:
+    with _UPDATE.during(relay):
         yield
-    finally:
-        bar.update = update

@@ -3,24 +3,39 @@
 import contextlib
 import functools
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import safetensors.torch
-import torch
 
-from pytest_ckpt.compat.cpython import replaced
+from pytest_ckpt.compat.patches import patch
+
+_REASON = "It opens a file in native code."
+# The path is the second argument of each, or else the only one.
+_OPENERS = [
+    ("write", patch("torch.serialization:_open_zipfile_writer_file.__init__", _REASON)),
+    ("write", patch("torch._C:ScriptModule.save", _REASON)),
+    ("write", patch("torch._C:ScriptFunction.save", _REASON)),
+    ("write", patch("safetensors.torch:serialize_file", _REASON)),
+    ("write", patch("safetensors.numpy:serialize_file", _REASON)),
+    ("read", patch("torch._C:import_ir_module", _REASON)),
+    # Libraries import this class by name, so it is changed in place. Its `__new__` has opened the file.
+    ("read", patch("safetensors:safe_open.__init__", _REASON)),
+    ("read", patch("safetensors.torch:safe_open", _REASON)),
+    ("append to", patch("torch.distributed:FileStore.__init__", _REASON)),
+]
+_STAT = patch("os:stat", "It has no audit event, and a rank may act on whether a file exists.")
 
 
 def replaces_atomically(path: str) -> bool:
     """Whether this file is never seen half written, as newer safetensors rename theirs into place."""
-    return path.endswith(".safetensors") and _safetensors_renames()
+    return path.endswith(".safetensors") and safetensors_renames()
 
 
 @functools.cache
-def _safetensors_renames() -> bool:
+def safetensors_renames() -> bool:
+    """Whether its files are never seen half written, as newer versions rename theirs into place."""
     with tempfile.TemporaryDirectory() as folder, open(path := f"{folder}/file", "w") as old:
         safetensors.torch.save_file({}, path)
         return os.fstat(old.fileno()).st_ino != os.stat(path).st_ino
@@ -29,33 +44,14 @@ def _safetensors_renames() -> bool:
 @contextlib.contextmanager
 def announcing(announce: Callable[[str, Any], None], looks: bool = False) -> Iterator[None]:
     """Call `announce(verb, path)` as each of them starts. With `looks`, `os.stat` is one of them."""
-    # The path is the second argument of each, or else the only one.
-    openers: list[tuple[str, Any, str]] = [
-        ("write", torch.serialization._open_zipfile_writer_file, "__init__"),
-        ("write", torch._C.ScriptModule, "save"),
-        ("write", torch._C.ScriptFunction, "save"),
-        ("write", safetensors.torch, "serialize_file"),
-        ("write", sys.modules.get("safetensors.numpy"), "serialize_file"),
-        ("read", torch._C, "import_ir_module"),
-        # Libraries import this class by name, so it is changed in place. Its `__new__` has opened the file.
-        ("read", safetensors.safe_open, "__init__"),
-        ("read", safetensors.torch, "safe_open"),
-        ("append to", torch.distributed.FileStore, "__init__"),
-        ("look for", os if looks else None, "stat"),
-    ]
 
-    def announced(verb: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            path = args[:2][-1] if args else None
-            path = kwargs.get("filename", path)
-            if isinstance(path, str | os.PathLike):
-                announce(verb, path)
-            return None if original is object.__init__ else original(*args, **kwargs)
-
-        return call
+    def announced(verb: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        path = kwargs.get("filename", args[:2][-1] if args else None)
+        if isinstance(path, str | os.PathLike):
+            announce(verb, path)
+        return None if original is object.__init__ else original(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
-        for verb, owner, name in openers:
-            if owner is not None:
-                stack.enter_context(replaced(owner, name, functools.partial(announced, verb)))
+        for verb, opener in [*_OPENERS, ("look for", _STAT)] if looks else _OPENERS:
+            stack.enter_context(opener.during(functools.partial(announced, verb)))
         yield

@@ -125,6 +125,15 @@ class Sandbox:
                 return all(getattr(real, key) == getattr(status, key) for key in _SAME_IN_A_COPY)
         return False
 
+    def twin(self, status: os.stat_result) -> Path:
+        """The second name by which the snapshots keep a file without copying it."""
+        return self.records / "files" / f"inode-{status.st_ino}"
+
+    def is_shared(self, path: str | Path) -> bool:
+        with suppress(OSError):
+            return (status := os.lstat(path)).st_nlink > 1 and self.twin(status).exists()
+        return False
+
     def is_new(self, path: Path) -> bool:
         """Whether the script has written this file."""
         real = Path(realpath(path))
@@ -158,8 +167,11 @@ class Sandbox:
     def make_own(self, path: str, *, itself: bool = True, content: bool = True) -> None:
         """Replace a view's links on the way to a resolved path, ahead of a change.
 
-        Without `content`, a file is about to be emptied, so it is not copied.
+        A file whose bytes a snapshot shares is replaced too. Without `content`, a file is about to be
+        emptied, so it is not copied.
         """
+        if itself and path.startswith(f"{self.root}/") and self.is_shared(path):
+            self._copy(Path(path), Path(path), content)
         last = path if itself else os.path.dirname(path)
         if self.holds(last) and realpath(last) != last:
             for step in [*reversed(Path(last).parents), Path(last)]:
@@ -187,9 +199,8 @@ class Sandbox:
         return target.startswith(LINK_PREFIX) and self.holds(path)
 
     def _replace(self, link: Path, content: bool = True) -> None:
-        original, new = link.readlink(), self.records / uuid.uuid4().hex
-        if original.is_dir():
-            new.mkdir()
+        if (original := link.readlink()).is_dir():
+            (new := self.records / uuid.uuid4().hex).mkdir()
             for entry in _entries(original):
                 # A link of the user's such as `latest -> step-3` is kept, so that it leads into the view.
                 target = _target(entry)
@@ -198,13 +209,17 @@ class Sandbox:
             os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
             _swap(new, link)
         elif original.is_file():
-            if content:
-                shutil.copy2(original, new)
-            else:
-                new.touch(original.stat().st_mode)
-            new.rename(link)
+            self._copy(original, link, content)
         elif not original.is_char_device():
             link.unlink()
+
+    def _copy(self, original: Path, place: Path, content: bool) -> None:
+        new = self.records / uuid.uuid4().hex
+        if content:
+            shutil.copy2(original, new)
+        else:
+            new.touch(original.stat().st_mode)
+        new.rename(place)
 
     def _lay_out(self) -> None:
         """Replace links ahead of time, nearest first, for programs such as `find` that do not follow them."""

@@ -1,8 +1,10 @@
 """What a script has made of its folders at one moment, kept so that they can be put back."""
 
+import fcntl
 import hashlib
 import os
 import shutil
+import signal
 import stat
 import tempfile
 import time
@@ -10,11 +12,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
+from pytest_ckpt.scripts import guard
 from pytest_ckpt.scripts.sandbox import Sandbox, link_to
 
 _CLOCK_TICK = 20_000_000  # Nanoseconds within which two writes may get the same time.
+_LARGE = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,13 @@ class Snapshots:
 
     Each content is stored once. A file is read once for each change, by whichever process sees it first. An
     unchanged copy of one of the user's files is never read: it counts as the link that it has replaced.
+    A large file is not copied either. The store shares its bytes, until the guard sees a change coming.
     """
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox, self._root, self._store = sandbox, sandbox.root, sandbox.records / "files"
         self._store.mkdir()
+        self._may_share = not guard.lack()
         self._known: dict[str, Entry] = {}
         self._start = self._scan()
         self._copies = {name for name in self._start if not (self._root / name).is_symlink()}
@@ -56,6 +62,11 @@ class Snapshots:
     def restore(self, snapshot: Snapshot) -> None:
         wanted = {name: entry for name, entry in {**self._start, **snapshot}.items() if entry}
         now = self._scan()
+        # The run may map a file and then write over it, which has to go as wrong as it does without us.
+        for name in [name for name in now if now[name].size >= _LARGE]:
+            if self._sandbox.is_shared(self._root / name):
+                os.unlink(self._root / name)
+                del now[name]
         for name in sorted(now, reverse=True):
             if now[name] != wanted.get(name):
                 (os.rmdir if now[name].kind == "folder" else os.unlink)(self._root / name)
@@ -111,21 +122,52 @@ class Snapshots:
         if (version := _version(status)) in self._known:
             return self._known[version]
         is_settled = status.st_mtime_ns < time.time_ns() - _CLOCK_TICK
-        original, stored = self._sandbox.original(Path(path)), self._store / version
+        original = self._sandbox.original(Path(path))
         if original and self._sandbox.is_unchanged_copy(Path(path), status):
             entry = Entry("link", link_to(original), time=status.st_mtime_ns)
         else:
-            is_stored = stored.is_symlink()
-            digest, size = (
-                (os.readlink(stored), status.st_size) if is_stored else self._keep(path, status.st_size)
-            )
-            entry = Entry("file", digest, size, status.st_mtime_ns, stat.S_IMODE(status.st_mode))
-            if is_settled and not is_stored and _version(os.stat(path)) == version:
-                with suppress(FileExistsError):
-                    stored.symlink_to(digest)
+            content = self._content(path, status, is_settled)
+            entry = Entry("file", *content, status.st_mtime_ns, stat.S_IMODE(status.st_mode))
         if is_settled:
             self._known[version] = entry
         return entry
+
+    def _content(self, path: str, status: os.stat_result, is_settled: bool) -> tuple[str, int]:
+        """The digest and the size of a file, which the store then has."""
+        if (noted := self._store / _version(status)).is_symlink():
+            return os.readlink(noted), status.st_size
+        if self._may_share and status.st_size >= _LARGE and (shared := self._share(path, status)):
+            return shared, status.st_size
+        digest, size = self._keep(path, status.st_size)
+        if is_settled and _version(os.stat(path)) == noted.name:
+            with suppress(FileExistsError):
+                noted.symlink_to(digest)
+        return digest, size
+
+    def _share(self, path: str, status: os.stat_result) -> str | None:
+        """Keep a finished file by a hard link, and return its digest. None if it may still change."""
+        twin = self._sandbox.twin(status)
+        if (named := twin.with_suffix(".digest")).is_symlink():
+            return os.readlink(named)
+        with suppress(OSError), open(path, "rb") as file:
+            if _is_being_written(file) or (status.st_nlink > 1 and not twin.exists()):
+                return None
+            if not twin.exists():
+                os.link(path, twin)
+            digest, now = hashlib.file_digest(file, "sha256").hexdigest(), twin.stat()
+            # A writer may have got past the guard just before the link was made.
+            if _is_being_written(file) or (now.st_ino, now.st_mtime_ns) != (
+                status.st_ino,
+                status.st_mtime_ns,
+            ):
+                twin.unlink()
+                return None
+            with suppress(FileExistsError):  # Another rank does the same.
+                os.link(twin, self._store / digest)
+            with suppress(FileExistsError):
+                named.symlink_to(digest) if twin.samefile(self._store / digest) else twin.unlink()
+            return digest
+        return None
 
     def _keep(self, path: str | Path, most: int) -> tuple[str, int]:
         digest, size = hashlib.sha256(), 0
@@ -137,6 +179,17 @@ class Snapshots:
             with suppress(FileExistsError):
                 os.link(copy.name, self._store / digest.hexdigest())
         return digest.hexdigest(), size
+
+
+def _is_being_written(file: BinaryIO) -> bool:
+    """The kernel grants no lease on a file that any process has open, or mapped, for writing."""
+    fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # The signal of a broken lease would otherwise kill.
+    try:
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        return True
+    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
 
 
 def _version(status: os.stat_result) -> str:

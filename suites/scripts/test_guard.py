@@ -275,3 +275,21 @@ def test_snapshots_store_what_has_changed_and_each_content_once(top):
     assert snapshots.take() == {}
     snapshots.restore(saved)
     assert snapshots.take() == saved
+
+
+def test_a_large_save_is_kept_without_a_copy_and_survives_a_change(top):
+    (sandbox := Sandbox(top / "scratch" / "test", top / "user" / "project", top / "user" / "home")).create()
+    snapshots, last, size = Snapshots(sandbox), sandbox.out / "last.pt", 5 << 20
+    with open(last, "wb", buffering=0) as file:
+        file.write(b"1" * size)
+        unfinished = snapshots.take()
+        file.write(b"2")
+    whole = snapshots.take()
+    snapshots.lay_out(whole, top / "whole")
+    assert last.samefile(top / "whole" / "out" / "last.pt")
+    sandbox.make_own(str(last))  # As the monitor does before any write.
+    with open(last, "ab") as file:
+        file.write(b"3")
+    for snapshot, end in ((snapshots.take(), b"23"), (whole, b"2"), (unfinished, b"")):
+        snapshots.restore(snapshot)
+        assert (last.read_bytes()[size:], last.stat().st_nlink) == (end, 1)

@@ -166,10 +166,14 @@ def test_a_subprocess_that_was_stopped_is_not_blamed_on_the_script(play, preciou
     assert finding.message.startswith(f"a write to {file} was refused, in rm")
 
 
-def test_an_error_after_more_training_is_the_scripts_own(play, precious):
-    before = f"import os\nos.system('touch {precious}/beside/model.pt')\n"
-    (finding,) = play(f"{before}{TRAINING}1 / 0").findings
-    assert finding.code == "raised"
+def test_a_stop_that_the_script_survives_is_not_blamed_for_its_own_error(play, precious):
+    before = f"import os, sys\nos.system('touch {precious}/beside/model.pt')\nassert not sys.argv[2:]\n"
+    result = play(f"{before}{TRAINING}1 / 0")
+    assert [finding.code for finding in result.findings] == ["raised"]
+    steps = "for step in (2, 3):\n    model(torch.ones(2)).sum().backward()\n    optimizer.step()\n"
+    result = play(before + TRAINING + steps, scenario="resume", resume="{checkpoint}")
+    assert [finding.code for finding in result.findings] == ["load-raised"], describe(result)
+    assert any("model.pt was refused, in touch, and the script went on" in note for note in result.notes)
 
 
 def test_libraries_use_the_caches_and_change_nothing_in_them(play, precious, monkeypatch):

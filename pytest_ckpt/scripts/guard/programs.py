@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 SCHEDULERS = (
     *("sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sstat"),
@@ -81,7 +82,7 @@ def _stand_in(log: str, own: str, *arguments: str) -> None:
     if name == "scontrol" and arguments[:1] == ("show",) and "".join(arguments[1:2]).startswith("hostname"):
         print("localhost")
         return
-    with open(log, "a") as file:
+    with suppress(OSError), open(log, "a") as file:
         file.write(json.dumps(["hold", place, name, "", time.monotonic()]) + "\n")
     while "-" in arguments and sys.stdin.buffer.read(1 << 20):  # The writer would die of a broken pipe.
         pass

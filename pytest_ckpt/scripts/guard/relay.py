@@ -200,7 +200,7 @@ class _Connection:
             client.context = _as_server(folder, self._host)
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.sni_callback = choose  # type: ignore[assignment]
+        context.sni_callback = choose
         reason = "the client does not trust the certificate by which pytest-ckpt reads its requests"
         try:
             self._client = context.wrap_socket(self._client, server_side=True)

@@ -41,7 +41,7 @@ class Stopped:
     reason: str = ""
     at: float = field(default_factory=time.monotonic, compare=False)
     was_survived: bool = False
-    """Whether the script took an optimizer step afterwards."""
+    """Whether the script has taken an optimizer step after such a stop, in this run or an earlier one."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,8 @@ class Rules:
 
     def stop(self, stopped: Stopped) -> PermissionError:
         """Record it. Returns the error for a Python caller."""
-        with open(self.folder / "stopped", "a") as log:
+        # A rank that is shown a full disk cannot write here either.
+        with suppress(OSError), open(self.folder / "stopped", "a") as log:
             log.write(json.dumps(astuple(stopped)) + "\n")
         return PermissionError(
             errno.EACCES, f"pytest-ckpt does not let a script {_VERBS[stopped.act]}", stopped.place
@@ -84,11 +85,15 @@ class Rules:
     def stopped(self) -> list[Stopped]:
         stepped_at = float((self.folder / "stepped").read_text() or 0)
         stops = [Stopped(*json.loads(line)) for line in (self.folder / "stopped").read_text().splitlines()]
-        return [replace(stop, was_survived=stop.at < stepped_at) for stop in stops]
+        with open(self.folder / "survived", "a+") as log:  # It lasts from one run to the next.
+            log.writelines(json.dumps(stop.place) + "\n" for stop in stops if stop.at < stepped_at)
+            log.seek(0)
+            survived = set(map(json.loads, log))
+        return [replace(stop, was_survived=stop.place in survived) for stop in stops]
 
     def note_step(self) -> None:
         if (self.folder / "stopped").stat().st_size:
-            with open(self.folder / "stepped", "r+") as log:
+            with suppress(OSError), open(self.folder / "stepped", "r+") as log:
                 log.write(f"{time.monotonic():020.6f}")
 
     def may_change(self, path: str) -> bool:
