@@ -11,7 +11,7 @@ import pytest
 
 from pytest_ckpt import Script
 from pytest_ckpt.reports.text import describe
-from suites.subjects import codes
+from suites.subjects import codes, passed
 
 LLAMA = {"model_type": "llama", "vocab_size": 1000, "hidden_size": 5120, "num_attention_heads": 40}
 FSDP2 = (
@@ -103,6 +103,9 @@ def test_a_sound_script_resumes(play, source, launcher, edits, topology):
     assert (result.outcome, result.topology) == ("passed", topology), describe(result)
     assert result.checks["tensors"] == result.checks["training"] == "passed"
     assert not [note for note in result.notes if "{out}" in note]
+    assert ("device", "pretend GPU") in [
+        (row.topic, row.status) for row in result.card
+    ] or result.device == "cuda"
 
 
 def test_the_command_on_the_readmes_first_screen_passes(run, pytester, monkeypatch):
@@ -123,8 +126,8 @@ def test_the_command_on_the_readmes_first_screen_passes(run, pytester, monkeypat
         trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
         """
     )
-    done = run(*shlex.split(command.replace("\\\n", "")))
-    assert [(each["outcome"], each["topology"]) for each in done.results] == [("passed", "fsdp1")] * 2
+    done = run(*shlex.split(command.replace("\\\n", "")), "--ckpt-scenario=roundtrip,resume")
+    assert [(result["outcome"], result["topology"]) for result in done.results] == [("passed", "fsdp1")] * 2
 
 
 def test_trainer_that_ignores_its_place_in_the_data_loses_it(play):
@@ -136,9 +139,9 @@ def test_trainer_that_ignores_its_place_in_the_data_loses_it(play):
 def test_trainers_unfinished_folder_is_named_with_its_fix(play):
     """The manual applies this fix, and passes."""
     edits = {"max_steps=5": "max_steps=3", "dataloader_num_workers=1, ": "", "(24, 200)": "(24, 4)"}
-    (finding,) = play(TRAINER, scenario="interrupt", resume="{checkpoint}", edits=edits).findings
-    assert finding.code == "torn-checkpoint"
-    assert "on_save" in finding.fix
+    (caution,) = passed(play(TRAINER, scenario="interrupt", resume="{checkpoint}", edits=edits)).cautions
+    assert caution.code == "torn-checkpoint"
+    assert "on_save" in caution.fix
 
 
 @pytest.mark.parametrize(("export", "found"), [("merge_and_unload", []), ("unload", ["bits-changed"])])
@@ -158,7 +161,7 @@ def test_the_bare_base_is_no_export_though_a_checkpoint_has_the_adapter(play, fo
         "max_steps=5": "max_steps=2",
         EXPORT: f"model.unload().save_pretrained(sys.argv[1] + '/{folder}')",
     }
-    result = play(TRAINER, edits=edits)
+    result = play(TRAINER, edits=edits, derived=["base"])
     assert codes(result) == found, describe(result)
 
 

@@ -14,6 +14,8 @@ _A_COPY = 0.9
 
 _NO_PRETEND_GPU = NotRun("only a script that trains with a pretend GPU shows this")
 _ON_THE_HOST = 'Load with map_location="cpu". load_state_dict then moves one tensor at a time.'
+_LOADED_ONTO_THE_GPU = "The whole checkpoint is loaded onto the GPU, beside the live state.", _ON_THE_HOST
+_HELD_TWICE = "While it loads, the restart holds a part of its state twice on the GPU.", ""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def _in_saves(rank: RankLog) -> Iterator[_Growth]:
                     f"a save needs {_copies(more, training)} more on the GPU than training does",
                     event.line,
                     "The state is copied or gathered on the GPU before it is written.",
-                    "Copy each tensor straight to the host, by tensor.to('cpu', copy=True). Under FSDP, "
+                    "Copy each tensor straight to the host, by tensor.cpu(). Under FSDP, "
                     "gather with StateDictOptions(full_state_dict=True, cpu_offload=True).",
                 )
 
@@ -90,13 +92,12 @@ def _in_a_restart(rank: RankLog, whole: RankLog) -> Iterator[_Growth]:
             yield _Growth(
                 f"the restart needs {_copies(more, training)} more on the GPU than training does",
                 peak.line,
-                "The whole checkpoint is loaded onto the GPU, beside the live state.",
-                _ON_THE_HOST,
+                *(_LOADED_ONTO_THE_GPU if peak.is_loaded else _HELD_TWICE),
             )
     for place, (size, line) in last.loaded.items():
         if _is_a_copy(more := min(size, last.sizes[place] - trained_with(place)), training):
             yield _Growth(
-                f"the restart keeps {_copies(more, training)} of what it loaded "
+                f"the restart keeps what it loaded, as much as {_copies(more, training)}, "
                 f"{'on the host' if place == HOST else f'on GPU {place}'} while it trains",
                 line,
                 "A variable still holds the loaded checkpoint, so a job that fits when it is new may run out "
@@ -110,7 +111,7 @@ def _is_a_copy(size: int, training: Held) -> bool:
 
 
 def _copies(size: int, training: Held) -> str:
-    return f"{size / training.weights:.1f} times its weights"
+    return f"{size / training.weights:.1f} copies of the weights"
 
 
 def copies_arrive_before_they_are_saved(record: Record) -> Iterator[Remark]:

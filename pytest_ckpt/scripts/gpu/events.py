@@ -26,14 +26,16 @@ class Held:
 class Peak:
     """The most training state that a GPU held, either in a save or before training began.
 
-    `tensors` of it were new and never became part of the model or the optimizer, most of them made by
-    `line`. The peak of a save follows the `Held` of the step before it.
+    `tensors` of it were new and never became part of the model or the optimizer. `line` made most of those,
+    and `is_loaded` says whether most came straight from a file. The peak of a save follows the `Held` of the
+    step before it.
     """
 
     place: int
     size: int
     tensors: int
     line: str
+    is_loaded: bool = False
     is_save: bool = False
 
 

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -160,7 +160,7 @@ class Phases:
                 parameters |= dict.fromkeys(owner.parameters())
                 others += owner.buffers()
             else:
-                parameters |= dict.fromkeys(p for group in owner.param_groups for p in group["params"])
+                parameters |= dict.fromkeys(tensors_in(group["params"] for group in owner.param_groups))
                 others += (list(state.values()) for state in owner.state.values() if isinstance(state, dict))
         for parameter in parameters:
             if parameter.is_leaf and (grad := parameter.grad) is not None:
@@ -171,12 +171,11 @@ class Phases:
         weights: Counter[int] = Counter()
         for block in _own(parameters):
             weights[block.place] += block.size
-        loose = [block for block in list(ledger.blocks.values()) if block.is_loaded and not block.is_trained]
-        loaded = {
-            place: (sum(block.size for block in blocks), _line_of_most(blocks))
-            for place in {block.place for block in loose if block.size}
-            for blocks in [[block for block in loose if block.place == place]]
-        }
+        loose: dict[int, list[_Block]] = {}
+        for block in list(ledger.blocks.values()):
+            if block.is_loaded and block.size and not block.is_trained:
+                loose.setdefault(block.place, []).append(block)
+        loaded = {place: (_size(blocks), _line_of_most(blocks)) for place, blocks in loose.items()}
         # One of FSDP1's flat parameters stands for several.
         tensors = sum(getattr(parameter, "_num_params", 1) for parameter in parameters)
         place = max(weights, key=weights.__getitem__, default=HOST)
@@ -185,11 +184,9 @@ class Phases:
     def _emit_peaks(self) -> None:
         for place, (size, new) in self._peaks.items():
             extra = [block for block in new if not block.is_trained]
-            peak = Peak(place, size, len(extra), _line_of_most(extra))
-            if self._held is None:
-                self._emit(peak)
-            elif ledger.is_saving:
-                self._emit(replace(peak, is_save=True))
+            is_loaded = 2 * _size([block for block in extra if block.is_loaded]) > _size(extra)
+            if ledger.is_saving or self._held is None:
+                self._emit(Peak(place, size, len(extra), _line_of_most(extra), is_loaded, bool(self._held)))
         self._peaks = {}
 
 
@@ -205,6 +202,10 @@ def _own(tensors: Iterable[Tensor]) -> set[_Block]:
             storage.block.is_trained = True
             blocks.add(storage.block)
     return blocks
+
+
+def _size(blocks: list[_Block]) -> int:
+    return sum(block.size for block in blocks)
 
 
 def _line_of_most(blocks: list[_Block]) -> str:

@@ -1,0 +1,172 @@
+"""The faults of a GPU job are found without a GPU, and a real one is the reference."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from pytest_ckpt.checks.record import Record
+from pytest_ckpt.checks.scripts.gpu import memory_does_not_grow
+from pytest_ckpt.core.events import Launch, RankLog, Stage
+from pytest_ckpt.core.verdicts import Caution
+from pytest_ckpt.reports.text import describe
+from pytest_ckpt.scripts.gpu.events import HOST, Held, Peak
+from suites.subjects import codes, passed
+
+FACTS, FP16, FSDP = (
+    (Path(__file__).parent / "loops" / f"{name}.py").read_text() for name in ("cuda_facts", "fp16", "fsdp")
+)
+ALONE, ON_TWO = "python train.py {out}", "torchrun --nproc_per_node 2 train.py {out}"
+LOAD = 'torch.load(path, map_location="cpu")'
+TO_THE_HOST = "state['model'] = {name: x.to('cpu', non_blocking=True) for name, x in weights.items()}"
+# By mistake: its edits of the fp16 loop, its finding, and words of that finding.
+MISTAKES = {
+    "the scaler is not loaded": (
+        {'    scaler.load_state_dict(saved["scaler"])\n': ""},
+        "resume-diverged",
+        "loss scale",
+    ),
+    "the GPU's random state is not loaded": (
+        {'    torch.cuda.set_rng_state(saved["cuda"].cpu())\n': ""},
+        "resume-diverged",
+        "random state",
+    ),
+    "a random state is loaded onto the GPU": (
+        {LOAD: "torch.load(path, map_location=device)", '["cpu"].cpu()': '["cpu"]'},
+        "load-raised",
+        "ByteTensor",
+    ),
+    "the optimizer is loaded before the model moves": (
+        {"net.to(device)\n": "", 'if "RANK" in': 'net.to(device)\nif "RANK" in'},
+        "load-raised",
+        "on the same device",
+    ),
+}
+
+pretends = pytest.mark.skipif(torch.cuda.is_available(), reason="scripts run on the real GPU")
+
+
+def growth(result):
+    return [caution.message for caution in passed(result).cautions if caution.code == "memory-grew"]
+
+
+@pytest.mark.parametrize("command", [ALONE, ON_TWO], ids=["alone", "on two"])
+def test_the_facts_of_cuda_hold(play, command):
+    passed(play(FACTS, command))
+
+
+@pytest.mark.parametrize("command", [ALONE, ON_TWO], ids=["alone", "on two"])
+def test_the_sound_loop_passes_without_a_caution(play, command):
+    assert growth(play(FP16, command, "resume", resume="auto")) == []
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_fault_that_needs_a_gpu_is_found(play, mistake):
+    edits, code, words = MISTAKES[mistake]
+    result = play(FP16, ALONE, "resume", resume="auto", edits=edits)
+    assert codes(result) == [code], describe(result)
+    assert words in describe(result)
+
+
+@pretends
+@pytest.mark.parametrize(("then", "found"), [("", ["save-unfinished"]), ("; torch.cuda.synchronize()", [])])
+def test_a_copy_to_the_host_is_saved_only_after_a_synchronize(play, then, found):
+    result = play(FP16, edits={"torch.save(": f"{TO_THE_HOST}{then}; torch.save("})
+    assert codes(result) == found, describe(result)
+
+
+@pretends
+@pytest.mark.parametrize(
+    ("command", "edits", "words"),
+    [
+        (ON_TWO, {LOAD: "torch.load(path)"}, "onto GPU 0, at train.py:22"),
+        (ALONE, {"    del saved\n": ""}, "on the host while it trains, at train.py:22"),
+        (
+            ALONE,
+            {"    del saved\n": "", LOAD: "torch.load(path)"},
+            "on GPU 0 while it trains, at train.py:22",
+        ),
+        (
+            ALONE,
+            {LOAD: "torch.load(path); again = torch.load(path)", "del saved": "del saved, again"},
+            "the restart needs 3.0 copies of the weights more",
+        ),
+    ],
+    ids=["no map_location", "kept on the host", "kept on the GPU", "loaded twice"],
+)
+def test_a_restart_that_needs_more_memory_is_a_caution(play, command, edits, words):
+    (message,) = growth(play(FP16, command, "resume", resume="auto", edits=edits))
+    assert words in message
+
+
+@pretends
+@pytest.mark.parametrize(("offloads", "cautions"), [(False, 1), (True, 0)])
+def test_a_save_that_gathers_on_the_gpu_is_a_caution(play, offloads, cautions):
+    edits = {"full_state_dict=True": f"full_state_dict=True, cpu_offload={offloads}"}
+    assert len(growth(play(FSDP, ON_TWO, edits=edits))) == cautions
+
+
+@pretends
+def test_a_command_that_hides_the_gpus_sees_none(play):
+    source = FP16.replace("path, rank =", "assert not torch.cuda.is_available()\npath, rank =")
+    edits = {"torch.accelerator.current_accelerator().type": "'cpu'", "torch.cuda.set_device(device)\n": ""}
+    edits |= {', "cuda": torch.cuda.get_rng_state()': ""}
+    result = passed(play(source, f"CUDA_VISIBLE_DEVICES= {ALONE}", edits=edits))
+    assert [row.status for row in result.card if row.topic == "device"] == ["CPU"]
+
+
+TRAINING = Held(place=0, weights=100, tensors=10, sizes={0: 400})
+
+
+@pytest.mark.parametrize(
+    ("whole", "restart", "is_caution"),
+    [
+        ([TRAINING, Peak(0, 500, 10, "", is_save=True)], [TRAINING], True),
+        # In a tiny model one gathered tensor can be as large as all the others.
+        ([TRAINING, Peak(0, 600, 2, "", is_save=True)], [TRAINING], False),
+        # The copy takes the place of the gradients.
+        ([TRAINING, Peak(0, 400, 10, "", is_save=True)], [TRAINING], False),
+        ([TRAINING], [Peak(0, 500, 10, ""), TRAINING], True),
+        # A new run needs as much, to shard its model.
+        ([Peak(0, 500, 10, ""), TRAINING], [Peak(0, 500, 10, ""), TRAINING], False),
+        ([TRAINING], [Held(0, 100, 10, {0: 400, HOST: 100}, {HOST: (100, "")})], True),
+        # An average of the weights, which the whole run holds too.
+        ([Held(0, 100, 10, {0: 500})], [Held(0, 100, 10, {0: 500}, {0: (100, "")})], False),
+    ],
+)
+def test_only_a_whole_copy_more_than_training_holds_is_growth(whole, restart, is_caution):
+    launches = [Launch([RankLog(0, events)]) for events in (whole, [Stage("load"), *restart])]
+    remarks = memory_does_not_grow(Record(launches=launches[:1], experiments=launches[1:]))
+    assert any(isinstance(remark, Caution) for remark in remarks) == is_caution
+
+
+@pytest.mark.parametrize(
+    ("source", "command", "edits"),
+    [
+        pytest.param(FACTS, ALONE, {}, marks=pytest.mark.cuda(1), id="facts"),
+        pytest.param(FACTS, ON_TWO, {}, marks=pytest.mark.cuda(2), id="facts of NCCL"),
+        pytest.param(FP16, ALONE, {}, marks=pytest.mark.cuda(1), id="sound"),
+        pytest.param(FP16, ON_TWO, {}, marks=pytest.mark.cuda(2), id="sound on two"),
+        *(
+            pytest.param(FP16, ALONE, edits, marks=pytest.mark.cuda(1), id=mistake)
+            for mistake, (edits, _, _) in MISTAKES.items()
+        ),
+    ],
+)
+def test_a_real_gpu_gives_the_same_findings(run, pytester, source, command, edits):
+    """The facts include the memory in use, to a tenth of a copy of the weights."""
+    options = (
+        ["--ckpt-scenario=roundtrip"] if source is FACTS else ["--ckpt-scenario=resume", "--ckpt-resume=auto"]
+    )
+    for old, new in edits.items():
+        source = source.replace(old, new)
+    pytester.makepyfile(train=source)
+    verdicts = []
+    for device in ("cpu", "cuda"):
+        (result,) = run(f"--ckpt-script={command}", f"--ckpt-device={device}", *options).results
+        assert result["device"] == device
+        verdicts.append(
+            (result["outcome"], [(found["code"], found["names"]) for found in result["findings"]])
+        )
+    assert verdicts[0] == verdicts[1]
+    assert verdicts[0][0] == ("failed" if edits else "passed")
