@@ -22,9 +22,10 @@ from typing import Any
 from unittest import mock
 
 from pytest_ckpt.core.errors import BadInput, CannotRun
-from pytest_ckpt.core.events import Launch, Note, Raised, RankLog, Skipped, Stalled
+from pytest_ckpt.core.events import Launch, Note, Raised, RankLog, Returned, Skipped, Stalled
 from pytest_ckpt.core.job import Placement, Settings
 from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.result import CardRow
 from pytest_ckpt.core.script import Command, Kind, Starter, fill_in
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scripts.children import StartOver, prepare_attaching
@@ -139,8 +140,8 @@ class _Run:
         done = self.result or next(iter(self.failures.values()), None) or self.last or outer
         if self.placement.nodes > done.placement.nodes:
             done.ranks[0].events.append(Note("the command starts a single process, so it ran on one node"))
-        if done is self.result and done is not outer and done.ok:
-            done.ranks[0].events.append(Note("whatever the command does after its training was not run"))
+        if done is self.result and done is not outer and done.ok and done.events(Returned):
+            done.ranks[0].events.append(CardRow("not tried", "", "what the command does after its training"))
         return done
 
     def play(self, command: Command, entry: str) -> Launch:
