@@ -41,6 +41,7 @@ _SAVERS = [
 ]
 
 _EPOCHS = 3
+_ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
 _MEASURED_STEPS = 6
 _INTERVAL = re.compile(
     r"(save|saving|ckpt|checkpoint|snapshot|eval|val)\w*?(step|iter|epoch|every|freq|interval|period)"
@@ -176,7 +177,7 @@ class Budget:
             map(_POSITION.search, dir(sampler))
         ):
             return
-        if hasattr(sampler, "__len__") and len(sampler) > length:
+        if hasattr(sampler, "__len__") and length < len(sampler) < _ENDLESS:
             self._say(f"an epoch of {len(sampler):,} draws was cut to {length}")
             self._limit(sampler, length)
             self._adapt(type(sampler), "__iter__", itertools.islice)
