@@ -120,6 +120,7 @@ def test_the_command_on_the_readmes_first_screen_passes(run, pytester, monkeypat
         import torch
         from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
 
+        torch.manual_seed(0)
         (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
         data = [dict(input_ids=ids, labels=ids) for ids in torch.randint(1000, (64, 4))]
         trainer = Trainer(AutoModelForCausalLM.from_pretrained("."), args, train_dataset=data)

@@ -133,4 +133,4 @@ def _sync_batch_norm(
     values = (values - mean) * (variance + eps).rsqrt()
     values = values if weight is None else values * weight
     values = values if bias is None else values + bias
-    return values.movedim(-1, 1).to(batch.dtype).contiguous()
+    return torch.movedim(values, -1, 1).to(batch.dtype).contiguous()

@@ -46,7 +46,7 @@ class Stream(torch.Stream):
     """Every operation is done when it returns, so there is nothing to put in order."""
 
     cuda_stream = 0
-    synchronize, query, wait_event, wait_stream = Event.synchronize, Event.query, Event.wait, Event.wait  # type: ignore[assignment]
+    synchronize, query, wait_event, wait_stream = Event.synchronize, Event.query, Event.wait, Event.wait
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         return super().__new__(cls, device="cpu")  # type: ignore[call-arg]

@@ -43,7 +43,7 @@ class Generator(_Native, metaclass=_AnyGenerator):
 
     def __new__(cls, device: Any = "cpu") -> "Generator":
         real, place = resolve(device)
-        return _Native.__new__(_OnGpu if is_gpu(place) else cls, real)  # type: ignore[call-arg, return-value]
+        return _Native.__new__(_OnGpu if is_gpu(place) else cls, real)  # type: ignore[call-arg]
 
     def __init__(self, device: Any = "cpu") -> None:
         self._device = device
@@ -88,7 +88,7 @@ class _OnGpu(Generator):
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self.device,), (self.initial_seed(), self._offset, self.get_state())
 
-    def __setstate__(self, state: tuple[int, int, Tensor]) -> None:
+    def __setstate__(self, state: tuple[int, int | None, Tensor]) -> None:
         self.set_state(state[-1])
 
 

@@ -124,7 +124,7 @@ def _handler(func: Any) -> Handler:
         return _new_device
     if name in _METHODS:
         return _METHODS[name]
-    packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    packet: Any = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     tags = {tag for overload in overloads for tag in getattr(packet, overload).tags}
     if name.startswith("_foreach_"):
@@ -322,7 +322,7 @@ def _parse_to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """How `Module.to` reads its arguments."""
     device = kwargs.get("device", args[0] if args else None)
     if isinstance(device, Tensor):
-        return _device(Tensor.device.__get__, (device,), {}), *func(*args, **kwargs)[1:]  # type: ignore[attr-defined]
+        return _device(Tensor.device.__get__, (device,), {}), *func(*args, **kwargs)[1:]
     if type(device) is int or device is UNKNOWN:
         args, kwargs = (args, kwargs | {"device": CPU}) if "device" in kwargs else ((CPU, *args[1:]), kwargs)
         return device_at(resolve(device)[1]), *func(*args, **kwargs)[1:]
