@@ -16,7 +16,24 @@ from pytest_ckpt.scripts.own_work import is_own_work
 
 _MEMORY = 80 << 30
 _PROPERTIES = SimpleNamespace(
-    name="pretend GPU", uuid="0", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108
+    name="pretend GPU",
+    gcnArchName="pretend GPU",
+    uuid="0",
+    major=8,
+    minor=0,
+    total_memory=_MEMORY,
+    is_integrated=0,
+    is_multi_gpu_board=0,
+    multi_processor_count=108,
+    max_threads_per_multi_processor=2048,
+    regs_per_multiprocessor=1 << 16,
+    warp_size=32,
+    L2_cache_size=40 << 20,
+    shared_memory_per_block=48 << 10,
+    shared_memory_per_multiprocessor=164 << 10,
+    clock_rate=1_410_000,
+    memory_clock_rate=1_593_000,
+    memory_bus_width=5120,
 )
 _streams: dict[int, "Stream"] = {}
 

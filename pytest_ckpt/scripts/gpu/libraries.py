@@ -67,11 +67,19 @@ def _multiply_in_float32() -> None:
             product = getattr(torch, name)(*(matrix.float() for matrix in args), **options)
             return product.to(args[0].dtype) if out is None else out.resize_(product.shape).copy_(product)
 
+    def into_another_dtype(name: str, *args: Any, out: Any = None, **options: Any) -> Any:
+        *matrices, dtype = args
+        with torch._C.DisableTorchFunction():
+            product = getattr(torch, name)(*(matrix.float() for matrix in matrices), **options)
+            return product.to(dtype) if out is None else out.resize_(product.shape).copy_(product)
+
     with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
         for name in ("mm", "bmm", "addmm", "baddbmm"):
             for overload in (name, f"{name}.out"):
                 kernel = torch.library.get_kernel(f"aten::{overload}", "CPU")
                 _KERNELS.impl(overload, functools.partial(widened, name, kernel), "CPU", with_keyset=True)
+            for overload in (f"{name}.dtype", f"{name}.dtype_out"):  # Only a GPU has these.
+                _KERNELS.impl(overload, functools.partial(into_another_dtype, name), "CPU")
 
 
 def _load_without_kernels(note: Note, load: Callable[..., Any], /, *args: Any, **options: Any) -> Any:

@@ -174,9 +174,8 @@ class _Operation:
             result = generators.draw(place, func, args, kwargs) if self.is_random else func(*args, **kwargs)
         except NotImplementedError as error:
             if is_gpu(place) and all(type(tensor) in _PLAIN and tensor.is_cpu for tensor in tensors):
-                raise _NoKernel(
-                    f"the pretend GPU computes on the CPU, which cannot do this: {error}"
-                ) from error
+                lacks = str(error).partition(". ")[0]
+                raise _NoKernel(f"the pretend GPU has only the CPU's kernels: {lacks}") from error
             raise
 
         if self.constructs and func in _CONVERTERS and args:

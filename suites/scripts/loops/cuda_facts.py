@@ -49,6 +49,7 @@ def places():
     here = [x.cpu(), torch.arange(x.sum()), torch.ones(1).repeat(x.sum().int()), packed.batch_sizes]
     assert [tensor.device for tensor in here] == [cpu] * len(here)
     assert x.cuda() is x
+    assert torch.mm(x[None].half(), x[:, None].half(), out_dtype=torch.float32).item() == 3
     assert x.cpu().data_ptr() != x.data_ptr()
     assert refuses(lambda: x + x.cpu(), "on the same device")
     assert refuses(lambda: layer(torch.ones(1, 3)), "on the same device")
