@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,15 +68,18 @@ def _within(outer: Box, inner: list[slice]) -> Box:
 
 
 def read(file: Path) -> Contents | None:
-    if file.name != ".metadata":
+    """Where the ranks saved without collectives, each has its own `__N.metadata`, with only its chunks."""
+    if not (name := re.fullmatch(r"(__\d+)?\.metadata", file.name)):
         return None
     try:
-        return _contents(file.parent, pickles.load(io.BytesIO(file.read_bytes()))[0].state)
+        return _contents(
+            file.parent, pickles.load(io.BytesIO(file.read_bytes()))[0].state, is_one_rank=bool(name[1])
+        )
     except pickles.DAMAGE:
         raise Invalid("is not whole checkpoint metadata") from None
 
 
-def _contents(folder: Path, metadata: dict[str, Any]) -> Contents:
+def _contents(folder: Path, metadata: dict[str, Any], *, is_one_rank: bool) -> Contents:
     described, places = metadata["state_dict_metadata"], metadata["storage_data"]
     records: dict[str, dict[tuple[int, ...], Record]] = defaultdict(dict)
     for index, place in places.items():
@@ -90,7 +94,7 @@ def _contents(folder: Path, metadata: dict[str, Any]) -> Contents:
     tensors, values, is_opaque = {}, dict[str, Any](), False
     for key, each in described.items():
         if each.name == "TensorStorageMetadata":
-            tensors[key] = _tensor(key, each.state, records[key]).lazy()
+            tensors[key] = _tensor(key, each.state, records[key], is_one_rank).lazy()
             continue
         inner = records[key][()].contents()
         values |= {f"{key}.{name}".rstrip("."): value for name, value in inner.values.items()}
@@ -99,7 +103,9 @@ def _contents(folder: Path, metadata: dict[str, Any]) -> Contents:
     return Contents(tensors, others, is_opaque, values, has_checksums=True)
 
 
-def _tensor(key: str, described: dict[str, Any], records: dict[tuple[int, ...], Record]) -> Chunked:
+def _tensor(
+    key: str, described: dict[str, Any], records: dict[tuple[int, ...], Record], is_one_rank: bool
+) -> Chunked:
     shape, chunks = list(described["size"].args[0]), []
     check_shape(shape, sum(each.end - each.start for each in records.values()))
     for chunk in described["chunks"]:
@@ -107,6 +113,9 @@ def _tensor(key: str, described: dict[str, Any], records: dict[tuple[int, ...], 
         box = tuple(slice(at, at + length) for at, length, _ in zip(offsets, lengths, shape, strict=True))
         if offsets in records:
             chunks.append((box, records[offsets]))
-    if (held := sum(math.prod(sizes(box)) for box, _ in chunks)) < math.prod(shape):
+    if is_one_rank and len(chunks) == 1:  # The rank's piece stands for the tensor, as in a pickled DTensor.
+        shape = sizes(chunks[0][0])
+        chunks = [(tuple(slice(0, size) for size in shape), chunks[0][1])]
+    if not is_one_rank and (held := sum(math.prod(sizes(box)) for box, _ in chunks)) < math.prod(shape):
         raise Invalid(f"has chunks for only {held} of the {math.prod(shape)} elements of {key}")
     return Chunked(pickles.dtype_of(described["properties"].state[0]), shape, chunks)

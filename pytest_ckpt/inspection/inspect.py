@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.events import Note
@@ -123,7 +123,7 @@ def newest_checkpoint(
             return None
     # A script that keeps all in one file resumes from that file, and others from the folder.
     names = [name for name, contents in folder.contents.items() if contents.tensors]
-    is_one_file = len(names) == 1 and PurePath(names[0]).name != ".metadata" and not own.is_numbered
+    is_one_file = len(names) == 1 and not names[0].endswith(".metadata") and not own.is_numbered
     return str(own.root / names[0] if is_one_file and not runs else own.path)
 
 

@@ -12,8 +12,6 @@ from pytest_ckpt.state.tensors import LazyTensor
 
 _bar: ContextVar[Any] = ContextVar("bar", default=None)
 
-Progress = bool
-
 
 @contextmanager
 def shown(is_shown: bool) -> Iterator[None]:

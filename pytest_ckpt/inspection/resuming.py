@@ -173,7 +173,11 @@ def optimizers_fit(folder: Folder) -> Iterator[Remark]:
         models = [
             model for model in sets if model.is_model and found.home in (model.home, *model.home.parents)
         ]
-        is_whole = not (RANK_FILE.fullmatch(found.name) or any(model.contents.is_opaque for model in models))
+        is_whole = not (
+            RANK_FILE.fullmatch(found.name)
+            or found.file.suffix == ".metadata"
+            or any(model.contents.is_opaque for model in models)
+        )
         for prefix in found.optimizers if models and is_whole else ():
             yield from _fit(folder, found, prefix, models)
 

@@ -91,7 +91,7 @@ def _optimizer_files(folder: Folder) -> list[str]:
     return [
         found.name
         for found in sets
-        if found.optimizers and not found.is_model and found.file.name != ".metadata"
+        if found.optimizers and not found.is_model and not found.name.endswith(".metadata")
     ]
 
 

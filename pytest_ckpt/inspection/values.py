@@ -14,7 +14,7 @@ from pytest_ckpt.formats.readers import blocks
 from pytest_ckpt.formats.torch_save import verify_checksums
 from pytest_ckpt.inspection import progress
 from pytest_ckpt.inspection.layout import consolidation, invalid_files
-from pytest_ckpt.inspection.weights import MOMENT, TensorSet, weights_in
+from pytest_ckpt.inspection.weights import MOMENT, STANDARD, TensorSet, weights_in
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 _WRAPPED = (
@@ -67,13 +67,13 @@ def tensors_have_values(folder: Folder) -> Iterator[Finding]:
             yield Finding("shape-changed", empty, message, cause, fix)
 
 
-def values_are_finite(folder: Folder, _: object = None) -> Iterator[Finding]:
+def values_are_finite(folder: Folder) -> Iterator[Finding]:
     """Read every weight and every moment of an optimizer, and verify every checksum."""
     due = [
         (found, key, tensor)
         for found in weights_in(folder)
         for key, tensor in found.contents.tensors.items()
-        if (MOMENT.search(key) or (key in found.weights and (found.is_model or tensor.numel > 1)))
+        if (MOMENT.search(key) or (key in found.weights and not _is_score(found, key)))
         and tensor.known_digest != HOLLOW
     ]
     faults, lines = dict[str, Invalid](), dict[str, str]()
@@ -96,6 +96,16 @@ def values_are_finite(folder: Folder, _: object = None) -> Iterator[Finding]:
     yield from invalid_files(faults)
     if lines:
         yield Finding("not-finite", list(lines), next(iter(lines.values())) + more(len(lines) - 1))
+
+
+def _is_score(found: TensorSet, key: str) -> bool:
+    """One number that stands beside a state dict, or in a file without one, is not a weight."""
+    if found.weights[key].numel != 1:
+        return False
+    is_nested = bool(found.contents.others) or any(
+        name.startswith(_CONTAINERS[:-1]) for name in found.weights
+    )
+    return not found.is_model or ("." not in key and is_nested and not STANDARD.fullmatch(found.file.name))
 
 
 def _not_finite(key: str, tensor: LazyTensor) -> str:

@@ -1,15 +1,16 @@
 """A checkpoint's sets of tensors, each put together from its shards, and which of them are a model's."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePath
+
+import torch
 
 from pytest_ckpt.formats import Contents, Folder, zero
 from pytest_ckpt.formats.training import optimizers
-from pytest_ckpt.state.tensors import LazyTensor
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 STANDARD = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)(\..+)?\.(safetensors|bin)"
@@ -31,7 +32,7 @@ _SECTION = re.compile(
     r"|training_args|hyper|hparam|step|epoch|loss|metric|best|score)s?([-_\d].*)?",
     re.I,
 )
-_DEEPEST_PREFIX = 4
+_NAMES_TO_MATCH = 300
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class TensorSet:
     @property
     def home(self) -> PurePath:
         """The folder whose checkpoint this is in. DCP and ZeRO files often lie one below it."""
-        is_distributed = self.file.name == ".metadata" or self.name.endswith("_states.pt")
+        is_distributed = self.name.endswith((".metadata", "_states.pt"))
         folder = self.file.parent
         return folder.parent if is_distributed and INNER_FOLDER.fullmatch(folder.name) else folder
 
@@ -133,36 +134,38 @@ def models_by_home(every: list[TensorSet]) -> dict[PurePath, TensorSet]:
 
 
 def common_prefixes(ours: Collection[str], theirs: Collection[str]) -> tuple[str, str]:
-    """The prefixes, such as `state_dict.` and none, without which the most names are the same."""
-    ends: dict[str, list[str]] = {}
-    for key in theirs:
-        for prefix, end in _splits(key):
-            ends.setdefault(end, []).append(prefix)
-    # An ending that very many keys have, such as `weight`, says nothing and would cost quadratic time.
-    pairs = Counter(
-        (prefix, other)
-        for key in ours
-        for prefix, end in _splits(key)
-        if len(others := ends.get(end, ())) <= 16
-        for other in others
+    """The prefixes, such as `state_dict.` and none, without which both sides name their tensors alike."""
+    shared = set(ours) & set(theirs)
+    if len(shared) == min(len(ours), len(theirs)):
+        return "", ""
+    # These import FSDP and transformers, which takes longer than reading gigabytes.
+    from pytest_ckpt.state.matching import Values, match_names
+    from pytest_ckpt.state.state import State
+
+    # A file may hold several copies of a model, so the side with more names is taken for the file.
+    is_swapped = len(theirs) > len(ours)
+    file, model = (_only_names(keys) for keys in ((theirs, ours) if is_swapped else (ours, theirs)))
+    copies = [
+        copy for copy in match_names("", file, Values([State(model)])) if not copy.adapter and copy.keys
+    ]
+    if not copies:
+        return "", ""
+    best = max(copies, key=lambda copy: (len(copy.keys), "ema" not in copy.prefix))
+    # The matcher looks past a wrapper's prefix, which the file's keys still have.
+    name, key = next(iter(best.keys.items()))
+    ending = name.removeprefix(best.part)
+    prefix = key.removesuffix(ending) if key.endswith(ending) else best.prefix
+    found = (best.part, prefix) if is_swapped else (prefix, best.part)
+    # A layer that matches another by chance is no reason to strip a prefix, nor is its number one.
+    is_whole = any(
+        all(key.startswith(prefix) for key in keys)
+        for keys, prefix in zip((ours, theirs), found, strict=True)
     )
-    pairs["", ""] = len(set(ours) & set(theirs))
-    best = max(pairs, key=lambda pair: (pairs[pair], "ema" not in "".join(pair), -len("".join(pair))))
-    # A layer that matches another by chance is no reason to strip a prefix.
-    below = (
-        sum(key.startswith(prefix) for key in keys) for keys, prefix in zip((ours, theirs), best, strict=True)
-    )
-    is_whole = any(count == len(keys) for count, keys in zip(below, (ours, theirs), strict=True))
-    return (
-        best
-        if is_whole or (not pairs["", ""] and 2 * pairs[best] >= min(len(ours), len(theirs)))
-        else ("", "")
-    )
+    is_layer = any(word.isdigit() for prefix in found for word in prefix.split("."))
+    return found if (is_whole or not shared) and not is_layer else ("", "")
 
 
-def _splits(key: str) -> Iterator[tuple[str, str]]:
-    parts = key.split(".")
-    for depth in range(min(len(parts), _DEEPEST_PREFIX + 1)):
-        yield "".join(f"{part}." for part in parts[:depth]), ".".join(parts[depth:])
-        if parts[depth].isdigit():  # A layer's number is part of its name.
-            return
+def _only_names(keys: Collection[str]) -> dict[str, LazyTensor]:
+    """The first few layers show the prefixes, and the matcher's time grows with the square of the names."""
+    first = sorted(keys, key=lambda key: max(map(int, re.findall(r"\d+", key)), default=0))[:_NAMES_TO_MATCH]
+    return dict.fromkeys(first, LazyTensor("", [], partial(torch.empty, 0), HOLLOW))

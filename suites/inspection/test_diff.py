@@ -169,6 +169,20 @@ def test_a_copy_of_a_training_checkpoint_needs_every_file_and_an_export_does_not
     assert found(original, run / "export") == []
 
 
+def test_the_model_is_found_beside_its_average_and_under_a_wrapper(tmp_path):
+    state = {f"{layer}.weight": torch.rand(2, 2) for layer in range(400)}
+    save_file(state, export := tmp_path / "export.safetensors")
+    wrapped = {f"_orig_mod.{key}": tensor for key, tensor in state.items()}
+    torch.save(
+        {"ema": {key: tensor + 1 for key, tensor in state.items()}, "model": wrapped},
+        file := tmp_path / "a.pt",
+    )
+    assert found(export, file) == found(file, export) == []
+    save_file({"1.weight": state["0.weight"]}, moved := tmp_path / "moved.safetensors")
+    with pytest.raises(AssertionError, match="tensor-missing"):
+        assert_bitwise_equal(moved, {"0.weight": state["0.weight"]})
+
+
 def test_a_cast_is_told_from_other_values(tmp_path):
     weight = torch.rand(9, 9)
     for name, tensor in {

@@ -428,6 +428,19 @@ def test_every_dtype_is_read_in_every_format_that_can_hold_it(tmp_path):
         assert_bitwise_equal(tmp_path / name, written)
 
 
+def test_ranks_that_saved_without_collectives_have_metadata_of_their_own(ckpt_run, tmp_path):
+    def save():
+        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+        weight = distribute_tensor(torch.rand(4, 3), init_device_mesh("cpu", (2,)), [Shard(0)])
+        dcp.save({"weight": weight}, checkpoint_id=tmp_path, use_collectives=False)
+
+    assert not ckpt_run(save, world_size=2).findings
+    assert (inspect_checkpoint(tmp_path).findings, inspect_checkpoint(tmp_path).tensors) == ([], 2)
+    cut("__1_0.distcp")(tmp_path)
+    assert inspect_checkpoint(tmp_path).findings[0].names == ["__1.metadata"]
+
+
 def test_offloaded_weights_have_to_be_there(written):
     """With NVMe offload, DeepSpeed leaves a group empty in the optimizer's file, and copies its swap file."""
     folder = written("zero") / ZERO
@@ -516,7 +529,11 @@ def test_infinity_is_no_damage_in_a_mask_a_bound_or_a_best_score(tmp_path):
         "edges": torch.tensor([-torch.inf, 0.5, torch.inf]),
         "lowest": torch.full((2,), torch.inf),
     }
-    state = {"model": {"weight": torch.ones(3), **buffers}, "record": torch.tensor(torch.inf)}
+    state = {
+        "model": {"weight": torch.ones(3), **buffers},
+        "record": torch.tensor(torch.inf),
+        "f1": torch.tensor(torch.nan),
+    }
     torch.save(state, tmp_path / "model.pt")
     (tmp_path / "log.json").write_text('{"step": 1}\n{"step": 2}\n')
     (tmp_path / "model.onnx").write_bytes(b"\x08")
