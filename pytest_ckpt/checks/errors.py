@@ -66,7 +66,9 @@ _ERRORS: dict[str, Advice] = {
         "dcp.async_save cannot copy the ShardedTensors that FSDP1 gives when it has no device mesh.",
         "Pass device_mesh= to FullyShardedDataParallel, which then gives DTensors. Or use dcp.save.",
     ),
-    r"DTensor|ShardedTensor|invalid python storage": (
+    # Only where a writer was handed one, or a file has one. A model may raise about its DTensors too.
+    r"(DTensor|ShardedTensor|invalid python storage).*\bsave_(file|model|pretrained)\b"
+    r"|Weights only load failed.*torch\.distributed\.(tensor|_shard)": (
         "The state dict holds this rank's shards, not whole tensors.",
         GATHER,
     ),

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from pytest_ckpt.checks.record import Check, Record
-from pytest_ckpt.core.events import FileOperation, Launch, Note, Raised
-from pytest_ckpt.core.order import FINISH, Suspect
+from pytest_ckpt.core.events import FileOperation, Launch, Note, Raised, RankLog
+from pytest_ckpt.core.order import FINISH, MAKE, Suspect
 from pytest_ckpt.core.phrasing import listed, more, name_ranks
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.verdicts import NotRun, Remark
@@ -123,6 +123,27 @@ def lost_race(proof: Proof, rank: int, error: Raised) -> Finding | None:
                 finding, message=f"{finding.message}\nrank {rank} lost it in this run, with {said}"
             )
     return None
+
+
+def made_twice(launch: Launch, rank: RankLog) -> Finding | None:
+    """A rank that failed to make a folder which another rank makes too has lost a race."""
+    error, makes = rank.last(Raised), [each for each in rank.of(FileOperation) if each.verb == MAKE]
+    if not (error and error.kind == "FileExistsError" and makes and makes[-1].line == error.users_line):
+        return None
+    path = makes[-1].path
+    ranks = [
+        each.index
+        for each in launch.ranks
+        if any((op.verb, op.path) == (MAKE, path) for op in each.of(FileOperation))
+    ]
+    if len(ranks) < 2:
+        return None
+    name = launch.proof.name(path) if launch.proof else path
+    message = (
+        f"{name_ranks(ranks)} make the folder {name}, at {error.users_line}\nrank {rank.index} lost that "
+        "race in this run"
+    )
+    return Finding("race", [name], message, "Only the first of them can.", "Pass exist_ok=True.", ranks)
 
 
 def _race(race: Suspect, proof: Proof) -> Finding:

@@ -50,6 +50,14 @@ def processes_end_well(record: Record) -> Iterator[Remark]:
             yield trip.labelled(finding) if trip else finding
 
 
+def exports_can_be_loaded(record: Record) -> Iterator[Remark]:
+    """A script's trips are the folders that it wrote for `from_pretrained`."""
+    if not record.trips:
+        yield NotRun("the script exported no model of a known library")
+    for trip in record.trips:
+        yield from map(trip.labelled, explain(trip.load) if trip.load else ())
+
+
 def explain(launch: Launch, built_in_route: str | None = None) -> list[Finding]:
     """The findings on how the ranks ended: an exception, a death or a stall."""
     dead = [(rank, death) for rank in launch.ranks for death in rank.of(Died)]
@@ -59,6 +67,7 @@ def explain(launch: Launch, built_in_route: str | None = None) -> list[Finding]:
             groups.setdefault((rank.stage, error.kind, error.where), []).append(rank)
     findings = [
         (launch.proof and order.lost_race(launch.proof, group[0].index, *group[0].of(Raised)))
+        or order.made_twice(launch, group[0])
         or _raised(group, len(launch.ranks) > 1, built_in_route)
         for group in groups.values()
     ]

@@ -1,11 +1,12 @@
-"""Every check. All of them run on every record, or say why they cannot."""
+"""The table of checks, and the judge that applies it to a record."""
 
-from collections.abc import Callable, Iterable
+import enum
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from pytest_ckpt.checks import (
-    companions,
     files,
+    folders,
     golden,
     interruption,
     nodes,
@@ -22,60 +23,90 @@ from pytest_ckpt.checks import (
     training,
     warnings,
 )
-from pytest_ckpt.checks.record import Check, Record
-from pytest_ckpt.checks.scripts import disruptions, endings, exports, gpu, resizing, restarts
+from pytest_ckpt.checks.record import Record
+from pytest_ckpt.checks.scripts import disruptions, endings, gpu, resizing, restarts
 from pytest_ckpt.checks.scripts import files as script_files
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
-from pytest_ckpt.core.result import CardRow, Finding, root_cause_first
+from pytest_ckpt.core.result import NOT_APPLICABLE, CardRow, Finding, root_cause_first
 from pytest_ckpt.core.verdicts import Caution, NotRun, Remark, Restored
 
 
-def _either(of_a_route: Check, of_a_script: Callable[[ScriptRuns], Iterable[Remark]]) -> Check:
-    """A check that takes another form for a script, whose saves and loads are its own."""
-    return lambda record: of_a_script(record.script) if record.script else of_a_route(record)
+class Subject(enum.Flag):
+    """What a record is of. A folder on disk has the rows of `inspection.inspect.CHECKS`; see `folders`."""
+
+    ROUTE = enum.auto()
+    SCRIPT = enum.auto()
 
 
-def _of_routes(check: Check, reason: str = "a script's load shows only in training") -> Check:
-    return _either(check, lambda _: [NotRun(reason)])
+@dataclass(frozen=True)
+class Check:
+    """A row of the table. Rows of one name are one promise, which each judges from its subject's evidence."""
+
+    name: str
+    judge: Callable[[Record], Iterable[Remark]]
+    subjects: Subject = Subject.ROUTE | Subject.SCRIPT
 
 
-def _of_scripts(check: Callable[[ScriptRuns], Iterable[Remark]]) -> Check:
-    return _either(lambda _: [NotRun("it is for scripts")], check)
+def _of_routes(name: str, judge: Callable[[Record], Iterable[Remark]]) -> Check:
+    return Check(name, judge, Subject.ROUTE)
 
 
-CHECKS: dict[str, Check] = {
-    "processes": _either(processes.processes_end_well, endings.the_runs_end_well),
-    "writers": order.each_path_has_one_writer,
-    "races": order.ranks_wait_for_each_other,
-    "background": order.background_saves_finish,
-    "source": _of_routes(saving.the_live_model_is_left_alone, "a script may change its model when it saves"),
-    "sharding": _either(saving.the_model_is_sharded, endings.the_model_is_sharded),
-    "files": _either(files.the_files_are_whole, script_files.the_files_are_whole),
-    "tokenizer and config": _either(companions.tokenizers_and_configs_fit, exports.each_folder_fits_together),
-    "nodes": _either(nodes.each_node_has_what_it_loads, nodes.each_node_can_restart),
-    "tensors": _either(tensors.every_tensor_comes_back, script_files.each_file_is_the_live_model),
-    "ties": _of_routes(tensors.ties_come_back),
-    "settings": _of_routes(settings.settings_come_back),
-    "parts": _of_routes(parts.parts_come_back),
-    "observe": _of_routes(parts.observed_values_are_equal, "a script has no observe"),
-    "outputs": _of_routes(outputs.outputs_are_equal),
-    "warnings": _either(warnings.the_load_is_silent, endings.the_restart_loads_every_key),
-    "portability": _of_routes(portability.the_checkpoint_loads_elsewhere, "a script restarts where it saved"),
-    "training": _either(training.training_goes_on_alike, restarts.restarts_go_on_alike),
-    "optimizer": _either(resharding.the_optimizer_is_carried, resizing.another_size_gets_the_same_state),
-    "preemption": _of_scripts(disruptions.a_preempted_job_goes_on),
-    "full disk": _of_scripts(disruptions.a_full_disk_loses_no_checkpoint),
-    "rotation": _of_scripts(disruptions.finished_work_is_kept),
-    "skipping": _of_scripts(disruptions.a_restart_skips_cheaply),
-    "interruption": _either(
-        interruption.a_cut_save_leaves_a_whole_checkpoint, disruptions.a_killed_save_can_be_restarted
-    ),
-    "memory": gpu.memory_does_not_grow,
-    "GPU copies": gpu.copies_arrive_before_they_are_saved,
-    "golden": golden.the_golden_can_be_read,
-    "real weights": real_weights.the_first_load_is_faithful,
-}
+def _of_scripts(name: str, judge: Callable[[ScriptRuns], Iterable[Remark]]) -> Check:
+    return Check(name, lambda record: judge(record.script) if record.script else (), Subject.SCRIPT)
+
+
+TABLE = (
+    _of_routes("processes", processes.processes_end_well),
+    _of_scripts("processes", endings.the_runs_end_well),
+    Check("writers", order.each_path_has_one_writer),
+    Check("races", order.ranks_wait_for_each_other),
+    Check("background", order.background_saves_finish),
+    _of_routes("source", saving.the_live_model_is_left_alone),
+    _of_routes("sharding", saving.the_model_is_sharded),
+    _of_scripts("sharding", endings.the_model_is_sharded),
+    _of_routes("files", files.the_files_are_whole),
+    _of_scripts("files", script_files.the_files_are_whole),
+    Check("tokenizer and config", folders.tokenizers_and_configs_fit),
+    Check("agreement", folders.the_files_agree),
+    _of_routes("nodes", nodes.each_node_has_what_it_loads),
+    _of_scripts("nodes", nodes.each_node_can_restart),
+    _of_routes("tensors", tensors.every_tensor_comes_back),
+    _of_scripts("tensors", script_files.each_file_is_the_live_model),
+    Check("exports", processes.exports_can_be_loaded, Subject.SCRIPT),
+    Check("ties", tensors.ties_come_back),
+    Check("settings", settings.settings_come_back),
+    _of_routes("parts", parts.parts_come_back),
+    _of_routes("observe", parts.observed_values_are_equal),
+    _of_routes("outputs", outputs.outputs_are_equal),
+    _of_routes("warnings", warnings.the_load_is_silent),
+    _of_scripts("warnings", endings.the_restart_loads_every_key),
+    _of_routes("portability", portability.the_checkpoint_loads_elsewhere),
+    _of_routes("training", training.training_goes_on_alike),
+    _of_scripts("training", restarts.restarts_go_on_alike),
+    _of_routes("optimizer", resharding.the_optimizer_is_carried),
+    _of_scripts("optimizer", resizing.another_size_gets_the_same_state),
+    _of_routes("interruption", interruption.a_cut_save_leaves_a_whole_checkpoint),
+    _of_scripts("interruption", disruptions.a_killed_save_can_be_restarted),
+    _of_scripts("preemption", disruptions.a_preempted_job_goes_on),
+    _of_scripts("full disk", disruptions.a_full_disk_loses_no_checkpoint),
+    _of_scripts("rotation", disruptions.finished_work_is_kept),
+    _of_scripts("skipping", disruptions.a_restart_skips_cheaply),
+    Check("memory", gpu.memory_does_not_grow, Subject.SCRIPT),
+    Check("GPU copies", gpu.copies_arrive_before_they_are_saved, Subject.SCRIPT),
+    _of_routes("golden", golden.the_golden_can_be_read),
+    _of_routes("real weights", real_weights.the_first_load_is_faithful),
+)
+CHECKS = tuple(dict.fromkeys(check.name for check in TABLE))
+
+
+def remarks_of(name: str, record: Record) -> Iterator[Remark]:
+    subject = Subject.SCRIPT if record.script else Subject.ROUTE
+    rows = [check for check in TABLE if check.name == name and subject in check.subjects]
+    if not rows:
+        yield NotRun(NOT_APPLICABLE)
+    for check in rows:
+        yield from check.judge(record)
 
 
 @dataclass(frozen=True)
@@ -95,7 +126,7 @@ class Judgement:
 
 
 def judge(record: Record) -> Judgement:
-    remarks = {name: list(check(record)) for name, check in CHECKS.items()}
+    remarks = {name: list(remarks_of(name, record)) for name in CHECKS}
     every = [remark for each in remarks.values() for remark in each]
     notes = [each.text for each in (*record.events(Note), *every) if isinstance(each, Note)]
     skips = [launch.skipped for launch in record.launches]

@@ -79,7 +79,8 @@ def position() -> Position:
     files = [frame.f_code.co_filename for frame, _ in stack if frame.f_code.co_name != "__torch_function__"]
     files = [file for file in files if not any(wrapper in file for wrapper in _WRAPPERS)]
     in_torch = itertools.takewhile(lambda file: "/torch/" in file, files)
-    inside = any("/torch/distributed/" in file for file in in_torch)
+    # DDP waits for its gradients at the end of the backward pass.
+    inside = any("/torch/distributed/" in file or "/torch/autograd/graph.py" in file for file in in_torch)
     if not (inside or _stream or files[0].endswith(("/threading.py", "/workers/rank.py"))):
         return Position(None, {})  # It is at work, and reading the recorder would slow it down.
     c10d = torch._C._distributed_c10d

@@ -87,7 +87,7 @@ class Job:
     """One case, route, topology and scenario. `skip` says why it cannot run, if it cannot.
 
     `caller` names the test, and which call in it, where the fixture made the job. `accepted` has the
-    findings of the baseline: the names for each code.
+    findings of the baseline: the names for each code. `beside` has the other scenarios of a script's run.
     """
 
     case: str
@@ -99,6 +99,7 @@ class Job:
     skip: str | None = None
     caller: str = ""
     accepted: Mapping[str, Collection[str]] = field(default_factory=dict, hash=False)
+    beside: tuple[str, ...] = ()
 
     @property
     def parts(self) -> tuple[str, ...]:

@@ -28,6 +28,11 @@ _OBSERVATIONS = ("read", "list", LOOK, PASS)
 _ALL_BELOW = 1 << 16
 
 
+def is_log(path: str) -> bool:
+    """Whether a file is of a format that only takes notes, and holds nothing that a restart would load."""
+    return path.endswith((".log", ".csv", ".jsonl")) or "tfevents" in path
+
+
 @dataclass(frozen=True, eq=False)
 class Moment:
     """An event with its vector clock: how many events of each thread are known to have come before."""

@@ -1,6 +1,7 @@
 """What a test found. `Result` and `Finding` have the fields of the JSON report."""
 
 import enum
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -48,6 +49,9 @@ CODES = {
 ID_MARK = "::ckpt["
 """What the id of every generated test has in it."""
 
+NOT_APPLICABLE = "does not apply"
+"""What `Result.checks` says of a check that is only for routes, or only for scripts."""
+
 Outcome = Literal["passed", "failed", "xfailed", "xpassed", "skipped"]
 
 
@@ -89,6 +93,16 @@ class Finding:
     ranks: list[int] = field(default_factory=list)
     signal: str | None = None
     maps: list[DiffMap] = field(default_factory=list)
+
+    @property
+    def marks(self) -> list[str]:
+        """What a baseline knows it by: its names, or else how a process ended, less paths and numbers."""
+        if self.names or not self.code.endswith(("raised", "crashed")):
+            return self.names or [""]
+        return [
+            self.signal
+            or re.sub(r"^ranks? [\d, ]+:? |\S*/\S*|0x\w+|\d+", "", self.message.partition("\n")[0])
+        ]
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:

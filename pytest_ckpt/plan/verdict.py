@@ -80,10 +80,10 @@ def _excuses(
     entries = [(*key.partition(":")[::2], reason) for key, reason in xfail.items()]
     known = next((str(fault) for fault in faults if fault.explains(finding)), None)
 
-    def excuse(name: str) -> str | None:
+    def excuse(mark: str) -> str | None:
         for code, pattern, reason in entries:
-            if code == finding.code and re.search(pattern, name or finding.message):
+            if code == finding.code and re.search(pattern, mark if finding.names else finding.message):
                 return reason
-        return known or ("the baseline has it too" if name in accepted.get(finding.code, ()) else None)
+        return known or ("the baseline has it too" if mark in accepted.get(finding.code, ()) else None)
 
-    return [excuse(name) for name in finding.names or [""]]
+    return list(map(excuse, finding.marks))

@@ -7,7 +7,6 @@ from typing import Any
 
 from pytest_ckpt.compat.transformers_models import Kernels
 from pytest_ckpt.core.events import LoaderKeys, Note
-from pytest_ckpt.recording.training import Step as Step
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor
 

@@ -139,7 +139,7 @@ def _is_atomic() -> bool:
     """Whether the write is that of a safetensors which renames its file into place."""
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
     caller = next((name for name in callers if not name.startswith("pytest_ckpt.")), "")
-    return caller.startswith("safetensors.") and native_writers.replaces_atomically(".safetensors")
+    return caller.startswith("safetensors.") and native_writers.safetensors_renames()
 
 
 def size_of(path: str) -> int | None:

@@ -9,13 +9,13 @@ from typing import Self, TypeVar
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.job import Job
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import Result
+from pytest_ckpt.core.result import Finding, Result
 from pytest_ckpt.core.script import ROUTE
 from pytest_ckpt.reports.files import SCHEMA
 
 T = TypeVar("T")
 Found = dict[str, set[str]]
-"""The names for each finding code. A finding without names stands as the name ""."""
+"""For each finding code, the `marks` of its findings."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,10 @@ class Baseline:
                 found = tests.setdefault(_test(result), {})
                 for finding in _of(list, result["findings"]):
                     names = [_of(str, name) for name in _of(list, finding["names"])]
-                    found.setdefault(_of(str, finding["code"]), set()).update(names or [""])
+                    code, message = _of(str, finding["code"]), _of(str, finding.get("message", ""))
+                    found.setdefault(code, set()).update(
+                        Finding(code, names, message, signal=finding.get("signal")).marks
+                    )
         except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise BadInput(f"--ckpt-baseline={path} cannot be read as a JSON report: {reason}") from None
@@ -52,9 +55,7 @@ class Baseline:
         for test, ran in now.items():
             if any(result.outcome in ("failed", "skipped") for result in ran):
                 continue
-            left = {
-                (each.code, name) for result in ran for each in result.findings for name in each.names or [""]
-            }
+            left = {(each.code, name) for result in ran for each in result.findings for name in each.marks}
             for code, names in self.tests.get(test, {}).items():
                 if gone := sorted(name for name in names if (code, name) not in left):
                     yield f"fixed since the baseline: {test[0]}: {code} {listed(gone)}".rstrip()

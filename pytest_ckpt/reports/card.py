@@ -14,6 +14,7 @@ _TOPICS = {
     "disk-full": "a full disk",
     "reshard": "another number of ranks",
 }
+_TOPICS_OF_CODES = {"memory-grew": "memory", "slow-restart": "finding its place"}
 
 
 def cards(results: Sequence[Result]) -> list[list[str]]:
@@ -67,19 +68,18 @@ def _rows(result: Result) -> Iterator[CardRow]:
     for status, parts in by_status.items():
         if status not in ("lost", "unused") and result.scenario == "resume":
             yield CardRow(", ".join(parts), *status.split(", as ", 1))
-    yield from result.card
-    has_own_rows = any(row.status.isupper() and row.topic not in _TITLE_ROWS for row in result.card)
+    yield from (row for row in result.card if row.status != "caution")
+    is_itemized = any(row.status == "LOST" for row in result.card)
     for finding in result.findings:
-        if not (has_own_rows and finding.code == "resume-diverged" and result.scenario == "resume"):
-            status = "UNVERIFIED" if finding.code == "unverified" else "FAILED"
-            yield CardRow(_TOPICS.get(result.scenario, result.scenario), status, _headline(finding))
-    for caution in result.cautions:
-        if not any(row.status == "caution" for row in result.card):
-            yield CardRow(_TOPICS.get(result.scenario, result.scenario), "caution", _headline(caution))
+        if not (is_itemized and finding.code == "resume-diverged" and result.scenario != "preempt"):
+            yield _row(result, finding, "UNVERIFIED" if finding.code == "unverified" else "FAILED")
+    yield from (_row(result, caution, "caution") for caution in result.cautions)
 
 
-def _headline(finding: Finding) -> str:
-    return f"{finding.code}: {finding.message.partition(chr(10))[0]}"
+def _row(result: Result, finding: Finding, status: str) -> CardRow:
+    topic = _TOPICS_OF_CODES.get(finding.code) or _TOPICS.get(result.scenario, result.scenario)
+    headline = finding.message.partition("\n")[0]
+    return CardRow(topic, status, f"{finding.code}: {headline}")
 
 
 def _not_tried(results: Sequence[Result]) -> Iterator[CardRow]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pytest_ckpt.core.result import Outcome, Result
+from pytest_ckpt.core.result import NOT_APPLICABLE, Outcome, Result
 from pytest_ckpt.core.script import ROUTE
 
 # Worst first: a cell with several results shows the first of their outcomes.
@@ -80,7 +80,11 @@ def not_run(results: Iterable[Result]) -> dict[str, Counter[str]]:
     counts: dict[str, Counter[str]] = {}
     for result in results:
         for name, state in result.checks.items():
-            if state not in ("passed", "failed") and result.outcome != "skipped" and result.route != ROUTE:
+            if (
+                state not in ("passed", "failed", NOT_APPLICABLE)
+                and result.outcome != "skipped"
+                and result.route != ROUTE
+            ):
                 counts.setdefault(name, Counter())[state] += 1
     return counts
 

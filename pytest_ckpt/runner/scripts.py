@@ -53,7 +53,7 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
         SCRIPT_SCENARIOS[job.scenario](trial)
         judgement, shown = judge(trial.record), trial.sandbox.shown
         judgement = _as_shown(judgement.strictly() if settings.strict else judgement, shown)
-        findings = judgement.findings
+        findings, about = judgement.findings, list(_about_the_run(trial.runs.whole))
         kept = [_keep(trial, findings, settings.keep)] if findings and settings.keep else []
     finally:
         shutil.rmtree(trial.folder, ignore_errors=True)
@@ -70,7 +70,7 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
         topology=topology_of(trial.runs.whole.launch),
         notes=[*map(shown, result.notes), *kept],
         events=list(map(shown, result.events)),
-        card=[*_about_the_run(trial.runs.whole), *result.card],
+        card=[*about, *result.card],
     )
 
 

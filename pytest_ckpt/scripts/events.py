@@ -43,6 +43,16 @@ class CopyOfWeights:
 
 
 @dataclass(frozen=True)
+class LibraryModel:
+    """The ties and settings of the trained transformers model, of class `cls`, as a config is written."""
+
+    step: int
+    cls: str
+    type: str
+    state: State
+
+
+@dataclass(frozen=True)
 class OptimizerValues:
     """This rank's share of an optimizer's state: by the parameters' names, or else `flat`."""
 

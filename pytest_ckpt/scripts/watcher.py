@@ -19,6 +19,7 @@ from torch.utils import _pytree
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Awaited, FileOperation, Note, Progress, Signalled, Stage, Warned
+from pytest_ckpt.core.order import is_log
 from pytest_ckpt.formats.folder import is_text
 from pytest_ckpt.recording.disruptions import Disruptor, Handles, Phase
 from pytest_ckpt.recording.file_log import users_line
@@ -125,6 +126,12 @@ class Watcher:
 
     def before_step(self, optimizer: Optimizer, state: State) -> None:
         count, experiment = self._steps.count, self._spec.experiment
+        for rate in (group.get("lr") for group in getattr(optimizer, "param_groups", ())):
+            if isinstance(rate, complex):  # torch's own error for this does not say so.
+                self.note(
+                    f"the learning rate became the complex number {rate:.3g}, as a schedule's does "
+                    "past its end"
+                )
         with own_work():
             if (count + 1, False) not in self._held_at:
                 self._emit_holdings(count + 1, at_save=False)
@@ -207,10 +214,12 @@ class Watcher:
         if self._steps.count and operation.changes:
             if self._spec.every_operation:
                 self._snapshot(operation)
-            if operation.verb == "write" and not is_text(operation.path):
+            if operation.verb == "write" and not (is_text(operation.path) or is_log(operation.path)):
                 if self._weights:
                     with own_work():
                         self._weights.notice_save(self._steps.count)
+                        if operation.path.endswith("/config.json") and not operation.thread:
+                            self._weights.add_library_model(self._steps.count, self._steps.trained)
                 # The script may have changed the model since the step. A sharded one may be in mid-gather.
                 if not (operation.thread or any(map(sharded_by, self._steps.trained.models))):
                     self._record_the_live_state()
@@ -254,5 +263,8 @@ class Watcher:
         """By its size alone, which is enough to tell when to stop. The checks read the file."""
         trained = self._steps.trained
         least = sum(tensor.numel() for tensor in trained.tensors().values() if tensor.requires_grad)
-        is_log = is_text(name) or name.endswith(".json") or "tfevents" in name
-        return not is_log and getattr(snapshot[name], "size", 0) >= least / self._rank.placement.world_size
+        has_no_tensors = is_text(name) or is_log(name) or name.endswith(".json")
+        return (
+            not has_no_tensors
+            and getattr(snapshot[name], "size", 0) >= least / self._rank.placement.world_size
+        )

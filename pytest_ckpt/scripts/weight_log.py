@@ -3,17 +3,19 @@
 import math
 import os
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from pytest_ckpt.compat.deepspeed_engine import gathers_on_save, inside_zero
 from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core.events import Built, Sharded
 from pytest_ckpt.recording.training import state_for
-from pytest_ckpt.scripts.events import CopyOfWeights, OptimizerValues, Weights
+from pytest_ckpt.scripts.events import CopyOfWeights, LibraryModel, OptimizerValues, Weights
 from pytest_ckpt.scripts.trained import Trained
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.state import State, lazily, read_module
@@ -22,6 +24,14 @@ from pytest_ckpt.state.wrappers import held_parameters, unwrap
 from pytest_ckpt.workers.rank import Rank
 
 _MOST_STORED = 512 << 20  # Bytes of weights for each rank, beyond which only those near a save are kept.
+
+
+def outline_of(model: nn.Module) -> State:
+    """The model's ties and configs. Its tensors have only their names, since the files are judged apart."""
+    state = read_module(model)
+    names = dict.fromkeys(state.tensors, LazyTensor("", [], partial(torch.empty, 0), "not read"))
+    settings = {name: value for name, value in state.settings.items() if name.startswith("config.")}
+    return State(names, state.ties, settings, state.transient, sharded_by=state.sharded_by)
 
 
 class WeightLog:
@@ -74,6 +84,16 @@ class WeightLog:
                 self._bytes_of_copies = file.stat().st_size
             is_called = isinstance(copy, nn.Module) and any(id(each) in called for each in copy.modules())
             self._rank.emit(CopyOfWeights(step, name, self._copies[name], is_module, is_called, in_step))
+
+    def add_library_model(self, step: int, trained: Trained) -> None:
+        """A class of the user's own is not loaded, since that would run their code outside the sandbox."""
+        modules = (module for model in trained.models for module in model.modules())
+        for module in (module for module in modules if isinstance(module, PreTrainedModel)):
+            cls = next(each for each in type(module).__mro__ if not each.__module__.startswith("torch."))
+            if cls.__module__.startswith("transformers.models.") and not hasattr(module, "peft_config"):
+                name = f"{cls.__module__}:{cls.__name__}"
+                self._rank.emit(LibraryModel(step, name, module.config.model_type, outline_of(module)))
+            return
 
     def add_optimizer(self, optimizer: Any, state: State, trained: Trained) -> None:
         names = {id(tensor): name for name, tensor in reversed(trained.tensors().items())}

@@ -153,3 +153,16 @@ def test_a_script_is_found_in_the_baseline_though_its_topology_is_only_observed(
     write_report(tmp_path / "old.json", {}, [result])
     accepted = Baseline.read(tmp_path / "old.json").given_to(job, "id").accepted
     assert accepted == {"resume-diverged": {"learning rate"}}
+
+
+def test_a_baseline_accepts_an_exception_only_if_it_is_the_same_one(tmp_path):
+    def raised(text):
+        return Finding("load-raised", [], f"{text}\nTraceback")
+
+    job = Job("case", "route", "ddp", "roundtrip", None, Placement())
+    old = raised("rank 0: FileNotFoundError: no file /tmp/a1/model.pt")
+    write_report(tmp_path / "old.json", {}, [replace(Result.of(job, "failed"), nodeid="id", findings=[old])])
+    accepted = Baseline.read(tmp_path / "old.json").given_to(job, "id").accepted
+    texts = "ranks 0, 1: FileNotFoundError: no file /tmp/b2/model.pt", "rank 0: KeyError: 'model'"
+    verdicts = [decide([raised(text)], {}, (), built_in=False, accepted=accepted) for text in texts]
+    assert [verdict.outcome for verdict in verdicts] == ["xfailed", "failed"]

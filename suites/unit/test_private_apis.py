@@ -1,7 +1,8 @@
 """Each private API that is replaced or read still exists, and each adjustment for CPU is still needed."""
 
-import importlib
+import importlib.metadata
 import inspect
+import pkgutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,12 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import _flat_param, _init_utils, _optim_utils
 
+import pytest_ckpt
 from pytest_ckpt import tiny_model
 from pytest_ckpt.compat import native_writers
 from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.huggingface_hub import relay_downloads
+from pytest_ckpt.compat.patches import PATCHES, Patch, TargetGone
 from pytest_ckpt.compat.torch_distributed import position
 from pytest_ckpt.recording.listening import listening, listening_to_loaders
 
@@ -109,3 +112,20 @@ def test_a_module_is_adapted_when_it_is_imported_or_at_once(ckpt_run, tmp_path):
         return before, values
 
     assert ckpt_run(seen).values == [([], [1, 2])]
+
+
+def test_every_patch_finds_its_target():
+    for module in pkgutil.walk_packages(pytest_ckpt.__path__, "pytest_ckpt."):
+        if ".outside" not in module.name and not module.name.endswith("lightning_module"):
+            importlib.import_module(module.name)
+    libraries = {*sys.stdlib_module_names, *importlib.metadata.packages_distributions()} - {"google"}
+    installed = [row for row in PATCHES if row.library in libraries and row.applies]
+    assert len(installed) > 100
+    assert [row.target for row in PATCHES if not row.reason] == []
+    for row in installed:
+        row.locate()
+
+
+def test_a_patch_whose_target_is_gone_raises():
+    with pytest.raises(TargetGone, match=r"torch:no_such_function.* It is needed\."):
+        Patch("torch:no_such_function", "It is needed.").around(print)

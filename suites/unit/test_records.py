@@ -6,7 +6,18 @@ from torch import nn
 
 from pytest_ckpt.checks.record import Record, Setup, Training, Trip
 from pytest_ckpt.checks.table import CHECKS, judge
-from pytest_ckpt.core.events import Built, Finished, Launch, Raised, RankLog, Sharded, Skipped, Stage, Warned
+from pytest_ckpt.core.events import (
+    Built,
+    FileOperation,
+    Finished,
+    Launch,
+    Raised,
+    RankLog,
+    Sharded,
+    Skipped,
+    Stage,
+    Warned,
+)
 from pytest_ckpt.formats import Contents, Folder
 from pytest_ckpt.recording.events import Loaded, Reference
 from pytest_ckpt.recording.training import Step, fingerprints
@@ -114,3 +125,20 @@ def test_wrappers_leave_the_names_alone():
     model = nn.Sequential(nn.Linear(2, 2))
     wrapped = torch.compile(nn.DataParallel(nn.Sequential(torch.compile(model[0]))))
     assert read_module(wrapped).digests() == read_module(model).digests()
+
+
+def test_an_error_that_only_mentions_dtensor_is_not_blamed_on_the_gather():
+    def cause(*functions):
+        error = Raised("RuntimeError", "got mixed Tensor and DTensor", "", "x.py:1", "train.py:3", functions)
+        return judge(Record(launches=[launch([Stage("save")], ending=error)])).findings[0].cause
+
+    assert "shards" in cause("save", "save_file")
+    assert "train.py:3" in cause("save", "average")
+
+
+def test_ranks_that_make_one_folder_are_told_of_their_race():
+    make = FileOperation("make the folder", "/out/step-2", "train.py:3")
+    error = Raised("FileExistsError", "File exists", "", "os.py:1", "train.py:3")
+    ranks = [RankLog(0, [make, Finished()]), RankLog(1, [make, error])]
+    (finding,) = judge(Record(launches=[Launch(ranks)])).findings
+    assert (finding.code, finding.fix, finding.ranks) == ("race", "Pass exist_ok=True.", [0, 1])

@@ -4,6 +4,7 @@ It is a finding if work is lost, a result is silently wrong, or a restart that c
 cannot start. It is a caution if a person only has to name the checkpoint before.
 """
 
+import builtins
 import os
 import signal
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from pytest_ckpt.checks.scripts.checkpoints import checkpoints_of
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, Fault, fault_of, faults_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
-from pytest_ckpt.core.events import Note, Raised, Stalled
+from pytest_ckpt.core.events import Note, Raised
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Finding
 from pytest_ckpt.core.verdicts import Caution, NotRun, Remark, unverified
@@ -24,6 +25,7 @@ from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.events import Discarded, Moment
 
 _KILLS = (Kind.KILL, Kind.KILL_WHILE_WRITING, Kind.KILL_AFTER)
+_MISTAKES = (OSError, LookupError, AttributeError, NameError, TypeError)
 _DELETED = (
     "The save changes or removes the old checkpoint before the new one is whole, so {} lose both.",
     "Write to a temporary name, close the file, and os.replace it into place. Delete older checkpoints last, "
@@ -221,16 +223,12 @@ def _saves_at_one_moment(runs: ScriptRuns) -> bool:
 
 
 def _failures_to_save(runs: ScriptRuns, run: Run) -> list[Finding]:
-    """A job may end in any way after its signal, but not in a deadlock or with an error of its save."""
-    has_saved = any(rank.last(Raised) or not rank.last(Stalled) for rank in run.launch.ranks) and run.saves
-    is_stuck = any(each.deadlock for each in run.launch.events(Stalled)) and not (
-        has_saved and run.saves[-1].step >= len(run.steps)
-    )
-    return [
-        each
-        for each in endings(runs, run)
-        if each.code == "save-raised" or (each.code == "hung" and is_stuck)
-    ]
+    """A job may exit or raise on purpose after its signal. It may not hang unsaved, or fail by a mistake."""
+    is_saved = any(save.with_tensors and save.step >= len(run.steps) for save in run.saves)
+    kinds = [getattr(builtins, error.kind, SystemExit) for error in run.launch.events(Raised)]
+    is_mistake = any(issubclass(kind, _MISTAKES) and not issubclass(kind, ConnectionError) for kind in kinds)
+    due = {"hung": not is_saved, "raised": is_mistake, "save-raised": is_mistake}
+    return [finding for finding in endings(runs, run) if due.get(finding.code)]
 
 
 def _when(disruption: Disruption, finding: Finding, advice: Advice) -> Finding:
@@ -320,10 +318,4 @@ def a_restart_skips_cheaply(runs: ScriptRuns) -> Iterator[Remark]:
                 f"the restart after step {restart.due} loads and discards {extra} batches, at {fetched.line}"
             )
             yield Caution(Finding("slow-restart", [], message, *_SLOW))
-            yield CardRow(
-                "finding its place",
-                "caution",
-                f"slow-restart: it loads and discards {extra} batches",
-                fetched.line,
-            )
             return

@@ -8,6 +8,7 @@ from typing import Any
 from pytest_ckpt.checks.resume import RANDOM, Differing, Loss, Resumption, how_far, same
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns, twins, unnumbered
 from pytest_ckpt.checks.scripts.saved_weights import copies_of
+from pytest_ckpt.checks.scripts.variables import saves_by_the_clock
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
@@ -49,8 +50,7 @@ def files_that_differ(
         if (
             found and runs.control
         ):  # What differs between two uninterrupted runs, such as a time, is left out.
-            if (twin := runs.control.save_after(theirs.step)) is None or _saves_by_the_clock(runs):
-                found = {file: values for file, values in found.items() if file in theirs.with_optimizer}
+            twin = runs.control.save_after(theirs.step)
             noise = _differences(runs, runs.control, twin, theirs, loaded) if twin else {}
             found = {
                 file: {k: v for k, v in each.items() if k not in noise.get(file, ())}
@@ -58,14 +58,9 @@ def files_that_differ(
             }
         if found := {runs.shown(file): values for file, values in found.items() if values}:
             return _finding(found, theirs.step, start, resumed)
-        if lost := _lost_file(runs, restart, save, start):
+        if not saves_by_the_clock(runs) and (lost := _lost_file(runs, restart, save, start)):
             return lost
     return None
-
-
-def _saves_by_the_clock(runs: ScriptRuns) -> bool:
-    assert runs.control
-    return [save.step for save in runs.control.saves] != [save.step for save in runs.whole.saves]
 
 
 def _finding(found: dict[str, Differing], step: int, start: int, resumed: Resumption) -> Finding | Loss:
@@ -85,13 +80,16 @@ def _finding(found: dict[str, Differing], step: int, start: int, resumed: Resump
 def _differences(
     runs: ScriptRuns, run: Run, ours: Save, theirs: Save, loaded: set[str]
 ) -> dict[str, Differing]:
-    """By the reference's file. Those of earlier saves count too, unless the run has a folder of its own.
+    """By the reference's file. Those of earlier saves count too, if both runs save alike.
 
     A file without tensors is a log, unless it is of a kind that the restart has `loaded`.
     """
     pairs = twins(ours, theirs)
     known = {name for save in runs.whole.saves for name in save.written}
-    if all(name in known for save in run.saves if save.step <= ours.step for name in save.with_tensors):
+    has_moved = any(
+        name not in known for save in run.saves if save.step <= ours.step for name in save.with_tensors
+    )
+    if not (has_moved or saves_by_the_clock(runs)):
         pairs = {name: name for name in ours.folder.contents} | pairs
     found: dict[str, Differing] = {}
     for name, twin in pairs.items():

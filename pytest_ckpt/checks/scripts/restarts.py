@@ -1,14 +1,15 @@
 """A script that is started again has to go on exactly as its whole run did, from its newest checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, how_far, not_deterministic, same
+from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, how_far, not_deterministic
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.resaves import files_that_differ
-from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, ScriptRuns, is_in, unnumbered
+from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, unnumbered
+from pytest_ckpt.checks.scripts.variables import depends_on, saves_by_the_clock, varies_by_itself
 from pytest_ckpt.core.events import FileOperation, Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding
@@ -49,9 +50,16 @@ class Fault:
 
 
 def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
+    yield from (note for restart in runs.restarts for note in restart.run.launch.events(Note))
     restarts = [each for each in runs.restarts if not each.aftermath and each.run.launch.ok]
     if not restarts:
         yield _why_none_was_resumed(runs)
+        return
+    if runs.leaves_resume_to_its_test:
+        is_lost = any(not goes_on(runs, restart) for restart in restarts)
+        yield NotRun(
+            "the script does not go on from its checkpoints; see resume" if is_lost else "see resume", is_lost
+        )
         return
     statuses = resumption_of(restarts[0]).restored() if restarts[0].run.steps else {}
     for restart in restarts:
@@ -99,8 +107,34 @@ def fault_of(runs: ScriptRuns, restart: Restart) -> Fault | None:
     return next(iter(faults_of(runs, restart)), None)
 
 
+def goes_on(runs: ScriptRuns, restart: Restart) -> bool:
+    """Whether it starts from its checkpoint, though it may have lost some of the state."""
+    return restart.run.launch.ok and not any(
+        fault.kind.startswith("began") for fault in faults_of(runs, restart)
+    )
+
+
 def faults_of(runs: ScriptRuns, restart: Restart) -> list[Fault]:
-    """All that is wrong with a restart, by the experiments that were made so far."""
+    """All that is wrong with a restart, by the experiments that were made so far.
+
+    A disruption is not blamed for what every restart loses, nor for what follows from that.
+    """
+    faults = _faults(runs, restart)
+    plain = [each for each in runs.restarts if not each.aftermath] if restart.aftermath else []
+    if usual := {fault.kind for each in plain for fault in _faults(runs, each)}:
+        certain = [fault for fault in faults if not (fault.loss and not fault.loss.at_load)]
+        return [fault for fault in certain if fault.kind not in {*usual, "files", "count", "noise"}]
+    return faults
+
+
+def _faults(runs: ScriptRuns, restart: Restart) -> list[Fault]:
+    extremes = sum(len(each.extremes) for each in runs.restarts)
+    return _judge(runs, restart, (runs.control, restart.same_start, restart.same_entropy, extremes))
+
+
+@cache
+def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Fault]:
+    """The answer holds until there are other `experiments`."""
     if failures := endings(runs, restart.run):
         return [Fault(unnumbered(failures[0].message.splitlines()[0]), failures[0])]
     start = started_from(restart)
@@ -189,7 +223,8 @@ def _miscounted(restart: Restart, losses: list[Loss]) -> Fault | None:
     """A restart that ends at another step than its reference, unless a lost part explains that."""
     start, last = started_from(restart), len(restart.reference.steps)
     end, parts = start + len(restart.run.steps), {part for loss in losses for part in loss.parts}
-    if Part.SCALE in parts:
+    # Trainer takes one more step if it resumes a run that had ended. No work is lost by that.
+    if Part.SCALE in parts or start == last:
         return None
     if end > last and not restart.reference.was_stopped:
         more = "at least " * restart.run.was_stopped + f"{end - last} step{'s' * (end - last > 1)}"
@@ -201,47 +236,23 @@ def _miscounted(restart: Restart, losses: list[Loss]) -> Fault | None:
     return None
 
 
-def depends_on(extremes: Extremes, with_weights: bool) -> str | None:
-    """What the variables decide, if anything."""
-    high, low = extremes.high, extremes.low
-    if not (high.launch.ok and low.launch.ok and high.steps and low.steps):
-        return None
-    if len(high.steps) != len(low.steps):
-        return "when training ends"
-    if saved_files(high) != saved_files(low):
-        return "what is saved"
-    return (
-        "how the model is trained"
-        if with_weights and differing(high.steps[-1], low.steps[-1], RESULT)
-        else None
-    )
-
-
-def saved_files(run: Run) -> dict[int, int]:
-    return {save.step: len(save.with_tensors) for save in run.saves if save.step and save.with_tensors}
-
-
 def is_unexplained(restart: Restart) -> bool:
     return any(loss.advice == UNSEEN for loss in resumption_of(restart).losses)
-
-
-def varies_by_itself(runs: ScriptRuns, key: str) -> bool:
-    """Whether a variable differs between two uninterrupted runs, as a time does."""
-    if runs.control is None:
-        return False
-    ours, theirs = (run.timeline.history(key) for run in (runs.control, runs.whole))
-    return not all(same(a.value, b.value) for a, b in zip(ours, theirs, strict=False))
 
 
 def _with_variables(runs: ScriptRuns, restart: Restart) -> list[Loss]:
     """The lost parts, with each variable that an experiment has shown to matter."""
     resumed, variables = resumption_of(restart), []
-    for extremes in (each for each in restart.extremes if len(each.keys) == 1):
+    for extremes in (
+        each for each in restart.extremes if len(each.keys) == 1 and not saves_by_the_clock(runs)
+    ):
         (key,) = extremes.keys
         if not varies_by_itself(runs, key) and (what := depends_on(extremes, is_unexplained(restart))):
             now, was = resumed.suspects[key]
             cause = f"{was.name} was not restored, and it decides {what}."
-            cause += " So a worse model can overwrite the best one." * (what == "what is saved")
+            cause += " So a worse model can overwrite the best one." * (
+                what == "what is saved" and not was.is_counter
+            )
             detail = how_far({was.name: (now.value, was.value)}).replace("is missing", "became None")
             variables.append(
                 Loss(

@@ -154,10 +154,6 @@ class Restart:
     """The restart with the reference's entropy, and its own hash seed."""
     extremes: list[Extremes] = field(default_factory=list)
 
-    @property
-    def kills(self) -> Aftermath | None:
-        return self.aftermath
-
 
 @dataclass(frozen=True)
 class Lacking:
@@ -168,7 +164,7 @@ class Lacking:
     symptom: Finding
 
 
-@dataclass
+@dataclass(eq=False)
 class ScriptRuns:
     """The `whole` run is the reference. If a restart differs, a `control` shows what differs in any two runs.
 
@@ -183,6 +179,8 @@ class ScriptRuns:
     can_resume: bool = False
     changed_options: Mapping[str, str] = field(default_factory=dict)
     tried_to_resume: bool = False
+    leaves_resume_to_its_test: bool = False
+    """Whether another test of this run reports what a plain restart loses."""
     restarts: list[Restart] = field(default_factory=list)
     control: Run | None = None
     lacking: Lacking | None = None

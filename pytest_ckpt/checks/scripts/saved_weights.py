@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from pytest_ckpt.checks.scripts.runs import Run, Save, optimizer_prefixes
+from pytest_ckpt.core.order import is_log
 from pytest_ckpt.scripts.events import CopyOfWeights
 from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged, match_names, match_values
@@ -76,9 +77,7 @@ def unread(run: Run, save: Save) -> list[str]:
     tensors = models[0].tensors if models else {}
     least = sum(tensor.numel for name, tensor in tensors.items() if name in run.trainable)
     opaque = [name for name, contents in save.contents.items() if contents.is_opaque]
-    files = [
-        name for name in save.written if name in (*save.folder.unknown, *opaque) and "tfevents" not in name
-    ]
+    files = [name for name in save.written if name in (*save.folder.unknown, *opaque) and not is_log(name)]
     return [name for name in files if least and (save.folder.path / name).stat().st_size >= 2 * least]
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from pytest_ckpt.scenarios.scripts import disruptions, resume
+from pytest_ckpt.scenarios.scripts import disruptions, exports, resume
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 
 SCRIPT_SCENARIOS: dict[str, Callable[[ScriptTrial], object]] = {
-    "roundtrip": ScriptTrial.run_whole,
+    "roundtrip": exports.roundtrip,
     "resume": resume.run,
     "interrupt": disruptions.interrupt,
     "preempt": disruptions.preempt,

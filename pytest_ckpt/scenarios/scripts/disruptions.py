@@ -14,7 +14,7 @@ from pytest_ckpt.checks.scripts.checkpoints import checkpoint_in, checkpoints_of
 from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in
 from pytest_ckpt.core.events import FileOperation
-from pytest_ckpt.core.order import FILLS
+from pytest_ckpt.core.order import FILLS, is_log
 from pytest_ckpt.recording.disruptions import Change, Disruption, Handles, Kind, Phase, disruptions_of
 from pytest_ckpt.scenarios.scripts import resume
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
@@ -28,7 +28,7 @@ _ONE_WRITE = 4096  # A smaller file is written by one system call, so it is empt
 
 def interrupt(trial: ScriptTrial) -> None:
     found = resume.checkpoints(trial, every_operation=True)
-    # If a finished checkpoint does not resume, every kill would fail for that reason.
+    # This also shows what any restart loses, for which no kill is then blamed.
     if not resume.chain(trial, found):
         return
     steps = resume.sample(list(found), _MOST_SAVES)
@@ -44,7 +44,7 @@ def interrupt(trial: ScriptTrial) -> None:
 def disk_full(trial: ScriptTrial) -> None:
     """The disk fills in the second save, at each of its writes in turn, and stays full."""
     found = resume.checkpoints(trial)
-    if not resume.chain(trial, found):
+    if not resume.chain(trial, resume.first_of(found)):
         return
     step, whole = list(found)[:2][-1], trial.runs.whole
     every = disruptions_of(whole.launch, trial.sandbox.shown, lambda _: 0, step)
@@ -64,10 +64,10 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[tuple[Dis
     assert new
     alike: dict[frozenset[object], tuple[Snapshot, list[Disruption]]] = {}
     for disruption, snapshot in states:
-        alike.setdefault(frozenset(snapshot.items()), (snapshot, []))[1].append(disruption)
+        alike.setdefault(frozenset(_files(snapshot).items()), (snapshot, []))[1].append(disruption)
     due = max((each for each in found if each < step), default=0)
     for snapshot, disruptions in alike.values():
-        if snapshot == new.snapshot:
+        if _files(snapshot) == _files(new.snapshot):
             trial.runs.harmless += disruptions
             continue
         present = [
@@ -153,7 +153,9 @@ def preempt(trial: ScriptTrial) -> None:
     step = min([each for each in found if each < len(whole.steps) - 1], default=1) + 1
     if not (handled and whole.launch.ok and step < len(whole.steps)):
         return
-    if min(found, default=len(whole.steps)) < len(whole.steps) and not resume.chain(trial, found):
+    if min(found, default=len(whole.steps)) < len(whole.steps) and not resume.chain(
+        trial, resume.first_of(found)
+    ):
         return
     grace = min([each for each in found if each >= step] + [len(whole.steps)]) + 1
     for number in handled:
@@ -245,8 +247,4 @@ def _restart_after(
 
 def _files(snapshot: Snapshot) -> dict[str, Entry | None]:
     """What a restart may depend on, which leaves out the logs."""
-    return {
-        name: entry
-        for name, entry in snapshot.items()
-        if not (name.endswith((".log", ".csv", ".jsonl")) or "tfevents" in name)
-    }
+    return {name: entry for name, entry in snapshot.items() if not is_log(name)}

@@ -10,14 +10,13 @@ from dataclasses import replace
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.checkpoints import checkpoints_of, path_in
 from pytest_ckpt.checks.scripts.restarts import (
-    depends_on,
     faults_of,
+    goes_on,
     is_unexplained,
     resumption_of,
-    saved_files,
-    varies_by_itself,
 )
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
+from pytest_ckpt.checks.scripts.variables import depends_on, saves_by_the_clock, varies_by_itself
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 from pytest_ckpt.scripts.spec import Experiment
 
@@ -40,7 +39,7 @@ def run(trial: ScriptTrial) -> None:
 def reshard(trial: ScriptTrial) -> None:
     """Restart from the first checkpoint on one rank fewer, and on one more."""
     found = checkpoints(trial)
-    if not chain(trial, dict(list(found.items())[:1])):
+    if not chain(trial, first_of(found)):
         return
     restart, placement = trial.runs.restarts[0], trial.runs.whole.launch.placement
     spec = replace(
@@ -63,6 +62,10 @@ def checkpoints(trial: ScriptTrial, every_operation: bool = False) -> dict[int, 
     return checkpoints_of(whole, trial.sandbox) if whole.launch.ok else {}
 
 
+def first_of(found: dict[int, str]) -> dict[int, str]:
+    return dict(list(found.items())[:1])
+
+
 def sample(steps: Sequence[int], most: int) -> list[int]:
     """The first two, the last, and others in between.
 
@@ -75,9 +78,10 @@ def sample(steps: Sequence[int], most: int) -> list[int]:
 
 
 def chain(trial: ScriptTrial, found: dict[int, str]) -> bool:
-    """Each restart begins with the folders that the one before it left. True if all go on alike.
+    """Each restart begins with the folders that the one before it left. It ends at the first fault.
 
-    The first runs to the end, and past it if it can. The others stop after the next one's save.
+    The first runs to the end, and past it if it can. The others stop after the next one's save. Returns
+    whether the script goes on from its checkpoints at all.
     """
     runs, last = trial.runs, len(trial.runs.whole.steps)
     every = [step for step in found if step < last or (runs.changed_options and len(found) == 1)]
@@ -98,7 +102,7 @@ def chain(trial: ScriptTrial, found: dict[int, str]) -> bool:
         )
         earlier = trial.restart(save.on_disks, path, step, most)
         if faults_of(runs, earlier):
-            return False
+            return goes_on(runs, earlier)
     return bool(steps)
 
 
@@ -134,13 +138,12 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
     if not (keys and may_matter(keys)) or Resumption(trial.control().timeline, runs.whole.timeline).noise:
         return
     times = [key for key in keys if varies_by_itself(runs, key)]
-    if saved_files(trial.control()) != saved_files(runs.whole) or (
-        times and (times == keys or may_matter(times))
-    ):
-        restart.extremes.clear()
+    if times and times != keys:
+        may_matter(times)
+    if saves_by_the_clock(runs):
         trial.record.notes.append("the script saves by the clock, so what its variables decide was not tried")
-    elif not times or may_matter(keys := [key for key in keys if key not in times]):
-        search(keys)
+    elif (others := [key for key in keys if key not in times]) and (not times or may_matter(others)):
+        search(others)
 
 
 def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, float | None], by: int) -> Run:

@@ -26,6 +26,8 @@ from pytest_ckpt.scripts.stopping import Stop, Stopped, Stopper
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.holding import Hold
 
+_GRACE = 30.0
+
 
 class _TooLong(Exception):
     """The command has to be started again, with a budget."""
@@ -42,6 +44,8 @@ class ScriptTrial:
     folder: Path
     record: Record = field(default_factory=Record)
     _budget: int | None = None
+    _seconds: float = 0.0
+    """How long the reference took."""
     _specs: dict[Run, RunSpec] = field(default_factory=dict)
 
     @cached_property
@@ -78,6 +82,7 @@ class ScriptTrial:
             allow_warnings=[*settings.allow_warnings, *script.allow_warnings],
             timeout=settings.timeout,
             derived=[*settings.derived, *script.derived],
+            leaves_resume_to_its_test="resume" in self.job.beside,
             can_resume=script.resume is not None,
             is_named_by_hand=any("{checkpoint}" in word for word in script.resume_words),
             changed_options=changed_options(script.words, script.resume_words),
@@ -175,7 +180,10 @@ class ScriptTrial:
         shutil.rmtree(self.sandbox.temporary)
         self.sandbox.temporary.mkdir()
         Stopper.file_in(self.sandbox.records).unlink(missing_ok=True)
-        return start_command(spec, placement or self.job.placement, self.settings, hold)
+        settings = self.settings
+        if spec.experiment.disruption:  # A scheduler does not wait for long, either.
+            settings = replace(settings, timeout=min(settings.timeout, max(_GRACE, 5 * self._seconds)))
+        return start_command(spec, placement or self.job.placement, settings, hold)
 
     def _experiment(self, snapshot: Snapshot, spec: RunSpec, placement: Placement | None = None) -> Run:
         started_at = time.monotonic()
@@ -198,6 +206,7 @@ class ScriptTrial:
         def begin(hold: Hold | None) -> Launch:
             if hold is None:
                 first.append(Run(launch := self._start({}, spec)))
+                self._seconds = time.monotonic() - started_at
                 if Stopped(Stop.TOO_LONG) in launch.events(Stopped):
                     raise _TooLong
                 return launch

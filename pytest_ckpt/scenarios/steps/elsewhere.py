@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_ckpt.checks.record import Record, Trip
-from pytest_ckpt.checks.table import CHECKS
+from pytest_ckpt.checks.table import remarks_of
 from pytest_ckpt.core.events import FileOperation, Stalled
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.scenarios.trial import Trial
@@ -30,7 +30,7 @@ class _Attempt:
     def faults(self) -> set[str]:
         record = replace(self.record, trips=[self.trip])
         return {
-            each.code for name in _OF_A_LOAD for each in CHECKS[name](record) if isinstance(each, Finding)
+            each.code for name in _OF_A_LOAD for each in remarks_of(name, record) if isinstance(each, Finding)
         }
 
 

@@ -26,6 +26,7 @@ from pytest_ckpt.core.order import (
     Access,
     Moment,
     Suspect,
+    is_log,
     longest_pause,
     moments,
     suspects,
@@ -36,6 +37,7 @@ from pytest_ckpt.recording.holds import Delay, Meeting, Postponement, Until
 from pytest_ckpt.workers.holding import Hold
 
 _MOST_RUNS = 12
+_LEAST_SAVE = 100  # Bytes.
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.4, 15.0
 
 
@@ -210,7 +212,8 @@ def _prove_background(runs: _Runs, saved: Path, proof: Proof) -> None:
     if not any(each.thread and each.changes for each in first.events(FileOperation)):
         return
     log = moments(first)
-    if not (late := dict(_late_writes(log, saved))):
+    late = dict(_late_writes(log, saved))
+    if all(map(_only_takes_notes, _final_paths(late, log))):
         return
     starts = [
         each
@@ -246,6 +249,12 @@ def _prove_background(runs: _Runs, saved: Path, proof: Proof) -> None:
             proof.varying.extend(set(_final_paths(late, log)) & {str(saved / name) for name in differing})
 
 
+def _only_takes_notes(path: str) -> bool:
+    """Whether a file is text, or too small for any format of tensors, as a heartbeat is."""
+    size = size_of(path)
+    return path.endswith((".json", ".txt")) or (size is not None and size < _LEAST_SAVE)
+
+
 def _late_writes(log: list[Moment], saved: Path) -> Iterator[tuple[Access, Moment]]:
     """Each write to the checkpoint that the main thread did not wait for, and the point where it went on."""
     unsettled: defaultdict[int, list[Access]] = defaultdict(list)
@@ -253,7 +262,7 @@ def _late_writes(log: list[Moment], saved: Path) -> Iterator[tuple[Access, Momen
     for each in log:
         if isinstance(each, Access) and each.event.thread and Path(each.event.path).is_relative_to(saved):
             is_write = each.event.changes and each.event.verb not in ("append to", *REMOVALS)
-            unsettled[each.rank] += [each] * is_write
+            unsettled[each.rank] += [each] * (is_write and not is_log(each.event.path))
         elif isinstance(each.event, WentOn):
             went_on[each.rank] = each
         elif isinstance(each.event, Settled) and (point := went_on.get(each.rank)):

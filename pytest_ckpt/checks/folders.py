@@ -1,0 +1,144 @@
+"""Judge what a route or a script has saved by the checks of `inspect`, which need no source model.
+
+A new row of `inspection.inspect.CHECKS` thereby applies to routes, scripts and folders alike.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import PurePath
+
+from pytest_ckpt.checks.record import Record
+from pytest_ckpt.checks.scripts.files import each_file_is_the_live_model
+from pytest_ckpt.checks.scripts.runs import ScriptRuns
+from pytest_ckpt.core.events import Note
+from pytest_ckpt.core.result import Finding
+from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.formats import Folder
+from pytest_ckpt.inspection import configs, diff, inspect, layout, tokenizers, values, zeros
+from pytest_ckpt.inspection.weights import STANDARD
+
+_STAND_IN = 8
+"""A model whose tokenizer has this many times its rows is a tiny one that stands in for the real one."""
+_OF_COMPANIONS = (tokenizers.tokenizers_fit, configs.tensors_fit_their_configs, values.tensors_are_plain)
+# With the live model at hand, the checks `files` and `tensors` decide these exactly, and know the cause.
+_SETTLED_BY_THE_SOURCE = (
+    layout.files_are_whole,
+    layout.weights_are_there,
+    values.tensors_have_values,
+    values.values_are_finite,
+    zeros.no_page_is_zeroed,
+    diff.copies_agree,
+)
+
+
+@dataclass(frozen=True)
+class SavedFolder:
+    """`label` says in a finding which save this is. `for_libraries` has only the weights that those read.
+
+    It is None where another check has already found the weights wrong, or where they are partial on purpose.
+    """
+
+    whole: Folder
+    for_libraries: Folder | None
+    label: Callable[[Finding], Finding]
+    tensors: int = 0
+    """How many the source has, if it may hold the model of the config inside it."""
+
+
+def saved_folders(record: Record) -> list[SavedFolder]:
+    if record.script:
+        return list(_of_a_script(record.script))
+    # A built-in route builds from the config that it wrote, and any other failure says more.
+    return [
+        SavedFolder(
+            trip.folder,
+            None
+            if record.setup.built_in_route or trip.reference.left_out or not trip.came_back
+            else trip.folder,
+            trip.labelled,
+            len(trip.reference.expected.tensors),
+        )
+        for trip in record.saves()
+        if trip.folder and trip.reference
+    ]
+
+
+def _of_a_script(runs: ScriptRuns) -> Iterator[SavedFolder]:
+    """A folder may be filled over several steps, so it is judged as the last of them left it."""
+    if not runs.whole.launch.ok or any(
+        isinstance(each, Finding) for each in each_file_is_the_live_model(runs)
+    ):
+        return
+    last = {PurePath(name).parent: save for save in runs.whole.saves for name in save.written}
+    for home, save in last.items():
+        names = [name for name in save.folder.files if PurePath(name).parent == home]
+        # A file under a name of the script's own is for its own loader, and may hold a rank's share.
+        known = [
+            name for name in names if name not in save.folder.contents or _is_standard(save.folder, name)
+        ]
+        is_sharded = any(model.sharded_by for model in runs.whole.models(save.step))
+        earlier = {name for name in names if name not in save.written and name not in known}
+        label = partial(_placed, f"in {runs.shown(str(home))}, after step {save.step}")
+        whole = _part_of(save.folder, home, known if is_sharded else [n for n in names if n not in earlier])
+        standard = _part_of(save.folder, home, known)
+        yield SavedFolder(
+            whole, standard if "config.json" in standard.files and standard.contents else None, label
+        )
+
+
+def _placed(place: str, finding: Finding) -> Finding:
+    return replace(finding, message=f"{finding.message}\n{place}")
+
+
+def _is_standard(folder: Folder, name: str) -> bool:
+    return bool(STANDARD.fullmatch(PurePath(folder.whole_of(name)).name)) or name.endswith(".model")
+
+
+def _part_of(folder: Folder, home: PurePath, names: Collection[str]) -> Folder:
+    short = {name: PurePath(name).name for name in names}
+    return Folder(
+        folder.path / home,
+        list(short.values()),
+        {short[name]: contents for name, contents in folder.contents.items() if name in short},
+        {short[name]: why for name, why in folder.invalid.items() if name in short},
+        [short[name] for name in folder.unknown if name in short],
+        shards={short[name]: PurePath(whole).name for name, whole in folder.shards.items() if name in short},
+    )
+
+
+def _findings(remarks: Iterable[Remark]) -> list[Finding]:
+    return [remark for remark in remarks if isinstance(remark, Finding)]
+
+
+def tokenizers_and_configs_fit(record: Record) -> Iterator[Remark]:
+    """Whether or not the load reads them."""
+    if not (folders := saved_folders(record)):
+        yield NotRun("no save finished with the right tensors")
+    for saved in folders:
+        for overflow in (
+            each for each in tokenizers.overflows(saved.whole) if isinstance(each, tokenizers.Overflow)
+        ):
+            is_stand_in = overflow.ids > _STAND_IN * overflow.rows
+            yield Note(overflow.finding().message) if is_stand_in else saved.label(overflow.finding())
+        if saved.for_libraries is None:
+            continue
+        findings = _findings(configs.tensors_fit_their_configs(saved.for_libraries))
+        # A route may keep a library's model inside its own, whose load has shown that it finds every tensor.
+        if not saved.tensors:
+            yield from map(saved.label, (*values.tensors_are_plain(saved.for_libraries), *findings))
+        elif not any(
+            each.code == "tensor-missing" and 2 * len(each.names) > saved.tensors for each in findings
+        ):
+            yield from map(saved.label, findings)
+
+
+def the_files_agree(record: Record) -> Iterator[Remark]:
+    """Every other check of `inspect`, such as that all files are of one step."""
+    folders = [each for each in saved_folders(record) if record.script or each.for_libraries]
+    if not folders:
+        yield NotRun("no save of yours finished with the right tensors")
+    checks = [check for check in inspect.CHECKS if check not in (*_OF_COMPANIONS, *_SETTLED_BY_THE_SOURCE)]
+    for saved in folders:
+        found = (finding for check in checks for finding in _findings(check(saved.whole)))
+        yield from (saved.label(finding) for finding in found if finding.code != "unverified")

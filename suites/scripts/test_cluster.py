@@ -1,0 +1,177 @@
+"""What a cluster does to a job. Each mistake is an edit of the script in the manual that survives it all."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from pytest_ckpt.reports.text import describe
+from suites.subjects import codes, finding, passed
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "cluster.md").read_text()
+SURVIVOR = re.search(r"# survivor.py\n(.*?)```", MANUAL, re.S)[1]
+ALONE = """
+import os, shutil, signal, sys, tempfile
+from pathlib import Path
+import torch
+out = Path(sys.argv[1])
+torch.manual_seed(0)
+data = torch.randn(12, 4, 8)
+model = torch.nn.Linear(8, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+def checkpoints():
+    return sorted(out.glob("step-*.pt"), key=lambda path: int(path.stem[5:]))
+step, warned = 0, []
+for path in sys.argv[2:] or checkpoints()[-1:]:
+    saved = torch.load(path)
+    model.load_state_dict(saved["model"])
+    if "optimizer" in saved:
+        optimizer.load_state_dict(saved["optimizer"])
+    step = saved["step"]
+    del saved
+def save(state):
+    torch.save(state, out / "unfinished")
+    os.replace(out / "unfinished", out / f"step-{step}.pt")
+def checkpoint():
+    save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step})
+    for old in checkpoints()[:-2]:
+        old.unlink()
+signal.signal(signal.SIGUSR1, lambda *_: warned.append(True))
+for step in range(step + 1, 7):
+    model(data[step - 1]).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step % 2 == 0 or warned:
+        checkpoint()
+    if warned:
+        break
+"""
+ATOMIC = (
+    '    torch.save(state, out / "unfinished")\n    os.replace(out / "unfinished", out / f"step-{step}.pt")\n'
+)
+IN_PLACE = {ATOMIC: '    torch.save(state, out / f"step-{step}.pt")\n'}
+SAVE = '    torch.save(state, out / "unfinished")\n'
+SWALLOWED = f"    try:\n    {SAVE}    except (OSError, RuntimeError):\n        {{}}\n"
+HARM = {
+    "a handler that leaves out the optimizer": (
+        "preempt",
+        {'"optimizer": optimizer': '"nothing" if warned else "optimizer": {} if warned else optimizer'},
+        "resume-diverged",
+        "The optimizer has no state",
+    ),
+    "a handler that saves at once": (
+        "preempt",
+        {"warned.append(True)": "(checkpoint(), sys.exit())"},
+        "resume-diverged",
+        "only set a flag",
+    ),
+    "a link that the second preemption cannot make": (
+        "preempt",
+        {"    if warned:\n": '    if warned:\n        os.symlink(f"step-{step}.pt", out / "preempted")\n'},
+        "raised",
+        "comes again in the restart",
+    ),
+    "a failed save that replaces the last good one": (
+        "disk-full",
+        {SAVE: SWALLOWED.format("[old.unlink() for old in checkpoints()]\n        return")},
+        "work-lost",
+        "only if the save has succeeded",
+    ),
+    "a move from another disk": (
+        "interrupt",
+        {
+            ATOMIC: "    torch.save(state, local := tempfile.mktemp())\n"
+            '    shutil.move(local, out / f"step-{step}.pt")\n'
+        },
+        "torn-checkpoint",
+        "copying across disks",
+    ),
+    "rotation that sorts as text": (
+        "roundtrip",
+        {"step + 1, 7": "step + 1, 13", "in checkpoints()[:-2]": "in sorted(checkpoints())[:-2]"},
+        "work-lost",
+        "step-10.pt has been removed",
+    ),
+    "rotation of the best": (
+        "roundtrip",
+        {"    for old in": '    step == 2 and os.symlink("step-2.pt", out / "best")\n    for old in'},
+        "work-lost",
+        "{out}/best leads to {out}/step-2.pt",
+    ),
+}
+
+
+@pytest.mark.parametrize(("scenario", "edits", "code", "words"), HARM.values(), ids=HARM)
+def test_harm_is_a_finding(play, scenario, edits, code, words):
+    result = play(ALONE, scenario=scenario, edits=edits, resume="auto")
+    assert codes(result) == [code], describe(result)
+    assert words in describe(result)
+
+
+@pytest.mark.parametrize("scenario", ["preempt", "disk-full"])
+def test_the_sound_loop_survives(play, scenario):
+    result = passed(play(ALONE, scenario=scenario, resume="auto"))
+    assert (result.cautions, "survives" in [row.status for row in result.card]) == ([], True)
+
+
+def test_a_torn_checkpoint_is_a_caution_only_for_a_person_who_can_name_the_one_before(play):
+    by_hand = {"sys.argv[2:] or checkpoints()[-1:]": "sys.argv[2:]"}
+    result = passed(play(ALONE, scenario="interrupt", edits=IN_PLACE | by_hand, resume="{checkpoint}"))
+    assert "torn-checkpoint" in [caution.code for caution in result.cautions]
+    only_one = {ATOMIC: '    torch.save(state, out / "last.pt")\n'}
+    result = play(ALONE, scenario="interrupt", edits=only_one | by_hand, resume="{checkpoint}")
+    assert "lose both" in finding(result, "torn-checkpoint").cause
+
+
+def test_a_kill_is_judged_though_every_restart_loses_something(play):
+    forgets = {'if "optimizer" in saved': "if False"}
+    assert codes(play(ALONE, scenario="interrupt", edits=forgets, resume="auto")) == ["resume-diverged"]
+    result = play(ALONE, scenario="interrupt", edits=forgets | IN_PLACE, resume="auto")
+    assert codes(result) == ["torn-checkpoint", "resume-diverged"]
+
+
+def test_a_second_run_may_not_clear_the_folder(play):
+    edits = {"or checkpoints()[-1:]:": "or [old for old in checkpoints() if old.unlink()]:"}
+    result = play(ALONE, scenario="interrupt", edits=edits, resume="{checkpoint}")
+    assert "before it has saved anything" in finding(result, "work-lost").message
+
+
+def test_cautions_are_printed_and_fail_only_under_strict(run, pytester):
+    loop = """done = step
+for step, _ in enumerate(torch.utils.data.DataLoader(range(6)), 1):
+    if step <= done:
+        continue"""
+    source = ALONE.replace(SAVE, SWALLOWED.format("return")).replace("for step in range(step + 1, 7):", loop)
+    pytester.makepyfile(train=source)
+    options = "--ckpt-script=python train.py {out}", "--ckpt-resume=auto", "--ckpt-scenario=disk-full"
+    done = run(*options)
+    assert (done.ret, [caution["code"] for caution in done.results[0]["cautions"]]) == (
+        0,
+        ["save-raised", "slow-restart"],
+    )
+    assert "the job ends well though its saves fail" in done.text
+    assert run(*options, "--ckpt-strict").ret == 1
+
+
+RANKS = "torchrun --nproc_per_node 8 train.py {out} "
+
+
+def test_ranks_that_stop_a_step_apart_are_found(play):
+    result = play(
+        SURVIVOR, RANKS + "ddp", "preempt", edits={"    dist.all_reduce(stop)\n": ""}, resume="auto"
+    )
+    assert any("all_reduce the flag" in each.fix for each in result.findings), describe(result)
+
+
+@pytest.mark.parametrize("lacks", ["optimizer.state.clear()", "raise"])
+def test_an_optimizer_for_each_size_is_a_finding_if_it_is_lost_silently(play, lacks):
+    mark = 'out / f"step-{step}" / str(dist.get_world_size())'
+    sized = {
+        "signal.signal(": f"if (step := done) and not ({mark}).exists():\n    {lacks}\nsignal.signal(",
+        "for old in": f"({mark}).touch()\n            for old in",
+    }
+    result = play(SURVIVOR, RANKS + "fsdp", "reshard", edits=sized, resume="auto")
+    if lacks == "raise":
+        assert [caution.code for caution in passed(result).cautions] == ["not-portable"] * 2
+    else:
+        assert finding(result, "resume-diverged").names[0].startswith("optimizer"), describe(result)

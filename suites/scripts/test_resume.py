@@ -1,0 +1,280 @@
+"""Scripts in many styles, each sound and with one part of its state lost.
+
+A short run shows none of these losses.
+"""
+
+import pytest
+
+from pytest_ckpt.reports.text import describe
+from suites.subjects import codes, passed
+
+START = """
+import copy, json, os, pickle, random, sys, time
+from pathlib import Path
+import numpy as np
+import torch
+from torch import nn
+out, sound = Path(sys.argv[1]), "sound" in sys.argv
+path = out / "last.pt"
+"""
+LOOP = """
+torch.manual_seed(0)
+data = torch.randn(8, 4, 8)
+model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+def score():
+    with torch.no_grad():
+        return model(data).square().mean().item()
+def main():
+    start, more = 0, {{}}
+    {make}
+    if path.exists():
+        saved = torch.load(path, weights_only=False)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        start = saved["step"]
+        if sound:
+            {load}
+        else:
+            {wrongly}
+    for step in range(start + 1, 7):
+        loss = model({batch}).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        {each_step}
+        if step % 2 == 0:
+            {each_save}
+            state = {{"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}}
+            torch.save(state | more, path)
+    {end}
+main()
+"""
+
+
+def loop(before="", batch="data[step]", **blocks):
+    depths = {"make": 4, "load": 12, "wrongly": 12, "each_step": 8, "each_save": 12, "end": 4}
+    indented = {
+        name: blocks.get(name, "pass").replace("\n", "\n" + " " * depth) for name, depth in depths.items()
+    }
+    return START + before + LOOP.format(batch=batch, **indented)
+
+
+STOPPER = """
+class Stopper:
+    def __init__(self):
+        self.best, self.bad = float("inf"), 0
+    def is_done(self, score):
+        if score < self.best:
+            self.best, self.bad = score, 0
+        else:
+            self.bad += 1
+        return self.bad >= 5
+"""
+COUNTER = """
+class Tokens:
+    seen = 0
+    def state_dict(self):
+        return {"seen": self.seen}
+"""
+# For each: the script, the start of the finding's first name, and words of its report.
+LOST = {
+    "a schedule that decays later": (
+        loop(
+            make="scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30)",
+            each_step="scheduler.step()",
+            each_save="more['scheduler'] = scheduler.state_dict()",
+            load="scheduler.load_state_dict(saved['scheduler'])",
+        ),
+        "learning rate",
+        "StepLR.last_epoch: 2 became 0, at train.py:19",
+    ),
+    "a best score, beside a running loss and a timer": (
+        loop(
+            make="best, running, seen, began = 1e9, 0.0, 0, time.time()",
+            each_step="running, seen = running + loss.item(), seen + 1\n"
+            "print(running / seen, time.time() - began)\nbegan = time.time()",
+            each_save="is_best, best = score() < best, min(best, score())\nmore['best'] = best\n"
+            "if is_best:\n    torch.save(model.state_dict(), out / 'best.pt')",
+            load="best = saved['best']",
+        ),
+        "variable: best",
+        "a worse model can overwrite the best one",
+    ),
+    "a patience counter that rests while scores improve": (
+        loop(
+            STOPPER,
+            make="stopper = Stopper()",
+            each_save="if stopper.is_done(score()):\n    break\nmore['stopper'] = dict(vars(stopper))",
+            load="vars(stopper).update(saved['stopper'])",
+            wrongly="stopper.best = saved['stopper']['best']",
+        ),
+        "variable: stopper.bad",
+        "stopper.bad: 1 became 0",
+    ),
+    "an average in a dict, exported by pickle": (
+        loop(
+            make="shadow = {k: v.clone() for k, v in model.state_dict().items()}",
+            each_step="shadow = {k: shadow[k].lerp(v, 0.1) for k, v in model.state_dict().items()}",
+            each_save="more['shadow'] = shadow",
+            load="shadow = saved['shadow']",
+            end="(out / 'average.pkl').write_bytes(pickle.dumps({k: v.numpy() for k, v in shadow.items()}))",
+        ),
+        "average: shadow",
+        "an element of",
+    ),
+    "an average that is only evaluated, beside a model that each evaluation fills": (
+        loop(
+            make="average, spare = torch.optim.swa_utils.AveragedModel(model), copy.deepcopy(model)",
+            each_step="average.update_parameters(model)",
+            each_save="spare.load_state_dict(average.module.state_dict())\n"
+            "more['average'] = average.state_dict()",
+            load="average.load_state_dict(saved['average'])",
+        ),
+        "average: average",
+        "such as an EMA",
+    ),
+    "an object with a state dict": (
+        loop(
+            COUNTER, make="tokens = Tokens()", each_step="tokens.seen += 32", load="tokens.seen = 32 * start"
+        ),
+        "variable: Tokens.seen",
+        "became 0",
+    ),
+    "a count that is saved and not loaded": (
+        loop(
+            make="more['tokens'] = 0",
+            each_step="more['tokens'] += 32",
+            load="more['tokens'] = saved['tokens']",
+        ),
+        "{out}/last.pt: tokens",
+        "128 became 64",
+    ),
+    "a weight of the loss": (
+        loop(
+            make="weight = 1.0",
+            batch="data[step] + 0 * model[0].bias",
+            each_step="weight *= 0.9\nmodel[2].bias.data *= weight",
+            load="weight = 1.0\nfor _ in range(start):\n    weight *= 0.9",
+        ),
+        "variable: weight",
+        "how the model is trained",
+    ),
+    "a split without a seed": (
+        loop("if sound:\n    random.seed(1)\nrows = random.sample(range(8), 8)\n", batch="data[rows[step]]"),
+        "data",
+        "The generator python has no seed",
+    ),
+    "the order of a set": (
+        loop(
+            "names = set('abcdefgh')\nrows = [ord(name) - 97 for name in (sorted(names) if sound "
+            "else names)]\n",
+            batch="data[rows[step]]",
+        ),
+        "data",
+        "at train.py:9",
+    ),
+    "a generator of the script's own": (
+        loop(
+            make="rng = np.random.default_rng(0)",
+            batch="data[rng.permutation(8)]",
+            each_save="more['rng'] = rng.bit_generator.state",
+            load="rng.bit_generator.state = saved['rng']",
+        ),
+        "data",
+        "random state: rng",
+    ),
+    "a batch that grows": (
+        loop(
+            make="rows = 1", batch="data[step].repeat(rows, 1)", each_step="rows *= 2", load="rows = 2**start"
+        ),
+        "data",
+        "The batch changed shape",
+    ),
+    "weights that are overwritten": (
+        loop(make="first = copy.deepcopy(model.state_dict())", wrongly="model.load_state_dict(first)"),
+        "weights",
+        "overwritten by the initial ones",
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "name", "words"), LOST.values(), ids=LOST)
+def test_a_lost_part_is_named_and_its_twin_passes(play, source, name, words):
+    result = play(source, "python train.py {out}", "resume", resume="auto")
+    assert codes(result) == ["resume-diverged"], describe(result)
+    assert result.findings[0].names[0].startswith(name), describe(result)
+    assert words in describe(result), describe(result)
+    passed(play(source, "python train.py {out} sound", "resume", resume="auto"))
+
+
+SOUND = {
+    "a schedule that is told its epoch": loop(
+        make="scheduler = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 9)",
+        each_save="scheduler.step(step)",
+    ),
+    "a time and the options in the checkpoint": loop(each_save="more.update(at=time.time(), first=start)"),
+    "saves by the clock": loop(
+        make="last = time.time() - 1",
+        each_step="time.sleep(0.02)\nif time.time() - last > 0.05:\n    last = time.time()\n"
+        "    torch.save(model.state_dict(), out / 'recent.pt')",
+    ),
+    "a log of the metrics": loop(
+        make="history = []",
+        each_step="history.append(loss.item())",
+        each_save="(out / 'metrics.json').write_text(json.dumps({'losses': history}))",
+    ),
+}
+
+
+@pytest.mark.parametrize("source", SOUND.values(), ids=SOUND)
+def test_what_differs_rightly_passes(play, source):
+    passed(play(source, "python train.py {out}", "resume", resume="auto"))
+
+
+def test_every_lost_part_is_reported_in_one_run_and_stands_on_the_card(run, pytester):
+    source = loop(
+        make="scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30)",
+        batch="data[step - start]",
+        each_step="scheduler.step()",
+        wrongly="optimizer.state.clear()",
+    )
+    pytester.makepyfile(train=source)
+    options = "--ckpt-script=python train.py {out}", "--ckpt-resume=auto", "--ckpt-scenario=resume"
+    done = run(*options, "--ckpt-xfail=resume-diverged:^data")
+    (result,) = done.results
+    assert [part for part, status in result["restored"].items() if status == "lost"] == [
+        "optimizer",
+        "learning rate",
+        "data",
+    ]
+    assert len({finding["cause"] for finding in result["findings"]}) == 3
+    assert (done.ret, result["restored"]["weights"]) == (1, "restored")
+    done.stdout.fnmatch_lines(
+        [
+            "train.py   single, pretend GPU   6 steps, 3 saves",
+            "learning rate * LOST * StepLR.last_epoch: 2 became 0   train.py:*",
+            "not tried * killed in a save, *",
+        ]
+    )
+    assert run(*options, "--ckpt-xfail=resume-diverged").ret == 0
+
+
+def test_a_restart_with_more_steps_has_only_to_load_and_run_on(play):
+    source = loop(
+        make="scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / int(sys.argv[-1]))",
+        each_step="scheduler.step()",
+        wrongly="optimizer.state.clear()",
+    ).replace("range(start + 1, 7)", "range(start + 1, int(sys.argv[-1]))")
+    result = passed(play(source, "python train.py {out} sound --steps 5", "resume", resume="--steps 8"))
+    assert any("with --steps 8, the restart differs in learning rate" in note for note in result.notes)
+    result = play(source, "python train.py {out} --steps 5", "resume", resume="--steps 8")
+    assert result.restored["optimizer"] == "lost"
+
+
+def test_a_long_loop_is_stopped_and_one_that_never_saves_is_unverified(play):
+    endless = loop(batch="data[step % 8]").replace("range(start + 1, 7)", "range(start + 1, 10**6)")
+    result = passed(play(endless, "python train.py {out}", "resume", resume="auto"))
+    assert any("stopped after step 14" in row.detail for row in result.card)
+    result = play(endless, edits={"step % 2 == 0": "step % 10**5 == 0"}, timeout=8)
+    assert codes(result) == ["unverified"], describe(result)
