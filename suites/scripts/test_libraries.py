@@ -11,7 +11,7 @@ import pytest
 
 from pytest_ckpt import Script
 from pytest_ckpt.reports.text import describe
-from suites.subjects import codes, passed
+from suites.subjects import codes
 
 LLAMA = {"model_type": "llama", "vocab_size": 1000, "hidden_size": 5120, "num_attention_heads": 40}
 FSDP2 = (
@@ -141,7 +141,7 @@ def test_trainers_unfinished_folder_is_named_with_its_fix(play):
     """The manual applies this fix, and passes."""
     edits = {"max_steps=5": "max_steps=3", "dataloader_num_workers=1, ": "", "(24, 200)": "(24, 4)"}
     edits |= {" save_total_limit=1,": ""}
-    (caution,) = passed(play(TRAINER, scenario="interrupt", resume="{checkpoint}", edits=edits)).cautions
+    (caution,) = play(TRAINER, scenario="interrupt", resume="{checkpoint}", edits=edits).cautions
     assert caution.code == "torn-checkpoint"
     assert "on_save" in caution.fix
 

@@ -88,7 +88,18 @@ def _collective(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any
     if any(map(memory.is_state, tensors)):
         for tensor in tensors:
             memory.count(storage_of(tensor))
-    return run(group, *args, **kwargs)
+    averaging = [options for options in args if _averages(options)]
+    if not averaging or all(tensor.is_floating_point() for tensor in tensors):
+        return run(group, *args, **kwargs)
+    averaging[0].reduceOp = dist.ReduceOp.SUM  # NCCL averages integers too, and gloo does not.
+    (work := run(group, *args, **kwargs)).wait()
+    for result in tensors_in(args[:1]):
+        result.div_(group.size(), rounding_mode="trunc")
+    return work
+
+
+def _averages(options: Any) -> bool:
+    return hasattr(options, "reduceOp") and bool(options.reduceOp == dist.ReduceOp.AVG)
 
 
 def _of_the_mesh(mesh: Any, name: str) -> Any:

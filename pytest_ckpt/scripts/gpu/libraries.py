@@ -12,6 +12,7 @@ import torch
 from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.errors import CannotRun
 
 _PRETRAINED = patch(
     "transformers.modeling_utils:PreTrainedModel.from_pretrained",
@@ -22,6 +23,7 @@ _ARGUMENTS = patch(
 )
 _GPU_INFO = patch("accelerate.utils.environment:get_gpu_info", "It would run nvidia-smi.")
 _SCATTER = patch("torch.nn.parallel.comm:scatter", "DataParallel scatters in native code.")
+_TRITON = patch("triton.runtime.jit:JITFunction.run", "It would fail as if by a fault of the script.")
 
 Note = Callable[[str], None]
 
@@ -37,6 +39,7 @@ def install(note: Note) -> None:
     _ARGUMENTS.around(functools.partial(_train_without_kernels, note))
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
     _SCATTER.around(_scatter)
+    _TRITON.around(_refuse_triton)
     adapt_deepspeed_to_pretend_gpu(note)
     if hasattr(torch.library, "get_kernel"):  # Since torch 2.9.
         _multiply_in_float32()
@@ -49,6 +52,12 @@ def _forget_the_hardware(module: ModuleType) -> None:
     for name, function in vars(module).items():
         if any(word in name for word in ("cuda", "gpu", "16", "32", "accelerator")):
             getattr(function, "cache_clear", lambda: None)()
+
+
+def _refuse_triton(_: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+    raise CannotRun(
+        f"the pretend GPU cannot run the Triton kernel {kernel.__name__}; turn it off for the test"
+    )
 
 
 def _scatter(_: Any, tensor: torch.Tensor, gpus: Any, sizes: Any = None, dim: int = 0, *__: Any) -> Any:

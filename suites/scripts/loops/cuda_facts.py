@@ -125,6 +125,8 @@ def collectives():
     assert refuses(lambda: dist.all_reduce(torch.ones(1)), "No backend type associated with device type cpu")
     assert refuses(lambda: dcp.async_save({}, checkpoint_id="unused"), "CPU backend")
     dist.all_reduce(torch.ones(1), group=dist.new_group(backend="cpu:gloo,cuda:nccl"))
+    dist.all_reduce(mean := torch.tensor(3 * rank, device=gpu), dist.ReduceOp.AVG)
+    assert mean.item() == 1
     dist.all_gather_object(gathered := [None, None], torch.ones(1).cuda())
     assert [tensor.device.index for tensor in gathered] == [0, 1]
 
