@@ -132,11 +132,16 @@ def _pairs(cleaned: Mapping[str, str], model: State) -> dict[tuple[str, str, str
     by_ending = defaultdict(list)
     for adapter, spellings in _spellings(model).items():
         for spelling, name in spellings.items():
-            by_ending[spelling.rpartition(".")[2]].append((adapter, spelling, name))
+            for part, ending in _splits(spelling):
+                by_ending[ending].append((part, adapter, name))
+    # An ending that many layers share, such as `weight`, says nothing unless it is the whole of a name.
+    for ending, names in by_ending.items():
+        if len(names) > _MOST_SPELLINGS:
+            by_ending[ending] = [(part, adapter, name) for part, adapter, name in names if not part]
     pairs: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
     for key, text in cleaned.items():
-        for adapter, spelling, name in by_ending[text.rpartition(".")[2]]:
-            for prefix, part in _prefixes(text, spelling):
+        for prefix, ending in _splits(text):
+            for part, adapter, name in by_ending.get(ending, ()):
                 pairs[prefix, part, adapter][key] = name
     return pairs
 
@@ -156,11 +161,10 @@ def _spellings(model: State) -> dict[str, dict[str, str]]:
     return spellings
 
 
-def _prefixes(key: str, name: str) -> Iterator[tuple[str, str]]:
-    """What is left of both in front of each ending that they share."""
-    keys, names = key.split("."), name.split(".")
-    while keys and names and keys.pop() == names.pop():
-        yield "".join(f"{word}." for word in keys), "".join(f"{word}." for word in names)
+def _splits(name: str) -> Iterator[tuple[str, str]]:
+    """Each way to cut a dotted name into a prefix, which may be empty, and an ending."""
+    starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+    return ((name[:start], name[start:]) for start in starts)
 
 
 def match_values(copy: ModelCopy, values: Values, alone: Iterable[str] = ()) -> None:
