@@ -126,7 +126,9 @@ def tokenizers_and_configs_fit(record: Record) -> Iterator[Remark]:
         findings = _findings(configs.tensors_fit_their_configs(saved.for_libraries))
         # A route may keep a library's model inside its own, whose load has shown that it finds every tensor.
         if not saved.tensors:
-            yield from map(saved.label, (*values.tensors_are_plain(saved.for_libraries), *findings))
+            yield from map(
+                saved.label, (*_findings(values.tensors_are_plain(saved.for_libraries)), *findings)
+            )
         elif not any(
             each.code == "tensor-missing" and 2 * len(each.names) > saved.tensors for each in findings
         ):

@@ -172,6 +172,8 @@ class Training:
     step: int
     until: int | None = None
     twins: tuple[Launch, Launch] | None = None
+    extremes: Mapping[str, tuple[Launch, ...]] = field(default_factory=dict)
+    """For each variable that differs, the resumed run with a value far above and one far below."""
     has_one_random_state: bool = False
     """Whether the ranks were made to draw alike, since the route gives all of them one rank's state."""
 

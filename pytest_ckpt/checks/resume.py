@@ -30,6 +30,8 @@ from pytest_ckpt.recording.training import (
     Step,
 )
 
+FAR = 720720
+"""Every number up to 16 divides this, so a count that is only taken modulo one keeps its effect."""
 Differing = dict[str, tuple[Any, Any]]
 """By name, the value in the restart and that in the reference."""
 
@@ -71,6 +73,7 @@ _NO_MASTERS = (
     "The optimizer's own master weights are missing: it made them anew from the model's narrower ones.",
     "Save the float32 master weights with the optimizer's state, and load them in their own dtype.",
 )
+WHAT_IS_SAVED = "what is saved"
 UNSEEN = (
     "The batch, the weights, the optimizer and the random state all matched, so the step depends on state "
     "that the checkpoint lacks, such as a counter or accumulated gradients.",
@@ -261,6 +264,26 @@ class Resumption:
             if key in ours and was.value is not None and not same(ours[key].value, was.value)
             if len({repr(each.value) for each in self.reference.history(key)}) > 1
         }
+
+    def extremes(self, keys: Iterable[str]) -> list[dict[str, float]]:
+        """Values far above and far below those of some suspects.
+
+        If nothing tells them apart, none matters.
+        """
+
+        def moved(value: float, by: int) -> float:
+            return by > 0 if isinstance(value, bool) else value + by if math.isfinite(value) else float(by)
+
+        return [{key: moved(self.suspects[key][1].value or 0, by) for key in keys} for by in (FAR, -FAR)]
+
+    def lost_variable(self, key: str, decides: str) -> Loss:
+        now, was = self.suspects[key]
+        cause = f"{was.name} was not restored, and it decides {decides}."
+        if decides == WHAT_IS_SAVED and not was.is_counter:
+            cause += " So a worse model can overwrite the best one."
+        advice = cause, "Save it with the checkpoint, after it is updated, and restore it."
+        detail = f"{was.name}: {_figure(was.value)} became {_figure(now.value)}"
+        return Loss(self.first, {Part.VARIABLE: [was.name]}, detail, advice, [0], was.line, at_load=True)
 
     def drawn_otherwise(self, number: int) -> Differing:
         """The generators that differ at a step, less those that the reference never draws from."""

@@ -1,13 +1,14 @@
 """A route's run that resumes from a checkpoint has to go on exactly as the uninterrupted one does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pytest_ckpt.checks.record import Record, Training
-from pytest_ckpt.checks.resume import Loss, Resumption, Timeline, not_deterministic
-from pytest_ckpt.core.events import Launch
+from pytest_ckpt.checks.resume import WHAT_IS_SAVED, Loss, Resumption, Timeline, not_deterministic
+from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.verdicts import Caution, NotRun, Remark, Restored
+from pytest_ckpt.formats.folder import is_text
 from pytest_ckpt.recording.training import LOSS, RESULT, Part, Parts
 
 _WORK_LOST = (
@@ -53,15 +54,24 @@ def _judge(training: Training, lost_weights: bool) -> Iterator[Remark]:
         yield Finding("resume-diverged", [], f"step {skipped[0]} was not trained after the load", *_SKIPPED)
         return
     losses = [loss for loss in resumed.losses if not (lost_weights and Part.WEIGHTS in loss.parts)]
+    decisive = [key for key, runs in training.extremes.items() if decides_a_save(runs)]
+    losses += [resumed.lost_variable(key, WHAT_IS_SAVED) for key in decisive]
     if losses and training.twins and (noise := Resumption(*map(Timeline.of, training.twins)).noise):
         losses = [loss for loss in losses if loss.at_load]
         if not losses:
             yield not_deterministic(noise)
             return
     yield from (_finding(loss, training.step) for loss in losses)
-    yield from (Restored(part, status) for part, status in resumed.restored().items())
+    statuses = resumed.restored() | ({Part.VARIABLE: "lost"} if decisive else {})
+    yield from (Restored(part, status) for part, status in statuses.items())
     if training.has_one_random_state:
         yield Caution(_ONE_RANDOM_STATE)
+
+
+def decides_a_save(extremes: Sequence[Launch]) -> bool:
+    writes = ([each for each in run.events(FileOperation) if each.verb == "write"] for run in extremes)
+    counts = {sum(not (is_text(each.path) or each.path.endswith(".json")) for each in run) for run in writes}
+    return all(run.ok for run in extremes) and len(counts) > 1
 
 
 def _finding(loss: Loss, first: int) -> Finding:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_ckpt.checks.record import Training, Trip
 from pytest_ckpt.checks.resume import Timeline
-from pytest_ckpt.checks.training import resumption_of
+from pytest_ckpt.checks.training import decides_a_save, resumption_of
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.formats.folder import is_text
@@ -40,7 +40,8 @@ def run(trial: Trial, in_step: bool = False) -> None:
         trial.empty_checkpoint()
         return run(trial, in_step=True)
     saves_again = _saves_between(trip.load, there.checkpoint, SECOND_SAVE - 1, SECOND_SAVE + 1)
-    _compare(trial, Training(whole, trip.load, FIRST_SAVE, until=SECOND_SAVE if saves_again else None), leg)
+    training = Training(whole, trip.load, FIRST_SAVE, until=SECOND_SAVE if saves_again else None)
+    _compare(trial, _with_extremes(trial, training, second, trip.reference), leg)
     if trial.is_sound() and saves_again:
         _resume_again(trial, there, trip.load, second, trip.reference)
     elif trial.is_sound():
@@ -97,6 +98,21 @@ def _resume_again(trial: Trial, there: Trial, parent: Launch, leg: Leg, source: 
     trip = _resume(there, trip, there.copy_of_checkpoint(), Leg(SECOND_SAVE, None, in_step=leg.in_step))
     if trip.load and trip.load.ok:
         _compare(trial, Training(parent, trip.load, SECOND_SAVE), Leg(in_step=leg.in_step))
+
+
+def _with_extremes(trial: Trial, training: Training, leg: Leg, source: Reference) -> Training:
+    """Try the variables that differ in the resumed loop: all at once, and if that tells, one by one."""
+    resumed = resumption_of(training)
+
+    def extremes(*keys: str) -> tuple[Launch, ...]:
+        there = (replace(trial, place=trial.copy_of_checkpoint()) for _ in range(2))
+        legs = zip(there, (replace(leg, variables=values) for values in resumed.extremes(keys)), strict=True)
+        return tuple(place.launch(train_leg, moved, source, is_experiment=True) for place, moved in legs)
+
+    together = extremes(*resumed.suspects) if resumed.suspects else ()
+    if not decides_a_save(together) and all(run.ok for run in together):
+        return training
+    return replace(training, extremes={key: extremes(key) for key in resumed.suspects})
 
 
 def _compare(trial: Trial, training: Training, first: Leg) -> None:

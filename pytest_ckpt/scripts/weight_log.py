@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 
 from pytest_ckpt.compat.deepspeed_engine import gathers_on_save, inside_zero
 from pytest_ckpt.compat.transformers_models import model_type
+from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Sharded
 from pytest_ckpt.recording.training import state_for
 from pytest_ckpt.scripts.events import CopyOfWeights, LibraryModel, OptimizerValues, Weights
@@ -23,6 +25,7 @@ from pytest_ckpt.state.tensors import LazyTensor
 from pytest_ckpt.state.wrappers import held_parameters, unwrap
 from pytest_ckpt.workers.rank import Rank
 
+_COPIES_ON_DISK = 12  # Three checkpoints with Adam's state, and the weights of three steps.
 _MOST_STORED = 512 << 20  # Bytes of weights for each rank, beyond which only those near a save are kept.
 
 
@@ -52,6 +55,7 @@ class WeightLog:
         if not state.sharded_by and any(each.digests() == state.digests() for each in earlier):
             return
         if not self._first:
+            self._require_room(state)
             self._describe(state, trained)
         known = [*self._first, *(tensor for each in earlier for tensor in each.tensors.values())]
         earlier.append(kept := state.stored(self._file(step), known))
@@ -119,6 +123,20 @@ class WeightLog:
     def notice_save(self, step: int) -> None:
         """One rank writes, and every rank has to keep its share."""
         (self._folder / f"saved-{step}").touch()
+
+    def _require_room(self, state: State) -> None:
+        """Before the first step, so that a run which cannot fit is refused and does not fill the disk."""
+        size = sum(
+            tensor.numel * tensor.read().itemsize
+            for tensor in {id(t): t for t in state.tensors.values()}.values()
+        )
+        needed, free = _COPIES_ON_DISK * size, shutil.disk_usage(self._folder).free
+        if needed > free:
+            raise CannotRun(
+                f"this model needs about {needed / 1e9:.1f} GB of scratch, and {free / 1e9:.1f} GB "
+                "are free. Point "
+                "TMPDIR at a larger disk, or pass options that make the model smaller"
+            )
 
     def _file(self, step: int) -> Path:
         return self._folder / f"weights-{os.getpid()}-{step}"

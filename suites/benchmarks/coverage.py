@@ -5,6 +5,7 @@ has been run already.
 """
 
 import argparse
+import csv
 import json
 import os
 import platform
@@ -21,6 +22,7 @@ from pytest_ckpt.compat.transformers_configs import auto_tables
 from pytest_ckpt.core.result import Result
 from pytest_ckpt.zoo.catalog import model_types
 
+COLUMNS = ["type", "forms", "parameters", "single", "outputs", "fsdp2", "findings, or why skipped"]
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 
 # A type has the first of these outcomes that any of its forms has.
@@ -93,11 +95,11 @@ def row(model_type: str, single: Sweep, fsdp2: Sweep) -> list[str]:
     models = [result.model for result in results if result.model]
     both = results + fsdp2.by_type.get(model_type, [])
     reasons = {each.reason.splitlines()[0] for each in both if each.outcome == "skipped" and each.reason}
-    codes = {f"`{finding.code}`" for result in both for finding in result.findings}
+    codes = {finding.code for result in both for finding in result.findings}
     return [
-        f"`{model_type}`",
+        model_type,
         ", ".join(sorted({"tied" if model["tied"] else "untied" for model in models})),
-        f"{max(model['parameters'] for model in models):,}" if models else "",
+        str(max(model["parameters"] for model in models)) if models else "",
         single.verdict(model_type),
         "yes" if single.compared_outputs(model_type) else "no",
         fsdp2.verdict(model_type),
@@ -108,7 +110,6 @@ def row(model_type: str, single: Sweep, fsdp2: Sweep) -> list[str]:
 def page(single: Sweep, fsdp2: Sweep) -> str:
     sharded = fsdp2.figures()
     figures = [[label, value, sharded[label]] for label, value in single.figures().items()]
-    header = ["type", "forms", "parameters", "`single`", "outputs", "`fsdp2`", "findings, or why skipped"]
     versions = ", ".join(f"{name} {single.environment[name]}" for name in ("transformers", "torch", "python"))
     devices = " and ".join(sorted({result.device for result in single.results() + fsdp2.results()}))
     return f"""\
@@ -138,9 +139,7 @@ The second sweep is the same with `--ckpt-topology=fsdp2`, on the types that `Au
 - Weights, buffers, ties, config and warnings are always compared. Outputs are compared where inputs can be
   inferred. Some multimodal models get text alone, so their outputs do not pass through the other encoders.
 
-## Types
-
-{table(header, [row(model_type, single, fsdp2) for model_type in sorted(single.by_type)])}
+[coverage.csv](coverage.csv) has a row for each type.
 """
 
 
@@ -157,6 +156,9 @@ def main() -> None:
     if missing := (set(model_types()) - set(single.by_type)) | (set(causal) - set(fsdp2.by_type)):
         sys.exit(f"the reports lack {len(missing)} types, among them {min(missing)}")
     options.page.write_text(page(single, fsdp2))
+    with open(options.page.with_suffix(".csv"), "w", newline="") as file:
+        rows = [row(model_type, single, fsdp2) for model_type in sorted(single.by_type)]
+        csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
     sys.exit(any(result.outcome == "failed" for result in single.results() + fsdp2.results()))
 
 

@@ -138,3 +138,29 @@ def test_a_loop_that_accumulates_gradients(ckpt_roundtrip, mistake, said):
     )
     assert [said in each.cause for each in result.findings] == [True] * bool(mistake), result.findings
     assert result.outcome != "skipped"
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_best_score_has_to_be_restored_and_a_running_loss_need_not(ckpt_roundtrip, restores):
+    def train(model, path, ctx):
+        training, optimizer = ctx.training, torch.optim.SGD(model.parameters(), 0.01)
+        start, best, running = 0, float("inf"), 0.0
+        if training.resuming:
+            weights, random, start, score = torch.load(path / "state.pt")
+            model.load_state_dict(weights)
+            torch.set_rng_state(random)
+            best = score if restores else best
+        for step in range(start, training.steps):
+            (loss := training.loss(model, step, optimizer, None)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            running += loss.item()
+            if step + 1 == training.save_at:
+                if 10 - step < best:
+                    best = 10 - step
+                    torch.save(model.state_dict(), path / "best.pt")
+                torch.save([model.state_dict(), torch.get_rng_state(), step + 1, best], path / "state.pt")
+
+    result = ckpt_roundtrip(Net, route=Route("loop", train=train), scenario="resume", check=False)
+    assert [finding.names for finding in result.findings] == ([] if restores else [["variable: best"]])
+    assert result.restored["variable"] == ("restored" if restores else "lost")

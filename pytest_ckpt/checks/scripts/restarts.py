@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, how_far, not_deterministic
+from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, not_deterministic
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.resaves import files_that_differ
@@ -30,7 +30,6 @@ _COUNT = (
     "The restart does not count its steps from where the save left off.",
     "Save the step, and go on from it.",
 )
-_VARIABLE = "Save it with the checkpoint, after it is updated, and restore it."
 _SEED = (
     "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
     "numpy.random.seed, or the generator's own argument. Or save what was drawn."
@@ -248,23 +247,7 @@ def _with_variables(runs: ScriptRuns, restart: Restart) -> list[Loss]:
     ):
         (key,) = extremes.keys
         if not varies_by_itself(runs, key) and (what := depends_on(extremes, is_unexplained(restart))):
-            now, was = resumed.suspects[key]
-            cause = f"{was.name} was not restored, and it decides {what}."
-            cause += " So a worse model can overwrite the best one." * (
-                what == "what is saved" and not was.is_counter
-            )
-            detail = how_far({was.name: (now.value, was.value)}).replace("is missing", "became None")
-            variables.append(
-                Loss(
-                    resumed.first,
-                    {Part.VARIABLE: [was.name]},
-                    detail,
-                    (cause, _VARIABLE),
-                    [0],
-                    was.line,
-                    True,
-                )
-            )
+            variables.append(resumed.lost_variable(key, what))
     kept = [loss for loss in resumed.losses if not (variables and loss.advice == UNSEEN)]
     return [*(loss for loss in kept if not _is_a_time(runs, loss)), *variables]
 

@@ -1,6 +1,6 @@
 """What experiments have shown of a script's variables: which decide something, and which are times."""
 
-from pytest_ckpt.checks.resume import differing, same
+from pytest_ckpt.checks.resume import WHAT_IS_SAVED, differing, same
 from pytest_ckpt.checks.scripts.runs import Extremes, Run, ScriptRuns
 from pytest_ckpt.recording.training import RESULT
 
@@ -13,7 +13,7 @@ def depends_on(extremes: Extremes, with_weights: bool) -> str | None:
     if len(high.steps) != len(low.steps):
         return "when training ends"
     if saved_files(high) != saved_files(low):
-        return "what is saved"
+        return WHAT_IS_SAVED
     return (
         "how the model is trained"
         if with_weights and differing(high.steps[-1], low.steps[-1], RESULT)

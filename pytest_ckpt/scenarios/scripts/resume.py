@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_ckpt.checks.resume import Resumption
+from pytest_ckpt.checks.resume import FAR, Resumption
 from pytest_ckpt.checks.scripts.checkpoints import checkpoints_of, path_in
 from pytest_ckpt.checks.scripts.restarts import (
     faults_of,
@@ -22,7 +22,6 @@ from pytest_ckpt.scripts.spec import Experiment
 
 _MOST_RESTARTS = 4
 _BEYOND = 4  # The steps that a restart with other options takes past the reference's end.
-_FAR = 720720  # Every number up to 16 divides it, so a count that is only taken modulo one keeps its effect.
 
 
 def run(trial: ScriptTrial) -> None:
@@ -123,10 +122,7 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
     tried.update(keys)
 
     def may_matter(group: Sequence[str]) -> bool:
-        high, low = (
-            _with_values(trial, restart, {key: resumed.suspects[key][1].value for key in group}, by)
-            for by in (_FAR, -_FAR)
-        )
+        high, low = (_with_values(trial, restart, values) for values in resumed.extremes(group))
         restart.extremes.append(extremes := Extremes(frozenset(group), high, low))
         return not (high.launch.ok and low.launch.ok) or bool(depends_on(extremes, is_unexplained(restart)))
 
@@ -146,14 +142,9 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
         search(others)
 
 
-def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, float | None], by: int) -> Run:
-    def moved(value: float) -> float:
-        if isinstance(value, bool):
-            return by > 0
-        return value + by if math.isfinite(value) else float(by)
-
+def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, float]) -> Run:
     spec = trial.spec_of(restart.run)
-    experiment = replace(spec.experiment, variables={key: moved(value or 0) for key, value in values.items()})
+    experiment = replace(spec.experiment, variables=values)
     steps = len(restart.reference.steps) - restart.due + (not restart.reference.was_stopped)
     return trial.repeat(restart, replace(spec, most_steps=steps, experiment=experiment))
 
@@ -175,7 +166,7 @@ def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str
         return
     # A best score that begins at infinity is put out of reach, in case the scores do not follow the loss.
     best = {
-        key: -math.copysign(_FAR, each.value)
+        key: -math.copysign(FAR, each.value)
         for key, each in first.variables.items()
         if each.value and math.isinf(each.value)
     }

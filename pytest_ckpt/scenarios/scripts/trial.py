@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -68,11 +69,12 @@ class ScriptTrial:
         return self.record.script
 
     def run_whole(self, every_operation: bool = False) -> Run:
-        """Make the reference: as the command is if that is short, and else with a budget."""
+        """Make the reference: as the command is, if that is short and saves in time, or with a budget."""
         script, settings = self.script, self.settings
-        try:
+        run = None
+        with suppress(_TooLong):
             run = self._run_and_prove(every_operation)
-        except _TooLong:
+        if run is None or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
             self._budget = settings.steps
             run = self._run_and_prove(every_operation)
         self.record.launches.append(run.launch)
@@ -242,3 +244,10 @@ class ScriptTrial:
     def _read(self, snapshot: Snapshot) -> Folder:
         self.snapshots.lay_out(snapshot, folder := self.sandbox.records / f"save-{time.monotonic_ns()}")
         return read_folder(folder)
+
+
+def _saves_only_at_its_end(run: Run) -> bool:
+    """As Trainer does in a run of under 500 steps. With a budget it saves sooner."""
+    return run.launch.ok and {save.step for save in run.saves if save.step and save.with_tensors} == {
+        len(run.steps)
+    }

@@ -1,6 +1,6 @@
 """A short training run that records the state from which each step starts, and the batches that it sees."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -50,6 +50,8 @@ class Leg:
     in_step: bool = False
     overwrites: bool = False
     """Whether the save finds the loaded checkpoint still in its folder."""
+    variables: Mapping[str, float] = field(default_factory=dict)
+    """The values that a route's own loop is given for these, in its first step."""
 
 
 class Stop(BaseException):
@@ -127,12 +129,17 @@ class Run:
     def _held(self, model: nn.Module, step: int, scheduler: Any) -> Held:
         """The schedule that the loop has named, and in a loop of the user's whatever else that keeps."""
         objects = {"": Stateful(Part.RATE, "", read_schedule(scheduler))}
-        if self.subject.trial.route.pickled and self.subject.route.train:
-            found = self._holdings.read(step, bare_tensors(model)).objects.items()
-            objects |= {
-                key: state for key, state in found if scheduler is None or state.part is not Part.RATE
-            }
-        return Held(step, objects)
+        if not (self.subject.trial.route.pickled and self.subject.route.train):
+            return Held(step, objects)
+        held = self._holdings.read(step, bare_tensors(model))
+        if self.leg.variables and self.trained == [step]:
+            self._holdings.assign(self.leg.variables)
+        others = {
+            key: state
+            for key, state in held.objects.items()
+            if scheduler is None or state.part is not Part.RATE
+        }
+        return replace(held, objects=objects | others)
 
     def take_step(self, model: Any, step: int) -> None:
         """The plugin's own loop."""
