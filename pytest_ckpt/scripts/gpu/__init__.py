@@ -1,8 +1,8 @@
 """A pretend GPU, on which a script takes its GPU path on a CPU.
 
 Tensors stay CPU tensors, and their storage carries a mark that says where they would be (`places`). A torch
-function mode keeps the marks and answers from them (`operations`). The other files are what a GPU brings
-besides: `torch.cuda`, generators, device tags in files, NCCL, and memory.
+function mode keeps the marks and answers from them (`operations`, `moves`). The other files are what a GPU
+brings besides: `torch.cuda`, generators, device tags in files, NCCL, and memory.
 """
 
 from collections.abc import Callable
