@@ -66,7 +66,7 @@ def _save(value: Any, path: Path, options: Mapping[str, Any]) -> None:
     elif _is_timms(value):
         from timm.models import save_for_hf
 
-        save_for_hf(value, path, safe_serialization=options.get("safe_serialization", True))
+        save_for_hf(value, path)
     elif isinstance(value, nn.Module) or is_bundle(value):
         takes = inspect.signature(value.save_pretrained).parameters
         is_open = any(each.kind is each.VAR_KEYWORD for each in takes.values())
@@ -114,7 +114,8 @@ def load_pretrained(fresh: Any, path: Path) -> Any:
 
 
 def _is_timms(value: Any) -> bool:
-    return is_from("timm", value) and hasattr(value, "pretrained_cfg")
+    """timm cannot export what it builds with `features_only`, which has no `num_classes`."""
+    return is_from("timm", value) and hasattr(value, "pretrained_cfg") and hasattr(value, "num_classes")
 
 
 def _load_by_timm(fresh: nn.Module, path: Path) -> Any:
