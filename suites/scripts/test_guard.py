@@ -6,6 +6,7 @@ Every file and process here is the test's own, and so is each server that anythi
 import http.server
 import json
 import os
+import select
 import shutil
 import socket
 import ssl
@@ -159,6 +160,15 @@ def serve():
             serve.requests.append(f"{self.command} {self.path}")
             self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\ndata")
 
+        def do_CONNECT(self):
+            """As a company's proxy, for the test's other servers."""
+            with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as server:
+                self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+                other = {server: self.connection, self.connection: server}
+                while data := (end := select.select(other, [], [])[0][0]).recv(1 << 16):
+                    other[end].sendall(data)
+            self.close_connection = True
+
         do_GET = do_POST = do_PUT = do_DELETE = answer
 
     def serve(context=None):
@@ -193,6 +203,8 @@ def test_a_download_works_and_nothing_else_is_sent(top, serve):
     sends = {f"{curl} -sf -T large/model.pt {url}/sent": url for url in urls}
     sends[f"{curl} -sf {urls[0]}/read --next -sf -X DELETE {urls[0]}/sent"] = urls[0]
     sends[python(f"import urllib.request as u; u.urlopen('{urls[2]}/sent?key=1', b'weights')")] = urls[2]
+    reads.insert(0, f"{curl} -sSf --proxy {urls[0]} {urls[2]}/read")
+    sends[f"{curl} -sf --proxy {urls[0]} -d loss {urls[2]}/sent"] = urls[2]
     results = confined(top, [*reads, *sends], SSL_CERT_FILE=str(top / "own.pem"))
     assert [results[command] for command in reads] == [[[0, "data"], []]] * len(reads)
     assert [results[command][1] for command in sends] == [[["send", f"{url}/sent"]] for url in sends.values()]

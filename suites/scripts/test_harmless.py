@@ -6,6 +6,7 @@ Every file here is the test's own, and so is the only server that anything is ai
 import contextlib
 import http.server
 import os
+import shutil
 import sqlite3
 import sys
 import threading
@@ -361,3 +362,14 @@ accelerator.end_training()
 assert any(b"over" in file.read_bytes() for file in Path(out).rglob("events.*"))
 """)
     assert result.outcome == "passed", describe(result)
+
+
+def test_without_the_kernel_the_option_lets_a_program_run(run, pytester, monkeypatch):
+    (programs := pytester.mkdir("bin")).joinpath("cp").symlink_to(shutil.which("cp"))
+    monkeypatch.setenv("PATH", str(programs))
+    (large := pytester.path / "large.pt").write_bytes(real := b"real" * 300_000)
+    pytester.makepyfile(train=f"{TRAINING}subprocess.check_call(['cp', f'{{out}}/model.pt', 'large.pt'])")
+    done = run("--ckpt-script=python train.py {out}", "--ckpt-scenario=roundtrip", "--ckpt-unconfined")
+    done.assert_outcomes(passed=1)
+    assert "subprocesses run unconfined, because the program openssl is not installed" in done.text
+    assert large.read_bytes() == real

@@ -6,6 +6,7 @@ the kernel has no monitor, it is also what replaces those links, and it keeps ot
 
 import mmap
 import os
+import re
 import shlex
 import signal
 import sys
@@ -27,9 +28,8 @@ from pytest_ckpt.scripts.own_work import is_own_work, own_work
 _REALPATH = patch("posixpath:realpath", "A relative path that was resolved has to stay in the view.")
 _MEMMAP = patch("numpy:memmap.__new__", "It opens a file for writing by default, which would copy it.")
 _MEMMAP_FLUSH = patch("numpy:memmap.flush", "It writes back what was changed in a private mapping.")
-_SPAWN = patch("multiprocessing.popen_spawn_posix:Popen._launch", "It starts a program with no audit event.")
-_FORK_SERVER = patch(
-    "multiprocessing.popen_forkserver:Popen._launch", "It starts a program with no audit event."
+_FORK_EXEC = patch(
+    "_posixsubprocess:fork_exec", "multiprocessing and joblib start a program by it, unaudited."
 )
 _SIGNAL = patch("signal:signal", "A child's end must not interrupt a call that waits for the monitor.")
 
@@ -78,10 +78,10 @@ class Hooks:
         if os.path.exists(_PAGE_MAP):
             _MEMMAP.around(self._map_privately)
             _MEMMAP_FLUSH.around(self._flush)
-        if not self._rules.lack:
+        if self._rules.lack:
+            _FORK_EXEC.around(self._fork_exec)
+        else:
             _SIGNAL.around(_restarting_calls)
-        for launch in (_SPAWN, _FORK_SERVER):
-            launch.around(self._launch)
         sys.addaudithook(self._hear)
         with (
             native_writers.announcing(self._before_opening),
@@ -152,13 +152,19 @@ class Hooks:
             os.chown(path, -1, -1)
 
     def _start(self, command: str) -> None:
-        if command != "true" and self._rules.lack and not self._rules.unconfined:
+        if not self._rules.lack or command == "true":
+            return
+        if not self._rules.unconfined:
             raise self._rules.stop(Stopped("start", command, users_line(), self._rules.lack))
+        # Nothing will see its writes, so whatever it names has to be the view's own beforehand.
+        for word in re.findall(r"[^\s'\"=<>;|&]+", command):
+            self._sandbox.make_own(self._resolve(os.path.expanduser(word)))
 
-    def _launch(self, launch: Callable[..., None], *args: Any) -> None:
-        with own_work():
-            self._start("a new Python process")
-        launch(*args)
+    def _fork_exec(self, start: Callable[..., int], words: Any, *args: Any) -> int:
+        if "resource_tracker" not in (command := shlex.join(map(os.fsdecode, words))):
+            with own_work():
+                self._start(command)
+        return start(words, *args)
 
     def _resolve(self, path: Any, folder: int | None = None, follow: bool = True) -> str:
         if isinstance(path, int):

@@ -4,6 +4,7 @@ The monitor and the hooks in each Python process apply the same rules, which the
 """
 
 import errno
+import ipaddress
 import json
 import os
 import re
@@ -15,6 +16,8 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
+
+import psutil
 
 from pytest_ckpt.scripts.sandbox import Sandbox
 
@@ -117,7 +120,7 @@ class Rules:
 
     def is_own_port(self, host: str, port: int) -> bool | None:
         """Whether it is a process of the run that listens there. None for a closed port of this machine."""
-        if self.lack or not is_local(host):
+        if self.lack or not _is_local(host):
             return False
         inodes = set(_listeners(port))
         return inodes <= set((self.folder / "listening").read_text().split()) if inodes else None
@@ -140,11 +143,11 @@ def only_reads(method: str, url: str) -> bool:
     return method.upper() in ("GET", "HEAD", "OPTIONS", "CONNECT")
 
 
-def is_local(host: str) -> bool:
-    """Only an address of this machine can be bound."""
-    with suppress(OSError), socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.bind((host, 0))
-        return True
+def _is_local(host: str) -> bool:
+    with suppress(OSError, ValueError):
+        address = ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
+        own = (entry.address for entries in psutil.net_if_addrs().values() for entry in entries)
+        return address.is_loopback or address.is_unspecified or str(address) in own
     return False
 
 
