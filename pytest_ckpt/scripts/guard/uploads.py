@@ -1,6 +1,6 @@
 """Stand-ins for what a Python script sends away. What it would have sent is recorded instead."""
 
-import importlib.util
+import importlib.metadata
 import inspect
 import os
 import re
@@ -224,5 +224,5 @@ def _listed(trackers: Any) -> list[Any]:
 
 
 def _runs(tracker: str) -> bool:
-    specs = map(importlib.util.find_spec, _HARMLESS_TRACKERS.get(tracker, ()))
-    return any(spec and spec.origin for spec in specs)  # A folder of logs may have the package's name.
+    packages = _HARMLESS_TRACKERS.get(tracker, ())
+    return any(next(iter(importlib.metadata.distributions(name=name)), None) for name in packages)
