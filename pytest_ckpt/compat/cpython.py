@@ -19,7 +19,7 @@ def when_imported(name: str, adapt: Callable[[ModuleType], object]) -> None:
         # The finders behind this one may have more to adapt in the same module.
         others = sys.meta_path[sys.meta_path.index(finder) + 1 :] if wanted == name else []
         spec: Any = next(filter(None, (each.find_spec(wanted, path, target) for each in others)), None)
-        if spec:
+        if spec and spec.loader:  # A folder without __init__.py has none.
             execute = spec.loader.exec_module
             spec.loader.exec_module = lambda module: (execute(module), adapt(module))
         return spec

@@ -31,7 +31,9 @@ def _in_order(result: Result) -> int:
 
 def _card(results: Sequence[Result]) -> list[str]:
     every = list(dict.fromkeys(row for result in results for row in _rows(result)))
-    rows = [row for row in every if row.topic not in _TITLE_ROWS]
+    latest = {row.topic: row for row in every if row.status == "right"}  # Several scenarios check the files.
+    rows = [latest[row.topic] if row.status == "right" else row for row in every]
+    rows = list(dict.fromkeys(row for row in rows if row.topic not in _TITLE_ROWS))
     rows.sort(key=lambda row: row.topic in ("not tried", "note"))
     rows += _not_tried(results)
     rows += dict.fromkeys(CardRow("note", "", note) for r in results for note in r.notes if note != r.reason)
