@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from pytest_ckpt.compat.cuda import has_gpu
+from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.script import Command, Kind
 from pytest_ckpt.workers.client import FORK_SAFE
 from pytest_ckpt.workers.preloading import get_ahead, preload
@@ -17,6 +19,11 @@ from pytest_ckpt.workers.preloading import get_ahead, preload
 _LIBRARIES = FORK_SAFE | {"datasets", "sentence_transformers", "trl"}
 # They bind a launcher by name, which in the server would be the real one.
 _PROGRAMS = ("trl.cli", "accelerate.commands.accelerate_cli")
+_TRITON = patch(
+    "transformers.utils:is_triton_available",
+    "TRL asks as it is imported, and would then run Triton's kernels on the pretend GPU.",
+    ">=4.56",
+)
 
 
 def imported_by(command: Command) -> tuple[str, ...]:
@@ -28,12 +35,19 @@ def imported_by(command: Command) -> tuple[str, ...]:
 
 
 def import_ahead(names: Iterable[str]) -> None:
+    _do_without_triton()
     get_ahead([(_package(name), partial(pkgutil.resolve_name, name)) for name in names])
 
 
 def import_learnt(modules: Iterable[str], command: Command) -> None:
     """Import what earlier ranks had to."""
+    _do_without_triton()
     preload([name for name in modules if _is_library(name, command.project) and name != command.target])
+
+
+def _do_without_triton() -> None:
+    if not has_gpu():
+        _TRITON.replace(lambda _: lambda *_, **__: False)
 
 
 def _package(name: str) -> str:
