@@ -77,11 +77,19 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
         _run_python(command, sandbox, rank.index, later_ranks.wait())
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
-            if is_saving(traceback.walk_tb(error.__traceback__)):
+            cause = _behind_an_exit(error)
+            if is_saving(traceback.walk_tb(cause.__traceback__)):
                 watcher.blame_the_save()
-            raise
+            raise cause  # noqa: B904
     later_ranks.start()
     return None
+
+
+def _behind_an_exit(error: BaseException) -> BaseException:
+    """Hydra, among others, catches every exception and exits with a bare status."""
+    if isinstance(error, SystemExit) and error.code == 1 and isinstance(error.__context__, Exception):
+        return error.__context__
+    return error
 
 
 def _on_its_node(spec: RunSpec, rank: Rank) -> RunSpec:
