@@ -152,15 +152,10 @@ def _keep_to_the_budget(spec: RunSpec, rank: Rank) -> None:
     file = spec.sandbox.records / "batches-per-step"
     is_measuring = spec.budget is None and spec.role is Role.REFERENCE and rank.index == 0
     measure_steps(file if is_measuring else None, rank.emit)
-    if getattr(
-        spec, "budget", None
-    ):  # The datasets have to be cut alike when a restart has another number of ranks.
-        Budget(
-            spec.budget,
-            spec.command.most_ranks if rank.placement.backend else 1,
-            file,
-            rank.emit,
-        ).install()
+    if spec.budget:
+        # The datasets have to be cut alike when a restart has another number of ranks.
+        ranks = spec.command.most_ranks if rank.placement.backend else 1
+        Budget(spec.budget, ranks, file, rank.emit).install()
 
 
 def _in_view(path: str, sandbox: Sandbox) -> str:
