@@ -28,11 +28,6 @@ _OPENERS = [
 _STAT = patch("os:stat", "It has no audit event, and a rank may act on whether a file exists.")
 
 
-def replaces_atomically(path: str) -> bool:
-    """Whether this file is never seen half written, as newer safetensors rename theirs into place."""
-    return path.endswith(".safetensors") and safetensors_renames()
-
-
 @functools.cache
 def safetensors_renames() -> bool:
     """Whether its files are never seen half written, as newer versions rename theirs into place."""
