@@ -78,8 +78,8 @@ def read_folder(path: Path, names: Iterable[str] | None = None) -> Folder:
         except FileNotFoundError:
             _reject(folder, name, Invalid("is a link to a file that does not exist", Damage.DANGLING))
     for index in filter(None, map(INDEX.fullmatch, files)):
-        for name, error in _read_index(folder, index):
-            _reject(folder, name, error)
+        for name, fault in _read_index(folder, index):
+            _reject(folder, name, fault)
     return folder
 
 

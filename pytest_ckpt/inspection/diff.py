@@ -193,11 +193,13 @@ def _pairs(a: Checkpoint, b: Checkpoint) -> list[tuple[TensorSet, TensorSet]]:
 
 def _lacking(own: Checkpoint, other: Checkpoint) -> list[str]:
     """The files that only `own` has, if both are training checkpoints of one library."""
-    if not _libraries(own.folder) & _libraries(other.folder):
+    ours, theirs = ({found.name for found in side.weights if found.is_model} for side in (own, other))
+    # One library has several layouts, such as whole and sharded, and those are compared by their tensors.
+    is_laid_out_alike = ours <= theirs or theirs <= ours
+    if not (is_laid_out_alike and _libraries(own.folder) & _libraries(other.folder)):
         return []
     absent = set(layout.files_only_in(own.folder.files, other.folder.files))
     absent.update(filter(READ_BY_A_RESUME.search, set(own.folder.files) - set(other.folder.files)))
-    # One library may write its weights in several ways, and those are compared by their tensors.
     models = {found.name for found in own.weights if found.is_model or found.is_part}
     return [
         name

@@ -117,7 +117,7 @@ def _of_trainer(
         if "optimizer" in PurePath(name).parts[len(home.parts)]
     ]
     if steps and (scheduled := _schedule(folder, home / "scheduler.pt")) is not None:
-        if _has_the_scheduled_rate(folder, steps[0][0], home / "scheduler.pt"):
+        if steps[0][1] != scheduled and _has_the_scheduled_rate(folder, steps[0][0], home / "scheduler.pt"):
             steps.clear()  # Some optimizers step several times a step, and some start their count anew.
         steps.append((str(home / "scheduler.pt"), scheduled))
     skips = _most_skips(folder, home, step)

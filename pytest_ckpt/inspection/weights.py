@@ -32,7 +32,7 @@ _SECTION = re.compile(
     r"|training_args|hyper|hparam|step|epoch|loss|metric|best|score)s?([-_\d].*)?",
     re.I,
 )
-_NAMES_TO_MATCH = 300
+_NAMES_TO_MATCH = 100
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def _search(file: Path, contents: Contents) -> tuple[str, str]:
     size, found = file.stat().st_size, []
     with open(file, "rb") as opened:
         for zeros in _zero_runs(opened, size):
-            edges = []
+            edges: list[_Edge] = []
             for offset, is_start in ((zeros.start, True), (zeros.stop, False)):
                 if index := bisect.bisect(tensors, offset, key=lambda tensor: tensor[0]):
                     key = tensors[index - 1][1]
@@ -130,7 +130,7 @@ def _edge(opened: BinaryIO, key: str, tensor: Strided, offset: int, is_start: bo
         values = (
             np.frombuffer(_read(opened, first, first + width * size), np.uint8).reshape(-1, size).any(axis=1)
         )
-        across = np.count_nonzero(values[column:] if is_start else values[:column])
+        across = np.count_nonzero(np.asarray(values)[slice(column, None) if is_start else slice(column)])
         cuts_values = bool(across >= (4 if values.all() else 16))
     at = tensor.start + index * size
     is_on_page = (at if is_start else -at) % _PAGE < size

@@ -144,7 +144,7 @@ def describe_inspection(inspection: Inspection) -> str:
     own = dataclasses.replace(inspection, findings=inspection.findings[: len(inspection.findings) - inner])
     if inspection.checkpoints:  # Its step is that of the newest checkpoint.
         own = dataclasses.replace(own, step=None, resumable=None)
-    sections, said = [], set()
+    sections, said = [], set[str]()
     for found in (*inspection.checkpoints, own):
         rows = [("caution", f"{caution.code}  {caution.message}") for caution in found.cautions]
         rows += [("note", note) for note in found.notes]
