@@ -1,13 +1,11 @@
 """Steps of the interpreter: an import, and the exit that a fork which ends by `os._exit` would miss."""
 
 import atexit
-import functools
 import gc
 import multiprocessing
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -43,14 +41,3 @@ def shut_down() -> None:
         if not child.daemon:
             child.join()
     gc.collect()
-
-
-@contextmanager
-def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Put `wrap(original)` in the place of a module's function or a class's method."""
-    own, original = vars(owner).get(name), getattr(owner, name)
-    setattr(owner, name, functools.wraps(original, updated=())(wrap(original)))
-    try:
-        yield
-    finally:
-        delattr(owner, name) if own is None else setattr(owner, name, own)

@@ -271,6 +271,8 @@ def _explained(runs: ScriptRuns, restart: Restart, loss: Loss) -> Loss:
         again = Resumption(run.timeline.shifted(started_from(restart)), restart.reference.timeline)
         return all(other.parts.keys().isdisjoint(loss.parts) for other in again.losses)
 
+    if loss not in resumption_of(restart).losses:  # It is a variable, which has had its own experiment.
+        return loss
     control = runs.control.launch if runs.control else restart.run.launch
     own = restart.run.launch.events(Unseeded)
     if own and loss.advice == UNSEEN:

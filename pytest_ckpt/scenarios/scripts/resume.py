@@ -21,6 +21,8 @@ from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 from pytest_ckpt.scripts.spec import Experiment
 
 _MOST_RESTARTS = 4
+_ENOUGH = 8  # The experiments on variables after which a test that fails anyway looks no further.
+_LEFT_UNTRIED = "more variables differ in the restart, and will be tried once these faults are fixed"
 _BEYOND = 4  # The steps that a restart with other options takes past the reference's end.
 
 
@@ -128,7 +130,9 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
 
     def search(group: Sequence[str]) -> None:
         for half in (group[: len(group) // 2], group[len(group) // 2 :]) if len(group) > 1 else ():
-            if may_matter(half):
+            if sum(len(each.extremes) for each in runs.restarts) >= _ENOUGH and faults_of(runs, restart):
+                trial.record.notes.append(_LEFT_UNTRIED)
+            elif may_matter(half):
                 search(half)
 
     if not (keys and may_matter(keys)) or Resumption(trial.control().timeline, runs.whole.timeline).noise:
