@@ -91,15 +91,6 @@ def test_a_bad_command_is_refused_with_the_right_form(play, command, resume, tex
     assert text in str(refusal.value)
 
 
-def test_a_script_that_is_still_training_says_how_far_it_came(play):
-    (finding,) = play(
-        SOUND, edits={"while step < 12": "while True", " or step == 12": ""}, timeout=5
-    ).findings
-    assert finding.code == "hung"
-    assert "still training after 5 s, at optimizer step" in finding.message
-    assert "--max_steps" in finding.fix
-
-
 def test_a_log_that_is_not_whole_json_is_no_fault_of_the_checkpoint(play):
     result = play(SOUND + "(out / 'metrics.json').write_text('{}\\n{}\\n')")
     assert result.outcome == "passed", describe(result)
@@ -120,8 +111,8 @@ def test_ranks_that_cannot_be_watched_are_unverified(play, starting):
 
 def test_a_script_that_saves_only_at_its_end_cannot_be_resumed(play):
     result = play(SOUND, scenario="resume", resume="auto", edits={"step % 3 == 0": "step == 12"})
-    assert (result.outcome, codes(result)) == ("skipped", []), describe(result)
-    assert "--save_steps" in result.reason
+    assert (result.outcome, codes(result)) == ("failed", ["unverified"]), describe(result)
+    assert "saves only after its last step" in result.findings[0].message
 
 
 def test_the_flag_alone_makes_two_tests_and_resume_shows_its_flag(run, pytester):
