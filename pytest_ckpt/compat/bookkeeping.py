@@ -50,6 +50,11 @@ LAYER_SETTINGS = {
     "grad_checkpointing": "timm's name for `gradient_checkpointing`",
     "attn_implementation": "the kernel is chosen anew on every load",
     "fused_attn": "timm chooses the kernel anew on every load",
+    "padding_idx": "a copy of the config's pad_token_id, which people set after the model is built",
+    **dict.fromkeys(
+        ("vocab_size", "num_labels", "num_embeddings", "in_features", "out_features"),
+        "a size that a resize leaves stale; the tensors' shapes are compared",
+    ),
     "warnings_issued": "what the model has warned of so far",
 }
 

@@ -82,6 +82,16 @@ def test_which_differences_between_layers_count(saved, loaded, names):
     assert found[-1:] == names
 
 
+def test_a_new_padding_token_leaves_stale_copies_in_the_layers_which_are_no_finding(ckpt_roundtrip):
+    def build():
+        model = tiny_model("llama")
+        model.resize_token_embeddings(101, mean_resizing=False)
+        model.config.pad_token_id = 100
+        return model
+
+    passed(ckpt_roundtrip(build, check=False))
+
+
 def compiled_whole():
     return torch.compile(tiny_model("llama"))
 
