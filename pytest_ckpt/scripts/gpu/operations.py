@@ -72,7 +72,7 @@ _RANDOM = {
 }
 # What these make of training state is training state. What any other makes of it is an activation.
 _COPYING = {
-    *("clone", "contiguous", "__deepcopy__", "cat", "stack", "pad", "empty_like", "zeros_like", "float"),
+    *("clone", "contiguous", "__deepcopy__", "cat", "stack", "pad", "zeros_like", "float"),
     *("half", "bfloat16", "double", "all_gather_into_tensor"),
 }
 # These need a value on the host, and so wait for all that the GPU was asked to do.
@@ -255,6 +255,14 @@ def _parse_to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
+def _empty_like(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`to_empty` gives a model new memory. A GPU's is blank as a rule, while a fork's heap may hold NaN."""
+    result = _Operation(copies=True).run(func, args, kwargs)
+    if args and args[0].is_meta and is_gpu(place_of(result)):
+        storage_of(result).fill_(0)
+    return result
+
+
 def _index(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An index may be on the host, wherever the tensor is."""
     result = func(*args, **kwargs)
@@ -341,6 +349,7 @@ _METHODS: dict[str, Handler] = {
     **moves.METHODS,
     **dict.fromkeys(("size", "dim", "numel", "stride", "view", "transpose", "detach", "__set__"), _as_it_is),
     "_parse_to": _parse_to,
+    "empty_like": _empty_like,
     "__getitem__": _index,
     "_pack_padded_sequence": _packed,
     "_pad_packed_sequence": _packed,
