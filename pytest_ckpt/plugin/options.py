@@ -46,7 +46,7 @@ VALUES = {
 }
 FLAGS = {
     "strict": "fail on cautions too",
-    "unconfined": "let a script start subprocesses where the kernel cannot confine them",
+    "unconfined": "allow subprocesses that the kernel cannot confine, and connections that are not HTTP",
     "real-weights": "use a folder's or Hub id's own size and weights",
     "trust-remote-code": "let a checkpoint's own code run",
     "native-stack": "add gdb's stack to a crash or hang",
