@@ -109,17 +109,6 @@ def _by_position(around: Around) -> Around:
     return call
 
 
-def around_from_pretrained(owner: Any, around: Callable[..., Any]) -> None:
-    """Have each call go to `around(original, cls, source, ...)`."""
-    original = vars(owner)["from_pretrained"].__func__
-
-    @functools.wraps(original)
-    def from_pretrained(cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-        return around(original, cls, pretrained_model_name_or_path, *args, **options)
-
-    owner.from_pretrained = classmethod(from_pretrained)
-
-
 def _tiny(config: PretrainedConfig) -> PretrainedConfig:
     with silence():
         small = shrink(config, None, _kept(config))
