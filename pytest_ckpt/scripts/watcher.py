@@ -245,12 +245,13 @@ class Watcher:
         if self._disruptor.has_filled_the_disk:  # The conductor looks at what is left.
             return
         with own_work():
+            at = time.monotonic()  # A look that begins later sees no less, however soon it ends.
             snapshot = self._spec.snapshots.take()
             new = written(snapshot, self._last_snapshot)
             still_open = (
                 frozenset(file.path for file in psutil.Process().open_files()) if new else frozenset()
             )
-            self._rank.emit(Moment(self._steps.count, time.monotonic(), snapshot, operation, still_open))
+            self._rank.emit(Moment(self._steps.count, at, snapshot, operation, still_open))
             self._last_snapshot = snapshot
             if (
                 self._stopper
