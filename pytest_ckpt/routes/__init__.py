@@ -38,6 +38,8 @@ def _prepare_uncompiled(prepare: Callable[[Any], Any] | None, built: Any) -> Any
     return model if prepared is None else prepared
 
 
+# For a golden that was written through those wrappers.
+WITH_WRAPPERS = dict(ROUTES)
 ROUTES |= {
     name: replace(route, prepare=partial(_prepare_uncompiled, route.prepare))
     for name, route in ROUTES.items()

@@ -15,7 +15,6 @@ def _call(name: str, *args: Any) -> Any:
 
 
 if TYPE_CHECKING:
-    from pytest_ckpt.plan.matrix import plan_jobs
     from pytest_ckpt.plan.scripts import plan_script
     from pytest_ckpt.runner.cases import plan_tests, resolve_models
     from pytest_ckpt.runner.execute import execute, plan_one
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
     from pytest_ckpt.scenarios.steps.model_cache import cache_models
     from pytest_ckpt.scripts.imports import import_ahead
 else:
-    plan_jobs = partial(_call, "plan.matrix:plan_jobs")
     plan_tests = partial(_call, "runner.cases:plan_tests")
     resolve_models = partial(_call, "runner.cases:resolve_models")
     execute = partial(_call, "runner.execute:execute")
@@ -42,7 +40,6 @@ __all__ = [
     "execute",
     "execute_script",
     "import_ahead",
-    "plan_jobs",
     "plan_one",
     "plan_script",
     "plan_tests",

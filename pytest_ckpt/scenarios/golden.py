@@ -13,13 +13,16 @@ import torch
 from pytest_ckpt.checks.drift import Drift
 from pytest_ckpt.checks.record import Golden, Trip
 from pytest_ckpt.core.job import Settings
+from pytest_ckpt.formats import read_folder
 from pytest_ckpt.goldens import store as golden
 from pytest_ckpt.recording.events import Reference
+from pytest_ckpt.routes import WITH_WRAPPERS
 from pytest_ckpt.scenarios.steps.snapshot import read_reference, write_reference
 from pytest_ckpt.scenarios.steps.trips import complete, round_trip
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.workers.shipped import Shipped
 from pytest_ckpt.zoo.builders import Configured, Tiny
+from pytest_ckpt.zoo.libraries import SENTENCE_MODULES
 
 
 def run(trial: Trial) -> None:
@@ -58,10 +61,8 @@ def _update(trial: Trial, entry: Path) -> None:
 def _check(trial: Trial, entry: Path) -> None:
     manifest = golden.fetch(entry, data := trial.new_folder() / "golden")
     shutil.copytree(data / "checkpoint", trial.checkpoint, symlinks=True, dirs_exist_ok=True)
-    if _is_shrunk(trial) and (data / "config.json").exists():
-        case = replace(trial.case.spec, build=Configured(str(data / "config.json"), "as configured"))
-        trial = replace(trial, case=Shipped(case))
     reference = _renamed(read_reference(data / "truth", manifest.left_out), trial.route.spec.renames)
+    trial = _as_it_was_written(trial, data, reference)
     now, then = _environment(trial), manifest.environment
     if not any("_attn_implementation_internal" in each for each in reference.kernels.values()):
         del now["transformers"]  # No part of the model has one of its configs.
@@ -70,6 +71,27 @@ def _check(trial: Trial, entry: Path) -> None:
     is_other_library = "transformers" in now and then.get("transformers") != now["transformers"]
     drift = Drift(f"The golden was written with {versions}.", ", ".join(changes), is_other_library)
     complete(trial, Trip(reference, drift=drift))
+
+
+def _as_it_was_written(trial: Trial, data: Path, reference: Reference) -> Trial:
+    """The model and the route that wrote the golden, where the same names now stand for others."""
+
+    def building(trial: Trial, build: Configured) -> Trial:
+        return replace(trial, case=Shipped(replace(trial.case.spec, build=build)))
+
+    build = trial.case.spec.build
+    is_sentence_model = isinstance(build, Configured) and Path(build.file).name == SENTENCE_MODULES
+    if (data / "config.json").exists() and (_is_shrunk(trial) or is_sentence_model):
+        trial = building(trial, Configured(str(data / "config.json"), "as configured"))
+    elif is_sentence_model and not any(name.startswith("0.") for name in reference.expected.tensors):
+        assert isinstance(build, Configured)  # The golden is of the encoder alone.
+        encoder = str(Path(build.file).with_name("config.json"))
+        trial = building(trial, replace(build, file=encoder, library="transformers"))
+    if trial.route.pickled is None and (route := WITH_WRAPPERS.get(trial.route.spec.name)):
+        files = read_folder(trial.checkpoint).contents.values()
+        if any("_orig_mod." in name for contents in files for name in contents.tensors):
+            trial = replace(trial, route=Shipped(route))
+    return trial
 
 
 def _renamed(reference: Reference, renames: Mapping[str, str]) -> Reference:

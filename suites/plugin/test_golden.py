@@ -103,6 +103,22 @@ def test_goldens_of_format_1_from_older_libraries_still_load(run, pytester):
     assert outcomes(done) == {"llama-untied": "passed", "mixtral-untied": "passed"}
 
 
+def test_a_golden_that_was_written_through_the_wrapper_of_compile_still_loads(run, pytester):
+    pytest.importorskip("lightning")
+    shutil.copytree(STORED / "compiled", pytester.path / "goldens" / "compiled")
+    pytester.makeconftest(
+        """
+        import torch
+        from pytest_ckpt import Case
+
+        def pytest_ckpt_cases():
+            return [Case("compiled", lambda: torch.compile(torch.nn.Sequential(torch.nn.Linear(2, 2))))]
+        """
+    )
+    done = run("--ckpt-roundtrip", *GOLDEN[2:], "--ckpt-route=lightning", "--ckpt-topology=single")
+    assert outcomes(done) == {"compiled": "passed"}
+
+
 def test_an_update_that_is_killed_at_any_point_leaves_a_whole_golden(ckpt_run, tmp_path):
     def update(text, kill_at=None):
         (tmp_path / "data").mkdir(exist_ok=True)

@@ -245,6 +245,10 @@ def test_the_folders_of_diffusers_and_sentence_transformers_are_tested_whole(run
         assert outcomes(done) == dict.fromkeys(["pipeline", "unet", "sentences"], "passed")
         assert [result["outputs_compared"] for result in done.results] == [True] * 3
         assert [result["checks"]["parts"] == "passed" for result in done.results] == [True, False, True]
+    for more in ([], ["--ckpt-real-weights"]):  # A golden of the encoder alone has the same name.
+        golden = *options, *more, "--ckpt-golden=goldens"
+        run(*golden, "--ckpt-model=./sentences/config.json", "--ckpt-golden-update")
+        assert outcomes(run(*golden, "--ckpt-model=./sentences")) == {"sentences": "passed"}
 
 
 @pytest.mark.parametrize(
