@@ -160,7 +160,7 @@ class Trip:
 
 
 @dataclass(frozen=True)
-class Training:
+class ResumeTrial:
     """An uninterrupted run, and one that resumed from its save at `step`.
 
     They are compared before the step `until`. If they differ, two uninterrupted `twins` show whether training
@@ -228,7 +228,7 @@ class Record:
     launches: list[Launch] = field(default_factory=list)
     experiments: list[Launch] = field(default_factory=list)
     trips: list[Trip] = field(default_factory=list)
-    trainings: list[Training] = field(default_factory=list)
+    trainings: list[ResumeTrial] = field(default_factory=list)
     interruptions: list[Interruption] = field(default_factory=list)
     golden: Golden | None = None
     script: ScriptRuns | None = None

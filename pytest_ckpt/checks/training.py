@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pytest_ckpt.checks.record import Record, Training
+from pytest_ckpt.checks.record import Record, ResumeTrial
 from pytest_ckpt.checks.resume import WHAT_IS_SAVED, Loss, Resumption, Timeline, not_deterministic
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.result import Finding
@@ -39,7 +39,7 @@ def training_goes_on_alike(record: Record) -> Iterator[Remark]:
         )
 
 
-def _judge(training: Training, lost_weights: bool) -> Iterator[Remark]:
+def _judge(training: ResumeTrial, lost_weights: bool) -> Iterator[Remark]:
     """The tensors check speaks of weights that did not come back, and of all that follows from them."""
     resumed = resumption_of(training)
     start = next(iter(resumed.ours.steps), None)
@@ -82,7 +82,7 @@ def _finding(loss: Loss, first: int) -> Finding:
     return replace(found, names=[name.removeprefix(f"{Part.WEIGHTS}: ") for name in found.names])
 
 
-def resumption_of(training: Training) -> Resumption:
+def resumption_of(training: ResumeTrial) -> Resumption:
     ours, theirs = Timeline.of(training.resumed).until(training.until), Timeline.of(training.whole)
     steps = dict(ours.steps)
     # Batches are recorded when the optimizer steps, and some of the first may have come before the save.

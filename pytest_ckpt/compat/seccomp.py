@@ -123,7 +123,7 @@ def _kernel() -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Call:
+class SystemCall:
     """A system call in which `thread` waits for `proceed` or `end`. An OSError means that it has left."""
 
     listener: int
@@ -170,7 +170,7 @@ class Call:
         fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, request)
 
 
-def receive(listener: int) -> Call:
+def receive(listener: int) -> SystemCall:
     fcntl.ioctl(listener, _RECEIVE, notice := bytearray(80))
     identity, thread, number, *arguments = struct.unpack("=QI4xi12x6Q", notice)
-    return Call(listener, identity, thread, _NAMES[number], tuple(arguments))
+    return SystemCall(listener, identity, thread, _NAMES[number], tuple(arguments))

@@ -34,7 +34,7 @@ def is_log(path: str) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Moment:
+class Clocked:
     """An event with its vector clock: how many events of each thread are known to have come before."""
 
     rank: int
@@ -45,12 +45,12 @@ class Moment:
     def thread(self) -> Thread:
         return self.rank, self.event.thread
 
-    def precedes(self, other: "Moment") -> bool:
+    def precedes(self, other: "Clocked") -> bool:
         return self.clock[self.thread] <= other.clock.get(self.thread, 0)
 
 
 @dataclass(frozen=True, eq=False)
-class Access(Moment):
+class Access(Clocked):
     event: FileOperation
     place: Place
 
@@ -96,12 +96,12 @@ class Places:
         return self._recent[rank][event]
 
 
-def moments(launch: Launch) -> list[Moment]:
+def moments(launch: Launch) -> list[Clocked]:
     """Every timed event in the order of time, less the repetitions of one that polls."""
     events = [(rank.index, event) for rank in launch.ranks for event in rank.of(Timed)]
     clocks: defaultdict[Thread, Counter[Thread]] = defaultdict(Counter)
     signals: defaultdict[Hashable, Counter[Thread]] = defaultdict(Counter)
-    places, seen, found = Places(), set[tuple[Place, int]](), list[Moment]()
+    places, seen, found = Places(), set[tuple[Place, int]](), list[Clocked]()
     for rank, event in sorted(events, key=lambda each: each[1].at):
         clock = clocks[thread := (rank, event.thread)]
         clock[thread] += 1
@@ -114,7 +114,7 @@ def moments(launch: Launch) -> list[Moment]:
                 clock |= clocks[other]
         place = places.hear(rank, event)
         if not (place and isinstance(event, FileOperation)):
-            found.append(Moment(rank, event, dict(clock)))
+            found.append(Clocked(rank, event, dict(clock)))
         elif (place, event.thread) not in seen:
             seen.add((place, event.thread))
             found.append(Access(rank, event, dict(clock), place))

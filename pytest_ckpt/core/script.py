@@ -84,7 +84,7 @@ class Script:
         return [] if self.resume in (None, AUTO) else split(self.resume or "")
 
 
-class Kind(enum.StrEnum):
+class TargetKind(enum.StrEnum):
     """What a command's target is."""
 
     FILE = enum.auto()
@@ -114,7 +114,7 @@ class Command:
     project: Path
     target: str
     arguments: Sequence[str]
-    kind: Kind = Kind.FILE
+    kind: TargetKind = TargetKind.FILE
     ranks: int | None = None
     asked: int | None = None
     nodes: int = 1
@@ -137,7 +137,7 @@ class Command:
 
     @property
     def is_module(self) -> bool:
-        return self.kind is Kind.MODULE
+        return self.kind is TargetKind.MODULE
 
     @property
     def visible_gpus(self) -> int | None:

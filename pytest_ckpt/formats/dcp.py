@@ -17,7 +17,7 @@ from pytest_ckpt.formats.torch_save import read_archive, verify_checksums
 
 
 @dataclass(frozen=True)
-class Record:
+class SavedItem:
     """One call of `torch.save` within a `.distcp` file."""
 
     file: Path
@@ -47,7 +47,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Chunked(Reader):
-    chunks: list[tuple[Box, Record]]
+    chunks: list[tuple[Box, SavedItem]]
 
     def block(self, box: Box) -> Tensor:
         values = self.empty(sizes(box)).zero_()
@@ -81,14 +81,14 @@ def read(file: Path) -> Contents | None:
 
 def _contents(folder: Path, metadata: dict[str, Any], *, is_one_rank: bool) -> Contents:
     described, places = metadata["state_dict_metadata"], metadata["storage_data"]
-    records: dict[str, dict[tuple[int, ...], Record]] = defaultdict(dict)
+    records: dict[str, dict[tuple[int, ...], SavedItem]] = defaultdict(dict)
     for index, place in places.items():
         shard, start = folder / place.state["relative_path"], place.state["offset"]
         if not shard.is_file() or shard.stat().st_size < (end := start + place.state["length"]):
             damage = Damage.CUT if shard.is_file() else Damage.LOST
             raise Invalid(f"lists {shard.name}, which is missing or cut off", damage)
         offsets = index.state["offset"].args[0] if index.state.get("offset") else ()
-        records[index.state["fqn"]][offsets] = Record(shard, start, end)
+        records[index.state["fqn"]][offsets] = SavedItem(shard, start, end)
     if any("transform_descriptors" in each.state for each in places.values()):  # Compressed.
         return Contents({}, frozenset(described), is_opaque=True)
     tensors, values, is_opaque = {}, dict[str, Any](), False
@@ -104,7 +104,7 @@ def _contents(folder: Path, metadata: dict[str, Any], *, is_one_rank: bool) -> C
 
 
 def _tensor(
-    key: str, described: dict[str, Any], records: dict[tuple[int, ...], Record], is_one_rank: bool
+    key: str, described: dict[str, Any], records: dict[tuple[int, ...], SavedItem], is_one_rank: bool
 ) -> Chunked:
     shape, chunks = list(described["size"].args[0]), []
     check_shape(shape, sum(each.end - each.start for each in records.values()))

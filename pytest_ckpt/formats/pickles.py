@@ -18,7 +18,7 @@ _STORAGES |= {"ComplexFloat": "complex64", "ComplexDouble": "complex128"}
 
 
 @dataclass(frozen=True)
-class Reference:
+class PersistentId:
     """A persistent id: something that is stored outside the pickle."""
 
     id: Any
@@ -65,9 +65,9 @@ class _Unpickler(pickle.Unpickler):
             _Dict if name == "OrderedDict" else type("StandIn", (StandIn,), {"module": module, "name": name})
         )
 
-    def persistent_load(self, pid: Any) -> Reference:
+    def persistent_load(self, pid: Any) -> PersistentId:
         self.references.append(pid)
-        return Reference(pid)
+        return PersistentId(pid)
 
 
 def load(stream: Any) -> tuple[Any, list[Any]]:
@@ -81,7 +81,7 @@ def load(stream: Any) -> tuple[Any, list[Any]]:
     try:
         return unpickler.load(), unpickler.references
     except Exception:  # It is well formed, but needs real classes.
-        return Reference(None), []
+        return PersistentId(None), []
 
 
 def _check_limits(stream: Any) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from pytest_ckpt.formats.contents import Contents
-from pytest_ckpt.formats.pickles import Reference, StandIn, dtype_of
+from pytest_ckpt.formats.pickles import PersistentId, StandIn, dtype_of
 from pytest_ckpt.formats.readers import Strided, check_shape, itemsize
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
@@ -161,7 +161,7 @@ def _hides_data(value: Any) -> bool:
         if id(each := waiting.pop()) in seen:
             continue
         seen.add(id(each))
-        if isinstance(each, Reference) or len(_bytes(each)) > 64:
+        if isinstance(each, PersistentId) or len(_bytes(each)) > 64:
             return True
         if isinstance(each, StandIn):
             waiting += (each.args, each.state, each.items)

@@ -14,7 +14,7 @@ from pytest_ckpt.core.verdicts import Caution, Remark, unverified
 from pytest_ckpt.formats import Folder, recorded_step
 from pytest_ckpt.inspection import adapters, configs, diff, layout, resuming, tokenizers, values, zeros
 from pytest_ckpt.inspection.discovery import discover
-from pytest_ckpt.inspection.runs import Run, runs_of
+from pytest_ckpt.inspection.runs import Series, runs_of
 from pytest_ckpt.inspection.weights import MOMENT, READ_BY_A_RESUME, STANDARD, TensorSet, weights_in
 
 CHECKS: tuple[Callable[[Folder], Iterable[Remark]], ...] = (
@@ -188,7 +188,7 @@ def _newest(run: list[Inspection]) -> Inspection | None:
     return sound[-1] if sound else None
 
 
-def _inspect_in(run: Run, index: int) -> Inspection:
+def _inspect_in(run: Series, index: int) -> Inspection:
     member = run.members[index]
     inspection = _inspect(member.path, folder := member.read())
     if (inspection or inspection.resumable) and (findings := run.findings(index, folder)):

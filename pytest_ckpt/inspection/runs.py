@@ -20,7 +20,7 @@ _VERSION = re.compile(r"(?<![^/])version_\d+(?![^/])")
 
 
 @dataclass(frozen=True)
-class Run:
+class Series:
     """The checkpoints of one run, oldest first."""
 
     path: Path
@@ -106,7 +106,7 @@ def _have_other_weights(ours: Folder, theirs: Folder) -> bool:
     )
 
 
-def runs_of(members: list[Member]) -> list[Run]:
+def runs_of(members: list[Member]) -> list[Series]:
     """The checkpoints of one folder are a run. A sweep has several such folders."""
     runs: dict[Path, list[Member]] = {}
     for alike in grouped(members, lambda member: _VERSION.sub("version", str(member.run))).values():
@@ -122,7 +122,7 @@ def runs_of(members: list[Member]) -> list[Run]:
             runs |= {member.path: [member] for member in found}
     if len(runs) == 2 and min(runs) in max(runs).parents:  # Such as `last.pt` beside `checkpoints/`.
         runs = {min(runs): members}
-    return [Run(path, _in_order(found)) for path, found in sorted(runs.items())]
+    return [Series(path, _in_order(found)) for path, found in sorted(runs.items())]
 
 
 def _have_one_setup(members: list[Member]) -> bool:

@@ -26,7 +26,7 @@ from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.runner import remote
 from pytest_ckpt.workers.inherited import filtered
 from pytest_ckpt.workers.minimize import Verdict, fewest
-from pytest_ckpt.workers.pickling import ModelCopy, pack
+from pytest_ckpt.workers.pickling import ModelCopier, pack
 from pytest_ckpt.workers.shipped import ship
 
 
@@ -199,7 +199,7 @@ def _as_case(value: Any, item: pytest.Item) -> Case:
     )
     if is_built and not isinstance(value, type):
         try:
-            return Case(type(value).__name__, ModelCopy.of(value), fill=False)
+            return Case(type(value).__name__, ModelCopier.of(value), fill=False)
         except Exception as error:
             raise BadInput(
                 f"the model cannot be sent to a worker ({error}); pass a function that builds it"

@@ -55,7 +55,7 @@ class Reported:
 
 
 @dataclass(frozen=True)
-class Warned:
+class ChildWarning:
     text: str
     filename: str
     line: int
@@ -66,7 +66,7 @@ class Outcome:
     reports: list[dict[str, Any]]
     findings: list[Finding]
     output: dict[str, str]
-    warnings: list[Warned]
+    warnings: list[ChildWarning]
     log: str
     seconds: float
 
@@ -89,7 +89,7 @@ def conduct(order: Order, scratch: Path, timeout: float, native_stack: bool) -> 
         [each.data for each in done.events(Reported)],
         explain(done),
         output,
-        done.events(Warned),
+        done.events(ChildWarning),
         rank.value or "",
         time.monotonic() - started,
     )
@@ -159,4 +159,4 @@ class Child:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             text = f"{warning_message.category.__name__}: {warning_message.message}"
-            self._rank.emit(Warned(text, warning_message.filename, warning_message.lineno))
+            self._rank.emit(ChildWarning(text, warning_message.filename, warning_message.lineno))

@@ -16,7 +16,7 @@ from pytest_ckpt.core.result import Result
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import ScriptJob
 from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY, SCRIPT_RANK_MEMORY
-from pytest_ckpt.plugin.progress import Progress
+from pytest_ckpt.plugin.progress import ProgressLine
 from pytest_ckpt.plugin.rerun import rerun_line
 from pytest_ckpt.plugin.runtime import conclude, runtime_of
 from pytest_ckpt.workers.client import Call, Show
@@ -109,7 +109,7 @@ class RoundTrip(pytest.Item):
             reason = f"the script does not get to its first step: see {stuck[job.case]}"
             skipped = Result.of(job, "skipped")
             return replace(skipped, nodeid=self.nodeid, topology="unknown", reason=reason, notes=[reason])
-        with closing(Progress(self.config, "starting", _SCRIPTS_PATIENCE)) as progress:
+        with closing(ProgressLine(self.config, "starting", _SCRIPTS_PATIENCE)) as progress:
             result = self._run(lambda text: progress.show(text and f"{job.case}, {job.scenario}: {text}"))
         if result.outcome != "failed":
             return result

@@ -22,7 +22,7 @@ def say(config: pytest.Config, text: str, *, rewrite: bool = False) -> None:
             terminal.flush()
 
 
-class Progress:
+class ProgressLine:
     """One line that is rewritten on a terminal, and repeated now and then in a log."""
 
     def __init__(self, config: pytest.Config, text: str, patience: float = _PATIENCE) -> None:

@@ -20,7 +20,7 @@ from pytest_ckpt.plan import limits
 from pytest_ckpt.plugin import neighbours
 from pytest_ckpt.plugin.declarations import Declarations
 from pytest_ckpt.plugin.options import FOR_REPORT, IMPORTED_FROM
-from pytest_ckpt.plugin.progress import Progress
+from pytest_ckpt.plugin.progress import ProgressLine
 from pytest_ckpt.plugin.settings import read_settings
 from pytest_ckpt.reports.baseline import Baseline
 from pytest_ckpt.reports.text import describe, printable, title
@@ -106,7 +106,7 @@ class Runtime:
         vars(self).update(learnt)
 
     def ask(self, what: str, task: Callable[[], R]) -> R:
-        with contextlib.closing(Progress(self.config, what)) as progress:
+        with contextlib.closing(ProgressLine(self.config, what)) as progress:
             return self.server.submit(task).result(progress.show)
 
     def remember_conftests(self) -> None:

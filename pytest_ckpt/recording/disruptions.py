@@ -20,7 +20,7 @@ from pytest_ckpt.core.order import FILLS
 _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU)
 
 
-class Kind(enum.Enum):
+class Blow(enum.Enum):
     KILL = enum.auto()
     KILL_WHILE_WRITING = enum.auto()
     KILL_AFTER = enum.auto()
@@ -44,7 +44,7 @@ class Disruption:
     `rank` as many steps later as its `lag` says.
     """
 
-    kind: Kind
+    kind: Blow
     description: str
     rank: int = 0
     point: int | Phase = 0
@@ -55,7 +55,7 @@ class Disruption:
 
 
 @dataclass(frozen=True)
-class Change:
+class FolderChange:
     """One that a run made to its folder after `step` steps."""
 
     operation: FileOperation
@@ -96,14 +96,14 @@ class Disruptor:
 
     @property
     def has_filled_the_disk(self) -> bool:
-        return self._has_struck and self._disruption is not None and self._disruption.kind is Kind.FULL_DISK
+        return self._has_struck and self._disruption is not None and self._disruption.kind is Blow.FULL_DISK
 
     def before(self, operation: FileOperation, step: int = 0) -> None:
         if operation.changes and Path(operation.path).is_relative_to(self._folder):
             self._changes = self._changes + 1 if step == self._step else 1
             self._step = step
             if self._disruption is None:
-                self._emit(Change(operation, step))
+                self._emit(FolderChange(operation, step))
             self.reach(step, self._changes - 1)
 
     def reach(self, step: int, point: int | Phase) -> None:
@@ -117,7 +117,7 @@ class Disruptor:
                 if isinstance(due.point, Phase)
                 else (due.step + 1, Phase.FORWARD)
             )
-            is_due = due.kind is Kind.SIGNAL and (step, point) == its
+            is_due = due.kind is Blow.SIGNAL and (step, point) == its
         if is_due:
             self._has_struck = True
             self._emit(Struck())
@@ -128,14 +128,14 @@ def _strike(disruption: Disruption) -> None:
     def die(*_: object) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if disruption.kind is Kind.SIGNAL:
+    if disruption.kind is Blow.SIGNAL:
         signal.raise_signal(disruption.signal)
-    elif disruption.kind is Kind.KILL:
+    elif disruption.kind is Blow.KILL:
         die()
-    elif disruption.kind is Kind.KILL_AFTER:  # An audit hook is not profiled, so the first event follows it.
+    elif disruption.kind is Blow.KILL_AFTER:  # An audit hook is not profiled, so the first event follows it.
         sys.setprofile(die)
     else:  # This limit stops native writers too. Python ignores its signal, and the write then fails.
-        if disruption.kind is Kind.KILL_WHILE_WRITING:
+        if disruption.kind is Blow.KILL_WHILE_WRITING:
             ctypes.CDLL(None).signal(int(signal.SIGXFSZ), None)  # Unlike `signal`, works on any thread.
         resource.setrlimit(
             resource.RLIMIT_FSIZE, (disruption.limit, resource.getrlimit(resource.RLIMIT_FSIZE)[1])
@@ -147,24 +147,24 @@ def disruptions_of(
 ) -> Iterator[Disruption]:
     """Every kill and every full disk in the save after `step`. `size_of` gives that of a finished file."""
     for rank in rehearsal.ranks:
-        log = [change.operation for change in rank.of(Change) if change.step == step]
+        log = [change.operation for change in rank.of(FolderChange) if change.step == step]
         killed = f"rank {rank.index} is killed"
         for index, operation in enumerate(log):
             name = name_of(operation.path) + (
                 "" if operation.line == "library code" else f" at {operation.line}"
             )
             at = rank.index, index, step
-            yield Disruption(Kind.KILL, f"{killed} as it is about to {operation.verb} {name}", *at)
+            yield Disruption(Blow.KILL, f"{killed} as it is about to {operation.verb} {name}", *at)
             if operation.verb in FILLS:
                 limit = size_of(final_path(operation.path, log[index + 1 :])) // 2
                 yield Disruption(
-                    Kind.KILL_WHILE_WRITING, f"{killed} {limit} bytes into writing {name}", *at, limit
+                    Blow.KILL_WHILE_WRITING, f"{killed} {limit} bytes into writing {name}", *at, limit
                 )
                 yield Disruption(
-                    Kind.FULL_DISK, f"the disk fills {limit} bytes into writing {name}", *at, limit
+                    Blow.FULL_DISK, f"the disk fills {limit} bytes into writing {name}", *at, limit
                 )
             elif operation.verb in ("rename to", "link") or operation is log[-1]:  # A file may still be open.
-                yield Disruption(Kind.KILL_AFTER, f"{killed} right after the {operation.verb} {name}", *at)
+                yield Disruption(Blow.KILL_AFTER, f"{killed} right after the {operation.verb} {name}", *at)
 
 
 def final_path(path: str, later: Sequence[FileOperation]) -> str:

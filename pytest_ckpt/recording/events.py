@@ -102,7 +102,7 @@ class Converted:
 
 
 @dataclass(frozen=True)
-class Weights:
+class StepWeights:
     """This rank's share of the model that a training step starts from."""
 
     step: int

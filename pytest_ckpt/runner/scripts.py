@@ -16,7 +16,7 @@ from pytest_ckpt.checks.scripts.saved_weights import holds_weights
 from pytest_ckpt.checks.table import CHECKS, Judgement, judge
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.result import CardRow, Finding, Result
-from pytest_ckpt.core.script import Kind, ScriptJob
+from pytest_ckpt.core.script import ScriptJob, TargetKind
 from pytest_ckpt.goldens.store import slug
 from pytest_ckpt.plan.verdict import Verdict, decide
 from pytest_ckpt.reports.text import describe_findings
@@ -136,7 +136,7 @@ def _repro(trial: ScriptTrial, folder: Path) -> str:
     return _REPRO.format(
         beside=os.path.relpath(command.project, folder),
         project=str(command.project),
-        target=command.target if command.kind is Kind.FILE else ".",
+        target=command.target if command.kind is TargetKind.FILE else ".",
         arguments=[
             *arguments,
             *["--ckpt-real-weights"] * settings.real_weights,

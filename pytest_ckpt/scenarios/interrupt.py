@@ -28,7 +28,7 @@ from pytest_ckpt.scenarios.steps.legs import train_leg
 from pytest_ckpt.scenarios.steps.loading import load_and_record
 from pytest_ckpt.scenarios.steps.reference import with_reference
 from pytest_ckpt.scenarios.steps.saving import save
-from pytest_ckpt.scenarios.steps.subject import Subject
+from pytest_ckpt.scenarios.steps.subject import UnderTest
 from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, Leg
 from pytest_ckpt.scenarios.steps.trips import complete, load_placement, round_trip, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial
@@ -67,7 +67,7 @@ def _interrupt_weights(trial: Trial) -> None:
 
 
 def _save_changed(trial: Trial, cut: Disruption | None, rank: Rank) -> None:
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     model = changed_source(subject) if cut else with_reference(subject, lambda: changed_source(subject))[0]
     save(
         subject,

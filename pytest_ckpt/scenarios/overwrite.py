@@ -13,7 +13,7 @@ from pytest_ckpt.recording.events import Reference, Saved
 from pytest_ckpt.scenarios.steps.loading import load
 from pytest_ckpt.scenarios.steps.reference import with_reference
 from pytest_ckpt.scenarios.steps.saving import save
-from pytest_ckpt.scenarios.steps.subject import Subject
+from pytest_ckpt.scenarios.steps.subject import UnderTest
 from pytest_ckpt.scenarios.steps.trips import complete, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.state.fill import nudge
@@ -96,7 +96,7 @@ def stamps(folder: Path) -> Stamps:
     return Stamps({name: (stat.st_ino, stat.st_mtime_ns, stat.st_size) for name, stat in stats.items()})
 
 
-def changed_source(subject: Subject) -> nn.Module:
+def changed_source(subject: UnderTest) -> nn.Module:
     model = subject.source()
     nudge(model, subject.fallbacks)
     return model
@@ -104,7 +104,7 @@ def changed_source(subject: Subject) -> nn.Module:
 
 def _save_twice(trial: Trial, earlier: int | None, later: int | None, rank: Rank) -> None:
     """Both saves in one process, as in training, where a cached state dict goes stale."""
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     with_reference(subject, lambda: changed_source(subject))
     wrapped = subject.wrap(subject.source())
     save(subject, wrapped, None if earlier is None else subject.route.earlier[earlier])
@@ -117,7 +117,7 @@ def _save_twice(trial: Trial, earlier: int | None, later: int | None, rank: Rank
 
 
 def _save_over_source(trial: Trial, reference: Reference, rank: Rank) -> None:
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     subject.on_disk += reference.expected.tensors.values()
     models, *_ = load(subject, trial.checkpoint, reference)
     save(subject, subject.wrap(models[0]))

@@ -13,7 +13,7 @@ from pytest_ckpt.recording.events import OptimizerShare, Reference
 from pytest_ckpt.routes import topologies_of
 from pytest_ckpt.scenarios.steps.loading import call_load, fresh_model
 from pytest_ckpt.scenarios.steps.saving import build_and_save, save
-from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
+from pytest_ckpt.scenarios.steps.subject import UnderTest, Wrapped
 from pytest_ckpt.scenarios.steps.training import wrap_with_optimizer
 from pytest_ckpt.scenarios.steps.trips import complete, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial
@@ -89,7 +89,7 @@ def _carry_the_optimizer(trial: Trial, targets: list[Target], source: Reference,
 
 
 def _step_and_save(trial: Trial, rank: Rank) -> None:
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     model = subject.source()
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise CannotRun("the model has nothing to train")
@@ -109,14 +109,14 @@ def _step_and_save(trial: Trial, rank: Rank) -> None:
 
 
 def _load(trial: Trial, source: Reference, rank: Rank) -> None:
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     wrapped = wrap_with_optimizer(subject, fresh_model(subject, source))
     rank.stage("load")
     call_load(subject, wrapped, trial.checkpoint)
     _emit_optimizer(subject, wrapped)
 
 
-def _emit_optimizer(subject: Subject, wrapped: Wrapped) -> None:
+def _emit_optimizer(subject: UnderTest, wrapped: Wrapped) -> None:
     subject.rank.stage("record")
     state, parameters = read_optimizer(wrapped.model, subject.ctx.optimizer)
     subject.rank.emit(OptimizerShare(state.stored(subject.values), parameters))

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pytest_ckpt.checks.record import Training, Trip
+from pytest_ckpt.checks.record import ResumeTrial, Trip
 from pytest_ckpt.checks.resume import Timeline
 from pytest_ckpt.checks.training import decides_a_save, resumption_of
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.formats.folder import is_text
-from pytest_ckpt.recording.events import Reference, Weights
+from pytest_ckpt.recording.events import Reference, StepWeights
 from pytest_ckpt.recording.training import Part, Step
 from pytest_ckpt.scenarios.steps.elsewhere import load_elsewhere
 from pytest_ckpt.scenarios.steps.legs import train_leg
@@ -40,7 +40,7 @@ def run(trial: Trial, in_step: bool = False) -> None:
         trial.empty_checkpoint()
         return run(trial, in_step=True)
     saves_again = _saves_between(trip.load, there.checkpoint, SECOND_SAVE - 1, SECOND_SAVE + 1)
-    training = Training(whole, trip.load, FIRST_SAVE, until=SECOND_SAVE if saves_again else None)
+    training = ResumeTrial(whole, trip.load, FIRST_SAVE, until=SECOND_SAVE if saves_again else None)
     _compare(trial, _with_extremes(trial, training, second, trip.reference), leg)
     if trial.is_sound() and saves_again:
         _resume_again(trial, there, trip.load, second, trip.reference)
@@ -64,7 +64,7 @@ def trained_trip(trial: Trial, saved: Launch, step: int) -> Trip:
     """The first half of a trip, for a run that saved before this step."""
 
     def at(number: int) -> list[State]:
-        firsts = (next(each for each in rank.of(Weights) if each.step == number) for rank in saved.ranks)
+        firsts = (next(each for each in rank.of(StepWeights) if each.step == number) for rank in saved.ranks)
         return assemble([each.state for each in firsts])
 
     trip = Trip(save=saved, saved_to=trial.checkpoint, step=step)
@@ -97,10 +97,10 @@ def _resume_again(trial: Trial, there: Trial, parent: Launch, leg: Leg, source: 
     trip = replace(trip, reference=reference, label="from the checkpoint that the resumed run wrote")
     trip = _resume(there, trip, there.copy_of_checkpoint(), Leg(SECOND_SAVE, None, in_step=leg.in_step))
     if trip.load and trip.load.ok:
-        _compare(trial, Training(parent, trip.load, SECOND_SAVE), Leg(in_step=leg.in_step))
+        _compare(trial, ResumeTrial(parent, trip.load, SECOND_SAVE), Leg(in_step=leg.in_step))
 
 
-def _with_extremes(trial: Trial, training: Training, leg: Leg, source: Reference) -> Training:
+def _with_extremes(trial: Trial, training: ResumeTrial, leg: Leg, source: Reference) -> ResumeTrial:
     """Try the variables that differ in the resumed loop: all at once, and if that tells, one by one."""
     resumed = resumption_of(training)
 
@@ -115,7 +115,7 @@ def _with_extremes(trial: Trial, training: Training, leg: Leg, source: Reference
     return replace(training, extremes={key: extremes(key) for key in resumed.suspects})
 
 
-def _compare(trial: Trial, training: Training, first: Leg) -> None:
+def _compare(trial: Trial, training: ResumeTrial, first: Leg) -> None:
     """Runs that agree have proved themselves deterministic. If they differ, that has to be checked."""
     training = replace(training, has_one_random_state=first.in_step)
     if resumption_of(training).losses:

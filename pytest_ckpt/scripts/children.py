@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from pytest_ckpt.compat.patches import patch
-from pytest_ckpt.core.script import Command, Kind, Starter
+from pytest_ckpt.core.script import Command, Starter, TargetKind
 from pytest_ckpt.scripts.launchers import of_accelerate, of_torchrun
 from pytest_ckpt.scripts.outside import sitecustomize, slurm
 from pytest_ckpt.scripts.own_work import own_work
@@ -64,7 +64,7 @@ def prepare_attaching(folder: Path) -> None:
 
 def attach_children(folder: Path, command: Command, rank: Rank, gpus: int) -> None:
     """For the rest of this process, which has to be in its sandbox by now."""
-    if command.kind is Kind.PROGRAM:
+    if command.kind is TargetKind.PROGRAM:
         run = shlex.join([sys.executable, "-I", "-S", slurm.__file__])
         _write_programs(folder / "bin", {name: f'exec {run} {name} "$@"' for name in slurm.PROGRAMS})
     if not shutil.which("nvidia-smi") and gpus:

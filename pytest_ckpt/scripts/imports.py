@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pytest_ckpt.compat.cuda import has_gpu
 from pytest_ckpt.compat.patches import patch
-from pytest_ckpt.core.script import Command, Kind
+from pytest_ckpt.core.script import Command, TargetKind
 from pytest_ckpt.workers.client import FORK_SAFE
 from pytest_ckpt.workers.preloading import get_ahead, preload
 
@@ -65,9 +65,9 @@ def _is_library(name: str, project: Path) -> bool:
 
 
 def file_of(command: Command) -> Path:
-    if command.kind in (Kind.CODE, Kind.PROGRAM):
+    if command.kind in (TargetKind.CODE, TargetKind.PROGRAM):
         return Path()
-    if command.kind is Kind.FILE:
+    if command.kind is TargetKind.FILE:
         return command.project / command.folder / Path(command.target).expanduser()
     path, origin = [str(command.project / command.folder), *sys.path], ""
     for name in command.target.split("."):

@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 from pytest_ckpt.core.errors import BadInput
-from pytest_ckpt.core.script import FORMS, Command, Kind, Script, count_visible
+from pytest_ckpt.core.script import FORMS, Command, Script, TargetKind, count_visible
 from pytest_ckpt.scripts.outside import slurm
 
 Launcher = Callable[[list[str], int], Command]
@@ -90,7 +90,7 @@ def _program(words: list[str], most: int) -> Command:
     files = [os.path.expanduser(word) for word in words[1:2] if not word.startswith("-")]
     if Path(words[0]).name in ("bash", "sh", "zsh", "sbatch") and not all(map(os.path.isfile, files)):
         raise BadInput(f"there is no file {files[0]} in {Path.cwd()}")
-    return Command(Path.cwd(), words[0], words[1:], Kind.PROGRAM)
+    return Command(Path.cwd(), words[0], words[1:], TargetKind.PROGRAM)
 
 
 def _in_this_environment(words: list[str], most: int) -> Command:
@@ -114,7 +114,7 @@ def _as_bad_input(launcher: str) -> Iterator[None]:
 
 
 def _require_target(command: Command) -> None:
-    if command.kind is Kind.FILE and not Path(command.target).expanduser().is_file():
+    if command.kind is TargetKind.FILE and not Path(command.target).expanduser().is_file():
         raise BadInput(f"there is no script {command.target} in {command.project}. Write {FORMS}")
     if not command.is_module:
         return
@@ -135,14 +135,14 @@ def _python(words: list[str], most: int) -> Command:
     if not words or words in (["-m"], ["-c"]):
         raise BadInput(f"python needs a file or a module to run. Write {FORMS}")
     if words[0] == "-c":
-        return Command(Path.cwd(), words[1], words[2:], Kind.CODE, sees_every_gpu=True)
+        return Command(Path.cwd(), words[1], words[2:], TargetKind.CODE, sees_every_gpu=True)
     if words[0] != "-m":
         is_installed = Path(words[0]).parent.name == "bin" and not words[0].endswith(".py")
         launcher = _launcher_of(words, _PARSED) if is_installed else None
         return launcher(most) if launcher else Command(Path.cwd(), words[0], words[1:])
     if launcher := _launcher_of(words[1:], _MODULES):
         return launcher(most)
-    return Command(Path.cwd(), words[1], words[2:], Kind.MODULE)
+    return Command(Path.cwd(), words[1], words[2:], TargetKind.MODULE)
 
 
 def _ranks(
@@ -153,10 +153,10 @@ def _ranks(
         asked = max(visible, 1) * nodes
     if asked is not None and asked < 1:
         raise BadInput(f"the launcher is told to start {asked} processes")
-    command = Command(Path.cwd(), target, arguments, Kind.MODULE if options.module else Kind.FILE)
+    command = Command(Path.cwd(), target, arguments, TargetKind.MODULE if options.module else TargetKind.FILE)
     if options.no_python:
         command = read_words([target, *arguments], most)
-        if command.kind is Kind.PROGRAM or command.ranks:
+        if command.kind is TargetKind.PROGRAM or command.ranks:
             raise BadInput(f"a rank that is not Python cannot be watched. Write {FORMS}")
     return replace(command, ranks=min(asked or most, most), asked=asked, nodes=nodes)
 

@@ -26,7 +26,7 @@ from pytest_ckpt.core.events import Launch, Note, Raised, RankLog, Returned, Ski
 from pytest_ckpt.core.job import Placement, Settings
 from pytest_ckpt.core.placement import place
 from pytest_ckpt.core.result import CardRow
-from pytest_ckpt.core.script import Command, Kind, Starter, fill_in
+from pytest_ckpt.core.script import Command, Starter, TargetKind, fill_in
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scripts.children import StartOver, prepare_attaching
 from pytest_ckpt.scripts.guard import supervising
@@ -34,7 +34,7 @@ from pytest_ckpt.scripts.imports import file_of, import_ahead, import_learnt, im
 from pytest_ckpt.scripts.launchers import read_words
 from pytest_ckpt.scripts.outside import sitecustomize, slurm
 from pytest_ckpt.scripts.run import run_script
-from pytest_ckpt.scripts.spec import Role, RunSpec
+from pytest_ckpt.scripts.spec import Purpose, RunSpec
 from pytest_ckpt.workers.holding import Hold
 from pytest_ckpt.workers.launch import imported_by_ranks, launch, report_progress
 from pytest_ckpt.workers.other_seed import launch_there
@@ -91,7 +91,7 @@ def _start(spec: RunSpec, placement: Placement, settings: Settings, hold: Hold |
     )
 
     def run(makes_out: bool) -> Launch:
-        if makes_out and spec.role is not Role.RESTART:
+        if makes_out and spec.role is not Purpose.RESTART:
             with suppress(OSError):
                 out.rmdir()
         with supervising(spec.sandbox, settings.unconfined) as stopped, leaving_no_process():
@@ -133,7 +133,7 @@ class _Run:
     """The last launch that ended well and started no other."""
 
     def play_all(self, command: Command) -> Launch:
-        if command.kind is not Kind.PROGRAM or _hands_on_arguments(command):
+        if command.kind is not TargetKind.PROGRAM or _hands_on_arguments(command):
             command = replace(command, arguments=[*command.arguments, *self.spec.resume])
             self.spec = replace(self.spec, resume=())
         outer = self.play(command, entry="")
@@ -148,7 +148,7 @@ class _Run:
         """`entry` is the target of the outermost Python process above this one, if there is any."""
         self.plays += 1
         number = self.plays
-        if not entry and command.kind is not Kind.PROGRAM:
+        if not entry and command.kind is not TargetKind.PROGRAM:
             entry = command.target
             if entry == self.learnt.entry:
                 command = replace(command, arguments=[*command.arguments, *self.spec.resume])
@@ -172,15 +172,15 @@ class _Run:
         name = command.target, command.starter
         if done.events(Step):
             self.result = done
-            if self.spec.role is Role.REFERENCE and not self.hold:
+            if self.spec.role is Purpose.REFERENCE and not self.hold:
                 self.learnt.trains_at, self.learnt.entry = number, entry
         elif done.events(Stalled) or done.skipped or (done.failed and name in self.failures):
             self.result = done
-        elif done.failed and command.kind is not Kind.CODE:
+        elif done.failed and command.kind is not TargetKind.CODE:
             # The cause is the innermost failure, or the latest where a command has gone on after one.
             inner = self.failures if self.plays > number else {}
             self.failures = {**inner, name: done}
-        elif self.plays == number and command.kind is not Kind.CODE:
+        elif self.plays == number and command.kind is not TargetKind.CODE:
             self.last = done
         return done
 
@@ -308,18 +308,20 @@ class _Callers:
             entries = environ[name].split(os.pathsep)
             environ[name] = os.pathsep.join(path for path in entries if not path.startswith(str(self.folder)))
         if given := request.get("command"):
-            command = Command(**given | {"kind": Kind(given["kind"]), "starter": Starter(given["starter"])})
+            command = Command(
+                **given | {"kind": TargetKind(given["kind"]), "starter": Starter(given["starter"])}
+            )
         elif request["words"][1:2] in ([], ["-"]):  # It reads its code from its input.
             return None
         else:
             with chdir(request["folder"]), mock.patch.dict(os.environ, environ):
                 command = read_words(request["words"], parent.most_ranks)
             command = replace(command, input=request["input"])
-            if parent.kind is not Kind.PROGRAM and _is_a_helper(command):
+            if parent.kind is not TargetKind.PROGRAM and _is_a_helper(command):
                 return None
         if tasks:
             count, nodes = map(int, tasks.split())
-            if command.ranks is None and command.kind is not Kind.CODE:
+            if command.ranks is None and command.kind is not TargetKind.CODE:
                 ranks = min(count, parent.most_ranks)
                 command = replace(command, ranks=ranks, asked=count, nodes=nodes, starter=Starter.SRUN)
         return replace(
@@ -336,4 +338,4 @@ def _is_a_helper(command: Command) -> bool:
     """Whether its parent may talk to it. The output of a process that is played comes only at its end."""
     if command.ranks:
         return False
-    return bool(command.input) or command.kind is Kind.CODE or is_library_file(str(file_of(command)))
+    return bool(command.input) or command.kind is TargetKind.CODE or is_library_file(str(file_of(command)))

@@ -18,7 +18,7 @@ from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.node_paths import receive_paths_as_own
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.placement import slurm_environment, torchrun_environment
-from pytest_ckpt.core.script import Command, Kind, Starter
+from pytest_ckpt.core.script import Command, Starter, TargetKind
 from pytest_ckpt.scripts.budget import Budget, measure_steps
 from pytest_ckpt.scripts.children import NoProgram, attach_children
 from pytest_ckpt.scripts.gpu import pretend_gpus
@@ -26,7 +26,7 @@ from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import confine, guarding_python
 from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
 from pytest_ckpt.scripts.sandbox import Sandbox
-from pytest_ckpt.scripts.spec import Role, RunSpec
+from pytest_ckpt.scripts.spec import Purpose, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
 from pytest_ckpt.scripts.watcher import Watcher, is_saving
 from pytest_ckpt.topologies.environment import settle_in
@@ -59,7 +59,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     if attaching:
         attach_children(attaching, command, rank, gpus)
     rank.until_exit.enter_context(guarding_python(sandbox, watcher.upload))
-    if command.kind is Kind.PROGRAM:
+    if command.kind is TargetKind.PROGRAM:
         return _run_program(spec, rank)
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
     adapt_groups(rank, sandbox.temporary / "group", later_ranks.start)
@@ -72,7 +72,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
     _keep_to_the_budget(spec, rank)
     watcher.install()
-    rank.stage("load" if spec.role is Role.RESTART else "script")
+    rank.stage("load" if spec.role is Purpose.RESTART else "script")
     try:
         _run_python(command, sandbox, rank.index, later_ranks.wait())
     except BaseException as error:
@@ -150,7 +150,7 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
 
 def _keep_to_the_budget(spec: RunSpec, rank: Rank) -> None:
     file = spec.sandbox.records / "batches-per-step"
-    is_measuring = spec.budget is None and spec.role is Role.REFERENCE and rank.index == 0
+    is_measuring = spec.budget is None and spec.role is Purpose.REFERENCE and rank.index == 0
     measure_steps(file if is_measuring else None, rank.emit)
     if spec.budget:
         # The datasets have to be cut alike when a restart has another number of ranks.
@@ -167,7 +167,7 @@ def _in_view(path: str, sandbox: Sandbox) -> str:
 
 def _run_program(spec: RunSpec, rank: Rank) -> None:
     command = spec.command
-    rank.stage("load" if spec.role is Role.RESTART else "script")
+    rank.stage("load" if spec.role is Purpose.RESTART else "script")
     # A shell also runs a file that may not be executed, or lacks its first line.
     shell = [] if shutil.which(command.target) else ["bash"]
     words = [*shell, command.target, *map(os.path.expanduser, command.arguments)]
@@ -187,16 +187,16 @@ def _run_python(command: Command, sandbox: Sandbox, index: int, more_arguments: 
 
     # pytest has put the project's own folders on the path, where modules would see the real `__file__`.
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    first = os.path.dirname(in_view(command.target)) if command.kind is Kind.FILE else os.getcwd()
+    first = os.path.dirname(in_view(command.target)) if command.kind is TargetKind.FILE else os.getcwd()
     sys.path[:] = dict.fromkeys([first, *map(in_view, [*given, *sys.path])])
-    sys.argv = ["-c" if command.kind is Kind.CODE else command.target, *words]
+    sys.argv = ["-c" if command.kind is TargetKind.CODE else command.target, *words]
     # A rank of `mp.spawn` imports the script under another name, so that it does not spawn again.
     name = "__mp_main__" if command.calls else "__main__"
     # Unlike runpy's, this module is still `__main__` when a save in the background pickles its classes.
     main = sys.modules["__main__"] = sys.modules[name] = ModuleType(name)
-    if command.kind is Kind.MODULE:
+    if command.kind is TargetKind.MODULE:
         vars(main).update(runpy.run_module(command.target, run_name=name, alter_sys=True))
-    elif command.kind is Kind.CODE:
+    elif command.kind is TargetKind.CODE:
         exec(command.target, vars(main))
     else:
         main.__file__ = in_view(command.target)

@@ -11,7 +11,7 @@ from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshots
 
 
-class Role(enum.Enum):
+class Purpose(enum.Enum):
     REFERENCE = enum.auto()
     """The uninterrupted run, against which the others are held."""
     CONTROL = enum.auto()
@@ -50,7 +50,7 @@ class RunSpec:
     sandbox: Sandbox
     snapshots: Snapshots
     real_weights: bool = False
-    role: Role = Role.REFERENCE
+    role: Purpose = Purpose.REFERENCE
     resume: Sequence[str] = ()
     entropy: int = 0
     most_steps: int | None = None

@@ -24,7 +24,7 @@ class Stop(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Stopped:
+class Halted:
     why: Stop
 
 

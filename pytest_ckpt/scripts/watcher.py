@@ -30,9 +30,9 @@ from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
 from pytest_ckpt.scripts.events import Discarded, Moment, OwnRanks, WeightsLoaded
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.snapshots import Snapshot, written
-from pytest_ckpt.scripts.spec import Role, RunSpec
+from pytest_ckpt.scripts.spec import Purpose, RunSpec
 from pytest_ckpt.scripts.steps import Steps, is_in_the_loop
-from pytest_ckpt.scripts.stopping import Stop, Stopped, Stopper
+from pytest_ckpt.scripts.stopping import Halted, Stop, Stopper
 from pytest_ckpt.scripts.weight_log import WeightLog
 from pytest_ckpt.state.state import State, digests_of
 from pytest_ckpt.state.wrappers import sharded_by
@@ -74,7 +74,7 @@ class Watcher:
         self._steps.install()
         _LOGGING.around(self._overhear)
         _FETCHING.around(self._notice_batch)
-        if spec.role is Role.RESTART:
+        if spec.role is Purpose.RESTART:
             _LOADING.around(self._notice_load)
         if experiment.worsens_after is not None:
             _DESCENDING.around(self._climb)
@@ -108,7 +108,7 @@ class Watcher:
             self._rank.emit(self._fetched)
         self._fetched = Discarded(0, "")
         if self._stopper and self._stopper.is_overdue():
-            self._rank.emit(Stopped(Stop.TOO_LONG))
+            self._rank.emit(Halted(Stop.TOO_LONG))
             self._rank.stop_early()
 
     def on_training(self) -> None:
@@ -169,7 +169,7 @@ class Watcher:
             return False
         with own_work():
             if self._rank.index == 0 and (why := self._stopper.decide(self._steps.count)):
-                self._rank.emit(Stopped(why))
+                self._rank.emit(Halted(why))
             return self._stopper.is_due(self._steps.count)
 
     def _overhear(

@@ -43,7 +43,7 @@ class Opaque(TypeError):
 
 
 @dataclass(frozen=True)
-class Part:
+class PartKind:
     """`read` gives each aspect of a part by name, as JSON data.
 
     A kind that is `held` counts wherever a module or an object has it as an attribute. The others count only
@@ -251,22 +251,26 @@ def _configured(value: Any) -> Aspects:
 
 
 PARTS = {
-    "tokenizer": Part(_is_a("PreTrainedTokenizerBase"), _tokenizer),
-    "backend tokenizer": Part(_is_from("tokenizers", "get_added_tokens_decoder"), _backend_tokenizer),
-    "processor": Part(_is_a("ProcessorMixin"), _processor),
-    "media processor": Part(
+    "tokenizer": PartKind(_is_a("PreTrainedTokenizerBase"), _tokenizer),
+    "backend tokenizer": PartKind(_is_from("tokenizers", "get_added_tokens_decoder"), _backend_tokenizer),
+    "processor": PartKind(_is_a("ProcessorMixin"), _processor),
+    "media processor": PartKind(
         _is_a("ImageProcessingMixin", "BaseVideoProcessor", "FeatureExtractionMixin"), _media_processor
     ),
-    "pipeline": Part(_is_a("DiffusionPipeline"), _pipeline),
-    "scheduler": Part(_is_a("SchedulerMixin"), _configured),
-    "sentence model": Part(_is_from("sentence_transformers", "save_pretrained"), _sentence_model),
-    "sentence module": Part(
+    "pipeline": PartKind(_is_a("DiffusionPipeline"), _pipeline),
+    "scheduler": PartKind(_is_a("SchedulerMixin"), _configured),
+    "sentence model": PartKind(_is_from("sentence_transformers", "save_pretrained"), _sentence_model),
+    "sentence module": PartKind(
         _is_from("sentence_transformers", "get_config_dict"), lambda each: _config(each.get_config_dict())
     ),
-    "config": Part(_is_a("PreTrainedConfig", "PretrainedConfig", "GenerationConfig"), _config, held=False),
-    "object with a config": Part(_has("config"), _configured, held=False),
-    "object with a state": Part(_has("state_dict"), lambda each: {"": plain(each.state_dict())}, held=False),
-    "data": Part(lambda value: not isinstance(value, nn.Module), _attributes, held=False),
+    "config": PartKind(
+        _is_a("PreTrainedConfig", "PretrainedConfig", "GenerationConfig"), _config, held=False
+    ),
+    "object with a config": PartKind(_has("config"), _configured, held=False),
+    "object with a state": PartKind(
+        _has("state_dict"), lambda each: {"": plain(each.state_dict())}, held=False
+    ),
+    "data": PartKind(lambda value: not isinstance(value, nn.Module), _attributes, held=False),
 }
 
 

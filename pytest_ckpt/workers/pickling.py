@@ -83,13 +83,13 @@ def pack(value: T) -> Pickled[T]:
 
 
 @dataclass(frozen=True)
-class ModelCopy:
+class ModelCopier:
     """A builder of copies of one model. `torch.save` keeps the views that plain pickling would part."""
 
     data: bytes
 
     @classmethod
-    def of(cls, model: Any) -> "ModelCopy":
+    def of(cls, model: Any) -> "ModelCopier":
         import torch
 
         buffer = io.BytesIO()

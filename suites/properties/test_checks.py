@@ -11,7 +11,7 @@ from pytest_ckpt.checks.assertion import differences
 from pytest_ckpt.state.fill import fill
 from pytest_ckpt.state.state import read_module
 from pytest_ckpt.state.tensors import as_bytes, dense, digest, named_tensors
-from pytest_ckpt.workers.pickling import ModelCopy
+from pytest_ckpt.workers.pickling import ModelCopier
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support is experimental")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -19,7 +19,7 @@ models = strategies.module_trees() | strategies.tied_modules()
 
 
 def copy_of(model):
-    return ModelCopy.of(model)()
+    return ModelCopier.of(model)()
 
 
 def named(findings, code):

@@ -10,7 +10,7 @@ from pytest_ckpt.checks.scripts.gpu import memory_does_not_grow
 from pytest_ckpt.core.events import Launch, RankLog, Stage
 from pytest_ckpt.core.verdicts import Caution
 from pytest_ckpt.reports.text import describe
-from pytest_ckpt.scripts.gpu.events import HOST, Held, Peak
+from pytest_ckpt.scripts.gpu.events import HOST, Footprint, Peak
 from suites.subjects import codes, passed
 
 FACTS, FP16, FSDP = (
@@ -115,7 +115,7 @@ def test_a_command_that_hides_the_gpus_sees_none(play):
     assert [row.status for row in result.card if row.topic == "device"] == ["CPU"]
 
 
-TRAINING = Held(place=0, weights=100, tensors=10, sizes={0: 400})
+TRAINING = Footprint(place=0, weights=100, tensors=10, sizes={0: 400})
 
 
 @pytest.mark.parametrize(
@@ -129,9 +129,9 @@ TRAINING = Held(place=0, weights=100, tensors=10, sizes={0: 400})
         ([TRAINING], [Peak(0, 500, 10, ""), TRAINING], True),
         # A new run needs as much, to shard its model.
         ([Peak(0, 500, 10, ""), TRAINING], [Peak(0, 500, 10, ""), TRAINING], False),
-        ([TRAINING], [Held(0, 100, 10, {0: 400, HOST: 100}, {HOST: (100, "")})], True),
+        ([TRAINING], [Footprint(0, 100, 10, {0: 400, HOST: 100}, {HOST: (100, "")})], True),
         # An average of the weights, which the whole run holds too.
-        ([Held(0, 100, 10, {0: 500})], [Held(0, 100, 10, {0: 500}, {0: (100, "")})], False),
+        ([Footprint(0, 100, 10, {0: 500})], [Footprint(0, 100, 10, {0: 500}, {0: (100, "")})], False),
     ],
 )
 def test_only_a_whole_copy_more_than_training_holds_is_growth(whole, restart, is_caution):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_ckpt.checks.record import Record, Setup, Training, Trip
+from pytest_ckpt.checks.record import Record, ResumeTrial, Setup, Trip
 from pytest_ckpt.checks.table import CHECKS, judge
 from pytest_ckpt.core.events import (
     Built,
@@ -106,7 +106,7 @@ def test_an_error_is_blamed_on_whose_code_it_was(stage, route, users_line, cause
 def test_each_difference_in_an_optimizer_has_its_own_cause(restored, cause):
     states = (fingerprints(lazily(each)) for each in ({"w.exp_avg": SOURCE}, restored))
     whole, resumed = (launch([Step(2, {"optimizer": state})]) for state in states)
-    (finding,) = judge(Record(trainings=[Training(whole, resumed, 2)])).findings
+    (finding,) = judge(Record(trainings=[ResumeTrial(whole, resumed, 2)])).findings
     assert cause in finding.cause
 
 

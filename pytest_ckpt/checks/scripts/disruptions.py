@@ -14,17 +14,17 @@ from pathlib import PurePath
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.scripts.checkpoints import checkpoints_of
 from pytest_ckpt.checks.scripts.endings import endings
-from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, Fault, fault_of, faults_of
+from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, fault_of, faults_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
 from pytest_ckpt.core.events import Note, Raised
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Finding
 from pytest_ckpt.core.verdicts import Caution, NotRun, Remark, unverified
-from pytest_ckpt.recording.disruptions import Change, Disruption, Kind, Phase, Struck
+from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Phase, Struck
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.events import Discarded, Moment
 
-_KILLS = (Kind.KILL, Kind.KILL_WHILE_WRITING, Kind.KILL_AFTER)
+_KILLS = (Blow.KILL, Blow.KILL_WHILE_WRITING, Blow.KILL_AFTER)
 _MISTAKES = (OSError, LookupError, AttributeError, NameError, TypeError)
 _DELETED = (
     "The save changes or removes the old checkpoint before the new one is whole, so {} lose both.",
@@ -90,11 +90,11 @@ def a_killed_save_can_be_restarted(runs: ScriptRuns) -> Iterator[Remark]:
 
 
 def a_full_disk_loses_no_checkpoint(runs: ScriptRuns) -> Iterator[Remark]:
-    disrupted = [(each, run) for each, run in runs.disrupted if each.kind is Kind.FULL_DISK]
+    disrupted = [(each, run) for each, run in runs.disrupted if each.kind is Blow.FULL_DISK]
     if not disrupted:
         yield NotRun("no disk was filled")
         return
-    yield from _of_unfinished_saves(runs, [Kind.FULL_DISK], "a full disk", "failed writes")
+    yield from _of_unfinished_saves(runs, [Blow.FULL_DISK], "a full disk", "failed writes")
     for disruption, run in disrupted:
         if run.launch.ok and run.launch.events(Struck):
             what = "goes on training" if run.was_stopped else "ends well"
@@ -103,12 +103,12 @@ def a_full_disk_loses_no_checkpoint(runs: ScriptRuns) -> Iterator[Remark]:
             return
 
 
-def _restarts(runs: ScriptRuns, kinds: Sequence[Kind]) -> list[tuple[Restart, Aftermath]]:
+def _restarts(runs: ScriptRuns, kinds: Sequence[Blow]) -> list[tuple[Restart, Aftermath]]:
     pairs = [(restart, restart.aftermath) for restart in runs.restarts if restart.aftermath]
     return [(restart, aftermath) for restart, aftermath in pairs if aftermath.disruptions[0].kind in kinds]
 
 
-def _count(runs: ScriptRuns, kinds: Sequence[Kind]) -> int:
+def _count(runs: ScriptRuns, kinds: Sequence[Blow]) -> int:
     harmless = sum(disruption.kind in kinds for disruption in runs.harmless)
     return harmless + sum(len(aftermath.disruptions) for _, aftermath in _restarts(runs, kinds))
 
@@ -119,9 +119,9 @@ def _costs_only_a_manual_step(runs: ScriptRuns, restart: Restart, aftermath: Aft
     return runs.is_named_by_hand and is_loud and aftermath.is_unfinished and not aftermath.damaged
 
 
-def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Kind], topic: str, what: str) -> Iterator[Remark]:
+def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, what: str) -> Iterator[Remark]:
     """One finding for each code, with a paragraph for each way in which restarts fail."""
-    total, groups = _count(runs, kinds), dict[tuple[bool, str], list[tuple[Aftermath, Fault]]]()
+    total, groups = _count(runs, kinds), dict[tuple[bool, str], list[tuple[Aftermath, RestartFault]]]()
     for restart, aftermath in _restarts(runs, kinds):
         if fault := fault_of(runs, restart):
             code = (
@@ -155,7 +155,7 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Kind], topic: str, wh
         yield CardRow(topic, "survives", f"{total} of {total} points")
 
 
-def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Fault]]) -> Advice:
+def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, RestartFault]]) -> Advice:
     if all(fault.kind == "files" for _, fault in group):
         return _LEFT_BEHIND
     if any(aftermath.damaged for aftermath, _ in group):
@@ -172,24 +172,24 @@ def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:
     names = listed([signal.Signals(number).name for number in runs.handled_signals])
     if not runs.handled_signals:
         yield CardRow("preempted", "as a kill", "the script handles no signal")
-    elif not _count(runs, [Kind.SIGNAL]) and not any(faults_of(runs, each) for each in runs.restarts):
+    elif not _count(runs, [Blow.SIGNAL]) and not any(faults_of(runs, each) for each in runs.restarts):
         yield unverified(
             f"the run is too short to get {names} and go on", "Let it take at least three steps."
         )
     elif remarks := list(_of_signals(runs)):
         yield from remarks
-    elif total := _count(runs, [Kind.SIGNAL]):
+    elif total := _count(runs, [Blow.SIGNAL]):
         yield CardRow("preempted", "survives", f"{names} at {total} of {total} points")
 
 
 def _of_signals(runs: ScriptRuns) -> Iterator[Finding | Caution]:
     """The first point at which each kind of harm shows."""
     found: dict[str, Finding | Caution] = {}
-    for disruption, run in (pair for pair in runs.disrupted if pair[0].kind is Kind.SIGNAL):
+    for disruption, run in (pair for pair in runs.disrupted if pair[0].kind is Blow.SIGNAL):
         for finding in _failures_to_save(runs, run):
             advice = _APART if disruption.lag and finding.code == "hung" else (finding.cause, finding.fix)
             found.setdefault(finding.code, _when(disruption, finding, advice))
-    for restart, aftermath in _restarts(runs, [Kind.SIGNAL]):
+    for restart, aftermath in _restarts(runs, [Blow.SIGNAL]):
         (disruption,), faults = aftermath.disruptions, faults_of(runs, restart)
         for fault in faults:
             is_mid_step = fault.kind in (Part.DATA, Part.RATE, Part.RANDOM, "count") and isinstance(
@@ -215,7 +215,7 @@ def _saves_at_one_moment(runs: ScriptRuns) -> bool:
     """Whether every phase of a step leads to one saved state, as it does if the handler only sets a flag."""
     in_a_step = [
         each
-        for _, a in _restarts(runs, [Kind.SIGNAL])
+        for _, a in _restarts(runs, [Blow.SIGNAL])
         for each in a.disruptions
         if isinstance(each.point, Phase)
     ]
@@ -260,7 +260,7 @@ def finished_work_is_kept(runs: ScriptRuns) -> Iterator[Remark]:
 def _rotation(runs: ScriptRuns, found: dict[int, str]) -> Iterator[Finding]:
     series, root = set(map(unnumbered, found.values())), runs.sandbox.root
     made: dict[str, int] = {}
-    for change in runs.whole.launch.events(Change):
+    for change in runs.whole.launch.events(FolderChange):
         path = PurePath(os.path.relpath(change.operation.path, root))
         if not change.operation.verb.startswith("remove"):
             made |= {

@@ -30,7 +30,7 @@ from pytest_ckpt.core.result import CardRow, Finding
 from pytest_ckpt.core.verdicts import NotRun, Remark, unverified
 from pytest_ckpt.scripts.budget import Shortened, options_to_lower
 from pytest_ckpt.scripts.events import StaleLast
-from pytest_ckpt.scripts.stopping import Stopped
+from pytest_ckpt.scripts.stopping import Halted
 from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.bitwise import difference
 from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged
@@ -104,7 +104,7 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
 
 
 def is_cut_short(run: Run) -> bool:
-    return bool(run.launch.events(Stopped) or run.launch.events(Shortened))
+    return bool(run.launch.events(Halted) or run.launch.events(Shortened))
 
 
 def how_to_save_sooner(run: Run) -> str:

@@ -7,7 +7,7 @@ from pytest_ckpt.checks.record import Record
 from pytest_ckpt.core.events import RankLog, Stage
 from pytest_ckpt.core.result import CardRow, Finding
 from pytest_ckpt.core.verdicts import Caution, NotRun, Remark
-from pytest_ckpt.scripts.gpu.events import HOST, Held, Peak, UnfinishedCopy
+from pytest_ckpt.scripts.gpu.events import HOST, Footprint, Peak, UnfinishedCopy
 
 _A_COPY = 0.9
 """The share of the weights that counts as a copy of them, in bytes and in tensors. Shards are uneven."""
@@ -31,15 +31,15 @@ def memory_does_not_grow(record: Record) -> Iterator[Remark]:
 
     A copy is measured by the rank's own share of the weights, so that the verdict holds at any size.
     """
-    if not record.events(Held):
+    if not record.events(Footprint):
         yield _NO_PRETEND_GPU
         return
-    whole = {rank.index: rank for rank in record.launches[0].ranks if rank.of(Held)}
+    whole = {rank.index: rank for rank in record.launches[0].ranks if rank.of(Footprint)}
     found = [(growth, rank.index) for rank in whole.values() for growth in _in_saves(rank)]
     for launch in (*record.launches[1:], *record.experiments):
         if Stage("load") in launch.events(Stage) and len(launch.ranks) == len(record.launches[0].ranks):
             for rank in launch.ranks:
-                if rank.index in whole and rank.of(Held):
+                if rank.index in whole and rank.of(Footprint):
                     found += [(growth, rank.index) for growth in _in_a_restart(rank, whole[rank.index])]
     for cause in dict.fromkeys(growth.cause for growth, _ in found):
         first = next(growth for growth, _ in found if growth.cause == cause)
@@ -54,7 +54,7 @@ def memory_does_not_grow(record: Record) -> Iterator[Remark]:
 def _in_saves(rank: RankLog) -> Iterator[_Growth]:
     training = None
     for event in rank.events:
-        training = event if isinstance(event, Held) else training
+        training = event if isinstance(event, Footprint) else training
         if isinstance(event, Peak) and event.is_save and training:
             more = event.size - training.sizes.get(event.place, 0)
             if _is_a_copy(more, training) and event.tensors >= _A_COPY * training.tensors:
@@ -68,10 +68,10 @@ def _in_saves(rank: RankLog) -> Iterator[_Growth]:
 
 
 def _in_a_restart(rank: RankLog, whole: RankLog) -> Iterator[_Growth]:
-    training, last = whole.of(Held)[-1], rank.of(Held)[-1]
+    training, last = whole.of(Footprint)[-1], rank.of(Footprint)[-1]
 
     def trained_with(place: int) -> int:
-        return max(held.sizes.get(place, 0) for held in whole.of(Held))
+        return max(held.sizes.get(place, 0) for held in whole.of(Footprint))
 
     for peak in rank.of(Peak):
         if peak.is_save:
@@ -106,16 +106,16 @@ def _in_a_restart(rank: RankLog, whole: RankLog) -> Iterator[_Growth]:
             )
 
 
-def _is_a_copy(size: int, training: Held) -> bool:
+def _is_a_copy(size: int, training: Footprint) -> bool:
     return size >= _A_COPY * training.weights
 
 
-def _copies(size: int, training: Held) -> str:
+def _copies(size: int, training: Footprint) -> str:
     return f"{size / training.weights:.1f} copies of the weights"
 
 
 def copies_arrive_before_they_are_saved(record: Record) -> Iterator[Remark]:
-    if not record.events(Held):
+    if not record.events(Footprint):
         yield _NO_PRETEND_GPU
     for copy in dict.fromkeys(record.events(UnfinishedCopy)):
         yield Finding(

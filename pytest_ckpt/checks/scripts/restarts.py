@@ -37,7 +37,7 @@ _SEED = (
 
 
 @dataclass(frozen=True)
-class Fault:
+class RestartFault:
     """`kind` is the same for restarts that fail alike.
 
     `loss` is set if a part of the state did not come back.
@@ -102,7 +102,7 @@ def _why_none_was_resumed(runs: ScriptRuns) -> Remark:
     return NotRun("no training was resumed")
 
 
-def fault_of(runs: ScriptRuns, restart: Restart) -> Fault | None:
+def fault_of(runs: ScriptRuns, restart: Restart) -> RestartFault | None:
     return next(iter(faults_of(runs, restart)), None)
 
 
@@ -113,7 +113,7 @@ def goes_on(runs: ScriptRuns, restart: Restart) -> bool:
     )
 
 
-def faults_of(runs: ScriptRuns, restart: Restart) -> list[Fault]:
+def faults_of(runs: ScriptRuns, restart: Restart) -> list[RestartFault]:
     """All that is wrong with a restart, by the experiments that were made so far.
 
     A disruption is not blamed for what every restart loses, nor for what follows from that.
@@ -126,16 +126,16 @@ def faults_of(runs: ScriptRuns, restart: Restart) -> list[Fault]:
     return faults
 
 
-def _faults(runs: ScriptRuns, restart: Restart) -> list[Fault]:
+def _faults(runs: ScriptRuns, restart: Restart) -> list[RestartFault]:
     extremes = sum(len(each.extremes) for each in runs.restarts)
     return _judge(runs, restart, (runs.control, restart.same_start, restart.same_entropy, extremes))
 
 
 @cache
-def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Fault]:
+def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[RestartFault]:
     """The answer holds until there are other `experiments`."""
     if failures := endings(runs, restart.run):
-        return [Fault(unnumbered(failures[0].message.splitlines()[0]), failures[0])]
+        return [RestartFault(unnumbered(failures[0].message.splitlines()[0]), failures[0])]
     start = started_from(restart)
     if start < restart.due:
         what = f"went on from step {start}" if start else "began again from the start"
@@ -143,7 +143,7 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Fa
         advice = (
             _REPEATED if _has_read_its_checkpoint(runs, restart) and not restart.aftermath else PASSED_OVER
         )
-        return [Fault(f"began {bool(start)}", Finding("work-lost", [], message, *advice))]
+        return [RestartFault(f"began {bool(start)}", Finding("work-lost", [], message, *advice))]
     losses = _with_variables(runs, restart)
     if runs.changed_options:
         return [_fault(loss, start) for loss in losses if _is_of_the_model(loss)]
@@ -154,15 +154,15 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Fa
         losses = [loss for loss in losses if loss.at_load]
     faults = [*filter(None, [counted]), *(_fault(_explained(runs, restart, loss), start) for loss in losses)]
     if not faults and (files := files_that_differ(runs, restart, resumption_of(restart), start)):
-        faults = [_fault(files, start) if isinstance(files, Loss) else Fault("files", files)]
+        faults = [_fault(files, start) if isinstance(files, Loss) else RestartFault("files", files)]
     if faults and runs.control and (noise := Resumption(runs.control.timeline, runs.whole.timeline).noise):
         certain = [fault for fault in faults if fault.loss and fault.loss.at_load]
-        return certain or [Fault("noise", not_deterministic(noise))]
+        return certain or [RestartFault("noise", not_deterministic(noise))]
     return faults
 
 
-def _fault(loss: Loss, start: int) -> Fault:
-    return Fault(next(iter(loss.parts)), loss.finding(start + 1), loss)
+def _fault(loss: Loss, start: int) -> RestartFault:
+    return RestartFault(next(iter(loss.parts)), loss.finding(start + 1), loss)
 
 
 def _is_of_the_model(loss: Loss) -> bool:
@@ -218,7 +218,7 @@ def _has_read_its_checkpoint(runs: ScriptRuns, restart: Restart) -> bool:
     return any(each.verb == "read" and is_in(each.path, checkpoint) for each in _loads(restart))
 
 
-def _miscounted(restart: Restart, losses: list[Loss]) -> Fault | None:
+def _miscounted(restart: Restart, losses: list[Loss]) -> RestartFault | None:
     """A restart that ends at another step than its reference, unless a lost part explains that."""
     start, last = started_from(restart), len(restart.reference.steps)
     end, parts = start + len(restart.run.steps), {part for loss in losses for part in loss.parts}
@@ -228,7 +228,7 @@ def _miscounted(restart: Restart, losses: list[Loss]) -> Fault | None:
     if end > last and not restart.reference.was_stopped:
         more = "at least " * restart.run.was_stopped + f"{end - last} step{'s' * (end - last > 1)}"
         message = f"the restart after step {start} trains {more} again: the whole run ended at step {last}"
-        return Fault("count", Finding("work-lost", [], message, *_REPEATED))
+        return RestartFault("count", Finding("work-lost", [], message, *_REPEATED))
     if end < last and not restart.run.was_stopped and not parts & {Part.DATA, Part.VARIABLE}:
         detail = f"the restart ended at step {end}, and the whole run ended at step {last}"
         return _fault(Loss(end + 1, {Part.VARIABLE: ["the count of steps"]}, detail, _COUNT), start)

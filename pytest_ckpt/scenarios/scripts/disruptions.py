@@ -15,7 +15,7 @@ from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.order import FILLS, is_log
-from pytest_ckpt.recording.disruptions import Change, Disruption, Handles, Kind, Phase, disruptions_of
+from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Handles, Phase, disruptions_of
 from pytest_ckpt.scenarios.scripts import resume
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 from pytest_ckpt.scripts.events import Moment
@@ -48,7 +48,7 @@ def disk_full(trial: ScriptTrial) -> None:
         return
     step, whole = list(found)[:2][-1], trial.runs.whole
     every = disruptions_of(whole.launch, trial.sandbox.shown, lambda _: 0, step)
-    points = [point for point in every if point.kind is Kind.FULL_DISK]
+    points = [point for point in every if point.kind is Blow.FULL_DISK]
     runs = [
         (points[index], trial.run_again(Experiment(disruption=points[index])))
         for index in resume.sample(range(len(points)), _MOST_FULL_DISKS)
@@ -101,7 +101,7 @@ def _kills(trial: ScriptTrial, step: int) -> Iterator[tuple[Disruption, Snapshot
         what = trial.runs.shown(name) + (f" at {operation.line}" if operation.line != "library code" else "")
         later = [each for _, each in moments[index + 1 :]]
         yield (
-            Disruption(Kind.KILL, f"{who} as it is about to {operation.verb} {what}", rank, step=step),
+            Disruption(Blow.KILL, f"{who} as it is about to {operation.verb} {what}", rank, step=step),
             snapshot,
         )
         # The temporary folder is on another disk than the run's, and a move from there is a copy.
@@ -119,11 +119,11 @@ def _kills(trial: ScriptTrial, step: int) -> Iterator[tuple[Disruption, Snapshot
                     **{k: v for k, v in folders.items() if v},
                     file: trial.snapshots.cut(entry, size),
                 }
-                yield Disruption(Kind.KILL_WHILE_WRITING, description, rank, step=step), cut
+                yield Disruption(Blow.KILL_WHILE_WRITING, description, rank, step=step), cut
         elif operation.verb == "rename to":  # The next moment may be after a close that makes the file whole.
             description = f"{who} just after the rename to {what}"
             yield (
-                Disruption(Kind.KILL_AFTER, description, rank, step=step),
+                Disruption(Blow.KILL_AFTER, description, rank, step=step),
                 _renamed(root, snapshot, operation),
             )
 
@@ -172,7 +172,7 @@ def preempt(trial: ScriptTrial) -> None:
             if start + 1 < len(whole.steps):
                 name = signal.Signals(number).name
                 again = Disruption(
-                    Kind.SIGNAL,
+                    Blow.SIGNAL,
                     f"{name} comes again in the restart, in step {start + 1}",
                     0,
                     Phase.UPDATED,
@@ -192,20 +192,22 @@ def _signals(trial: ScriptTrial, number: int, step: int) -> Iterator[Disruption]
     """In each phase of a step, with the ranks a step apart, and at the start and the end of a save."""
     launch, name = trial.runs.whole.launch, signal.Signals(number).name
     for phase in Phase:
-        yield Disruption(Kind.SIGNAL, f"{name} comes {phase} step {step}", 0, phase, step, signal=number)
+        yield Disruption(Blow.SIGNAL, f"{name} comes {phase} step {step}", 0, phase, step, signal=number)
     for rank in (0, len(launch.ranks) - 1) if len(launch.ranks) > 1 else ():
         description = f"{name} reaches rank {rank} in step {step}, and the others a step later"
-        yield Disruption(Kind.SIGNAL, description, rank, Phase.FORWARD, step, signal=number, lag=1)
+        yield Disruption(Blow.SIGNAL, description, rank, Phase.FORWARD, step, signal=number, lag=1)
     saves = [
         each for each in checkpoints_of(trial.runs.whole, trial.sandbox) if each < len(trial.runs.whole.steps)
     ]
-    changes = [change for change in launch.ranks[0].of(Change) if saves and change.step == saves[:2][-1]]
+    changes = [
+        change for change in launch.ranks[0].of(FolderChange) if saves and change.step == saves[:2][-1]
+    ]
     for index in sorted({0, len(changes) - 1}) if changes else ():
         operation = changes[index].operation
         description = (
             f"{name} comes as a save is about to {operation.verb} {trial.sandbox.shown(operation.path)}"
         )
-        yield Disruption(Kind.SIGNAL, description, 0, index, changes[index].step, signal=number)
+        yield Disruption(Blow.SIGNAL, description, 0, index, changes[index].step, signal=number)
 
 
 def _restart_after(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.checkpoints import changed_options
-from pytest_ckpt.checks.scripts.restarts import Fault, fault_of
+from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Lacking, Restart, Run, Save, ScriptRuns
 from pytest_ckpt.core.events import Launch, Returned
 from pytest_ckpt.core.job import Job, Placement, Settings
@@ -22,8 +22,8 @@ from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.launching import start_command
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
-from pytest_ckpt.scripts.spec import Experiment, Role, RunSpec
-from pytest_ckpt.scripts.stopping import Stop, Stopped, Stopper
+from pytest_ckpt.scripts.spec import Experiment, Purpose, RunSpec
+from pytest_ckpt.scripts.stopping import Halted, Stop, Stopper
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.holding import Hold
 
@@ -103,7 +103,7 @@ class ScriptTrial:
         steps = len(whole.steps) + (not whole.was_stopped) if most_steps is None else most_steps
         spec = replace(
             self._spec,
-            role=Role.CONTROL,
+            role=Purpose.CONTROL,
             most_steps=steps,
             experiment=experiment,
             keeps_weights=keeps_weights,
@@ -131,7 +131,7 @@ class ScriptTrial:
         worsens = reference and self._specs[reference].experiment.worsens_after
         spec = replace(
             self._spec,
-            role=Role.RESTART,
+            role=Purpose.RESTART,
             resume=[fill_in(word, values) for word in self.script.resume_words] if checkpoint else [],
             # A restart that has nothing to load can be told from its reference only by the same chances.
             entropy=len(self.runs.restarts) + 1 if due else 0,
@@ -155,7 +155,7 @@ class ScriptTrial:
         """Make a restart again from the same folders, in another way."""
         return self._experiment(restart.began_with, spec, placement)
 
-    def _with_copies(self, restart: Restart, fault: Fault) -> Restart:
+    def _with_copies(self, restart: Restart, fault: RestartFault) -> Restart:
         """Restart with every file on every node. If that cures the fault, it stands for the restart."""
         names = node_names(self.job.placement.nodes)
         copied = {name: entry for node in names for name, entry in together(restart.began_with, node).items()}
@@ -209,10 +209,10 @@ class ScriptTrial:
             if hold is None:
                 first.append(Run(launch := self._start({}, spec)))
                 self._seconds = time.monotonic() - started_at
-                if Stopped(Stop.TOO_LONG) in launch.events(Stopped):
+                if Halted(Stop.TOO_LONG) in launch.events(Halted):
                     raise _TooLong
                 return launch
-            steps = len(first[0].steps) if first[0].launch.events(Stopped) else -1
+            steps = len(first[0].steps) if first[0].launch.events(Halted) else -1
             self.record.experiments.append(
                 launch := self._start({}, replace(self._spec, most_steps=steps), hold)
             )

@@ -17,7 +17,7 @@ from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.recording import outputs
 from pytest_ckpt.recording.events import NotFinite, RaisedOnInputs
 from pytest_ckpt.scenarios.steps.reference import as_expected, fitted_inputs
-from pytest_ckpt.scenarios.steps.subject import Subject
+from pytest_ckpt.scenarios.steps.subject import UnderTest
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.fill import Fallback, Fallbacks, counters, filled_tensors, find_fallbacks
 from pytest_ckpt.workers.rank import Rank
@@ -42,12 +42,12 @@ def run_filled(run: Callable[[Trial], object], trial: Trial) -> None:
 
 
 def _search(trial: Trial, trains: bool, rank: Rank) -> Fallbacks:
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     names = list(filled_tensors(model := subject.source()) | counters(model))
     return find_fallbacks(names, partial(_not_finite, subject, trains))
 
 
-def _not_finite(subject: Subject, trains: bool, fallbacks: Fallbacks) -> set[str] | None:
+def _not_finite(subject: UnderTest, trains: bool, fallbacks: Fallbacks) -> set[str] | None:
     """The outputs or gradients that are not finite. None if the model raises."""
     subject.trial = replace(subject.trial, fallbacks=fallbacks)
     try:

@@ -15,8 +15,8 @@ from pytest_ckpt.recording.listening import listening
 from pytest_ckpt.scenarios.steps.loading import call_load, fresh_model, loading
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED
 from pytest_ckpt.scenarios.steps.saving import log_files, save
-from pytest_ckpt.scenarios.steps.subject import Subject
-from pytest_ckpt.scenarios.steps.training import Leg, Run, Stop, wrap_with_optimizer
+from pytest_ckpt.scenarios.steps.subject import UnderTest
+from pytest_ckpt.scenarios.steps.training import FarEnough, Leg, RouteTraining, wrap_with_optimizer
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.fill import seed_everything
 from pytest_ckpt.state.wrappers import unwrap
@@ -30,7 +30,7 @@ def train_leg(
     trial: Trial, leg: Leg, source: Reference | None, rank: Rank, before_operation: Watch = None
 ) -> None:
     """A leg that resumes needs the `source`, for what the route leaves out."""
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     model = move(fresh_model(subject, source), subject.ctx.device) if source else subject.source(trains=True)
     built = subject.state_of(model)
     rank.emit(Reference(built, built, subject.left_out))
@@ -41,9 +41,9 @@ def train_leg(
         if trial.topology.distributed:
             raise CannotRun("no inputs are known to train this model on several ranks; give Case(inputs=...)")
         rank.emit(Note("no inputs are known for this model, so it was trained without a forward pass"))
-    run = Run(subject, leg, inputs, built.digests() | built.extra_states())
+    run = RouteTraining(subject, leg, inputs, built.digests() | built.extra_states())
     seed_everything(FRESH_SEED if leg.start else SOURCE_SEED)
-    with deterministic_kernels() if subject.ctx.device.type == "cuda" else nullcontext(), suppress(Stop):
+    with deterministic_kernels() if subject.ctx.device.type == "cuda" else nullcontext(), suppress(FarEnough):
         with run.watching(model), run.load:
             (_by_route if subject.route.train else _around_route)(subject, model, run, before_operation)
         if not leg.start and sorted(set(run.trained)) != list(range(run.steps)):
@@ -51,7 +51,7 @@ def train_leg(
             raise ValueError(f"train must call ctx.training.loss for each of its {run.steps} steps")
 
 
-def _by_route(subject: Subject, model: nn.Module, run: Run, before_operation: Watch) -> None:
+def _by_route(subject: UnderTest, model: nn.Module, run: RouteTraining, before_operation: Watch) -> None:
     """Whatever the route does before its first step counts as its load."""
     if refusal := subject.trial.topology.refuses(model):
         raise CannotRun(refusal)
@@ -67,7 +67,7 @@ def _by_route(subject: Subject, model: nn.Module, run: Run, before_operation: Wa
         )
 
 
-def _around_route(subject: Subject, model: nn.Module, run: Run, before_operation: Watch) -> None:
+def _around_route(subject: UnderTest, model: nn.Module, run: RouteTraining, before_operation: Watch) -> None:
     wrapped, path = wrap_with_optimizer(subject, model), subject.trial.checkpoint
     if run.resuming:
         with loading(subject, model, []):

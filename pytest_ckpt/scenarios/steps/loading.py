@@ -17,7 +17,7 @@ from pytest_ckpt.recording.events import Computed, Converted, Loaded, Observed, 
 from pytest_ckpt.recording.file_log import logging_writes
 from pytest_ckpt.recording.listening import listening, listening_to_loaders
 from pytest_ckpt.scenarios.steps.reference import as_expected
-from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
+from pytest_ckpt.scenarios.steps.subject import UnderTest, Wrapped
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.bundles import Bundle, as_built, is_bundle
 from pytest_ckpt.state.kinds import flattened
@@ -56,7 +56,7 @@ class Fresh:
 def load_and_record(trial: Trial, reference: Reference, drift: Drift | None, rank: Rank) -> None:
     """Outputs are computed too, unless there is no `drift` or it rules them out."""
     computes = drift and not drift.environment
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     subject.on_disk += [*reference.expected.tensors.values(), *reference.computed.outputs.values()]
     models, fresh = load(subject, trial.checkpoint, reference)
     expected = sorted(reference.expected.digests().values())  # A golden's tensors may have new names.
@@ -85,7 +85,7 @@ def _converted(model: nn.Module, golden: Path, scratch: Path) -> Converted:
     return Converted(tensors, settings)
 
 
-def load(subject: Subject, path: Path, reference: Reference) -> tuple[list[nn.Module], Fresh]:
+def load(subject: UnderTest, path: Path, reference: Reference) -> tuple[list[nn.Module], Fresh]:
     """The models that the route's load returns, and the one that it was given."""
     said_by_build: list[object] = []
     with listening(said_by_build.append):
@@ -103,7 +103,7 @@ def load(subject: Subject, path: Path, reference: Reference) -> tuple[list[nn.Mo
     return models, Fresh(fresh, before, unsettled)
 
 
-def _emit_reused(subject: Subject, given: dict[str, Any], model: nn.Module) -> None:
+def _emit_reused(subject: UnderTest, given: dict[str, Any], model: nn.Module) -> None:
     """A part cannot be filled, so one that the load never touched would compare equal."""
     subject.rank.stage("record")
     same = {
@@ -120,11 +120,11 @@ def _emit_reused(subject: Subject, given: dict[str, Any], model: nn.Module) -> N
         subject.rank.emit(Reused(due, [name for name in same if name not in due]))
 
 
-def _wraps(subject: Subject) -> bool:
+def _wraps(subject: UnderTest) -> bool:
     return bool(subject.rank.placement.backend) or subject.route.sharded_load is True
 
 
-def fresh_model(subject: Subject, reference: Reference) -> nn.Module:
+def fresh_model(subject: UnderTest, reference: Reference) -> nn.Module:
     """A tensor that the route leaves out under all of its names gets the source's value."""
     fresh, source = subject.fresh(reference.source, reference.expected.digests().values()), reference.source
     subject.rank.stage("record")
@@ -141,7 +141,7 @@ def fresh_model(subject: Subject, reference: Reference) -> nn.Module:
 
 @contextmanager
 def loading(
-    subject: Subject, model: nn.Module, said_by_build: list[object], logs: bool = True
+    subject: UnderTest, model: nn.Module, said_by_build: list[object], logs: bool = True
 ) -> Iterator[None]:
     """Listen to a load. If it says anything, also record what building such a model says."""
     subject.rank.stage("load")
@@ -157,7 +157,7 @@ def loading(
             construct_again(unwrap(model))
 
 
-def call_load(subject: Subject, wrapped: Wrapped, path: Path) -> list[nn.Module]:
+def call_load(subject: UnderTest, wrapped: Wrapped, path: Path) -> list[nn.Module]:
     assert subject.route.load
     value = subject.ctx.call(subject.route.load, wrapped.handle, subject.on_own_node(path))
     if isinstance(wrapped.model, Bundle):
@@ -179,7 +179,7 @@ def _bundles_in(value: Any, fresh: Bundle) -> list[nn.Module]:
     return bundles
 
 
-def _observe(subject: Subject, model: nn.Module, reference: Reference) -> None:
+def _observe(subject: UnderTest, model: nn.Module, reference: Reference) -> None:
     subject.rank.stage("observe")
     if subject.case.observe:  # A golden may have been stored by a case that had one.
         use_kernels(model, reference.kernels)
@@ -190,7 +190,7 @@ def _observe(subject: Subject, model: nn.Module, reference: Reference) -> None:
             subject.rank.emit(Observed(error=outputs.one_line(error)))
 
 
-def _record_loaded(subject: Subject, model: nn.Module, reference: Reference, fresh: Fresh) -> Loaded:
+def _record_loaded(subject: UnderTest, model: nn.Module, reference: Reference, fresh: Fresh) -> Loaded:
     if subject.route.expect:
         _accept_rebuilt_buffers(model, reference)
     half = {
@@ -220,13 +220,13 @@ def _accept_rebuilt_buffers(model: nn.Module, reference: Reference) -> None:
 
 def run_control(trial: Trial, reference: Reference, rank: Rank) -> None:
     """Compute the outputs of the source built anew, bare and then wrapped as the loaded model was."""
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     _compute(subject, as_expected(subject, subject.source()), reference, _PASSES)
     if _wraps(subject):
         _compute(subject, subject.wrap(as_expected(subject, subject.source())).model, reference, _PASSES)
 
 
-def _compute(subject: Subject, wrapper: nn.Module, reference: Reference, passes: int) -> None:
+def _compute(subject: UnderTest, wrapper: nn.Module, reference: Reference, passes: int) -> None:
     subject.rank.stage("outputs")
     bare, is_sharded = unwrap(wrapper), sharded_by(wrapper)
     inputs: Any = subject.inputs(bare) if reference.inputs is None else outputs.read_inputs(reference.inputs)

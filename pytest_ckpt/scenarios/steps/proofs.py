@@ -24,7 +24,7 @@ from pytest_ckpt.core.order import (
     REMOVALS,
     WRITES,
     Access,
-    Moment,
+    Clocked,
     Suspect,
     is_log,
     longest_pause,
@@ -114,7 +114,7 @@ class _Runs:
         return shutil.move(path, os.path.join(tempfile.mkdtemp(dir=self.aside), "moved"))
 
 
-def _patience(launch: Launch, one: Moment, other: Moment) -> float:
+def _patience(launch: Launch, one: Clocked, other: Clocked) -> float:
     """Longer than any rank took between its events when nothing was held, whatever it did in that time."""
     return min(_LEAST_PATIENCE + 1.5 * longest_pause(launch, one.event.at, other.event.at), _MOST_PATIENCE)
 
@@ -255,10 +255,10 @@ def _only_takes_notes(path: str) -> bool:
     return path.endswith((".json", ".txt")) or (size is not None and size < _LEAST_SAVE)
 
 
-def _late_writes(log: list[Moment], saved: Path) -> Iterator[tuple[Access, Moment]]:
+def _late_writes(log: list[Clocked], saved: Path) -> Iterator[tuple[Access, Clocked]]:
     """Each write to the checkpoint that the main thread did not wait for, and the point where it went on."""
     unsettled: defaultdict[int, list[Access]] = defaultdict(list)
-    went_on: dict[int, Moment] = {}
+    went_on: dict[int, Clocked] = {}
     for each in log:
         if isinstance(each, Access) and each.event.thread and Path(each.event.path).is_relative_to(saved):
             is_write = each.event.changes and each.event.verb not in ("append to", *REMOVALS)
@@ -269,7 +269,7 @@ def _late_writes(log: list[Moment], saved: Path) -> Iterator[tuple[Access, Momen
             yield from ((write, point) for write in unsettled.pop(each.rank, ()) if not write.precedes(point))
 
 
-def _final_paths(writes: Iterable[Access], log: list[Moment]) -> list[str]:
+def _final_paths(writes: Iterable[Access], log: list[Clocked]) -> list[str]:
     renamed = {
         each.event.source for each in log if isinstance(each, Access) and each.event.verb == "rename to"
     }

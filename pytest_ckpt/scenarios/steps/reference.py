@@ -13,7 +13,7 @@ from pytest_ckpt.compat.transformers_models import kernels
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.recording import outputs
 from pytest_ckpt.recording.events import Computed, NotFinite, Observed, RaisedOnInputs, Reference
-from pytest_ckpt.scenarios.steps.subject import Subject
+from pytest_ckpt.scenarios.steps.subject import UnderTest
 from pytest_ckpt.state.bundles import as_built, as_module
 from pytest_ckpt.state.changes import changes
 from pytest_ckpt.state.settings import read_layers
@@ -29,7 +29,7 @@ class AsBuilt:
     digests: tuple[str, ...]
 
 
-def with_reference(subject: Subject, make: Callable[[], nn.Module]) -> tuple[nn.Module, Reference | None]:
+def with_reference(subject: UnderTest, make: Callable[[], nn.Module]) -> tuple[nn.Module, Reference | None]:
     """A model from `make`. Rank 0 also emits its `Reference`, and returns that."""
     model = make()
     subject.rank.stage("record")
@@ -54,11 +54,11 @@ def with_reference(subject: Subject, make: Callable[[], nn.Module]) -> tuple[nn.
     return make() if is_changed else model, reference
 
 
-def _state_with_layers(subject: Subject, model: nn.Module) -> State:
+def _state_with_layers(subject: UnderTest, model: nn.Module) -> State:
     return replace(subject.state_of(model), layers=read_layers(unwrap(model)))
 
 
-def as_expected(subject: Subject, model: nn.Module) -> nn.Module:
+def as_expected(subject: UnderTest, model: nn.Module) -> nn.Module:
     if subject.route.expect is None:
         return model
     subject.rank.stage("expect")
@@ -66,7 +66,7 @@ def as_expected(subject: Subject, model: nn.Module) -> nn.Module:
     return as_module(expected if returned is None else returned)
 
 
-def _observed(subject: Subject, model: nn.Module) -> Observed | None:
+def _observed(subject: UnderTest, model: nn.Module) -> Observed | None:
     if subject.case.observe is None:
         return None
     subject.rank.stage("observe")
@@ -78,7 +78,7 @@ def _observed(subject: Subject, model: nn.Module) -> Observed | None:
     return first
 
 
-def _outputs(subject: Subject, model: nn.Module) -> tuple[Computed, Any]:
+def _outputs(subject: UnderTest, model: nn.Module) -> tuple[Computed, Any]:
     """What the model computes, and its inputs if they can be stored."""
     subject.rank.stage("forward")
     try:
@@ -102,7 +102,7 @@ def _outputs(subject: Subject, model: nn.Module) -> tuple[Computed, Any]:
     ), stored
 
 
-def fitted_inputs(subject: Subject, model: nn.Module) -> Any:
+def fitted_inputs(subject: UnderTest, model: nn.Module) -> Any:
     """The case's inputs were written for the dtype that it builds in, not for one that was asked for."""
     inputs = subject.inputs(model)
     if not (subject.trial.job.dtype or subject.route.expect):

@@ -7,7 +7,7 @@ from pytest_ckpt.recording.events import Saved
 from pytest_ckpt.recording.listening import listening
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scenarios.steps.reference import with_reference
-from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
+from pytest_ckpt.scenarios.steps.subject import UnderTest, Wrapped
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.workers.rank import Rank
 
@@ -15,12 +15,12 @@ BeforeOperation = Callable[[FileOperation], None]
 
 
 def build_and_save(trial: Trial, rank: Rank) -> None:
-    subject = Subject(trial, rank)
+    subject = UnderTest(trial, rank)
     save(subject, subject.wrap(with_reference(subject, subject.source)[0]))
 
 
 def save(
-    subject: Subject,
+    subject: UnderTest,
     wrapped: Wrapped,
     function: Callable[..., object] | None = None,
     before_operation: BeforeOperation | None = None,
@@ -39,7 +39,7 @@ def save(
     rank.stage("saved")
 
 
-def log_files(subject: Subject, before_operation: BeforeOperation | None = None) -> Watch:
+def log_files(subject: UnderTest, before_operation: BeforeOperation | None = None) -> Watch:
     """The log stays on until the process ends, for a save that goes on in a thread."""
 
     def log(operation: FileOperation) -> None:

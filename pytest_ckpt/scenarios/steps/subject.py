@@ -71,7 +71,7 @@ class Wrapped:
         )
 
 
-class Subject:
+class UnderTest:
     """The case and route under test, as one rank holds them."""
 
     def __init__(self, trial: Trial, rank: Rank) -> None:

@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pytest_ckpt.compat.deepspeed_engine import is_engine
-from pytest_ckpt.recording.events import Loaded, NotFinite, Weights
+from pytest_ckpt.recording.events import Loaded, NotFinite, StepWeights
 from pytest_ckpt.recording.held import Held, Holdings, Stateful, read_schedule
 from pytest_ckpt.recording.outputs import call, leaves
 from pytest_ckpt.recording.training import (
@@ -27,7 +27,7 @@ from pytest_ckpt.recording.training import (
     random_state,
     read_optimizer,
 )
-from pytest_ckpt.scenarios.steps.subject import Subject, Wrapped
+from pytest_ckpt.scenarios.steps.subject import UnderTest, Wrapped
 from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap
@@ -54,19 +54,19 @@ class Leg:
     """The values that a route's own loop is given for these, in its first step."""
 
 
-class Stop(BaseException):
+class FarEnough(BaseException):
     """Ends a run that has come as far as it should."""
 
 
 @dataclass
-class Run:
+class RouteTraining:
     """Implements `Training`. Without `inputs`, the loss is made from the parameters alone.
 
     The ranks' generators meet again for each forward pass, or buffers such as running means would differ by
     rank, which no checkpoint holds. `load` is closed when the first step begins.
     """
 
-    subject: Subject
+    subject: UnderTest
     leg: Leg
     inputs: Any
     before_load: dict[str, str]
@@ -95,7 +95,7 @@ class Run:
             self._weights = None
         self._has_stepped = False
         subject, weights = self.subject, self._take_weights(model)
-        subject.rank.emit(Weights(step, weights))
+        subject.rank.emit(StepWeights(step, weights))
         if not self.trained:
             subject.emit_sharding(model)
             if self.leg.start and step == self.leg.start:
@@ -109,7 +109,7 @@ class Run:
             Step(step, read_optimizer(optimizer, parameters) | parts, in_eval_mode(model), drawn)
         )
         if self.leg.stop_at is not None and step >= self.leg.stop_at:
-            raise Stop
+            raise FarEnough
         if step == self.leg.save_at and any(
             each.isnan().any() for each in flattened(dict(model.named_parameters())).values()
         ):
@@ -222,7 +222,7 @@ def new_optimizer(model: nn.Module) -> tuple[torch.optim.Optimizer, torch.optim.
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
 
 
-def wrap_with_optimizer(subject: Subject, model: nn.Module) -> Wrapped:
+def wrap_with_optimizer(subject: UnderTest, model: nn.Module) -> Wrapped:
     """The optimizer is made before wrapping, for a wrap that prepares both."""
     optimizer, scheduler = new_optimizer(model)
     subject.ctx = replace(subject.ctx, optimizer=optimizer, scheduler=scheduler)

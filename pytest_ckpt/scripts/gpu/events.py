@@ -7,7 +7,7 @@ HOST = -1
 
 
 @dataclass(frozen=True)
-class Held:
+class Footprint:
     """The training state that a rank holds at an optimizer step, when its gradients are there too.
 
     `weights` is the size of this rank's share of the weights, which are `tensors` tensors at `place`.
@@ -27,8 +27,8 @@ class Peak:
     """The most training state that a GPU held, either in a save or before training began.
 
     `tensors` of it were new and never became part of the model or the optimizer. `line` made most of those,
-    and `is_loaded` says whether most came straight from a file. The peak of a save follows the `Held` of the
-    step before it.
+    and `is_loaded` says whether most came straight from a file. The peak of a save follows the
+    `Footprint` of the step before it.
     """
 
     place: int

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
 from pytest_ckpt.recording.file_log import users_line
-from pytest_ckpt.scripts.gpu.events import HOST, Held, Peak
+from pytest_ckpt.scripts.gpu.events import HOST, Footprint, Peak
 from pytest_ckpt.scripts.gpu.places import Storage, is_gpu, mark, place_at, place_of, storage_of, tensors_in
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 
@@ -108,11 +108,11 @@ class Phases:
     begun.
     """
 
-    def __init__(self, emit: Callable[[Held | Peak], None]) -> None:
+    def __init__(self, emit: Callable[[Footprint | Peak], None]) -> None:
         self._emit = emit
         self._is_paused = True
         self._peaks: dict[int, tuple[int, list[_Block]]] = {}
-        self._held: Held | None = None
+        self._held: Footprint | None = None
         self._owners: weakref.WeakSet[nn.Module | Optimizer] = weakref.WeakSet()
 
     def install(self) -> "Phases":
@@ -152,7 +152,7 @@ class Phases:
         self._held, self._is_paused, ledger.is_saving = held, True, False
         ledger.begin()
 
-    def _take_stock(self) -> Held:
+    def _take_stock(self) -> Footprint:
         parameters: dict[Tensor, None] = {}
         others: list[Any] = []
         for owner in self._owners:
@@ -179,7 +179,7 @@ class Phases:
         # One of FSDP1's flat parameters stands for several.
         tensors = sum(getattr(parameter, "_num_params", 1) for parameter in parameters)
         place = max(weights, key=weights.__getitem__, default=HOST)
-        return Held(place, weights.total(), tensors, dict(+ledger.sizes), loaded)
+        return Footprint(place, weights.total(), tensors, dict(+ledger.sizes), loaded)
 
     def _emit_peaks(self) -> None:
         for place, (size, new) in self._peaks.items():

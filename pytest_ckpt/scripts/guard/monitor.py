@@ -21,7 +21,7 @@ from typing import NamedTuple
 import psutil
 
 from pytest_ckpt.compat import seccomp
-from pytest_ckpt.compat.seccomp import Call, When
+from pytest_ckpt.compat.seccomp import SystemCall, When
 from pytest_ckpt.scripts.guard.programs import SCHEDULERS
 from pytest_ckpt.scripts.guard.relay import Relay
 from pytest_ckpt.scripts.guard.rules import Act, Rules, Stopped
@@ -163,7 +163,7 @@ class _Monitor:
                 traceback.print_exc()
                 call.end(errno.EINVAL)
 
-    def _judge(self, call: Call) -> None:
+    def _judge(self, call: SystemCall) -> None:
         """Answer the call, or raise the error that it is to end with."""
         if call.name in _OPENS:
             self._open(call)
@@ -184,16 +184,16 @@ class _Monitor:
             return None
         return call.proceed()
 
-    def _stop(self, call: Call, act: Act, place: str) -> OSError:
+    def _stop(self, call: SystemCall, act: Act, place: str) -> OSError:
         return self._rules.stop(Stopped(act, place, _program(call)))
 
-    def _path(self, call: Call, path: _Path, follow: bool) -> str:
+    def _path(self, call: SystemCall, path: _Path, follow: bool) -> str:
         name = "" if path.name is None else call.text(path.name)
         return self._resolve(
             call, name, _AT_FDCWD if path.folder is None else call.integer(path.folder), follow
         )
 
-    def _resolve(self, call: Call, name: str, folder: int, follow: bool) -> str:
+    def _resolve(self, call: SystemCall, name: str, folder: int, follow: bool) -> str:
         if not name.startswith("/"):
             start = os.readlink(f"/proc/{call.thread}/" + ("cwd" if folder == _AT_FDCWD else f"fd/{folder}"))
             if not start.startswith("/"):  # A pipe or a socket.
@@ -205,7 +205,7 @@ class _Monitor:
                 self._sandbox.make_own(self._sandbox.resolve(name[:end], process=call.thread))
         return resolved
 
-    def _open(self, call: Call) -> None:
+    def _open(self, call: SystemCall) -> None:
         where = _OPENS[call.name]
         flags = os.O_CREAT | os.O_TRUNC if where.flags is None else call.integer(where.flags)
         if not flags & (_WRITING | os.O_DIRECTORY):
@@ -220,7 +220,7 @@ class _Monitor:
         else:
             self._refuse_write(call, path, creates=bool(flags & os.O_CREAT))
 
-    def _change(self, call: Call, where: _Path) -> None:
+    def _change(self, call: SystemCall, where: _Path) -> None:
         follow = where.follows_link and not (where.flags and call.integer(where.flags) & _AT_SYMLINK_NOFOLLOW)
         follow = follow or (call.name == "unlinkat" and bool(call.integer(2) & _AT_REMOVEDIR))
         path = self._path(call, where, follow)
@@ -230,19 +230,19 @@ class _Monitor:
             self._refuse_write(call, path, creates=not call.name.startswith(("unlink", "rmdir")))
         self._sandbox.make_own(path, itself=follow)
 
-    def _refuse_write(self, call: Call, path: str, creates: bool) -> None:
+    def _refuse_write(self, call: SystemCall, path: str, creates: bool) -> None:
         if not creates:
             os.lstat(path)  # `rm -f` has nothing to do.
         if "/__pycache__" in path:
             raise PermissionError(errno.EACCES, path)
         raise self._stop(call, "write", path)
 
-    def _enter(self, call: Call) -> None:
+    def _enter(self, call: SystemCall) -> None:
         """Relative paths would otherwise begin in the user's own folder."""
         if os.path.isdir(path := self._path(call, _FOLLOWED, True)):
             self._sandbox.make_own(path)
 
-    def _execute(self, call: Call) -> None:
+    def _execute(self, call: SystemCall) -> None:
         program = os.path.basename(call.text(0))
         if program in SCHEDULERS:  # By its full path, or by a `PATH` that the script has set.
             path = self._path(call, _FOLLOWED, True)
@@ -253,7 +253,7 @@ class _Monitor:
                 path = self._resolve(call, word, _AT_FDCWD, follow=True)
                 self._sandbox.make_own(path, itself=_RESOLVERS[program] or os.path.isdir(path))
 
-    def _remove_from_view(self, call: Call) -> bool:
+    def _remove_from_view(self, call: SystemCall) -> bool:
         """`rm -r` opens a folder, which may be the user's behind a link, and then removes names from it."""
         if call.integer(0) == _AT_FDCWD or not self._walked or "/" in (name := call.text(1)):
             return False
@@ -269,7 +269,7 @@ class _Monitor:
         os.rmdir(path) if is_folder else os.unlink(path)
         return True
 
-    def _signal(self, call: Call) -> None:
+    def _signal(self, call: SystemCall) -> None:
         """Only the run's processes descend from this one. A group goes by its leader."""
         target = abs(call.integer(0)) or os.getpgid(call.thread)
         with suppress(psutil.NoSuchProcess):
@@ -277,7 +277,7 @@ class _Monitor:
             if os.getpid() not in [parent.pid for parent in process.parents()]:
                 raise self._stop(call, "signal", f"{process.name()} (process {target})")
 
-    def _may_proceed_to(self, call: Call, address: bytes) -> bool:
+    def _may_proceed_to(self, call: SystemCall, address: bytes) -> bool:
         """False if the relay has taken the call over, and will answer it."""
         family = int.from_bytes(address[:2], "little")
         if family == socket.AF_UNIX and (name := os.fsdecode(address[2:].partition(b"\0")[0])):
@@ -306,7 +306,7 @@ class _Monitor:
             threading.Thread(target=self._relay.connect, args=arguments, daemon=True).start()
         return is_own
 
-    def _unix(self, call: Call, path: str) -> None:
+    def _unix(self, call: SystemCall, path: str) -> None:
         if call.name == "bind":
             if not self._rules.may_change(path):
                 raise self._stop(call, "write", path)
@@ -320,7 +320,7 @@ class _Monitor:
             raise self._stop(call, "connect", real)
 
 
-def _address_of(call: Call) -> bytes:
+def _address_of(call: SystemCall) -> bytes:
     """Of a batch of messages, only the first is looked at."""
     if call.name in ("sendmsg", "sendmmsg"):
         pointer, size = struct.unpack("=QI", call.memory(call.arguments[1], 12))
@@ -329,5 +329,5 @@ def _address_of(call: Call) -> bytes:
     return call.memory(pointer, min(size, 128)) if pointer else b""
 
 
-def _program(call: Call) -> str:
+def _program(call: SystemCall) -> str:
     return Path(f"/proc/{call.thread}/comm").read_text(errors="replace").strip()

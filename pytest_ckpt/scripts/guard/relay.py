@@ -19,7 +19,7 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
-from pytest_ckpt.compat.seccomp import Call
+from pytest_ckpt.compat.seccomp import SystemCall
 from pytest_ckpt.scripts.guard.rules import Act, Rules, Stopped, only_reads
 
 # The variables by which clients are told of a file of authorities.
@@ -114,7 +114,7 @@ class Relay:
         self._rules = rules
         self._trusted = frozenset(os.environ.get(name, "") for name in _TRUSTED_BY)
 
-    def connect(self, call: Call, host: str, port: int, program: str) -> None:
+    def connect(self, call: SystemCall, host: str, port: int, program: str) -> None:
         """Answer a call of `connect` with a socket that leads here, and serve that until it closes."""
         with suppress(OSError), ExitStack() as sockets:
             try:
