@@ -19,7 +19,7 @@ def pytest_ckpt_cases(): return [Case(str(n), lambda: torch.nn.Linear(3, 5)) for
 REPEATED = f"""
 import sys, pytest
 sys.path.insert(0, {str(ROOT)!r})
-from suites.plugin.wrong_saves import MISTAKES
+from suites.routes.wrong_saves import MISTAKES
 from suites.subjects import llama
 
 NAMES = ["every rank", "every rank, natively", "gathers on rank 0", "segfault", "segfault on exit"]
@@ -35,7 +35,7 @@ def test(ckpt_roundtrip, name):
 ORDER = f"""
 import sys, pytest
 sys.path.insert(0, {str(ROOT)!r})
-from suites.plugin.racing_saves import EXAMPLES
+from suites.routes.racing_saves import EXAMPLES
 from suites.subjects import Net, codes
 
 @pytest.mark.parametrize("name", EXAMPLES)

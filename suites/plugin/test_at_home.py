@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from suites.plugin.projects import CASES, ONE_TEST, outcomes, rerun_arguments
+from suites.projects import CASES, ONE_TEST, outcomes, rerun_arguments
 
 BESIDE = """
 import torch

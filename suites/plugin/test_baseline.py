@@ -12,7 +12,7 @@ from pytest_ckpt.core.job import Job, Placement
 from pytest_ckpt.plan.verdict import decide
 from pytest_ckpt.reports.baseline import Baseline
 from pytest_ckpt.reports.files import write_report
-from suites.plugin.projects import CASES, ONE_TEST, outcomes, rerun_arguments
+from suites.projects import CASES, ONE_TEST, outcomes, rerun_arguments
 from suites.subjects import Net
 
 RELEASED = Path(__file__).with_name("report-schema-1.json")

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from suites.plugin.projects import CASES, ONE_TEST, outcomes
+from suites.projects import CASES, ONE_TEST, outcomes
 
 
 def test_an_empty_folder_plans_the_default_matrix_over_the_core(run):

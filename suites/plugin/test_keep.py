@@ -19,7 +19,7 @@ from pytest_ckpt.workers.shipped import Shipped
 from pytest_ckpt.zoo.build import blueprints
 from pytest_ckpt.zoo.builders import Tiny
 from pytest_ckpt.zoo.catalog import model_types
-from suites.plugin.projects import CASES, ONE_TEST
+from suites.projects import CASES, ONE_TEST
 
 ALONE = [name for name, route in ROUTES.items() if "single" in (route.topologies or ["single"])]
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from pytest_ckpt.compat import cgroups
-from suites.plugin.projects import CASES, ONE_TEST, outcomes
+from suites.projects import CASES, ONE_TEST, outcomes
 
 LIBRARY = """
 import torch

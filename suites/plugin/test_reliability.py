@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from pytest_ckpt.workers.client import Server
-from suites.plugin.projects import ONE_TEST, outcomes
+from suites.projects import ONE_TEST, outcomes
 from suites.subjects import Net, by, finding
 
 HANGS = """

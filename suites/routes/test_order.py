@@ -4,7 +4,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 
-from suites.plugin.racing_saves import EXAMPLES, by_pool, copied, handing_over, poll, write
+from suites.routes.racing_saves import EXAMPLES, by_pool, copied, handing_over, poll, write
 from suites.subjects import Net, by, codes, finding, llama, load_pretrained
 
 CHECKS = ("writers", "races", "background")

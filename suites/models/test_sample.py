@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from suites.plugin.projects import outcomes
+from suites.projects import outcomes
 
 SAMPLE = (
     *(

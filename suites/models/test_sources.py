@@ -11,7 +11,7 @@ from pytest_ckpt import tiny_model
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.job import Machine, Settings
 from pytest_ckpt.runner import remote
-from suites.plugin.projects import outcomes
+from suites.projects import outcomes
 
 SINGLE = ("--ckpt-roundtrip", "--ckpt-route=pretrained", "--ckpt-topology=single")
 SEVENTY_B = {

@@ -12,7 +12,7 @@ import pytest
 
 from pytest_ckpt.core.job import Job, Placement
 from pytest_ckpt.goldens import store as golden
-from suites.plugin.projects import outcomes
+from suites.projects import outcomes
 
 STORED = Path(__file__).with_name("goldens")
 GOLDEN = ("--ckpt-roundtrip", "--ckpt-route=torch", "--ckpt-scenario=golden", "--ckpt-golden=goldens")

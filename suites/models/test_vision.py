@@ -8,7 +8,7 @@ import torch
 from pytest_ckpt import Case
 from pytest_ckpt.recording import outputs
 from pytest_ckpt.zoo.inputs import infer_inputs
-from suites.plugin.projects import outcomes
+from suites.projects import outcomes
 from suites.subjects import by, finding, passed
 
 timm = pytest.importorskip("timm")

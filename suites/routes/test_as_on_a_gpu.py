@@ -26,7 +26,7 @@ from pytest_ckpt import Case
 from pytest_ckpt.state.wrappers import clean_name
 from pytest_ckpt.workers.client import Server
 from pytest_ckpt.workers.scratch import shortest
-from suites.plugin.projects import outcomes
+from suites.projects import outcomes
 from suites.subjects import by, finding, llama, load_pretrained, save
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="concerns runs on CPU")

@@ -15,7 +15,7 @@ from pytest_ckpt.zoo import libraries
 from pytest_ckpt.zoo.builders import Configured
 from pytest_ckpt.zoo.inputs import infer_inputs
 from suites import bundles
-from suites.plugin.projects import outcomes
+from suites.projects import outcomes
 from suites.subjects import by, finding, load, passed
 
 BLOCKS = {"block_out_channels": (8,), "layers_per_block": 1, "norm_num_groups": 4}
@@ -202,7 +202,7 @@ def test_only_the_tests_that_apply_are_generated(run, pytester):
         import torch
         from pytest_ckpt import Case
         from suites import bundles
-        from suites.plugin import test_libraries
+        from suites.models import test_libraries
 
         def with_a_scalar():
             model = torch.nn.Linear(2, 2)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pytest_ckpt import Case
-from suites.plugin.projects import outcomes
+from suites.projects import outcomes
 from suites.subjects import Net, by, finding, save, tied_llama
 
 pytestmark = pytest.mark.cuda(1)
@@ -100,7 +100,7 @@ def test_ranks_run_over_nccl(run_over_nccl):
 def test_a_deadlock_and_a_crash_over_nccl_are_explained(run_over_nccl, pytester):
     pytester.makepyfile("""
         import pytest
-        from suites.plugin.wrong_saves import MISTAKES
+        from suites.routes.wrong_saves import MISTAKES
         from suites.subjects import llama
 
         @pytest.mark.parametrize("name", ["gathers on rank 0", "barrier on rank 0", "segfault"])
