@@ -243,8 +243,8 @@ class Resumption:
         found = [*self._lost_weights(), *self._lost_optimizer(), *objects]
         if not any(Part.RATE in loss.parts for loss in objects):
             found += self._lost_rate(is_explained=bool(found))
-        if not any(Part.SCALE in loss.parts for loss in objects):  # Its skipped steps use up batches.
-            found += self._lost_data()
+        has_lost_scale = any(Part.SCALE in loss.parts for loss in objects)
+        found += self._lost_first_batch() if has_lost_scale else self._lost_data()
         found += self._lost_buffers()
         found += self._lost_random_state(found)
         if self.divergence is not None and all(loss.step > self.divergence for loss in found):
@@ -393,11 +393,17 @@ class Resumption:
                 yield self._of_data(number)
                 return
 
+    def _lost_first_batch(self) -> Iterator[Loss]:
+        """The steps that a lost loss scale skips use up batches, so only the very first can be compared."""
+        ours, theirs = (self._batches(run, self.first) for run in (self.ours, self.reference))
+        if any(own[:1] != was[:1] for own, was in zip(ours, theirs, strict=True) if own and was):
+            yield self._of_data(self.first, may_skip=True)
+
     def _step_with_these_batches(self, number: int) -> int | None:
         batches = self._batches(self.ours, number)
         return next((n for n in self.reference.steps if self._batches(self.reference, n) == batches), None)
 
-    def _of_data(self, number: int) -> Loss:
+    def _of_data(self, number: int, may_skip: bool = False) -> Loss:
         """Tell a lost place in the data from a batch that was drawn with other random numbers."""
         rank = next(iter(self.ranks(number, Part.DATA)), 0)
         ours, theirs = (self._batches(run, number)[rank] for run in (self.ours, self.reference))
@@ -410,7 +416,7 @@ class Resumption:
             moved = differing(steps.get(number - 1, steps[number]), steps[number], Part.RANDOM)
             unlike = differing(self.ours.steps[number], steps[other], Part.RANDOM)
             drawn = {name: pair for name, pair in drawn.items() if name in moved and name not in unlike}
-        elif len(ours) != len(theirs):
+        elif len(ours) != len(theirs) and not may_skip:
             detail = f"the step has {len(ours)} batches, and had {len(theirs)}"
             (cause, fix), drawn = _ACCUMULATED, {}
         elif ours[0] in theirs[1:] and theirs[0] not in ours:

@@ -147,7 +147,7 @@ LOST = {
         },
         "data",
         7,
-        "position",
+        "place in the data",
     ),
     "sharded optimizer": (
         "fsdp",
@@ -337,10 +337,10 @@ HARMLESS = {
         },
         "holds the weights of step 2",
     ),
-    "a best model on the CPU": (
+    "a best state dict": (
         {
             "            save()\n": "            save()\n        if step == 2:\n"
-            "            best = {k: v.cpu() for k, v in model.state_dict().items()}\n",
+            "            best = {k: v.clone() for k, v in model.state_dict().items()}\n",
             EXPORT: EXPORT.replace("model.state_dict()", "best"),
         },
         "holds the weights of step 2",

@@ -78,7 +78,7 @@ def unread(run: Run, save: Save) -> list[str]:
     least = sum(tensor.numel for name, tensor in tensors.items() if name in run.trainable)
     opaque = [name for name, contents in save.contents.items() if contents.is_opaque]
     files = [name for name in save.written if name in (*save.folder.unknown, *opaque) and not is_log(name)]
-    return [name for name in files if least and (save.folder.path / name).stat().st_size >= 2 * least]
+    return [name for name in files if least and getattr(save.snapshot[name], "size", 0) >= 2 * least]
 
 
 def holds_weights(run: Run, save: Save) -> bool:
