@@ -124,6 +124,8 @@ class Budget:
         self._accumulation = int(file.read_text() or 1) if file.exists() else 1
         self._lengths: dict[int, tuple[object, int]] = {}
         """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
+        self._shuffled = 0
+        """The samples of the first loader that shuffles, which is taken for the training's."""
         self._adapted: set[tuple[type, str]] = set()
         self._said: set[str] = set()
 
@@ -156,6 +158,10 @@ class Budget:
         samples = batches * (size or 1)
         if sampler is not None and not _follows(sampler, dataset):
             return self._cut_sampler(sampler, batches if sampler is batcher else samples)
+        if self._shuffled:  # An evaluation in large batches would take far longer than the epoch before it.
+            samples = min(samples, max(self._shuffled, 2 * self._accumulation * self._ranks * (size or 1)))
+        elif given.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)):
+            self._shuffled = samples
         if id(dataset) not in self._lengths and len(dataset) > samples:
             self._say(f"a dataset of {len(dataset):,} samples was cut to {samples}")
             if isinstance(dataset, list | tuple | range | torch.Tensor | numpy.ndarray):

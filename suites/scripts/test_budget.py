@@ -67,6 +67,7 @@ def epochs_under_a_budget(file):
         "rank": data.DataLoader(shared, 4, sampler=data.DistributedSampler(shared, 2, 0)),
         "subset": data.DataLoader(samples(), 4, sampler=data.SubsetRandomSampler(range(900))),
         "skipping": skip_first_batches(data.DataLoader(samples(), 4), 2),
+        "evaluation": data.DataLoader(samples(), 100),
         "resumable": data.DataLoader(samples(), 4, sampler=Resumable()),
     }
     lengths = {name: (len(loader), len(list(loader))) for name, loader in loaders.items()}
@@ -83,7 +84,7 @@ def epochs_under_a_budget(file):
 def test_loaders_are_cut_and_trainers_end_and_save_early(ckpt_run, tmp_path):
     pytest.importorskip("lightning")
     lengths, trainer, lightning = ckpt_run(epochs_under_a_budget, tmp_path / "absent").values[0]
-    expected = {"list": 5, "rank": 3, "subset": 5, "skipping": 3, "resumable": 250}
+    expected = {"list": 5, "rank": 3, "subset": 5, "skipping": 3, "evaluation": 2, "resumable": 250}
     assert lengths == {name: (batches, batches) for name, batches in expected.items()}
     assert trainer == lightning == (12, 2)
 

@@ -1,5 +1,6 @@
 """Which of a script's files hold weights, and where their values can have come from."""
 
+import mimetypes
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged,
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor, dense
 
+_MEDIA = ("image/", "audio/", "video/")
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}")
 
 
@@ -78,6 +80,7 @@ def unread(run: Run, save: Save) -> list[str]:
     least = sum(tensor.numel for name, tensor in tensors.items() if name in run.trainable)
     opaque = [name for name, contents in save.contents.items() if contents.is_opaque]
     files = [name for name in save.written if name in (*save.folder.unknown, *opaque) and not is_log(name)]
+    files = [name for name in files if not (mimetypes.guess_type(name)[0] or "").startswith(_MEDIA)]
     return [name for name in files if least and getattr(save.snapshot[name], "size", 0) >= 2 * least]
 
 

@@ -63,10 +63,11 @@ class Stream(torch.Stream):
     """Every operation is done when it returns, so there is nothing to put in order."""
 
     cuda_stream = 0
-    synchronize, query, wait_event, wait_stream = Event.synchronize, Event.query, Event.wait, Event.wait
+    synchronize, query = Event.synchronize, Event.query
+    wait_event = wait_stream = Event.wait  # type: ignore[assignment]
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
-        return super().__new__(cls, device="cpu")  # type: ignore[call-arg]
+        return super().__new__(cls, device="cpu")
 
     def __init__(self, device: Any = None, *_: Any, **__: Any) -> None:
         self._gpu = _index(device)
