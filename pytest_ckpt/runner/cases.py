@@ -188,7 +188,10 @@ def _named(
         adapter = str(file)
         source, file = adapters.base_of(adapter)
     origin = str(file.parent) if os.path.exists(os.path.expanduser(source)) else source
-    library = "transformers" if adapter else libraries.library_of(file)
+    # A damaged folder is no usage error: it fails its own tests.
+    is_folder = os.path.isdir(os.path.expanduser(name)) and not libraries.is_bundle_index(file)
+    is_damaged = settings.real_weights and is_folder and _is_damaged(file)
+    library = "transformers" if adapter or is_damaged else libraries.library_of(file)
     size = "shrunk" if library == "transformers" else "as configured"
     size = "real weights" if settings.real_weights else size
     spec = Configured(str(file), size, origin if settings.trust_remote_code else None, adapter, library)
@@ -198,8 +201,7 @@ def _named(
             sources.fetch_weights(file, sources.on_hub(origin)[0])
     elif not settings.real_weights:
         _try_building(spec)
-    # A damaged folder is no usage error: it fails its own tests.
-    elif not (os.path.isdir(os.path.expanduser(name)) and _is_damaged(file)):
+    elif not is_damaged:
         with spec.guarded():
             check_model_size(*sources.real_size(*spec.read()), machine)
         with relay_downloads(lambda text: rank.emit(Progress(f"{name}: {text}"))):
