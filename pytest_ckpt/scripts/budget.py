@@ -24,7 +24,7 @@ from torch.utils import data
 
 from pytest_ckpt.compat.lightning_cpu import TRAINERS
 from pytest_ckpt.compat.patches import patch
-from pytest_ckpt.core.events import Launch
+from pytest_ckpt.core.events import Launch, Note
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.workers.pickling import is_library_file
 
@@ -143,6 +143,7 @@ class Budget:
         if what not in self._said:
             self._said.add(what)
             self._emit(Shortened(what))
+            self._emit(Note(f"{what} (see --ckpt-steps)"))
 
     def _cut_loader(self, given: dict[str, Any]) -> None:
         dataset, batcher = given["dataset"], given.get("batch_sampler")

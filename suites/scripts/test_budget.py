@@ -92,6 +92,7 @@ def test_loaders_are_cut_and_trainers_end_and_save_early(ckpt_run, tmp_path):
 @pytest.mark.parametrize(("edits", "found"), [({}, []), ({"3 * skipped": "0"}, ["resume-diverged"])])
 def test_a_restart_in_the_middle_of_a_cut_epoch_is_judged(play, edits, found):
     result = play(LONG_EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
+    assert "a dataset of 100,000 samples was cut to 30 (see --ckpt-steps)" in result.notes
     assert (result.outcome, codes(result)) == ("failed" if found else "passed", found), describe(result)
 
 

@@ -109,7 +109,7 @@ def is_cut_short(run: Run) -> bool:
 
 def how_to_save_sooner(run: Run) -> str:
     if options := options_to_lower(run.launch):
-        return f"Make it save sooner, by the one of its options that does so: {listed(options, 6)}."
+        return f"Lower whichever of these options makes it save sooner: {listed(options, 6)}."
     return "Pass the option that makes it save sooner, such as --save_steps 2."
 
 
