@@ -188,9 +188,10 @@ def test_the_bare_base_is_no_export_though_a_checkpoint_has_the_adapter(play, fo
 )
 def test_an_export_has_to_fit_its_tokenizer_and_config(play, afterwards, code, words):
     result = play(EXPORTING + afterwards)
-    assert codes(result) == ([code] if code else []), describe(result)
+    refused = ["load-raised"] * (code == "shape-changed")  # from_pretrained raises on this one alone.
+    assert codes(result) == ([code, *refused] if code else []), describe(result)
     assert result.checks["tokenizer and config"] == ("failed" if code else "passed")
-    assert all(words in each.message and "in {out}/final" in each.message for each in result.findings)
+    assert all(words in each.message and "in {out}/final" in each.message for each in result.findings[:1])
 
 
 def test_tensors_that_a_library_splits_on_saving_are_found(play, base):
