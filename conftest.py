@@ -42,6 +42,13 @@ def pytest_ckpt_routes():
     return [Route("atomic", save_atomically, load)]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("sampled") and max(item.callspec.indices.values()) % 3 != 1:
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("cuda"):
         if torch.cuda.device_count() < mark.args[0]:

@@ -24,6 +24,7 @@ from suites.subjects import Net, by, codes, finding, llama, load, load_pretraine
         ("accelerate", "zero3", "resume", tied_llama, None),
     ],
 )
+@pytest.mark.sampled
 def test_the_built_in_routes_pass(ckpt_roundtrip, route, topology, scenario, build, dtype):
     result = ckpt_roundtrip(
         build, route=route, topology=topology, scenario=scenario, dtype=dtype, check=False

@@ -16,6 +16,7 @@ from suites.subjects import Net, llama, passed, tied_llama
         ("fsdp2", "resume", tied_llama),
     ],
 )
+@pytest.mark.sampled
 def test_the_built_in_route_passes(ckpt_roundtrip, topology, scenario, build):
     result = ckpt_roundtrip(build, route="lightning", topology=topology, scenario=scenario, check=False)
     passed(result)

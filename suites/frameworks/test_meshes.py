@@ -24,6 +24,7 @@ from suites.subjects import Net, by, codes, finding, llama, load_pretrained, pas
         ("pretrained", "tp", "roundtrip", tied_llama, 2),
     ],
 )
+@pytest.mark.sampled
 def test_the_built_in_routes_pass(ckpt_roundtrip, route, topology, scenario, build, ranks):
     result = ckpt_roundtrip(build, route=route, topology=topology, scenario=scenario, check=False)
     assert (result.outcome, result.world_size) == ("passed", ranks), result.findings or result.notes

@@ -15,6 +15,7 @@ from suites.subjects import Net, by, codes, llama, passed, tied_llama
         (Net, "fsdp1", "1 and 3"),
     ],
 )
+@pytest.mark.sampled
 def test_dcp_carries_weights_and_optimizer_to_other_layouts(ckpt_roundtrip, build, topology, loaded_on):
     result = ckpt_roundtrip(build, route="dcp", topology=topology, scenario="reshard")
     assert f"saved on 2 ranks, loaded on {loaded_on}" in result.notes
@@ -31,6 +32,7 @@ def save(model, path, ctx):
 
 
 @pytest.mark.parametrize("always", [True, False])
+@pytest.mark.sampled
 def test_an_optimizer_that_is_left_behind_on_other_ranks_is_found(ckpt_roundtrip, always):
     def load(fresh, path, ctx):
         with_optimizer = ctx.optimizer and (always or ctx.world_size == 2)
@@ -49,6 +51,7 @@ def test_an_optimizer_that_is_left_behind_on_other_ranks_is_found(ckpt_roundtrip
 
 
 @pytest.mark.parametrize(("route", "topology"), [("accelerate", "fsdp1"), ("accelerate-sharded", "fsdp2")])
+@pytest.mark.sampled
 def test_accelerate_carries_its_optimizer(ckpt_roundtrip, route, topology):
     result = passed(ckpt_roundtrip(llama, route=route, topology=topology, scenario="reshard", check=False))
     assert result.checks["optimizer"] == "passed"

@@ -34,6 +34,7 @@ def script(tmp_path, monkeypatch, ckpt_roundtrip):
 @pytest.mark.parametrize(
     ("strategy", "topology"), [("ddp", "ddp"), ("fsdp", "fsdp1"), ("deepspeed_stage_3", "zero3")]
 )
+@pytest.mark.sampled
 def test_a_lightning_script_gets_the_ranks_that_it_would_start(script, strategy, topology):
     result = passed(script("fit", f"python train.py {{out}} {strategy}", "{checkpoint}"))
     assert (result.topology, result.world_size, result.checks["training"]) == (topology, 2, "passed")

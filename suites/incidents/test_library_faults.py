@@ -104,6 +104,7 @@ def prepared(model, version, state="FULL_STATE_DICT", **policy):
 
 
 @pytest.mark.parametrize("version", FSDP_VERSIONS)
+@pytest.mark.sampled
 def test_resuming_from_a_sharded_state_dict_drops_the_optimizers_state(
     ckpt_run, ckpt_roundtrip, tmp_path, version
 ):

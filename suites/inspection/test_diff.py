@@ -82,6 +82,7 @@ def test_a_model_that_save_pretrained_renames_equals_its_state_dict(tmp_path):
     assert found(tmp_path / "pretrained", tmp_path / "dcp") == []
 
 
+@pytest.mark.slow
 def test_the_built_in_routes_write_sound_checkpoints_that_equal_each_other(run, pytester):
     options = (
         "--ckpt-model=llama",

@@ -46,6 +46,7 @@ SHARDED = by(
     [(list, "failed"), (by_index, "failed"), (nn.ModuleList, "passed"), (frozen, "passed")],
 )
 @pytest.mark.parametrize("how", ["seeded", "instance", "rebuilt", "sharded"])
+@pytest.mark.sampled
 def test_a_trainable_layer_in_a_plain_container(ckpt_roundtrip, holder, outcome, how):
     seeded = Case("heads", lambda: Heads(holder), inputs=lambda model: (torch.ones(2, 4),))
     case, route = {
@@ -133,6 +134,7 @@ class Centred(Net):
 
 @pytest.mark.parametrize("topology", ["ddp", "fsdp1", "fsdp2"])
 @pytest.mark.parametrize("restoring", [{0}, {0, 1}])
+@pytest.mark.sampled
 def test_outputs_are_compared_on_every_rank(ckpt_roundtrip, topology, restoring):
     from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 

@@ -55,6 +55,7 @@ def check(ckpt_roundtrip):
         (lambda: types.SimpleNamespace(**bundles.chat(), started=time.time()), "single", "roundtrip"),
     ],
 )
+@pytest.mark.sampled
 def test_pretrained_saves_and_loads_each_part(check, build, topology, scenario):
     result = check(build, topology=topology, scenario=scenario)
     assert (result.findings, result.outcome, result.checks["parts"]) == ([], "passed", "passed")

@@ -46,6 +46,7 @@ def test_architectures_of_every_kind_pass(run):
     assert set(outcomes(done).values()) == {"passed"}
 
 
+@pytest.mark.slow
 def test_the_table_excuses_exactly_the_core_models_that_trainer_cannot_resume(run):
     done = run("--ckpt-roundtrip", "--ckpt-scenario=resume", "--ckpt-route=trainer", "--ckpt-topology=single")
     assert set(outcomes(done).values()) <= {"passed", "xfailed"}

@@ -33,6 +33,7 @@ def pytest_ckpt_routes():
 
 
 @pytest.mark.parametrize("mode", ["prepend", "append", "importlib"])
+@pytest.mark.sampled
 def test_cases_and_routes_from_nested_conftests_work_and_rerun_by_id(run, pytester, mode):
     for name in ("first", "second"):
         pytester.makepyfile(

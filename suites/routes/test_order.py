@@ -11,6 +11,7 @@ CHECKS = ("writers", "races", "background")
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.sampled
 def test_the_verdict(ckpt_roundtrip, name):
     each = EXAMPLES[name]
     result = ckpt_roundtrip(Net, route=each.route, topology=each.topology, check=False, **each.options)

@@ -277,6 +277,7 @@ def uneven():
 
 @pytest.mark.parametrize("topology", ["fsdp1", "fsdp2"])
 @pytest.mark.parametrize("route", ["dcp", by(save_dcp, load_dcp, sharded_load=True)], ids=["built-in", "own"])
+@pytest.mark.sampled
 def test_reshard_loads_on_fewer_on_more_and_on_one(ckpt_roundtrip, route, topology):
     result = passed(
         ckpt_roundtrip(uneven, route=route, topology=topology, scenario="reshard", world_size=3, check=False)
@@ -302,6 +303,7 @@ def test_reshard_finds_a_format_that_is_tied_to_its_world_size(ckpt_roundtrip):
 @pytest.mark.parametrize("topology", ["single", "ddp", "fsdp1", "fsdp2"])
 @pytest.mark.parametrize("route", ["trainer", "accelerate", "peft"])
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.sampled
 def test_the_training_routes_pass_outside_the_core(ckpt_roundtrip, route, topology, tied):
     assert passed(
         ckpt_roundtrip(lambda: tiny_model("phi", tied=tied), route=route, topology=topology, check=False)

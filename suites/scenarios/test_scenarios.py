@@ -65,6 +65,7 @@ def test_resume_names_the_first_part_and_step_that_differ(ckpt_roundtrip, topolo
     [resumable(), "torch", "dcp", "trainer", "accelerate"],
     ids=lambda each: getattr(each, "name", each),
 )
+@pytest.mark.sampled
 def test_a_whole_training_state_resumes(ckpt_roundtrip, route, topology):
     result = ckpt_roundtrip(llama, route=route, topology=topology, scenario="resume")
     assert result.outcome == "passed"

@@ -141,6 +141,7 @@ def test_bad_options_are_usage_errors(run, option, text):
     assert text in done.text
 
 
+@pytest.mark.slow
 def test_scripts_of_a_hook_can_be_selected_kept_and_run_again(run, pytester):
     scripts = [
         Script("sound", "python sound.py {out}", resume="auto"),

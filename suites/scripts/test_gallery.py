@@ -39,6 +39,7 @@ def loop(play):
     ("name", "topology"),
     [("single", "single"), ("gan", "single"), ("prompt", "single"), ("ddp", "ddp"), ("fsdp", "fsdp2")],
 )
+@pytest.mark.sampled
 def test_a_sound_loop_passes(loop, name, topology, scenario):
     result = loop(name, scenario)
     assert (result.outcome, result.topology) == ("passed", topology), describe(result)
@@ -492,6 +493,7 @@ MARKED = {
 
 
 @pytest.mark.parametrize("edits", [RENAMED, MARKED], ids=["renamed", "marked"])
+@pytest.mark.slow
 def test_a_restart_may_rotate_other_checkpoints_out_than_the_whole_run(loop, edits):
     """As Trainer does, which goes by the time of a folder. One that is half removed looks new."""
     result = loop("single", "interrupt", edits | {"checkpoints()[-1])": 'checkpoints()[-1] / "state.pt")'})
@@ -510,6 +512,7 @@ def test_an_error_of_the_rank_that_loses_a_race_is_that_race(loop):
 
 
 @pytest.mark.parametrize("last", [3, 6], ids=["missing", "stale"])
+@pytest.mark.slow
 def test_a_best_model_has_to_be_written_before_the_checkpoint(loop, last):
     best = f"""    if step <= {last}:
         torch.save(model.state_dict(), out / "half")
