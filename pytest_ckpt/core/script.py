@@ -146,11 +146,15 @@ class Command:
 
 @dataclass(frozen=True)
 class ScriptJob:
-    """One test of a script. `imports` are worth making before its ranks are forked."""
+    """One test of a script. `imports` are worth making before its ranks are forked.
+
+    The tests that were planned together have one `batch`, and share the runs that they have in common.
+    """
 
     job: Job
     script: Script
     command: Command
+    batch: str
     imports: tuple[str, ...] = ()
 
 

@@ -1,6 +1,7 @@
 """From scripts and options to jobs."""
 
 import math
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +31,7 @@ def plan_script(
     command = replace(read_command(script, folders, most), gpus=machine.gpus, most_ranks=most)
     imports = imported_by(command)
 
-    def job(scenario: str, ranks: int | None) -> Job:
+    def job_for(scenario: str, ranks: int | None) -> Job:
         skip, nodes = _unsuited(script, scenario), settings.nodes
         if nodes > 1:  # The command may be that of one node, and a lone process may start ranks.
             ranks = math.ceil((ranks or most) / nodes) * nodes
@@ -42,10 +43,13 @@ def plan_script(
             placement, skip = Placement("cuda", "nccl", ranks or 1), skip or str(reason)
         return Job(script.name, ROUTE, "", scenario, None, replace(placement, nodes=nodes), skip)
 
-    return [
-        ScriptJob(job(scenario, command.ranks), script, command, imports)
-        for scenario in (SCRIPT_SCENARIOS if "all" in names else dict.fromkeys(names))
-    ]
+    scenarios = list(SCRIPT_SCENARIOS if "all" in names else dict.fromkeys(names))
+    jobs = [job_for(scenario, command.ranks) for scenario in scenarios]
+    batch, planned = uuid.uuid4().hex[:10], []
+    for job in jobs:
+        beside = tuple(other.scenario for other in jobs if other is not job and not other.skip)
+        planned.append(ScriptJob(replace(job, beside=beside), script, command, batch, imports))
+    return planned
 
 
 def _unsuited(script: Script, scenario: str) -> str | None:

@@ -139,13 +139,7 @@ class Runtime:
         """A script's paths count from the working folder, or else from its conftest or from the root."""
         folders = [Path.cwd(), *([conftest.parent] if conftest else []), self.config.rootpath]
         task = partial(remote.plan_script, settings, self.machine, script, folders, scenarios)
-        planned = self.ask("reading the command", task)
-        names = [each.job.scenario for each in planned]
-        jobs = (
-            dataclasses.replace(each.job, beside=tuple(n for n in names if n != each.job.scenario))
-            for each in planned
-        )
-        return [dataclasses.replace(each, job=job) for each, job in zip(planned, jobs, strict=True)]
+        return self.ask("reading the command", task)
 
     def submit_script(self, item: pytest.Item, planned: ScriptJob, settings: Settings) -> Call[Result]:
         planned = dataclasses.replace(planned, job=self.baseline.given_to(planned.job, item.nodeid))

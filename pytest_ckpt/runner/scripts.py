@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +23,7 @@ from pytest_ckpt.runner.execute import result_of
 from pytest_ckpt.runner.keep import new_folder
 from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
+from pytest_ckpt.scenarios.scripts.workspace import workspace_for
 
 _REPRO = '''\
 """Runs one script's test again: `python repro.py [PROJECT]` fails for as long as the failure stands."""
@@ -42,21 +42,20 @@ raise SystemExit(pytest.main({arguments!r}))
 
 
 def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Result:
-    started, job = time.monotonic(), planned.job
+    job = planned.job
     if job.skip:
         checks = dict.fromkeys(CHECKS, "the script was not run")
         return replace(
             Result.of(job, "skipped"), topology="unknown", notes=[job.skip], reason=job.skip, checks=checks
         )
-    trial = ScriptTrial(job, planned.script, planned.command, settings, scratch / uuid.uuid4().hex[:12])
-    try:
+    with workspace_for(planned, scratch) as workspace:
+        started = time.monotonic()
+        trial = ScriptTrial(job, planned.script, planned.command, settings, workspace)
         SCRIPT_SCENARIOS[job.scenario](trial)
         judgement, shown = judge(trial.record), trial.sandbox.shown
         judgement = _as_shown(judgement.strictly() if settings.strict else judgement, shown)
         findings, about = judgement.findings, list(_about_the_run(trial.runs.whole))
         kept = [_keep(trial, findings, settings.keep)] if findings and settings.keep else []
-    finally:
-        shutil.rmtree(trial.folder, ignore_errors=True)
     is_skipped, xfail = judgement.skip and not findings, {**settings.expected, **planned.script.xfail}
     verdict = (
         Verdict("skipped", str(judgement.skip))
@@ -108,7 +107,7 @@ def _keep(trial: ScriptTrial, findings: list[Finding], root: Path) -> str:
     try:
         folder = new_folder(root, slug("-".join(trial.job.parts)))
         (folder / "findings.txt").write_text(describe_findings(findings) + "\n", encoding="utf-8")
-        trial.snapshots.lay_out(snapshot, files := trial.folder / "kept")
+        trial.snapshots.lay_out(snapshot, files := trial.sandbox.records / f"kept-{trial.job.scenario}")
         sandbox = trial.sandbox
         for name, source in {"checkpoint": sandbox.out, "work": sandbox.work, "home": sandbox.home}.items():
             if (source := files / source.relative_to(sandbox.root)).exists():

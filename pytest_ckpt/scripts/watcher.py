@@ -247,11 +247,13 @@ class Watcher:
         with own_work():
             at = time.monotonic()  # A look that begins later sees no less, however soon it ends.
             snapshot = self._spec.snapshots.take()
+            if operation:
+                return self._rank.emit(Moment(self._steps.count, at, snapshot, operation))
             new = written(snapshot, self._last_snapshot)
             still_open = (
                 frozenset(file.path for file in psutil.Process().open_files()) if new else frozenset()
             )
-            self._rank.emit(Moment(self._steps.count, at, snapshot, operation, still_open))
+            self._rank.emit(Moment(self._steps.count, at, snapshot, still_open=still_open))
             self._last_snapshot = snapshot
             if (
                 self._stopper

@@ -27,7 +27,7 @@ _ONE_WRITE = 4096  # A smaller file is written by one system call, so it is empt
 
 
 def interrupt(trial: ScriptTrial) -> None:
-    found = resume.checkpoints(trial, every_operation=True)
+    found = resume.checkpoints(trial)
     # This also shows what any restart loses, for which no kill is then blamed.
     if not resume.chain(trial, found):
         return

@@ -41,7 +41,7 @@ def roundtrip(trial: ScriptTrial) -> None:
             and plain_values(save.folder, config).get("model_type") == models[-1].type
         ):
             folder, limit = save.folder.path / home, trial.settings.timeout
-            done = launch(partial(_load, models[-1].cls, folder), Placement(), trial.folder, limit)
+            done = launch(partial(_load, models[-1].cls, folder), Placement(), trial.sandbox.folder, limit)
             label = f"{trial.runs.shown(str(home))}, as from_pretrained loads it"
             trial.record.trips.append(
                 Trip(Reference(models[-1].state), None, read_folder(folder), done, label=label)

@@ -56,9 +56,9 @@ def reshard(trial: ScriptTrial) -> None:
             trial.runs.resized.append(resized)
 
 
-def checkpoints(trial: ScriptTrial, every_operation: bool = False) -> dict[int, str]:
+def checkpoints(trial: ScriptTrial) -> dict[int, str]:
     """Make the whole run, and return its checkpoints if it ended well."""
-    whole = trial.run_whole(every_operation)
+    whole = trial.run_whole()
     trial.runs.tried_to_resume = True
     return checkpoints_of(whole, trial.sandbox) if whole.launch.ok else {}
 

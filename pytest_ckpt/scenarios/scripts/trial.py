@@ -3,9 +3,8 @@
 import os
 import shutil
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from pytest_ckpt.checks.record import Record
@@ -17,6 +16,7 @@ from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.script import Command, Script, fill_in
 from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.recording.training import Step
+from pytest_ckpt.scenarios.scripts.workspace import Attempt, Workspace
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
 from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.launching import start_command
@@ -42,41 +42,33 @@ class ScriptTrial:
     script: Script
     command: Command
     settings: Settings
-    folder: Path
+    workspace: Workspace
     record: Record = field(default_factory=Record)
     _budget: int | None = None
     _seconds: float = 0.0
     """How long the reference took."""
     _specs: dict[Run, RunSpec] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def sandbox(self) -> Sandbox:
-        """That of the first node."""
-        nodes = self.job.placement.nodes
-        names = node_names(nodes) if nodes > 1 else [""]
-        sandboxes = [Sandbox(self.folder, self.command.project, Path.home(), name) for name in names]
-        for sandbox in sandboxes:
-            sandbox.create()
-        return sandboxes[0]
+        return self.workspace.sandbox
 
-    @cached_property
+    @property
     def snapshots(self) -> Snapshots:
-        return Snapshots(self.sandbox)
+        return self.workspace.snapshots
 
     @property
     def runs(self) -> ScriptRuns:
         assert self.record.script
         return self.record.script
 
-    def run_whole(self, every_operation: bool = False) -> Run:
+    def run_whole(self) -> Run:
         """Make the reference: as the command is, if that is short and saves in time, or with a budget."""
         script, settings = self.script, self.settings
-        run = None
-        with suppress(_TooLong):
-            run = self._run_and_prove(every_operation)
-        if run is None or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
+        run = self._reference()
+        if _is_too_long(run.launch) or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
             self._budget = settings.steps
-            run = self._run_and_prove(every_operation)
+            run = self._reference()
         self.record.launches.append(run.launch)
         self.record.script = ScriptRuns(
             self.sandbox,
@@ -188,50 +180,60 @@ class ScriptTrial:
         return start_command(spec, placement or self.job.placement, settings, hold)
 
     def _experiment(self, snapshot: Snapshot, spec: RunSpec, placement: Placement | None = None) -> Run:
-        started_at = time.monotonic()
-        launch = self._start(snapshot, spec, placement=placement)
-        run = self._run_of(
-            launch, snapshot, started_at, self.snapshots.take() if spec.experiment.disruption else None
-        )
+        def start() -> Attempt:
+            started_at = time.monotonic()
+            launch = self._start(snapshot, spec, placement=placement)
+            left = self.snapshots.take() if spec.experiment.disruption else None
+            return Attempt(launch, started_at, left=left)
+
+        attempt = self.workspace.once(_key(spec, snapshot, placement), start, self.command.log)
+        run = self._run_of(attempt, snapshot)
         self.record.experiments.append(run.launch)
         self._specs[run] = spec
         return run
 
-    def _run_and_prove(self, every_operation: bool) -> Run:
+    def _reference(self) -> Run:
+        """It has a snapshot before each file operation if any test of the script will be killing it there."""
+        is_killed = self.script.resume is not None and "interrupt" in (self.job.scenario, *self.job.beside)
+        spec = replace(self._spec, keeps_weights=True, every_operation=is_killed)
+        attempt = self.workspace.once(_key(spec, {}), partial(self._run_and_prove, spec), self.command.log)
+        self._seconds = attempt.seconds
+        return self._run_of(attempt, {})
+
+    def _run_and_prove(self, spec: RunSpec) -> Attempt:
         """The reference is made again wherever the order of its operations is in doubt."""
-        spec, started_at = (
-            replace(self._spec, keeps_weights=True, every_operation=every_operation),
-            time.monotonic(),
-        )
-        first: list[Run] = []
+        started_at = time.monotonic()
+        self.snapshots.restore({})
+        first: list[Attempt] = []
 
         def begin(hold: Hold | None) -> Launch:
             if hold is None:
-                first.append(Run(launch := self._start({}, spec)))
-                self._seconds = time.monotonic() - started_at
-                if Halted(Stop.TOO_LONG) in launch.events(Halted):
+                launch = self._start({}, spec)
+                first.append(Attempt(launch, started_at, time.monotonic() - started_at))
+                if _is_too_long(launch):
                     raise _TooLong
                 return launch
-            steps = len(first[0].steps) if first[0].launch.events(Halted) else -1
-            self.record.experiments.append(
-                launch := self._start({}, replace(self._spec, most_steps=steps), hold)
-            )
+            steps = len(Run(first[0].launch).steps) if first[0].launch.events(Halted) else -1
+            launch = self._start({}, replace(self._spec, most_steps=steps), hold)
+            self.record.experiments.append(launch)
             return launch
 
-        done = launch_and_prove(begin, self.sandbox.root, self.folder)
-        done = replace(done, proof=replace(done.proof, saved=Path()))  # The sandbox shortens the paths.
-        return self._run_of(done, {}, started_at)
+        try:
+            done = launch_and_prove(begin, self.sandbox.root, self.sandbox.folder)
+        except _TooLong:
+            return first[0]
+        # The sandbox shortens the paths.
+        return replace(first[0], launch=replace(done, proof=replace(done.proof, saved=Path())))
 
-    def _run_of(self, done: Launch, before: Snapshot, started_at: float, left: Snapshot | None = None) -> Run:
-        """A run that was disrupted may have ended before it could say what it `left`."""
-        saves, node = [], self.sandbox.node
+    def _run_of(self, attempt: Attempt, before: Snapshot) -> Run:
+        done, saves, node = attempt.launch, [], self.sandbox.node
         # The rank that is last to leave a save sees all of it, and no rank can begin the next one sooner.
         moments = sorted(
             (each for each in done.events(Moment) if not each.operation), key=lambda m: (m.step, m.at)
         )
         by_step = {moment.step: moment.snapshot for moment in moments}
-        if left is not None:
-            by_step[max((step.number for step in done.events(Step)), default=0)] = left
+        if attempt.left is not None:
+            by_step[max((step.number for step in done.events(Step)), default=0)] = attempt.left
         for step, on_disks in by_step.items():
             snapshot = together(on_disks, node)
             if files := written(snapshot, together(before, node)):
@@ -239,7 +241,7 @@ class ScriptTrial:
                 still_open = frozenset(os.path.relpath(path, self.sandbox.root) for path in paths)
                 saves.append(Save(step, snapshot, files, partial(self._read, snapshot), on_disks, still_open))
             before = on_disks
-        return Run(done, saves, done.ok and not done.events(Returned), started_at, before)
+        return Run(done, saves, done.ok and not done.events(Returned), attempt.started_at, before)
 
     def _read(self, snapshot: Snapshot) -> Folder:
         self.snapshots.lay_out(snapshot, folder := self.sandbox.records / f"save-{time.monotonic_ns()}")
@@ -251,3 +253,13 @@ def _saves_only_at_its_end(run: Run) -> bool:
     return run.launch.ok and {save.step for save in run.saves if save.step and save.with_tensors} == {
         len(run.steps)
     }
+
+
+def _is_too_long(launch: Launch) -> bool:
+    return Halted(Stop.TOO_LONG) in launch.events(Halted)
+
+
+def _key(spec: RunSpec, snapshot: Snapshot, placement: Placement | None = None) -> str:
+    """What tells a run from any other in one workspace."""
+    own = {name: value for name, value in vars(spec).items() if name not in ("command", "snapshots")}
+    return repr((own, sorted(snapshot.items()), placement))
