@@ -15,21 +15,11 @@ from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.core.verdicts import NotRun, Remark
 from pytest_ckpt.formats import Folder
-from pytest_ckpt.inspection import configs, diff, inspect, layout, tokenizers, values, zeros
+from pytest_ckpt.inspection import configs, inspect, tokenizers, values
 from pytest_ckpt.inspection.weights import STANDARD
 
 _STAND_IN = 8
 """A model whose tokenizer has this many times its rows is a tiny one that stands in for the real one."""
-_OF_COMPANIONS = (tokenizers.tokenizers_fit, configs.tensors_fit_their_configs, values.tensors_are_plain)
-# With the live model at hand, the checks `files` and `tensors` decide these exactly, and know the cause.
-_SETTLED_BY_THE_SOURCE = (
-    layout.files_are_whole,
-    layout.weights_are_there,
-    values.tensors_have_values,
-    values.values_are_finite,
-    zeros.no_page_is_zeroed,
-    diff.copies_agree,
-)
 
 
 @dataclass(frozen=True)
@@ -42,8 +32,8 @@ class SavedFolder:
     whole: Folder
     for_libraries: Folder | None
     label: Callable[[Finding], Finding]
-    tensors: int = 0
-    """How many the source has, if it may hold the model of the config inside it."""
+    source: Collection[str] = ()
+    """The tensors of a route's model, which may hold the model of the config inside it."""
 
 
 def saved_folders(record: Record) -> list[SavedFolder]:
@@ -57,7 +47,7 @@ def saved_folders(record: Record) -> list[SavedFolder]:
             if record.setup.built_in_route or trip.reference.left_out or not trip.came_back
             else trip.folder,
             trip.labelled,
-            len(trip.reference.expected.tensors),
+            trip.reference.expected.tensors.keys(),
         )
         for trip in record.saves()
         if trip.folder and trip.reference
@@ -124,15 +114,19 @@ def tokenizers_and_configs_fit(record: Record) -> Iterator[Remark]:
         if saved.for_libraries is None:
             continue
         findings = _findings(configs.tensors_fit_their_configs(saved.for_libraries))
+        if not saved.source:
+            yield from map(saved.label, _findings(values.tensors_are_plain(saved.for_libraries)))
         # A route may keep a library's model inside its own, whose load has shown that it finds every tensor.
-        if not saved.tensors:
-            yield from map(
-                saved.label, (*_findings(values.tensors_are_plain(saved.for_libraries)), *findings)
-            )
-        elif not any(
-            each.code == "tensor-missing" and 2 * len(each.names) > saved.tensors for each in findings
-        ):
+        missing = [finding.names[0] for finding in findings if finding.code == "tensor-missing"]
+        if not any(_is_nested(name, saved.source) for name in missing):
             yield from map(saved.label, findings)
+
+
+def _is_nested(name: str, source: Collection[str]) -> bool:
+    """Whether the source has a library's tensor below a prefix, in place of the library's own or before it."""
+    prefix, _, rest = name.partition(".")
+    ending = name if "." not in rest or any(key.startswith(f"{prefix}.") for key in source) else rest
+    return any(f".{key}".endswith(f".{ending}") for key in source if key != name)
 
 
 def the_files_agree(record: Record) -> Iterator[Remark]:
@@ -140,7 +134,7 @@ def the_files_agree(record: Record) -> Iterator[Remark]:
     folders = [each for each in saved_folders(record) if record.script or each.for_libraries]
     if not folders:
         yield NotRun("no save of yours finished with the right tensors")
-    checks = [check for check in inspect.CHECKS if check not in (*_OF_COMPANIONS, *_SETTLED_BY_THE_SOURCE)]
+    checks = [check.judge for check in inspect.CHECKS if check.concern is inspect.Concern.AGREEMENT]
     for saved in folders:
         found = (finding for check in checks for finding in _findings(check(saved.whole)))
         yield from (saved.label(finding) for finding in found if finding.code != "unverified")

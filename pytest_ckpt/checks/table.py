@@ -111,7 +111,11 @@ def remarks_of(name: str, record: Record) -> Iterator[Remark]:
 
 @dataclass(frozen=True)
 class Judgement:
-    """`checks` has `passed`, `failed` or a reason for each. `skip` says why no finding is not yet a pass."""
+    """What the checks have made of one record.
+
+    `checks` maps each check's name to `passed`, `failed` or the reason why it did not run. `skip` is set
+    when nothing failed, but too little was checked to pass.
+    """
 
     findings: list[Finding]
     checks: dict[str, str]
@@ -126,6 +130,10 @@ class Judgement:
 
 
 def judge(record: Record) -> Judgement:
+    """Apply every check to the record of a route or a script. It starts no process and changes nothing.
+
+    Findings of one code are merged, and those that may have caused the others come first.
+    """
     remarks = {name: list(remarks_of(name, record)) for name in CHECKS}
     every = [remark for each in remarks.values() for remark in each]
     notes = [each.text for each in (*record.events(Note), *every) if isinstance(each, Note)]

@@ -24,6 +24,7 @@ from pytest_ckpt.inspection.pairing import Side, paired_tensors
 from pytest_ckpt.inspection.runs import runs_of
 from pytest_ckpt.inspection.streaming import are_equal, describe, is_cast
 from pytest_ckpt.inspection.weights import READ_BY_A_RESUME, STANDARD, TensorSet, models_by_home, weights_in
+from pytest_ckpt.state.compare import mismatch
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 Remarks = Iterator[Finding | Note]
@@ -303,14 +304,8 @@ def _cast(pairs: list[tuple[Any, Any]], a: str, b: str, *, is_all: bool) -> str:
 
 
 def _code(old: LazyTensor | None, new: LazyTensor | None) -> str | None:
-    """How two tensors differ, as far as that shows without reading them."""
-    if old is None:
-        return "tensor-unexpected"
-    if new is None or HOLLOW in (old.known_digest, new.known_digest):
-        return "tensor-missing"
-    if old.shape != new.shape:
-        return "shape-changed"
-    return None if old.dtype == new.dtype else "dtype-changed"
+    """Unlike a source model, the first of two checkpoints may itself lack a tensor's values."""
+    return "tensor-missing" if old and old.known_digest == HOLLOW else mismatch(new, old)
 
 
 def _shared_values(ours: TensorSet, theirs: TensorSet) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Say whether a checkpoint is sound, and which checkpoint of a run to resume from."""
 
+import enum
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,24 +18,43 @@ from pytest_ckpt.inspection.discovery import discover
 from pytest_ckpt.inspection.runs import Series, runs_of
 from pytest_ckpt.inspection.weights import MOMENT, READ_BY_A_RESUME, STANDARD, TensorSet, weights_in
 
-CHECKS: tuple[Callable[[Folder], Iterable[Remark]], ...] = (
-    layout.files_are_whole,
-    layout.weights_are_there,
-    values.tensors_are_plain,
-    values.tensors_have_values,
-    configs.tensors_fit_their_configs,
-    adapters.adapters_fit_their_configs,
-    tokenizers.tokenizers_have_vocabularies,
-    tokenizers.tokenizers_fit,
-    resuming.steps_agree,
-    resuming.optimizers_fit,
-    zeros.no_page_is_zeroed,
-    values.values_are_finite,
-    diff.copies_agree,
-)
 
-# The script that wrote a wrapper's prefix wraps its model again when it resumes.
-_STOP_NO_RESUME = (values.tensors_are_plain,)
+class Concern(enum.Enum):
+    """What a check of files is about, which decides how it applies to a route's or a script's save."""
+
+    WEIGHTS = enum.auto()
+    """Whether they are whole. With the live model at hand, that is decided exactly and with its cause."""
+    COMPANIONS = enum.auto()
+    """Whether a library can use the weights with the config and the tokenizer beside them."""
+    AGREEMENT = enum.auto()
+    """Anything else that the files of one save have to agree on."""
+
+
+@dataclass(frozen=True)
+class FolderCheck:
+    """A row of the table. After a finding of one that `stops_a_resume`, training cannot go on from there."""
+
+    judge: Callable[[Folder], Iterable[Remark]]
+    concern: Concern = Concern.AGREEMENT
+    stops_a_resume: bool = True
+
+
+CHECKS = (
+    FolderCheck(layout.files_are_whole, Concern.WEIGHTS),
+    FolderCheck(layout.weights_are_there, Concern.WEIGHTS),
+    # The script that wrote a wrapper's prefix wraps its model again when it resumes.
+    FolderCheck(values.tensors_are_plain, Concern.COMPANIONS, stops_a_resume=False),
+    FolderCheck(values.tensors_have_values, Concern.WEIGHTS),
+    FolderCheck(configs.tensors_fit_their_configs, Concern.COMPANIONS),
+    FolderCheck(adapters.adapters_fit_their_configs),
+    FolderCheck(tokenizers.tokenizers_have_vocabularies),
+    FolderCheck(tokenizers.tokenizers_fit, Concern.COMPANIONS),
+    FolderCheck(resuming.steps_agree),
+    FolderCheck(resuming.optimizers_fit),
+    FolderCheck(zeros.no_page_is_zeroed, Concern.WEIGHTS),
+    FolderCheck(values.values_are_finite, Concern.WEIGHTS),
+    FolderCheck(diff.copies_agree, Concern.WEIGHTS),
+)
 
 
 @dataclass(frozen=True)
@@ -201,12 +221,11 @@ def _inspect_in(run: Series, index: int) -> Inspection:
 
 def _inspect(path: Path, folder: Folder) -> Inspection:
     sets = weights_in(folder)
-    said = {
-        check: list(check(folder)) for check in (*CHECKS, _something_was_read, layout.ways_to_consolidate)
-    }
-    remarks = [remark for found in said.values() for remark in found]
+    checks = (*CHECKS, FolderCheck(_something_was_read), FolderCheck(layout.ways_to_consolidate))
+    said = [(check, remark) for check in checks for remark in check.judge(folder)]
+    remarks = [remark for _, remark in said]
     findings = root_cause_first(remark for remark in remarks if isinstance(remark, Finding))
-    is_stopped = any(finding not in said[check] for check in _STOP_NO_RESUME for finding in findings)
+    is_stopped = any(check.stops_a_resume and isinstance(remark, Finding) for check, remark in said)
     has_weights = any(found.is_model or found.is_zero for found in sets)
     is_unread = any(
         found.is_zero and found.contents.is_opaque and not found.contents.masters for found in sets

@@ -26,8 +26,8 @@ class Differences:
 
 def compare(actual: State, expected: State) -> Differences:
     """Hold two states against each other, wherever each was read from. Only digests are read."""
-    codes = {name: _code(actual.tensors.get(name), tensor) for name, tensor in expected.tensors.items()}
-    codes |= {name: "tensor-unexpected" for name in actual.tensors if name not in expected.tensors}
+    names = {**expected.tensors, **actual.tensors}
+    codes = {name: _code(actual.tensors.get(name), expected.tensors.get(name)) for name in names}
     shared = (actual.tensors.keys() & expected.tensors.keys()) - actual.transient - expected.transient
 
     def only_in(first: list[Pair], second: list[Pair]) -> list[Pair]:
@@ -52,11 +52,20 @@ def compare(actual: State, expected: State) -> Differences:
     )
 
 
-def _code(actual: LazyTensor | None, expected: LazyTensor) -> str | None:
-    if actual is None or actual.digest == HOLLOW:
+def mismatch(actual: LazyTensor | None, expected: LazyTensor | None) -> str | None:
+    """The finding code for two tensors, as far as that shows without reading their values."""
+    if expected is None:
+        return "tensor-unexpected"
+    if actual is None or actual.known_digest == HOLLOW:
         return "tensor-missing"
     if actual.shape != expected.shape:
         return "shape-changed"
-    if actual.dtype != expected.dtype:
-        return "dtype-changed"
-    return None if actual.digest == expected.digest else "bits-changed"
+    return None if actual.dtype == expected.dtype else "dtype-changed"
+
+
+def _code(actual: LazyTensor | None, expected: LazyTensor | None) -> str | None:
+    if actual is None or expected is None:
+        return mismatch(actual, expected)
+    if actual.digest == HOLLOW:
+        return "tensor-missing"
+    return mismatch(actual, expected) or (None if actual.digest == expected.digest else "bits-changed")

@@ -136,7 +136,9 @@ def test_each_run_of_a_sweep_gets_its_own_answer(tmp_path, capsys, paths):
 def test_newest_prints_the_path_alone_and_reads_no_older_checkpoint(written, capsys, monkeypatch):
     run, read = written("trainer"), []
     monkeypatch.setattr(
-        inspect, "CHECKS", (*inspect.CHECKS, lambda folder: read.append(folder.path.name) or ())
+        inspect,
+        "CHECKS",
+        (*inspect.CHECKS, inspect.FolderCheck(lambda folder: read.append(folder.path.name) or ())),
     )
     (run / "checkpoint-12/optimizer.pt").write_bytes(b"")
     shutil.copytree(written("pretrained"), run / "checkpoint-99-merged")
