@@ -123,7 +123,7 @@ def tokenizers_and_configs_fit(record: Record) -> Iterator[Remark]:
 
 
 def _is_nested(name: str, source: Collection[str]) -> bool:
-    """Whether the source has a library's tensor below a prefix, in place of the library's own or before it."""
+    """Whether the source has this tensor under another prefix than the library's, or under a further one."""
     prefix, _, rest = name.partition(".")
     ending = name if "." not in rest or any(key.startswith(f"{prefix}.") for key in source) else rest
     return any(f".{key}".endswith(f".{ending}") for key in source if key != name)
