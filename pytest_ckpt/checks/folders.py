@@ -12,8 +12,7 @@ from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.files import each_file_is_the_live_model
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.inspection import configs, inspect, tokenizers, values
 from pytest_ckpt.inspection.weights import STANDARD

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_ckpt.checks.record import Record
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.goldens.store import MANIFEST, Damaged, TooNew
 
 _UPDATE = "Run again with --ckpt-golden-update, and commit what it writes."

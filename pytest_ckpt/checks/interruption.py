@@ -11,8 +11,7 @@ from pytest_ckpt.checks.record import Interruption, Record, Restarts, Trip
 from pytest_ckpt.checks.training import first_parts
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.state.tensors import LazyTensor, digest
 
 _IN_PLACE = (

@@ -10,8 +10,7 @@ from pytest_ckpt.checks.record import Check, Record
 from pytest_ckpt.core.events import FileOperation, Launch, Note, Raised, RankLog
 from pytest_ckpt.core.order import FINISH, MAKE, Suspect
 from pytest_ckpt.core.phrasing import listed, more, name_ranks
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import Finding, NotRun, Remark
 
 _MANY_WRITERS = (
     "The write is not guarded, so the ranks race. The file can load, and be either rank's or a mix of both.",

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from pytest_ckpt.checks.record import Setup, Trip, for_each_trip
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.recording.events import Computed
 from pytest_ckpt.recording.outputs import Trace
-from pytest_ckpt.state.bitwise import difference
+from pytest_ckpt.state.compare import difference
 
 _HIDDEN_STATE = (
     "The tensors came back, but something else that the forward pass reads did not.",

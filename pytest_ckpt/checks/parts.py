@@ -7,14 +7,12 @@ from typing import Any
 
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model, for_each_trip
-from pytest_ckpt.checks.saving import edits
+from pytest_ckpt.checks.source import edits
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.recording.events import Observed, Reused
-from pytest_ckpt.state.changes import ABSENT, Change, changes
-from pytest_ckpt.state.parts import OTHER_KEY
+from pytest_ckpt.state.parts import ABSENT, OTHER_KEY, Change, changes
 
 _BOTH_SIDES = "Save it with its save_pretrained, and return what its from_pretrained reads from that folder."
 _READ_IT = "Write it in the save, and return what the load reads."

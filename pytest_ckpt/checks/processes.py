@@ -10,8 +10,7 @@ from pytest_ckpt.checks import blame, errors, order
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.core.events import Died, Launch, LoaderKeys, Raised, RankLog, Stalled, Warned
 from pytest_ckpt.core.phrasing import more, name_ranks
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.recording.events import FirstLoad
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE

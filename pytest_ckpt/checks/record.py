@@ -11,8 +11,7 @@ from pytest_ckpt.checks.errors import HASH_SEED
 from pytest_ckpt.checks.saved_tensors import SavedTensors
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import E, Launch, LoaderKeys
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.recording.events import Computed, Converted, Loaded, Reference
 from pytest_ckpt.state.compare import Differences, compare

@@ -15,8 +15,7 @@ import torch
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import unverified
+from pytest_ckpt.core.result import Finding, unverified
 from pytest_ckpt.recording.held import Held, Stateful, Variable
 from pytest_ckpt.recording.training import (
     BUFFERS,

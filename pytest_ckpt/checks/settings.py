@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
-from pytest_ckpt.checks.saving import edits
+from pytest_ckpt.checks.source import edits
 from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.state.settings import CLASS, differing_layers, settings_in

@@ -5,20 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from pytest_ckpt.checks import (
+    elsewhere,
     files,
     folders,
     golden,
     interruption,
-    nodes,
     order,
     outputs,
     parts,
-    portability,
     processes,
-    real_weights,
-    resharding,
-    saving,
     settings,
+    source,
     tensors,
     training,
     warnings,
@@ -28,8 +25,16 @@ from pytest_ckpt.checks.scripts import disruptions, endings, gpu, resizing, rest
 from pytest_ckpt.checks.scripts import files as script_files
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
-from pytest_ckpt.core.result import NOT_APPLICABLE, CardRow, Finding, root_cause_first
-from pytest_ckpt.core.verdicts import Caution, NotRun, Remark, Restored
+from pytest_ckpt.core.result import (
+    NOT_APPLICABLE,
+    CardRow,
+    Caution,
+    Finding,
+    NotRun,
+    Remark,
+    Restored,
+    root_cause_first,
+)
 
 
 class Subject(enum.Flag):
@@ -62,15 +67,15 @@ TABLE = (
     Check("writers", order.each_path_has_one_writer),
     Check("races", order.ranks_wait_for_each_other),
     Check("background", order.background_saves_finish),
-    _of_routes("source", saving.the_live_model_is_left_alone),
-    _of_routes("sharding", saving.the_model_is_sharded),
+    _of_routes("source", source.the_live_model_is_left_alone),
+    _of_routes("sharding", source.the_model_is_sharded),
     _of_scripts("sharding", endings.the_model_is_sharded),
     _of_routes("files", files.the_files_are_whole),
     _of_scripts("files", script_files.the_files_are_whole),
     Check("tokenizer and config", folders.tokenizers_and_configs_fit),
     Check("agreement", folders.the_files_agree),
-    _of_routes("nodes", nodes.each_node_has_what_it_loads),
-    _of_scripts("nodes", nodes.each_node_can_restart),
+    _of_routes("nodes", elsewhere.each_node_has_what_it_loads),
+    _of_scripts("nodes", elsewhere.each_node_can_restart),
     _of_routes("tensors", tensors.every_tensor_comes_back),
     _of_scripts("tensors", script_files.each_file_is_the_live_model),
     Check("exports", processes.exports_can_be_loaded, Subject.SCRIPT),
@@ -81,10 +86,10 @@ TABLE = (
     _of_routes("outputs", outputs.outputs_are_equal),
     _of_routes("warnings", warnings.the_load_is_silent),
     _of_scripts("warnings", endings.the_restart_loads_every_key),
-    _of_routes("portability", portability.the_checkpoint_loads_elsewhere),
+    _of_routes("portability", elsewhere.the_checkpoint_loads_elsewhere),
     _of_routes("training", training.training_goes_on_alike),
     _of_scripts("training", restarts.restarts_go_on_alike),
-    _of_routes("optimizer", resharding.the_optimizer_is_carried),
+    _of_routes("optimizer", training.the_optimizer_is_carried),
     _of_scripts("optimizer", resizing.another_size_gets_the_same_state),
     _of_routes("interruption", interruption.a_cut_save_leaves_a_whole_checkpoint),
     _of_scripts("interruption", disruptions.a_killed_save_can_be_restarted),
@@ -95,7 +100,7 @@ TABLE = (
     Check("memory", gpu.memory_does_not_grow, Subject.SCRIPT),
     Check("GPU copies", gpu.copies_arrive_before_they_are_saved, Subject.SCRIPT),
     _of_routes("golden", golden.the_golden_can_be_read),
-    _of_routes("real weights", real_weights.the_first_load_is_faithful),
+    _of_routes("real weights", source.the_first_load_is_faithful),
 )
 CHECKS = tuple(dict.fromkeys(check.name for check in TABLE))
 

@@ -7,11 +7,9 @@ from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import Remark
-from pytest_ckpt.state.bitwise import difference
-from pytest_ckpt.state.tensors import HOLLOW
-from pytest_ckpt.state.ties import Pair
+from pytest_ckpt.core.result import Finding, Remark
+from pytest_ckpt.state.compare import difference
+from pytest_ckpt.state.tensors import HOLLOW, Pair
 
 _OTHER_MODEL = (
     "The load built another model than was saved: another class, or other settings.",

@@ -10,8 +10,7 @@ from pytest_ckpt.checks.tensors import may_be_missing
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import Warned
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark
+from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.state.wrappers import clean_name
 
 _WARNED = (

@@ -13,8 +13,8 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor
 
+from pytest_ckpt.compat.hub import no_remote_code
 from pytest_ckpt.compat.patches import patch
-from pytest_ckpt.compat.remote_code import no_remote_code
 from pytest_ckpt.compat.transformers_models import VERSION
 from pytest_ckpt.core.events import LoaderKeys
 

@@ -1,23 +1,26 @@
-"""Join a process group, and read from torch's flight recorder what a rank waits for."""
+"""Join a process group, read what a rank waits for, and adapt torch to a CPU and to simulated nodes."""
 
+import io
 import itertools
 import json
 import os
+import pickle
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from pytest_ckpt.compat.cuda import show_the_nodes_gpus
-from pytest_ckpt.core.job import Placement
-from pytest_ckpt.core.placement import torchrun_environment
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.job import Placement, torchrun_environment
 from pytest_ckpt.core.waiting import Collective, Position
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -25,6 +28,15 @@ _WRAPPERS = ("/compat/collectives.py", "/compat/patches.py", "/scripts/gpu/")
 """Our own code between a collective's caller and its wait."""
 
 _stream: torch.cuda.Stream | None = None
+_ACCELERATOR = patch(
+    "torch._C:_get_accelerator",
+    "A CUDA build of torch answers cuda even with no GPU, and `fully_shard` builds its mesh there.",
+)
+_DEVICE = patch("torch.distributed.fsdp:FullyShardedDataParallel.__init__", "It looks for an accelerator.")
+_SYNC = patch(
+    "torch.distributed.fsdp._init_utils:_check_module_states_for_sync_module_states",
+    "`sync_module_states` refuses CPU tensors, though gloo broadcasts them well.",
+)
 
 
 def join_group(rank: int, placement: Placement, store: str) -> None:
@@ -107,3 +119,28 @@ def _members(group: str) -> tuple[int, ...]:
         return tuple(dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(group)))  # type: ignore[arg-type]
     except (RuntimeError, KeyError, ValueError):
         return ()
+
+
+def adapt_torch_to_cpu() -> None:
+    """Let FSDP code that was written for GPUs run on CPU. No adjustment changes a value."""
+    cpu = torch.device("cpu")
+    _ACCELERATOR.around(lambda *_: cpu)
+    _DEVICE.around(lambda construct, *args, **kwargs: construct(*args, **kwargs | {"device_id": cpu}))
+    _SYNC.around(lambda *_: None)
+
+
+def receive_paths_as_own(own: str, names: Sequence[str]) -> None:
+    """For the rest of this process. The `names` of the nodes' folders must all have one length.
+
+    On a cluster every node has the same path, and its own disk behind it. Here the paths differ, so a
+    library that broadcasts rank 0's, as Lightning does, would otherwise find a shared disk.
+    """
+
+    def unpickler(stream: io.BytesIO) -> pickle.Unpickler:
+        data = stream.getvalue()
+        for name in names:
+            # The name alone, as a pickled Path keeps its parts apart.
+            data = data.replace(name.encode(), own.encode())
+        return pickle.Unpickler(io.BytesIO(data))
+
+    distributed_c10d._unpickler = unpickler  # type: ignore[assignment]

@@ -1,4 +1,7 @@
-"""What a test found. `Result` and `Finding` have the fields of the JSON report."""
+"""What a check can say, and what a test has found. A check that says nothing has passed.
+
+`Result` and `Finding` have the fields of the JSON report.
+"""
 
 import enum
 import re
@@ -6,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.job import Job
 
 # Every finding code with its meaning. A result lists its findings in this order, so a code stands
@@ -192,3 +196,34 @@ class RunResult:
 def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:
     order = list(CODES)
     return sorted(findings, key=lambda finding: order.index(finding.code))
+
+
+@dataclass(frozen=True)
+class Caution:
+    """Something true that costs memory, time or a manual step. It fails only under `--ckpt-strict`."""
+
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class NotRun:
+    """Why a check does not apply. If it `skips`, a test without findings has proved too little to pass."""
+
+    reason: str
+    skips: bool = False
+
+
+@dataclass(frozen=True)
+class Restored:
+    """One part of a resumed run's state: `restored`, `lost`, `unused`, or why it was not compared."""
+
+    part: str
+    status: str
+
+
+Remark = Finding | Caution | NotRun | Note | CardRow | Restored
+
+
+def unverified(what: str, would_settle: str, *, names: list[str] | None = None, cause: str = "") -> Finding:
+    """The finding of a check that looked and could not tell."""
+    return Finding("unverified", names or [], what, cause, would_settle)

@@ -1,7 +1,7 @@
 """Read checkpoint files: every tensor's values, lazily, and without running any code from a file."""
 
-from pytest_ckpt.formats.contents import Contents, Damage, Invalid
 from pytest_ckpt.formats.folder import Folder, read_file, read_folder
+from pytest_ckpt.formats.readers import Contents, Damage, Invalid
 from pytest_ckpt.formats.training import plain_values, recorded_step
 
 __all__ = [

@@ -11,8 +11,16 @@ from typing import Any
 from torch import Tensor
 
 from pytest_ckpt.formats import pickles
-from pytest_ckpt.formats.contents import Contents, Damage, Invalid
-from pytest_ckpt.formats.readers import Box, Reader, block_reader, check_shape, sizes
+from pytest_ckpt.formats.readers import (
+    Box,
+    Contents,
+    Damage,
+    Invalid,
+    Reader,
+    block_reader,
+    check_shape,
+    sizes,
+)
 from pytest_ckpt.formats.torch_save import read_archive, verify_checksums
 
 

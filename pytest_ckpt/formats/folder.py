@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.formats import dcp, safetensors, text, torch_save, zero
-from pytest_ckpt.formats.contents import Contents, Damage, Format, Invalid
+from pytest_ckpt.formats.readers import Contents, Damage, Format, Invalid
 
 FORMATS: tuple[Format, ...] = (
     safetensors.read,

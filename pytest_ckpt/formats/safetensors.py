@@ -5,8 +5,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from pytest_ckpt.formats.contents import Contents, Invalid
-from pytest_ckpt.formats.readers import Strided, check_shape, row_major
+from pytest_ckpt.formats.readers import Contents, Invalid, Strided, check_shape, row_major
 
 _DTYPES = {
     f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint", "float") for n in (8, 16, 32, 64)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.formats.contents import Contents, Damage, Invalid
+from pytest_ckpt.formats.readers import Contents, Damage, Invalid
 
 _OF_A_MODEL = re.compile(
     r"(config|(adapter|generation|tokenizer|preprocessor|processor|scheduler)_config|tokenizer|vocab"

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_ckpt.formats.contents import Contents
 from pytest_ckpt.formats.pickles import PersistentId, StandIn, dtype_of
-from pytest_ckpt.formats.readers import Strided, check_shape, itemsize
+from pytest_ckpt.formats.readers import Contents, Strided, check_shape, itemsize
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 _MOST_LEAVES, _LONGEST_KEY = 1 << 19, 1 << 10

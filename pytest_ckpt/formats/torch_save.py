@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckpt.formats import pickles
-from pytest_ckpt.formats.contents import Contents, Damage, Invalid
-from pytest_ckpt.formats.readers import itemsize
+from pytest_ckpt.formats.readers import Contents, Damage, Invalid, itemsize
 from pytest_ckpt.formats.torch_objects import Decoder
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")

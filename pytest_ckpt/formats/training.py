@@ -7,8 +7,8 @@ from pathlib import PurePath
 from typing import Any
 
 from pytest_ckpt.formats import text
-from pytest_ckpt.formats.contents import Contents, Invalid
 from pytest_ckpt.formats.folder import Folder
+from pytest_ckpt.formats.readers import Contents, Invalid
 
 GLOBAL_STEP_NAMES = ("global_step", "global_steps", "num_updates", "completed_steps")
 STEP_NAMES = (*GLOBAL_STEP_NAMES, "iter_num", "iteration", "train_step", "current_step", "step", "iter")

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_ckpt.formats import pickles, torch_save
-from pytest_ckpt.formats.contents import Contents, Damage, Invalid
-from pytest_ckpt.formats.readers import Joined, Reader, check_shape, contiguous
+from pytest_ckpt.formats.readers import Contents, Damage, Invalid, Joined, Reader, check_shape, contiguous
 from pytest_ckpt.state.tensors import LazyTensor
 
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")

@@ -10,10 +10,9 @@ from pathlib import Path
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import Finding, root_cause_first
-from pytest_ckpt.core.verdicts import Caution, Remark, unverified
+from pytest_ckpt.core.result import Caution, Finding, Remark, root_cause_first, unverified
 from pytest_ckpt.formats import Folder, recorded_step
-from pytest_ckpt.inspection import adapters, configs, diff, layout, resuming, tokenizers, values, zeros
+from pytest_ckpt.inspection import configs, diff, layout, resuming, tokenizers, values, zeros
 from pytest_ckpt.inspection.discovery import discover
 from pytest_ckpt.inspection.runs import Series, runs_of
 from pytest_ckpt.inspection.weights import MOMENT, READ_BY_A_RESUME, STANDARD, TensorSet, weights_in
@@ -46,7 +45,7 @@ CHECKS = (
     FolderCheck(values.tensors_are_plain, Concern.COMPANIONS, stops_a_resume=False),
     FolderCheck(values.tensors_have_values, Concern.WEIGHTS),
     FolderCheck(configs.tensors_fit_their_configs, Concern.COMPANIONS),
-    FolderCheck(adapters.adapters_fit_their_configs),
+    FolderCheck(configs.adapters_fit_their_configs),
     FolderCheck(tokenizers.tokenizers_have_vocabularies),
     FolderCheck(tokenizers.tokenizers_fit, Concern.COMPANIONS),
     FolderCheck(resuming.steps_agree),

@@ -10,8 +10,7 @@ from typing import Any
 
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import Caution, Remark
+from pytest_ckpt.core.result import Caution, Finding, Remark
 from pytest_ckpt.formats import Damage, Folder, Invalid, torch_save
 from pytest_ckpt.formats.folder import INDEX, SHARD
 from pytest_ckpt.formats.text import describes_a_model, load_json

@@ -9,8 +9,7 @@ from typing import Any
 
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import more
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import Caution, Remark
+from pytest_ckpt.core.result import Caution, Finding, Remark
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.formats.training import STEP_NAMES, Count, counts, optimizer_steps
 from pytest_ckpt.inspection.configs import shapes_by_config

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
 
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import unverified
+from pytest_ckpt.core.result import Finding, unverified
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.inspection import layout
 from pytest_ckpt.inspection.discovery import NUMBERED, Member, grouped

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from pytest_ckpt.core.phrasing import more
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import Caution
+from pytest_ckpt.core.result import Caution, Finding
 from pytest_ckpt.formats import Folder, Invalid
 from pytest_ckpt.formats.dcp import Chunked
 from pytest_ckpt.formats.readers import blocks

@@ -16,8 +16,7 @@ from typing import BinaryIO
 import numpy as np
 
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import unverified
+from pytest_ckpt.core.result import Finding, unverified
 from pytest_ckpt.formats import Contents, Damage, Folder, Invalid
 from pytest_ckpt.formats.readers import Strided, blocks, contiguous, itemsize
 from pytest_ckpt.inspection.layout import invalid_files

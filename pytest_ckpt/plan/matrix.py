@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical, choose
-from pytest_ckpt.core.job import Job, Machine, Placement, Settings
-from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.job import Job, Machine, Placement, Settings, place
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import ROUTE
 from pytest_ckpt.plan.limits import check_world_size

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_ckpt.core.errors import CannotRun, choose
-from pytest_ckpt.core.job import Job, Machine, Placement, Settings
-from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.job import Job, Machine, Placement, Settings, place
 from pytest_ckpt.core.script import ROUTE, Script, ScriptJob
 from pytest_ckpt.scenarios import SCENARIOS
 from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS

@@ -19,9 +19,8 @@ from pytest_ckpt.plan import limits
 from pytest_ckpt.plugin import private
 from pytest_ckpt.plugin.options import CALLS, CURRENT_ITEM
 from pytest_ckpt.plugin.progress import say
-from pytest_ckpt.plugin.rerun import rerun_line
 from pytest_ckpt.plugin.runtime import Failed, conclude, runtime_of
-from pytest_ckpt.plugin.settings import dtype_name, positive
+from pytest_ckpt.plugin.settings import dtype_name, positive, rerun_line
 from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.runner import remote
 from pytest_ckpt.workers.inherited import filtered

@@ -17,8 +17,8 @@ from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import ScriptJob
 from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY, SCRIPT_RANK_MEMORY
 from pytest_ckpt.plugin.progress import ProgressLine
-from pytest_ckpt.plugin.rerun import rerun_line
 from pytest_ckpt.plugin.runtime import conclude, runtime_of
+from pytest_ckpt.plugin.settings import rerun_line
 from pytest_ckpt.workers.client import Call, Show
 from pytest_ckpt.workers.parallel import Lookahead, usable_cores
 from pytest_ckpt.workers.shipped import Shipped

@@ -11,7 +11,7 @@ from pytest_ckpt.compat.transformers_models import is_kept_in_float32
 from pytest_ckpt.core.events import LoaderKeys
 from pytest_ckpt.recording.events import FirstLoad
 from pytest_ckpt.recording.listening import DIFFUSERS_LOAD, Emit, listening_to_loaders
-from pytest_ckpt.state.bundles import as_module
+from pytest_ckpt.state.containers import as_module
 from pytest_ckpt.state.tensors import dtype_name
 from pytest_ckpt.zoo.builders import Configured
 

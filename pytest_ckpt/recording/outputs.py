@@ -15,7 +15,7 @@ from torch.utils import _pytree
 
 from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.recording.events import Observed
-from pytest_ckpt.state.bundles import as_built, call_with
+from pytest_ckpt.state.containers import as_built, call_with
 from pytest_ckpt.state.fill import seed_everything
 from pytest_ckpt.state.parts import plain
 from pytest_ckpt.state.state import State, lazily, store

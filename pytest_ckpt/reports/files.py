@@ -1,16 +1,43 @@
-"""Write a report in the format that its name asks for."""
+"""Write a report in the format that its name asks for: JSON, Markdown or one self-contained page."""
 
 import dataclasses
+import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
+from importlib.resources import files
 from pathlib import Path
 
+import jinja2
+
 from pytest_ckpt.core.result import Result
-from pytest_ckpt.reports.html import render_html
+from pytest_ckpt.reports import grid, text
 from pytest_ckpt.reports.markdown import render_markdown
 
 SCHEMA = 1
+
+
+def render_html(environment: Mapping[str, str], results: Sequence[Result]) -> str:
+    source = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    templates = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    numbers = {id(result): number for number, result in enumerate(results)}
+    return templates.from_string(source).render(
+        environment=environment,
+        results=results,
+        grid=grid,
+        title=text.title,
+        printable=text.printable,
+        runs=_runs,
+        anchor=lambda result: f"t{numbers[id(result)]}",
+    )
+
+
+def _runs(row: str) -> list[tuple[int, list[int]]]:
+    """The stretches of a map's row that differ, each as its level and its columns."""
+    stretches = itertools.groupby(range(len(row)), key=row.__getitem__)
+    return [(int(level), list(columns)) for level, columns in stretches if level != "0"]
 
 
 def render_json(environment: Mapping[str, str], results: Sequence[Result]) -> str:

@@ -4,8 +4,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.core.job import Machine, Settings
-from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.job import Machine, Settings, place
 from pytest_ckpt.core.result import Finding, Result
 
 

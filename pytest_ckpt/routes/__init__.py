@@ -17,7 +17,7 @@ from pytest_ckpt.routes.peft import PEFT
 from pytest_ckpt.routes.pretrained import PRETRAINED, PRETRAINED_SHARDED
 from pytest_ckpt.routes.state_dicts import DCP, DCP_ASYNC, SAFETENSORS, TORCH
 from pytest_ckpt.routes.trainer import TRAINER, TRAINER_SHARDED
-from pytest_ckpt.state.bundles import as_module, map_modules
+from pytest_ckpt.state.containers import as_module, map_modules
 from pytest_ckpt.state.wrappers import is_compiled, uncompile, unwrap
 from pytest_ckpt.topologies import BASIC, TOPOLOGIES
 

@@ -20,7 +20,7 @@ from pytest_ckpt.compat.accelerate_cpu import HAS_FSDP2
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.pretrained import load_pretrained
 from pytest_ckpt.state.wrappers import unwrap
-from pytest_ckpt.topologies.units import unit_classes
+from pytest_ckpt.topologies.fsdp import unit_classes
 from pytest_ckpt.topologies.zero import STAGES, idle_optimizer, zero_config
 
 Prepared = tuple[Any, nn.Module]

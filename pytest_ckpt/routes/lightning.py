@@ -10,7 +10,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.utils.data import DataLoader
 
 from pytest_ckpt.core.route import Context, Route
-from pytest_ckpt.topologies.units import units
+from pytest_ckpt.topologies.fsdp import units
 
 
 @dataclass(frozen=True)

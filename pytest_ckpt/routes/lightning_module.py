@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pytest_ckpt.core.route import Context, Training
 from pytest_ckpt.routes.state_dicts import random_state, restore_random_state
-from pytest_ckpt.topologies.fsdp2 import shard_on
+from pytest_ckpt.topologies.fsdp import shard_on
 
 
 class Holder(LightningModule):

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.pretrained import load_pretrained, refuse_unsuited, save_pretrained
 from pytest_ckpt.routes.state_dicts import whole_state
-from pytest_ckpt.state.bundles import as_module, map_modules
+from pytest_ckpt.state.containers import as_module, map_modules
 from pytest_ckpt.state.wrappers import is_from, unwrap
 
 # These ways to start a LoRA adapter take its first value out of the base, and do so again on every load.

@@ -10,11 +10,11 @@ import transformers
 from safetensors.torch import load_file
 from torch import nn
 
-from pytest_ckpt.compat.transformers_trainer import allow_own_checkpoints, fsdp_arguments
+from pytest_ckpt.compat.transformers_distributed import allow_own_checkpoints, fsdp_arguments
 from pytest_ckpt.core.route import Context, Route
 from pytest_ckpt.routes.accelerate import fsdp_wanted
 from pytest_ckpt.routes.pretrained import load_pretrained, refuse_adapters
-from pytest_ckpt.topologies.units import unit_classes
+from pytest_ckpt.topologies.fsdp import unit_classes
 from pytest_ckpt.topologies.zero import STAGES, zero_config
 
 _EPOCH = 3  # Steps. One run then resumes within an epoch and crosses its end, and one resumes at an end.

@@ -19,7 +19,7 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from pytest_ckpt.checks.processes import explain
-from pytest_ckpt.compat.huggingface_hub import relay_downloads
+from pytest_ckpt.compat.hub import relay_downloads
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical
 from pytest_ckpt.core.events import Progress, Raised
@@ -31,7 +31,7 @@ from pytest_ckpt.plan.matrix import Traits, plan_jobs
 from pytest_ckpt.routes import ROUTES, unmet_need
 from pytest_ckpt.routes.peft import PEFT, has_adapters
 from pytest_ckpt.scenarios.steps.model_cache import SOURCE_SEED, built
-from pytest_ckpt.state.bundles import as_module, is_bundle
+from pytest_ckpt.state.containers import as_module, is_bundle
 from pytest_ckpt.topologies import BASIC, TOPOLOGIES
 from pytest_ckpt.topologies.environment import settle_in
 from pytest_ckpt.workers.launch import launch

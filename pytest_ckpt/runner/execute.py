@@ -1,22 +1,25 @@
-"""Run one job to its result. This is what a conductor does for a test."""
+"""What a conductor does: run one job to its result, or a user's function for `ckpt_run`."""
 
 import importlib
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pytest_ckpt.checks import errors
+from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.record import Record, Setup
 from pytest_ckpt.checks.table import CHECKS, Judgement, judge
 from pytest_ckpt.core.case import Case
 from pytest_ckpt.core.errors import CannotRun, canonical, choose
-from pytest_ckpt.core.events import Built, Probed, Warned
-from pytest_ckpt.core.job import Job, Machine, Settings
-from pytest_ckpt.core.result import Finding, Result
+from pytest_ckpt.core.events import Built, Launch, Probed, Warned
+from pytest_ckpt.core.job import Job, Machine, Settings, place
+from pytest_ckpt.core.result import Finding, Result, root_cause_first
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.plan.faults import FAULTS
 from pytest_ckpt.plan.faults.fault import Fault
@@ -25,11 +28,14 @@ from pytest_ckpt.plan.verdict import Verdict, applicable, decide, possible
 from pytest_ckpt.routes import EXTRAS, ROUTES
 from pytest_ckpt.scenarios import SCENARIOS
 from pytest_ckpt.scenarios.steps.fallbacks import run_filled
-from pytest_ckpt.scenarios.steps.nodes import try_with_copies
+from pytest_ckpt.scenarios.steps.trips import try_with_copies
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies import TOPOLOGIES
-from pytest_ckpt.workers.launch import note_imports
+from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.workers.launch import launch, note_imports
+from pytest_ckpt.workers.pickling import Pickled, pack
 from pytest_ckpt.workers.preloading import preload
+from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.workers.shipped import Shipped
 from pytest_ckpt.zoo.builders import Tiny
 
@@ -163,3 +169,25 @@ def _verdict(trial: Trial, judgement: Judgement, faults: list[Fault]) -> Verdict
     return decide(
         judgement.findings, xfail, faults, built_in=isinstance(build, Tiny), accepted=trial.job.accepted
     )
+
+
+def run_function(
+    function: Pickled[Callable[[], Any]], settings: Settings, machine: Machine, scratch: Path
+) -> tuple[Launch, list[Finding]] | CannotRun:
+    """The ranks, whose values are pickled, and the findings on how they ended."""
+    try:
+        placement = place(
+            settings.device, machine.gpus, settings.world_size, distributed=settings.world_size > 1
+        )
+        with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+            task = partial(_call, function, Path(folder))
+            done = launch(task, placement, scratch, settings.timeout, settings.native_stack)
+    except CannotRun as reason:
+        return reason
+    return CannotRun(done.skipped) if done.skipped else (done, root_cause_first(explain(done)))
+
+
+def _call(function: Pickled[Callable[[], Any]], folder: Path, rank: Rank) -> Pickled[Any]:
+    settle_in(rank.placement, folder, every_gpu=True)
+    rank.stage("run")
+    return pack(function.open()())

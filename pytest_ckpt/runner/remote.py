@@ -17,8 +17,7 @@ def _call(name: str, *args: Any) -> Any:
 if TYPE_CHECKING:
     from pytest_ckpt.plan.scripts import plan_script
     from pytest_ckpt.runner.cases import plan_tests, resolve_models
-    from pytest_ckpt.runner.execute import execute, plan_one
-    from pytest_ckpt.runner.functions import run_function
+    from pytest_ckpt.runner.execute import execute, plan_one, run_function
     from pytest_ckpt.runner.machine import survey
     from pytest_ckpt.runner.scripts import execute_script
     from pytest_ckpt.scenarios.steps.model_cache import cache_models
@@ -31,7 +30,7 @@ else:
     plan_script = partial(_call, "plan.scripts:plan_script")
     execute_script = partial(_call, "runner.scripts:execute_script")
     import_ahead = partial(_call, "scripts.imports:import_ahead")
-    run_function = partial(_call, "runner.functions:run_function")
+    run_function = partial(_call, "runner.execute:run_function")
     survey = partial(_call, "runner.machine:survey")
     cache_models = partial(_call, "scenarios.steps.model_cache:cache_models")
 

@@ -23,7 +23,7 @@ from pytest_ckpt.recording import outputs
 from pytest_ckpt.routes import DEFAULTS, ROUTES
 from pytest_ckpt.state.fill import fill
 from pytest_ckpt.state.state import read_module
-from pytest_ckpt.topologies.fsdp2 import shard_on
+from pytest_ckpt.topologies.fsdp import shard_on
 from pytest_ckpt.workers.preloading import Step, get_ahead
 from pytest_ckpt.zoo.build import build_tiny
 from pytest_ckpt.zoo.inputs import infer_inputs

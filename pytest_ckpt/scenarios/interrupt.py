@@ -24,12 +24,10 @@ from pytest_ckpt.recording.disruptions import Disruption, Disruptor, disruptions
 from pytest_ckpt.recording.events import Reference
 from pytest_ckpt.recording.file_log import size_of
 from pytest_ckpt.scenarios.overwrite import changed_source
-from pytest_ckpt.scenarios.steps.legs import train_leg
 from pytest_ckpt.scenarios.steps.loading import load_and_record
-from pytest_ckpt.scenarios.steps.reference import with_reference
-from pytest_ckpt.scenarios.steps.saving import save
+from pytest_ckpt.scenarios.steps.saving import save, with_reference
 from pytest_ckpt.scenarios.steps.subject import UnderTest
-from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, Leg
+from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, Leg, train_leg
 from pytest_ckpt.scenarios.steps.trips import complete, load_placement, round_trip, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.workers.rank import Rank

@@ -11,8 +11,7 @@ from pytest_ckpt.checks.record import Trip
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.recording.events import Reference, Saved
 from pytest_ckpt.scenarios.steps.loading import load
-from pytest_ckpt.scenarios.steps.reference import with_reference
-from pytest_ckpt.scenarios.steps.saving import save
+from pytest_ckpt.scenarios.steps.saving import save, with_reference
 from pytest_ckpt.scenarios.steps.subject import UnderTest
 from pytest_ckpt.scenarios.steps.trips import complete, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pytest_ckpt.checks.record import Trip
 from pytest_ckpt.compat.deepspeed_engine import is_engine
 from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.core.job import Placement
-from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.job import Placement, place
 from pytest_ckpt.core.route import Route
 from pytest_ckpt.recording.events import OptimizerShare, Reference
 from pytest_ckpt.routes import topologies_of

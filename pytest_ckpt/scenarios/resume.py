@@ -16,8 +16,7 @@ from pytest_ckpt.formats.folder import is_text
 from pytest_ckpt.recording.events import Reference, StepWeights
 from pytest_ckpt.recording.training import Part, Step
 from pytest_ckpt.scenarios.steps.elsewhere import load_elsewhere
-from pytest_ckpt.scenarios.steps.legs import train_leg
-from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, SECOND_SAVE, Leg
+from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, SECOND_SAVE, Leg, train_leg
 from pytest_ckpt.scenarios.steps.trips import with_files
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.state.state import State, assemble

@@ -23,8 +23,7 @@ from unittest import mock
 
 from pytest_ckpt.core.errors import BadInput, CannotRun
 from pytest_ckpt.core.events import Launch, Note, Raised, RankLog, Returned, Skipped, Stalled
-from pytest_ckpt.core.job import Placement, Settings
-from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.job import Placement, Settings, place
 from pytest_ckpt.core.result import CardRow
 from pytest_ckpt.core.script import Command, Starter, TargetKind, fill_in
 from pytest_ckpt.recording.training import Step

@@ -15,9 +15,8 @@ from types import ModuleType
 import torch
 
 from pytest_ckpt.compat.cuda import deterministic_kernels
-from pytest_ckpt.compat.node_paths import receive_paths_as_own
-from pytest_ckpt.core.job import Placement
-from pytest_ckpt.core.placement import slurm_environment, torchrun_environment
+from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
+from pytest_ckpt.core.job import Placement, slurm_environment, torchrun_environment
 from pytest_ckpt.core.script import Command, Starter, TargetKind
 from pytest_ckpt.scripts.budget import Budget, measure_steps
 from pytest_ckpt.scripts.children import NoProgram, attach_children

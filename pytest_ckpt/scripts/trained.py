@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pytest_ckpt.state.state import State, lazily, read_module
-from pytest_ckpt.state.ties import Ties
+from pytest_ckpt.state.tensors import Ties
 from pytest_ckpt.state.wrappers import bare_tensors, sharded_by, unwrap
 
 Place = tuple[Optimizer, int, int]

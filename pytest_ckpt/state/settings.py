@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from pytest_ckpt.compat import bookkeeping
+from pytest_ckpt.state.containers import MODULES_OWN
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.tensors import digest, extra_state
-from pytest_ckpt.state.unregistered import MODULES_OWN
 from pytest_ckpt.state.wrappers import class_of, clean_name, is_from, is_wrapper
 
 HOLDERS = ("config", "generation_config", "peft_config")

@@ -10,11 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from pytest_ckpt.compat.transformers_models import unsaved_names
+from pytest_ckpt.state.containers import unregistered_parameters
 from pytest_ckpt.state.kinds import flattened, local
 from pytest_ckpt.state.settings import HOLDERS, read_settings
-from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, buffer, dense, dtype_name, transient_names
-from pytest_ckpt.state.ties import Pair, Ties, find_ties
-from pytest_ckpt.state.unregistered import unregistered_parameters
+from pytest_ckpt.state.tensors import (
+    HOLLOW,
+    LazyTensor,
+    Pair,
+    Ties,
+    buffer,
+    dense,
+    dtype_name,
+    find_ties,
+    transient_names,
+)
 from pytest_ckpt.state.wrappers import Region, bare_tensors, clean_name, sharded_by, share_of, unwrap
 
 

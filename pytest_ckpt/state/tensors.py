@@ -1,13 +1,16 @@
-"""A model's tensors under all of their names, and a tensor as bytes."""
+"""A model's tensors under all of their names, which of those names are one tensor, and a tensor as bytes."""
 
 import ctypes
 import hashlib
+import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
@@ -19,6 +22,7 @@ HOLLOW = "hollow"
 """Stands for the digest of a tensor that has a shape but no values."""
 
 _Bytes = ctypes.c_ubyte * (1 << 48)  # One type for all sizes: ctypes is slow to make a new one.
+Pair = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -131,3 +135,53 @@ def is_hollow(tensor: Tensor) -> bool:
     """Whether the tensor has a shape but no values: on the meta device, or with its storage freed."""
     part = local(tensor)
     return part.is_meta or (is_dense(part) and part.numel() > 0 and part.untyped_storage().nbytes() == 0)
+
+
+@dataclass(frozen=True)
+class Ties:
+    """Pairs of names, each in sorted order. Only those in `one_parameter` also share a gradient."""
+
+    share_memory: list[Pair] = field(default_factory=list)
+    one_parameter: list[Pair] = field(default_factory=list)
+
+    def partners(self, name: str) -> set[str]:
+        return {each for pair in self.share_memory if name in pair for each in pair} - {name}
+
+
+def find_ties(tensors: Mapping[str, Tensor]) -> Ties:
+    by_object: dict[int, list[str]] = {}
+    for name, tensor in tensors.items():
+        by_object.setdefault(id(tensor), []).append(name)
+    same = [pair for names in by_object.values() for pair in itertools.combinations(sorted(names), 2)]
+    parameters = [pair for pair in same if isinstance(tensors[pair[0]], nn.Parameter)]
+    return Ties(sorted({*same, *_overlapping(tensors)}), sorted(parameters))
+
+
+def _overlapping(tensors: Mapping[str, Tensor]) -> Iterable[Pair]:
+    spans = []
+    for name, tensor in tensors.items():
+        if is_dense(tensor) and tensor.numel() and not is_hollow(tensor):
+            last = sum(
+                (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize, name))
+    spans.sort()
+    for index, (_, end, name) in enumerate(spans):
+        for start, _, other in itertools.islice(spans, index + 1, None):
+            if start >= end:
+                break
+            # Interleaved views, such as two columns of a matrix, span one range and share nothing.
+            if np.shares_memory(_addresses(tensors[name]), _addresses(tensors[other])):
+                yield min(name, other), max(name, other)
+
+
+def _addresses(tensor: Tensor) -> np.ndarray:
+    """An array with the tensor's addresses. It is never read."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{tensor.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

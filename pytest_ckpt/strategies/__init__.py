@@ -4,7 +4,6 @@ A round trip takes longer than Hypothesis' default deadline, so use `@settings(d
 """
 
 from pytest_ckpt.strategies._configs import tiny_configs, tiny_models
-from pytest_ckpt.strategies._modules import module_trees, tied_modules
-from pytest_ckpt.strategies._tensors import dtypes, tensors
+from pytest_ckpt.strategies._tensors import dtypes, module_trees, tensors, tied_modules
 
 __all__ = ["dtypes", "module_trees", "tensors", "tied_modules", "tiny_configs", "tiny_models"]

@@ -1,10 +1,8 @@
-"""In which processes. A new topology is one file and one entry here."""
+"""In which processes. A new topology is one `Topology` and one entry here."""
 
-from pytest_ckpt.topologies.ddp import DDP
-from pytest_ckpt.topologies.fsdp1 import FSDP1
-from pytest_ckpt.topologies.fsdp2 import FSDP2, HSDP
-from pytest_ckpt.topologies.single import SINGLE
+from pytest_ckpt.topologies.fsdp import FSDP1, FSDP2, HSDP
 from pytest_ckpt.topologies.tensor_parallel import FSDP2_TP, TP
+from pytest_ckpt.topologies.whole import DDP, SINGLE
 from pytest_ckpt.topologies.zero import ZERO2, ZERO3
 
 TOPOLOGIES = {

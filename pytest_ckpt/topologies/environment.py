@@ -14,7 +14,7 @@ from pytest_ckpt.compat.lightning_cpu import (
     renew_lightnings_rank,
 )
 from pytest_ckpt.compat.offloading import copy_when_offloading
-from pytest_ckpt.compat.torch_fsdp import adapt_torch_to_cpu
+from pytest_ckpt.compat.torch_distributed import adapt_torch_to_cpu
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.workers.scratch import shortest
 

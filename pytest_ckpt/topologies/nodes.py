@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from pytest_ckpt.compat.node_paths import receive_paths_as_own
+from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
 
 
 def node_names(nodes: int) -> list[str]:

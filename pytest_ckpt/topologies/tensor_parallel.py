@@ -5,9 +5,9 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor.parallel import parallelize_module
 
-from pytest_ckpt.compat.transformers_parallel import apply_own_plan
+from pytest_ckpt.compat.transformers_distributed import apply_own_plan
 from pytest_ckpt.core.route import Context
-from pytest_ckpt.topologies.fsdp2 import FSDP2, shard_on
+from pytest_ckpt.topologies.fsdp import FSDP2, shard_on
 from pytest_ckpt.topologies.topology import Topology
 
 

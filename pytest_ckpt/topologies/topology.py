@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from pytest_ckpt.core.route import Context
-from pytest_ckpt.state.bundles import Bundle
+from pytest_ckpt.state.containers import Bundle
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
-"""Pickled messages over a Unix socket pair, the only way in which our processes talk."""
+"""Pickled messages over a Unix socket pair, the only way in which our processes talk, and the requests."""
 
 import pickle
 import socket
 import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 _LENGTH = struct.Struct("!Q")
@@ -63,3 +66,31 @@ class Channel:
         data = self._buffer[_LENGTH.size : end]
         del self._buffer[:end]
         return pickle.loads(data)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Call the pickled `task` in a process that looks like the caller's.
+
+    `ahead` is a pickled call that the server itself makes first, unless it was the last one.
+    """
+
+    task: bytes
+    cwd: str
+    environ: dict[str, str]
+    path: list[str]
+    ahead: bytes = b""
+    needs_other_seed: bool = False
+
+
+def connect(
+    control: socket.socket, preload: Sequence[str], request: Request, lent: Sequence[int] = ()
+) -> Channel:
+    """Send a request to the server behind `control`. Returns the channel on which its answer will come."""
+    ours, theirs = socket.socketpair()
+    channel = Channel(ours)
+    with suppress(ConnectionError):  # The server has just died, as the channel will show.
+        with theirs:
+            socket.send_fds(control, [b"."], [theirs.fileno(), *lent])
+        channel.send((preload, request))
+    return channel

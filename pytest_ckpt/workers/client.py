@@ -13,9 +13,8 @@ from importlib.machinery import PathFinder
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from pytest_ckpt.core.errors import BadInput
-from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.channel import Channel, Request, connect
 from pytest_ckpt.workers.other_seed import HASH_SEED
-from pytest_ckpt.workers.request import Request, connect
 from pytest_ckpt.workers.scratch import make_scratch, remove_scratch, restore_scratch
 
 # Libraries that are known to survive a fork. What pytest or a rank has imported of them, the server

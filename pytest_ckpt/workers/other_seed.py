@@ -13,8 +13,7 @@ from contextlib import closing
 
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.workers import launch
-from pytest_ckpt.workers.channel import Channel
-from pytest_ckpt.workers.request import Request, connect
+from pytest_ckpt.workers.channel import Channel, Request, connect
 
 HASH_SEED = "1"
 

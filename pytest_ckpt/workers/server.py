@@ -20,9 +20,8 @@ from typing import Any
 
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.workers import launch, other_seed, process
-from pytest_ckpt.workers.channel import Channel
+from pytest_ckpt.workers.channel import Channel, Request
 from pytest_ckpt.workers.preloading import get_ahead, preload
-from pytest_ckpt.workers.request import Request
 from pytest_ckpt.workers.scratch import remove_scratch
 
 

@@ -12,7 +12,7 @@ from pytest_ckpt.state.wrappers import unwrap
 from pytest_ckpt.zoo.libraries import library_inputs
 from pytest_ckpt.zoo.recipes import RECIPES
 from pytest_ckpt.zoo.samples import Samples
-from pytest_ckpt.zoo.tokens import leaves
+from pytest_ckpt.zoo.sizes import leaves
 
 # What plain modules call their token ids.
 _TOKENS = ("input_ids", "token_ids", "tokens", "input_tokens", "ids", "idx", "src_ids", "tgt_ids")

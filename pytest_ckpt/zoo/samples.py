@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_ckpt.zoo.tokens import special_tokens
+from pytest_ckpt.zoo.sizes import special_tokens
 
 LENGTH = 8
 FRAMES = 64

@@ -16,8 +16,7 @@ from pytest_ckpt.compat.transformers_configs import (
 )
 from pytest_ckpt.zoo.layers import shrink_layers
 from pytest_ckpt.zoo.quirks import merged, quirk_of
-from pytest_ckpt.zoo.sizes import ROPE_SETTINGS, fit_rope, shrink_sizes
-from pytest_ckpt.zoo.tokens import fit_tokens, leaves
+from pytest_ckpt.zoo.sizes import ROPE_SETTINGS, fit_rope, fit_tokens, leaves, shrink_sizes
 
 # What describes a checkpoint's files rather than its model. `out_features` repeats `out_indices`.
 _DROPPED = (

@@ -13,8 +13,8 @@ import transformers
 from huggingface_hub import utils as hub_errors
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from pytest_ckpt.compat.hub import RemoteCodeRefused, no_remote_code
 from pytest_ckpt.compat.patches import patch
-from pytest_ckpt.compat.remote_code import RemoteCodeRefused, no_remote_code
 from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT
 from pytest_ckpt.core.errors import BadInput, unknown
 from pytest_ckpt.zoo.catalog import model_class, resolve

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save, save_file
 
 from pytest_ckpt import assert_bitwise_equal, inspect_checkpoint
 from pytest_ckpt.__main__ import main
-from pytest_ckpt.compat.remote_code import RemoteCodeRefused, no_remote_code
+from pytest_ckpt.compat.hub import RemoteCodeRefused, no_remote_code
 from pytest_ckpt.inspection.diff import diff_paths
 
 WEIGHTS, NORM = "model.safetensors", "model.norm.weight"

@@ -8,9 +8,9 @@ import torch
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.gpu import memory_does_not_grow
 from pytest_ckpt.core.events import Launch, RankLog, Stage
-from pytest_ckpt.core.verdicts import Caution
+from pytest_ckpt.core.result import Caution
 from pytest_ckpt.reports.text import describe
-from pytest_ckpt.scripts.gpu.events import HOST, Footprint, Peak
+from pytest_ckpt.scripts.events import HOST, Footprint, Peak
 from suites.subjects import codes, passed
 
 FACTS, FP16, FSDP = (

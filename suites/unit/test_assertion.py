@@ -6,7 +6,7 @@ import torch
 from pytest_ckpt import assert_bitwise_equal, tiny_model
 from pytest_ckpt.checks.assertion import differences
 from pytest_ckpt.state.state import read_module
-from pytest_ckpt.state.ties import find_ties
+from pytest_ckpt.state.tensors import find_ties
 
 
 @pytest.mark.parametrize(

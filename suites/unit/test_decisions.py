@@ -7,8 +7,7 @@ import pytest
 
 from pytest_ckpt import Finding
 from pytest_ckpt.core.errors import CannotRun
-from pytest_ckpt.core.job import Job, Placement
-from pytest_ckpt.core.placement import place
+from pytest_ckpt.core.job import Job, Placement, place
 from pytest_ckpt.core.waiting import Collective, Position, is_deadlock
 from pytest_ckpt.plan.faults.fault import Fault
 from pytest_ckpt.plan.verdict import applicable, decide, possible

@@ -18,7 +18,7 @@ import pytest_ckpt
 from pytest_ckpt import tiny_model
 from pytest_ckpt.compat import native_writers
 from pytest_ckpt.compat.cpython import when_imported
-from pytest_ckpt.compat.huggingface_hub import relay_downloads
+from pytest_ckpt.compat.hub import relay_downloads
 from pytest_ckpt.compat.patches import PATCHES, Patch, TargetGone
 from pytest_ckpt.compat.torch_distributed import position
 from pytest_ckpt.recording.listening import listening, listening_to_loaders

@@ -18,8 +18,7 @@ from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, fault
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
 from pytest_ckpt.core.events import Note, Raised
 from pytest_ckpt.core.phrasing import listed, more
-from pytest_ckpt.core.result import CardRow, Finding
-from pytest_ckpt.core.verdicts import Caution, NotRun, Remark, unverified
+from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified
 from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Phase, Struck
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.events import Discarded, Moment

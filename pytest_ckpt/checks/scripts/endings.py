@@ -1,4 +1,7 @@
-"""How a script's runs ended, and whether it trained and sharded at all."""
+"""How a script's runs ended, and whether it trained and sharded at all.
+
+Where the plugin kept it from doing something, the script is not blamed.
+"""
 
 import itertools
 import re
@@ -8,14 +11,13 @@ from dataclasses import replace
 from pytest_ckpt.checks.errors import of_stage
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
-from pytest_ckpt.checks.scripts.stopped import notes_of_stops, stopped_by_us
-from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Raised, Sharded, Stalled
+from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark, unverified
+from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.children import NoProgram
 from pytest_ckpt.scripts.events import Moment, OwnProcess, OwnRanks, Weights
+from pytest_ckpt.scripts.guard.rules import Act, Stopped
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
 
@@ -64,6 +66,42 @@ _TOPOLOGIES = {
     "ZeRO-2": "zero2",
     "ZeRO-3": "zero3",
 }
+# For each act: what happened, why, and what would let the test go on.
+_WORDING: dict[Act, tuple[str, str, str]] = {
+    "write": (
+        "a write to {} was refused",
+        "pytest-ckpt lets a script write only to scratch, so that a tiny model cannot replace real files.",
+        "Give the script {out} in place of this path, by an argument or by an environment variable. "
+        "Relative paths work too.",
+    ),
+    "send": (
+        "sending to {} was refused",
+        "pytest-ckpt lets nothing but reads leave the test, and has no stand-in for this client.",
+        "Pass the argument that switches this upload off.",
+    ),
+    "connect": (
+        "a connection to {} was refused",
+        "pytest-ckpt lets nothing but reads leave the test, and cannot tell what this connection does.",
+        "Pass the argument that switches it off. If it is a protocol other than HTTP and only reads, pass "
+        "--ckpt-unconfined.",
+    ),
+    "start": (
+        "starting `{}` was refused",
+        "pytest-ckpt cannot confine another program on this machine, so it could change or send real files.",
+        "If the program harms nothing, pass --ckpt-unconfined.",
+    ),
+    "hold": (
+        "the command for {} was held back",
+        "pytest-ckpt runs no program that uploads or calls a scheduler. Its stand-in does nothing.",
+        "Pass the argument that skips this command, or fetch what it would bring beforehand.",
+    ),
+    "signal": (
+        "a signal to {} was refused",
+        "pytest-ckpt lets a script signal only the processes that it has started.",
+        "Pass the argument that skips this step.",
+    ),
+}
+_MOST_NOTES = 5
 
 
 def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
@@ -207,3 +245,35 @@ def the_restart_loads_every_key(runs: ScriptRuns) -> Iterator[Remark]:
                         "strict=True."
                     )
                     yield Finding("load-warned", names, message, cause, fix)
+
+
+def stopped_by_us(launch: Launch, ending: str) -> Finding | None:
+    """The finding for a run that failed with the message `ending`, if the plugin may have caused that.
+
+    It may have if the error names a place that was refused, or if the script has not trained since.
+    """
+    stops = sorted(launch.events(Stopped), key=lambda stop: stop.at)
+    traces = [error.trace for error in launch.events(Raised)]
+    named = [stop for stop in stops if stop.act != "hold" and any(stop.place in trace for trace in traces)]
+    recent = [stop for stop in stops if not stop.was_survived]
+    if not (suspects := named or recent):
+        return None
+    _, cause, fix = _WORDING[(stop := suspects[-1]).act]
+    message = f"{_told(stop)}\n{ending}" if named else f"{_told(stop)}, and then the run failed:\n{ending}"
+    return unverified(message, fix, names=[stop.place], cause=cause)
+
+
+def notes_of_stops(launch: Launch) -> Iterator[Note]:
+    stops = list(dict.fromkeys(launch.events(Stopped)))
+    for place in dict.fromkeys(stop.place for stop in stops if stop.act == "hold"):
+        yield Note(f"nothing was sent to {place}")
+    refused = [stop for stop in stops if stop.act != "hold"] if launch.ok else []
+    for stop in refused[:_MOST_NOTES]:
+        yield Note(f"{_told(stop)}, and the script went on")
+    if len(refused) > _MOST_NOTES:
+        yield Note(f"{len(refused) - _MOST_NOTES} more writes or connections were refused")
+
+
+def _told(stop: Stopped) -> str:
+    where = f"at {stop.by}" if stop.by.rpartition(":")[2].isdigit() else f"in {stop.by}"
+    return f"{_WORDING[stop.act][0].format(stop.place)}, {where}" + f" ({stop.reason})" * bool(stop.reason)

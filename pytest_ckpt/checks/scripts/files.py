@@ -26,13 +26,12 @@ from pytest_ckpt.checks.scripts.saved_weights import (
 )
 from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
-from pytest_ckpt.core.result import CardRow, Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark, unverified
+from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, unverified
 from pytest_ckpt.scripts.budget import Shortened, options_to_lower
 from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.stopping import Halted
 from pytest_ckpt.scripts.trained import owner_of
-from pytest_ckpt.state.bitwise import difference
+from pytest_ckpt.state.compare import difference
 from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor, dense

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.core.events import RankLog, Stage
-from pytest_ckpt.core.result import CardRow, Finding
-from pytest_ckpt.core.verdicts import Caution, NotRun, Remark
-from pytest_ckpt.scripts.gpu.events import HOST, Footprint, Peak, UnfinishedCopy
+from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark
+from pytest_ckpt.scripts.events import HOST, Footprint, Peak, UnfinishedCopy
 
 _A_COPY = 0.9
 """The share of the weights that counts as a copy of them, in bytes and in tensors. Shards are uneven."""

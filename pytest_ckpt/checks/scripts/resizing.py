@@ -11,8 +11,7 @@ from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
 from pytest_ckpt.core.events import Raised
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import CardRow, Finding
-from pytest_ckpt.core.verdicts import Caution, NotRun, Remark
+from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark
 from pytest_ckpt.recording.training import Part, plain
 from pytest_ckpt.scripts.events import OptimizerValues
 from pytest_ckpt.state.state import assemble

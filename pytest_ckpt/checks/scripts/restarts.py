@@ -12,8 +12,7 @@ from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, unn
 from pytest_ckpt.checks.scripts.variables import depends_on, saves_by_the_clock, varies_by_itself
 from pytest_ckpt.core.events import FileOperation, Note
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import CardRow, Finding
-from pytest_ckpt.core.verdicts import NotRun, Remark, Restored, unverified
+from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified
 from pytest_ckpt.recording.training import RESULT, Part
 from pytest_ckpt.scripts.entropy import Unordered, Unseeded
 from pytest_ckpt.scripts.events import WeightsLoaded

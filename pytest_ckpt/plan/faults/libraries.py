@@ -11,7 +11,7 @@ from pytest_ckpt.compat.accelerate_fsdp import (
 from pytest_ckpt.compat.transformers_models import renamed_on_save
 from pytest_ckpt.plan.faults import signatures
 from pytest_ckpt.plan.faults.fault import ANY_NAMES, PRETRAINED_ROUTES, Fault
-from pytest_ckpt.plan.faults.unused import unused_parameters
+from pytest_ckpt.plan.faults.signatures import unused_parameters
 
 _LLAVA = r"^(lm_head|(model\.)?(vision_tower|language_model|multi_modal_projector))\."
 _NOT_LOADED = ("resume-diverged", "tensor-unexpected", "load-warned")

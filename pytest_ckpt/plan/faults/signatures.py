@@ -1,10 +1,15 @@
-"""What a known fault leaves in a test's record. Other damage to the same tensors or files is not excused."""
+"""What brings a known fault on, and what it leaves in a test's record.
 
+Other damage to the same tensors or files is not excused.
+"""
+
+import copy
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.record import Comparison, Record
@@ -12,8 +17,10 @@ from pytest_ckpt.checks.training import first_parts, resumption_of
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import FileOperation, Probed, Raised, Warned
 from pytest_ckpt.recording.events import OptimizerShare
+from pytest_ckpt.recording.outputs import call, leaves
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.state.tensors import digest
+from pytest_ckpt.zoo.inputs import infer_inputs
 
 _OF_KEYS = "LOAD REPORT|^You are using a model of type|but both are absent from the checkpoint"
 
@@ -134,3 +141,12 @@ def _come_back(record: Record, *parts: Part) -> bool:
 
 def copies_between_nodes_cure_it(record: Record) -> bool:
     return all(trip.is_cured_by_copies for trip in record.trips)
+
+
+def unused_parameters(model: nn.Module) -> list[str]:
+    """The trainable parameters that no output depends on."""
+    with torch.random.fork_rng(devices=[]):
+        model = copy.deepcopy(model).train()
+        outputs = dict(leaves(call(model, infer_inputs(model), torch.device("cpu")))).values()
+        torch.stack([each.float().sum() for each in outputs if each.requires_grad]).sum().backward()
+    return [name for name, each in model.named_parameters() if each.requires_grad and each.grad is None]

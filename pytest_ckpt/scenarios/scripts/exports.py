@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from pytest_ckpt.checks.record import Trip
 from pytest_ckpt.checks.scripts.runs import Save, unnumbered
 from pytest_ckpt.checks.scripts.saved_weights import copies_of
-from pytest_ckpt.compat.remote_code import no_remote_code
+from pytest_ckpt.compat.hub import no_remote_code
 from pytest_ckpt.compat.transformers_configs import silence
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.formats import plain_values, read_folder

@@ -16,7 +16,7 @@ from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.recording import outputs
 from pytest_ckpt.recording.events import NotFinite, RaisedOnInputs
-from pytest_ckpt.scenarios.steps.reference import as_expected, fitted_inputs
+from pytest_ckpt.scenarios.steps.saving import as_expected, fitted_inputs
 from pytest_ckpt.scenarios.steps.subject import UnderTest
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.fill import Fallback, Fallbacks, counters, filled_tensors, find_fallbacks

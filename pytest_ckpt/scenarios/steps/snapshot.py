@@ -11,8 +11,7 @@ from typing import Any
 
 from pytest_ckpt.recording.events import Computed, Observed, Reference
 from pytest_ckpt.state.state import Blob, State, store
-from pytest_ckpt.state.tensors import LazyTensor
-from pytest_ckpt.state.ties import Ties
+from pytest_ckpt.state.tensors import LazyTensor, Ties
 from pytest_ckpt.state.wrappers import clean_name
 
 

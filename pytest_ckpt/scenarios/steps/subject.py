@@ -25,7 +25,16 @@ from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.routes import unmet_need
 from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built, take_filled
 from pytest_ckpt.scenarios.trial import Trial
-from pytest_ckpt.state.bundles import Bundle, as_built, as_module, is_bundle, map_modules, members
+from pytest_ckpt.state.containers import (
+    Bundle,
+    as_built,
+    as_module,
+    holder_of,
+    is_bundle,
+    map_modules,
+    members,
+    unregistered_parameters,
+)
 from pytest_ckpt.state.fill import (
     Fallback,
     Fallbacks,
@@ -39,12 +48,10 @@ from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.parts import read_parts
 from pytest_ckpt.state.state import State, read_module
 from pytest_ckpt.state.tensors import LazyTensor, dtype_name, extra_state, named_tensors, transient_names
-from pytest_ckpt.state.unregistered import holder_of, unregistered_parameters
 from pytest_ckpt.state.wrappers import bare_tensors, held_parameters, modules_in, sharded_by, unwrap
-from pytest_ckpt.topologies.devices import move
 from pytest_ckpt.topologies.environment import settle_in
 from pytest_ckpt.topologies.nodes import enter_node, node_folders
-from pytest_ckpt.topologies.single import SINGLE
+from pytest_ckpt.topologies.whole import SINGLE, move
 from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.zoo.build import is_tied
 from pytest_ckpt.zoo.builders import Configured, is_of_transformers

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.file_log import users_line
+from pytest_ckpt.scripts.events import HOST, UnfinishedCopy
 from pytest_ckpt.scripts.gpu import memory
-from pytest_ckpt.scripts.gpu.events import HOST, UnfinishedCopy
 from pytest_ckpt.scripts.gpu.places import (
     Storage,
     is_gpu,

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
 from pytest_ckpt.recording.file_log import users_line
-from pytest_ckpt.scripts.gpu.events import HOST, Footprint, Peak
+from pytest_ckpt.scripts.events import HOST, Footprint, Peak
 from pytest_ckpt.scripts.gpu.places import Storage, is_gpu, mark, place_at, place_of, storage_of, tensors_in
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from pytest_ckpt.recording.file_log import users_line
+from pytest_ckpt.scripts.events import HOST
 from pytest_ckpt.scripts.gpu import memory
-from pytest_ckpt.scripts.gpu.events import HOST
 from pytest_ckpt.scripts.gpu.places import (
     Place,
     is_gpu,

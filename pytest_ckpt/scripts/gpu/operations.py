@@ -16,8 +16,8 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.scripts.events import HOST
 from pytest_ckpt.scripts.gpu import generators, memory, moves
-from pytest_ckpt.scripts.gpu.events import HOST
 from pytest_ckpt.scripts.gpu.places import (
     CPU,
     UNKNOWN,

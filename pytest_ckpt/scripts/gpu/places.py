@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from pytest_ckpt.scripts.gpu.events import HOST
+from pytest_ckpt.scripts.events import HOST
 
 Place = int | None
 Storage = Any

@@ -1,7 +1,30 @@
-"""Put a model on a GPU as it is."""
+"""A whole model in one process or on every rank, and its move to a GPU."""
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pytest_ckpt.core.route import Context
+from pytest_ckpt.topologies.topology import Topology
+
+
+def leave_whole(model: nn.Module, ctx: Context) -> nn.Module:
+    return model
+
+
+SINGLE = Topology("single", leave_whole)
+
+
+def replicate(model: nn.Module, ctx: Context) -> nn.Module:
+    return DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def _nothing_to_train(model: nn.Module) -> str | None:
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    return None if trains else "DDP refuses a model with nothing to train"
+
+
+DDP = Topology("ddp", replicate, ("replicate",), refuses=_nothing_to_train)
 
 
 def move(model: nn.Module, device: torch.device) -> nn.Module:

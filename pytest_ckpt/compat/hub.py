@@ -1,9 +1,10 @@
-"""Keep the libraries from running the code that a checkpoint's folder brings with it.
+"""Show the progress of downloads from the Hub, and run none of the code that a model's folder brings.
 
 Withholding `trust_remote_code` is not enough, as some configs can grant it to themselves. So the refusal
 stands where a library takes up a Python file, whoever asked it to.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ _PROMPT_SECONDS = patch(
     "At 0, transformers refuses a folder's code without asking on the terminal.",
 )
 _is_refusing = ContextVar("is_refusing", default=False)
+_UPDATE = patch("tqdm.std:tqdm.update", "The Hub switches its bars off where there is no terminal.")
 
 
 class RemoteCodeRefused(CannotRun):
@@ -57,3 +59,19 @@ def _refuse(check_imports: Callable[[Any], Any], filename: Any) -> Any:
     if _is_refusing.get():
         raise RemoteCodeRefused(f"it needs remote code, {Path(filename).name}, which was not run")
     return check_imports(filename)
+
+
+@contextlib.contextmanager
+def relay_downloads(show: Callable[[str], None]) -> Iterator[None]:
+    """Every version of the Hub's client reports through tqdm."""
+    received = 0.0
+
+    def relay(update: Callable[..., Any], self: Any, n: float = 1) -> Any:
+        nonlocal received
+        before, received = received, received + n
+        if received // 2**20 > before // 2**20:
+            show(f"downloaded {received / 2**20:.0f} MB")
+        return update(self, n)
+
+    with _UPDATE.during(relay):
+        yield

@@ -1,0 +1,142 @@
+"""A checkpoint has to load somewhere else than where it was saved.
+
+It may be moved to any path, with nothing but its own folder. Where machines share no disk, each has to hold
+what its own ranks load.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_ckpt.checks.errors import ON_EACH_NODE
+from pytest_ckpt.checks.outputs import outputs_are_equal
+from pytest_ckpt.checks.processes import explain
+from pytest_ckpt.checks.record import Record, Setup, Trip, for_each_trip
+from pytest_ckpt.checks.scripts.runs import ScriptRuns
+from pytest_ckpt.checks.settings import settings_come_back
+from pytest_ckpt.checks.tensors import every_tensor_comes_back
+from pytest_ckpt.checks.warnings import the_load_is_silent
+from pytest_ckpt.core.events import FileOperation
+from pytest_ckpt.core.job import Placement
+from pytest_ckpt.core.phrasing import listed, more
+from pytest_ckpt.core.result import Finding, NotRun, Remark
+from pytest_ckpt.topologies.nodes import node_names
+
+_FIX = "Keep every file inside the folder that save is given, and refer to it by a path relative to that."
+
+
+@for_each_trip
+def the_checkpoint_loads_elsewhere(trip: Trip, setup: Setup) -> Iterator[Remark]:
+    if links := trip.links_out:
+        name, target = next(iter(links.items()))
+        cause = "A copy of the folder has the link, and not what it leads to."
+        yield Finding(
+            "not-portable", list(links), f"{name} is a link to {target}{more(len(links) - 1)}", cause, _FIX
+        )
+    elif outside := _read_from_outside(trip):
+        message = f"the load reads {listed(outside)}, which the save wrote outside its folder"
+        yield Finding("not-portable", outside, message, "The folder holds only part of the checkpoint.", _FIX)
+    elif trip.moved:
+        cause = (
+            "The checkpoint holds an absolute path, or points to files beside it or in a temporary folder."
+        )
+        message = f"the checkpoint loads only where it was written\nonce moved: {_symptom(trip.moved, setup)}"
+        yield Finding("not-portable", [], message, cause, _FIX)
+    elif trip.load is None or not trip.load.ok:
+        yield NotRun("the load did not finish")
+
+
+def _read_from_outside(trip: Trip) -> list[str]:
+    if not (trip.save and trip.load and trip.saved_to):
+        return []
+    changes = [
+        each
+        for rank in trip.save.ranks
+        for stage, each in rank.staged()
+        if isinstance(each, FileOperation) and each.changes and stage != "begin"  # Not a cache of the data.
+    ]
+    written = {Path(each.path) for each in changes if each.verb not in ("remove", "append to")}
+    read = [Path(each.path) for each in trip.load.events(FileOperation, "load") if each.verb == "read"]
+    own = {Path(each.path) for each in trip.load.events(FileOperation, "load") if each.changes}
+    outside = (
+        path for path in read if path in written - own and not path.is_relative_to(trip.saved_to.parent)
+    )
+    return list(dict.fromkeys(map(str, outside)))
+
+
+def _symptom(moved: Trip, setup: Setup) -> str:
+    record = Record(setup, trips=[replace(moved, label="")])
+    checks = (every_tensor_comes_back, settings_come_back, outputs_are_equal, the_load_is_silent)
+    remarks = [
+        *(explain(moved.load) if moved.load else ()),
+        *(each for check in checks for each in check(record)),
+    ]
+    return next(
+        (each.message.splitlines()[0] for each in remarks if isinstance(each, Finding)), "a tie changed"
+    )
+
+
+def each_node_has_what_it_loads(record: Record) -> Iterator[Remark]:
+    """Nodes may well hold different files. That is a fault only if a test fails which copies make pass."""
+    trips = [trip for trip in record.trips if trip.files_by_node and trip.save]
+    if not trips:
+        yield NotRun("no save was made on several nodes")
+    for trip in trips:
+        if trip.is_cured_by_copies and trip.save and (lacking := lacking_files(trip.files_by_node)):
+            yield not_portable(lacking, trip.save.placement)
+
+
+def each_node_can_restart(runs: ScriptRuns) -> Iterator[Remark]:
+    placement = runs.whole.launch.placement
+    if placement.nodes == 1 or not runs.restarts:
+        yield NotRun("no restart was made on several nodes")
+    elif runs.lacking:
+        files = [
+            name.partition("/")
+            for name, entry in runs.lacking.began_with.items()
+            if entry and entry.kind != "folder"
+        ]
+        inside = f"{runs.lacking.checkpoint.partition('/')[2]}/"
+        # The files of the checkpoint itself, unless the nodes are alike in those.
+        for prefix in (inside, ""):
+            by_node = [
+                [
+                    runs.shown(f"{runs.sandbox.node}/{name}")
+                    for on, _, name in files
+                    if on == node and f"{name}/".startswith(prefix)
+                ]
+                for node in node_names(placement.nodes)
+            ]
+            if lacking := lacking_files(by_node):
+                found, symptom = (
+                    not_portable(lacking, placement),
+                    runs.lacking.symptom.message.splitlines()[0],
+                )
+                yield replace(found, message=f"{found.message}\nthe restart failed: {symptom}")
+                return
+        yield runs.lacking.symptom
+
+
+def not_portable(lacking: dict[int, list[str]], placement: Placement) -> Finding:
+    lines = [
+        f"node {node} lacks {listed(files, 6)}, which another node has" for node, files in lacking.items()
+    ]
+    names = list(dict.fromkeys(name for files in lacking.values() for name in files))
+    ranks = [rank for rank in range(placement.world_size) if placement.node_of(rank) in lacking]
+    return Finding("not-portable", names, "\n".join(lines), *ON_EACH_NODE, ranks)
+
+
+def lacking_files(by_node: Sequence[Sequence[str]]) -> dict[int, list[str]]:
+    """The files that others have. Those of another rank are named only if a node lacks nothing else."""
+    every = sorted({name for files in by_node for name in files})
+    for spell in (_without_numbers, str):
+        held = [set(map(spell, files)) for files in by_node]
+        lacking = [[name for name in every if spell(name) not in own] for own in held]
+        if any(lacking):
+            return {node: files for node, files in enumerate(lacking) if files}
+    return {}
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\d+", "", name)
