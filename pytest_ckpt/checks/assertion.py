@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pytest_ckpt.checks.record import Comparison, Trip
+from pytest_ckpt.checks.record import Comparison, RoundTrip
 from pytest_ckpt.checks.settings import setting_findings
 from pytest_ckpt.checks.tensors import tensor_findings, tie_findings
 from pytest_ckpt.core.result import Finding, root_cause_first
@@ -53,7 +53,7 @@ def differences(actual: Any, expected: Any) -> list[Finding]:
     if hollow := [name for name, tensor in both.expected.tensors.items() if tensor.digest == HOLLOW]:
         raise ValueError(f"{hollow[0]} has no values to compare: it is on the meta device")
     return root_cause_first(
-        [*tensor_findings(both, Trip()), *tie_findings(both), *setting_findings(both, Trip())]
+        [*tensor_findings(both, RoundTrip()), *tie_findings(both), *setting_findings(both, RoundTrip())]
     )
 
 

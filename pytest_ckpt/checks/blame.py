@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from pytest_ckpt.checks.errors import GATHER, ON_EACH_NODE, PREFIXED, Advice
-from pytest_ckpt.checks.record import Comparison, Trip
+from pytest_ckpt.checks.record import Comparison, RoundTrip
 from pytest_ckpt.checks.saved_tensors import Copy
 from pytest_ckpt.core.events import FileOperation, LoaderKeys, Raised, Sharded
 from pytest_ckpt.core.phrasing import listed
@@ -71,7 +71,7 @@ _LOAD_IT = "Load into the model that you return, with strict=True. After dcp.loa
 _DECLARE = "If the change is meant, declare it with Route(expect=...)."
 
 
-def of_tensor(name: str, comparison: Comparison, trip: Trip) -> Advice:
+def of_tensor(name: str, comparison: Comparison, trip: RoundTrip) -> Advice:
     """Why a tensor that both models have differs."""
     source, loaded = comparison.expected.tensors[name], comparison.actual.tensors[name]
     if name in comparison.expected.transient:
@@ -120,7 +120,7 @@ def not_found(loader: LoaderKeys) -> set[str]:
     return loader.missing | loader.unfilled
 
 
-def is_absent(name: str, source: LazyTensor, trip: Trip) -> bool:
+def is_absent(name: str, source: LazyTensor, trip: RoundTrip) -> bool:
     """Whether every file can be read, and none holds the tensor by its name or by its values."""
     return name in trip.files.not_seen() and not trip.files.holding(name, source)
 
@@ -170,17 +170,17 @@ def rounded_through(before: LazyTensor, after: LazyTensor) -> str | None:
     return None
 
 
-def cut_tensors(trip: Trip) -> dict[str, Copy]:
+def cut_tensors(trip: RoundTrip) -> dict[str, Copy]:
     """The tensors that were saved flat, empty or in part, each with one such copy.
 
     A load that restores them proves a format that reshapes or splits on purpose. Then only a copy that has
     lost elements counts, such as a second checkpoint in a subfolder.
     """
     writers = {
-        each.path.removeprefix(f"{trip.saved_to}/"): rank.index
+        event.path.removeprefix(f"{trip.saved_to}/"): rank.index
         for rank in (trip.save.ranks if trip.save else ())
-        for each in rank.of(FileOperation)
-        if each.changes
+        for event in rank.of(FileOperation)
+        if event.changes
     }
     cut, statistics = {}, _statistics(trip)
     for name, source in trip.files.model.tensors.items():
@@ -200,13 +200,13 @@ def cut_tensors(trip: Trip) -> dict[str, Copy]:
     return cut
 
 
-def _statistics(trip: Trip) -> set[str]:
+def _statistics(trip: RoundTrip) -> set[str]:
     """The files that use the tensors' names for other values, such as norms, and not for pieces of them."""
     ranks = len(trip.save.ranks) if trip.save else 1
     odd: dict[str, list[tuple[LazyTensor, LazyTensor]]] = {}
     for name, copies in trip.files.copies.items():
         source = trip.files.model.tensors[name]
-        for copy in (each for each in copies if each.tensor.shape != source.shape):
+        for copy in (copy for copy in copies if copy.tensor.shape != source.shape):
             odd.setdefault(copy.file, []).append((copy.tensor, source))
 
     def are_pieces(pairs: list[tuple[LazyTensor, LazyTensor]]) -> bool:
@@ -223,11 +223,11 @@ def _is_within(piece: LazyTensor, whole: LazyTensor) -> bool:
     return bytes(buffer(values.flatten()[:2])) in bytes(buffer(dense(whole.read()).to(values.dtype)))
 
 
-def was_sharded(trip: Trip) -> bool:
-    return trip.save is not None and any(each.library for each in trip.save.events(Sharded))
+def was_sharded(trip: RoundTrip) -> bool:
+    return trip.save is not None and any(event.library for event in trip.save.events(Sharded))
 
 
-def _of_shards(trip: Trip, finding: Finding) -> Advice | None:
+def _of_shards(trip: RoundTrip, finding: Finding) -> Advice | None:
     sharded = next((each for each in (trip.save.events(Sharded) if trip.save else ()) if each.library), None)
     if sharded is None:
         return None
@@ -246,12 +246,12 @@ def _of_shards(trip: Trip, finding: Finding) -> Advice | None:
     return NOT_SET_TO_GATHER if not sharded.gathers_on_save and has_only_zero and lacks_weights else None
 
 
-def _finds_no_file(trip: Trip) -> bool:
+def _finds_no_file(trip: RoundTrip) -> bool:
     errors = trip.load.events(Raised) if trip.load else ()
     return any(error.kind in ("OSError", "FileNotFoundError") for error in errors)
 
 
-def upstream(trip: Trip, finding: Finding) -> Finding:
+def upstream(trip: RoundTrip, finding: Finding) -> Finding:
     """The finding, with the cause that explains all of a trip's findings if the files show one."""
     if trip.is_cured_by_copies:
         return replace(finding, cause=ON_EACH_NODE[0], fix=ON_EACH_NODE[1])
@@ -269,7 +269,7 @@ def upstream(trip: Trip, finding: Finding) -> Finding:
     return finding
 
 
-def failed_save(trip: Trip, finding: Finding, is_sharded: bool) -> Finding:
+def failed_save(trip: RoundTrip, finding: Finding, is_sharded: bool) -> Finding:
     """A tensor subclass has no memory of its own, which a writer reports as it does a shard."""
     subclasses = trip.reference.source.subclasses if trip.reference else {}
     if finding.fix != GATHER or is_sharded or not subclasses:
@@ -279,19 +279,21 @@ def failed_save(trip: Trip, finding: Finding, is_sharded: bool) -> Finding:
     return replace(finding, cause=cause, fix="Save the state dict with torch.save.")
 
 
-def _unsaved_tokenizer(trip: Trip) -> str | None:
+def _unsaved_tokenizer(trip: RoundTrip) -> str | None:
     """A tokenizer of the source, if the load has failed in a tokenizer's code and the folder has none."""
     errors, files = trip.load.events(Raised) if trip.load else (), trip.folder.files if trip.folder else ()
-    if any("tokenization_" in each.trace for each in errors) and not any("token" in each for each in files):
+    if any("tokenization_" in error.trace for error in errors) and not any("token" in file for file in files):
         parts = trip.files.model.parts.items()
         return next((name for name, each in parts if isinstance(each, dict) and "vocabulary" in each), None)
     return None
 
 
-def failed_load(trip: Trip, finding: Finding, is_explained: bool) -> Finding:
+def failed_load(trip: RoundTrip, finding: Finding, is_explained: bool) -> Finding:
     """A load that raised or died, with what the files say of it. `is_explained` if its error did already."""
     files, advice = trip.files, None
-    is_whole = files.due and all(files.holding(name, files.model.tensors[name]) for name in files.due)
+    is_whole = files.expected and all(
+        files.holding(name, files.model.tensors[name]) for name in files.expected
+    )
     if trip.load and any(keys.mismatched for keys in trip.load.events(LoaderKeys)) and is_whole:
         advice = _MISMATCHED
     elif is_explained:

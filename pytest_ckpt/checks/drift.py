@@ -68,7 +68,7 @@ def _without_moved_settings(actual: State, expected: State, converted: Converted
 
 
 def _size(tensors: Mapping[str, LazyTensor]) -> int:
-    return sum({each.digest: each.numel for each in tensors.values()}.values())
+    return sum({tensor.digest: tensor.numel for tensor in tensors.values()}.values())
 
 
 def _is_written_back(converted: Converted, expected: State, files: SavedTensors) -> bool:

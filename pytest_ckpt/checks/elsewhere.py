@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_ckpt.checks.errors import ON_EACH_NODE
 from pytest_ckpt.checks.outputs import outputs_are_equal
 from pytest_ckpt.checks.processes import explain
-from pytest_ckpt.checks.record import Record, Setup, Trip, for_each_trip
+from pytest_ckpt.checks.record import Record, RoundTrip, Setup, for_each_trip
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.checks.settings import settings_come_back
 from pytest_ckpt.checks.tensors import every_tensor_comes_back
@@ -27,7 +27,7 @@ _FIX = "Keep every file inside the folder that save is given, and refer to it by
 
 
 @for_each_trip
-def the_checkpoint_loads_elsewhere(trip: Trip, setup: Setup) -> Iterator[Remark]:
+def the_checkpoint_loads_elsewhere(trip: RoundTrip, setup: Setup) -> Iterator[Remark]:
     if links := trip.links_out:
         name, target = next(iter(links.items()))
         cause = "A copy of the folder has the link, and not what it leads to."
@@ -47,7 +47,7 @@ def the_checkpoint_loads_elsewhere(trip: Trip, setup: Setup) -> Iterator[Remark]
         yield NotRun("the load did not finish")
 
 
-def _read_from_outside(trip: Trip) -> list[str]:
+def _read_from_outside(trip: RoundTrip) -> list[str]:
     if not (trip.save and trip.load and trip.saved_to):
         return []
     changes = [
@@ -56,16 +56,16 @@ def _read_from_outside(trip: Trip) -> list[str]:
         for stage, each in rank.staged()
         if isinstance(each, FileOperation) and each.changes and stage != "begin"  # Not a cache of the data.
     ]
-    written = {Path(each.path) for each in changes if each.verb not in ("remove", "append to")}
-    read = [Path(each.path) for each in trip.load.events(FileOperation, "load") if each.verb == "read"]
-    own = {Path(each.path) for each in trip.load.events(FileOperation, "load") if each.changes}
+    written = {Path(change.path) for change in changes if change.verb not in ("remove", "append to")}
+    read = [Path(event.path) for event in trip.load.events(FileOperation, "load") if event.verb == "read"]
+    own = {Path(event.path) for event in trip.load.events(FileOperation, "load") if event.changes}
     outside = (
         path for path in read if path in written - own and not path.is_relative_to(trip.saved_to.parent)
     )
     return list(dict.fromkeys(map(str, outside)))
 
 
-def _symptom(moved: Trip, setup: Setup) -> str:
+def _symptom(moved: RoundTrip, setup: Setup) -> str:
     record = Record(setup, trips=[replace(moved, label="")])
     checks = (every_tensor_comes_back, settings_come_back, outputs_are_equal, the_load_is_silent)
     remarks = [
@@ -73,7 +73,7 @@ def _symptom(moved: Trip, setup: Setup) -> str:
         *(each for check in checks for each in check(record)),
     ]
     return next(
-        (each.message.splitlines()[0] for each in remarks if isinstance(each, Finding)), "a tie changed"
+        (remark.message.splitlines()[0] for remark in remarks if isinstance(remark, Finding)), "a tie changed"
     )
 
 
@@ -91,13 +91,13 @@ def each_node_can_restart(runs: ScriptRuns) -> Iterator[Remark]:
     placement = runs.whole.launch.placement
     if placement.nodes == 1 or not runs.restarts:
         yield NotRun("no restart was made on several nodes")
-    elif runs.lacking:
+    elif runs.missing_on_node:
         files = [
             name.partition("/")
-            for name, entry in runs.lacking.began_with.items()
+            for name, entry in runs.missing_on_node.began_with.items()
             if entry and entry.kind != "folder"
         ]
-        inside = f"{runs.lacking.checkpoint.partition('/')[2]}/"
+        inside = f"{runs.missing_on_node.checkpoint.partition('/')[2]}/"
         # The files of the checkpoint itself, unless the nodes are alike in those.
         for prefix in (inside, ""):
             by_node = [
@@ -111,11 +111,11 @@ def each_node_can_restart(runs: ScriptRuns) -> Iterator[Remark]:
             if lacking := lacking_files(by_node):
                 found, symptom = (
                     not_portable(lacking, placement),
-                    runs.lacking.symptom.message.splitlines()[0],
+                    runs.missing_on_node.symptom.message.splitlines()[0],
                 )
                 yield replace(found, message=f"{found.message}\nthe restart failed: {symptom}")
                 return
-        yield runs.lacking.symptom
+        yield runs.missing_on_node.symptom
 
 
 def not_portable(lacking: dict[int, list[str]], placement: Placement) -> Finding:

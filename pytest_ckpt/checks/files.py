@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_ckpt.checks import blame
-from pytest_ckpt.checks.record import Setup, Trip, for_each_trip
+from pytest_ckpt.checks.record import RoundTrip, Setup, for_each_trip
 from pytest_ckpt.checks.tensors import may_be_missing
 from pytest_ckpt.core.events import FileOperation, LoaderKeys, Note
 from pytest_ckpt.core.phrasing import listed, more
@@ -31,7 +31,7 @@ _NO_CONTENT = r"README\.md|.*\.index(\..+)?\.json|.*\.distcp"
 
 
 @for_each_trip
-def the_files_are_whole(trip: Trip, setup: Setup) -> Iterator[Remark]:
+def the_files_are_whole(trip: RoundTrip, setup: Setup) -> Iterator[Remark]:
     if trip.stale:
         yield Note(f"the second save left stale files of the first: {listed(trip.stale)}")
     if trip.holds_no_weights:
@@ -43,7 +43,7 @@ def the_files_are_whole(trip: Trip, setup: Setup) -> Iterator[Remark]:
         yield from unchecked_files(trip, setup)
 
 
-def _invalid(trip: Trip) -> Iterator[Finding]:
+def _invalid(trip: RoundTrip) -> Iterator[Finding]:
     assert trip.folder
     if trip.destroyed:
         message = (
@@ -60,7 +60,7 @@ def _invalid(trip: Trip) -> Iterator[Finding]:
         yield Finding("file-invalid", list(invalid), "\n".join(lines[:8]), *BROKEN)
 
 
-def _cut(trip: Trip) -> Iterator[Finding]:
+def _cut(trip: RoundTrip) -> Iterator[Finding]:
     cut = blame.cut_tensors(trip)
     for name, copy in list(cut.items())[:1]:
         kind = "empty" if not copy.tensor.numel else "flat" if len(copy.tensor.shape) == 1 else "partial"
@@ -71,7 +71,7 @@ def _cut(trip: Trip) -> Iterator[Finding]:
         yield Finding("shape-changed", list(cut), message, *blame.CUT)
 
 
-def _lacking(trip: Trip, setup: Setup) -> Iterator[Finding]:
+def _lacking(trip: RoundTrip, setup: Setup) -> Iterator[Finding]:
     """The files must speak for themselves if the load gave no model, or could have built the values anew."""
     model, left_out = trip.files.model, trip.reference.left_out if trip.reference else ()
 
@@ -79,7 +79,7 @@ def _lacking(trip: Trip, setup: Setup) -> Iterator[Finding]:
         is_unique = setup.is_filled and name in model.tensors and "float" in model.tensors[name].dtype
         is_unique = is_unique and "_extra_state" not in name
         return bool(trip.comparisons) and all(
-            is_unique or each.proves(name, digest) for each in trip.comparisons
+            is_unique or comparison.proves(name, digest) for comparison in trip.comparisons
         )
 
     missed = {
@@ -95,19 +95,19 @@ def _lacking(trip: Trip, setup: Setup) -> Iterator[Finding]:
         if (trip.files.unread and trip.comparisons)
         or (name in model.tensors and blame.is_absent(name, model.tensors[name], trip))
     }
-    due = {name: model.tensors[name].digest for name in trip.files.due} | model.extra_states()
-    differing = {name for each in trip.comparisons for name in each.differences.tensors}
+    expected = {name: model.tensors[name].digest for name in trip.files.expected} | model.extra_states()
+    differing = {name for comparison in trip.comparisons for name in comparison.differences.tensors}
     absent = absent.difference(differing, left_out)  # The tensors check speaks of those that differ.
-    names = [name for name in due if name in absent and not is_proved(name, due[name])]
+    names = [name for name in expected if name in absent and not is_proved(name, expected[name])]
     names += [name for name in trip.lost_extra_states if name not in names]
     if names and not trip.drift.library:
         message = f"{names[0]} is not in the checkpoint{more(len(names) - 1)}"
         yield Finding("tensor-missing", names, message, *blame.LEFT_OUT)
 
 
-def _nothing_written(trip: Trip, setup: Setup) -> Finding:
+def _nothing_written(trip: RoundTrip, setup: Setup) -> Finding:
     assert trip.folder
-    if trip.folder.files and trip.reference and not trip.files.due:
+    if trip.folder.files and trip.reference and not trip.files.expected:
         cause = f"It is false for every tensor, such as {next(iter(trip.files.model.tensors))}."
         message = "the route's `saves` leaves out the whole model, so there is nothing to check"
         return Finding(
@@ -120,7 +120,7 @@ def _nothing_written(trip: Trip, setup: Setup) -> Finding:
         else "the save wrote nothing into its folder"
     )
     operations = trip.save.events(FileOperation) if trip.save else []
-    written = dict.fromkeys(Path(each.path) for each in operations if each.verb == "write")
+    written = dict.fromkeys(Path(operation.path) for operation in operations if operation.verb == "write")
     if elsewhere := [str(path) for path in written if trip.saved_to not in path.parents]:
         cause, fix = f"It wrote to {listed(elsewhere)} instead.", "Write into the `path` that save is given."
     elif trip.folder.contents:
@@ -142,18 +142,18 @@ def _nothing_written(trip: Trip, setup: Setup) -> Finding:
     )
 
 
-def unchecked_files(trip: Trip, setup: Setup) -> Iterator[Note]:
+def unchecked_files(trip: RoundTrip, setup: Setup) -> Iterator[Note]:
     """What a built-in route writes is known, and `resume` checks the rest by going on with training."""
     if setup.built_in_route or trip.step is not None or not trip.came_back or not trip.folder:
         return
     model, folder = trip.files.model, trip.folder
     names = [
         *model.settings,
-        *(name for each in model.parts.values() if isinstance(each, dict) for name in each),
+        *(name for part in model.parts.values() if isinstance(part, dict) for name in part),
     ]
     patterns = [files for name, files in _COMPARED.items() if any(re.search(name, each) for each in names)]
     known = re.compile("|".join([_NO_CONTENT, *patterns]))
-    found = {name: trip.files.holding(name, model.tensors[name]) for name in trip.files.due}
+    found = {name: trip.files.holding(name, model.tensors[name]) for name in trip.files.expected}
     weights = {copy.file for copies in trip.files.copies.values() for copy in copies}
     weights |= {copy.file for copy in found.values() if copy}
     if not all(found.values()):  # They came back, so they are in some file that cannot be matched.
@@ -168,6 +168,6 @@ def unchecked_files(trip: Trip, setup: Setup) -> Iterator[Note]:
         yield Note(f"only observe can have checked what is in {listed(rest, 10)}")
     elif rest:
         yield Note(
-            f"nothing compared what is in {listed(rest, 10)}; "
-            "return such a part from build() in a dict, or give Case(observe=...)"
+            f"nothing compared what is in {listed(rest, 10)}; return such a part from build() in a dict, or "
+            "give Case(observe=...)"
         )

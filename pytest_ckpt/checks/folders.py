@@ -106,7 +106,9 @@ def tokenizers_and_configs_fit(record: Record) -> Iterator[Remark]:
         yield NotRun("no save finished with the right tensors")
     for saved in folders:
         for overflow in (
-            each for each in tokenizers.overflows(saved.whole) if isinstance(each, tokenizers.Overflow)
+            overflow
+            for overflow in tokenizers.overflows(saved.whole)
+            if isinstance(overflow, tokenizers.Overflow)
         ):
             is_stand_in = overflow.ids > _STAND_IN * overflow.rows
             yield Note(overflow.finding().message) if is_stand_in else saved.label(overflow.finding())
@@ -130,7 +132,7 @@ def _is_nested(name: str, source: Collection[str]) -> bool:
 
 def the_files_agree(record: Record) -> Iterator[Remark]:
     """Every other check of `inspect`, such as that all files are of one step."""
-    folders = [each for each in saved_folders(record) if record.script or each.for_libraries]
+    folders = [saved for saved in saved_folders(record) if record.script or saved.for_libraries]
     if not folders:
         yield NotRun("no save of yours finished with the right tensors")
     checks = [check.judge for check in inspect.CHECKS if check.concern is inspect.Concern.AGREEMENT]

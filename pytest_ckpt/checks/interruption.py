@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from pytest_ckpt.checks.processes import explain
-from pytest_ckpt.checks.record import Interruption, Record, Restarts, Trip
+from pytest_ckpt.checks.record import Interruption, Record, Restarts, RoundTrip
 from pytest_ckpt.checks.training import first_parts
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
@@ -58,7 +58,7 @@ def a_cut_save_leaves_a_whole_checkpoint(record: Record) -> Iterator[Remark]:
 
 def tear_in(interruption: Interruption) -> _Tear | None:
     load, torn = interruption.load, list(interruption.torn)
-    tear = _tear_in_weights(load) if isinstance(load, Trip) else _tear_in_training(load)
+    tear = _tear_in_weights(load) if isinstance(load, RoundTrip) else _tear_in_training(load)
     return tear or (
         _Tear("has settings that are cut off", f"cut off: {listed(torn)}", torn) if torn else None
     )
@@ -87,7 +87,7 @@ def _tear_in_training(restarts: Restarts) -> _Tear | None:
 
 
 @cache
-def _tear_in_weights(trip: Trip) -> _Tear | None:
+def _tear_in_weights(trip: RoundTrip) -> _Tear | None:
     """How a load is neither the trip's reference nor the one model that it had `earlier`."""
     assert trip.load
     assert trip.reference

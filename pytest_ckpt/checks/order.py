@@ -86,13 +86,13 @@ def _for_each_proof(check: Callable[[Launch, Proof], Iterator[Remark]]) -> Check
 @_for_each_proof
 def each_path_has_one_writer(launch: Launch, proof: Proof) -> Iterator[Remark]:
     for rank in launch.ranks:
-        for spawn in (each for each in rank.of(FileOperation) if each.verb == "spawn"):
+        for spawn in (event for event in rank.of(FileOperation) if event.verb == "spawn"):
             yield Note(
                 f"rank {rank.index} started a subprocess ({spawn.path[:80]}) at {spawn.line}, "
                 "whose writes cannot be seen"
             )
     shared: dict[str, dict[int, str]] = {}
-    for suspect in sorted((each for each in proof.races if each.both_write), key=lambda each: each.path):
+    for suspect in sorted((race for race in proof.races if race.both_write), key=lambda each: each.path):
         for side in (suspect.first, suspect.second):
             shared.setdefault(proof.name(suspect.path), {}).setdefault(side.rank, side.event.line)
     for path, lines in list(shared.items())[:1]:
@@ -104,7 +104,7 @@ def each_path_has_one_writer(launch: Launch, proof: Proof) -> Iterator[Remark]:
 
 @_for_each_proof
 def ranks_wait_for_each_other(launch: Launch, proof: Proof) -> Iterator[Remark]:
-    for race in (each for each in proof.races if not each.both_write):
+    for race in (race for race in proof.races if not race.both_write):
         yield _race(race, proof)
     for suspect in proof.unproved[: not proof.races]:
         yield Note(reason := f"not proved either way: {_describe(suspect, proof).splitlines()[0]}")
@@ -113,7 +113,7 @@ def ranks_wait_for_each_other(launch: Launch, proof: Proof) -> Iterator[Remark]:
 
 def lost_race(proof: Proof, rank: int, error: Raised) -> Finding | None:
     """An error at a rank's side of a race is that race, so that every run has the same findings."""
-    for race in (each for each in proof.races if not each.both_write):
+    for race in (race for race in proof.races if not race.both_write):
         if any(
             (side.rank, side.event.line) == (rank, error.users_line) for side in (race.first, race.second)
         ):
@@ -126,7 +126,7 @@ def lost_race(proof: Proof, rank: int, error: Raised) -> Finding | None:
 
 def made_twice(launch: Launch, rank: RankLog) -> Finding | None:
     """A rank that failed to make a folder which another rank makes too has lost a race."""
-    error, makes = rank.last(Raised), [each for each in rank.of(FileOperation) if each.verb == MAKE]
+    error, makes = rank.last(Raised), [event for event in rank.of(FileOperation) if event.verb == MAKE]
     if not (error and error.kind == "FileExistsError" and makes and makes[-1].line == error.users_line):
         return None
     path = makes[-1].path
@@ -155,9 +155,9 @@ def _describe(suspect: Suspect, proof: Proof) -> str:
         (suspect.first, suspect.second),
         key=lambda each: (each.event.verb in ("write", FINISH), each.event.changes, -each.rank),
     )
-    one, other = (_action(each.event, proof) for each in sides)
+    one, other = (_action(side.event, proof) for side in sides)
     message = f"rank {sides[0].rank} can {one} just as rank {sides[1].rank} is about to {other}"
-    return message + "".join(f"\nrank {each.rank} at {each.event.line}" for each in sides)
+    return message + "".join(f"\nrank {side.rank} at {side.event.line}" for side in sides)
 
 
 def _action(operation: FileOperation, proof: Proof) -> str:

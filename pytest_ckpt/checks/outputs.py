@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pytest_ckpt.checks.record import Setup, Trip, for_each_trip
+from pytest_ckpt.checks.record import RoundTrip, Setup, for_each_trip
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark
@@ -18,10 +18,10 @@ _HIDDEN_STATE = (
 
 
 @for_each_trip
-def outputs_are_equal(trip: Trip, setup: Setup) -> Iterator[Remark]:
+def outputs_are_equal(trip: RoundTrip, setup: Setup) -> Iterator[Remark]:
     assert trip.reference
     source = trip.reference.computed
-    upcast = [name for each in trip.comparisons for name in each.upcast]
+    upcast = [name for comparison in trip.comparisons for name in comparison.upcast]
     if trip.step is not None:
         yield NotRun("the losses of training are compared instead")
     elif not source.outputs:
@@ -29,7 +29,7 @@ def outputs_are_equal(trip: Trip, setup: Setup) -> Iterator[Remark]:
     elif (
         trip.load is None
         or not trip.comparisons
-        or any(each.differences.tensors for each in trip.comparisons)
+        or any(comparison.differences.tensors for comparison in trip.comparisons)
     ):
         yield NotRun("the tensors did not come back")
     elif trip.drift.environment:
@@ -53,9 +53,10 @@ def _first_difference(loaded: list[Trace], source: list[Trace]) -> str:
     """A line that says where the two forward passes part, if both were traced."""
     if not loaded or not source:
         return ""
-    for (name, digests), (due, expected) in zip(loaded[0].calls, source[0].calls, strict=False):
-        if name != due:
-            return f"\nthe loaded model runs {name or 'no layer'} where the saved one ran {due or 'none'}"
+    for (name, digests), (source_name, expected) in zip(loaded[0].calls, source[0].calls, strict=False):
+        if name != source_name:
+            ran = source_name or "none"
+            return f"\nthe loaded model runs {name or 'no layer'} where the saved one ran {ran}"
         if digests != expected and name:
             return f"\nthe first layer whose output differs is {name}"
     return "\nevery layer's output is the same, so the difference arises in the model's own forward"
@@ -76,7 +77,7 @@ def _judge(
     found, expected = loaded.digests(), source.digests()
     if found == expected:
         return []
-    if loaded.varies and all(each.varies or each.obstacle for each in controls[-1:]):
+    if loaded.varies and all(control.varies or control.obstacle for control in controls[-1:]):
         return _blind("two forward passes of one model differ")
     if len(controls) > 1 and controls[0].digests() == expected:  # A wrapper may change the last bits.
         if controls[1].obstacle:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model, for_each_trip
+from pytest_ckpt.checks.record import Comparison, RoundTrip, Setup, for_each_model, for_each_trip
 from pytest_ckpt.checks.source import edits
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
@@ -34,7 +34,7 @@ _TOKENS = ("vocabulary", "added_tokens")
 
 
 @for_each_model
-def parts_come_back(comparison: Comparison, trip: Trip, setup: Setup) -> Iterator[Remark]:
+def parts_come_back(comparison: Comparison, trip: RoundTrip, setup: Setup) -> Iterator[Remark]:
     saved = comparison.expected.parts
     if not saved:
         yield NotRun("the model has no tokenizer or other part")
@@ -42,14 +42,16 @@ def parts_come_back(comparison: Comparison, trip: Trip, setup: Setup) -> Iterato
         if isinstance(reason, str):
             yield Note(f"{name} was not compared, as {reason}; Case(observe=...) can turn it into data")
             yield NotRun(f"{name} cannot be compared")
-    found = [each for each in comparison.differences.parts if not _has_drifted(each, trip)]
+    found = [part for part in comparison.differences.parts if not _has_drifted(part, trip)]
     if found:
         found.sort(key=lambda change: _topic(change) in _BEHAVIOUR)
         yield _finding(found, _blame(found[0], trip))
     for reused in trip.load.ranks[comparison.rank].of(Reused) if trip.load else ():
-        if due := reused.due:
-            message = f"{due[0]} is the very object that build() made for the load{more(len(due) - 1)}"
-            yield Finding("part-changed", due, message, *_NOT_LOADED)
+        if required := reused.required:
+            message = (
+                f"{required[0]} is the very object that build() made for the load{more(len(required) - 1)}"
+            )
+            yield Finding("part-changed", required, message, *_NOT_LOADED)
         if reused.others:
             yield Note(
                 f"the load kept the {listed(reused.others)} that build() made, "
@@ -58,7 +60,7 @@ def parts_come_back(comparison: Comparison, trip: Trip, setup: Setup) -> Iterato
 
 
 @for_each_trip
-def observed_values_are_equal(trip: Trip, setup: Setup) -> Iterator[Remark]:
+def observed_values_are_equal(trip: RoundTrip, setup: Setup) -> Iterator[Remark]:
     assert trip.reference
     source, seen = trip.reference.observed, trip.load.events(Observed) if trip.load else []
     if trip.step is not None:
@@ -67,7 +69,7 @@ def observed_values_are_equal(trip: Trip, setup: Setup) -> Iterator[Remark]:
         yield NotRun("the case has no observe")
     elif trip.drift.environment:
         yield from _blind(trip.drift.environment)
-    elif any(each.actual.sharded_by for each in trip.comparisons):
+    elif any(comparison.actual.sharded_by for comparison in trip.comparisons):
         yield from _blind("the loaded model is sharded")
     elif not seen:
         yield NotRun("the tensors did not come back")
@@ -87,7 +89,7 @@ def _topic(change: Change) -> str:
     return change.aspect.rpartition(".")[2]
 
 
-def _has_drifted(change: Change, trip: Trip) -> bool:
+def _has_drifted(change: Change, trip: RoundTrip) -> bool:
     """Another machine may compute other bits, and another version of a library adds and drops settings."""
     is_new_or_gone = change.aspect and not change.keys and ABSENT in (change.saved, change.loaded)
     return bool(
@@ -113,8 +115,8 @@ def _describe(change: Change) -> str:
     return f"{place}: {change.saved!r:.100} became {change.loaded!r:.100}"
 
 
-def _blame(change: Change, trip: Trip) -> Advice:
-    edited = {each.name for _, found in (edits(trip.save) if trip.save else ()) for each in found.parts}
+def _blame(change: Change, trip: RoundTrip) -> Advice:
+    edited = {part.name for _, found in (edits(trip.save) if trip.save else ()) for part in found.parts}
     topic = _topic(change)
     if change.name in edited:
         return "The save edits it in the live model, and writes that.", "Edit a copy."
@@ -132,7 +134,7 @@ def _blame(change: Change, trip: Trip) -> Advice:
     return (_of_token if topic in _TOKENS and change.keys else _of_setting)(change, trip)
 
 
-def _of_token(change: Change, trip: Trip) -> Advice:
+def _of_token(change: Change, trip: RoundTrip) -> Advice:
     token = change.keys[0]
     if ABSENT not in (change.saved, change.loaded):
         return "", _BOTH_SIDES
@@ -143,7 +145,7 @@ def _of_token(change: Change, trip: Trip) -> Advice:
     return f"What the save wrote {what}.", "Save the tokenizer that the model uses, after its last change."
 
 
-def _of_setting(change: Change, trip: Trip) -> Advice:
+def _of_setting(change: Change, trip: RoundTrip) -> Advice:
     assert trip.folder
     key = next(each for each in (*change.keys[::-1], _topic(change)) if isinstance(each, str))
     found = _saved_values(trip, change.part)
@@ -167,12 +169,12 @@ def _of_setting(change: Change, trip: Trip) -> Advice:
 
 def _holds(value: Any, change: Change) -> bool:
     """A change may be that of one element of the list that the file has."""
-    for index in (each for each in change.keys if isinstance(each, int)):
+    for index in (key for key in change.keys if isinstance(key, int)):
         value = value[index] if isinstance(value, list) and index < len(value) else None
     return bool(value == change.saved)
 
 
-def _saved_values(trip: Trip, part: str) -> Iterator[tuple[str, str, Any]]:
+def _saved_values(trip: RoundTrip, part: str) -> Iterator[tuple[str, str, Any]]:
     """Each file, key and value in the JSON files and chat templates. A text in them counts as a key too."""
 
     def walk(value: Any) -> Iterator[tuple[str, Any]]:

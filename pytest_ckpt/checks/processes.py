@@ -105,7 +105,9 @@ def _raised(group: list[RankLog], is_group: bool, built_in_route: str | None) ->
             f"{who}{names[0]} is {saved} in the checkpoint, and {built} in the model that the load built"
         )
         headline += more(len(names) - 1)
-    said = [f"the load said: {each.text[:3000]}" for each in rank.of(Warned, "load") if "above" in error.text]
+    said = [
+        f"the load said: {event.text[:3000]}" for event in rank.of(Warned, "load") if "above" in error.text
+    ]
     message = "\n".join([headline, *said[-3:], _shorten(error.trace)])
     advice = advice or errors.of_stage(error, rank.stage, built_in_route)
     return Finding(_RAISED_CODES.get(rank.stage, "raised"), names, message, *advice, indexes)

@@ -46,7 +46,7 @@ class Comparison:
 
 
 @dataclass(frozen=True, eq=False)
-class Trip:
+class RoundTrip:
     """One checkpoint's way from the source through its files to a load, as far as it got."""
 
     reference: Reference | None = None
@@ -68,7 +68,7 @@ class Trip:
     drift: Drift = field(default_factory=Drift)
     by_rank: Sequence[State] = ()
     """What each rank has to get back, where training has made the ranks differ."""
-    moved: "Trip | None" = None
+    moved: "RoundTrip | None" = None
     """The load of the moved folder, if that went worse than this one where the folder was written."""
     needs_hash_seed: bool = False
     """Whether the load went better with the hash seed of the save."""
@@ -104,7 +104,7 @@ class Trip:
         if self.reference is None or self.load is None:
             return []
         found, converted = [], next(iter(self.load.events(Converted)), Converted())
-        computed = [each.digests() for each in self.load.events(Computed)]
+        computed = [event.digests() for event in self.load.events(Computed)]
         computes_alike = bool(computed) and all(
             each == self.reference.computed.digests() for each in computed
         )
@@ -133,13 +133,13 @@ class Trip:
             name
             for name, value in self.reference.expected.extra_states().items()
             if name not in self.reference.left_out and self.files.lacks_key(name)
-            if any(each.actual.extra_states().get(name) != value for each in self.comparisons)
+            if any(comparison.actual.extra_states().get(name) != value for comparison in self.comparisons)
         )
 
     @property
     def came_back(self) -> bool:
         """Whether nothing shows that the load lacked values, whatever their dtype."""
-        codes = {code for each in self.comparisons for code in each.differences.tensors.values()}
+        codes = {code for comparison in self.comparisons for code in comparison.differences.tensors.values()}
         return not (self.load and self.load.failed) and codes <= {"dtype-changed", "tensor-unexpected"}
 
     @property
@@ -147,7 +147,7 @@ class Trip:
         """A load that restores the model proves that files of any kind are weights."""
         if self.folder is None or self.reference is None:
             return False
-        is_all_left_out = bool(self.reference.left_out) and not self.files.due
+        is_all_left_out = bool(self.reference.left_out) and not self.files.expected
         return not self.has_content or is_all_left_out or (self.files.is_empty and not self.came_back)
 
     def labelled(self, finding: Finding) -> Finding:
@@ -195,7 +195,7 @@ class Interruption:
 
     description: str
     rank: int
-    load: Trip | Restarts
+    load: RoundTrip | Restarts
     damaged: Sequence[str] = ()
     torn: Sequence[str] = ()
 
@@ -226,7 +226,7 @@ class Record:
     setup: Setup = field(default_factory=Setup)
     launches: list[Launch] = field(default_factory=list)
     experiments: list[Launch] = field(default_factory=list)
-    trips: list[Trip] = field(default_factory=list)
+    trips: list[RoundTrip] = field(default_factory=list)
     trainings: list[ResumeTrial] = field(default_factory=list)
     interruptions: list[Interruption] = field(default_factory=list)
     golden: Golden | None = None
@@ -241,14 +241,16 @@ class Record:
         for kind, launches in (("launch", self.launches), ("experiment", self.experiments)):
             for number, launch in enumerate(launches, 1):
                 for rank in launch.ranks:
-                    yield from (f"{kind} {number}, rank {rank.index}: {each!r:.300}" for each in rank.events)
+                    yield from (
+                        f"{kind} {number}, rank {rank.index}: {event!r:.300}" for event in rank.events
+                    )
 
-    def saves(self) -> list[Trip]:
+    def saves(self) -> list[RoundTrip]:
         """One trip for each launch that saved."""
         return list({trip.save: trip for trip in reversed(self.trips) if trip.save}.values())[::-1]
 
 
-def for_each_trip(check: Callable[[Trip, Setup], Iterable[Remark]]) -> Check:
+def for_each_trip(check: Callable[[RoundTrip, Setup], Iterable[Remark]]) -> Check:
     """Make a check of a function that judges one trip whose files were read."""
 
     @wraps(check)
@@ -263,11 +265,11 @@ def for_each_trip(check: Callable[[Trip, Setup], Iterable[Remark]]) -> Check:
     return checked
 
 
-def for_each_model(check: Callable[[Comparison, Trip, Setup], Iterable[Remark]]) -> Check:
+def for_each_model(check: Callable[[Comparison, RoundTrip, Setup], Iterable[Remark]]) -> Check:
     """Make a check of a function that judges one loaded model on one rank."""
 
     @wraps(check)
-    def checked(trip: Trip, setup: Setup) -> Iterator[Remark]:
+    def checked(trip: RoundTrip, setup: Setup) -> Iterator[Remark]:
         if trip.holds_no_weights or not trip.comparisons:
             yield NotRun("no weights were saved" if trip.holds_no_weights else "the load gave no model")
             return

@@ -76,9 +76,8 @@ WHAT_IS_SAVED = "what is saved"
 UNSEEN = (
     "The batch, the weights, the optimizer and the random state all matched, so the step depends on state "
     "that the checkpoint lacks, such as a counter or accumulated gradients.",
-    "Save every variable that the loop carries from one step to the next, and restore it. In a "
-    "model, keep it "
-    "in a persistent buffer or in get_extra_state().",
+    "Save every variable that the loop carries from one step to the next, and restore it. In a model, keep "
+    "it in a persistent buffer or in get_extra_state().",
 )
 _OF_OBJECTS = {
     Part.RATE: ("The schedule was not restored.", _SAVE_SCHEDULE),
@@ -122,7 +121,7 @@ class Timeline:
                 steps[step.number] = replace(
                     first, parts=first.parts | step.parts, drawn=first.drawn | step.drawn
                 )
-        held = [{(each.step, each.at_save): each for each in rank.of(Held)} for rank in launch.ranks]
+        held = [{(event.step, event.at_save): event for event in rank.of(Held)} for rank in launch.ranks]
         return cls(
             {n: [steps[n] for steps in by_rank] for n in by_rank[0] if all(n in steps for steps in by_rank)},
             {key: [each.get(key, Held(key[0])) for each in held] for key in sorted(held[0])},
@@ -516,9 +515,8 @@ class Resumption:
 
 def not_deterministic(noise: str) -> Finding:
     return unverified(
-        f"training is not deterministic: two uninterrupted runs differ {noise}\nThe state right after "
-        "the load "
-        "is right, and later steps cannot be compared.",
+        f"training is not deterministic: two uninterrupted runs differ {noise}\nThe state right after the "
+        "load is right, and later steps cannot be compared.",
         "Give every generator a fixed seed, and take none from the clock or the operating system.",
     )
 

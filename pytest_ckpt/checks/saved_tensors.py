@@ -28,13 +28,13 @@ class Copy:
 
 @dataclass
 class SavedTensors:
-    """`copies` go by the model's names. `strangers` match no name, and so may be any tensor renamed."""
+    """`copies` go by the model's names. `unmatched` match no name, and so may be any tensor renamed."""
 
     model: State = field(default_factory=State)
-    due: list[str] = field(default_factory=list)
+    expected: list[str] = field(default_factory=list)
     """The tensors that a checkpoint has to hold."""
     copies: dict[str, list[Copy]] = field(default_factory=dict)
-    strangers: list[Copy] = field(default_factory=list)
+    unmatched: list[Copy] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     """The files that may hold tensors which cannot be listed."""
     keys: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ class SavedTensors:
             found = self._match(file, contents.tensors)
             for copy in copies:
                 name = found.get(copy.key)
-                (self.copies.setdefault(name, []) if name else self.strangers).append(copy)
+                (self.copies.setdefault(name, []) if name else self.unmatched).append(copy)
         holds_module = any(each.holds_module for each in folder.contents.values())
         self.is_all_listed = bool(self.copies) and not self.unread and not holds_module
         return self
@@ -74,30 +74,38 @@ class SavedTensors:
         return {}
 
     def every_copy(self) -> list[Copy]:
-        return [*self.strangers, *(copy for copies in self.copies.values() for copy in copies)]
+        return [*self.unmatched, *(copy for copies in self.copies.values() for copy in copies)]
 
     def lacks_key(self, name: str) -> bool:
         """Whether it is certain that no file has a value at or below this key."""
         return self.is_all_listed and not any(f".{name}." in f".{key}." for key in self.keys)
 
     def lacks_values(self, digest: str) -> bool:
-        return self.is_all_listed and all(each.tensor.digest != digest for each in self.strangers)
+        return self.is_all_listed and all(copy.tensor.digest != digest for copy in self.unmatched)
 
     def named(self, name: str) -> list[Copy]:
         """The copies under this name, or else under one that is tied to it."""
-        tied = (copy for each in sorted(self.model.ties.partners(name)) for copy in self.copies.get(each, ()))
+        tied = (
+            copy
+            for partner in sorted(self.model.ties.partners(name))
+            for copy in self.copies.get(partner, ())
+        )
         return self.copies.get(name) or list(tied)
 
     def holding(self, name: str, value: LazyTensor) -> Copy | None:
-        return next((copy for copy in (*self.named(name), *self.strangers) if copy.equals(value)), None)
+        return next((copy for copy in (*self.named(name), *self.unmatched) if copy.equals(value)), None)
 
     def not_seen(self) -> list[str]:
-        """The tensors that are due and that no file lists under any of their names."""
-        return [] if self.unread else [name for name in self.due if not self.named(name) and "[" not in name]
+        """The tensors that are expected and that no file lists under any of their names."""
+        return (
+            []
+            if self.unread
+            else [name for name in self.expected if not self.named(name) and "[" not in name]
+        )
 
     def lacking(self) -> list[str]:
         """`not_seen`, where no key of another spelling could be the tensor."""
         weight_files = {copy.file for copies in self.copies.values() for copy in copies}
         sizes = {self.model.tensors[name].numel for name in self.not_seen()}
-        could_be = any(each.file in weight_files or each.tensor.numel in sizes for each in self.strangers)
+        could_be = any(copy.file in weight_files or copy.tensor.numel in sizes for copy in self.unmatched)
         return [] if could_be or not self.copies else self.not_seen()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
+from pytest_ckpt.checks.record import Comparison, RoundTrip, Setup, for_each_model
 from pytest_ckpt.checks.source import edits
 from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Finding
@@ -28,12 +28,12 @@ _HOLDER = re.compile(
 
 
 @for_each_model
-def settings_come_back(comparison: Comparison, trip: Trip, setup: Setup) -> list[Finding]:
+def settings_come_back(comparison: Comparison, trip: RoundTrip, setup: Setup) -> list[Finding]:
     # Layers follow from the config and the tensors, so a fault in those would be told twice.
     return setting_findings(comparison, trip) or _layer_findings(comparison)
 
 
-def setting_findings(comparison: Comparison, trip: Trip) -> list[Finding]:
+def setting_findings(comparison: Comparison, trip: RoundTrip) -> list[Finding]:
     names = [name for name in comparison.differences.settings if not name.startswith(trip.lost_extra_states)]
     if not names:
         return []
@@ -66,7 +66,7 @@ def _describe(names: list[str], actual: Mapping[str, Any], expected: Mapping[str
     return "\n".join(lines)
 
 
-def _blame(name: str, value: Any, trip: Trip) -> Advice:
+def _blame(name: str, value: Any, trip: RoundTrip) -> Advice:
     if trip.save and any(name in each.settings for _, each in edits(trip.save)):
         return "The save edits the setting in the live model, and writes that.", "Edit a copy of the config."
     found = _HOLDER.match(name)
@@ -74,8 +74,8 @@ def _blame(name: str, value: Any, trip: Trip) -> Advice:
         return "The load did not restore it.", "Save it with the weights, and set it again in the load."
     holder, owner = found["holder"] or "adapter_config", found["adapter"] or found["owner"]
     # A part has a folder of its name. Otherwise only one file of its kind can be told to be the part's.
-    files = [each for each in trip.folder.files if Path(each).name == f"{holder}.json"]
-    own = [each for each in files if Path(each).parent.name == ("" if owner in (None, "default") else owner)]
+    files = [file for file in trip.folder.files if Path(file).name == f"{holder}.json"]
+    own = [file for file in files if Path(file).parent.name == ("" if owner in (None, "default") else owner)]
     if files and len(own or files) > 1:
         return "", _KEEP_IT[holder]
     file = (own or files or [f"{holder}.json"])[0]

@@ -54,7 +54,7 @@ def the_live_model_is_left_alone(record: Record) -> Iterator[Remark]:
     for rank, differences in found:
         added = tuple(bookkeeping.ADDED_BY_A_SAVE)
         settings = [name for name in differences.settings if not name.startswith(added)]
-        if names := [*differences.tensors, *settings, *(each.name for each in differences.parts)]:
+        if names := [*differences.tensors, *settings, *(part.name for part in differences.parts)]:
             message = f"{names[0]} in the live model differs after the save{more(len(names) - 1)}"
             yield Finding("source-changed", names, message, *_EDITED, [rank])
 
@@ -67,7 +67,7 @@ def the_model_is_sharded(record: Record) -> Iterator[Remark]:
         if len(shares) < max(len(launch.ranks), 2):
             continue
         library, whole, is_proved = shares[0].library, launch.events(Built)[0].parameters, True
-        if library and sum(each.held for each in shares) < whole * len(shares):
+        if library and sum(share.held for share in shares) < whole * len(shares):
             if library != wanted and record.setup.route_wraps:
                 yield Note(f"the route's wrap shards by {library}, though the topology asks for {wanted}")
         elif record.setup.route_wraps:
@@ -116,7 +116,7 @@ def _read(path: Path) -> Folder:
 
 
 def _casts(load: FirstLoad, folder: Folder) -> Iterator[Finding]:
-    for weights in [each for each in weights_in(folder) if STANDARD.fullmatch(each.file.name)][:1]:
+    for weights in [weights for weights in weights_in(folder) if STANDARD.fullmatch(weights.file.name)][:1]:
         saved = {
             key: tensor.dtype
             for key, tensor in weights.contents.tensors.items()

@@ -143,28 +143,28 @@ def judge(record: Record) -> Judgement:
     every = [remark for each in remarks.values() for remark in each]
     notes = [each.text for each in (*record.events(Note), *every) if isinstance(each, Note)]
     skips = [launch.skipped for launch in record.launches]
-    skips += [each.reason for each in every if isinstance(each, NotRun) and each.skips]
+    skips += [remark.reason for remark in every if isinstance(remark, NotRun) and remark.skips]
     return Judgement(
-        root_cause_first(_merged(each for each in every if isinstance(each, Finding))),
+        root_cause_first(_merged(remark for remark in every if isinstance(remark, Finding))),
         {name: _status(each) for name, each in remarks.items()},
         list(dict.fromkeys(notes)),
         next(filter(None, skips), None),
-        root_cause_first(_merged(each.finding for each in every if isinstance(each, Caution))),
+        root_cause_first(_merged(remark.finding for remark in every if isinstance(remark, Caution))),
         list(dict.fromkeys(each for each in (*record.events(CardRow), *every) if isinstance(each, CardRow))),
-        _restored([each for each in every if isinstance(each, Restored)]),
+        _restored([remark for remark in every if isinstance(remark, Restored)]),
     )
 
 
 def _restored(parts: list[Restored]) -> dict[str, str]:
     """A part is lost if any restart lost it."""
-    lost = {each.part: each.status for each in parts if each.status == "lost"}
-    return {str(each.part): lost.get(each.part, each.status) for each in parts}
+    lost = {part.part: part.status for part in parts if part.status == "lost"}
+    return {str(part.part): lost.get(part.part, part.status) for part in parts}
 
 
 def _status(remarks: list[Remark]) -> str:
-    if any(isinstance(each, Finding) for each in remarks):
+    if any(isinstance(remark, Finding) for remark in remarks):
         return "failed"
-    return next((each.reason for each in remarks if isinstance(each, NotRun)), "passed")
+    return next((remark.reason for remark in remarks if isinstance(remark, NotRun)), "passed")
 
 
 def _merged(findings: Iterable[Finding]) -> list[Finding]:

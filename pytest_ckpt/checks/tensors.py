@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytest_ckpt.checks import blame
-from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
+from pytest_ckpt.checks.record import Comparison, RoundTrip, Setup, for_each_model
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding, Remark
@@ -32,7 +32,7 @@ _MOST_MAPS = 4
 
 
 @for_each_model
-def every_tensor_comes_back(comparison: Comparison, trip: Trip, setup: Setup) -> Iterator[Remark]:
+def every_tensor_comes_back(comparison: Comparison, trip: RoundTrip, setup: Setup) -> Iterator[Remark]:
     yield from map(Note, comparison.notes)
     findings = [blame.upstream(trip, finding) for finding in tensor_findings(comparison, trip)]
     ours, theirs = comparison.actual.unregistered, comparison.expected.unregistered
@@ -57,7 +57,7 @@ def _as_divergence(finding: Finding, step: int) -> Finding:
     return replace(finding, code="resume-diverged", message=f"{headline}\n{finding.message}")
 
 
-def may_be_missing(comparison: Comparison, trip: Trip) -> set[str]:
+def may_be_missing(comparison: Comparison, trip: RoundTrip) -> set[str]:
     """The keys that a loader may miss: a surviving tie fills them, or the route leaves them out."""
     missing, ties = blame.not_found(comparison.loader), comparison.actual.ties
     tied = {
@@ -66,7 +66,7 @@ def may_be_missing(comparison: Comparison, trip: Trip) -> set[str]:
     return tied.union(trip.reference.left_out if trip.reference else ())
 
 
-def tensor_findings(comparison: Comparison, trip: Trip) -> list[Finding]:
+def tensor_findings(comparison: Comparison, trip: RoundTrip) -> list[Finding]:
     """One finding for each way in which tensors differ. An empty trip gives the differences alone."""
     actual, expected = comparison.actual.tensors, comparison.expected.tensors
     groups: dict[str, list[str]] = {}
@@ -89,7 +89,7 @@ def tensor_findings(comparison: Comparison, trip: Trip) -> list[Finding]:
     return [_finding(code, names, comparison, trip) for code, names in groups.items()]
 
 
-def _finding(code: str, names: list[str], comparison: Comparison, trip: Trip) -> Finding:
+def _finding(code: str, names: list[str], comparison: Comparison, trip: RoundTrip) -> Finding:
     actual, expected = comparison.actual.tensors, comparison.expected.tensors
     first, rest, maps = names[0], more(len(names) - 1), []
     if code == "tensor-unexpected":
@@ -120,7 +120,7 @@ def _finding(code: str, names: list[str], comparison: Comparison, trip: Trip) ->
 
 
 @for_each_model
-def ties_come_back(comparison: Comparison, trip: Trip, setup: Setup) -> list[Finding]:
+def ties_come_back(comparison: Comparison, trip: RoundTrip, setup: Setup) -> list[Finding]:
     return tie_findings(comparison)
 
 

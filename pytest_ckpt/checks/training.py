@@ -49,7 +49,7 @@ def training_goes_on_alike(record: Record) -> Iterator[Remark]:
     for training in record.trainings:
         trips = [trip for trip in record.trips if trip.load is training.resumed]
         yield from _judge(
-            training, any(each.differences.tensors for trip in trips for each in trip.comparisons)
+            training, any(comparison.differences.tensors for trip in trips for comparison in trip.comparisons)
         )
 
 
@@ -83,7 +83,7 @@ def _judge(training: ResumeTrial, lost_weights: bool) -> Iterator[Remark]:
 
 
 def decides_a_save(extremes: Sequence[Launch]) -> bool:
-    writes = ([each for each in run.events(FileOperation) if each.verb == "write"] for run in extremes)
+    writes = ([event for event in run.events(FileOperation) if event.verb == "write"] for run in extremes)
     counts = {sum(not (is_text(each.path) or each.path.endswith(".json")) for each in run) for run in writes}
     return all(run.ok for run in extremes) and len(counts) > 1
 

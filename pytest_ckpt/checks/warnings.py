@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import PREFIXED
-from pytest_ckpt.checks.record import Comparison, Setup, Trip, for_each_model
+from pytest_ckpt.checks.record import Comparison, RoundTrip, Setup, for_each_model
 from pytest_ckpt.checks.tensors import may_be_missing
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import Warned
@@ -20,7 +20,7 @@ _WARNED = (
 
 
 @for_each_model
-def the_load_is_silent(comparison: Comparison, trip: Trip, setup: Setup) -> Iterator[Remark]:
+def the_load_is_silent(comparison: Comparison, trip: RoundTrip, setup: Setup) -> Iterator[Remark]:
     if trip.step is not None and comparison.differences.tensors:  # The one finding of a resume says it all.
         yield NotRun("the weights did not come back")
         return
@@ -36,7 +36,7 @@ def the_load_is_silent(comparison: Comparison, trip: Trip, setup: Setup) -> Iter
     )
     # What a constructor says, or the start of any training run, is not about the checkpoint.
     usual = {*log.of(Warned, "construct"), *(trip.save.events(Warned, "begin") if trip.save else ())}
-    said = [each.text for each in log.of(Warned, "load") if each not in usual]
+    said = [event.text for event in log.of(Warned, "load") if event not in usual]
     accepted = {
         word.rstrip(".") for text in filter(is_allowed, said) for word in re.findall(r"[\w.-]+", text)
     }
@@ -58,7 +58,7 @@ def the_load_is_silent(comparison: Comparison, trip: Trip, setup: Setup) -> Iter
         yield Finding("load-warned", names, "\n".join([*lists, *messages]), *_WARNED)
 
 
-def _unexpected(keys: list[str], comparison: Comparison, trip: Trip) -> Finding:
+def _unexpected(keys: list[str], comparison: Comparison, trip: RoundTrip) -> Finding:
     if not trip.files.unread and not any(copy.key.endswith(keys[0]) for copy in trip.files.every_copy()):
         message = f"the load offers {listed(keys)}, which the model lacks"
         advice = (

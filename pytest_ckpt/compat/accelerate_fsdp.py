@@ -25,9 +25,9 @@ def lacking_embeddings(model: nn.Module) -> list[str]:
 
 def ties_across_groups(model: nn.Module) -> set[str]:
     """All names of the parameters that those embeddings share with any other module."""
-    apart = {module for each in embeddings(model) for module in each.modules()}
+    apart = {module for embedding in embeddings(model) for module in embedding.modules()}
     inside, outside = (
-        {id(each) for module in modules for each in module.parameters(recurse=False)}
+        {id(parameter) for module in modules for parameter in module.parameters(recurse=False)}
         for modules in (apart, set(model.modules()) - apart)
     )
     return {

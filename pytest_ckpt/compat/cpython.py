@@ -16,7 +16,7 @@ def when_imported(name: str, adapt: Callable[[ModuleType], object]) -> None:
     def find_spec(wanted: str, path: Any = None, target: Any = None) -> Any:
         # The finders behind this one may have more to adapt in the same module.
         others = sys.meta_path[sys.meta_path.index(finder) + 1 :] if wanted == name else []
-        spec: Any = next(filter(None, (each.find_spec(wanted, path, target) for each in others)), None)
+        spec: Any = next(filter(None, (other.find_spec(wanted, path, target) for other in others)), None)
         if spec and spec.loader:  # A folder without __init__.py has none.
             execute = spec.loader.exec_module
             spec.loader.exec_module = lambda module: (execute(module), adapt(module))

@@ -94,30 +94,34 @@ def _ask_the_loader(model: Any, state: dict[str, Tensor]) -> LoaderKeys:
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    mismatched = {key: [list(saved), list(due)] for key, saved, due in info["mismatched_keys"]}
+    mismatched = {key: [list(saved), list(expected)] for key, saved, expected in info["mismatched_keys"]}
     return LoaderKeys(
         set(info["missing_keys"]), unexpected=set(info["unexpected_keys"]), mismatched=mismatched
     )
 
 
 def _match_names(model: Any, state: dict[str, Tensor]) -> LoaderKeys:
-    due = as_saved(model, model.state_dict(keep_vars=True))
+    expected = as_saved(model, model.state_dict(keep_vars=True))
     base = f"{getattr(model, 'base_model_prefix', '')}."
     renames = {} if CONVERTS_WEIGHTS else getattr(model, "_checkpoint_conversion_mapping", {})
 
     def own_name(key: str) -> str:
         spellings = [key, *(re.sub(old, new, key) for old, new in (renames | _LEGACY_NAMES).items())]
-        options = (name for each in spellings for name in (each, base + each, each.removeprefix(base)))
-        return next((name for name in options if name in due), key)
+        options = (
+            name
+            for spelling in spellings
+            for name in (spelling, base + spelling, spelling.removeprefix(base))
+        )
+        return next((name for name in options if name in expected), key)
 
     def is_excused(name: str, *attributes: str) -> bool:
         patterns = (each for attribute in attributes for each in getattr(model, attribute, None) or ())
         return any(re.search(pattern, name) for pattern in patterns)
 
     found = {own_name(key): list(tensor.shape) for key, tensor in state.items()}
-    filled = {id(due[name]) for name in found if name in due}
-    missing = (name for name, tensor in due.items() if id(tensor) not in filled)
-    unexpected = (name for name in found if name not in due)
+    filled = {id(expected[name]) for name in found if name in expected}
+    missing = (name for name, tensor in expected.items() if id(tensor) not in filled)
+    unexpected = (name for name in found if name not in expected)
     return LoaderKeys(
         {
             name
@@ -128,8 +132,8 @@ def _match_names(model: Any, state: dict[str, Tensor]) -> LoaderKeys:
             name for name in unexpected if not is_excused(name, "_keys_to_ignore_on_load_unexpected")
         },
         mismatched={
-            name: [shape, list(due[name].shape)]
+            name: [shape, list(expected[name].shape)]
             for name, shape in found.items()
-            if name in due and shape != list(due[name].shape)
+            if name in expected and shape != list(expected[name].shape)
         },
     )

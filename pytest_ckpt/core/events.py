@@ -204,7 +204,7 @@ class RankLog:
         return [each for during, each in self.staged() if isinstance(each, kind) and stage in (None, during)]
 
     def last(self, kind: type[E]) -> E | None:
-        return next((each for each in reversed(self.events) if isinstance(each, kind)), None)
+        return next((event for event in reversed(self.events) if isinstance(event, kind)), None)
 
     def staged(self) -> Iterator[tuple[str, Any]]:
         stage = "start"
@@ -245,4 +245,4 @@ class Launch:
     @property
     def skipped(self) -> str | None:
         """The reason of a rank that skipped, unless another failed."""
-        return next((each.reason for each in self.events(Skipped) if not self.failed), None)
+        return next((event.reason for event in self.events(Skipped) if not self.failed), None)

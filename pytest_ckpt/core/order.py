@@ -110,7 +110,7 @@ def moments(launch: Launch) -> list[Clocked]:
         elif isinstance(event, Awaited):
             clock |= signals[event.key]
         elif isinstance(event, Settled):
-            for other in [each for each in clocks if each[0] == rank and each != thread]:
+            for other in [clock for clock in clocks if clock[0] == rank and clock != thread]:
                 clock |= clocks[other]
         place = places.hear(rank, event)
         if not (place and isinstance(event, FileOperation)):
@@ -123,7 +123,9 @@ def moments(launch: Launch) -> list[Clocked]:
 
 def longest_pause(launch: Launch, start: float, end: float) -> float:
     """The most seconds that a rank spent between two events, at some point from `start` to `end`."""
-    pauses = (pair for rank in launch.ranks for pair in pairwise(sorted(each.at for each in rank.of(Timed))))
+    pauses = (
+        pair for rank in launch.ranks for pair in pairwise(sorted(event.at for event in rank.of(Timed)))
+    )
     return max((later - earlier for earlier, later in pauses if later >= start and earlier < end), default=0)
 
 
@@ -155,15 +157,15 @@ def touches(one: FileOperation, other: FileOperation) -> bool:
 
 def suspects(launch: Launch, sizes: Mapping[str, int | None]) -> list[Suspect]:
     """The conflicts that the log does not order. `sizes` has each path's size after the launch."""
-    accesses = [each for each in moments(launch) if isinstance(each, Access)]
-    operations = [each.event for each in accesses]
+    accesses = [moment for moment in moments(launch) if isinstance(moment, Access)]
+    operations = [access.event for access in accesses]
     markers, outputs = _markers(operations, sizes), _outputs_of_commands(operations, sizes)
-    makes = [each for each in accesses if each.event.verb == MAKE]
+    makes = [access for access in accesses if access.event.verb == MAKE]
     # A file that was still open had been flushed, unless it grew afterwards.
     accesses = [
-        each
-        for each in accesses
-        if each.event.verb != FINISH or (sizes[each.event.path] or 0) > (each.event.size or 0)
+        access
+        for access in accesses
+        if access.event.verb != FINISH or (sizes[access.event.path] or 0) > (access.event.size or 0)
     ]
     uses = [use for access in accesses for use in _uses(access, outputs)]
     every: defaultdict[PurePath, list[_Use]] = defaultdict(list)
@@ -227,11 +229,13 @@ def _markers(operations: list[FileOperation], sizes: Mapping[str, int | None]) -
 
 def _outputs_of_commands(operations: list[FileOperation], sizes: Mapping[str, int | None]) -> set[str]:
     """The paths that came or went after a command was given them, though no logged operation did that."""
-    changed = {each.path for each in operations if each.verb not in _OBSERVATIONS}
-    changed |= {each.source for each in operations if each.verb == "rename to"}
+    changed = {operation.path for operation in operations if operation.verb not in _OBSERVATIONS}
+    changed |= {operation.source for operation in operations if operation.verb == "rename to"}
     return {
-        each.path
-        for each in operations
-        if each.verb == PASS and (each.size is None) != (sizes[each.path] is None)
-        if changed.isdisjoint([each.path, *map(str, PurePath(each.path).parents if each.size else ())])
+        operation.path
+        for operation in operations
+        if operation.verb == PASS and (operation.size is None) != (sizes[operation.path] is None)
+        if changed.isdisjoint(
+            [operation.path, *map(str, PurePath(operation.path).parents if operation.size else ())]
+        )
     }

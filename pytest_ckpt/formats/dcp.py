@@ -97,7 +97,7 @@ def _contents(folder: Path, metadata: dict[str, Any], *, is_one_rank: bool) -> C
             raise Invalid(f"lists {shard.name}, which is missing or cut off", damage)
         offsets = index.state["offset"].args[0] if index.state.get("offset") else ()
         records[index.state["fqn"]][offsets] = SavedItem(shard, start, end)
-    if any("transform_descriptors" in each.state for each in places.values()):  # Compressed.
+    if any("transform_descriptors" in place.state for place in places.values()):  # Compressed.
         return Contents({}, frozenset(described), is_opaque=True)
     tensors, values, is_opaque = {}, dict[str, Any](), False
     for key, each in described.items():
@@ -115,7 +115,7 @@ def _tensor(
     key: str, described: dict[str, Any], records: dict[tuple[int, ...], SavedItem], is_one_rank: bool
 ) -> Chunked:
     shape, chunks = list(described["size"].args[0]), []
-    check_shape(shape, sum(each.end - each.start for each in records.values()))
+    check_shape(shape, sum(record.end - record.start for record in records.values()))
     for chunk in described["chunks"]:
         offsets, lengths = (chunk.state[name].args[0] for name in ("offsets", "sizes"))
         box = tuple(slice(at, at + length) for at, length, _ in zip(offsets, lengths, shape, strict=True))

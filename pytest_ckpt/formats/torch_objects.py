@@ -80,7 +80,7 @@ class Decoder:
             case "_rebuild_sparse_tensor", [layout, data]:
                 layout = layout.args[0].removeprefix("torch.")
                 *parts, size = data[:3] if layout == "sparse_coo" else data
-                parts, shape = [self._decode(each) for each in parts], list(size.args[0])
+                parts, shape = [self._decode(part) for part in parts], list(size.args[0])
                 if math.prod(shape) > _LARGEST_SPARSE:
                     return value
                 check_shape(shape, parts[-1].numel)
@@ -204,7 +204,7 @@ def _quantized(integers: Strided, scale: Any, zero: Any, axis: int | None = None
 
 
 def _sparse(layout: str, parts: list[LazyTensor], shape: list[int]) -> torch.Tensor:
-    args: list[Any] = [*(each.read() for each in parts), shape]
+    args: list[Any] = [*(part.read() for part in parts), shape]
     if layout == "sparse_coo":
         return torch.sparse_coo_tensor(*args, check_invariants=True)
     return torch.sparse_compressed_tensor(*args, layout=getattr(torch, layout), check_invariants=True)

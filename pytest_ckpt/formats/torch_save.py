@@ -120,7 +120,9 @@ def _legacy(file: Path, data: Any, start: int) -> Contents | None:
     """Three pickles of preamble, the object, the storages' keys, and each storage after its length."""
     data.seek(start)
     *_, (value, references), (keys, _) = (pickles.load(data) for _ in range(5))
-    dtypes = {each[2]: pickles.dtype_of(each[1]) for each in references if each[0] == "storage"}
+    dtypes = {
+        reference[2]: pickles.dtype_of(reference[1]) for reference in references if reference[0] == "storage"
+    }
     if not dtypes.keys() >= set(keys):
         return None
     storages, end = {}, data.tell()

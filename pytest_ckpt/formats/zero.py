@@ -122,23 +122,23 @@ def _stage_2(own: Contents, optimizers: list[Contents]) -> dict[str, Joined]:
     found, offsets = {}, dict[str, int]()
     paddings = _below(optimizers[0].values, "optimizer_state_dict.param_alignment_paddings.")
     gaps = {group: iter(each) for group, each in paddings.items()}
-    flats = [_flats(each, "single_partition_of_fp32_groups") for each in optimizers]
+    flats = [_flats(optimizer, "single_partition_of_fp32_groups") for optimizer in optimizers]
     for key, shape in _below(own.values, "param_shapes.").items():
         group, _, name = key.partition(".")
         start = offsets.setdefault(group, 0)
         offsets[group] += math.prod(shape) + next(gaps.get(group, iter(())), 0)
-        found[name] = _joined(shape, _runs([each[int(group)] for each in flats], start, math.prod(shape)))
+        found[name] = _joined(shape, _runs([flat[int(group)] for flat in flats], start, math.prod(shape)))
     return found
 
 
 def _stage_3(own: Contents, optimizers: list[Contents]) -> dict[str, Joined]:
     """Each parameter is padded and split among the ranks, and a rank's parts are laid end to end."""
     found, start = {}, 0
-    flats = [_flats(each, "fp32_flat_groups") for each in optimizers]
+    flats = [_flats(optimizer, "fp32_flat_groups") for optimizer in optimizers]
     for key, shape in _below(own.values, "param_shapes.").items():
         share = -(-math.prod(shape) // len(flats))
         found[key.partition(".")[2]] = _joined(
-            shape, [run for each in flats for run in _runs(each, start, share)]
+            shape, [run for flat in flats for run in _runs(flat, start, share)]
         )
         start += share
     return found
@@ -148,7 +148,7 @@ def _frozen(own: Contents, models: list[Contents]) -> dict[str, Joined]:
     """At stage 3, each rank's model file has its part of the parameters that are not trained."""
     found = {}
     for name, shape in _below(own.values, "frozen_param_shapes.").items():
-        parts = [_flat(each.tensors[f"frozen_param_fragments.{name}"]) for each in models]
+        parts = [_flat(model.tensors[f"frozen_param_fragments.{name}"]) for model in models]
         found[name] = _joined(shape, _runs(parts, 0, math.prod(shape)))
     return found
 

@@ -158,7 +158,7 @@ def fetch(entry: Path, target: Path) -> Manifest:
         manifest = Manifest.read(entry)
         if damaged := manifest.damaged_files(entry):
             raise Damaged(f"missing or changed: {listed(damaged)}", *damaged)
-        has_links = any(each.startswith(_LINK) for each in manifest.files.values())
+        has_links = any(file.startswith(_LINK) for file in manifest.files.values())
         shutil.copytree(entry / manifest.data, target, symlinks=has_links)
     return manifest
 

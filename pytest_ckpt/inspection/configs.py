@@ -146,14 +146,14 @@ def _judge(weights: TensorSet, file: Path, config: str) -> Iterator[Remark]:
     if "model_type" in settings and not settings.get("architectures"):
         yield Note(f"not checked: the head of the model, as {config} names no class")
         body = {id(each) for each in model.base_model.state_dict(keep_vars=True).values()}
-        due = {
+        expected = {
             name
             for name, each in model.state_dict(keep_vars=True).items()
             if id(each) in body and "pooler" not in name
         }
         keys = LoaderKeys(
-            keys.missing & due,
-            mismatched={name: keys.mismatched[name] for name in keys.mismatched.keys() & due},
+            keys.missing & expected,
+            mismatched={name: keys.mismatched[name] for name in keys.mismatched.keys() & expected},
         )
     if settings.get("quantization_config"):
         yield Note(f"not checked: the shapes in {weights.name}, as the model is quantized")
@@ -185,8 +185,8 @@ def _findings(keys: LoaderKeys, names: list[str], file: str, config: str) -> Ite
             message += f"\nthe file has it as {alike}"
         yield Finding("tensor-missing", missing, message, _MADE_UP)
     if resized:
-        saved, due = keys.mismatched[resized[0]]
-        message = f"{resized[0]} is {saved} in {file}, but {config} needs {due}{more(len(resized) - 1)}"
+        saved, expected = keys.mismatched[resized[0]]
+        message = f"{resized[0]} is {saved} in {file}, but {config} needs {expected}{more(len(resized) - 1)}"
         yield Finding("shape-changed", resized, message)
     if surplus := surplus_layers(unexpected, names):
         message = f"{surplus[0]} is in {file}, but {config} has no such layer{more(len(surplus) - 1)}"
@@ -217,14 +217,14 @@ def _judge_adapter(weights: TensorSet, config: dict[str, Any], config_name: str)
     if config.get("peft_type") != "LORA":
         return
     factors = [match for match in map(_FACTOR.fullmatch, tensors) if match]
-    partners = (f"{each[1]}{'B' if each[2] == 'A' else 'A'}{each[3]}" for each in factors)
+    partners = (f"{factor[1]}{'B' if factor[2] == 'A' else 'A'}{factor[3]}" for factor in factors)
     if missing := [key for key in partners if key not in tensors]:
         message = f"{missing[0]} is not in {weights.name}, though its other factor is{more(len(missing) - 1)}"
         yield Finding("tensor-missing", missing, message)
     # A pattern gives modules ranks of their own, and the experts of one parameter share a tensor.
     rank = config.get("r")
     if isinstance(rank, int) and not config.get("rank_pattern") and not config.get("target_parameters"):
-        shapes = {each[0]: tensors[each[0]].shape for each in factors if each[2] == "A"}
+        shapes = {factor[0]: tensors[factor[0]].shape for factor in factors if factor[2] == "A"}
         if wrong := [
             key
             for key, shape in shapes.items()

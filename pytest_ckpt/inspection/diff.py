@@ -133,7 +133,7 @@ def diff(a: Checkpoint, b: Checkpoint) -> Diff:
             equal += [] if differences else [name]
     if left:
         remarks.append(Note(f"these differ, but in no tensor, setting or step: {listed(left)}"))
-    findings = root_cause_first(each for each in remarks if isinstance(each, Finding))
+    findings = root_cause_first(remark for remark in remarks if isinstance(remark, Finding))
     if not count and not findings:
         raise BadInput(f"{a.label} and {b.label} have no tensors that can be compared")
     said = list(dict.fromkeys(remark.text for remark in remarks if isinstance(remark, Note)))
@@ -143,7 +143,9 @@ def diff(a: Checkpoint, b: Checkpoint) -> Diff:
 def copies_agree(folder: Folder) -> Remarks:
     """Where a folder has its weights both as safetensors and as a pickle, loaders take the former."""
     every = [
-        each for each in weights_in(folder) if (name := STANDARD.fullmatch(each.file.name)) and not name[2]
+        weights
+        for weights in weights_in(folder)
+        if (name := STANDARD.fullmatch(weights.file.name)) and not name[2]
     ]
     for ours in (each for each in every if each.file.suffix == ".safetensors"):
         for theirs in (

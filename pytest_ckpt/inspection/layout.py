@@ -223,10 +223,12 @@ def _trainer(folder: Folder) -> Faults:
     if _arguments(folder, PurePath()).get("save_only_model") or not (state or "training_args" in names):
         return
     has_optimizer = "global_step" in names or any("optimizer" in name for name in names)
-    due = {"optimizer.pt": has_optimizer, "rng_state.pth": "rng_state" in names}
-    due["scheduler.pt"] = bool(names & {"scheduler", "global_step"})
+    expected = {"optimizer.pt": has_optimizer, "rng_state.pth": "rng_state" in names}
+    expected["scheduler.pt"] = bool(names & {"scheduler", "global_step"})
     yield from (
-        (name, _lost("is missing, so training cannot resume exactly")) for name, has in due.items() if not has
+        (name, _lost("is missing, so training cannot resume exactly"))
+        for name, has in expected.items()
+        if not has
     )
 
 
@@ -329,11 +331,11 @@ def ways_to_consolidate(folder: Folder) -> Iterator[Note]:
 
 def weights_are_there(folder: Folder) -> Iterator[Finding]:
     """A config promises a model in the same folder. Accelerate's hooks may write it into one below."""
-    homes = {each.home for each in weights_in(folder) if each.is_model or each.contents.is_opaque}
+    homes = {weights.home for weights in weights_in(folder) if weights.is_model or weights.contents.is_opaque}
     unread = [name for name in (*folder.invalid, *folder.unknown) if not _is_incidental(name)]
     for file in map(PurePath, folder.files):
         excused = (name for name in unread if file.parent in PurePath(name).parents)
-        is_below = file.name == "random_states_0.pkl" and any(file.parent in each.parents for each in homes)
+        is_below = file.name == "random_states_0.pkl" and any(file.parent in home.parents for home in homes)
         if file.parent not in homes and _promises_weights(folder, file) and not (is_below or any(excused)):
             yield Finding(
                 "nothing-written", [str(file)], f"there are no weights beside {file}", *_ADVICE[Damage.LOST]

@@ -221,8 +221,8 @@ def _fit(folder: Folder, found: TensorSet, prefix: str, models: list[TensorSet])
         return
     key, shape = next(item for item in reversed(moments.items()) if item[1] in surplus)
     message = (
-        f"{key} in {found.name} is for a weight of shape {list(shape)}, "
-        f"of which {models[0].name} has {'too few' if shape in saved else 'none'}{more(surplus.total() - 1)}"
+        f"{key} in {found.name} is for a weight of shape {list(shape)}, of which {models[0].name} has "
+        f"{'too few' if shape in saved else 'none'}{more(surplus.total() - 1)}"
     )
     if all(shape in saved for shape in surplus) or _are_replaced(
         surplus, saved - wanted, _count_idle(found, prefix, len(moments))

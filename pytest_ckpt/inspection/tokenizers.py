@@ -61,7 +61,9 @@ def _vocabulary_files(kind: str) -> list[str]:
 
 
 def tokenizers_fit(folder: Folder) -> Iterator[Finding | Note]:
-    return (each.finding() if isinstance(each, Overflow) else each for each in overflows(folder))
+    return (
+        overflow.finding() if isinstance(overflow, Overflow) else overflow for overflow in overflows(folder)
+    )
 
 
 def overflows(folder: Folder) -> Iterator[Overflow | Note]:

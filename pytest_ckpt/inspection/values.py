@@ -68,7 +68,7 @@ def tensors_have_values(folder: Folder) -> Iterator[Finding]:
 
 def values_are_finite(folder: Folder) -> Iterator[Finding]:
     """Read every weight and every moment of an optimizer, and verify every checksum."""
-    due = [
+    to_read = [
         (found, key, tensor)
         for found in weights_in(folder)
         for key, tensor in found.contents.tensors.items()
@@ -76,8 +76,8 @@ def values_are_finite(folder: Folder) -> Iterator[Finding]:
         and tensor.known_digest != HOLLOW
     ]
     faults, lines = dict[str, Invalid](), dict[str, str]()
-    progress.expect(f"reading {folder.path.name}", (tensor for _, _, tensor in due))
-    for weights, key, tensor in due:
+    progress.expect(f"reading {folder.path.name}", (tensor for _, _, tensor in to_read))
+    for weights, key, tensor in to_read:
         try:
             if weights.name not in faults and (text := _not_finite(key, tensor)):
                 lines.setdefault(key, f"{key} in {weights.name}: {text}")
@@ -87,7 +87,9 @@ def values_are_finite(folder: Folder) -> Iterator[Finding]:
         try:
             if contents.has_checksums:
                 verify_checksums(folder.path / name)
-            for reader in (each.read for each in contents.tensors.values() if isinstance(each.read, Chunked)):
+            for reader in (
+                tensor.read for tensor in contents.tensors.values() if isinstance(tensor.read, Chunked)
+            ):
                 for _, record in reader.chunks:
                     record.verify()
         except Invalid as error:

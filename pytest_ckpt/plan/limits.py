@@ -21,8 +21,8 @@ def check_nodes(settings: Settings) -> None:
     size, nodes = settings.world_size, settings.nodes
     if settings.is_world_size_given and size % nodes:
         raise BadInput(
-            f"a world size of {size} does not divide among {nodes} nodes; "
-            f"use {nodes}, {2 * nodes}, {3 * nodes} and so on"
+            f"a world size of {size} does not divide among {nodes} nodes; use {nodes}, {2 * nodes}, "
+            f"{3 * nodes} and so on"
         )
 
 

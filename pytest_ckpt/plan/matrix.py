@@ -207,7 +207,7 @@ def _with_commas(parts: Sequence[str], known: Iterable[str]) -> list[str]:
     for name in known:
         pieces = [piece for piece in dict.fromkeys(map(str.strip, name.split(","))) if piece]
         if "," in name and set(pieces) <= set(parts):
-            names = [*(each for each in names if each not in pieces), name]
+            names = [*(name for name in names if name not in pieces), name]
     return names
 
 

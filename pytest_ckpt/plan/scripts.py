@@ -16,8 +16,7 @@ from pytest_ckpt.scripts.launchers import read_command
 
 _NO_RESUME = (
     'say how the script resumes: --ckpt-resume="--resume_from_checkpoint {checkpoint}", or '
-    "--ckpt-resume=auto "
-    "if it does so by itself (in a hook, Script(resume=...))"
+    "--ckpt-resume=auto if it does so by itself (in a hook, Script(resume=...))"
 )
 
 

@@ -63,7 +63,9 @@ def decide(
     if not findings:
         expected = [*xfail.values(), *map(str, excusing)]
         return Verdict("xpassed", "; ".join(expected)) if expected else Verdict("passed")
-    reasons = [reason for each in findings for reason in _excuses(each, xfail, excusing, accepted or {})]
+    reasons = [
+        reason for finding in findings for reason in _excuses(finding, xfail, excusing, accepted or {})
+    ]
     if None not in reasons:
         return Verdict("xfailed", "; ".join(dict.fromkeys(map(str, reasons))))
     hints = [f"a known fault of {fault}" for fault in faults if any(map(fault.explains, findings))]

@@ -116,7 +116,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     """A run with no option of ours may still have used the fixture."""
     reports = [each for group in terminalreporter.stats.values() for each in group]
-    carrying = [each for each in reports if hasattr(each, "ckpt_results") and each.outcome != "rerun"]
+    carrying = [report for report in reports if hasattr(report, "ckpt_results") and report.outcome != "rerun"]
     if carrying and not config.pluginmanager.has_plugin("ckpt-reporting"):
         from pytest_ckpt.plugin.reporting import Reporting
 

@@ -226,6 +226,6 @@ def _kind(finding: Finding, done: Launch) -> object:
     rank = done.ranks[finding.ranks[0]]
     return (
         finding.code,
-        [each.exit_code for each in rank.of(Died)],
-        [(each.kind, each.where) for each in rank.of(Raised)],
+        [event.exit_code for event in rank.of(Died)],
+        [(event.kind, event.where) for event in rank.of(Raised)],
     )

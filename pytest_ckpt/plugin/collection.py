@@ -39,7 +39,7 @@ def parametrize_cases(metafunc: pytest.Metafunc) -> None:
             if each.conftest is None or here.is_relative_to(each.conftest.parent)
         ]
         if runtime.settings.models or not cases:
-            cases += [each.open() for each in runtime.named_cases]
+            cases += [case.open() for case in runtime.named_cases]
     metafunc.parametrize("ckpt_case", cases, ids=[case.name for case in cases], indirect=True)
 
 
@@ -148,11 +148,11 @@ class Collection:
         cases = [(ship(each.value, filters), each.conftest, False) for each in own] + [
             (each, None, True) for each in named
         ]
-        shipped = [(ship(each.value, filters), each.conftest) for each in routes]
+        shipped = [(ship(route.value, filters), route.conftest) for route in routes]
         subjects = [case for case, _, _ in cases], [route.spec for route, _ in shipped]
         where = runtime.settings, runtime.machine, runtime.server.scratch
         jobs = runtime.ask("planning", partial(remote.plan_tests, *where, *subjects))
-        by_case = {each[0].spec.name: each for each in cases}
+        by_case = {case[0].spec.name: case for case in cases}
         by_route = {each[0].spec.name: each for each in shipped}
         planned: list[Planned | PlannedScript] = []
         for job in jobs:

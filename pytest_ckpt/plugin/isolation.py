@@ -71,8 +71,10 @@ def _reports(item: pytest.Item, outcome: Outcome) -> list[pytest.TestReport]:
                 stream.write(text)
             for report in reports[1:] if reports[0].passed else reports:
                 report.sections.append((f"Captured {name} call", text))
-    for each in outcome.warnings:
-        message = warnings.WarningMessage(UserWarning(each.text), UserWarning, each.filename, each.line)
+    for warning in outcome.warnings:
+        message = warnings.WarningMessage(
+            UserWarning(warning.text), UserWarning, warning.filename, warning.line
+        )
         arguments = {"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
         item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
     return reports

@@ -86,7 +86,7 @@ def conduct(order: Order, scratch: Path, timeout: float, native_stack: bool) -> 
     (rank,) = done.ranks
     output = {name: rank.text[name] for name in ("stdout", "stderr")}
     return Outcome(
-        [each.data for each in done.events(Reported)],
+        [event.data for event in done.events(Reported)],
         explain(done),
         output,
         done.events(ChildWarning),

@@ -73,17 +73,17 @@ class Matrix(pytest.Collector):
         super().__init__(**arguments)
         self._planned = planned
 
-    def collect(self) -> Iterator["RoundTrip"]:
+    def collect(self) -> Iterator["GeneratedTest"]:
         root = self.config.rootpath
         for planned in self._planned:
             files = [Path(os.path.relpath(file, root)).as_posix() for file in planned.conftests] or [ANCHOR]
             nodeid = "::".join([*files, planned.name])
-            yield RoundTrip.from_parent(
+            yield GeneratedTest.from_parent(
                 self, name=planned.name, nodeid=nodeid, path=root / files[0], planned=planned
             )
 
 
-class RoundTrip(pytest.Item):
+class GeneratedTest(pytest.Item):
     def __init__(self, *, planned: Planned | PlannedScript, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.planned = planned
@@ -171,7 +171,7 @@ def _lookahead(session: pytest.Session) -> Lookahead:
         width = runtime_of(config).settings.jobs or min(2 * usable_cores(), 8)
         upcoming = [
             (item, item.submit, item.can_share_the_machine(width))
-            if isinstance(item, RoundTrip)
+            if isinstance(item, GeneratedTest)
             else (item, None, False)
             for item in items
         ]

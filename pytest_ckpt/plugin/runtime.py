@@ -92,7 +92,7 @@ class Runtime:
 
     def preload_models(self, cases: Sequence[Shipped[Case]]) -> None:
         """A few architectures are worth importing in the server. Hundreds would slow down every fork."""
-        modules = {each.spec.build.module for each in cases if isinstance(each.spec.build, Tiny)}
+        modules = {case.spec.build.module for case in cases if isinstance(case.spec.build, Tiny)}
         if len(modules) <= _MOST_PRELOADED:
             self._preloaded = modules
             self.server.preload(sorted(modules))

@@ -20,7 +20,7 @@ from pytest_ckpt.plugin import private
 from pytest_ckpt.plugin.options import ACTIONS, IMPLIED_SCENARIOS, key, raw_ini
 
 REPORT_SUFFIXES = (".json", ".md", ".html")
-_BETWEEN_REPORTS = "(?i)(?:" + "|".join(rf"(?<=\{each})" for each in REPORT_SUFFIXES) + r")\s*,\s*"
+_BETWEEN_REPORTS = "(?i)(?:" + "|".join(rf"(?<=\{suffix})" for suffix in REPORT_SUFFIXES) + r")\s*,\s*"
 Number = TypeVar("Number", int, float)
 _OURS = (
     *("world-size", "nodes", "device", "timeout", "baseline"),

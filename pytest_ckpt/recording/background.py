@@ -104,7 +104,7 @@ class Background:
         calm, pause = 0, _FIRST_PAUSE
         while calm < 3 and (workers := self._workers()):
             sleep(pause)
-            at_work = [self._is_at_work(*each, pause) for each in workers]
+            at_work = [self._is_at_work(*worker, pause) for worker in workers]
             is_calm = not (self._rank.paused or any(at_work))
             calm, pause = (calm + 1, _FIRST_PAUSE) if is_calm else (0, min(2 * pause, _LONGEST_PAUSE))
         self._rank.emit(Settled(frozenset(self._daemons)))
@@ -112,7 +112,9 @@ class Background:
     def abandoned(self) -> list[Abandoned]:
         """Only a wait sets `returncode`."""
         ended = [
-            each for each in self._commands if each.popen.returncode is None and not _lives(each.popen.pid)
+            command
+            for command in self._commands
+            if command.popen.returncode is None and not _lives(command.popen.pid)
         ]
         return [Abandoned(_text(each.popen.args), each.line) for each in ended]
 
@@ -127,9 +129,9 @@ class Background:
             if each.name != LISTENER and not type(each).__module__.startswith("tqdm")
         ]
         self._daemons |= {
-            each.native_id or 0 for each in others if each.daemon and each not in self._relays.values()
+            other.native_id or 0 for other in others if other.daemon and other not in self._relays.values()
         }
-        pids = [each.popen.pid for each in self._commands if each.popen.returncode is None]
+        pids = [command.popen.pid for command in self._commands if command.popen.returncode is None]
         pools_rest = all(job.done() for job in self._jobs)
         pids += [
             child.pid or 0
@@ -137,7 +139,7 @@ class Background:
             if relay.is_alive() and not (pools_rest and child in self._in_pools)
         ]
         return [
-            *((each.native_id or 0, each) for each in others),
+            *((other.native_id or 0, other) for other in others),
             *((pid, None) for pid in pids if _lives(pid)),
         ]
 

@@ -107,21 +107,21 @@ class Disruptor:
             self.reach(step, self._changes - 1)
 
     def reach(self, step: int, point: int | Phase) -> None:
-        if (due := self._disruption) is None or self._has_struck:
+        if (planned := self._disruption) is None or self._has_struck:
             return
-        if self._rank == due.rank:
-            is_due = (step, point) == (due.step, due.point)
+        if self._rank == planned.rank:
+            is_due = (step, point) == (planned.step, planned.point)
         else:  # A rank that does not save gets the signal of a save as it begins the next step.
             its = (
-                (due.step + due.lag, due.point)
-                if isinstance(due.point, Phase)
-                else (due.step + 1, Phase.FORWARD)
+                (planned.step + planned.lag, planned.point)
+                if isinstance(planned.point, Phase)
+                else (planned.step + 1, Phase.FORWARD)
             )
-            is_due = due.kind is Blow.SIGNAL and (step, point) == its
+            is_due = planned.kind is Blow.SIGNAL and (step, point) == its
         if is_due:
             self._has_struck = True
             self._emit(Struck())
-            _strike(due)
+            _strike(planned)
 
 
 def _strike(disruption: Disruption) -> None:

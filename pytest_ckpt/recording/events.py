@@ -43,9 +43,9 @@ class Observed:
 
 @dataclass(frozen=True)
 class Reused:
-    """The parts that a load returned as it was given them. It had to replace those that are `due`."""
+    """The parts that a load returned as it was given them. It had to replace those that are `required`."""
 
-    due: list[str]
+    required: list[str]
     others: list[str]
 
 

@@ -42,11 +42,11 @@ def _with_adapter(load: FirstLoad, model: Any) -> FirstLoad:
     """An adapter has to bring all that peft would save of it. That may be a head which its base lacks."""
     import peft
 
-    due = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
+    expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
     unfilled = {re.sub(r"(\.modules_to_save)?\.default\b", "", name) for name in load.keys.unfilled}
-    brought = {name.removeprefix("base_model.model.") for name in due}
+    brought = {name.removeprefix("base_model.model.") for name in expected}
     keys = replace(load.keys, missing=load.keys.missing - brought)
-    return replace(load, keys=keys, not_in_adapter=sorted(due & unfilled))
+    return replace(load, keys=keys, not_in_adapter=sorted(expected & unfilled))
 
 
 def _dtypes_by_key(model: Any) -> dict[str, str]:

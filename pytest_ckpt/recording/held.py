@@ -85,7 +85,10 @@ def _is_constant(factor: Callable[[int], float]) -> bool:
     """Whether the function does nothing but return a number."""
     if not isinstance(factor, FunctionType):
         return False
-    return all(re.match("RESUME|RETURN|LOAD_(CONST|SMALL)", each.opname) for each in dis.Bytecode(factor))
+    return all(
+        re.match("RESUME|RETURN|LOAD_(CONST|SMALL)", instruction.opname)
+        for instruction in dis.Bytecode(factor)
+    )
 
 
 def _attributes(*names: str) -> Callable[[Any], dict[str, Any]]:
@@ -98,7 +101,11 @@ def _state_dict(holder: Any) -> dict[str, Any]:
 
 def _patience_in(handler: Any) -> dict[str, Any]:
     """Trainer restores a callback by putting a new one in its place."""
-    return {name: value for each in handler.callbacks for name, value in _attributes(_PATIENCE)(each).items()}
+    return {
+        name: value
+        for callback in handler.callbacks
+        for name, value in _attributes(_PATIENCE)(callback).items()
+    }
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,11 @@ def observe(model: nn.Module, function: Callable[[Any], Any], device: torch.devi
 @contextmanager
 def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
-    trained = [each for each in model.parameters() if each.requires_grad and not each.is_inference()]
+    trained = [
+        parameter
+        for parameter in model.parameters()
+        if parameter.requires_grad and not parameter.is_inference()
+    ]
     with suppress(NotImplementedError):  # An exported program keeps the mode that it was traced in.
         model.eval()
     for parameter in trained:  # `matmul` picks its kernel by this too, even under `no_grad`.
@@ -114,7 +118,7 @@ def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def is_finite(outputs: Mapping[str, Tensor]) -> bool:
-    return all(bool(dense(each).to(torch.complex128).isfinite().all()) for each in outputs.values())
+    return all(bool(dense(output).to(torch.complex128).isfinite().all()) for output in outputs.values())
 
 
 def one_line(error: Exception) -> str:

@@ -89,7 +89,7 @@ class Watch:
         """A barrier inside `with open(...)` does not order what is still in the file's buffer."""
         if self._opened and not this_thread():
             opened, self._opened = self._opened, []
-            still_open = {each.path for each in psutil.Process().open_files()}
+            still_open = {file.path for file in psutil.Process().open_files()}
             for each in (each for each in opened if each.path in still_open):
                 self.log(FileOperation(FINISH, each.path, each.line, size=size_of(each.path)))
 
@@ -121,17 +121,19 @@ def _wait_for(returned: object) -> None:
 
 def _trained(model: nn.Module, optimizer: Any) -> list[Tensor]:
     """What a step changes. A model that is frozen as a whole is taken to be trained later."""
-    tensors = [each for each in model.parameters() if each.requires_grad] or [*model.parameters()]
-    norms = [each for each in model.modules() if getattr(each, "track_running_stats", False)]
+    tensors = [parameter for parameter in model.parameters() if parameter.requires_grad] or [
+        *model.parameters()
+    ]
+    norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
     moments = [value for state in getattr(optimizer, "state", {}).values() for value in state.values()]
-    others = [*(each for norm in norms for each in norm.buffers()), *moments]
-    return [*tensors, *(each for each in others if isinstance(each, Tensor))]
+    others = [*(buffer for norm in norms for buffer in norm.buffers()), *moments]
+    return [*tensors, *(other for other in others if isinstance(other, Tensor))]
 
 
 @contextmanager
 def _zeroed(tensors: Iterable[Tensor]) -> Iterator[None]:
     parts = flattened({str(index): each.data for index, each in enumerate(tensors)}).values()
-    views = [view for each in parts if (view := kind_of(each).writable(each)) is not None]
+    views = [view for part in parts if (view := kind_of(part).writable(part)) is not None]
     with ExitStack() as stack:
         for view in views:
             stack.callback(view.copy_, view.clone())

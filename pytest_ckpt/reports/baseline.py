@@ -55,7 +55,12 @@ class Baseline:
         for test, ran in now.items():
             if any(result.outcome in ("failed", "skipped") for result in ran):
                 continue
-            left = {(each.code, name) for result in ran for each in result.findings for name in each.marks}
+            left = {
+                (finding.code, name)
+                for result in ran
+                for finding in result.findings
+                for name in finding.marks
+            }
             for code, names in self.tests.get(test, {}).items():
                 if gone := sorted(name for name in names if (code, name) not in left):
                     yield f"fixed since the baseline: {test[0]}: {code} {listed(gone)}".rstrip()

@@ -54,7 +54,9 @@ def _blocks(environment: Mapping[str, str], results: Sequence[Result]) -> Iterat
     for outcome in ("xfailed", "skipped"):
         if counted := reasons(results, outcome):
             yield "\n".join(f"- {count} {outcome}: {_text(reason)}" for reason, count in counted)
-    for caution in {(each.code, each.cause): each for result in results for each in result.cautions}.values():
+    for caution in {
+        (caution.code, caution.cause): caution for result in results for caution in result.cautions
+    }.values():
         yield f"### Caution: {caution.code}"
         yield _code(describe_findings([caution]))
     for name, why in not_run(results).items():

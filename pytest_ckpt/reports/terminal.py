@@ -68,7 +68,9 @@ def _overview(results: Sequence[Result], width: int, verbose: bool) -> list[str]
         if not verbose and len(counted) > _MOST_REASONS:
             lines.append(f"and {len(counted) - _MOST_REASONS} more reasons (-v shows them)")
     for group in by_cause(results):
-        tests = [f"{each.case}/{each.route}/{each.topology}/{each.scenario}" for each in group.results]
+        tests = [
+            f"{result.case}/{result.route}/{result.topology}/{result.scenario}" for result in group.results
+        ]
         rest = f" and {len(tests) - 4} more" if len(tests) > 4 else ""
         lines += ["", f"{len(tests)} failed with {group.code}: {', '.join(tests[:4])}{rest}"]
         lines += [
@@ -84,7 +86,7 @@ def _unchecked(results: Sequence[Result], width: int, verbose: bool) -> list[str
     lines = [line.replace(_NO_BREAK, " ") for line in wrapped]
     if verbose:
         lines += [f"  {name} ({n}): {reason}" for name, why in counts.items() for reason, n in why.items()]
-    passed = (each for each in results if each.outcome in ("passed", "xpassed"))
+    passed = (result for result in results if result.outcome in ("passed", "xpassed"))
     # Resumed training compares losses, which says more than outputs do.
     if blind := not_run(each for each in passed if each.checks.get("training") != "passed").get("outputs"):
         lines.append(f"{blind.total()} passed on weights alone: their outputs were not compared")

@@ -39,7 +39,7 @@ def title(result: Result) -> str:
 
 def describe(result: Result) -> str:
     said = [("while saving", each) for each in result.while_saving[:5]]
-    said += [("caution", f"{each.code}  {each.message}") for each in result.cautions]
+    said += [("caution", f"{caution.code}  {caution.message}") for caution in result.cautions]
     closing = [*(("note", note) for note in result.notes), ("rerun", result.rerun)]
     return f"{title(result)}\n\n{describe_findings(result.findings, said, closing)}"
 
@@ -51,7 +51,9 @@ def describe_findings(
 
     A warning only repeats what another finding has explained.
     """
-    telling = [each for each in findings if each.code not in ("load-warned", "output-changed")] or findings
+    telling = [
+        finding for finding in findings if finding.code not in ("load-warned", "output-changed")
+    ] or findings
     by_advice: dict[tuple[str, str], list[Finding]] = {(each.cause, each.fix): [] for each in telling}
     for finding in findings:
         by_advice.get((finding.cause, finding.fix), next(reversed(by_advice.values()))).append(finding)

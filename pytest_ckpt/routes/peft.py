@@ -32,7 +32,9 @@ def prepare_adapters(model: Any) -> Any:
         raise SkipTest("the peft route needs the optional package peft") from None
     if isinstance(model, peft.PeftMixedModel):
         raise SkipTest("peft cannot save a PeftMixedModel")
-    layers = [each for each in model.modules() if isinstance(each, peft.tuners.tuners_utils.BaseTunerLayer)]
+    layers = [
+        module for module in model.modules() if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer)
+    ]
     if not layers and not isinstance(model, peft.PeftModel):
         return _mark_statistics(_with_lora(model))
     if not isinstance(model, peft.PeftModel) and not (
@@ -94,7 +96,7 @@ def _with_lora(model: nn.Module) -> Any:
         for name, module in model.named_modules()
         if name
         and not any(module.children())
-        and {uses.count(id(each)) for each in module.parameters()} == {1}
+        and {uses.count(id(parameter)) for parameter in module.parameters()} == {1}
     }
     # An `out_proj` is often read for its weight and never called, and peft refuses Mamba's.
     linear = [name for name, module in layers.items() if type(module).__name__ in ("Linear", "Conv1D")]
@@ -153,8 +155,8 @@ def save_adapters(model: nn.Module, path: Path, ctx: Context) -> None:
 
 def _trains_embedding(model: Any) -> bool:
     """Whether the table beneath an adapted embedding is trained too. peft would ask the Hub instead."""
-    tables = (getattr(each, "base_layer", None) for each in model.modules())
-    return any(isinstance(each, nn.Embedding) and each.weight.requires_grad for each in tables)
+    tables = (getattr(module, "base_layer", None) for module in model.modules())
+    return any(isinstance(table, nn.Embedding) and table.weight.requires_grad for table in tables)
 
 
 @contextmanager
@@ -188,11 +190,13 @@ def load_adapters(fresh: Any, path: Path) -> Any:
     configs, active = dict(fresh.peft_config), fresh.active_adapters
     folders = {name: str(path if name == "default" else path / name) for name in configs}
     # By default peft keeps an adapter in float32, whatever the dtype of its base.
-    upcasts = any(each.requires_grad and each.dtype == torch.float32 for each in fresh.parameters())
+    upcasts = any(
+        parameter.requires_grad and parameter.dtype == torch.float32 for parameter in fresh.parameters()
+    )
     base = _bare_base(fresh)
     starts = [str(getattr(config, "init_lora_weights", "")) for config in configs.values()]
     is_split = any(start.startswith(_SPLIT_THE_BASE) for start in starts)
-    remainder = {each: each.detach().clone() for each in base.parameters()} if is_split else {}
+    remainder = {parameter: parameter.detach().clone() for parameter in base.parameters()} if is_split else {}
 
     first, *others = folders
     model = peft.PeftModel.from_pretrained(base, folders[first], first, autocast_adapter_dtype=upcasts)

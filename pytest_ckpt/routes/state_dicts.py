@@ -92,7 +92,7 @@ def _load_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, saved: d
     """A parameter that has never had a gradient has no state. torch refuses that, or makes some up."""
     tensors = bare_tensors(model)
     has_state = {id(tensors[name]) for name in saved["state"] if name in tensors}
-    unused = [each for each in tensors.values() if id(each) not in has_state]
+    unused = [tensor for tensor in tensors.values() if id(tensor) not in has_state]
     options = states.StateDictOptions(full_state_dict=True, strict=False)
     states.set_optimizer_state_dict(model, optimizer, saved, options=options)
     for parameter in unused:

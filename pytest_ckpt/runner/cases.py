@@ -33,7 +33,7 @@ from pytest_ckpt.routes.peft import PEFT, has_adapters
 from pytest_ckpt.scenarios.steps.model_cache import SOURCE_SEED, built
 from pytest_ckpt.state.containers import as_module, is_bundle
 from pytest_ckpt.topologies import BASIC, TOPOLOGIES
-from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.topologies.environment import prepare_process
 from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.parallel import usable_cores
 from pytest_ckpt.workers.rank import Rank
@@ -116,7 +116,7 @@ def _is_known(build: object) -> bool:
 
 
 def _look_at(cases: Sequence[Shipped[Case]], users: Sequence[Route], scratch: Path, rank: Rank) -> None:
-    settle_in(rank.placement, Path(tempfile.mkdtemp(dir=scratch)), note=lambda text: None)
+    prepare_process(rank.placement, Path(tempfile.mkdtemp(dir=scratch)), note=lambda text: None)
     for case in cases:
         rank.emit(Progress(f"building {case.spec.name}"))
         # pytest's skip is no Exception. Whatever goes wrong, the case's tests meet it again and report it.

@@ -31,7 +31,7 @@ from pytest_ckpt.scenarios.steps.fallbacks import run_filled
 from pytest_ckpt.scenarios.steps.trips import try_with_copies
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies import TOPOLOGIES
-from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.topologies.environment import prepare_process
 from pytest_ckpt.workers.launch import launch, note_imports
 from pytest_ckpt.workers.pickling import Pickled, pack
 from pytest_ckpt.workers.preloading import preload
@@ -95,10 +95,10 @@ def result_of(
 ) -> Result:
     built = next(iter(record.events(Built)), None)
     said = [
-        (rank.index, each)
+        (rank.index, event)
         for launch in record.launches
         for rank in launch.ranks
-        for each in rank.of(Warned, "save")
+        for event in rank.of(Warned, "save")
     ]
     return replace(
         Result.of(job, verdict.outcome),
@@ -163,8 +163,8 @@ def _verdict(trial: Trial, judgement: Judgement, faults: list[Fault]) -> Verdict
     build, model = trial.case.spec.build, next(map(vars, trial.record.events(Built)), {})
     if isinstance(build, Tiny):
         model = {"type": build.model_type, "tied": build.tied}
-    faults = applicable(faults, model, {each.key: each.names for each in trial.record.events(Probed)})
-    faults = [each for each in faults if not judgement.findings or each.is_borne_out_by(trial.record)]
+    faults = applicable(faults, model, {event.key: event.names for event in trial.record.events(Probed)})
+    faults = [fault for fault in faults if not judgement.findings or fault.is_borne_out_by(trial.record)]
     xfail = {**trial.settings.expected, **trial.case.spec.xfail, **trial.route.spec.xfail}
     return decide(
         judgement.findings, xfail, faults, built_in=isinstance(build, Tiny), accepted=trial.job.accepted
@@ -188,6 +188,6 @@ def run_function(
 
 
 def _call(function: Pickled[Callable[[], Any]], folder: Path, rank: Rank) -> Pickled[Any]:
-    settle_in(rank.placement, folder, every_gpu=True)
+    prepare_process(rank.placement, folder, every_gpu=True)
     rank.stage("run")
     return pack(function.open()())

@@ -91,7 +91,7 @@ def run_again(folder: Path) -> int:
     place, (job, case, route, settings) = pickle.loads((folder / "test.pickle").read_bytes())
     old, beside, sources, cwd, path = place
     places = [*map(Path, sys.argv[1:2]), folder / beside, old, Path.cwd(), folder / "project", folder]
-    project = next(each for each in places if all((each / file).exists() for file in [".", *sources]))
+    project = next(place for place in places if all((place / file).exists() for file in [".", *sources]))
     print(f"The project is {project.resolve()}")
     os.environ[MOVED] = f"{old}\n{project.resolve()}"
     sys.path[:0] = map(relocated, path)

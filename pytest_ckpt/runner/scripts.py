@@ -102,7 +102,7 @@ def _as_shown(judgement: Judgement, shown: Callable[[str], str]) -> Judgement:
 def _keep(trial: ScriptTrial, findings: list[Finding], root: Path) -> str:
     """Keep the files from which the first failing restart began, or else those that the whole run left."""
     runs = trial.runs
-    snapshots = [each.began_with for each in runs.restarts if fault_of(runs, each)]
+    snapshots = [restart.began_with for restart in runs.restarts if fault_of(runs, restart)]
     snapshot = next(iter([*snapshots, *(save.snapshot for save in reversed(runs.whole.saves))]), {})
     try:
         folder = new_folder(root, slug("-".join(trial.job.parts)))

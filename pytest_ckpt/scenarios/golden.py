@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from pytest_ckpt.checks.drift import Drift
-from pytest_ckpt.checks.record import Golden, Trip
+from pytest_ckpt.checks.record import Golden, RoundTrip
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.formats import read_folder
 from pytest_ckpt.goldens import store as golden
@@ -64,13 +64,13 @@ def _check(trial: Trial, entry: Path) -> None:
     reference = _renamed(read_reference(data / "truth", manifest.left_out), trial.route.spec.renames)
     trial = _as_it_was_written(trial, data, reference)
     now, then = _environment(trial), manifest.environment
-    if not any("_attn_implementation_internal" in each for each in reference.kernels.values()):
+    if not any("_attn_implementation_internal" in kernel for kernel in reference.kernels.values()):
         del now["transformers"]  # No part of the model has one of its configs.
     changes = [f"{key} was {then.get(key)} and is {now[key]}" for key in now if then.get(key) != now[key]]
     versions = " and ".join(f"{name} {then.get(name)}" for name in ("torch", "transformers"))
     is_other_library = "transformers" in now and then.get("transformers") != now["transformers"]
     drift = Drift(f"The golden was written with {versions}.", ", ".join(changes), is_other_library)
-    complete(trial, Trip(reference, drift=drift))
+    complete(trial, RoundTrip(reference, drift=drift))
 
 
 def _as_it_was_written(trial: Trial, data: Path, reference: Reference) -> Trial:
@@ -97,8 +97,8 @@ def _as_it_was_written(trial: Trial, data: Path, reference: Reference) -> Trial:
 def _renamed(reference: Reference, renames: Mapping[str, str]) -> Reference:
     def rename(name: str) -> str:
         """Whole parts of the name are replaced, each at most once."""
-        old = "|".join(re.escape(each.strip(".")) for each in sorted(renames, key=len, reverse=True))
-        new = {each.strip("."): renames[each].strip(".") for each in renames}
+        old = "|".join(re.escape(rename.strip(".")) for rename in sorted(renames, key=len, reverse=True))
+        new = {rename.strip("."): renames[rename].strip(".") for rename in renames}
         return re.sub(rf"(?<![^.])({old})(?![^.])", lambda match: new[match[1]], name).lstrip(".")
 
     if not renames:

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_ckpt.checks.interruption import tear_in
-from pytest_ckpt.checks.record import Interruption, Restarts, Trip
+from pytest_ckpt.checks.record import Interruption, Restarts, RoundTrip
 from pytest_ckpt.checks.resume import Timeline
 from pytest_ckpt.checks.training import first_parts
 from pytest_ckpt.core.errors import CannotRun
@@ -27,7 +27,7 @@ from pytest_ckpt.scenarios.overwrite import changed_source
 from pytest_ckpt.scenarios.steps.loading import load_and_record
 from pytest_ckpt.scenarios.steps.saving import save, with_reference
 from pytest_ckpt.scenarios.steps.subject import UnderTest
-from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, Leg, train_leg
+from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, TrainingSpec, run_training
 from pytest_ckpt.scenarios.steps.trips import complete, load_placement, round_trip, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.workers.rank import Rank
@@ -54,11 +54,11 @@ def _interrupt_weights(trial: Trial) -> None:
     rehearsal = trial.launch(_save_changed, None, saves=True)
     new = complete(trial, replace(saved_by(trial, rehearsal), earlier=earlier))
 
-    def load() -> Trip:
+    def load() -> RoundTrip:
         done = trial.launch(
             load_and_record, old.reference, None, on=load_placement(trial), is_experiment=True
         )
-        return Trip(new.reference, load=done, earlier=earlier)
+        return RoundTrip(new.reference, load=done, earlier=earlier)
 
     if trial.is_sound():
         _cut_everywhere(trial, pristine, rehearsal, _save_changed, load)
@@ -79,8 +79,8 @@ def _interrupt_training(trial: Trial) -> None:
     trial.empty_checkpoint()
     is_optional = trial.route.spec.save is not None  # The model need not be one that can be trained.
     first = trial.launch(
-        train_leg,
-        Leg(stop_at=FIRST_SAVE, in_step=True),
+        run_training,
+        TrainingSpec(stop_at=FIRST_SAVE, in_step=True),
         None,
         is_experiment=is_optional,
         saves=not is_optional,
@@ -101,7 +101,9 @@ def _interrupt_training(trial: Trial) -> None:
         for start in (FIRST_SAVE, _NEXT_SAVE) if trial.route.spec.train else (FIRST_SAVE,):
             _copy(folder, saved)
             done.append(
-                trial.launch(train_leg, Leg(start, None, 0, in_step=True), source, is_experiment=True)
+                trial.launch(
+                    run_training, TrainingSpec(start, None, 0, in_step=True), source, is_experiment=True
+                )
             )
         _copy(folder, saved)
         return done
@@ -109,7 +111,7 @@ def _interrupt_training(trial: Trial) -> None:
     new = _copy(saved, trial.new_folder())
     weights = [[each.parts["weights"] for each in steps[step]] for step in (FIRST_SAVE, _NEXT_SAVE)]
     wholes = [parts for each in (*restart(pristine), *restart(new)) if (parts := first_parts(each))]
-    wholes = [parts for parts in wholes if [each["weights"] for each in parts] in weights]
+    wholes = [parts for parts in wholes if [part["weights"] for part in parts] in weights]
     _cut_everywhere(
         trial,
         pristine,
@@ -120,8 +122,10 @@ def _interrupt_training(trial: Trial) -> None:
 
 
 def _train_and_save(trial: Trial, source: Reference, cut: Disruption | None, rank: Rank) -> None:
-    leg = Leg(FIRST_SAVE, _NEXT_SAVE, _NEXT_SAVE, in_step=True, overwrites=True)
-    train_leg(trial, leg, source, rank, Disruptor(cut, trial.checkpoint.parent, rank.index, rank.emit).before)
+    spec = TrainingSpec(FIRST_SAVE, _NEXT_SAVE, _NEXT_SAVE, in_step=True, overwrites=True)
+    run_training(
+        trial, spec, source, rank, Disruptor(cut, trial.checkpoint.parent, rank.index, rank.emit).before
+    )
 
 
 def _cut_training(source: Reference, trial: Trial, cut: Disruption, rank: Rank) -> None:
@@ -133,7 +137,7 @@ def _cut_everywhere(
     pristine: Path,
     rehearsal: Launch,
     task: Callable[..., None],
-    load: Callable[[], Trip | Restarts],
+    load: Callable[[], RoundTrip | Restarts],
 ) -> None:
     """Run `task(trial, cut, rank)` over the pristine folder for each cut, and load each new state of it."""
     saved, evidence = trial.checkpoint.parent, None
@@ -144,7 +148,7 @@ def _cut_everywhere(
     if not (cuts := list(disruptions_of(rehearsal, name_of, lambda path: size_of(path) or 0))):
         raise CannotRun("the save's file operations cannot be seen, so it cannot be interrupted")
     old, new = _fingerprint(pristine), _fingerprint(saved)
-    loads: dict[str, Trip | Restarts] = {}
+    loads: dict[str, RoundTrip | Restarts] = {}
     for cut in cuts:
         _copy(pristine, saved)
         trial.launch(task, cut, is_experiment=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
-from pytest_ckpt.checks.record import Trip
+from pytest_ckpt.checks.record import RoundTrip
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.recording.events import Reference, Saved
 from pytest_ckpt.scenarios.steps.loading import load
@@ -52,7 +52,7 @@ def run(trial: Trial) -> None:
         _overwrite(trial, earlier, later)
 
 
-def _overwrite(trial: Trial, earlier: int | None, later: int | None) -> Trip:
+def _overwrite(trial: Trial, earlier: int | None, later: int | None) -> RoundTrip:
     """Either save is the route's own, or the one of its `earlier` or `later` with that index."""
     saved = trial.launch(_save_twice, earlier, later, saves=True)
     trip, changes_layout = saved_by(trial, saved), (earlier, later) != (None, None)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytest_ckpt.checks.record import Trip
+from pytest_ckpt.checks.record import RoundTrip
 from pytest_ckpt.compat.deepspeed_engine import is_engine
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.job import Placement, place
@@ -84,7 +84,7 @@ def _carry_the_optimizer(trial: Trial, targets: list[Target], source: Reference,
             trial.note(f"the optimizer's state was not compared on {where}: {load.skipped}")
             trial.record.launches.remove(load)
         else:
-            trial.record.trips.append(Trip(save=saved, load=load, label=label))
+            trial.record.trips.append(RoundTrip(save=saved, load=load, label=label))
 
 
 def _step_and_save(trial: Trial, rank: Rank) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pytest_ckpt.checks.record import ResumeTrial, Trip
+from pytest_ckpt.checks.record import ResumeTrial, RoundTrip
 from pytest_ckpt.checks.resume import Timeline
 from pytest_ckpt.checks.training import decides_a_save, resumption_of
 from pytest_ckpt.core.events import FileOperation, Launch
@@ -16,7 +16,7 @@ from pytest_ckpt.formats.folder import is_text
 from pytest_ckpt.recording.events import Reference, StepWeights
 from pytest_ckpt.recording.training import Part, Step
 from pytest_ckpt.scenarios.steps.elsewhere import load_elsewhere
-from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, SECOND_SAVE, Leg, train_leg
+from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, SECOND_SAVE, TrainingSpec, run_training
 from pytest_ckpt.scenarios.steps.trips import with_files
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.state.state import State, assemble
@@ -26,9 +26,9 @@ _WRITES = ("write", "create", "rename to")
 
 
 def run(trial: Trial, in_step: bool = False) -> None:
-    record, leg = trial.record, Leg(in_step=in_step)
-    whole, saved = first_leg(trial, leg)
-    second = Leg(FIRST_SAVE, SECOND_SAVE, in_step=in_step)
+    record, spec = trial.record, TrainingSpec(in_step=in_step)
+    whole, saved = first_run(trial, spec)
+    second = TrainingSpec(FIRST_SAVE, SECOND_SAVE, in_step=in_step)
     there = replace(trial, place=trial.copy_of_checkpoint())
     trip = _resume(trial, trained_trip(trial, saved, FIRST_SAVE), there.checkpoint, second)
     if not (trip.reference and trip.load and trip.load.ok):
@@ -40,33 +40,35 @@ def run(trial: Trial, in_step: bool = False) -> None:
         return run(trial, in_step=True)
     saves_again = _saves_between(trip.load, there.checkpoint, SECOND_SAVE - 1, SECOND_SAVE + 1)
     training = ResumeTrial(whole, trip.load, FIRST_SAVE, until=SECOND_SAVE if saves_again else None)
-    _compare(trial, _with_extremes(trial, training, second, trip.reference), leg)
+    _compare(trial, _with_extremes(trial, training, second, trip.reference), spec)
     if trial.is_sound() and saves_again:
         _resume_again(trial, there, trip.load, second, trip.reference)
     elif trial.is_sound():
         trial.note("the resumed run wrote no checkpoint of its own, so it was not resumed a second time")
 
 
-def first_leg(trial: Trial, leg: Leg) -> tuple[Launch, Launch]:
+def first_run(trial: Trial, spec: TrainingSpec) -> tuple[Launch, Launch]:
     """The uninterrupted run, and the one that left its checkpoint in the trial's folder.
 
     They are one, unless the loop goes on saving. A restart might then take a later checkpoint.
     """
-    whole = trial.launch(train_leg, leg, None, saves=True)
+    whole = trial.launch(run_training, spec, None, saves=True)
     if not (whole.ok and trial.route.spec.train and _saves_between(whole, trial.checkpoint, FIRST_SAVE + 1)):
         return whole, whole
     trial.empty_checkpoint()
-    return whole, trial.launch(train_leg, replace(leg, stop_at=FIRST_SAVE), None, saves=True)
+    return whole, trial.launch(run_training, replace(spec, stop_at=FIRST_SAVE), None, saves=True)
 
 
-def trained_trip(trial: Trial, saved: Launch, step: int) -> Trip:
+def trained_trip(trial: Trial, saved: Launch, step: int) -> RoundTrip:
     """The first half of a trip, for a run that saved before this step."""
 
     def at(number: int) -> list[State]:
-        firsts = (next(each for each in rank.of(StepWeights) if each.step == number) for rank in saved.ranks)
+        firsts = (
+            next(event for event in rank.of(StepWeights) if event.step == number) for rank in saved.ranks
+        )
         return assemble([each.state for each in firsts])
 
-    trip = Trip(save=saved, saved_to=trial.checkpoint, step=step)
+    trip = RoundTrip(save=saved, saved_to=trial.checkpoint, step=step)
     if not saved.ok:
         return trip
     by_rank = at(step)
@@ -75,38 +77,42 @@ def trained_trip(trial: Trial, saved: Launch, step: int) -> Trip:
     return with_files(trial, replace(trip, reference=reference, by_rank=by_rank, earlier=earlier))
 
 
-def _resume(trial: Trial, trip: Trip, copy: Path, leg: Leg) -> Trip:
+def _resume(trial: Trial, trip: RoundTrip, copy: Path, spec: TrainingSpec) -> RoundTrip:
     if trip.has_content:
-        trip = load_elsewhere(trial, trip, copy, partial(_load, leg))
+        trip = load_elsewhere(trial, trip, copy, partial(_load, spec))
     trial.record.trips.append(trip)
     return trip
 
 
-def _load(leg: Leg, trial: Trial, trip: Trip) -> Trip:
-    return replace(trip, load=trial.launch(train_leg, leg, trip.reference, saves=bool(leg.save_at)))
+def _load(spec: TrainingSpec, trial: Trial, trip: RoundTrip) -> RoundTrip:
+    return replace(trip, load=trial.launch(run_training, spec, trip.reference, saves=bool(spec.save_at)))
 
 
-def _resume_again(trial: Trial, there: Trial, parent: Launch, leg: Leg, source: Reference) -> None:
+def _resume_again(trial: Trial, there: Trial, parent: Launch, spec: TrainingSpec, source: Reference) -> None:
     saved = parent
     if trial.route.spec.train and _saves_between(parent, there.checkpoint, SECOND_SAVE + 1):
         there = replace(trial, place=trial.copy_of_checkpoint())
-        saved = there.launch(train_leg, replace(leg, stop_at=SECOND_SAVE), source, saves=True)
+        saved = there.launch(run_training, replace(spec, stop_at=SECOND_SAVE), source, saves=True)
     trip = trained_trip(there, saved, SECOND_SAVE)
     reference = trip.reference and replace(trip.reference, built=source.built)
     trip = replace(trip, reference=reference, label="from the checkpoint that the resumed run wrote")
-    trip = _resume(there, trip, there.copy_of_checkpoint(), Leg(SECOND_SAVE, None, in_step=leg.in_step))
+    trip = _resume(
+        there, trip, there.copy_of_checkpoint(), TrainingSpec(SECOND_SAVE, None, in_step=spec.in_step)
+    )
     if trip.load and trip.load.ok:
-        _compare(trial, ResumeTrial(parent, trip.load, SECOND_SAVE), Leg(in_step=leg.in_step))
+        _compare(trial, ResumeTrial(parent, trip.load, SECOND_SAVE), TrainingSpec(in_step=spec.in_step))
 
 
-def _with_extremes(trial: Trial, training: ResumeTrial, leg: Leg, source: Reference) -> ResumeTrial:
+def _with_extremes(trial: Trial, training: ResumeTrial, spec: TrainingSpec, source: Reference) -> ResumeTrial:
     """Try the variables that differ in the resumed loop: all at once, and if that tells, one by one."""
     resumed = resumption_of(training)
 
     def extremes(*keys: str) -> tuple[Launch, ...]:
         there = (replace(trial, place=trial.copy_of_checkpoint()) for _ in range(2))
-        legs = zip(there, (replace(leg, variables=values) for values in resumed.extremes(keys)), strict=True)
-        return tuple(place.launch(train_leg, moved, source, is_experiment=True) for place, moved in legs)
+        specs = zip(
+            there, (replace(spec, variables=values) for values in resumed.extremes(keys)), strict=True
+        )
+        return tuple(place.launch(run_training, moved, source, is_experiment=True) for place, moved in specs)
 
     together = extremes(*resumed.suspects) if resumed.suspects else ()
     if not decides_a_save(together) and all(run.ok for run in together):
@@ -114,7 +120,7 @@ def _with_extremes(trial: Trial, training: ResumeTrial, leg: Leg, source: Refere
     return replace(training, extremes={key: extremes(key) for key in resumed.suspects})
 
 
-def _compare(trial: Trial, training: ResumeTrial, first: Leg) -> None:
+def _compare(trial: Trial, training: ResumeTrial, first: TrainingSpec) -> None:
     """Runs that agree have proved themselves deterministic. If they differ, that has to be checked."""
     training = replace(training, has_one_random_state=first.in_step)
     if resumption_of(training).losses:
@@ -122,7 +128,7 @@ def _compare(trial: Trial, training: ResumeTrial, first: Leg) -> None:
             trial, place=trial.new_folder() / "checkpoint", has_other_seed=bool(trial.route.pickled)
         )
         scratch.checkpoint.mkdir()
-        again = scratch.launch(train_leg, first, None, is_experiment=True)
+        again = scratch.launch(run_training, first, None, is_experiment=True)
         training = replace(training, twins=(again, trial.record.launches[0]))
     trial.record.trainings.append(training)
 

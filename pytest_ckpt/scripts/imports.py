@@ -82,8 +82,8 @@ def file_of(command: Command) -> Path:
 def _names(tree: ast.AST) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (f"{each.name}:" for each in node.names)
+            yield from (f"{name.name}:" for name in node.names)
         elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "transformers":
             yield f"transformers:{node.attr}"  # It imports each of its names on first use.
         elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}:{each.name}" for each in node.names)
+            yield from (f"{node.module}:{name.name}" for name in node.names)

@@ -189,7 +189,7 @@ def _deepspeed(words: list[str], most: int) -> Command:
 
     options = parse_args(words)
     slots = [host.partition(":")[2] for host in options.include.split("@")]
-    asked = sum(len(each.split(",")) for each in slots) if all(slots) else None
+    asked = sum(len(slot.split(",")) for slot in slots) if all(slots) else None
     nodes = max(options.num_nodes, len(slots))
     if options.num_gpus > 0:
         asked = options.num_gpus * nodes

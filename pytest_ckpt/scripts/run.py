@@ -28,7 +28,7 @@ from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
 from pytest_ckpt.scripts.watcher import Watcher, is_saving
-from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.topologies.environment import prepare_process
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import Rank
@@ -46,7 +46,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     seen = _as_seen(placement, command, watcher.note)
     gpus = _count_gpus(seen, command)
     _set_environment(command, seen, rank.index)
-    settle_in(placement, sandbox.temporary, pretends=gpus > 0, note=watcher.note)
+    prepare_process(placement, sandbox.temporary, pretends=gpus > 0, note=watcher.note)
     adapt_lightning(rank, command, seen)
     if placement.nodes > 1:
         receive_paths_as_own(sandbox.node, node_names(placement.nodes))

@@ -39,7 +39,7 @@ class Trained:
         members = {model: _ids_in(model) for model in _outermost_modules()}
         covered = set[int]().union(*map(_ids_in, self.models))
         for seed in map(id, (*map(_at, _places_of(optimizer)), *called, *map(_at, places))):
-            if seed not in covered and (holders := [each for each in members if seed in members[each]]):
+            if seed not in covered and (holders := [member for member in members if seed in members[member]]):
                 self.models.append(holders[0])
                 covered |= members[holders[0]]
         self._find_loose_tensors(places, covered)
@@ -48,10 +48,10 @@ class Trained:
         """A master copy is none. It stands in, alone or in a flat buffer, for a parameter of a model."""
         stepped = {id(_at(place)): place for place in places}
         unstepped = {
-            each.shape
+            parameter.shape
             for model in self.models
-            for each in model.parameters()
-            if each.requires_grad and id(each) not in stepped
+            for parameter in model.parameters()
+            if parameter.requires_grad and id(parameter) not in stepped
         }
         known = covered | set(map(id, self.tensors().values()))
         for tensor in map(_at, stepped.values()):

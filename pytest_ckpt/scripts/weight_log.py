@@ -86,14 +86,14 @@ class WeightLog:
                 file = self._folder / f"copies-{os.getpid()}"
                 self._copies[name] = state.stored(file, [*self._first, *last.tensors.values()])
                 self._bytes_of_copies = file.stat().st_size
-            is_called = isinstance(copy, nn.Module) and any(id(each) in called for each in copy.modules())
+            is_called = isinstance(copy, nn.Module) and any(id(module) in called for module in copy.modules())
             self._rank.emit(CopyOfWeights(step, name, self._copies[name], is_module, is_called, in_step))
 
     def add_library_model(self, step: int, trained: Trained) -> None:
         """A class of the user's own is not loaded, since that would run their code outside the sandbox."""
         modules = (module for model in trained.models for module in model.modules())
         for module in (module for module in modules if isinstance(module, PreTrainedModel)):
-            cls = next(each for each in type(module).__mro__ if not each.__module__.startswith("torch."))
+            cls = next(base for base in type(module).__mro__ if not base.__module__.startswith("torch."))
             if cls.__module__.startswith("transformers.models.") and not hasattr(module, "peft_config"):
                 name = f"{cls.__module__}:{cls.__name__}"
                 self._rank.emit(LibraryModel(step, name, module.config.model_type, outline_of(module)))
@@ -133,9 +133,8 @@ class WeightLog:
         needed, free = _COPIES_ON_DISK * size, shutil.disk_usage(self._folder).free
         if needed > free:
             raise CannotRun(
-                f"this model needs about {needed / 1e9:.1f} GB of scratch, and {free / 1e9:.1f} GB "
-                "are free. Point "
-                "TMPDIR at a larger disk, or pass options that make the model smaller"
+                f"this model needs about {needed / 1e9:.1f} GB of scratch, and {free / 1e9:.1f} GB are "
+                "free. Point TMPDIR at a larger disk, or pass options that make the model smaller"
             )
 
     def _file(self, step: int) -> Path:

@@ -54,7 +54,7 @@ def _inner(tensor: Any) -> dict[str, Tensor]:
 
 def _inner_bytes(tensor: Tensor) -> Tensor:
     parts = (kind_of(each).values(each).cpu() for each in flattened({"": tensor}).values())
-    return torch.cat([each.contiguous().reshape(-1).view(torch.uint8) for each in parts])
+    return torch.cat([part.contiguous().reshape(-1).view(torch.uint8) for part in parts])
 
 
 KINDS = {

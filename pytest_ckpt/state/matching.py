@@ -185,5 +185,5 @@ def is_rearranged(saved: Iterable[LazyTensor], live: Iterable[LazyTensor]) -> bo
     tensors = [dense(each.read()) for each in saved if each.dtype in FLOATS]
     if not tensors:
         return False
-    values = torch.cat([each.flatten().double() for each in tensors])
+    values = torch.cat([tensor.flatten().double() for tensor in tensors])
     return all(torch.isin(dense(each.read()).to(tensors[0].dtype).double(), values).all() for each in live)

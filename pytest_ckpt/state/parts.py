@@ -84,7 +84,9 @@ def plain(value: Any, depth: int = _DEPTH) -> Any:
             for key in value
         }
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {each.name: plain(getattr(value, each.name), depth - 1) for each in dataclasses.fields(value)}
+        return {
+            field.name: plain(getattr(value, field.name), depth - 1) for field in dataclasses.fields(value)
+        }
     raise Opaque(f"a {type(value).__name__} is not data")
 
 
@@ -237,7 +239,7 @@ def _attributes(value: Any) -> Aspects:
 
 def _is_a(*names: str) -> Callable[[Any], bool]:
     """By name, so that no library is imported for a model that has no use for it."""
-    return lambda value: any(each.__name__ in names for each in type(value).__mro__)
+    return lambda value: any(base.__name__ in names for base in type(value).__mro__)
 
 
 def _is_from(package: str, method: str) -> Callable[[Any], bool]:

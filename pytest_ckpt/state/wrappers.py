@@ -115,7 +115,9 @@ WRAPPERS = {
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    inside = next((each.inside for each in WRAPPERS.values() if each.inside and each.matches(model)), None)
+    inside = next(
+        (wrapper.inside for wrapper in WRAPPERS.values() if wrapper.inside and wrapper.matches(model)), None
+    )
     return unwrap(getattr(model, inside)) if inside else model
 
 
@@ -180,7 +182,8 @@ def share_of(model: nn.Module) -> dict[str, Piece]:
         prefixes.setdefault(module, []).append(prefix)
     for module in model.modules():
         pieces = next(
-            (each.pieces for each in WRAPPERS.values() if each.pieces and each.matches(module)), None
+            (wrapper.pieces for wrapper in WRAPPERS.values() if wrapper.pieces and wrapper.matches(module)),
+            None,
         )
         for owner, name, piece in pieces(module) if pieces else ():
             share |= {clean_name(f"{prefix}.{name}".lstrip(".")): piece for prefix in prefixes.get(owner, ())}

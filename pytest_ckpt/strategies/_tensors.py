@@ -57,7 +57,7 @@ def tensors(
     size = tuple(draw(sizes) if isinstance(sizes, st.SearchStrategy) else sizes)
     suitable = [
         name
-        for name in (choose("view", each, VIEWS) for each in views)
+        for name in (choose("view", view, VIEWS) for view in views)
         if name != "conjugate" or kind.is_complex
     ]
     view = draw(st.sampled_from(suitable or ["contiguous"]))

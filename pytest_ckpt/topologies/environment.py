@@ -19,7 +19,7 @@ from pytest_ckpt.core.job import Placement
 from pytest_ckpt.workers.scratch import shortest
 
 
-def settle_in(
+def prepare_process(
     placement: Placement,
     temporary: Path,
     *,

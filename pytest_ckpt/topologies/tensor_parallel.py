@@ -28,8 +28,8 @@ def _has_no_plan(model: nn.Module) -> str | None:
     if _plan(model):
         return None
     return (
-        f"{type(model).__name__} has no tensor-parallel plan; "
-        "give it a tp_plan, or shard it in the route's wrap with ctx.mesh"
+        f"{type(model).__name__} has no tensor-parallel plan; give it a tp_plan, or shard it in the route's "
+        "wrap with ctx.mesh"
     )
 
 

@@ -40,7 +40,7 @@ def move(model: nn.Module, device: torch.device) -> nn.Module:
             by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
     for tensors in (each for each in by_storage.values() if len(each) > 1):
         storage = tensors[0].untyped_storage().to(device=device)
-        for tensor in {id(each): each for each in tensors}.values():
+        for tensor in {id(tensor): tensor for tensor in tensors}.values():
             view = torch.empty(0, dtype=tensor.dtype, device=device)
             view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
             view = view.conj() if tensor.is_conj() else view

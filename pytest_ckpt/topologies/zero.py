@@ -54,7 +54,7 @@ def _refuses(model: nn.Module) -> str | None:
         return "ZeRO has nothing to shard in a model with nothing to train"
     dtypes = {parameter.dtype for parameter in model.parameters()}
     if len(dtypes) > 1 or not dtypes < {torch.float32, torch.bfloat16, torch.float16}:
-        found = " and ".join(sorted(str(each).removeprefix("torch.") for each in dtypes))
+        found = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
         return f"DeepSpeed holds all parameters in one of float32, bfloat16 and float16, not in {found}"
     return None
 

@@ -53,12 +53,13 @@ def _arguments(model: nn.Module) -> dict[str, bool]:
             continue
         parameters = list(inspect.signature(vars(cls)["forward"]).parameters.values())[1:]
         takes |= {
-            each.name: each.default is each.empty
-            for each in parameters
-            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name not in takes
+            parameter.name: parameter.default is parameter.empty
+            for parameter in parameters
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            and parameter.name not in takes
         }
         # A subclass that takes `**kwargs` hands them to its parent.
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break
     return takes
 

@@ -74,7 +74,9 @@ class Samples:
     def _vocabulary(self) -> int:
         if sizes := list(self._declared_vocabularies()):
             return min(sizes)
-        tables = [each.num_embeddings for each in self.model.modules() if isinstance(each, nn.Embedding)]
+        tables = [
+            module.num_embeddings for module in self.model.modules() if isinstance(module, nn.Embedding)
+        ]
         if not tables:
             raise LookupError("the model has no vocabulary")
         return min(tables)

@@ -108,7 +108,7 @@ def _heads(settings: dict[str, Any]) -> dict[str, Any]:
     for name, count in counts.items():
         if re.search(KEY_VALUE_HEADS, name) and count > 1:
             queries = (re.sub(KEY_VALUE_HEADS, each, name) for each in ("attention_heads", "heads"))
-            query = next((counts[each] for each in queries if each in counts), max(counts.values()))
+            query = next((counts[query] for query in queries if query in counts), max(counts.values()))
             heads[name] = HEADS // 2 if count < query else HEADS
     for name, value in settings.items():
         if limit_of(name) == HEADS and isinstance(value, list | tuple):
@@ -120,7 +120,7 @@ def _state_space(settings: dict[str, Any]) -> dict[str, int]:
     """As many Mamba heads as fill the expanded width."""
     expand = settings.get("mamba_expand") or settings.get("expand")
     names = ("mamba_n_heads", "mamba_num_heads", "num_heads")
-    name = next((each for each in names if type(settings.get(each)) is int), None)
+    name = next((name for name in names if type(settings.get(name)) is int), None)
     return {name: int(expand * HEADS)} if name and expand else {}
 
 

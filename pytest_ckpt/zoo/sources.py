@@ -117,7 +117,7 @@ def _classes(settings: dict[str, Any], code_from: str | None) -> tuple[Any, Any]
     ):
         if code_from is None:
             raise BadInput(f"it needs remote code. {READ_IT_FIRST}")
-        target = next((each for each in models if each.endswith(f".{named}")), next(iter(models), None))
+        target = next((model for model in models if model.endswith(f".{named}")), next(iter(models), None))
         model_cls: Any = _remote_class(target, code_from) if target else model_class(model_type)
         if "AutoConfig" not in remote:
             return transformers.CONFIG_MAPPING[model_type], model_cls

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_ckpt.checks.record import Record, ResumeTrial, Setup, Trip
+from pytest_ckpt.checks.record import Record, ResumeTrial, RoundTrip, Setup
 from pytest_ckpt.checks.table import CHECKS, judge
 from pytest_ckpt.core.events import (
     Built,
@@ -38,7 +38,7 @@ def state(**tensors):
 def record_of(tmp_path, in_file, loaded, *said):
     folder = Folder(tmp_path, ["model.pt"], {"model.pt": Contents(lazily(in_file))}, {}, [])
     load = launch([Stage("load"), *said, Loaded(state(a=SOURCE + 1, w=loaded), state(w=OTHER).digests())])
-    trip = Trip(Reference(state(a=SOURCE + 1, w=SOURCE)), launch([]), folder, load)
+    trip = RoundTrip(Reference(state(a=SOURCE + 1, w=SOURCE)), launch([]), folder, load)
     return Record(launches=[trip.save, load], trips=[trip])
 
 

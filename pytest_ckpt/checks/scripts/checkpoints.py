@@ -91,11 +91,11 @@ def _path(whole: Run, save: Save, files: dict[Save, list[str]], sandbox: Sandbox
     """The folder that is this save's alone, or else its one file, or else the folder of its files."""
     main = PurePath(max(files[save], key=lambda name: getattr(save.snapshot[name], "time", 0)))
     given = [each.relative_to(sandbox.root) for each in (sandbox.out, sandbox.work, sandbox.home)]
-    folders = [each for each in main.parents if not any(root.is_relative_to(each) for root in given)]
-    if named := [each for each in folders if each.suffix == ".ckpt"]:  # Lightning's, if it is sharded.
+    folders = [parent for parent in main.parents if not any(root.is_relative_to(parent) for root in given)]
+    if named := [folder for folder in folders if folder.suffix == ".ckpt"]:  # Lightning's, if it is sharded.
         return str(named[-1])
     others = [PurePath(name) for each, names in files.items() if each is not save for name in names]
-    own = [each for each in folders if not any(other.is_relative_to(each) for other in others)]
+    own = [folder for folder in folders if not any(other.is_relative_to(folder) for other in others)]
     if own and others:
         return str(own[-1])
     if numbered := [each for each in own if re.search(r"\d", each.name) and not re.search(r"\d", main.name)]:

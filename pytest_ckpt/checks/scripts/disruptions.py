@@ -74,9 +74,8 @@ _SECOND_RUN = (
 _SLOW = (
     "The restart finds its place by loading every earlier batch of the epoch. On real data that can "
     "take hours.",
-    "Skip indexes and not batches: accelerate's skip_first_batches, torchdata's StatefulDataLoader, "
-    "or a sampler "
-    "that begins at the saved position.",
+    "Skip indexes and not batches: accelerate's skip_first_batches, torchdata's StatefulDataLoader, or a "
+    "sampler that begins at the saved position.",
 )
 
 
@@ -130,7 +129,7 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
                 (aftermath, fault)
             )
     for (is_caution, code), group in groups.items():
-        disruptions = [each for aftermath, _ in group for each in aftermath.disruptions]
+        disruptions = [disruption for aftermath, _ in group for disruption in aftermath.disruptions]
         share = f"{len(disruptions)} of {total} {what}"
         outcome = (
             "loses work" if code == "work-lost" else "needs the checkpoint before" if is_caution else "fails"
@@ -171,7 +170,7 @@ def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:
     names = listed([signal.Signals(number).name for number in runs.handled_signals])
     if not runs.handled_signals:
         yield CardRow("preempted", "as a kill", "the script handles no signal")
-    elif not _count(runs, [Blow.SIGNAL]) and not any(faults_of(runs, each) for each in runs.restarts):
+    elif not _count(runs, [Blow.SIGNAL]) and not any(faults_of(runs, restart) for restart in runs.restarts):
         yield unverified(
             f"the run is too short to get {names} and go on", "Let it take at least three steps."
         )
@@ -213,10 +212,10 @@ def _of_signals(runs: ScriptRuns) -> Iterator[Finding | Caution]:
 def _saves_at_one_moment(runs: ScriptRuns) -> bool:
     """Whether every phase of a step leads to one saved state, as it does if the handler only sets a flag."""
     in_a_step = [
-        each
+        disruption
         for _, a in _restarts(runs, [Blow.SIGNAL])
-        for each in a.disruptions
-        if isinstance(each.point, Phase)
+        for disruption in a.disruptions
+        if isinstance(disruption.point, Phase)
     ]
     return len({each.point for each in in_a_step if each.step > 1 and not each.lag}) == 1
 
@@ -226,8 +225,8 @@ def _failures_to_save(runs: ScriptRuns, run: Run) -> list[Finding]:
     is_saved = any(save.with_tensors and save.step >= len(run.steps) for save in run.saves)
     kinds = [getattr(builtins, error.kind, SystemExit) for error in run.launch.events(Raised)]
     is_mistake = any(issubclass(kind, _MISTAKES) and not issubclass(kind, ConnectionError) for kind in kinds)
-    due = {"hung": not is_saved, "raised": is_mistake, "save-raised": is_mistake}
-    return [finding for finding in endings(runs, run) if due.get(finding.code)]
+    is_at_fault = {"hung": not is_saved, "raised": is_mistake, "save-raised": is_mistake}
+    return [finding for finding in endings(runs, run) if is_at_fault.get(finding.code)]
 
 
 def _when(disruption: Disruption, finding: Finding, advice: Advice) -> Finding:
@@ -266,7 +265,7 @@ def _rotation(runs: ScriptRuns, found: dict[int, str]) -> Iterator[Finding]:
                 str(each): change.step for each in (path, *path.parents) if unnumbered(str(each)) in series
             }
     for step, snapshot in {
-        each.step: each.snapshot for each in sorted(runs.whole.launch.events(Moment), key=lambda m: m.at)
+        event.step: event.snapshot for event in sorted(runs.whole.launch.events(Moment), key=lambda m: m.at)
     }.items():
         saved = {name: at for name, at in made.items() if at <= step}
         kept = [
@@ -306,7 +305,7 @@ def _dangling_links(runs: ScriptRuns) -> Iterator[Finding]:
 
 
 def a_restart_skips_cheaply(runs: ScriptRuns) -> Iterator[Remark]:
-    restarts = [each for each in runs.restarts if not each.aftermath and each.run.steps]
+    restarts = [restart for restart in runs.restarts if not restart.aftermath and restart.run.steps]
     if not restarts:
         yield NotRun("no training was resumed")
     usual = runs.whole.launch.ranks[0].last(Discarded)
@@ -314,7 +313,8 @@ def a_restart_skips_cheaply(runs: ScriptRuns) -> Iterator[Remark]:
         fetched = restart.run.launch.ranks[0].last(Discarded)
         if fetched and (extra := fetched.batches - (usual.batches if usual else 1)) > 0:
             message = (
-                f"the restart after step {restart.due} loads and discards {extra} batches, at {fetched.line}"
+                f"the restart after step {restart.saved_step} loads and discards {extra} batches, "
+                f"at {fetched.line}"
             )
             yield Caution(Finding("slow-restart", [], message, *_SLOW))
             return

@@ -119,7 +119,7 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
             )
     for restart in runs.restarts:
         for finding in () if restart.aftermath else endings(runs, restart.run):
-            yield replace(finding, message=f"the restart after step {restart.due}: {finding.message}")
+            yield replace(finding, message=f"the restart after step {restart.saved_step}: {finding.message}")
     yield from notes_of_stops(whole.launch)
 
 
@@ -133,7 +133,7 @@ def endings(runs: ScriptRuns, run: Run) -> list[Finding]:
 def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding:
     launch, errors = run.launch, run.launch.events(Raised)
     if finding.code == "hung":
-        if any(each.deadlock or each.flooding for each in launch.events(Stalled)):
+        if any(event.deadlock or event.flooding for event in launch.events(Stalled)):
             return finding
         if run is runs.whole and _was_still_training(run, runs.timeout):
             message = (
@@ -152,7 +152,7 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
 
 def _was_still_training(run: Run, timeout: float) -> bool:
     """Whether the wait since its last step is no longer than its steps are."""
-    times = sorted({each.step: each.at for each in run.launch.ranks[0].of(Moment)}.values())
+    times = sorted({event.step: event.at for event in run.launch.ranks[0].of(Moment)}.values())
     longest = max((later - earlier for earlier, later in itertools.pairwise(times)), default=0)
     return bool(run.steps and times) and run.started_at + timeout - times[-1] < max(3 * longest, timeout / 10)
 
@@ -200,7 +200,11 @@ def _output(run: Run) -> str:
 def topology_of(launch: Launch) -> str:
     """By what the ranks hold, and not by what the script asked for."""
     shares, built = launch.events(Sharded), launch.events(Built)
-    if shares and shares[0].library and sum(each.held for each in shares) < built[0].parameters * len(shares):
+    if (
+        shares
+        and shares[0].library
+        and sum(share.held for share in shares) < built[0].parameters * len(shares)
+    ):
         if shares[0].library == "FSDP2" and (mesh := _mesh_of(launch)):
             return mesh
         return _TOPOLOGIES.get(shares[0].library, shares[0].library.lower())
@@ -212,9 +216,9 @@ def topology_of(launch: Launch) -> str:
 def _mesh_of(launch: Launch) -> str | None:
     """FSDP2 alone cuts only the rows, and keeps each of them once."""
     regions = launch.events(Weights)[0].state.regions.values()
-    if any(len(each.indexes) > 1 and len(each.indexes[1]) < each.shape[1] for each in regions):
+    if any(len(region.indexes) > 1 and len(region.indexes[1]) < region.shape[1] for region in regions):
         return "fsdp2-tp"
-    held = sum(each.held for each in launch.events(Sharded))
+    held = sum(event.held for event in launch.events(Sharded))
     return "hsdp" if held >= 2 * launch.events(Built)[0].parameters else None
 
 
@@ -229,7 +233,7 @@ def the_model_is_sharded(runs: ScriptRuns) -> Iterator[Remark]:
 
 def the_restart_loads_every_key(runs: ScriptRuns) -> Iterator[Remark]:
     """A script warns of much besides its checkpoint, so only the loaders' lists of keys count."""
-    restarts = [each for each in runs.restarts if not each.aftermath]
+    restarts = [restart for restart in runs.restarts if not restart.aftermath]
     if not restarts:
         yield NotRun("no checkpoint was loaded")
     usual = {name for keys in runs.whole.launch.events(LoaderKeys) for name in keys.missing | keys.unexpected}
@@ -237,7 +241,7 @@ def the_restart_loads_every_key(runs: ScriptRuns) -> Iterator[Remark]:
         for keys in restart.run.launch.events(LoaderKeys) if restart.run.steps else ():
             lists = {"missing": sorted(keys.missing - usual), "unexpected": sorted(keys.unexpected - usual)}
             for kind, names in lists.items():
-                message = f"{kind} keys in the restart after step {restart.due}: {listed(names)}"
+                message = f"{kind} keys in the restart after step {restart.saved_step}: {listed(names)}"
                 if names and not any(re.search(pattern, message) for pattern in runs.allow_warnings):
                     cause = "The checkpoint's names are not those of the model that loads it."
                     fix = (

@@ -125,7 +125,7 @@ def _stale_last(runs: ScriptRuns, stale: StaleLast) -> Finding:
 
 
 def _gathers(run: Run) -> bool:
-    return all(each.gathers_on_save for each in run.launch.events(Sharded))
+    return all(event.gathers_on_save for event in run.launch.events(Sharded))
 
 
 def _exports_without_weights(run: Run) -> list[str]:
@@ -144,14 +144,14 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
     whole = runs.whole
     remarks = [remark for save in whole.saves for remark in _of_save(runs, save)]
     # Every save of a run tends to call for the same note.
-    notes = {unnumbered(each.text): each for each in reversed(remarks) if isinstance(each, Note)}
-    yield from (*(each for each in remarks if not isinstance(each, Note)), *reversed(notes.values()))
+    notes = {unnumbered(remark.text): remark for remark in reversed(remarks) if isinstance(remark, Note)}
+    yield from (*(remark for remark in remarks if not isinstance(remark, Note)), *reversed(notes.values()))
     if not (files := {(save, copy.file) for save in whole.saves for copy in copies_of(whole, save)}):
         yield from _without_a_readable_file(runs)
         return
     if whole.launch.ok:
         yield from _models_in_no_file(runs)
-    if not any(isinstance(each, Finding) for each in remarks):
+    if not any(isinstance(remark, Finding) for remark in remarks):
         yield from _of_the_training(whole)
         yield CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
 
@@ -329,12 +329,12 @@ class _Comparison:
             if name in self.runs.whole.trainable and not all(map(math.isfinite, each.sample))
         }
         is_last = self.save is self.runs.whole.saves[-1]
-        due = {
+        saved_step = {
             n: t
             for n, t in self.copy.tensors.items()
             if n in self.wrong or n in suspects or (is_last and n in self.trained)
         }
-        if (name := _first_nan(due if self.copy.tensors else self.copy.unmatched)) is None:
+        if (name := _first_nan(saved_step if self.copy.tensors else self.copy.unmatched)) is None:
             return None
         advice = _CHANGED if name in self.wrong or not self.copy.tensors else _NAN
         return Finding("not-finite", [name], f"{name} holds NaN\n{self.where}", *advice)
@@ -381,7 +381,7 @@ class _Comparison:
         tensors = self.copy.tensors
         if self.trained:
             return all(self.before.holds(name, tensors[name]) for name in self.trained)
-        if not tensors or self.wrong or any(len(each.shape) > 1 for each in self.copy.unmatched.values()):
+        if not tensors or self.wrong or any(len(copy.shape) > 1 for copy in self.copy.unmatched.values()):
             return False
         home, covered = PurePath(self.copy.file).parent, os.path.commonpath(list(map(_as_path, tensors)))
         trained = [name for name in self.model.tensors if self._is_trained(name) and name not in tensors]
@@ -419,11 +419,11 @@ class _Comparison:
     def _shards(self, cut: list[str]) -> Iterator[Remark]:
         """A file for each rank, each with that rank's shards, is a sharded checkpoint of the script's own."""
         ranks = len(self.runs.whole.launch.ranks)
-        siblings = [each for each in self.others if each.tensors.keys() == self.copy.tensors.keys()]
+        siblings = [other for other in self.others if other.tensors.keys() == self.copy.tensors.keys()]
         pieces = [
-            each
-            for each in siblings
-            if all(each.tensors[name].shape != self.model.tensors[name].shape for name in cut[:1])
+            sibling
+            for sibling in siblings
+            if all(sibling.tensors[name].shape != self.model.tensors[name].shape for name in cut[:1])
         ]
         is_own_format = len({each.file for each in (self.copy, *pieces)}) >= ranks
         is_for_a_loader = any(
@@ -487,7 +487,7 @@ class _Comparison:
     def _is_converted(self, name: str) -> bool:
         """Whether the tensor's layer has a new matrix, as after quantizing it or removing a weight norm."""
         layer = _layer_of(name)
-        is_leaf = all(_layer_of(each) == layer for each in self.model.tensors if each.startswith(layer))
+        is_leaf = all(_layer_of(tensor) == layer for tensor in self.model.tensors if tensor.startswith(layer))
         return is_leaf and any(
             len(each.shape) > 1 and (self.copy.part + key.removeprefix(self.copy.prefix)).startswith(layer)
             for key, each in self.copy.unmatched.items()
@@ -497,7 +497,7 @@ class _Comparison:
         """A merge changes frozen weights, and gives them the names that they had before the adapter came."""
         absent = self.model.tensors.keys() - self.runs.whole.trainable - self.copy.tensors.keys()
         shapes = [self.model.tensors[name].shape for name in absent]
-        return any(len(each.shape) > 1 and each.shape in shapes for each in self.copy.unmatched.values())
+        return any(len(copy.shape) > 1 and copy.shape in shapes for copy in self.copy.unmatched.values())
 
     def _missing(self) -> list[str]:
         """What the copy lacks, and gets neither from a tie nor from a file that has the rest of the model."""

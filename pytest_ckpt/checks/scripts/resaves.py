@@ -40,7 +40,7 @@ def files_that_differ(
     runs: ScriptRuns, restart: Restart, resumed: Resumption, start: int
 ) -> Finding | Loss | None:
     """The first save of the restart that lacks a file, or has other values in one."""
-    reads = (each for each in restart.run.launch.events(FileOperation, "load") if each.verb == "read")
+    reads = (event for event in restart.run.launch.events(FileOperation, "load") if event.verb == "read")
     loaded = {unnumbered(PurePath(operation.path).name) for operation in reads}
     for save in restart.run.saves:
         theirs = runs.whole.save_after(start + save.step)

@@ -49,7 +49,7 @@ class RestartFault:
 
 def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
     yield from (note for restart in runs.restarts for note in restart.run.launch.events(Note))
-    restarts = [each for each in runs.restarts if not each.aftermath and each.run.launch.ok]
+    restarts = [restart for restart in runs.restarts if not restart.aftermath and restart.run.launch.ok]
     if not restarts:
         yield _why_none_was_resumed(runs)
         return
@@ -66,10 +66,7 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
             if loss := fault.loss:
                 yield CardRow(", ".join(loss.parts), "LOST", loss.detail or listed(loss.names), loss.line)
         if runs.changed_options and (others := resumption_of(restart).losses):
-            options = " ".join(f"{name} {value}" for name, value in runs.changed_options.items())
-            yield Note(
-                f"with {options}, the restart differs in {listed([n for each in others for n in each.names])}"
-            )
+            yield _with_other_options(runs, others)
     faults = [fault for restart in restarts for fault in faults_of(runs, restart)]
     lost = {part for fault in faults if fault.loss for part in fault.loss.parts}
     if any(fault.kind.startswith("began") for fault in faults):
@@ -85,6 +82,22 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         name for name in states if name == "torch" or name in resumed.drawn_otherwise(resumed.first)
     ]:
         yield Note(f"a restart has another random state ({listed(names)}), which changed nothing here")
+
+
+def _with_other_options(runs: ScriptRuns, losses: list[Loss]) -> Remark:
+    """More steps change a schedule's rates, but not its position, the next batch or the random state."""
+    options = " ".join(f"{name} {value}" for name, value in runs.changed_options.items())
+    doubtful = [
+        loss
+        for loss in losses
+        if {Part.DATA, Part.RANDOM} & loss.parts.keys() or any("last_epoch" in name for name in loss.names)
+    ]
+    names = [name for loss in doubtful or losses for name in loss.names]
+    message = f"with {options}, the restart differs in {listed(names)}"
+    if not doubtful:
+        return Note(message)
+    fix = f"Either the checkpoint lacks it, or the option changes it. Resume without {options} to find out."
+    return unverified(message, fix, names=names)
 
 
 def _why_none_was_resumed(runs: ScriptRuns) -> Remark:
@@ -136,9 +149,9 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     if failures := endings(runs, restart.run):
         return [RestartFault(unnumbered(failures[0].message.splitlines()[0]), failures[0])]
     start = started_from(restart)
-    if start < restart.due:
+    if start < restart.saved_step:
         what = f"went on from step {start}" if start else "began again from the start"
-        message = f"the restart {what}, though the checkpoint of step {restart.due} was finished"
+        message = f"the restart {what}, though the checkpoint of step {restart.saved_step} was finished"
         advice = (
             _REPEATED if _has_read_its_checkpoint(runs, restart) and not restart.aftermath else PASSED_OVER
         )
@@ -178,7 +191,10 @@ def resumption_of(restart: Restart) -> Resumption:
 @cache
 def started_from(restart: Restart) -> int:
     """After which of the reference's steps the restart went on, by what its first step began with."""
-    whole, saved = restart.reference, {restart.due, *(restart.aftermath.steps if restart.aftermath else ())}
+    whole, saved = (
+        restart.reference,
+        {restart.saved_step, *(restart.aftermath.steps if restart.aftermath else ())},
+    )
     if not restart.run.steps:
         return max(saved)
     first = restart.run.steps[0]
@@ -198,9 +214,9 @@ def started_from(restart: Restart) -> int:
         return max(weights, default=0)
     # Older weights with the right batch are a fault of the save or the load, and not an older checkpoint.
     return (
-        restart.due
-        if has_the_same(restart.due, Part.DATA)
-        else max([n for n in weights if n] or [restart.due])
+        restart.saved_step
+        if has_the_same(restart.saved_step, Part.DATA)
+        else max([n for n in weights if n] or [restart.saved_step])
     )
 
 
@@ -278,13 +294,15 @@ def _explained(runs: ScriptRuns, restart: Restart, loss: Loss) -> Loss:
         cause = f"The generator {own[0].generator} has no seed, so each start draws other numbers."
         return Loss(loss.step, {Part.RANDOM: [own[0].generator]}, "", (cause, _SEED), loss.ranks, own[0].line)
     if is_cured_in(restart.same_entropy):
-        draws = [each for each in control.events(Unseeded) if Part.WEIGHTS in loss.parts or not each.builds]
-        draws = [each for each in draws if each.generator in loss.parts.get(Part.RANDOM, ())] or draws
+        draws = [
+            event for event in control.events(Unseeded) if Part.WEIGHTS in loss.parts or not event.builds
+        ]
+        draws = [draw for draw in draws if draw.generator in loss.parts.get(Part.RANDOM, ())] or draws
         what = f"The generator {draws[0].generator} has" if draws else "A generator has"
         cause = f"{what} no seed, so each start draws other numbers, such as another split of the data."
         return replace(loss, advice=(cause, _SEED), line=draws[0].line if draws else loss.line)
     if is_cured_in(restart.same_start):
-        lines = [each.line for each in control.events(Unordered)]
+        lines = [event.line for event in control.events(Unordered)]
         cause = (
             "This depends on the order of a set or on hash(), for which each start of Python has another "
             "seed."

@@ -72,14 +72,16 @@ class Run:
 
     @cached_property
     def trainable(self) -> frozenset[str]:
-        return frozenset(name for each in self.launch.events(Weights) for name in each.trainable)
+        return frozenset(name for event in self.launch.events(Weights) for name in event.trainable)
 
     @cached_property
     def _weights(self) -> dict[int, list[list[State]]]:
         by_step: dict[int, list[list[State]]] = {}
         for rank in self.launch.ranks:
-            for each in rank.of(Weights):
-                by_step.setdefault(each.step, [[] for _ in self.launch.ranks])[rank.index].append(each.state)
+            for event in rank.of(Weights):
+                by_step.setdefault(event.step, [[] for _ in self.launch.ranks])[rank.index].append(
+                    event.state
+                )
         return by_step
 
     def models(self, step: int) -> list[State]:
@@ -101,7 +103,11 @@ class Run:
         """Words that say where, or none."""
         path = str(sandbox.root / file)
         operations = self.launch.events(FileOperation)
-        lines = [each.line for each in operations if each.changes and f"{path}/".startswith(f"{each.path}/")]
+        lines = [
+            operation.line
+            for operation in operations
+            if operation.changes and f"{path}/".startswith(f"{operation.path}/")
+        ]
         return f", written at {lines[-1]}" if lines and lines[-1] != "library code" else ""
 
 
@@ -136,7 +142,7 @@ class Extremes:
 
 @dataclass(eq=False)
 class Restart:
-    """A run from folders whose newest finished checkpoint is that of the `reference`'s step `due`.
+    """A run from folders whose newest finished checkpoint is that of the `reference`'s step `saved_step`.
 
     Those folders may be the `aftermath` of a disruption. If not, the run before had finished its save. The
     fields from `same_start` on have the experiments that were made to explain it.
@@ -144,7 +150,7 @@ class Restart:
 
     run: Run
     reference: Run
-    due: int
+    saved_step: int
     checkpoint: str | None = None
     aftermath: Aftermath | None = None
     began_with: Snapshot = field(default_factory=dict, repr=False)
@@ -156,7 +162,7 @@ class Restart:
 
 
 @dataclass(frozen=True)
-class Lacking:
+class MissingOnNode:
     """Folders from whose `checkpoint` a restart failed, though not with every file on every node."""
 
     began_with: Snapshot
@@ -183,7 +189,7 @@ class ScriptRuns:
     """Whether another test of this run reports what a plain restart loses."""
     restarts: list[Restart] = field(default_factory=list)
     control: Run | None = None
-    lacking: Lacking | None = None
+    missing_on_node: MissingOnNode | None = None
     is_named_by_hand: bool = False
     """Whether a restart is told its checkpoint, so that the plugin plays the person who names it."""
     disrupted: list[tuple[Disruption, Run]] = field(default_factory=list)

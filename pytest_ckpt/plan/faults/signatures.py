@@ -52,17 +52,17 @@ def the_stale_file_is_loaded(record: Record) -> bool:
     """Wherever tensors differ, one old `model.safetensors` is all that is stale, and all come from it."""
     return all(
         list(trip.stale) == ["model.safetensors"]
-        and each.actual.without(each.actual.transient).digests()
+        and comparison.actual.without(comparison.actual.transient).digests()
         in [old.without(old.transient).digests() for old in trip.earlier.values()]
         for trip in record.trips
-        for each in trip.comparisons
-        if each.differences.tensors
+        for comparison in trip.comparisons
+        if comparison.differences.tensors
     )
 
 
 def nothing_is_written_anywhere(record: Record) -> bool:
     saves = (trip.save for trip in record.trips if trip.save)
-    return not any(each.verb == "write" for save in saves for each in save.events(FileOperation, "save"))
+    return not any(event.verb == "write" for save in saves for event in save.events(FileOperation, "save"))
 
 
 def shards_are_saved(record: Record) -> bool:
@@ -78,9 +78,9 @@ def removes_only(names: str) -> Signature:
         return all(
             re.search(f"tmp|{names}", path.name)
             for save, folder in saves
-            for each in save.events(FileOperation, "save")
-            if each.verb in ("remove", "rename to")
-            if (path := Path(each.source or each.path)).is_relative_to(folder)
+            for event in save.events(FileOperation, "save")
+            if event.verb in ("remove", "rename to")
+            if (path := Path(event.source or event.path)).is_relative_to(folder)
         )
 
     return signature
@@ -88,9 +88,9 @@ def removes_only(names: str) -> Signature:
 
 def no_other_key_is_missed(record: Record) -> bool:
     """An error about a missing key names one of the probed tensors."""
-    probed = [name for each in record.events(Probed) for name in each.names]
+    probed = [name for event in record.events(Probed) for name in event.names]
     missed = (
-        each.text for each in record.events(Raised) if each.kind == "KeyError" or "Missing " in each.text
+        event.text for event in record.events(Raised) if event.kind == "KeyError" or "Missing " in event.text
     )
     return all(any(name in text for name in probed) for text in missed)
 
@@ -104,29 +104,35 @@ def only_weights_are_not_loaded(record: Record) -> bool:
 
 def only_the_optimizer_is_new(record: Record) -> bool:
     """It has taken no step, and the rest of the training state came back."""
-    states = (parts[Part.OPTIMIZER] for each in record.trainings for parts in first_parts(each.resumed) or ())
+    states = (
+        parts[Part.OPTIMIZER]
+        for training in record.trainings
+        for parts in first_parts(training.resumed) or ()
+    )
     is_new = not any(value for state in states for name, value in state.items() if name.endswith(".step"))
     resharded = (
-        each.state for trip in record.trips if trip.load for each in trip.load.events(OptimizerShare)
+        event.state for trip in record.trips if trip.load for event in trip.load.events(OptimizerShare)
     )
     steps = (each for state in resharded for name, each in state.tensors.items() if name.endswith(".step"))
-    return is_new and not any(each.read() for each in steps) and _come_back(record, Part.RATE, Part.RANDOM)
+    return is_new and not any(step.read() for step in steps) and _come_back(record, Part.RATE, Part.RANDOM)
 
 
 def _differing(record: Record) -> Iterator[tuple[Comparison, str]]:
     for trip in record.trips:
-        yield from ((each, name) for each in trip.comparisons for name in each.differences.tensors)
+        yield from (
+            (comparison, name) for comparison in trip.comparisons for name in comparison.differences.tensors
+        )
 
 
 def _warns_only(record: Record, pattern: str) -> bool:
     """A `load-warned` that names keys would hide any other warning."""
     usual = {
-        each
+        event
         for launch in record.launches
         for stage in ("construct", "begin")
-        for each in launch.events(Warned, stage)
+        for event in launch.events(Warned, stage)
     }
-    said = {each for trip in record.trips if trip.load for each in trip.load.events(Warned, "load")} - usual
+    said = {event for trip in record.trips if trip.load for event in trip.load.events(Warned, "load")} - usual
     return all(re.search("|".join([pattern, *bookkeeping.NOTICES]), each.text) for each in said)
 
 
@@ -148,5 +154,5 @@ def unused_parameters(model: nn.Module) -> list[str]:
     with torch.random.fork_rng(devices=[]):
         model = copy.deepcopy(model).train()
         outputs = dict(leaves(call(model, infer_inputs(model), torch.device("cpu")))).values()
-        torch.stack([each.float().sum() for each in outputs if each.requires_grad]).sum().backward()
+        torch.stack([output.float().sum() for output in outputs if output.requires_grad]).sum().backward()
     return [name for name, each in model.named_parameters() if each.requires_grad and each.grad is None]

@@ -65,7 +65,7 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[tuple[Dis
     alike: dict[frozenset[object], tuple[Snapshot, list[Disruption]]] = {}
     for disruption, snapshot in states:
         alike.setdefault(frozenset(_files(snapshot).items()), (snapshot, []))[1].append(disruption)
-    due = max((each for each in found if each < step), default=0)
+    saved_step = max((each for each in found if each < step), default=0)
     for snapshot, disruptions in alike.values():
         if _files(snapshot) == _files(new.snapshot):
             trial.runs.harmless += disruptions
@@ -75,9 +75,11 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[tuple[Dis
         ]
         is_replaced = not _changed(trial, step, snapshot)
         aftermath = Aftermath(
-            disruptions, [step], [] if is_replaced else _changed(trial, due, snapshot), not is_replaced
+            disruptions, [step], [] if is_replaced else _changed(trial, saved_step, snapshot), not is_replaced
         )
-        trial.restart(snapshot, present[-1] if present else None, due, step - due + 1, aftermath)
+        trial.restart(
+            snapshot, present[-1] if present else None, saved_step, step - saved_step + 1, aftermath
+        )
 
 
 def _changed(trial: ScriptTrial, step: int, snapshot: Snapshot) -> list[str]:
@@ -113,7 +115,7 @@ def _kills(trial: ScriptTrial, step: int) -> Iterator[tuple[Disruption, Snapshot
                     f"{who} {size} bytes into {'copying across disks to' if is_moved_in else 'writing'} "
                     f"{what}"
                 )
-                folders = {str(each): later[-1].snapshot.get(str(each)) for each in Path(file).parents}
+                folders = {str(parent): later[-1].snapshot.get(str(parent)) for parent in Path(file).parents}
                 cut = {
                     **snapshot,
                     **{k: v for k, v in folders.items() if v},
@@ -239,12 +241,12 @@ def _restart_after(
     has_optimizer = any(save.with_optimizer for save in runs.whole.saves)
     finished = [step for step, (save, _) in own.items() if save.with_optimizer or not has_optimizer]
     finished = [step for step in finished if not (is_in_a_save and step == disruption.step)]
-    due = max([start, *finished])
+    saved_step = max([start, *finished])
     path = own[max(own)][1] if own else parent.checkpoint if parent else None
     is_unfinished = is_in_a_save and max(own, default=0) == disruption.step
-    damaged = _changed(trial, due, left) if is_unfinished and due in found else []
+    damaged = _changed(trial, saved_step, left) if is_unfinished and saved_step in found else []
     aftermath = Aftermath([disruption], list(own), damaged, is_unfinished)
-    return trial.restart(left, path, due, max([due, *own]) - due + 2, aftermath)
+    return trial.restart(left, path, saved_step, max([saved_step, *own]) - saved_step + 2, aftermath)
 
 
 def _files(snapshot: Snapshot) -> dict[str, Entry | None]:

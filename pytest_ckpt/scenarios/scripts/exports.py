@@ -4,7 +4,7 @@ import pkgutil
 from functools import partial
 from pathlib import Path, PurePath
 
-from pytest_ckpt.checks.record import Trip
+from pytest_ckpt.checks.record import RoundTrip
 from pytest_ckpt.checks.scripts.runs import Save, unnumbered
 from pytest_ckpt.checks.scripts.saved_weights import copies_of
 from pytest_ckpt.compat.hub import no_remote_code
@@ -33,7 +33,7 @@ def roundtrip(trial: ScriptTrial) -> None:
         for home in (file.parent for file in files if STANDARD.fullmatch(file.name)):
             exports[unnumbered(str(home))] = save, home
     for save, home in list(exports.values())[-_MOST_EXPORTS:]:
-        models = [each for each in whole.launch.ranks[0].of(LibraryModel) if each.step <= save.step]
+        models = [event for event in whole.launch.ranks[0].of(LibraryModel) if event.step <= save.step]
         config = str(home / "config.json")
         if (
             models
@@ -44,7 +44,7 @@ def roundtrip(trial: ScriptTrial) -> None:
             done = launch(partial(_load, models[-1].cls, folder), Placement(), trial.sandbox.folder, limit)
             label = f"{trial.runs.shown(str(home))}, as from_pretrained loads it"
             trial.record.trips.append(
-                Trip(Reference(models[-1].state), None, read_folder(folder), done, label=label)
+                RoundTrip(Reference(models[-1].state), None, read_folder(folder), done, label=label)
             )
             trial.record.experiments.append(done)
 

@@ -30,10 +30,12 @@ def run(trial: ScriptTrial) -> None:
     found = checkpoints(trial)
     chain(trial, found)
     runs, tried = trial.runs, set[str]()
-    for restart in [each for each in runs.restarts if each.run.launch.ok and not runs.changed_options]:
+    for restart in [
+        restart for restart in runs.restarts if restart.run.launch.ok and not runs.changed_options
+    ]:
         _try_the_same_chances(trial, restart)
         _try_variables(trial, restart, tried)
-    if runs.restarts and all(each.run.launch.ok for each in runs.restarts) and not runs.changed_options:
+    if runs.restarts and all(restart.run.launch.ok for restart in runs.restarts) and not runs.changed_options:
         _try_getting_worse(trial, found, tried)
 
 
@@ -93,7 +95,7 @@ def chain(trial: ScriptTrial, found: dict[int, str]) -> bool:
     for step, following in zip(steps, [*steps[1:], last], strict=False):
         save, path = runs.whole.save_after(step), found[step]
         assert save
-        own = earlier and earlier.run.save_after(step - earlier.due)
+        own = earlier and earlier.run.save_after(step - earlier.saved_step)
         if own and not runs.changed_options and (moved := path_in(own, save, path)):
             save, path = own, moved
         # The first restart has run on, so its save is no longer the newest that it left.
@@ -130,7 +132,9 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
 
     def search(group: Sequence[str]) -> None:
         for half in (group[: len(group) // 2], group[len(group) // 2 :]) if len(group) > 1 else ():
-            if sum(len(each.extremes) for each in runs.restarts) >= _ENOUGH and faults_of(runs, restart):
+            if sum(len(restart.extremes) for restart in runs.restarts) >= _ENOUGH and faults_of(
+                runs, restart
+            ):
                 trial.record.notes.append(_LEFT_UNTRIED)
             elif may_matter(half):
                 search(half)
@@ -149,7 +153,7 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
 def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, float]) -> Run:
     spec = trial.spec_of(restart.run)
     experiment = replace(spec.experiment, variables=values)
-    steps = len(restart.reference.steps) - restart.due + (not restart.reference.was_stopped)
+    steps = len(restart.reference.steps) - restart.saved_step + (not restart.reference.was_stopped)
     return trial.repeat(restart, replace(spec, most_steps=steps, experiment=experiment))
 
 

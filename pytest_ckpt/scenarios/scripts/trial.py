@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.checkpoints import changed_options
 from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
-from pytest_ckpt.checks.scripts.runs import Aftermath, Lacking, Restart, Run, Save, ScriptRuns
+from pytest_ckpt.checks.scripts.runs import Aftermath, MissingOnNode, Restart, Run, Save, ScriptRuns
 from pytest_ckpt.core.events import Launch, Returned
 from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.script import Command, Script, fill_in
@@ -110,7 +110,7 @@ class ScriptTrial:
         self,
         snapshot: Snapshot,
         checkpoint: str | None,
-        due: int,
+        saved_step: int,
         most_steps: int,
         aftermath: Aftermath | None = None,
         reference: Run | None = None,
@@ -126,13 +126,13 @@ class ScriptTrial:
             role=Purpose.RESTART,
             resume=[fill_in(word, values) for word in self.script.resume_words] if checkpoint else [],
             # A restart that has nothing to load can be told from its reference only by the same chances.
-            entropy=len(self.runs.restarts) + 1 if due else 0,
-            other_hash_seed=bool(due),
+            entropy=len(self.runs.restarts) + 1 if saved_step else 0,
+            other_hash_seed=bool(saved_step),
             most_steps=most_steps,
             experiment=Experiment(worsens_after=None if worsens is None else 0),
         )
         run = self._experiment(snapshot, spec)
-        restart = Restart(run, reference or self.runs.whole, due, checkpoint, aftermath, snapshot)
+        restart = Restart(run, reference or self.runs.whole, saved_step, checkpoint, aftermath, snapshot)
         if self.sandbox.node and (fault := fault_of(self.runs, restart)):
             restart = self._with_copies(restart, fault)
         self.runs.restarts.append(restart)
@@ -157,8 +157,8 @@ class ScriptTrial:
         )
         if (remaining := fault_of(self.runs, cured)) and remaining.kind == fault.kind:
             return restart
-        lacking = Lacking(restart.began_with, restart.checkpoint or "", fault.finding)
-        self.runs.lacking = self.runs.lacking or lacking
+        lacking = MissingOnNode(restart.began_with, restart.checkpoint or "", fault.finding)
+        self.runs.missing_on_node = self.runs.missing_on_node or lacking
         return cured
 
     @property
@@ -229,7 +229,7 @@ class ScriptTrial:
         done, saves, node = attempt.launch, [], self.sandbox.node
         # The rank that is last to leave a save sees all of it, and no rank can begin the next one sooner.
         moments = sorted(
-            (each for each in done.events(Moment) if not each.operation), key=lambda m: (m.step, m.at)
+            (event for event in done.events(Moment) if not event.operation), key=lambda m: (m.step, m.at)
         )
         by_step = {moment.step: moment.snapshot for moment in moments}
         if attempt.left is not None:

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pytest_ckpt.checks.record import Record, Trip
+from pytest_ckpt.checks.record import Record, RoundTrip
 from pytest_ckpt.checks.table import remarks_of
 from pytest_ckpt.core.events import FileOperation, Stalled
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.scenarios.trial import Trial
 
-Load = Callable[[Trial, Trip], Trip]
+Load = Callable[[Trial, RoundTrip], RoundTrip]
 """Loads `trial.checkpoint`, and returns the trip with that load."""
 
 _OF_A_LOAD = ("processes", "tensors", "ties", "settings", "outputs", "warnings")
@@ -25,16 +25,19 @@ class _Attempt:
     """One load, with a record of its own."""
 
     record: Record
-    trip: Trip
+    trip: RoundTrip
 
     def faults(self) -> set[str]:
         record = replace(self.record, trips=[self.trip])
         return {
-            each.code for name in _OF_A_LOAD for each in remarks_of(name, record) if isinstance(each, Finding)
+            remark.code
+            for name in _OF_A_LOAD
+            for remark in remarks_of(name, record)
+            if isinstance(remark, Finding)
         }
 
 
-def load_elsewhere(trial: Trial, trip: Trip, copy: Path, load: Load) -> Trip:
+def load_elsewhere(trial: Trial, trip: RoundTrip, copy: Path, load: Load) -> RoundTrip:
     """Load the `copy` of the trial's checkpoint, under another hash seed if the code is the user's.
 
     A load that goes wrong is tried again where the checkpoint was written, to show if that was the cause.
@@ -72,15 +75,15 @@ def load_elsewhere(trial: Trial, trip: Trip, copy: Path, load: Load) -> Trip:
 
 
 @contextmanager
-def _hidden(trial: Trial, trip: Trip) -> Iterator[None]:
+def _hidden(trial: Trial, trip: RoundTrip) -> Iterator[None]:
     """Take away the save's own folder, and what it wrote to the temporary one."""
     operations = trip.save.events(FileOperation) if trip.save else []
     temporary, aside = trial.temporary.resolve(), trial.new_folder()
-    written = {Path(each.path) for each in operations if each.changes}
-    is_seen = not any(each.verb == "spawn" for each in operations)
+    written = {Path(operation.path) for operation in operations if operation.changes}
+    is_seen = not any(operation.verb == "spawn" for operation in operations)
     paths = [trial.checkpoint.parent]
     paths += [
-        each for each in temporary.iterdir() if not is_seen or any(p.is_relative_to(each) for p in written)
+        entry for entry in temporary.iterdir() if not is_seen or any(p.is_relative_to(entry) for p in written)
     ]
     for index, path in enumerate(paths):
         shutil.move(path, aside / str(index))

@@ -27,7 +27,9 @@ def run_filled(run: Callable[[Trial], object], trial: Trial) -> None:
     """Run a scenario, and once more with fallbacks if the model needs any."""
     run(trial)
     record = trial.record
-    in_training = any(each.events(kind, "train") for each in record.launches for kind in (Raised, NotFinite))
+    in_training = any(
+        launch.events(kind, "train") for launch in record.launches for kind in (Raised, NotFinite)
+    )
     in_forward = any(record.events(kind) for kind in (RaisedOnInputs, NotFinite))
     if not (trial.case.spec.fill and (in_training or in_forward)):
         return

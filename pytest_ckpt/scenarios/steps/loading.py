@@ -113,11 +113,11 @@ def _emit_reused(subject: UnderTest, given: dict[str, Any], model: nn.Module) ->
         if part is not as_built(model) and subject.saves(name)
     }
     # What a module holds is made by its constructor, and other kinds of part can be loaded in place.
-    due = [
+    required = [
         name for name in same if isinstance(model, Bundle) and "." not in name and is_read_only(same[name])
     ]
     if same:
-        subject.rank.emit(Reused(due, [name for name in same if name not in due]))
+        subject.rank.emit(Reused(required, [name for name in same if name not in required]))
 
 
 def _wraps(subject: UnderTest) -> bool:
@@ -242,7 +242,7 @@ def _compute(subject: UnderTest, wrapper: nn.Module, reference: Reference, passe
         first = once()
         if is_sharded or passes > 2 or first.digests() != reference.computed.digests():
             others = [once().digests() for _ in range(1, passes)]
-            first = Computed(first.outputs, varies=any(each != first.digests() for each in others))
+            first = Computed(first.outputs, varies=any(other != first.digests() for other in others))
     except Exception as error:
         first = Computed(obstacle=outputs.one_line(error))
     subject.rank.emit(first)

@@ -87,7 +87,7 @@ class _Runs:
             for folder, copy in self.before.items():
                 shutil.copytree(copy, folder, symlinks=True)
             launch = self.start(hold)
-            self.has_timed_out |= any(not each.deadlock for each in launch.events(Stalled))
+            self.has_timed_out |= any(not event.deadlock for event in launch.events(Stalled))
             paths += self._created_by(launch)
             yield launch
         finally:
@@ -101,9 +101,9 @@ class _Runs:
         """Outside our folders. A marker that stayed there would tell the next run's ranks not to wait."""
         firsts = {each.path: each for each in sorted(launch.events(FileOperation), key=lambda each: -each.at)}
         makers = {
-            each.path
-            for each in launch.events(FileOperation)
-            if each.verb in (*WRITES, *ADDITIONS, MAKE, PASS)
+            event.path
+            for event in launch.events(FileOperation)
+            if event.verb in (*WRITES, *ADDITIONS, MAKE, PASS)
         }
         new = {Path(path) for path in makers if firsts[path].size is None}
         return [path for path in new - {*self.before} if {*new, *self.before}.isdisjoint(path.parents)]
@@ -120,14 +120,14 @@ def _patience(launch: Launch, one: Clocked, other: Clocked) -> float:
 
 
 def _suspects(launch: Launch) -> list[Suspect]:
-    return suspects(launch, {each.path: size_of(each.path) for each in launch.events(FileOperation)})
+    return suspects(launch, {event.path: size_of(event.path) for event in launch.events(FileOperation)})
 
 
 def _prove_races(runs: _Runs, proof: Proof) -> None:
     """A rank may act on whether it found a file, so each such look is also made to go the other way."""
     found = _suspects(runs.first)
     _prove_among(runs, runs.first, found, proof)
-    for suspect in _deciding_looks(found):
+    for suspect in _existence_checks(found):
         if proof.races or runs.are_spent:
             return
         with runs.again(
@@ -139,11 +139,11 @@ def _prove_races(runs: _Runs, proof: Proof) -> None:
         found += more
 
 
-def _deciding_looks(found: list[Suspect]) -> list[Suspect]:
+def _existence_checks(found: list[Suspect]) -> list[Suspect]:
     """Not those of a rank that went on to use the path, which is a suspect in itself."""
     used = {(*each.ranks, each.path) for each in found if LOOK not in each.verbs}
     looks = [each for each in found if LOOK in each.verbs and (*each.ranks, each.path) not in used]
-    return list({_kind(each): each for each in reversed(looks)}.values())
+    return list({_kind(look): look for look in reversed(looks)}.values())
 
 
 def _kind(suspect: Suspect) -> frozenset[tuple[int, str, str]]:
@@ -153,11 +153,11 @@ def _kind(suspect: Suspect) -> frozenset[tuple[int, str, str]]:
 def _prove_among(runs: _Runs, launch: Launch, found: list[Suspect], proof: Proof) -> None:
     """One proof of each code is enough. The suspects of its sort that no run has cleared stand with it."""
     for both_write in (True, False):
-        shared = {each.path for each in proof.races if each.both_write}
+        shared = {race.path for race in proof.races if race.both_write}
         left = [each for each in found if each.both_write == both_write and LOOK not in each.verbs]
         left = [each for each in left if each.path not in shared]
         polling: set[tuple[int, str, str]] = set()
-        for suspect in _most_telling(left):
+        for suspect in _pairs_to_replay(left):
             if not polling.isdisjoint(_kind(suspect)):
                 continue
             if runs.are_spent:
@@ -176,7 +176,7 @@ def _prove_among(runs: _Runs, launch: Launch, found: list[Suspect], proof: Proof
             left = [each for each in left if _kind(each) != _kind(suspect)]
 
 
-def _most_telling(found: list[Suspect]) -> list[Suspect]:
+def _pairs_to_replay(found: list[Suspect]) -> list[Suspect]:
     """Of each kind, those that no other's order would clear too. Lines not yet tried come first."""
     kinds: defaultdict[object, list[Suspect]] = defaultdict(list)
     for each in sorted(
@@ -202,14 +202,14 @@ def _prove_background(runs: _Runs, saved: Path, proof: Proof) -> None:
     first = runs.first
     for rank in first.ranks:
         named = [
-            each
-            for each in rank.of(FileOperation)
-            if each.verb == PASS and Path(each.path).is_relative_to(saved)
+            event
+            for event in rank.of(FileOperation)
+            if event.verb == PASS and Path(event.path).is_relative_to(saved)
         ]
         for each in rank.of(Abandoned):
             if paths := [path.path for path in named if path.line == each.line]:
                 proof.unfinished.append(Unfinished("command", paths, each.line, [rank.index]))
-    if not any(each.thread and each.changes for each in first.events(FileOperation)):
+    if not any(event.thread and event.changes for event in first.events(FileOperation)):
         return
     log = moments(first)
     late = dict(_late_writes(log, saved))
@@ -231,7 +231,7 @@ def _prove_background(runs: _Runs, saved: Path, proof: Proof) -> None:
             return _contents(saved), launch
 
     daemons = {
-        (rank.index, thread) for rank in first.ranks for each in rank.of(Settled) for thread in each.daemons
+        (rank.index, thread) for rank in first.ranks for event in rank.of(Settled) for thread in event.daemons
     }
     if any(each.thread in daemons for each in (*starts, *late)):
         launch = files_if_held(Until.THE_EXIT)[1]
@@ -273,7 +273,7 @@ def _final_paths(writes: Iterable[Access], log: list[Clocked]) -> list[str]:
     renamed = {
         each.event.source for each in log if isinstance(each, Access) and each.event.verb == "rename to"
     }
-    paths = sorted({each.event.path for each in writes})
+    paths = sorted({write.event.path for write in writes})
     return [path for path in paths if path not in renamed] or paths
 
 

@@ -49,7 +49,7 @@ from pytest_ckpt.state.parts import read_parts
 from pytest_ckpt.state.state import State, read_module
 from pytest_ckpt.state.tensors import LazyTensor, dtype_name, extra_state, named_tensors, transient_names
 from pytest_ckpt.state.wrappers import bare_tensors, held_parameters, modules_in, sharded_by, unwrap
-from pytest_ckpt.topologies.environment import settle_in
+from pytest_ckpt.topologies.environment import prepare_process
 from pytest_ckpt.topologies.nodes import enter_node, node_folders
 from pytest_ckpt.topologies.whole import SINGLE, move
 from pytest_ckpt.workers.rank import Rank
@@ -83,7 +83,7 @@ class UnderTest:
 
     def __init__(self, trial: Trial, rank: Rank) -> None:
         placement = rank.placement
-        settle_in(placement, trial.folder / "tmp", note=lambda text: rank.emit(Note(text)))
+        prepare_process(placement, trial.folder / "tmp", note=lambda text: rank.emit(Note(text)))
         rank.stage("build")
         self.trial, self.rank = trial, rank
         self.case, self.route = trial.case.open(), trial.route.open()
@@ -148,8 +148,8 @@ class UnderTest:
     def _hidden(self, model: nn.Module, among: Collection[str] | None = None) -> nn.Module:
         """The trainable layers in plain containers that the route has to save."""
         found = unregistered_parameters(model)
-        due = set(found if among is None else among) - self.left_out
-        return holder_of({name: parameter for name, parameter in found.items() if name in due})
+        chosen = set(found if among is None else among) - self.left_out
+        return holder_of({name: parameter for name, parameter in found.items() if name in chosen})
 
     def _cached(self, seed: int, avoid: Collection[str] = ()) -> nn.Module | None:
         """The server's filled model, unless the route could change it or some tensors must not be filled."""
@@ -188,7 +188,9 @@ class UnderTest:
             extra = (name for name in extra_state(model) if not self.saves(name))
             self.left_out = frozenset([*unsaved, *flattened(unsaved), *extra])
         count = sum(parameter.numel() for parameter in model.parameters())
-        built_in = next((dtype_name(each) for each in model.parameters() if each.is_floating_point()), None)
+        built_in = next(
+            (dtype_name(parameter) for parameter in model.parameters() if parameter.is_floating_point()), None
+        )
         self.rank.emit(Built(model_type(model), count, is_tied(model), built_in))
         return model
 

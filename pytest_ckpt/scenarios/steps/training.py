@@ -54,7 +54,7 @@ Watch = Callable[[FileOperation], None] | None
 
 
 @dataclass(frozen=True)
-class Leg:
+class TrainingSpec:
     """One run of the chain: from the checkpoint of step `start`, if that is not 0, to a save at `save_at`.
 
     It is stopped before the step `stop_at`. Unless `in_step`, the ranks' generators differ at the save.
@@ -83,7 +83,7 @@ class RouteTraining:
     """
 
     subject: UnderTest
-    leg: Leg
+    spec: TrainingSpec
     inputs: Any
     before_load: dict[str, str]
     load: ExitStack = field(default_factory=ExitStack)
@@ -98,11 +98,11 @@ class RouteTraining:
     @property
     def resuming(self) -> bool:
         """Once it has resumed, a run that is to save again looks like a first one."""
-        return bool(self.leg.start) and not (self.trained and self.leg.save_at)
+        return bool(self.spec.start) and not (self.trained and self.spec.save_at)
 
     @property
     def save_at(self) -> int:
-        return self.leg.start if self.resuming else self.leg.save_at or 0
+        return self.spec.start if self.resuming else self.spec.save_at or 0
 
     def loss(
         self, model: nn.Module, step: int, optimizer: Any, scheduler: Any = None, batch: Any = None
@@ -114,7 +114,7 @@ class RouteTraining:
         subject.rank.emit(StepWeights(step, weights))
         if not self.trained:
             subject.emit_sharding(model)
-            if self.leg.start and step == self.leg.start:
+            if self.spec.start and step == self.spec.start:
                 subject.rank.emit(Loaded(weights, self.before_load))
         self.trained.append(step)
         parameters = {clean_name(name): parameter for name, parameter in unwrap(model).named_parameters()}
@@ -124,9 +124,9 @@ class RouteTraining:
         subject.rank.emit(
             Step(step, read_optimizer(optimizer, parameters) | parts, in_eval_mode(model), drawn)
         )
-        if self.leg.stop_at is not None and step >= self.leg.stop_at:
+        if self.spec.stop_at is not None and step >= self.spec.stop_at:
             raise FarEnough
-        if step == self.leg.save_at and any(
+        if step == self.spec.save_at and any(
             each.isnan().any() for each in flattened(dict(model.named_parameters())).values()
         ):
             subject.rank.emit(
@@ -148,8 +148,8 @@ class RouteTraining:
         if not (self.subject.trial.route.pickled and self.subject.route.train):
             return Held(step, objects)
         held = self._holdings.read(step, bare_tensors(model))
-        if self.leg.variables and self.trained == [step]:
-            self._holdings.assign(self.leg.variables)
+        if self.spec.variables and self.trained == [step]:
+            self._holdings.assign(self.spec.variables)
         others = {
             key: state
             for key, state in held.objects.items()
@@ -173,7 +173,7 @@ class RouteTraining:
 
     def _compute(self, model: nn.Module, step: int) -> Tensor:
         ctx = self.subject.ctx
-        lead = 0 if self.leg.in_step else ctx.data_rank
+        lead = 0 if self.spec.in_step else ctx.data_rank
         if step:
             torch.rand(ctx.world_size - lead)
         if self.inputs is None:
@@ -245,15 +245,15 @@ def wrap_with_optimizer(subject: UnderTest, model: nn.Module) -> Wrapped:
     wrapped = subject.wrap(model)
     if not is_engine(wrapped.model):
         optimizer.param_groups[0]["params"] = [
-            each for each in wrapped.model.parameters() if each.requires_grad
+            parameter for parameter in wrapped.model.parameters() if parameter.requires_grad
         ]
     return wrapped
 
 
-def train_leg(
-    trial: Trial, leg: Leg, source: Reference | None, rank: Rank, before_operation: Watch = None
+def run_training(
+    trial: Trial, spec: TrainingSpec, source: Reference | None, rank: Rank, before_operation: Watch = None
 ) -> None:
-    """A leg that resumes needs the `source`, for what the route leaves out."""
+    """A run that resumes needs the `source`, for what the route leaves out."""
     subject = UnderTest(trial, rank)
     model = move(fresh_model(subject, source), subject.ctx.device) if source else subject.source(trains=True)
     built = subject.state_of(model)
@@ -265,12 +265,12 @@ def train_leg(
         if trial.topology.distributed:
             raise CannotRun("no inputs are known to train this model on several ranks; give Case(inputs=...)")
         rank.emit(Note("no inputs are known for this model, so it was trained without a forward pass"))
-    run = RouteTraining(subject, leg, inputs, built.digests() | built.extra_states())
-    seed_everything(FRESH_SEED if leg.start else SOURCE_SEED)
+    run = RouteTraining(subject, spec, inputs, built.digests() | built.extra_states())
+    seed_everything(FRESH_SEED if spec.start else SOURCE_SEED)
     with deterministic_kernels() if subject.ctx.device.type == "cuda" else nullcontext(), suppress(FarEnough):
         with run.watching(model), run.load:
             (_by_route if subject.route.train else _around_route)(subject, model, run, before_operation)
-        if not leg.start and sorted(set(run.trained)) != list(range(run.steps)):
+        if not spec.start and sorted(set(run.trained)) != list(range(run.steps)):
             rank.stage("train")
             raise ValueError(f"train must call ctx.training.loss for each of its {run.steps} steps")
 
@@ -300,13 +300,13 @@ def _around_route(subject: UnderTest, model: nn.Module, run: RouteTraining, befo
                     "in resume, load must fill and return `fresh`, whose parameters ctx.optimizer holds"
                 )
         subject.rank.barrier()
-        if run.leg.save_at and not run.leg.overwrites and subject.ctx.local_rank == 0:
+        if run.spec.save_at and not run.spec.overwrites and subject.ctx.local_rank == 0:
             shutil.rmtree(own := subject.on_own_node(path))
             own.mkdir()
         subject.rank.barrier()
     wrapped.model.train()
-    for step in range(run.leg.start, run.steps):
+    for step in range(run.spec.start, run.steps):
         run.take_step(wrapped.model, step)
-        if step + 1 == run.leg.save_at:
+        if step + 1 == run.spec.save_at:
             save(subject, wrapped, before_operation=before_operation)
             subject.rank.barrier()

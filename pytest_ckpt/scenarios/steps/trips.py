@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from pytest_ckpt.checks.record import Record, Trip
+from pytest_ckpt.checks.record import Record, RoundTrip
 from pytest_ckpt.checks.table import judge
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Launch
@@ -19,7 +19,7 @@ from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies.nodes import copy_lacking, node_folders
 
 
-def round_trip(trial: Trial) -> Trip:
+def round_trip(trial: Trial) -> RoundTrip:
     """A load in one process is made on each node that holds anything."""
     saved = saved_by(trial, trial.launch(build_and_save, saves=True))
     trip = complete(trial, saved)
@@ -31,11 +31,11 @@ def round_trip(trial: Trial) -> Trip:
     return trip
 
 
-def saved_by(trial: Trial, save: Launch) -> Trip:
+def saved_by(trial: Trial, save: Launch) -> RoundTrip:
     """The first half of a trip."""
-    if len({each.digests for each in save.events(AsBuilt)}) > 1:
+    if len({event.digests for event in save.events(AsBuilt)}) > 1:
         raise CannotRun("with fill=False every rank must build the same weights, and build() does not")
-    return Trip(next(iter(save.events(Reference)), None), save, saved_to=trial.checkpoint)
+    return RoundTrip(next(iter(save.events(Reference)), None), save, saved_to=trial.checkpoint)
 
 
 def load_placement(trial: Trial) -> Placement:
@@ -44,14 +44,14 @@ def load_placement(trial: Trial) -> Placement:
     return saved_on if trial.route.spec.sharded_load is True else Placement(saved_on.device)
 
 
-def with_files(trial: Trial, trip: Trip) -> Trip:
+def with_files(trial: Trial, trip: RoundTrip) -> RoundTrip:
     """The files are read lazily, and so from a copy that no later save changes."""
     if trial.job.placement.nodes > 1:
         return with_nodes_files(trial, trip)
     return replace(trip, folder=read_folder(trial.copy_of_checkpoint()))
 
 
-def complete(trial: Trial, trip: Trip, on: Placement | None = None) -> Trip:
+def complete(trial: Trial, trip: RoundTrip, on: Placement | None = None) -> RoundTrip:
     """Load what the trip's save left, if it finished, and add the trip to the record."""
     if trip.reference and (trip.save is None or trip.save.ok):
         trip = with_files(trial, trip)
@@ -62,20 +62,20 @@ def complete(trial: Trial, trip: Trip, on: Placement | None = None) -> Trip:
     return trip
 
 
-def _load(on: Placement, trial: Trial, trip: Trip) -> Trip:
+def _load(on: Placement, trial: Trial, trip: RoundTrip) -> RoundTrip:
     assert trip.reference
     load = trial.launch(load_and_record, trip.reference, trip.drift, on=on)
-    differs = any(each.digests() != trip.reference.computed.digests() for each in load.events(Computed))
+    differs = any(event.digests() != trip.reference.computed.digests() for event in load.events(Computed))
     control = trial.launch(run_control, trip.reference, on=on, is_experiment=True) if differs else None
     return replace(trip, load=load, control=control)
 
 
-def with_nodes_files(trial: Trial, trip: Trip) -> Trip:
+def with_nodes_files(trial: Trial, trip: RoundTrip) -> RoundTrip:
     """The checks of files get all that the nodes hold together, and of one name the lowest node's."""
     folders = node_folders(trial.checkpoint, trial.job.placement.nodes)
     files = [
-        [str(file.relative_to(each)) for file in sorted(each.rglob("*")) if file.is_file()]
-        for each in folders
+        [str(file.relative_to(folder)) for file in sorted(folder.rglob("*")) if file.is_file()]
+        for folder in folders
     ]
     together = trial.new_folder()
     copy_lacking(folders, together)
