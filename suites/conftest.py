@@ -2,15 +2,27 @@ import json
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 
 from pytest_ckpt import Script
-from pytest_ckpt.plugin.runtime import runtime_of
+from pytest_ckpt.plugin.runtime import conclude, runtime_of
 from suites import borrowed_server
 
 HUB_CACHE = os.environ.get("HF_HOME") or str(Path.home() / ".cache" / "huggingface")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call():
+    """A fixture skips a test whose subject cannot run. In these suites that would hide a broken subject."""
+    try:
+        return (yield)
+    except pytest.skip.Exception as skip:
+        if any(frame.f_code is conclude.__code__ for frame, _ in traceback.walk_tb(skip.__traceback__)):
+            pytest.fail(f"the plugin skipped the subject: {skip.msg}")
+        raise
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pytest_ckpt.checks.record import Check, Record
 from pytest_ckpt.core.events import FileOperation, Launch, Note, Raised, RankLog
 from pytest_ckpt.core.order import FINISH, MAKE, Suspect
 from pytest_ckpt.core.phrasing import listed, more, name_ranks
-from pytest_ckpt.core.result import Finding, NotRun, Remark
+from pytest_ckpt.core.result import Caution, Finding, NotRun, Remark, unverified
 
 _MANY_WRITERS = (
     "The write is not guarded, so the ranks race. The file can load, and be either rank's or a mix of both.",
@@ -106,8 +106,9 @@ def each_path_has_one_writer(launch: Launch, proof: Proof) -> Iterator[Remark]:
 def ranks_wait_for_each_other(launch: Launch, proof: Proof) -> Iterator[Remark]:
     for race in (race for race in proof.races if not race.both_write):
         yield _race(race, proof)
-    for suspect in proof.unproved[: not proof.races]:
-        yield Note(reason := f"not proved either way: {_describe(suspect, proof).splitlines()[0]}")
+    if proof.unproved and not proof.races:
+        reason = f"not proved either way: {_describe(proof.unproved[0], proof).splitlines()[0]}"
+        yield Caution(unverified(reason, "Put a barrier between the two."))
         yield NotRun(reason)
 
 
@@ -176,7 +177,8 @@ def background_saves_finish(launch: Launch, proof: Proof) -> Iterator[Remark]:
         message = f"{names[0]} {fault}{more(len(names) - 1)}\nstarted at {work.line}"
         yield Finding("save-unfinished", names, message, cause, fix, work.ranks)
     for line in proof.unsettled:
-        yield Note(reason := f"the save did not finish when the background work of {line} was paused")
+        reason = f"the save did not finish when the background work of {line} was paused"
+        yield Caution(unverified(reason, "Wait for that work by join() or result(), and not by polling."))
         yield NotRun(reason)
     if proof.varying:
         names = sorted(map(proof.name, proof.varying))

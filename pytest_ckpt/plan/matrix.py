@@ -15,6 +15,7 @@ from pytest_ckpt.core.script import ROUTE
 from pytest_ckpt.plan.limits import check_world_size
 from pytest_ckpt.routes import DEFAULTS, EXTRAS, ROUTES, topologies_of
 from pytest_ckpt.scenarios import SCENARIOS
+from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
 from pytest_ckpt.topologies import BASIC, TOPOLOGIES
 from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.zoo.builders import Unbuildable
@@ -195,9 +196,11 @@ def _misfit(settings: Settings, topology: Topology) -> str | None:
 
 
 def _scenarios(settings: Settings) -> list[str]:
-    """`all` stands for those that the options allow."""
+    """`all` stands for those that the options allow. Those that only scripts have are left to them."""
     named = set(map(canonical, settings.scenarios))
-    chosen = _chosen("scenario", settings.scenarios, SCENARIOS)
+    every = _chosen("scenario", settings.scenarios, {**SCENARIOS, **SCRIPT_SCENARIOS})
+    if not (chosen := [name for name in every if name in SCENARIOS]):
+        raise BadInput(f"only a script can run {' or '.join(every)}: add --ckpt-route=script")
     return [name for name in chosen if name in named or not SCENARIOS[name].unavailable(settings)]
 
 

@@ -42,12 +42,8 @@ def plan_script(
         return Job(script.name, ROUTE, "", scenario, None, replace(placement, nodes=nodes), skip)
 
     scenarios = list(SCRIPT_SCENARIOS if "all" in names else dict.fromkeys(names))
-    jobs = [job_for(scenario, command.ranks) for scenario in scenarios]
-    batch, planned = uuid.uuid4().hex[:10], []
-    for job in jobs:
-        beside = tuple(other.scenario for other in jobs if other is not job and not other.skip)
-        planned.append(ScriptJob(replace(job, beside=beside), script, command, batch, imports))
-    return planned
+    batch = uuid.uuid4().hex[:10]
+    return [ScriptJob(job_for(name, command.ranks), script, command, batch, imports) for name in scenarios]
 
 
 def _unsuited(script: Script, scenario: str) -> str | None:

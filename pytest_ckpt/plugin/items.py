@@ -127,9 +127,21 @@ class GeneratedTest(pytest.Item):
     def submit(self) -> Call[Result]:
         runtime, planned = runtime_of(self.config), self.planned
         if isinstance(planned, PlannedScript):
+            job = replace(planned.job, beside=self._scenarios_beside(planned))
             command = replace(planned.script_job.command, log=str(self._log))
-            return runtime.submit_script(self, replace(planned.script_job, command=command), runtime.settings)
+            script_job = replace(planned.script_job, job=job, command=command)
+            return runtime.submit_script(self, script_job, runtime.settings)
         return runtime.submit(self, planned.job, planned.case, planned.route, runtime.settings)
+
+    def _scenarios_beside(self, planned: PlannedScript) -> tuple[str, ...]:
+        """Those of the same script that will run, which is known only once tests have been deselected."""
+        others = [item.planned for item in self.session.items if isinstance(item, GeneratedTest)]
+        return tuple(
+            other.job.scenario
+            for other in others
+            if isinstance(other, PlannedScript) and other.script_job.batch == planned.script_job.batch
+            if other is not planned and not other.job.skip
+        )
 
     def can_share_the_machine(self, width: int) -> bool:
         """A user's route may write to a fixed path. Real weights, and users' models on a GPU, need memory."""

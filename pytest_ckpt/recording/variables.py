@@ -17,7 +17,8 @@ from torch import nn
 
 from pytest_ckpt.workers.pickling import is_library_file
 
-_DEPTH, _MOST_PLACES, _MOST_ITEMS = 3, 3000, 64
+_DEPTH, _MOST_PLACES = 3, 3000
+_MOST_ITEMS = 64  # A larger dict is data, such as a vocabulary.
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_modules"}
 _STORES = ("STORE_NAME", "STORE_FAST", "STORE_GLOBAL", "STORE_DEREF")
 _HAS_LIVE_LOCALS = sys.version_info >= (3, 13)
@@ -117,13 +118,13 @@ def _variables(holder: Any, variables: Mapping[str, Any], code: CodeType, scope:
 
 def _inside(place: Place) -> Iterator[Place]:
     value, kind = place.value, type(place.value)
-    if issubclass(kind, dict):
+    if issubclass(kind, dict) and len(value) <= _MOST_ITEMS:
         holder, spell = value, "{}[{!r}]".format
     elif issubclass(kind, argparse.Namespace | SimpleNamespace) or is_users_class(kind):
         holder, spell = getattr(value, "__dict__", {}), "{}.{}".format
     else:
         return
-    if len(holder) <= _MOST_ITEMS and "param_groups" not in holder and not issubclass(kind, type):
+    if "param_groups" not in holder and not issubclass(kind, type):
         for key, inner in list(holder.items()):
             if issubclass(kind, nn.Module) and (key in _OF_EVERY_MODULE or key == "_modules"):
                 continue

@@ -51,8 +51,8 @@ def _title(results: Sequence[Result], rows: Sequence[CardRow]) -> str:
     ran = next((result for result in results if result.model), None)
     if ran is None:
         return results[0].case
-    first = {row.topic: row for row in reversed(rows)}
-    device, run = (first.get(topic, CardRow(topic, "")) for topic in _TITLE_ROWS)
+    last = {row.topic: row for row in rows}  # Only `roundtrip` leaves a run with one save as it is.
+    device, run = (last.get(topic, CardRow(topic, "")) for topic in _TITLE_ROWS)
     ranks = f"{ran.world_size} ranks" if ran.world_size > 1 else ""
     where = [
         ran.topology,

@@ -138,6 +138,7 @@ def _repro(trial: ScriptTrial, folder: Path) -> str:
         target=command.target if command.kind is TargetKind.FILE else ".",
         arguments=[
             *arguments,
+            *(f"--ckpt-allow-warning={pattern}" for pattern in trial.runs.allow_warnings),
             *["--ckpt-real-weights"] * settings.real_weights,
             *["--ckpt-strict"] * settings.strict,
             *["--ckpt-unconfined"] * settings.unconfined,

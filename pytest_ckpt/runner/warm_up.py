@@ -31,7 +31,6 @@ from pytest_ckpt.zoo.inputs import infer_inputs
 _MODULES = (
     "runner.cases",
     "runner.execute",
-    "runner.functions",
     "runner.machine",
     "runner.scripts",
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,7 @@ def _sample(top, seen):
     lasting = [top, *top.children()]
     return {
         "largest": max(_high_water(each) for each in (top, *workers)),
+        "disk": shutil.disk_usage(tempfile.gettempdir()).used,
         "lasting": sum(each.memory_info().rss for each in lasting),
         "descriptors": sum(each.num_fds() for each in lasting),
     }

@@ -37,31 +37,37 @@ for step in range(start + 1, steps + 1):
         torch.save(state, f"{out}/new")
         os.replace(f"{out}/new", f"{out}/step-{step}.pt")
 """
+LARGE, ROUNDTRIP = (LOOP, "5000 4 2"), "--ckpt-scenario=roundtrip"
 
 
 def alone(source, arguments=""):
     return measure(sys.executable, "train.py", "out", *arguments.split(), files={"train.py": source}).seconds
 
 
-def under_test(source, arguments="", *options):
-    command = f"--ckpt-script=python train.py {{out}} {arguments}"
-    return measure(
-        *PYTEST, command, "--ckpt-resume={checkpoint}", *options, files={"train.py": source}
-    ).seconds
+def under_test(source, arguments="", *options, every=None):
+    options = f"--ckpt-script=python train.py {{out}} {arguments}", "--ckpt-resume={checkpoint}", *options
+    return measure(*PYTEST, *options, files={"train.py": source}, every=every)
+
+
+def scratch():
+    """At its peak, beyond the two checkpoints that the script keeps. Nothing else may write to the disk."""
+    used = [sample["disk"] for sample in under_test(*LARGE, ROUNDTRIP, every=0.2).samples]
+    checkpoint = 3 * 4 * 4 * 5000**2
+    print(f"scratch for 100M parameters: {(max(used) - used[0]) / checkpoint - 2:.1f} checkpoints more")
 
 
 PAIRS = {
     "trainer": (
         "a tiny Trainer script's default run, against the script",
-        lambda: (under_test(TRAINER), alone(TRAINER)),
+        lambda: (under_test(TRAINER).seconds, alone(TRAINER)),
     ),
     "large": (
         "roundtrip of 100M parameters, against the script",
-        lambda: (under_test(LOOP, "5000 4 2", "--ckpt-scenario=roundtrip"), alone(LOOP, "5000 4 2")),
+        lambda: (under_test(*LARGE, ROUNDTRIP).seconds, alone(*LARGE)),
     ),
     "saves": (
         "the default run with 200 saves, against 20",
-        lambda: (under_test(LOOP, "8 200 1"), under_test(LOOP, "8 20 1")),
+        lambda: (under_test(LOOP, "8 200 1").seconds, under_test(LOOP, "8 20 1").seconds),
     ),
 }
 
@@ -70,3 +76,5 @@ if __name__ == "__main__":
         title, run = PAIRS[name]
         ours, other = run()
         print(f"{title}: {ours:.1f} s and {other:.1f} s, ratio {ours / other:.1f}", flush=True)
+        if name == "large":
+            scratch()

@@ -117,6 +117,7 @@ def test_a_saved_tokenizer_has_to_fit_unless_the_model_is_a_stand_in(ckpt_roundt
         (lambda text: text, []),
         (lambda text: text[:-9], ["file-invalid"]),
         (lambda text: json.dumps(json.loads(text) | {"vocab_size": 50}), ["shape-changed"]),
+        (lambda text: json.dumps(json.loads(text) | {"num_hidden_layers": 32}), ["tensor-missing"]),
     ],
 )
 def test_a_saved_config_has_to_fit_though_the_load_does_not_read_it(ckpt_roundtrip, edit, codes):

@@ -264,12 +264,38 @@ def test_a_restart_with_more_steps_has_only_to_load_and_run_on(play):
     source = loop(
         make="scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / int(sys.argv[-1]))",
         each_step="scheduler.step()",
+        each_save="more['scheduler'] = scheduler.state_dict()",
+        load="scheduler.load_state_dict(saved['scheduler'])",
         wrongly="optimizer.state.clear()",
     ).replace("range(start + 1, 7)", "range(start + 1, int(sys.argv[-1]))")
     result = passed(play(source, "python train.py {out} sound --steps 5", "resume", resume="--steps 8"))
     assert any("with --steps 8, the restart differs in learning rate" in note for note in result.notes)
     result = play(source, "python train.py {out} --steps 5", "resume", resume="--steps 8")
     assert result.restored["optimizer"] == "lost"
+
+
+def test_another_option_does_not_excuse_a_lost_place_in_the_data(play):
+    source = loop(batch="data[step - start]")
+    result = play(source, "python train.py {out}", "resume", resume="{checkpoint} --log_every 2")
+    assert codes(result) == ["unverified"], describe(result)
+    assert "with --log_every 2, the restart differs in data" in result.findings[0].message
+
+
+def test_a_counter_is_found_in_an_object_with_many_attributes(play):
+    source = loop(
+        before=STOPPER,
+        make="stopper = Stopper()\nvars(stopper).update({f'option{n}': 'x' for n in range(99)})",
+        each_save="if stopper.is_done(score()):\n    break",
+    )
+    result = play(source, "python train.py {out}", "resume", resume="auto")
+    assert "stopper.b" in describe(result)
+    assert set(codes(result)) == {"resume-diverged"}
+
+
+def test_training_that_changes_nothing_proves_nothing(play):
+    result = play(loop(), edits={"lr=0.01": "lr=0.0"})
+    assert codes(result) == ["unverified"], describe(result)
+    assert "training changed no weight" in result.findings[0].message
 
 
 def test_a_long_loop_is_stopped_and_one_that_never_saves_is_unverified(play):

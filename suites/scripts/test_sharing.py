@@ -6,7 +6,7 @@ from suites.scripts.test_cluster import ALONE, IN_PLACE
 
 COMMAND = "--ckpt-script=python train.py {out}", "--ckpt-resume=auto"
 STAMPED = ALONE.replace(*next(iter(IN_PLACE.items()))).replace(
-    "step, warned = 0, []", "step, warned = 0, []\nprint('started as', os.urandom(8).hex(), os.getpid())"
+    "step, warned = 0, []", "step, warned = 0, []\nprint('started as', os.getpid())"
 )
 
 
@@ -39,3 +39,8 @@ def test_a_later_run_of_pytest_sees_the_script_as_it_is_then(run, pytester):
     run(*options, "-k", "roundtrip").assert_outcomes(passed=1, deselected=1)
     pytester.makepyfile(train=STAMPED.replace('optimizer.load_state_dict(saved["optimizer"])', "pass"))
     assert codes(run(*options, "-k", "resume").results) == {"resume": ["resume-diverged"]}
+
+
+def test_what_a_restart_loses_is_reported_though_the_resume_test_is_deselected(run, pytester):
+    pytester.makepyfile(train=ALONE.replace('optimizer.load_state_dict(saved["optimizer"])', "pass"))
+    assert "resume-diverged" in codes(run(*COMMAND, "-k", "preempt").results)["preempt"]

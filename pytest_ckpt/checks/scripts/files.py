@@ -152,8 +152,8 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
     if whole.launch.ok:
         yield from _models_in_no_file(runs)
     if not any(isinstance(remark, Finding) for remark in remarks):
-        yield from _of_the_training(whole)
-        yield CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
+        right = CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
+        yield next(_of_the_training(whole), right)
 
 
 def _of_save(runs: ScriptRuns, save: Save) -> Iterator[Remark]:
@@ -194,7 +194,10 @@ def _of_the_training(run: Run) -> Iterator[Remark]:
     ):
         yield unverified(f"training made {name} NaN after the last save, which hides any difference", _NAN[1])
     elif run.steps[0][0].parts["weights"].items() <= run.steps[-1][0].parts["result"].items():
-        yield Note("training changed no weight, so a save of the untrained model would have passed")
+        yield unverified(
+            "training changed no weight, so a save of the untrained model would have passed",
+            "See that the loss has a gradient, and that the learning rate is above 0 in the first steps.",
+        )
 
 
 def _first_nan(tensors: Mapping[str, LazyTensor]) -> str | None:

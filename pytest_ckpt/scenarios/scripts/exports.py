@@ -19,7 +19,7 @@ from pytest_ckpt.scripts.weight_log import outline_of
 from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.rank import Rank
 
-_MOST_EXPORTS = 2
+_MOST_EXPORTS = 4
 
 
 def roundtrip(trial: ScriptTrial) -> None:
@@ -32,6 +32,8 @@ def roundtrip(trial: ScriptTrial) -> None:
         ]
         for home in (file.parent for file in files if STANDARD.fullmatch(file.name)):
             exports[unnumbered(str(home))] = save, home
+    if len(exports) > _MOST_EXPORTS:
+        trial.record.notes.append(f"of {len(exports)} exports, only the last {_MOST_EXPORTS} were loaded")
     for save, home in list(exports.values())[-_MOST_EXPORTS:]:
         models = [event for event in whole.launch.ranks[0].of(LibraryModel) if event.step <= save.step]
         config = str(home / "config.json")
