@@ -266,13 +266,15 @@ class Resumption:
     def extremes(self, keys: Iterable[str]) -> list[dict[str, float]]:
         """Values far above and far below those of some suspects.
 
-        If nothing tells them apart, none matters.
+        If nothing tells them apart, none matters. The other suspects get the reference's values, since one
+        lost variable can hide another, as a best score of infinity resets a patience counter.
         """
 
         def moved(value: float, by: int) -> float:
             return by > 0 if isinstance(value, bool) else value + by if math.isfinite(value) else float(by)
 
-        return [{key: moved(self.suspects[key][1].value or 0, by) for key in keys} for by in (FAR, -FAR)]
+        right = {key: was.value for key, (_, was) in self.suspects.items() if was.value is not None}
+        return [right | {key: moved(right[key], by) for key in keys} for by in (FAR, -FAR)]
 
     def lost_variable(self, key: str, decides: str) -> Loss:
         now, was = self.suspects[key]

@@ -281,14 +281,14 @@ def test_another_option_does_not_excuse_a_lost_place_in_the_data(play):
     assert "with --log_every 2, the restart differs in data" in result.findings[0].message
 
 
-def test_a_counter_is_found_in_an_object_with_many_attributes(play):
+def test_a_stopper_that_is_lost_whole_is_found_among_many_attributes(play):
     source = loop(
         before=STOPPER,
         make="stopper = Stopper()\nvars(stopper).update({f'option{n}': 'x' for n in range(99)})",
         each_save="if stopper.is_done(score()):\n    break",
     )
     result = play(source, "python train.py {out}", "resume", resume="auto")
-    assert "stopper.b" in describe(result)
+    assert "stopper.bad" in describe(result)
     assert set(codes(result)) == {"resume-diverged"}
 
 
