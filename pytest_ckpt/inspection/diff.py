@@ -24,7 +24,7 @@ from pytest_ckpt.inspection.pairing import Side, paired_tensors
 from pytest_ckpt.inspection.runs import runs_of
 from pytest_ckpt.inspection.streaming import are_equal, describe, is_cast
 from pytest_ckpt.inspection.weights import READ_BY_A_RESUME, STANDARD, TensorSet, models_by_home, weights_in
-from pytest_ckpt.state.compare import mismatch
+from pytest_ckpt.state.bitwise import mismatch
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
 
 Remarks = Iterator[Finding | Note]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pytest_ckpt.formats.readers import Box, block_reader, blocks, boxes, contiguous, itemsize, sizes
 from pytest_ckpt.inspection import progress
-from pytest_ckpt.state.compare import Difference, difference
+from pytest_ckpt.state.bitwise import Difference, difference
 from pytest_ckpt.state.tensors import LazyTensor, dense
 
 # It is several times as fast as torch.equal, and compares bits rather than values.

@@ -31,7 +31,7 @@ from pytest_ckpt.scripts.budget import Shortened, options_to_lower
 from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.stopping import Halted
 from pytest_ckpt.scripts.trained import owner_of
-from pytest_ckpt.state.compare import difference
+from pytest_ckpt.state.bitwise import difference
 from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor, dense
