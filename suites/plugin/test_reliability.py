@@ -74,13 +74,15 @@ def test_a_server_that_dies_is_restarted_and_costs_one_test_at_most(run, pyteste
         import psutil, torch
         from pytest_ckpt import Case
 
-        def kills_its_ancestors():
-            conductor, server = psutil.Process().parents()[:2]
-            server.kill()
-            conductor.kill()
+        class KillsItsAncestors(torch.nn.Linear):
+            def forward(self, input):
+                conductor, server = psutil.Process().parents()[:2]
+                server.kill()
+                conductor.kill()
 
         def pytest_ckpt_cases():
-            return [Case("killer", kills_its_ancestors), Case("next", lambda: torch.nn.Linear(2, 3))]
+            killer = Case("killer", lambda: KillsItsAncestors(2, 3), inputs=lambda model: (torch.ones(2),))
+            return [killer, Case("next", lambda: torch.nn.Linear(2, 3))]
         """
     )
     done = run(*ONE_TEST, "--ckpt-jobs=1", cold=True)

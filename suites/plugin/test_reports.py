@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from pytest_ckpt import Case, Result
+from pytest_ckpt.core.result import ID_MARK
 from pytest_ckpt.reports import terminal
 from pytest_ckpt.reports.files import write_report
 from suites.subjects import Net, by, load
@@ -37,7 +39,8 @@ def results(ckpt_roundtrip):
 
 
 def test_the_terminal_has_a_grid_and_groups_failures_by_cause(results):
-    lines = terminal.summary(results[:4], 80, verbose=False)
+    generated = [replace(result, nodeid=ID_MARK) for result in results[:4]]
+    lines = terminal.summary(generated, 80, verbose=False)
     assert lines[:5] == [
         "roundtrip  torch   pretrained  mine",
         "           single  single      single",
@@ -47,7 +50,7 @@ def test_the_terminal_has_a_grid_and_groups_failures_by_cause(results):
     ]
     assert "2 failed with bits-changed: one/mine/single/roundtrip, two/mine/single/roundtrip" in lines
     assert [
-        line for line in terminal.summary(results[:4], 32, verbose=False) if line.startswith("roundtrip")
+        line for line in terminal.summary(generated, 32, verbose=False) if line.startswith("roundtrip")
     ] == [
         "roundtrip  torch   pretrained",
         "roundtrip  mine",
@@ -141,13 +144,13 @@ def test_the_page_works_in_a_browser(results, tmp_path, browser):
 def test_a_narrow_terminal_keeps_each_check_beside_its_count():
     checks = dict.fromkeys(["outputs", "real weights"], "a reason")
     results = [Result("", "a", "torch", "single", "roundtrip", "failed", checks=checks)]
-    assert terminal.unchecked(results, 60, verbose=False)[1] == "real weights (1)"
+    assert terminal.summary(results, 60, verbose=False)[1] == "real weights (1)"
 
 
 def test_the_summary_counts_checks_that_did_not_run_and_says_why_when_verbose():
     checks = {"tensors": "passed", "outputs": "no inputs are known"}
     results = [Result("", name, "torch", "single", "roundtrip", "passed", checks=checks) for name in "ab"]
-    assert terminal.unchecked(results, 80, verbose=True) == [
+    assert terminal.summary(results, 80, verbose=True) == [
         "checks that did not run (-v says why): outputs (2)",
         "  outputs (2): no inputs are known",
         "2 passed on weights alone: their outputs were not compared",

@@ -189,11 +189,13 @@ def _without_a_readable_file(runs: ScriptRuns) -> Iterator[Remark]:
 
 def _of_the_training(run: Run) -> Iterator[Remark]:
     """What would let a wrong file pass."""
-    if name := _first_nan(
-        {name: t for name, t in live(run, len(run.steps)).models[0].tensors.items() if name in run.trainable}
-    ):
+    last = live(run, len(run.steps)).models
+    is_changed = not run.steps[0][0].parts["weights"].items() <= run.steps[-1][0].parts["result"].items()
+    # Master copies are written back to the model only after the step.
+    is_changed_later = any(model.digests() != last[0].digests() for model in last)
+    if name := _first_nan({name: t for name, t in last[0].tensors.items() if name in run.trainable}):
         yield unverified(f"training made {name} NaN after the last save, which hides any difference", _NAN[1])
-    elif run.steps[0][0].parts["weights"].items() <= run.steps[-1][0].parts["result"].items():
+    elif not (is_changed or is_changed_later):
         yield unverified(
             "training changed no weight, so a save of the untrained model would have passed",
             "See that the loss has a gradient, and that the learning rate is above 0 in the first steps.",
