@@ -39,6 +39,11 @@ _ADAMS = [
 ]
 _COMPILER = patch("deepspeed.ops.op_builder.builder:OpBuilder.jit_load", "Compiling takes minutes.")
 _KERNELS = patch("deepspeed:ops.__compatible_ops__", "Without its shared-memory kernel it uses gloo.")
+_PROBE = patch(
+    "deepspeed.ops:_probe_compatible_ops",
+    "A look at the table of kernels would run the compiler for a second in every rank.",
+    ">=0.20.4",
+)
 _PLUGIN = patch(
     "accelerate.state:AcceleratorState.__init__",
     "Told to use the CPU, Accelerate passes over a DeepSpeed plugin without a word.",
@@ -68,6 +73,7 @@ def import_deepspeed_only_when_used() -> None:
 def _compile_nothing(device: str, note: Note) -> None:
     os.environ["DS_ACCELERATOR"] = "cpu"  # For any other, importing it looks for a compiler.
     when_imported("deepspeed", lambda _: _choose_accelerator(device))
+    _PROBE.around(lambda _: {})
     _KERNELS.replace(lambda _: collections.defaultdict(bool))
     _COMPILER.around(_refuse_to_compile)
     _THRESHOLD.around(_below_the_matrices)
