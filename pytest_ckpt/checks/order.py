@@ -1,9 +1,9 @@
 """Judge the order of a save: between its ranks, and between its background work and the next step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import wraps
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Literal
 
 from pytest_ckpt.checks.record import Check, Record
@@ -11,6 +11,7 @@ from pytest_ckpt.core.events import FileOperation, Launch, Note, Raised, RankLog
 from pytest_ckpt.core.order import FINISH, MAKE, Suspect
 from pytest_ckpt.core.phrasing import listed, more, name_ranks
 from pytest_ckpt.core.result import Caution, Finding, NotRun, Remark, unverified
+from pytest_ckpt.formats.folder import is_text
 
 _MANY_WRITERS = (
     "The write is not guarded, so the ranks race. The file can load, and be either rank's or a mix of both.",
@@ -83,8 +84,25 @@ def _for_each_proof(check: Callable[[Launch, Proof], Iterator[Remark]]) -> Check
     return checked
 
 
+def each_path_has_one_writer(record: Record) -> Iterable[Remark]:
+    """Settings that a script's ranks all write away from its weights, as Hydra does, harm no checkpoint."""
+    remarks = _writers(record)
+    if not (runs := record.script):
+        return remarks
+    homes = {PurePath(runs.shown(name)).parent for save in runs.whole.saves for name in save.with_tensors}
+    at_start = {runs.shown(name) for save in runs.whole.saves if not save.step for name in save.written}
+    at_start -= {runs.shown(name) for save in runs.whole.saves if save.step for name in save.written}
+    aside = {name for name in at_start if is_text(name) and PurePath(name).parent not in homes}
+    return [
+        Caution(remark)
+        if isinstance(remark, Finding) and aside.issuperset(map(runs.sandbox.shown, remark.names))
+        else remark
+        for remark in remarks
+    ]
+
+
 @_for_each_proof
-def each_path_has_one_writer(launch: Launch, proof: Proof) -> Iterator[Remark]:
+def _writers(launch: Launch, proof: Proof) -> Iterator[Remark]:
     for rank in launch.ranks:
         for spawn in (event for event in rank.of(FileOperation) if event.verb == "spawn"):
             yield Note(

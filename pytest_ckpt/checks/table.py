@@ -61,6 +61,19 @@ def _of_scripts(name: str, judge: Callable[[ScriptRuns], Iterable[Remark]]) -> C
     return Check(name, lambda record: judge(record.script) if record.script else (), Subject.SCRIPT)
 
 
+def _of_the_reference(name: str, judge: Callable[[ScriptRuns], Iterable[Remark]]) -> Check:
+    """What cannot be verified in any scenario fails `resume`, and skips the disruptions beside it."""
+
+    def once(runs: ScriptRuns) -> Iterator[Remark]:
+        for remark in judge(runs):
+            is_repeated = runs.leaves_resume_to_its_test and runs.tried_to_resume
+            if is_repeated and isinstance(remark, Finding) and remark.code == "unverified":
+                remark = NotRun("see the unverified restart", skips=True)
+            yield remark
+
+    return _of_scripts(name, once)
+
+
 TABLE = (
     _of_routes("processes", processes.processes_end_well),
     _of_scripts("processes", endings.the_runs_end_well),
@@ -71,13 +84,13 @@ TABLE = (
     _of_routes("sharding", source.the_model_is_sharded),
     _of_scripts("sharding", endings.the_model_is_sharded),
     _of_routes("files", files.the_files_are_whole),
-    _of_scripts("files", script_files.the_files_are_whole),
+    _of_the_reference("files", script_files.the_files_are_whole),
     Check("tokenizer and config", folders.tokenizers_and_configs_fit),
     Check("agreement", folders.the_files_agree),
     _of_routes("nodes", elsewhere.each_node_has_what_it_loads),
     _of_scripts("nodes", elsewhere.each_node_can_restart),
     _of_routes("tensors", tensors.every_tensor_comes_back),
-    _of_scripts("tensors", script_files.each_file_is_the_live_model),
+    _of_the_reference("tensors", script_files.each_file_is_the_live_model),
     Check("exports", processes.exports_can_be_loaded, Subject.SCRIPT),
     Check("ties", tensors.ties_come_back),
     Check("settings", settings.settings_come_back),
@@ -88,7 +101,7 @@ TABLE = (
     _of_scripts("warnings", endings.the_restart_loads_every_key),
     _of_routes("portability", elsewhere.the_checkpoint_loads_elsewhere),
     _of_routes("training", training.training_goes_on_alike),
-    _of_scripts("training", restarts.restarts_go_on_alike),
+    _of_the_reference("training", restarts.restarts_go_on_alike),
     _of_routes("optimizer", training.the_optimizer_is_carried),
     _of_scripts("optimizer", resizing.another_size_gets_the_same_state),
     _of_routes("interruption", interruption.a_cut_save_leaves_a_whole_checkpoint),

@@ -19,6 +19,7 @@ from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY, SCRIPT_RANK_MEMORY
 from pytest_ckpt.plugin.progress import ProgressLine
 from pytest_ckpt.plugin.runtime import conclude, runtime_of
 from pytest_ckpt.plugin.settings import rerun_line
+from pytest_ckpt.reports.card import OUTPUT_IS_IN
 from pytest_ckpt.workers.client import Call, Show
 from pytest_ckpt.workers.parallel import Lookahead, usable_cores
 from pytest_ckpt.workers.shipped import Shipped
@@ -115,7 +116,7 @@ class GeneratedTest(pytest.Item):
             return result
         if result.model is None:
             stuck[job.case] = self.name
-        kept = [f"the script's output is in {self._log}"] if self._log.exists() else []
+        kept = [f"{OUTPUT_IS_IN} {self._log}"] if self._log.exists() else []
         return replace(result, notes=[*result.notes, *kept])
 
     @cached_property

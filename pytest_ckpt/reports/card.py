@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pytest_ckpt.core.result import ID_MARK, CardRow, Finding, Result
 from pytest_ckpt.core.script import ROUTE
 
+OUTPUT_IS_IN = "the script's output is in"
+"""Begins a note that belongs to one failure's report, and not on the card."""
 _TITLE_ROWS = ("device", "run")
 _TOPICS = {
     "roundtrip": "saved weights",
@@ -30,13 +32,14 @@ def _in_order(result: Result) -> int:
 
 
 def _card(results: Sequence[Result]) -> list[str]:
-    every = list(dict.fromkeys(row for result in results for row in _rows(result)))
+    every = _without_repeats([row for result in results for row in _rows(result)])
     latest = {row.topic: row for row in every if row.status == "right"}  # Several scenarios check the files.
     rows = [latest[row.topic] if row.status == "right" else row for row in every]
     rows = list(dict.fromkeys(row for row in rows if row.topic not in _TITLE_ROWS))
     rows.sort(key=lambda row: row.topic in ("not tried", "note"))
     rows += _not_tried(results)
-    rows += dict.fromkeys(CardRow("note", "", note) for r in results for note in r.notes if note != r.reason)
+    notes = [note for result in results for note in result.notes if note != result.reason]
+    rows += [CardRow("note", "", note) for note in dict.fromkeys(notes) if not note.startswith(OUTPUT_IS_IN)]
     left, middle = (
         max(map(len, column)) + 3 for column in ([r.topic for r in rows], [r.status for r in rows])
     )
@@ -45,6 +48,14 @@ def _card(results: Sequence[Result]) -> list[str]:
         for row in rows
     ]
     return [_title(results, every), "", *map(str.rstrip, lines)]
+
+
+def _without_repeats(rows: Sequence[CardRow]) -> list[CardRow]:
+    """A fault of the reference is found in every scenario, and stands under the first."""
+    unique: dict[object, CardRow] = {}
+    for row in rows:
+        unique.setdefault(row.detail if row.status in ("FAILED", "UNVERIFIED") else row, row)
+    return list(unique.values())
 
 
 def _title(results: Sequence[Result], rows: Sequence[CardRow]) -> str:
@@ -81,7 +92,7 @@ def _rows(result: Result) -> Iterator[CardRow]:
 def _row(result: Result, finding: Finding, status: str) -> CardRow:
     topic = _TOPICS_OF_CODES.get(finding.code) or _TOPICS.get(result.scenario, result.scenario)
     headline = finding.message.partition("\n")[0]
-    return CardRow(topic, status, f"{finding.code}: {headline}")
+    return CardRow(topic, status, headline if status == "UNVERIFIED" else f"{finding.code}: {headline}")
 
 
 def _not_tried(results: Sequence[Result]) -> Iterator[CardRow]:

@@ -23,6 +23,11 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class NoOptimizer:
+    """The script has computed gradients, and never made an optimizer."""
+
+
+@dataclass(frozen=True)
 class Moment:
     """The script's folders at a monotonic time after `step` steps, just before any `operation`."""
 

@@ -316,7 +316,7 @@ class _Callers:
             with chdir(request["folder"]), mock.patch.dict(os.environ, environ):
                 command = read_words(request["words"], parent.most_ranks)
             command = replace(command, input=request["input"])
-            if parent.kind is not TargetKind.PROGRAM and _is_a_helper(command):
+            if parent.kind is not TargetKind.PROGRAM and _is_a_helper(command, parent):
                 return None
         if tasks:
             count, nodes = map(int, tasks.split())
@@ -333,8 +333,13 @@ class _Callers:
         )
 
 
-def _is_a_helper(command: Command) -> bool:
-    """Whether its parent may talk to it. The output of a process that is played comes only at its end."""
+def _is_a_helper(command: Command, parent: Command) -> bool:
+    """Whether its parent may talk to it. The output of a process that is played comes only at its end.
+
+    A library's file is the program itself if it is handed the parent's arguments, as by `trl sft`.
+    """
     if command.ranks:
         return False
-    return bool(command.input) or command.kind is TargetKind.CODE or is_library_file(str(file_of(command)))
+    is_handed_on = any(len(word) > 2 and word in parent.arguments for word in command.arguments)
+    is_a_service = is_library_file(str(file_of(command))) and not is_handed_on
+    return bool(command.input) or command.kind is TargetKind.CODE or is_a_service

@@ -118,7 +118,7 @@ class Steps:
         self._numbers: dict[Optimizer, int] = {}
         self._made: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._step = Step(0, {})
-        self._is_in_an_engine = False
+        self._is_in_an_engine = self._has_optimizer = False
 
     def install(self) -> None:
         """For the rest of this process."""
@@ -135,8 +135,13 @@ class Steps:
         _ENGINE_STEP.around(self._step_as_one)
         _REBUILD_BUCKETS.replace(lambda _: lambda reducer: False)
 
+    @property
+    def lacks_an_optimizer(self) -> bool:
+        return bool(self._losses) and not self._has_optimizer
+
     def _notice_optimizer(self, construct: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         construct(optimizer, *args, **kwargs)
+        self._has_optimizer = True
         self._made[optimizer] = None
 
     def _notice_module(self, construct: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:

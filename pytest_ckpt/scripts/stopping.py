@@ -76,7 +76,7 @@ class Stopper:
             return Stop.TOO_LONG if is_slow or is_long or is_late else None
         is_spent = is_late or steps > max(_MOST_STEPS, spec.budget)
         if not saves:
-            return Stop.NO_SAVE if is_spent or (steps > spec.budget and seconds > spec.timeout / 4) else None
+            return Stop.NO_SAVE if is_spent or (steps > spec.budget and seconds > spec.timeout / 2) else None
         has_enough = len(saves) >= _ENOUGH_SAVES or seconds > _SHORT_SECONDS
         is_over = steps >= spec.budget + 2 and steps >= min(saves) + 2
         return Stop.ENOUGH if (has_enough and is_over) or (is_spent and steps > min(saves)) else None

@@ -27,7 +27,7 @@ from pytest_ckpt.recording.listening import listening_to_loaders
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
-from pytest_ckpt.scripts.events import Discarded, Moment, OwnRanks, WeightsLoaded
+from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks, WeightsLoaded
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.snapshots import Snapshot, written
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
@@ -201,6 +201,8 @@ class Watcher:
         self._loading.close()
         if self._steps.count:
             self._record_the_live_state()
+        elif self._steps.lacks_an_optimizer:
+            self._rank.emit(NoOptimizer())
         self._snapshot()
 
     def _on_operation(self, operation: FileOperation) -> None:

@@ -75,6 +75,17 @@ def test_a_restarts_arguments_reach_a_script_in_the_middle_of_a_command_line(pla
     assert result.outcome == "passed", describe(result)
 
 
+@pytest.mark.parametrize(("folder", "failures", "cautions"), [(".hydra", [], 1), ("", ["many-writers"], 0)])
+def test_settings_that_every_rank_writes_fail_only_beside_the_weights(play, folder, failures, cautions):
+    writes = f"""
+os.makedirs(folder := os.path.join(sys.argv[1], {folder!r}), exist_ok=True)
+print("lr: 0.1", file=open(folder + "/config.yaml", "w"), flush=True)
+fit(*"""
+    result = play(LAUNCHED, "torchrun --nproc_per_node 2 train.py {out}", edits={"\nfit(*": writes})
+    assert codes(result) == failures, describe(result)
+    assert [caution.code for caution in result.cautions].count("many-writers") == cautions
+
+
 def test_spawn_starts_a_rank_for_each_gpu_and_its_parent_runs_once(play):
     result = play(SPAWNS, scenario="resume", resume="{checkpoint}")
     assert (result.outcome, result.topology) == ("passed", "ddp"), describe(result)

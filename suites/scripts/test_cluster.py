@@ -130,6 +130,15 @@ def test_a_kill_is_judged_though_every_restart_loses_something(play):
     assert codes(result) == ["torn-checkpoint", "resume-diverged"]
 
 
+def test_a_torn_file_beside_a_whole_checkpoint_is_named_as_such(play):
+    edits = {
+        "    del saved\n": '    del saved\n    (out / "n").exists() and int((out / "n").read_text())\n',
+        "        old.unlink()\n": '        old.unlink()\n    (out / "n").write_text(str(step))\n',
+    }
+    result = play(ALONE, scenario="interrupt", resume="auto", edits=edits)
+    assert "the checkpoint is whole, but another file" in finding(result, "torn-checkpoint").cause
+
+
 def test_a_second_run_may_not_clear_the_folder(play):
     edits = {"or checkpoints()[-1:]:": "or [old for old in checkpoints() if old.unlink()]:"}
     result = play(ALONE, scenario="interrupt", edits=edits, resume="{checkpoint}")

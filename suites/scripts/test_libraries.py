@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -224,3 +225,5 @@ def test_trls_own_script_and_launcher_file_run_unchanged(ckpt_roundtrip, project
     )
     script = Script("sft", command, resume="--resume_from_checkpoint {checkpoint}")
     assert ckpt_roundtrip(script, scenario="resume").topology == "fsdp2"
+    command = f"{Path(sys.executable).with_name('trl')} sft {command.partition('.sft ')[2]}"
+    assert ckpt_roundtrip(Script("trl", command)).outcome == "passed"

@@ -298,6 +298,18 @@ def test_training_that_changes_nothing_proves_nothing(play):
     assert "training changed no weight" in result.findings[0].message
 
 
+def test_a_loop_without_an_optimizer_is_not_said_to_have_written_nothing(play):
+    source = """
+import sys, torch
+model = torch.nn.Linear(2, 1)
+model(torch.ones(2)).sum().backward()
+model.weight.data -= model.weight.grad
+torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
+"""
+    (found,) = play(source).findings
+    assert (found.code, "has no torch optimizer" in found.message) == ("unverified", True)
+
+
 def test_a_long_loop_is_stopped_and_one_that_never_saves_is_unverified(play):
     endless = loop(batch="data[step % 8]").replace("range(start + 1, 7)", "range(start + 1, 10**6)")
     result = passed(play(endless, "python train.py {out}", "resume", resume="auto"))

@@ -44,3 +44,11 @@ def test_a_later_run_of_pytest_sees_the_script_as_it_is_then(run, pytester):
 def test_what_a_restart_loses_is_reported_though_the_resume_test_is_deselected(run, pytester):
     pytester.makepyfile(train=ALONE.replace('optimizer.load_state_dict(saved["optimizer"])', "pass"))
     assert "resume-diverged" in codes(run(*COMMAND, "-k", "preempt").results)["preempt"]
+
+
+def test_what_no_scenario_can_verify_fails_once_and_has_one_row_on_the_card(run, pytester):
+    pytester.makepyfile(train=ALONE.replace("step % 2 == 0", "step == 6"))
+    done = run(*COMMAND)
+    done.assert_outcomes(passed=1, failed=1, skipped=3)
+    assert codes(done.results)["resume"] == ["unverified"]
+    assert done.text.count("UNVERIFIED") == 1

@@ -61,6 +61,10 @@ _ROTATION = (
     "Rotation does not order checkpoints by their step. As text, step 10 comes before step 8.",
     "Sort them by their step as a number, and never remove the newest.",
 )
+_BESIDE_IT = (
+    "After {} the checkpoint is whole, but another file that the restart reads is not.",
+    "Write that file under another name and rename it once it is whole, or let the restart do without it.",
+)
 _LINKED = (
     "Rotation has removed a checkpoint that a link still names.",
     "Keep what the link names, or copy it.",
@@ -158,6 +162,8 @@ def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Restar
         return _LEFT_BEHIND
     if any(aftermath.damaged for aftermath, _ in group):
         return _DELETED
+    if code != "work-lost" and not any(aftermath.is_unfinished for aftermath, _ in group):
+        return _BESIDE_IT
     if any(name.endswith("/trainer_state.json") for save in runs.whole.saves for name in save.written):
         return _TRAINERS_FOLDER
     return PASSED_OVER if code == "work-lost" else _UNFINISHED

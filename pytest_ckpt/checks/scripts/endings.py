@@ -16,7 +16,7 @@ from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.children import NoProgram
-from pytest_ckpt.scripts.events import Moment, OwnProcess, OwnRanks, Weights
+from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Weights
 from pytest_ckpt.scripts.guard.rules import Act, Stopped
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
@@ -110,6 +110,11 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
     if whole.launch.ok and not whole.steps:
         if own := whole.launch.events(OwnProcess):
             yield _own_ranks(own[0].line)
+        elif whole.launch.events(NoOptimizer):
+            yield unverified(
+                "the script computes gradients but has no torch optimizer, so its steps cannot be followed",
+                "Update the weights by a torch.optim.Optimizer, or test the save code as a route.",
+            )
         else:
             yield Finding(
                 "nothing-written",
