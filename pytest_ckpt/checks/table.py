@@ -76,7 +76,7 @@ def _of_the_reference(name: str, judge: Callable[[ScriptRuns], Iterable[Remark]]
 
 TABLE = (
     _of_routes("processes", processes.processes_end_well),
-    _of_scripts("processes", endings.the_runs_end_well),
+    _of_the_reference("processes", endings.the_runs_end_well),
     Check("writers", order.each_path_has_one_writer),
     Check("races", order.ranks_wait_for_each_other),
     Check("background", order.background_saves_finish),

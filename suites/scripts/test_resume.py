@@ -310,6 +310,24 @@ torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
     assert (found.code, "has no torch optimizer" in found.message) == ("unverified", True)
 
 
+def test_a_restart_is_not_blamed_for_an_export_that_came_before_the_first_checkpoint(play):
+    source = """
+import itertools, sys, torch
+from safetensors.torch import save_file
+model = torch.nn.Linear(2, 1)
+optimizer, checkpointing_steps = torch.optim.SGD(model.parameters(), lr=0.01), 5000
+for path in sys.argv[2:]:
+    optimizer.load_state_dict(torch.load(path + "/optimizer.pt"))
+for step in itertools.count(1):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    if step % 5 == 0:
+        save_file(model.state_dict(), sys.argv[1] + "/model.safetensors")
+"""
+    (found,) = play(source, scenario="resume", resume="{checkpoint}").findings
+    assert (found.code, "checkpointing_steps" in found.fix) == ("unverified", True)
+
+
 def test_a_long_loop_is_stopped_and_one_that_never_saves_is_unverified(play):
     endless = loop(batch="data[step % 8]").replace("range(start + 1, 7)", "range(start + 1, 10**6)")
     result = passed(play(endless, "python train.py {out}", "resume", resume="auto"))

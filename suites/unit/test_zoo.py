@@ -2,7 +2,6 @@
 
 import re
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -69,14 +68,6 @@ def test_names_resolve_however_they_are_spelled(name, meaning):
 def test_a_near_miss_is_refused_with_a_suggestion():
     with pytest.raises(BadInput, match=r"unknown model 'mixtrall'.*'mixtral'"):
         resolve("mixtrall")
-
-
-def test_listing_the_types_imports_no_model():
-    script = (
-        "import sys; from pytest_ckpt.zoo.catalog import model_types; assert 'llama' in model_types();"
-        "print([name for name in sys.modules if name.endswith(('modeling_llama', 'modeling_bert'))])"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 
 
 @pytest.mark.parametrize("model_type", CORE)

@@ -7,13 +7,16 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 
 from pytest_ckpt.checks.errors import of_stage
 from pytest_ckpt.checks.processes import explain
+from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
 from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
+from pytest_ckpt.inspection.weights import STANDARD
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.children import NoProgram
 from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Weights
@@ -124,8 +127,19 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
             )
     for restart in runs.restarts:
         for finding in () if restart.aftermath else endings(runs, restart.run):
-            yield replace(finding, message=f"the restart after step {restart.saved_step}: {finding.message}")
+            message = f"the restart after step {restart.saved_step}: {finding.message}"
+            if finding.code == "load-raised" and _reached_only_exports(whole):
+                what = f"the run was stopped before it had saved more than an export\n{message}"
+                yield unverified(what, how_to_save_sooner(whole))
+            else:
+                yield replace(finding, message=message)
     yield from notes_of_stops(whole.launch)
+
+
+def _reached_only_exports(run: Run) -> bool:
+    """Whether a library's weights are all that it has saved, so that its checkpoints may be yet to come."""
+    names = [PurePath(save.folder.whole_of(file)).name for save in run.saves for file in save.with_tensors]
+    return run.was_stopped and all(map(STANDARD.fullmatch, names))
 
 
 def endings(runs: ScriptRuns, run: Run) -> list[Finding]:

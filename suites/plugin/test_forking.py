@@ -52,3 +52,11 @@ def test_where_there_is_a_gpu_no_step_that_initializes_cuda_is_taken(ckpt_run):
         return done, is_driver_initialized()
 
     assert ckpt_run(taken).values == [(["before", "after"], False)]
+
+
+def test_listing_the_types_imports_no_model():
+    script = (
+        "import sys; from pytest_ckpt.zoo.catalog import model_types; assert 'llama' in model_types();"
+        "print([name for name in sys.modules if name.endswith(('modeling_llama', 'modeling_bert'))])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
