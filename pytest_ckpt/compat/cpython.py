@@ -3,11 +3,23 @@
 import atexit
 import gc
 import multiprocessing
+import os
 import sys
 import threading
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
+
+
+def copy_of(function: Any) -> Any:
+    """A Python function that stays as it is when the code of `function` is replaced."""
+    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+realpath: Callable[[str | os.PathLike[str]], str] = copy_of(os.path.realpath)
+"""Where a path really leads. In a script's process, `os.path.realpath` stays inside the sandbox's views."""
 
 
 def when_imported(name: str, adapt: Callable[[ModuleType], object]) -> None:

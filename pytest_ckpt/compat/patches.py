@@ -15,7 +15,7 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from pytest_ckpt.compat.cpython import when_imported
+from pytest_ckpt.compat.cpython import copy_of, when_imported
 
 Around = Callable[..., Any]
 """Is called in place of a function, with that function in front of the arguments."""
@@ -71,6 +71,16 @@ class Patch:
     def around(self, around: Around) -> None:
         """Have every call go to `around(original, *args, **kwargs)`, as soon as the module is imported."""
         self.replace(lambda found: _wrapped(inspect.getattr_static(*self.locate(), found), around))
+
+    def in_place(self, around: Around) -> None:
+        """As `around`, for a plain function that libraries have already bound to names of their own."""
+
+        def call(*args: Any, _around: Around, **kwargs: Any) -> Any:
+            return _around(*args, **kwargs)
+
+        function = getattr(*self.locate())
+        function.__kwdefaults__ = {"_around": functools.partial(around, copy_of(function))}
+        function.__code__ = call.__code__
 
     @contextmanager
     def during(self, around: Around) -> Iterator[None]:

@@ -15,8 +15,9 @@ import uuid
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from os.path import realpath
 from pathlib import Path
+
+from pytest_ckpt.compat.cpython import realpath
 
 LINK_PREFIX = "/./"
 """Begins the target of a view's link. That tells it from the script's own, even after it has been moved."""

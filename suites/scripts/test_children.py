@@ -26,6 +26,8 @@ def fit(out, resume=None):
         done = state["done"]
     for step in range(done + 1, 4):
         model(torch.full((2, 3), float(step))).square().mean().backward()
+        if dist.is_initialized():
+            dist.all_reduce(model.weight.grad)
         optimizer.step()
         optimizer.zero_grad()
         if step == 2 and (not dist.is_initialized() or dist.get_rank() == 0):

@@ -182,10 +182,12 @@ def test_libraries_use_the_caches_and_change_nothing_in_them(play, precious, mon
     datasets.Dataset.from_dict({"id": range(100)}).save_to_disk(precious / "volume" / "rows")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(precious / "volume"))
     monkeypatch.setenv("HF_HUB_CACHE", str(precious / "beside"))
+    (precious / "beside" / ".locks").mkdir()
     (precious / "project" / "lines.txt").write_text("one\ntwo\n")
     before = fingerprint(precious)
     result = play(f"""{TRAINING}
-import datasets, huggingface_hub
+import datasets, filelock, huggingface_hub
+filelock.FileLock(os.environ["HF_HUB_CACHE"] + "/.locks/model.lock").acquire()
 rows = os.environ["HF_DATASETS_CACHE"] + "/rows"
 assert len(datasets.load_from_disk(rows).map(lambda row: row)) == 100
 datasets.load_dataset("text", data_files="lines.txt")["train"].save_to_disk(rows)

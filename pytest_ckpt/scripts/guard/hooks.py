@@ -13,13 +13,13 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from os.path import realpath
 from typing import Any, NamedTuple
 
 import numpy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pytest_ckpt.compat import native_writers
+from pytest_ckpt.compat.cpython import realpath
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.scripts.guard.rules import Rules, Stopped
@@ -74,7 +74,7 @@ class Hooks:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        _REALPATH.around(self._realpath)
+        _REALPATH.in_place(self._realpath)
         if os.path.exists(_PAGE_MAP):
             _MEMMAP.around(self._map_privately)
             _MEMMAP_FLUSH.around(self._flush)
@@ -175,11 +175,11 @@ class Hooks:
             name = f"{start}/{name}"
         return self._sandbox.resolve(name, follow=follow)
 
-    def _realpath(self, original: Callable[..., Any], path: Any, **options: Any) -> Any:
-        real = original(path, **options)
+    def _realpath(self, original: Callable[..., Any], filename: Any, **options: Any) -> Any:
+        real = original(filename, **options)
         if isinstance(real, bytes) or self._sandbox.holds(real):
             return real
-        return in_view if self._sandbox.holds(in_view := self._resolve(path)) else real
+        return in_view if self._sandbox.holds(in_view := self._resolve(filename)) else real
 
     def _map_privately(self, new: Callable[..., Any], cls: type, *args: Any, **options: Any) -> Any:
         """A large file of the user's is mapped in place. It is copied only once the array has changed."""
