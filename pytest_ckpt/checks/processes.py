@@ -177,9 +177,12 @@ def _evidence(rank: RankLog, whose: str = "") -> str:
 
 
 def _tidy_stacks(dump: str) -> str:
-    """faulthandler's dump, less our own listening thread and the frames that only started the task."""
-    threads = []
-    for thread in dump.split("\n\n"):
+    """faulthandler's dump, less our own listening thread and the frames that only started the task.
+
+    The current thread comes first. Of threads that stand at one place, such as a loader's, one is shown.
+    """
+    threads: dict[str, str] = {}
+    for thread in sorted(dump.split("\n\n"), key=lambda each: "Current thread" not in each):
         if thread.startswith(("Fatal Python error", "Extension modules")) or " in _listen\n" in thread:
             continue
         ours = (
@@ -190,8 +193,8 @@ def _tidy_stacks(dump: str) -> str:
         lines = [
             line for line in thread.splitlines() if not any(each in line for each in (*ours, '"<string>"'))
         ]
-        threads.append("\n".join(lines))
-    return "\n".join(threads).strip()
+        threads.setdefault("\n".join(lines[1:]), "\n".join(lines))
+    return "\n".join(threads.values()).strip()
 
 
 def _shorten(trace: str, most: int = 60) -> str:

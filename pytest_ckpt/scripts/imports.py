@@ -1,18 +1,23 @@
-"""Import a script's libraries ahead of its ranks, each of which would otherwise take seconds to."""
+"""Import a script's libraries ahead of its ranks, and compile its own modules once. Both take seconds."""
 
 import ast
+import hashlib
 import importlib
 import importlib.machinery
+import marshal
+import os
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pytest_ckpt.compat.cuda import has_gpu
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.script import Command, TargetKind
+from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.workers.client import FORK_SAFE
 from pytest_ckpt.workers.preloading import get_ahead, preload
 
@@ -23,6 +28,10 @@ _TRITON = patch(
     "transformers.utils:is_triton_available",
     "TRL asks as it is imported, and would then run Triton's kernels on the pretend GPU.",
     ">=4.56",
+)
+_COMPILE = patch(
+    "importlib.machinery:SourceFileLoader.source_to_code",
+    "A script may write no __pycache__, so each of its runs would compile the project again.",
 )
 
 
@@ -43,6 +52,26 @@ def import_learnt(modules: Iterable[str], command: Command) -> None:
     """Import what earlier ranks had to."""
     _do_without_triton()
     preload([name for name in modules if _is_library(name, command.project) and name != command.target])
+
+
+def keep_bytecode(folder: Path) -> None:
+    """Keep what this process has to compile in `folder`, for the script's later runs."""
+
+    def kept(
+        compile_: Callable[..., Any], loader: Any, source: Any, path: Any, *args: Any, **options: Any
+    ) -> Any:
+        file = folder / hashlib.sha256(repr((source, path, args, options)).encode()).hexdigest()
+        with own_work(), suppress(FileNotFoundError):
+            return marshal.loads(file.read_bytes())
+        code = compile_(loader, source, path, *args, **options)
+        with own_work(), suppress(OSError):  # The run may have been shown a full disk.
+            (new := file.with_suffix(f".{os.getpid()}")).write_bytes(marshal.dumps(code))
+            new.rename(file)
+        return code
+
+    with own_work():
+        folder.mkdir(exist_ok=True)
+    _COMPILE.around(kept)
 
 
 def _do_without_triton() -> None:

@@ -23,6 +23,7 @@ from pytest_ckpt.scripts.children import NoProgram, attach_children
 from pytest_ckpt.scripts.gpu import pretend_gpus
 from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import confine, guarding_python
+from pytest_ckpt.scripts.imports import keep_bytecode
 from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
@@ -60,6 +61,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     rank.until_exit.enter_context(guarding_python(sandbox, watcher.upload))
     if command.kind is TargetKind.PROGRAM:
         return _run_program(spec, rank)
+    keep_bytecode(sandbox.records / "bytecode")
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
     adapt_groups(rank, sandbox.temporary / "group", later_ranks.start)
     if not spec.real_weights:

@@ -13,6 +13,7 @@ from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
+from torch.utils.data import get_worker_info
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.held import Holdings
@@ -179,11 +180,15 @@ class Steps:
         if not is_in_the_loop():
             return
         self._depth += 1
-        if self._depth == 1:
-            self.called.add(id(module))
+        if self._depth > 1:
+            return
+        self.called.add(id(module))
+        # An image's transform is a module too, and is called as a batch is loaded, even for an evaluation.
+        if is_model := next(module.parameters(), None) is not None:
             self._listener.on_call()
-        if self._depth == 1 and torch.is_grad_enabled():
-            self._listener.on_training()
+        if torch.is_grad_enabled():
+            if is_model:
+                self._listener.on_training()
             with own_work():
                 if not (self.count or self._calls):
                     self.holdings.find_generators()
@@ -264,8 +269,9 @@ class Steps:
 
 
 def is_in_the_loop() -> bool:
-    """Gradient checkpointing calls modules again during the backward pass."""
-    return threading.current_thread() is threading.main_thread() and torch._C._current_graph_task_id() == -1
+    """Gradient checkpointing calls modules in the backward pass too, and so may a loader's workers."""
+    is_main = threading.current_thread() is threading.main_thread() and get_worker_info() is None
+    return is_main and torch._C._current_graph_task_id() == -1
 
 
 def _buffers_of(module: nn.Module) -> dict[str, Fingerprint]:

@@ -21,6 +21,8 @@ class Stop(enum.Enum):
     """The command needs a budget."""
     ENOUGH = enum.auto()
     NO_SAVE = enum.auto()
+    NO_TIME = enum.auto()
+    """It has not saved, and a longer timeout would let it take more steps."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,12 @@ class Stopper:
             is_slow = seconds > _SHORT_SECONDS and (steps > spec.steps or not saves)
             is_long = steps > max(_SHORT_STEPS, spec.steps) or len(saves) > _SHORT_SAVES
             return Stop.TOO_LONG if is_slow or is_long or is_late else None
-        is_spent = is_late or steps > max(_MOST_STEPS, spec.budget)
+        is_far = steps > max(_MOST_STEPS, spec.budget)
         if not saves:
-            return Stop.NO_SAVE if is_spent or (steps > spec.budget and seconds > spec.timeout / 2) else None
+            is_slow = is_late or (steps > spec.budget and seconds > spec.timeout / 2)
+            return Stop.NO_SAVE if is_far else Stop.NO_TIME if is_slow else None
         has_enough = len(saves) >= _ENOUGH_SAVES or seconds > _SHORT_SECONDS
         is_over = steps >= spec.budget + 2 and steps >= min(saves) + 2
-        return Stop.ENOUGH if (has_enough and is_over) or (is_spent and steps > min(saves)) else None
+        return (
+            Stop.ENOUGH if (has_enough and is_over) or ((is_late or is_far) and steps > min(saves)) else None
+        )

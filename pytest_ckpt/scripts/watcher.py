@@ -104,6 +104,8 @@ class Watcher:
             self._rank.stage("save")
 
     def on_call(self) -> None:
+        if self._is_a_fork:
+            return
         if self._fetched.batches and torch.is_grad_enabled():
             self._rank.emit(self._fetched)
         self._fetched = Discarded(0, "")
@@ -113,6 +115,8 @@ class Watcher:
 
     def on_training(self) -> None:
         """The script has done whatever it does after a step, such as a save."""
+        if self._is_a_fork:
+            return
         count, has_stepped = self._steps.count, self._has_stepped
         if has_stepped:
             self._watch.before_step()
@@ -145,7 +149,7 @@ class Watcher:
         self._disruptor.reach(count + 1, Phase.GRADIENTS)
 
     def after_step(self, step: Step, state: State) -> None:
-        if os.getpid() != self._pid:
+        if self._is_a_fork:
             self.refuse_own_ranks()
         if step.number == 1:
             self._loading.close()
@@ -163,6 +167,11 @@ class Watcher:
             self._handles = handles
             self._rank.emit(handles)
         self._disruptor.reach(step.number, Phase.UPDATED)
+
+    @property
+    def _is_a_fork(self) -> bool:
+        """A process that the script has forked keeps the hooks, and must not stop or disrupt the run."""
+        return os.getpid() != self._pid
 
     def _has_shown_enough(self) -> bool:
         if not self._stopper:
@@ -209,7 +218,7 @@ class Watcher:
         is_lasting = Path(operation.path).is_relative_to(self._spec.sandbox.root)
         # A DataLoader forks its workers, and a command that was held back is replaced by `true`.
         is_command = operation.verb == "spawn" and operation.path not in ("a fork", "true")
-        if is_own_work() or os.getpid() != self._pid or not (is_lasting or is_command):
+        if is_own_work() or self._is_a_fork or not (is_lasting or is_command):
             return
         if operation.changes or is_command:
             self._has_written = True

@@ -38,6 +38,8 @@ for epoch in range(first, 3):
                 torch.save(state, "last.pt")
     skipped = 0
 """
+SEVERAL_FILES = """    for name in ("a.pt", "b.pt", "last.pt"):
+                    torch.save(state, name)"""
 
 
 class Resumable(data.Sampler):
@@ -94,6 +96,28 @@ def test_a_restart_in_the_middle_of_a_cut_epoch_is_judged(play, edits, found):
     result = play(LONG_EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
     assert "a dataset of 100,000 samples was cut to 30 (see --ckpt-steps)" in result.notes
     assert (result.outcome, codes(result)) == ("failed" if found else "passed", found), describe(result)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_module_that_transforms_the_data_is_not_taken_for_the_model(play, workers):
+    transform = "lambda rows: [torch.nn.Identity()(torch.stack([row for (row,) in rows]))]"
+    edits = {"generator=order)": f"generator=order, num_workers={workers}, collate_fn={transform})"}
+    edits |= {"range(first, 3)": "range(first, 9)", "default=4": "default=5"}
+    result = play(LONG_EPOCHS, "python train.py", "resume", resume="auto", edits=edits, timeout=60)
+    assert result.outcome == "passed", describe(result)
+
+
+@pytest.mark.parametrize("scenario", ["interrupt", "disk-full"])
+def test_only_some_runs_go_on_to_a_distant_save_and_a_torn_file_is_still_found(play, scenario):
+    edits = {"range(first, 3)": "range(first, 99)", '    torch.save(state, "last.pt")': SEVERAL_FILES}
+    result = play(LONG_EPOCHS, "python train.py --save_every 30", scenario, resume="auto", edits=edits)
+    assert "torn-checkpoint" in codes(result), describe(result)
+    assert [note for note in result.notes if "only 2 restarts" in note or "2 were made to fail" in note]
+
+
+def test_a_slow_start_says_nothing_of_the_checkpoints(play):
+    (finding,) = play("import time\ntime.sleep(99)", timeout=2).findings
+    assert (finding.code, "did not reach its first step" in finding.message) == ("unverified", True)
 
 
 def test_a_run_that_reaches_no_save_names_the_option_to_lower(play):

@@ -34,6 +34,10 @@ _TOO_LONG = (
     "Pass arguments that end it after a few steps, such as --max_steps 6 --save_steps 2, or raise "
     "--ckpt-timeout.",
 )
+_SLOW_START = (
+    "It may still have been fetching or preparing its data, which it does anew in each run.",
+    "Prepare its data by a run without the plugin, point it at less data, or raise --ckpt-timeout.",
+)
 _EXITS = ("SystemExit", "CalledProcessError")
 _LACKS_A_PACKAGE = ("ModuleNotFoundError", "ImportError", "PackageNotFoundError", NoProgram.__name__)
 _NO_PACKAGE = (
@@ -158,7 +162,10 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
             message = (
                 f"the script was still training after {runs.timeout:g} s, at optimizer step {len(run.steps)}"
             )
-            return Finding("hung", [], message, *_TOO_LONG, finding.ranks)
+            return Finding("unverified", [], message, *_TOO_LONG, finding.ranks)
+        if run is runs.whole and not run.steps:
+            message = f"the script did not reach its first step: {finding.message}"
+            return Finding("unverified", [], message, *_SLOW_START, finding.ranks)
         return replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
     if ours := stopped_by_us(launch, finding.message):
         return ours

@@ -29,7 +29,7 @@ from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, unverified
 from pytest_ckpt.scripts.budget import Shortened, options_to_lower
 from pytest_ckpt.scripts.events import StaleLast
-from pytest_ckpt.scripts.stopping import Halted
+from pytest_ckpt.scripts.stopping import Halted, Stop
 from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.bitwise import difference
 from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged
@@ -107,9 +107,10 @@ def is_cut_short(run: Run) -> bool:
 
 
 def how_to_save_sooner(run: Run) -> str:
+    more_time = " Or raise --ckpt-timeout." * (Halted(Stop.NO_TIME) in run.launch.events(Halted))
     if options := options_to_lower(run.launch):
-        return f"Lower whichever of these options makes it save sooner: {listed(options, 6)}."
-    return "Pass the option that makes it save sooner, such as --save_steps 2."
+        return f"Lower whichever of these options makes it save sooner: {listed(options, 6)}.{more_time}"
+    return f"Pass the option that makes it save sooner, such as --save_steps 2.{more_time}"
 
 
 def _stale_last(runs: ScriptRuns, stale: StaleLast) -> Finding:

@@ -23,6 +23,8 @@ from pytest_ckpt.scripts.snapshots import Entry, Snapshot, written
 from pytest_ckpt.scripts.spec import Experiment
 
 _MOST_SAVES, _MOST_FULL_DISKS = 3, 12
+_FAR, _MOST_FAR = 24, 2  # Only so many runs of a test take more steps than that to reach a save.
+_SHOWING = 3  # The steps that the others take, which show what they have loaded.
 _ONE_WRITE = 4096  # A smaller file is written by one system call, so it is empty or whole.
 
 
@@ -49,10 +51,10 @@ def disk_full(trial: ScriptTrial) -> None:
     step, whole = list(found)[:2][-1], trial.runs.whole
     every = disruptions_of(whole.launch, trial.sandbox.shown, lambda _: 0, step)
     points = [point for point in every if point.kind is Blow.FULL_DISK]
-    runs = [
-        (points[index], trial.run_again(Experiment(disruption=points[index])))
-        for index in resume.sample(range(len(points)), _MOST_FULL_DISKS)
-    ]
+    chosen = resume.sample(range(len(points)), _MOST_FULL_DISKS if step <= _FAR else _MOST_FAR)
+    if len(chosen) < len(points):
+        trial.record.notes.append(f"of {len(points)} writes in the save, {len(chosen)} were made to fail")
+    runs = [(points[index], trial.run_again(Experiment(disruption=points[index]))) for index in chosen]
     trial.runs.disrupted += runs
     _restart_from_each(trial, step, [(point, run.left) for point, run in runs])
 
@@ -66,10 +68,13 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[tuple[Dis
     for disruption, snapshot in states:
         alike.setdefault(frozenset(_files(snapshot).items()), (snapshot, []))[1].append(disruption)
     saved_step = max((each for each in found if each < step), default=0)
-    for snapshot, disruptions in alike.values():
-        if _files(snapshot) == _files(new.snapshot):
-            trial.runs.harmless += disruptions
-            continue
+    trial.runs.harmless += alike.pop(frozenset(_files(new.snapshot).items()), ({}, []))[1]
+    to_the_save = resume.sample(range(len(alike)), len(alike) if step - saved_step <= _FAR else _MOST_FAR)
+    if len(to_the_save) < len(alike):
+        trial.record.notes.append(
+            f"as the saves lie far apart, only {_MOST_FAR} restarts went on to the next"
+        )
+    for index, (snapshot, disruptions) in enumerate(alike.values()):
         present = [
             path for path in found.values() if any(e and is_in(name, path) for name, e in snapshot.items())
         ]
@@ -77,9 +82,8 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[tuple[Dis
         aftermath = Aftermath(
             disruptions, [step], [] if is_replaced else _changed(trial, saved_step, snapshot), not is_replaced
         )
-        trial.restart(
-            snapshot, present[-1] if present else None, saved_step, step - saved_step + 1, aftermath
-        )
+        steps = step - saved_step + 1 if index in to_the_save else _SHOWING
+        trial.restart(snapshot, present[-1] if present else None, saved_step, steps, aftermath)
 
 
 def _changed(trial: ScriptTrial, step: int, snapshot: Snapshot) -> list[str]:

@@ -70,12 +70,14 @@ def first_of(found: dict[int, str]) -> dict[int, str]:
 
 
 def sample(steps: Sequence[int], most: int) -> list[int]:
-    """The first two, the last, and others in between.
+    """The first two, the last, and others in between. If only two are wanted, the middle one and the last.
 
     The last is where a step's number has the most digits.
     """
     if len(steps) <= most:
         return list(steps)
+    if most == 2:
+        return [steps[len(steps) // 2], steps[-1]]
     between = [steps[2 + (len(steps) - 3) * (index + 1) // (most - 2)] for index in range(most - 3)]
     return sorted({*steps[:2], *between, steps[-1]})
 

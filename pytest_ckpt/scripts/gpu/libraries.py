@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
@@ -66,7 +67,7 @@ def _scatter(_: Any, tensor: torch.Tensor, gpus: Any, sizes: Any = None, dim: in
 
 
 def _multiply_in_float32() -> None:
-    """As a GPU does with half-precision matrices. Most CPUs take a hundred times as long otherwise."""
+    """As a GPU does in half precision. Most CPUs take a hundred times as long otherwise."""
 
     def widened(name: str, kernel: Any, keys: Any, *args: Any, **options: Any) -> Any:
         with torch._C.DisableTorchFunction():
@@ -75,6 +76,14 @@ def _multiply_in_float32() -> None:
             out = options.pop("out", None)
             product = getattr(torch, name)(*(matrix.float() for matrix in args), **options)
             return product.to(args[0].dtype) if out is None else out.resize_(product.shape).copy_(product)
+
+    def convolving(kernel: Any, keys: Any, *args: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            dtypes = {each.dtype for each in args if isinstance(each, torch.Tensor)}
+            if len(dtypes) > 1 or (dtype := dtypes.pop()) not in _HALF:
+                return kernel.call_boxed(keys, *args)
+            wide = tree_map_only(torch.Tensor, torch.Tensor.float, args)
+            return tree_map_only(torch.Tensor, lambda each: each.to(dtype), kernel.call_boxed(keys, *wide))
 
     def into_another_dtype(name: str, *args: Any, out: Any = None, **options: Any) -> Any:
         *matrices, dtype = args
@@ -89,6 +98,9 @@ def _multiply_in_float32() -> None:
                 _KERNELS.impl(overload, functools.partial(widened, name, kernel), "CPU", with_keyset=True)
             for overload in (f"{name}.dtype", f"{name}.dtype_out"):  # Only a GPU has these.
                 _KERNELS.impl(overload, functools.partial(into_another_dtype, name), "CPU")
+        for name in ("convolution", "convolution_backward"):
+            kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+            _KERNELS.impl(name, functools.partial(convolving, kernel), "CPU", with_keyset=True)
 
 
 def _load_without_kernels(note: Note, load: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
