@@ -235,7 +235,8 @@ class Watcher:
                 if not (operation.thread or any(map(sharded_by, self._steps.trained.models))):
                     self._record_the_live_state()
         self._rank.emit(operation)
-        self._disruptor.before(operation, self._steps.count)
+        if not is_log(operation.path):  # A thread may write one at any time.
+            self._disruptor.before(operation, self._steps.count)
 
     def _record_the_live_state(self) -> None:
         steps = self._steps

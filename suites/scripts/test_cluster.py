@@ -123,6 +123,17 @@ def test_a_torn_checkpoint_is_a_caution_only_for_a_person_who_can_name_the_one_b
     assert "lose both" in finding(result, "torn-checkpoint").cause
 
 
+@pytest.mark.parametrize("scenario", ["disk-full", "preempt"])
+def test_a_script_that_makes_a_folder_for_each_start_is_given_its_own_checkpoint(play, scenario):
+    edits = IN_PLACE | {
+        "sys.argv[2:] or checkpoints()[-1:]": "sys.argv[2:]",
+        "out = Path(sys.argv[1])": "(out := Path(sys.argv[1], f'run-{os.getpid()}')).mkdir()",
+        '"step": step}': '"step": step, "folder": str(out)}',
+    }
+    result = passed(play(ALONE, scenario=scenario, edits=edits, resume="{checkpoint}"))
+    assert {caution.code for caution in result.cautions} <= {"torn-checkpoint"}
+
+
 def test_a_kill_is_judged_though_every_restart_loses_something(play):
     forgets = {'if "optimizer" in saved': "if False"}
     assert codes(play(ALONE, scenario="interrupt", edits=forgets, resume="auto")) == ["resume-diverged"]

@@ -219,6 +219,10 @@ SOUND = {
         each_step="time.sleep(0.02)\nif time.time() - last > 0.05:\n    last = time.time()\n"
         "    torch.save(model.state_dict(), out / 'recent.pt')",
     ),
+    "the last losses, beside a model with a temperature": loop(
+        make="model.temperature, losses = nn.Parameter(torch.ones(()), False), {}",
+        batch="losses.update(a=data[step, 0, 0] * start, b=data[0, 0, 0]) or data[step]",
+    ),
     "a log of the metrics": loop(
         make="history = []",
         each_step="history.append(loss.item())",

@@ -38,6 +38,7 @@ def checkpoints_of(whole: Run, sandbox: Sandbox) -> dict[int, str]:
 def checkpoint_in(run: Run, save: Save, whole: Run, sandbox: Sandbox) -> str | None:
     """What a person would name of a save that the reference need not have made, such as one at a signal."""
     theirs, usual = whole.save_after(save.step), checkpoints_of(whole, sandbox).get(save.step)
+    usual = usual and as_named_by(run, whole, sandbox, usual)
     if theirs and usual and any(is_in(name, usual) for name in save.written):
         return usual
     if not (save.step and (save.with_optimizer or holds_weights(run, save))):
@@ -47,7 +48,11 @@ def checkpoint_in(run: Run, save: Save, whole: Run, sandbox: Sandbox) -> str | N
         for each in whole.saves
         if each.step != save.step
     }
-    files = {each: names for each, names in files.items() if each.with_tensors}
+    files = {
+        each: [as_named_by(run, whole, sandbox, name) for name in names]
+        for each, names in files.items()
+        if each.with_tensors
+    }
     return _path(run, save, files | {save: save.with_optimizer or _weight_files(run, save)}, sandbox)
 
 
@@ -57,6 +62,20 @@ def path_in(ours: Save, theirs: Save, path: str) -> str | None:
         if is_in(twin, path):
             return str([PurePath(name), *PurePath(name).parents][len(PurePath(twin).relative_to(path).parts)])
     return None
+
+
+def as_named_by(run: Run, whole: Run, sandbox: Sandbox, path: str) -> str:
+    """A path of the reference's in another run, which may have made a folder of its own for all its saves."""
+    found = checkpoints_of(whole, sandbox)
+    if run is whole or not found:
+        return path
+    shared = os.path.commonpath(list(found.values())) if len(found) > 1 else os.path.dirname(*found.values())
+    for save in run.saves:
+        for name, twin in twins(save, whole.save_after(save.step) or whole.saves[-1]).items():
+            for own, other in zip(PurePath(name).parents[::-1], PurePath(twin).parents[::-1], strict=False):
+                if own != other and is_in(shared, str(other)) and is_in(path, str(other)):
+                    return str(own / PurePath(path).relative_to(other))
+    return path
 
 
 def changed_options(command: Sequence[str], resume: Sequence[str]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from pytest_ckpt.checks.resume import RANDOM, Differing, Loss, Resumption, how_far, same
+from pytest_ckpt.checks.scripts.checkpoints import as_named_by
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns, twins, unnumbered
 from pytest_ckpt.checks.scripts.saved_weights import copies_of
 from pytest_ckpt.checks.scripts.variables import saves_by_the_clock
@@ -135,7 +136,10 @@ def _lost_file(runs: ScriptRuns, restart: Restart, save: Save, start: int) -> Fi
     """A file of weights that the whole run had at the step of the restart, and kept to its end."""
     saves = runs.whole.saves
     for name in (copy.file for each in saves if each.step <= start for copy in copies_of(runs.whole, each)):
-        is_due = name in saves[-1].snapshot and (name in restart.began_with or bool(restart.aftermath))
+        is_unwritten = (
+            bool(restart.aftermath) and as_named_by(restart.run, runs.whole, runs.sandbox, name) == name
+        )
+        is_due = name in saves[-1].snapshot and (name in restart.began_with or is_unwritten)
         if is_due and name not in save.snapshot and not _is_rotated(restart, save, name):
             message = f"after step {start + save.step}, {runs.shown(name)} is missing; the whole run has it"
             return Finding("resume-diverged", [runs.shown(name)], message, *_REMOVED)

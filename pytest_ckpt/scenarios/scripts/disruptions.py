@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ckpt.checks.scripts.checkpoints import checkpoint_in, checkpoints_of
+from pytest_ckpt.checks.scripts.checkpoints import as_named_by, checkpoint_in, checkpoints_of
 from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in
 from pytest_ckpt.core.events import FileOperation
@@ -33,12 +33,11 @@ def interrupt(trial: ScriptTrial) -> None:
     # This also shows what any restart loses, for which no kill is then blamed.
     if not resume.chain(trial, found):
         return
-    steps = resume.sample(list(found), _MOST_SAVES)
+    steps, whole = resume.sample(list(found), _MOST_SAVES), trial.runs.whole
     if len(steps) < len(found):
         trial.record.notes.append(f"of {len(found)} saves, those after steps {steps} were interrupted")
     for step in steps:
-        _restart_from_each(trial, step, _kills(trial, step))
-    whole = trial.runs.whole
+        _restart_from_each(trial, step, [(kill, left, whole) for kill, left in _kills(trial, step)])
     first = min(found) if trial.runs.is_named_by_hand else 0
     trial.runs.second = trial.run_again(Experiment(), whole.saves[-1].on_disks, most_steps=first)
 
@@ -56,43 +55,53 @@ def disk_full(trial: ScriptTrial) -> None:
         trial.record.notes.append(f"of {len(points)} writes in the save, {len(chosen)} were made to fail")
     runs = [(points[index], trial.run_again(Experiment(disruption=points[index]))) for index in chosen]
     trial.runs.disrupted += runs
-    _restart_from_each(trial, step, [(point, run.left) for point, run in runs])
+    _restart_from_each(trial, step, [(point, run.left, run) for point, run in runs])
 
 
-def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[tuple[Disruption, Snapshot]]) -> None:
+def _restart_from_each(
+    trial: ScriptTrial, step: int, states: Iterable[tuple[Disruption, Snapshot, Run]]
+) -> None:
     """Of the states in which the save after `step` was cut short, restart from each that differs."""
     whole = trial.runs.whole
     found, new = checkpoints_of(whole, trial.sandbox), whole.save_after(step)
     assert new
-    alike: dict[frozenset[object], tuple[Snapshot, list[Disruption]]] = {}
-    for disruption, snapshot in states:
-        alike.setdefault(frozenset(_files(snapshot).items()), (snapshot, []))[1].append(disruption)
+    alike: dict[frozenset[object], tuple[Snapshot, Run, list[Disruption]]] = {}
+    for disruption, snapshot, run in states:
+        if _files(snapshot) == _files(new.snapshot):
+            trial.runs.harmless.append(disruption)
+        else:
+            alike.setdefault(frozenset(_files(snapshot).items()), (snapshot, run, []))[2].append(disruption)
     saved_step = max((each for each in found if each < step), default=0)
-    trial.runs.harmless += alike.pop(frozenset(_files(new.snapshot).items()), ({}, []))[1]
     to_the_save = resume.sample(range(len(alike)), len(alike) if step - saved_step <= _FAR else _MOST_FAR)
     if len(to_the_save) < len(alike):
         trial.record.notes.append(
             f"as the saves lie far apart, only {_MOST_FAR} restarts went on to the next"
         )
-    for index, (snapshot, disruptions) in enumerate(alike.values()):
-        present = [
-            path for path in found.values() if any(e and is_in(name, path) for name, e in snapshot.items())
-        ]
-        is_replaced = not _changed(trial, step, snapshot)
-        aftermath = Aftermath(
-            disruptions, [step], [] if is_replaced else _changed(trial, saved_step, snapshot), not is_replaced
-        )
+    for index, (snapshot, run, disruptions) in enumerate(alike.values()):
+        paths = [as_named_by(run, whole, trial.sandbox, path) for path in found.values()]
+        present = [path for path in paths if any(e and is_in(name, path) for name, e in snapshot.items())]
+        is_unfinished = bool(_changed(trial, step, run, snapshot))
+        damaged = _changed(trial, saved_step, run, snapshot, step) if is_unfinished else []
+        aftermath = Aftermath(disruptions, [step], damaged, is_unfinished)
         steps = step - saved_step + 1 if index in to_the_save else _SHOWING
         trial.restart(snapshot, present[-1] if present else None, saved_step, steps, aftermath)
 
 
-def _changed(trial: ScriptTrial, step: int, snapshot: Snapshot) -> list[str]:
-    """The files of a checkpoint that are not as its save left them. Its optimizer may lie beside it."""
-    save, path = trial.runs.whole.save_after(step), checkpoints_of(trial.runs.whole, trial.sandbox).get(step)
+def _changed(trial: ScriptTrial, step: int, run: Run, left: Snapshot, cut: int = 0) -> list[str]:
+    """The files of a checkpoint that `run` has not left as its save did. Its optimizer may lie beside it."""
+    whole = trial.runs.whole
+    save, path = whole.save_after(step), checkpoints_of(whole, trial.sandbox).get(step)
     if not (save and path):
         return []
     files = [name for name in save.written if is_in(name, path) or name in save.with_optimizer]
-    return [name for name in files if snapshot.get(name) != save.snapshot[name]]
+    # What it saved before step `cut` may differ from the reference's bytes, by a time or a path.
+    own = run.save_after(step) if step < cut else None
+    names = {name: as_named_by(run, whole, trial.sandbox, name) for name in files}
+    return [
+        ours
+        for name, ours in names.items()
+        if left.get(ours) != ((own and own.snapshot.get(ours)) or save.snapshot[name])
+    ]
 
 
 def _kills(trial: ScriptTrial, step: int) -> Iterator[tuple[Disruption, Snapshot]]:
@@ -248,7 +257,11 @@ def _restart_after(
     saved_step = max([start, *finished])
     path = own[max(own)][1] if own else parent.checkpoint if parent else None
     is_unfinished = is_in_a_save and max(own, default=0) == disruption.step
-    damaged = _changed(trial, saved_step, left) if is_unfinished and saved_step in found else []
+    damaged = (
+        _changed(trial, saved_step, run, left, 0 if start else disruption.step)
+        if is_unfinished and saved_step in found
+        else []
+    )
     aftermath = Aftermath([disruption], list(own), damaged, is_unfinished)
     return trial.restart(left, path, saved_step, max([saved_step, *own]) - saved_step + 2, aftermath)
 

@@ -85,6 +85,12 @@ def generators():
         recomputed = gradient(lambda *args, kind=reentrant: checkpoint(*args, use_reentrant=kind))
         assert recomputed.equal(gradient(nn.Module.__call__))
 
+    image, convolution = torch.ones(1, 2, 4, 4).cuda().half(), nn.Conv2d(2, 2, 3).cuda().half()
+    (features := convolution(image)).sum().backward()
+    assert (features.dtype, features.is_cuda) == (torch.float16, True)
+    assert convolution.weight.grad.eq(4).all()
+    assert refuses(lambda: convolution(image.float()), "type")
+
 
 def files():
     x = torch.ones(2).cuda()
