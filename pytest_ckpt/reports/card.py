@@ -54,7 +54,7 @@ def _without_repeats(rows: Sequence[CardRow]) -> list[CardRow]:
     """A fault of the reference is found in every scenario, and stands under the first."""
     unique: dict[object, CardRow] = {}
     for row in rows:
-        unique.setdefault(row.detail if row.status in ("FAILED", "UNVERIFIED") else row, row)
+        unique.setdefault(row.detail if row.status in ("FAILED", "UNVERIFIED", "caution") else row, row)
     return list(unique.values())
 
 

@@ -314,7 +314,8 @@ torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
     assert (found.code, "has no torch optimizer" in found.message) == ("unverified", True)
 
 
-def test_a_restart_is_not_blamed_for_an_export_that_came_before_the_first_checkpoint(play):
+@pytest.mark.parametrize("resume", ["{checkpoint}", "auto"])
+def test_a_restart_is_not_blamed_for_an_export_that_came_before_the_first_checkpoint(play, resume):
     source = """
 import itertools, sys, torch
 from safetensors.torch import save_file
@@ -328,7 +329,7 @@ for step in itertools.count(1):
     if step % 5 == 0:
         save_file(model.state_dict(), sys.argv[1] + "/model.safetensors")
 """
-    (found,) = play(source, scenario="resume", resume="{checkpoint}").findings
+    (found,) = play(source, scenario="resume", resume=resume).findings
     assert (found.code, "checkpointing_steps" in found.fix) == ("unverified", True)
 
 

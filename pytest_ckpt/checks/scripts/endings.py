@@ -132,18 +132,18 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
     for restart in runs.restarts:
         for finding in () if restart.aftermath else endings(runs, restart.run):
             message = f"the restart after step {restart.saved_step}: {finding.message}"
-            if finding.code == "load-raised" and _reached_only_exports(whole):
-                what = f"the run was stopped before it had saved more than an export\n{message}"
-                yield unverified(what, how_to_save_sooner(whole))
-            else:
-                yield replace(finding, message=message)
+            finding = replace(finding, message=message)
+            yield unless_only_exported(whole, finding) if finding.code == "load-raised" else finding
     yield from notes_of_stops(whole.launch)
 
 
-def _reached_only_exports(run: Run) -> bool:
-    """Whether a library's weights are all that it has saved, so that its checkpoints may be yet to come."""
+def unless_only_exported(run: Run, finding: Finding) -> Finding:
+    """If a library's weights are all that a run has saved, its checkpoints may be yet to come."""
     names = [PurePath(save.folder.whole_of(file)).name for save in run.saves for file in save.with_tensors]
-    return run.was_stopped and all(map(STANDARD.fullmatch, names))
+    if not (run.was_stopped and all(map(STANDARD.fullmatch, names))):
+        return finding
+    what = f"the run was stopped before it had saved more than an export\n{finding.message}"
+    return unverified(what, how_to_save_sooner(run))
 
 
 def endings(runs: ScriptRuns, run: Run) -> list[Finding]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, not_deterministic
-from pytest_ckpt.checks.scripts.endings import endings
+from pytest_ckpt.checks.scripts.endings import endings, unless_only_exported
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.resaves import files_that_differ
 from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, unnumbered
@@ -152,10 +152,11 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     if start < restart.saved_step:
         what = f"went on from step {start}" if start else "began again from the start"
         message = f"the restart {what}, though the checkpoint of step {restart.saved_step} was finished"
-        advice = (
-            _REPEATED if _has_read_its_checkpoint(runs, restart) and not restart.aftermath else PASSED_OVER
-        )
-        return [RestartFault(f"began {bool(start)}", Finding("work-lost", [], message, *advice))]
+        if _has_read_its_checkpoint(runs, restart) and not restart.aftermath:
+            lost = Finding("work-lost", [], message, *_REPEATED)
+        else:
+            lost = unless_only_exported(runs.whole, Finding("work-lost", [], message, *PASSED_OVER))
+        return [RestartFault(f"began {bool(start)}", lost)]
     losses = _with_variables(runs, restart)
     if runs.changed_options:
         return [_fault(loss, start) for loss in losses if _is_of_the_model(loss)]
