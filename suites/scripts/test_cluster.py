@@ -156,6 +156,15 @@ def test_a_second_run_may_not_clear_the_folder(play):
     assert "before it has saved anything" in finding(result, "work-lost").message
 
 
+def test_batches_that_every_start_fetches_ahead_are_not_discarded(play):
+    """The first start has a pass without a step, as under a loss scaler, and fetches one batch after it."""
+    ahead = """batches = iter(torch.utils.data.DataLoader(range(9)))
+next(batches), next(batches)
+step or (model(data[0]), next(batches))
+for step in"""
+    assert passed(play(ALONE, scenario="resume", resume="auto", edits={"for step in": ahead})).cautions == []
+
+
 def test_cautions_are_printed_and_fail_only_under_strict(run, pytester):
     loop = """done = step
 for step, _ in enumerate(torch.utils.data.DataLoader(range(6)), 1):

@@ -314,13 +314,13 @@ def a_restart_skips_cheaply(runs: ScriptRuns) -> Iterator[Remark]:
     restarts = [restart for restart in runs.restarts if not restart.aftermath and restart.run.steps]
     if not restarts:
         yield NotRun("no training was resumed")
-    usual = runs.whole.launch.ranks[0].last(Discarded)
+    usual = max((each.batches for each in runs.whole.launch.ranks[0].of(Discarded)), default=1)
     for restart in restarts:
-        fetched = restart.run.launch.ranks[0].last(Discarded)
-        if fetched and (extra := fetched.batches - (usual.batches if usual else 1)) > 0:
+        fetched = max(restart.run.launch.ranks[0].of(Discarded), key=lambda each: each.batches, default=None)
+        if fetched and (extra := fetched.batches - usual) > 0:
+            batches = f"{extra} batch{'es' * (extra > 1)}"
             message = (
-                f"the restart after step {restart.saved_step} loads and discards {extra} batches, "
-                f"at {fetched.line}"
+                f"the restart after step {restart.saved_step} loads and discards {batches}, at {fetched.line}"
             )
             yield Caution(Finding("slow-restart", [], message, *_SLOW))
             return
