@@ -47,6 +47,10 @@ _GRADIENTS = [
     patch(f"torch.autograd:{function}", "A call of an optimizer is a step only after this.")
     for function in ("backward", "grad")
 ]
+_ZERO_GRAD = [
+    patch(f"{owner}.zero_grad", "A pass that only warms up is no part of a step.")
+    for owner in ("torch.optim:Optimizer", "torch.nn:Module")
+]
 _SCALER_UPDATE = patch("torch.amp:GradScaler.update", "The scaler may have skipped the step.")
 _ENGINE_STEP = patch(
     "deepspeed.runtime.engine:DeepSpeedEngine._take_model_step",
@@ -84,6 +88,8 @@ class _Call:
     buffers: dict[str, Fingerprint]
     batch: Batch | None = None
     is_trained: bool = False
+    is_cleared: bool = False
+    """Whether its gradients were thrown away before any step."""
 
 
 def _hook(method: Callable[..., None]) -> Callable[..., None]:
@@ -132,6 +138,8 @@ class Steps:
             row.around(self._notice_module)
         for row in _GRADIENTS:
             row.around(self._notice_gradients)
+        for row in _ZERO_GRAD:
+            row.around(self._notice_clearing)
         _SCALER_UPDATE.around(self._forget_a_skipped_step)
         _ENGINE_STEP.around(self._step_as_one)
         _REBUILD_BUCKETS.replace(lambda _: lambda reducer: False)
@@ -151,16 +159,33 @@ class Steps:
             self._modules[id(module)] = module
 
     def _notice_gradients(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_in_the_loop():
+        if is_in_the_loop() and not any(loss.is_meta for loss in tensors_in(args[:1])):
             self._note_loss(args[:1])
         return compute(*args, **kwargs)
 
     @_hook
     def _note_loss(self, loss: Any) -> None:
         self._listener.on_training()
+        # Only now, since a loop may also clear its gradients in order to put others in their place.
+        if any(call.is_cleared for call in self._calls):
+            self._calls = [call for call in self._calls if not call.is_cleared]
+            self._losses, self._random_state = [], {}
         with own_work():
             self._random_state = self._random_state or random_state(self.holdings.generators)
             self._losses.append(plain(list(tensors_in(loss))))
+
+    def _notice_clearing(
+        self, clear: Any, owner: Optimizer | nn.Module, /, *args: Any, **kwargs: Any
+    ) -> None:
+        if (calls := [call for call in self._calls if call.is_trained]) and not self._entered:
+            groups = owner.param_groups if isinstance(owner, Optimizer) else [{"params": owner.parameters()}]
+            own = {id(tensor) for group in groups for tensor in group["params"]}
+            if all(
+                id(each) in own for call in calls for each in call.module.parameters() if each.requires_grad
+            ):
+                for call in calls:
+                    call.is_cleared = True
+        clear(owner, *args, **kwargs)
 
     def _forget_a_skipped_step(self, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self._calls, self._losses, self._random_state = [], [], {}
@@ -209,7 +234,7 @@ class Steps:
             with own_work():
                 call.batch = Batch.of([args, kwargs])
             for tensor in tensors_in(output):
-                if tensor.grad_fn is not None:
+                if tensor.grad_fn is not None and not tensor.is_meta:  # As in a count of operations.
                     tensor.register_hook(lambda _: setattr(call, "is_trained", True))
 
     @_hook

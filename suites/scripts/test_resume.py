@@ -223,6 +223,15 @@ SOUND = {
         make="model.temperature, losses = nn.Parameter(torch.ones(()), False), {}",
         batch="losses.update(a=data[step, 0, 0] * start, b=data[0, 0, 0]) or data[step]",
     ),
+    "a pass that warms up": loop(make="model(data[0]).sum().backward()\noptimizer.zero_grad()"),
+    "a count of operations on the meta device": loop(
+        make="with torch.device('meta'):\n    nn.Linear(8, 3)(torch.ones(2, 8)).sum().backward()"
+    ),
+    "gradients that are put in place by hand": loop(
+        each_step="found = torch.autograd.grad(model(data[0]).sum(), [*model.parameters()])\n"
+        "model.zero_grad()\nfor each, gradient in zip(model.parameters(), found):\n"
+        "    each.grad = gradient\noptimizer.step()\noptimizer.zero_grad()"
+    ),
     "a log of the metrics": loop(
         make="history = []",
         each_step="history.append(loss.item())",
