@@ -41,6 +41,13 @@ class Scripts:
             return ""
         return guard.header(self._runtime.settings.unconfined)
 
+    def will_restart(self) -> bool:
+        """Whether a test will start a script again, which it does from the second server."""
+        declared = self._runtime.declared.scripts()
+        scripts = [self._given, *(each.value for each in declared if self._with_hooks)]
+        can_resume = any(script and script.resume is not None for script in scripts)
+        return self._are_selected and can_resume and set(self._scenarios) != {"roundtrip"}
+
     def plan(self) -> list[PlannedScript]:
         if not self._are_selected:
             return []
