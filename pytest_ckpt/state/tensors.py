@@ -1,7 +1,6 @@
 """A model's tensors under all of their names, which of those names are one tensor, and a tensor as bytes."""
 
 import ctypes
-import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from pytest_ckpt.core.digests import new_digest
 from pytest_ckpt.state.kinds import is_dense, kind_of, local
 
 ALIGNMENT = 64
@@ -126,7 +126,7 @@ def digest(tensor: Tensor) -> str:
     part = local(tensor)
     if is_hollow(part):
         return HOLLOW
-    state = hashlib.sha256(f"{dtype_name(part)}{list(part.shape)}".encode())
+    state = new_digest(f"{dtype_name(part)}{list(part.shape)}".encode())
     state.update(buffer(part))
     return state.hexdigest()
 
