@@ -4,6 +4,7 @@ This tests the death of a process and a full disk. It does not test loss of powe
 synced is lost too.
 """
 
+import hashlib
 import os
 import re
 import shutil
@@ -16,7 +17,6 @@ from pytest_ckpt.checks.interruption import tear_in
 from pytest_ckpt.checks.record import Interruption, Restarts, RoundTrip
 from pytest_ckpt.checks.resume import Timeline
 from pytest_ckpt.checks.training import first_parts
-from pytest_ckpt.core.digests import file_digest
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.formats.folder import is_text
@@ -189,7 +189,7 @@ def _fingerprint(folder: Path) -> dict[str, str]:
         if path.is_symlink() or not path.is_file():
             return os.readlink(path) if path.is_symlink() else ""
         with open(path, "rb") as opened:
-            return file_digest(opened)
+            return hashlib.file_digest(opened, "sha256").hexdigest()
 
     return {str(path.relative_to(folder)): of(path) for path in sorted(folder.rglob("*"))}
 

@@ -1,6 +1,7 @@
 """What a script has made of its folders at one moment, kept so that they can be put back."""
 
 import fcntl
+import hashlib
 import os
 import shutil
 import signal
@@ -13,7 +14,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from pytest_ckpt.core.digests import file_digest, new_digest
 from pytest_ckpt.scripts import guard
 from pytest_ckpt.scripts.sandbox import Sandbox, link_to
 
@@ -154,7 +154,7 @@ class Snapshots:
                 return None
             if not twin.exists():
                 os.link(path, twin)
-            digest, now = file_digest(file), twin.stat()
+            digest, now = hashlib.file_digest(file, "sha256").hexdigest(), twin.stat()
             # A writer may have got past the guard just before the link was made.
             if _is_being_written(file) or (now.st_ino, now.st_mtime_ns) != (
                 status.st_ino,
@@ -170,7 +170,7 @@ class Snapshots:
         return None
 
     def _keep(self, path: str | Path, most: int) -> tuple[str, int]:
-        digest, size = new_digest(), 0
+        digest, size = hashlib.sha256(), 0
         with open(path, "rb") as source, tempfile.NamedTemporaryFile(dir=self._store) as copy:
             while chunk := source.read(min(most - size, 1 << 20)):
                 digest.update(chunk)

@@ -1,6 +1,7 @@
 """A model's tensors under all of their names, which of those names are one tensor, and a tensor as bytes."""
 
 import ctypes
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from pytest_ckpt.core.digests import new_digest
 from pytest_ckpt.state.kinds import is_dense, kind_of, local
 
 ALIGNMENT = 64
@@ -122,11 +122,11 @@ def buffer(tensor: Tensor) -> memoryview:
 
 
 def digest(tensor: Tensor) -> str:
-    """Equal for two tensors exactly when their dtype, shape and bytes are."""
+    """Equal for two tensors exactly when their dtype, shape and bytes are. Goldens store it."""
     part = local(tensor)
     if is_hollow(part):
         return HOLLOW
-    state = new_digest(f"{dtype_name(part)}{list(part.shape)}".encode())
+    state = hashlib.sha256(f"{dtype_name(part)}{list(part.shape)}".encode())
     state.update(buffer(part))
     return state.hexdigest()
 

@@ -3,6 +3,7 @@
 A launch whose log orders everything is run once.
 """
 
+import hashlib
 import os
 import shutil
 import tempfile
@@ -14,7 +15,6 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from pytest_ckpt.checks.order import Proof, Unfinished
-from pytest_ckpt.core.digests import file_digest
 from pytest_ckpt.core.events import Abandoned, Began, FileOperation, Launch, Settled, Stalled, WentOn
 from pytest_ckpt.core.order import (
     ADDITIONS,
@@ -288,5 +288,5 @@ def _contents(saved: Path) -> dict[str, object]:
             found[name] = {key: tensor.digest for key, tensor in contents.tensors.items()}
         if not (contents and contents.tensors and not contents.is_opaque) and not name.endswith(".distcp"):
             with open(saved / name, "rb") as file:
-                found[name] = file_digest(file)
+                found[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return found
