@@ -71,9 +71,10 @@ class Collection:
         with as_usage_error():
             self._runtime.baseline  # noqa: B018
             if self._generates or self._runtime.settings.device == "cuda":
-                needs_second = [self._runtime.declared.routes(), self._scripts.will_restart()]
-                if any(needs_second) and not self._config.pluginmanager.has_plugin("dsession"):
+                needs_second = self._runtime.declared.routes() or self._scripts.will_restart()
+                if needs_second and not self._config.pluginmanager.has_plugin("dsession"):
                     self._runtime.server.second()  # It warms up beside the first.
+                self._runtime.declared.scripts()
                 self._runtime.machine  # noqa: B018
             if self._runtime.settings.models and (self._generates or self._config.getoption("ckpt_model")):
                 self._runtime.named_cases  # noqa: B018

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -43,21 +44,23 @@ class Scripts:
 
     def will_restart(self) -> bool:
         """Whether a test will start a script again, which it does from the second server."""
-        declared = self._runtime.declared.scripts()
-        scripts = [self._given, *(each.value for each in declared if self._with_hooks)]
-        can_resume = any(script and script.resume is not None for script in scripts)
-        return self._are_selected and can_resume and set(self._scenarios) != {"roundtrip"}
+        can_resume = any(script.resume is not None for script, _, _ in self._selected())
+        return can_resume and set(self._scenarios) != {"roundtrip"}
 
-    def plan(self) -> list[PlannedScript]:
+    def _selected(self) -> list[tuple[Script, Path | None, list[tuple[str, Any]]]]:
+        """Each script, with its conftest and the options that select it."""
         if not self._are_selected:
             return []
-        runtime, planned = self._runtime, []
-        declared = runtime.declared.scripts() if self._with_hooks else []
+        declared = self._runtime.declared.scripts() if self._with_hooks else []
         scripts = [(each.value, each.conftest, [("roundtrip", True), ("route", ROUTE)]) for each in declared]
         if self._given:
             scripts.insert(
                 0, (self._given, None, [("script", self._given.command), ("resume", self._given.resume)])
             )
+        return scripts
+
+    def plan(self) -> list[PlannedScript]:
+        runtime, scripts, planned = self._runtime, self._selected(), []
         if self.are_alone and not scripts:
             raise BadInput(
                 "--ckpt-route=script selects no test without --ckpt-script or a pytest_ckpt_scripts hook"
