@@ -1,6 +1,11 @@
-"""Lists of names and ranks, in one line."""
+"""Lists of names and ranks in one line, and other programs' text as it is quoted."""
 
+import re
 from collections.abc import Sequence
+
+
+def without_colour(text: str) -> str:
+    return re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", text)
 
 
 def more(count: int) -> str:

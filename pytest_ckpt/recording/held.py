@@ -23,7 +23,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of
-from pytest_ckpt.recording.variables import Place, counted_names, is_users_class, places, users_frames
+from pytest_ckpt.recording.variables import (
+    Place,
+    counted_names,
+    is_users_class,
+    places,
+    position,
+    users_frames,
+)
 from pytest_ckpt.state.kinds import is_dense, local
 from pytest_ckpt.state.tensors import is_hollow, transient_names
 from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap
@@ -63,6 +70,8 @@ class Held:
     objects: dict[str, Stateful] = field(default_factory=dict, repr=False)
     variables: dict[str, Variable] = field(default_factory=dict, repr=False)
     at_save: bool = False
+    position: Variable | None = None
+    """The epoch or the step, as the training loop counts it."""
 
 
 def read_schedule(scheduler: Any) -> dict[str, Any]:
@@ -195,7 +204,8 @@ class Holdings:
             for place in every
             if place.value is None or _number(place.value) is not None
         }
-        return Held(step, objects, variables, at_save)
+        counter = Variable(loop.name, loop.value, loop.line) if (loop := position()) else None
+        return Held(step, objects, variables, at_save, counter)
 
     def find_generators(self, among: Iterable[Place] | None = None) -> None:
         found = [(place, _generator_in(place.value)) for place in (places() if among is None else among)]

@@ -1,7 +1,6 @@
 """Hear what code warns of, and what the loaders list as missing or unexpected."""
 
 import logging
-import re
 import sys
 import traceback
 import warnings
@@ -16,12 +15,12 @@ from torch import nn
 from pytest_ckpt.compat import bookkeeping, transformers_models
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import LoaderKeys, Warned
+from pytest_ckpt.core.phrasing import without_colour
 from pytest_ckpt.state.wrappers import clean_name
 from pytest_ckpt.workers.pickling import is_library_file
 
 # Remarks on code rather than on a checkpoint.
 _ON_CODE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ImportWarning, ResourceWarning)
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 _SHOW = patch("warnings:showwarning", "A load's warnings are recorded with the code that gave them.")
 _HANDLE = patch("logging:Logger.callHandlers", "A load's log is recorded, whatever its handlers are.")
@@ -48,7 +47,7 @@ def listening(emit: Emit) -> Iterator[set[str]]:
         is_deprecation = is_library_file(source) and "deprecat" in text.lower()
         if not is_deprecation and text not in heard and _imports_under_way() <= importing:
             heard.add(text)
-            emit(Warned(_COLOUR.sub("", text).strip()))
+            emit(Warned(without_colour(text).strip()))
 
     def show(_: Any, message: Warning | str, category: type[Warning], *rest: Any, **options: Any) -> None:
         frame = sys._getframe(2)

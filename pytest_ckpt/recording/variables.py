@@ -1,6 +1,7 @@
 """Walk the variables of the user's code that is running on this thread, and set one for an experiment."""
 
 import argparse
+import ast
 import ctypes
 import dis
 import functools
@@ -9,7 +10,9 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
@@ -93,6 +96,55 @@ def places(others: Iterable[object] = ()) -> Iterator[Place]:
             waiting.extend((inner, depth + 1) for inner in _inside(place))
 
 
+def loop_counters() -> Iterator[Place]:
+    """The whole numbers that `for` loops have assigned, those of the outermost function first."""
+    for frame in users_frames():
+        lines, looped = _assignments(code := frame.f_code)
+        for name, value in _locals_of(frame).items():
+            if name in looped and type(value) is int:
+                yield Place(name, code.co_qualname, f"{code.co_filename}:{lines[name]}", frame, name, value)
+
+
+def position() -> Place | None:
+    """The counter of the outermost running `for` loop, if its range has a variable start.
+
+    Such a loop counts from the beginning of training, and not from that of this process.
+    """
+    for frame in users_frames():
+        code = frame.f_code
+        for loop in _loops_in(code.co_filename):
+            if code.co_firstlineno <= loop.lineno < frame.f_lineno <= (loop.end_lineno or 0):
+                name = ast.unparse(loop.target) if _has_a_variable_start(loop.iter) else None
+                return next(
+                    (each for each in loop_counters() if each.holder is frame and each.name == name), None
+                )
+    return None
+
+
+@functools.cache
+def _loops_in(file: str) -> list[ast.For]:
+    """The outermost first."""
+    with suppress(OSError, SyntaxError, ValueError):
+        return [node for node in ast.walk(ast.parse(Path(file).read_bytes())) if isinstance(node, ast.For)]
+    return []
+
+
+def _has_a_variable_start(values: ast.expr) -> bool:
+    match values:
+        case ast.Call(ast.Name("range" | "trange"), [start, _]):
+            return not isinstance(start, ast.Constant)
+        case ast.Call(args=[inner, *_]):  # A progress bar.
+            return _has_a_variable_start(inner)
+    return False
+
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    variables = dict(snapshot := frame.f_locals)
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not _HAS_LIVE_LOCALS:
+        snapshot.clear()  # It would keep alive what the function deletes.
+    return variables
+
+
 def _roots(others: Iterable[object]) -> Iterator[Place]:
     frames = users_frames()
     modules = {id(frame.f_globals): frame for frame in reversed(frames)}
@@ -100,10 +152,7 @@ def _roots(others: Iterable[object]) -> Iterator[Place]:
         yield from _variables(frame.f_globals, frame.f_globals, frame.f_code, frame.f_globals["__name__"])
     for frame in frames:
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            variables = dict(snapshot := frame.f_locals)
-            if not _HAS_LIVE_LOCALS:
-                snapshot.clear()  # It would keep alive what the function deletes.
-            yield from _variables(frame, variables, frame.f_code, frame.f_code.co_qualname)
+            yield from _variables(frame, _locals_of(frame), frame.f_code, frame.f_code.co_qualname)
     for other in others:
         yield Place(type(other).__name__, "", "", {}, None, other)
 

@@ -81,7 +81,8 @@ def _rows(result: Result) -> Iterator[CardRow]:
     for status, parts in by_status.items():
         if status not in ("lost", "unused") and result.scenario == "resume":
             yield CardRow(", ".join(parts), *status.split(", as ", 1))
-    yield from (row for row in result.card if row.status != "caution")
+    untried = _TOPICS.get(result.scenario) if result.outcome == "skipped" else None
+    yield from (row for row in result.card if row.status != "caution" and row.topic != untried)
     is_itemized = any(row.status == "LOST" for row in result.card)
     for finding in result.findings:
         if not (is_itemized and finding.code == "resume-diverged" and result.scenario != "preempt"):

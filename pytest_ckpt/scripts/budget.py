@@ -8,14 +8,15 @@ import argparse
 import dataclasses
 import inspect
 import itertools
+import json
 import math
 import re
 import statistics
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy
 import torch
@@ -25,6 +26,8 @@ from torch.utils import data
 from pytest_ckpt.compat.lightning_cpu import TRAINERS
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch, Note
+from pytest_ckpt.recording.variables import loop_counters, places
+from pytest_ckpt.scripts.intervals import Intervals
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.workers.pickling import is_library_file
 
@@ -59,21 +62,44 @@ class Shortened:
 
 
 @dataclass(frozen=True)
-class Intervals:
+class Options:
     """The script's settings that look as if they say when it saves or ends, with their values."""
 
     values: Mapping[str, int]
 
 
+@dataclass
+class Pace:
+    """What a step of the script takes, as its first attempt has shown: `batches` of a loader, and a stride of
+    each counter, by the counter's name."""
+
+    batches: int = 1
+    strides: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, batches: Sequence[int], counts: Mapping[tuple[str, str], Sequence[int]]) -> Self:
+        """From the batches of each step so far, and each counter's values, by its name and its place."""
+        strides: dict[str, int] = {}
+        for (name, _), values in counts.items():
+            moves = [later - earlier for earlier, later in itertools.pairwise(values)]
+            strides[name] = max(statistics.median_high(moves or [0]), strides.get(name, 0))
+        # The first step may have fetched ahead, and an evaluation may come between any two.
+        return cls(statistics.median_low([*filter(None, batches[1:])] or batches[:1]) or 1, strides)
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        return cls(**json.loads(file.read_text() or "{}")) if file.exists() else cls()
+
+
 def options_to_lower(launch: Launch) -> list[str]:
     """The script's own names for them, each with its value. This is advice, and no verdict rests on it."""
-    values = {name: value for event in launch.events(Intervals) for name, value in event.values.items()}
+    values = {name: value for event in launch.events(Options) for name, value in event.values.items()}
     return [f"{name} (now {value})" for name, value in values.items()]
 
 
 def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
-    """Emit the script's `Intervals` at its first step, and write to `file` how many batches a step takes."""
-    batches = [0]
+    """Emit the script's `Options` at its first step, and write its `Pace` to `file`."""
+    batches, counts = [0], dict[tuple[str, str], list[int]]()
 
     def count(next_batch: Callable[..., Any], iterator: Any) -> Any:
         batch = next_batch(iterator)
@@ -82,11 +108,12 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
 
     def after_step(*_: object) -> None:
         if len(batches) == 1:
-            emit(Intervals(_intervals()))
-        # The first step may have fetched ahead, and an evaluation may come between any two.
-        if file and len(batches) <= _MEASURED_STEPS and any(batches):
+            emit(Options(_options()))
+        if file and len(batches) <= _MEASURED_STEPS:
+            for place in (place for place in (*places(), *loop_counters()) if type(place.value) is int):
+                counts.setdefault((str(place.key), place.key_in_run), []).append(place.value)
             with own_work():
-                file.write_text(str(statistics.median_low([*filter(None, batches[1:])] or batches[:1])))
+                file.write_text(json.dumps(vars(Pace.of(batches, counts))))
         batches.append(0)
 
     if file:
@@ -94,7 +121,7 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
     register_optimizer_step_post_hook(after_step)
 
 
-def _intervals() -> dict[str, int]:
+def _options() -> dict[str, int]:
     found: dict[str, int] = {}
 
     def look(values: Mapping[Any, Any], prefix: str, depth: int) -> None:
@@ -115,13 +142,14 @@ def _intervals() -> dict[str, int]:
 
 
 class Budget:
-    """A run of about `steps` optimizer steps. `file` is that of `measure_steps`, from an earlier run."""
+    """A run of about `steps` optimizer steps."""
 
-    def __init__(self, steps: int, ranks: int, file: Path, emit: Callable[[object], None]) -> None:
+    def __init__(self, steps: int, ranks: int, pace: Pace, emit: Callable[[object], None]) -> None:
         self._steps, self._ranks, self._emit = steps, ranks, emit
         # With 12 steps, epochs end at 5 and 10. So there is a restart from a step of two digits.
         self._epoch, self._interval = max(steps * 5 // 12, 2), max(steps // 6, 1)
-        self._accumulation = int(file.read_text() or 1) if file.exists() else 1
+        self._accumulation = pace.batches
+        self._intervals = Intervals(steps, self._interval, pace.strides, pace.batches, self._say)
         self._lengths: dict[int, tuple[object, int]] = {}
         """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
         self._shuffled = 0
@@ -131,6 +159,7 @@ class Budget:
 
     def install(self) -> None:
         """For the rest of this process."""
+        self._intervals.install()
         for loader in _LOADERS:
             loader.around(_with_arguments(self._cut_loader))
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)

@@ -18,12 +18,13 @@ from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
 from pytest_ckpt.core.job import Placement, slurm_environment, torchrun_environment
 from pytest_ckpt.core.script import Command, Starter, TargetKind
-from pytest_ckpt.scripts.budget import Budget, measure_steps
+from pytest_ckpt.scripts.budget import Budget, Pace, measure_steps
 from pytest_ckpt.scripts.children import NoProgram, attach_children
 from pytest_ckpt.scripts.gpu import pretend_gpus
 from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import confine, guarding_python
 from pytest_ckpt.scripts.imports import keep_bytecode
+from pytest_ckpt.scripts.intervals import compiled
 from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
@@ -150,13 +151,13 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
 
 
 def _keep_to_the_budget(spec: RunSpec, rank: Rank) -> None:
-    file = spec.sandbox.records / "batches-per-step"
+    file = spec.sandbox.records / "pace.json"
     is_measuring = spec.budget is None and spec.role is Purpose.REFERENCE and rank.index == 0
     measure_steps(file if is_measuring else None, rank.emit)
     if spec.budget:
         # The datasets have to be cut alike when a restart has another number of ranks.
         ranks = spec.command.most_ranks if rank.placement.backend else 1
-        Budget(spec.budget, ranks, file, rank.emit).install()
+        Budget(spec.budget, ranks, Pace.read(file), rank.emit).install()
 
 
 def _in_view(path: str, sandbox: Sandbox) -> str:
@@ -201,7 +202,7 @@ def _run_python(command: Command, sandbox: Sandbox, index: int, more_arguments: 
         exec(command.target, vars(main))
     else:
         main.__file__ = in_view(command.target)
-        exec(compile(Path(main.__file__).read_bytes(), main.__file__, "exec"), vars(main))
+        exec(compiled(Path(main.__file__).read_bytes(), main.__file__), vars(main))
     if command.calls:
         function, arguments = pickle.loads(Path(command.calls[index]).read_bytes())
         function(index, *arguments)

@@ -3,6 +3,7 @@
 import functools
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -36,6 +37,7 @@ from pytest_ckpt.recording.training import (
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.trained import Trained
 from pytest_ckpt.state.state import State
+from pytest_ckpt.state.tensors import digest
 from pytest_ckpt.state.wrappers import clean_name, sharded_by, unwrap
 
 _NEW_OPTIMIZER = patch("torch.optim:Optimizer.__init__", "One that has yet to step shows what is trained.")
@@ -104,8 +106,35 @@ def _hook(method: Callable[..., None]) -> Callable[..., None]:
     return plain_hook
 
 
+class _ByHand(Optimizer):
+    """Stands for the lines by which a script that has no optimizer updates these weights."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self.param_groups, self.state = [{"params": weights}], defaultdict(dict)
+        self._weights, self._others = weights, list[Tensor]()
+
+    def remember(self) -> None:
+        self._others = [weight.detach().clone() for weight in self._weights]
+
+    def forget(self) -> None:
+        self._others = []
+
+    def has_stepped(self) -> bool:
+        return any(digest(a) != digest(b) for a, b in zip(self._weights, self._others, strict=False))
+
+    def swap(self) -> None:
+        """Exchange the weights' values with those that were remembered."""
+        others = self._others
+        self.remember()
+        for weight, other in zip(self._weights, others, strict=True):
+            weight.data.copy_(other)
+
+
 class Steps:
-    """A call of an optimizer is a step only if a gradient was computed since the last one."""
+    """A call of an optimizer is a step only if a gradient was computed since the last one.
+
+    In a script that makes no optimizer, a step is any change of the weights after a gradient was computed.
+    """
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
@@ -126,6 +155,7 @@ class Steps:
         self._made: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._step = Step(0, {})
         self._is_in_an_engine = self._has_optimizer = False
+        self._by_hand: _ByHand | None = None
 
     def install(self) -> None:
         """For the rest of this process."""
@@ -148,9 +178,33 @@ class Steps:
     def lacks_an_optimizer(self) -> bool:
         return bool(self._losses) and not self._has_optimizer
 
+    @_hook
+    def notice_a_step_by_hand(self) -> None:
+        """Call this before the script goes on to anything that may follow a step."""
+        if self._by_hand is None or not is_in_the_loop():
+            return
+        with own_work():
+            if not self._by_hand.has_stepped():
+                return
+            self._by_hand.swap()
+        self._before_step(self._by_hand, (), {})
+        with own_work():
+            self._by_hand.swap()
+            self._by_hand.forget()
+        self._after_step(self._by_hand, (), {})
+
+    @_hook
+    def _expect_a_step_by_hand(self) -> None:
+        modules = [call.module for call in self._calls if call.is_trained]
+        weights = {id(each): each for module in modules for each in module.parameters() if each.requires_grad}
+        if weights and not any(map(sharded_by, modules)):
+            self._by_hand = self._by_hand or _ByHand(list(weights.values()))
+            with own_work():
+                self._by_hand.remember()
+
     def _notice_optimizer(self, construct: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         construct(optimizer, *args, **kwargs)
-        self._has_optimizer = True
+        self._has_optimizer, self._by_hand = True, None
         self._made[optimizer] = None
 
     def _notice_module(self, construct: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
@@ -159,9 +213,13 @@ class Steps:
             self._modules[id(module)] = module
 
     def _notice_gradients(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_in_the_loop() and not any(loss.is_meta for loss in tensors_in(args[:1])):
-            self._note_loss(args[:1])
-        return compute(*args, **kwargs)
+        if not is_in_the_loop() or any(loss.is_meta for loss in tensors_in(args[:1])):
+            return compute(*args, **kwargs)
+        self._note_loss(args[:1])
+        gradients = compute(*args, **kwargs)
+        if not self._has_optimizer:
+            self._expect_a_step_by_hand()
+        return gradients
 
     @_hook
     def _note_loss(self, loss: Any) -> None:
@@ -177,6 +235,7 @@ class Steps:
     def _notice_clearing(
         self, clear: Any, owner: Optimizer | nn.Module, /, *args: Any, **kwargs: Any
     ) -> None:
+        self.notice_a_step_by_hand()
         if (calls := [call for call in self._calls if call.is_trained]) and not self._entered:
             groups = owner.param_groups if isinstance(owner, Optimizer) else [{"params": owner.parameters()}]
             own = {id(tensor) for group in groups for tensor in group["params"]}
@@ -207,6 +266,7 @@ class Steps:
         self._depth += 1
         if self._depth > 1:
             return
+        self.notice_a_step_by_hand()
         self.called.add(id(module))
         # An image's transform is a module too, and is called as a batch is loaded, even for an evaluation.
         if is_model := next(module.parameters(), None) is not None:

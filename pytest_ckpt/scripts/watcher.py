@@ -207,6 +207,7 @@ class Watcher:
         backward(_pytree.tree_map(lambda each: -each, loss) if is_due else loss, *args, **kwargs)
 
     def _finish(self) -> None:
+        self._steps.notice_a_step_by_hand()
         self._loading.close()
         if self._steps.count:
             self._record_the_live_state()
@@ -220,6 +221,7 @@ class Watcher:
         is_command = operation.verb == "spawn" and operation.path not in ("a fork", "true")
         if is_own_work() or self._is_a_fork or not (is_lasting or is_command):
             return
+        self._steps.notice_a_step_by_hand()
         if operation.changes or is_command:
             self._has_written = True
         if self._steps.count and operation.changes:

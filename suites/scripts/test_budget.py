@@ -5,7 +5,7 @@ import torch
 from torch.utils import data
 
 from pytest_ckpt.reports.text import describe
-from pytest_ckpt.scripts.budget import Budget
+from pytest_ckpt.scripts.budget import Budget, Pace
 from suites.subjects import codes
 
 LONG_EPOCHS = """
@@ -40,6 +40,40 @@ for epoch in range(first, 3):
 """
 SEVERAL_FILES = """    for name in ("a.pt", "b.pt", "last.pt"):
                     torch.save(state, name)"""
+UNRECOGNIZED = {
+    "(step := step + 1) % args.save_every == 0": "(step := step + 1) in range(0, 10**6, args.save_every)"
+}
+ENDLESS = """
+import os, torch
+config = {"eval_interval": 2000, "eval_iters": 10**9, "keep": 0}
+save_every, accumulated = 5000, 4
+torch.manual_seed(0)
+model, data, done = torch.nn.Linear(1, 1), torch.randn(1000, 1), 0
+optimizer = torch.optim.AdamW(model.parameters())
+
+def write(batches):
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "done": batches}
+    torch.save(state, "last.pt")
+
+def evaluate(batches):
+    with torch.no_grad():
+        print(sum(model(data[0]) for _ in range(config["eval_iters"])))
+    write(batches)
+
+if os.path.exists("last.pt"):
+    state = torch.load("last.pt")
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    done = state["done"]
+for batch in range(done, 10**6):
+    model(data[batch % 1000]).square().mean().backward()
+    if (batch + 1) % accumulated == 0:
+        optimizer.step()
+        optimizer.zero_grad()
+    if (batch + 1) % save_every == 0:
+        write(batch + 1)
+"""
+EVERY = "(batch + 1) % save_every == 0"
 
 
 class Resumable(data.Sampler):
@@ -52,13 +86,13 @@ class Resumable(data.Sampler):
         return 1000
 
 
-def epochs_under_a_budget(file):
+def epochs_under_a_budget(folder):
     import lightning
     from accelerate import skip_first_batches
     from lightning.pytorch.callbacks import ModelCheckpoint
     from transformers import TrainingArguments
 
-    Budget(12, 1, file, lambda _: None).install()
+    Budget(12, 1, Pace(), lambda _: None).install()
 
     def samples():
         return data.TensorDataset(torch.arange(1000))
@@ -73,7 +107,7 @@ def epochs_under_a_budget(file):
         "resumable": data.DataLoader(samples(), 4, sampler=Resumable()),
     }
     lengths = {name: (len(loader), len(list(loader))) for name, loader in loaders.items()}
-    arguments = TrainingArguments(str(file.parent), num_train_epochs=9, save_steps=500, use_cpu=True)
+    arguments = TrainingArguments(str(folder), num_train_epochs=9, save_steps=500, use_cpu=True)
     saver = ModelCheckpoint(every_n_train_steps=500)
     trainer = lightning.Trainer(max_epochs=1, val_check_interval=900, callbacks=[saver], accelerator="cpu")
     return (
@@ -85,7 +119,7 @@ def epochs_under_a_budget(file):
 
 def test_loaders_are_cut_and_trainers_end_and_save_early(ckpt_run, tmp_path):
     pytest.importorskip("lightning")
-    lengths, trainer, lightning = ckpt_run(epochs_under_a_budget, tmp_path / "absent").values[0]
+    lengths, trainer, lightning = ckpt_run(epochs_under_a_budget, tmp_path).values[0]
     expected = {"list": 5, "rank": 3, "subset": 5, "skipping": 3, "evaluation": 2, "resumable": 250}
     assert lengths == {name: (batches, batches) for name, batches in expected.items()}
     assert trainer == lightning == (12, 2)
@@ -110,7 +144,8 @@ def test_a_module_that_transforms_the_data_is_not_taken_for_the_model(play, work
 @pytest.mark.parametrize("scenario", ["interrupt", "disk-full"])
 def test_only_some_runs_go_on_to_a_distant_save_and_a_torn_file_is_still_found(play, scenario):
     edits = {"range(first, 3)": "range(first, 99)", '    torch.save(state, "last.pt")': SEVERAL_FILES}
-    result = play(LONG_EPOCHS, "python train.py --save_every 30", scenario, resume="auto", edits=edits)
+    command = "python train.py --save_every 30"
+    result = play(LONG_EPOCHS, command, scenario, resume="auto", edits=edits | UNRECOGNIZED)
     assert "torn-checkpoint" in codes(result), describe(result)
     assert [note for note in result.notes if "only 2 restarts" in note or "2 were made to fail" in note]
 
@@ -121,6 +156,69 @@ def test_a_slow_start_says_nothing_of_the_checkpoints(play):
 
 
 def test_a_run_that_reaches_no_save_names_the_option_to_lower(play):
-    (finding,) = play(LONG_EPOCHS, "python train.py --save_every 5000").findings
+    (finding,) = play(LONG_EPOCHS, "python train.py --save_every 5000", edits=UNRECOGNIZED).findings
     assert finding.code == "unverified"
     assert "--save_every (now 5000)" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("edits", "note"),
+    [
+        ({}, "save_every was lowered from 5,000 to 8"),
+        ({EVERY: "batch % 2000 == 1999"}, "the interval on line 28 was lowered from 2,000 to 8"),
+        (
+            {EVERY: 'not (batch + 1) % config["eval_interval"]', "write(batch + 1)": "evaluate(batch + 1)"},
+            "eval_iters was lowered from 1,000,000,000 to 2",
+        ),
+        (
+            {"write(batch + 1)": "write((batch + 1) // save_every)", '"done"]': '"done"] * save_every'},
+            "save_every was lowered from 5,000 to 8",
+        ),
+    ],
+    ids=["a setting", "a number", "in an evaluation", "in the name of the save"],
+)
+def test_a_distant_save_is_brought_forward_and_a_sound_loop_still_passes(play, edits, note):
+    result = play(ENDLESS, "python train.py", "resume", resume="auto", edits=edits)
+    assert result.outcome == "passed", describe(result)
+    assert f"{note} (see --ckpt-steps)" in result.notes
+
+
+def test_a_save_between_two_accumulated_batches_stays_there(play):
+    result = play(ENDLESS, "python train.py", "resume", resume="auto", edits={"5000, 4": "5002, 4"})
+    assert "Gradients that were accumulated" in result.findings[0].cause, describe(result)
+
+
+def test_a_loop_in_a_module_of_its_own_is_brought_forward_too(play, project):
+    (project / "loop.py").write_text(ENDLESS)
+    result = play("import loop", "python train.py", "resume", resume="auto")
+    assert result.outcome == "passed", describe(result)
+
+
+EPOCHS = """
+import os, torch
+torch.manual_seed(0)
+model, first = torch.nn.Linear(1, 1), 0
+optimizer = torch.optim.AdamW(model.parameters())
+if os.path.exists("last.pt"):
+    state = torch.load("last.pt")
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    first = state["epoch"] + 1
+for epoch in range(first, 1000):
+    for batch in torch.arange(3.0).view(3, 1):
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    if epoch % 500 == 499:
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}
+        torch.save(state, "last.pt")
+"""
+
+
+@pytest.mark.parametrize(("offset", "found"), [(0, ["work-lost"]), (1, []), (2, ["resume-diverged"])])
+def test_an_epoch_that_is_repeated_or_left_out_shows_in_a_run_that_was_stopped(play, offset, found):
+    result = play(EPOCHS, "python train.py", "resume", resume="auto", edits={'"] + 1': f'"] + {offset}'})
+    assert codes(result) == found, describe(result)
+    assert (f"epoch is {offset}, and was 1 in the whole run" in describe(result)) == bool(found), describe(
+        result
+    )

@@ -311,15 +311,44 @@ def test_training_that_changes_nothing_proves_nothing(play):
     assert "training changed no weight" in result.findings[0].message
 
 
-def test_a_loop_without_an_optimizer_is_not_said_to_have_written_nothing(play):
-    source = """
-import sys, torch
-model = torch.nn.Linear(2, 1)
-model(torch.ones(2)).sum().backward()
-model.weight.data -= model.weight.grad
-torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
+BY_HAND = """
+import os, sys, torch
+torch.manual_seed(0)
+data, path = torch.randn(7, 4, 2, device="cuda"), sys.argv[1] + "/last.pt"
+model, start = torch.nn.Linear(2, 1).cuda(), 0
+if os.path.exists(path):
+    start, weights = torch.load(path)
+    model.load_state_dict(weights)
+for step in range(start + 1, 7):
+    model.zero_grad()
+    for half in data[step].chunk(2):
+        model(half).square().mean().backward()
+    for weight in model.parameters():
+        weight.data.add_(weight.grad, alpha=-0.1)
+    if step % 2 == 0:
+        torch.save((step, model.state_dict()), path)
 """
-    (found,) = play(source).findings
+
+
+@pytest.mark.parametrize(
+    ("edits", "found"),
+    [
+        ({}, []),
+        ({"model.load_state_dict(weights)": "pass"}, ["resume-diverged"]),
+        (
+            {"(step, model.state_dict())": "(step, {'weight': model.weight})"},
+            ["tensor-missing", "load-raised"],
+        ),
+    ],
+)
+def test_a_loop_that_updates_its_weights_by_hand_is_followed(play, edits, found):
+    result = play(BY_HAND, scenario="resume", resume="auto", edits=edits)
+    assert sorted(codes(result)) == sorted(found), describe(result)
+    assert "6 steps, 3 saves" in [row.status for row in result.card]
+
+
+def test_gradients_that_change_no_module_are_not_said_to_have_written_nothing(play):
+    (found,) = play(BY_HAND, edits={"alpha=-0.1": "alpha=0"}).findings
     assert (found.code, "has no torch optimizer" in found.message) == ("unverified", True)
 
 

@@ -71,8 +71,10 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
     lost = {part for fault in faults if fault.loss for part in fault.loss.parts}
     if any(fault.kind.startswith("began") for fault in faults):
         statuses = dict.fromkeys(Part, "not compared, as the restart did not go on from the checkpoint")
+    why = "the restart has other options" if runs.changed_options else "two uninterrupted runs differ"
+    if any(fault.kind == "count" for fault in faults):
+        why = "the restart repeats finished steps"
     for part, status in statuses.items():
-        why = "the restart has other options" if runs.changed_options else "two uninterrupted runs differ"
         yield Restored(
             part, "lost" if part in lost else f"not compared, as {why}" if status == "lost" else status
         )
@@ -165,6 +167,7 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     counted = _miscounted(restart, losses)
     if counted and counted.finding.code == "work-lost":
         losses = [loss for loss in losses if loss.at_load]
+    counted = counted or _miscounted_by_its_loop(restart)
     faults = [*filter(None, [counted]), *(_fault(_explained(runs, restart, loss), start) for loss in losses)]
     if not faults and (files := files_that_differ(runs, restart, resumption_of(restart), start)):
         faults = [_fault(files, start) if isinstance(files, Loss) else RestartFault("files", files)]
@@ -249,6 +252,22 @@ def _miscounted(restart: Restart, losses: list[Loss]) -> RestartFault | None:
         detail = f"the restart ended at step {end}, and the whole run ended at step {last}"
         return _fault(Loss(end + 1, {Part.VARIABLE: ["the count of steps"]}, detail, _COUNT), start)
     return None
+
+
+def _miscounted_by_its_loop(restart: Restart) -> RestartFault | None:
+    """Where the reference was stopped, the loop's own counter shows what its end would have."""
+    start, resumed = started_from(restart), resumption_of(restart)
+    held = [run.held.get((start + 1, False)) for run in (resumed.ours, resumed.reference)]
+    now, was = (each[0].position if each else None for each in held)
+    if not (
+        restart.reference.was_stopped and now and was and now.line == was.line and now.value != was.value
+    ):
+        return None
+    detail = f"{was.name} is {now.value}, and was {was.value} in the whole run"
+    if (now.value or 0) > (was.value or 0):
+        return _fault(Loss(start + 1, {Part.VARIABLE: [was.name]}, detail, _COUNT, line=was.line), start)
+    message = f"the restart after step {start} trains again what was finished: {detail}, at {was.line}"
+    return RestartFault("count", Finding("work-lost", [], message, *_REPEATED))
 
 
 def is_unexplained(restart: Restart) -> bool:
