@@ -183,11 +183,11 @@ def differing(ours: Sequence[Step], theirs: Sequence[Step], part: str) -> Differ
     return {
         name: pair
         for a, b in reversed(list(zip(ours, theirs, strict=True)))
-        for name, pair in _differing(a.parts.get(part, {}), b.parts.get(part, {})).items()
+        for name, pair in unlike(a.parts.get(part, {}), b.parts.get(part, {})).items()
     }
 
 
-def _differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Differing:
+def unlike(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Differing:
     """A load may add empty state for a parameter that has none, so only the reference's names count."""
     return {name: (ours.get(name), was) for name, was in theirs.items() if not same(ours.get(name), was)}
 
@@ -346,7 +346,7 @@ class Resumption:
         """
         found: dict[str, Loss] = {}
         for rank, key, ours, theirs in self._objects_at((self.first, False)):
-            values = _differing(ours.values, theirs.values)
+            values = unlike(ours.values, theirs.values)
             if not every:
                 values = {name: pair for name, pair in values.items() if self._is_kept_up(rank, key, name)}
             if values and (every or not self._heals(key, theirs)):
@@ -371,7 +371,7 @@ class Resumption:
             return False
         for moment in self.ours.held.keys() - {(self.first, False), (self.first - 1, True)}:
             pairs = [(ours, theirs) for _, name, ours, theirs in self._objects_at(moment) if name == key]
-            if pairs and not any(_differing(ours.values, theirs.values) for ours, theirs in pairs):
+            if pairs and not any(unlike(ours.values, theirs.values) for ours, theirs in pairs):
                 return True
         return False
 
@@ -414,8 +414,8 @@ class Resumption:
             # The batch follows from a generator that was drawn from for this step, and is where it was then.
             steps = self.reference.steps
             moved = differing(steps.get(number - 1, steps[number]), steps[number], Part.RANDOM)
-            unlike = differing(self.ours.steps[number], steps[other], Part.RANDOM)
-            drawn = {name: pair for name, pair in drawn.items() if name in moved and name not in unlike}
+            still = differing(self.ours.steps[number], steps[other], Part.RANDOM)
+            drawn = {name: pair for name, pair in drawn.items() if name in moved and name not in still}
         elif len(ours) != len(theirs) and not may_skip:
             detail = f"the step has {len(ours)} batches, and had {len(theirs)}"
             (cause, fix), drawn = _ACCUMULATED, {}

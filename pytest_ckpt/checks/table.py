@@ -14,6 +14,7 @@ from pytest_ckpt.checks import (
     outputs,
     parts,
     processes,
+    resizing,
     settings,
     source,
     tensors,
@@ -21,7 +22,7 @@ from pytest_ckpt.checks import (
     warnings,
 )
 from pytest_ckpt.checks.record import Record
-from pytest_ckpt.checks.scripts import disruptions, endings, gpu, resizing, restarts
+from pytest_ckpt.checks.scripts import disruptions, endings, gpu, restarts
 from pytest_ckpt.checks.scripts import files as script_files
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
@@ -102,8 +103,7 @@ TABLE = (
     _of_routes("portability", elsewhere.the_checkpoint_loads_elsewhere),
     _of_routes("training", training.training_goes_on_alike),
     _of_the_reference("training", restarts.restarts_go_on_alike),
-    _of_routes("optimizer", training.the_optimizer_is_carried),
-    _of_scripts("optimizer", resizing.another_size_gets_the_same_state),
+    Check("optimizer", resizing.another_size_gets_the_same_state),
     _of_routes("interruption", interruption.a_cut_save_leaves_a_whole_checkpoint),
     _of_scripts("interruption", disruptions.a_killed_save_can_be_restarted),
     _of_scripts("preemption", disruptions.a_preempted_job_goes_on),

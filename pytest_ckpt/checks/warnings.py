@@ -7,7 +7,6 @@ from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import PREFIXED
 from pytest_ckpt.checks.record import Comparison, RoundTrip, Setup, for_each_model
 from pytest_ckpt.checks.tensors import may_be_missing
-from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import Warned
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark
@@ -26,7 +25,7 @@ def the_load_is_silent(comparison: Comparison, trip: RoundTrip, setup: Setup) ->
         return
 
     def is_allowed(text: str) -> bool:
-        return any(re.search(pattern, text) for pattern in (*setup.allow_warnings, *bookkeeping.NOTICES))
+        return any(re.search(pattern, text) for pattern in setup.allow_warnings)
 
     assert trip.load
     log, loader, explained = (
@@ -40,7 +39,8 @@ def the_load_is_silent(comparison: Comparison, trip: RoundTrip, setup: Setup) ->
     accepted = {
         word.rstrip(".") for text in filter(is_allowed, said) for word in re.findall(r"[\w.-]+", text)
     }
-    messages = [text[:3000] for text in said if not is_allowed(text) and not _lists_only(text, explained)]
+    missed = explained & blame.not_found(loader)
+    messages = [text[:3000] for text in said if not is_allowed(text) and not _lists_only(text, missed)]
     keys = {
         "missing": loader.missing - explained,
         "unexpected": loader.unexpected,
@@ -77,12 +77,6 @@ def _unexpected(keys: list[str], comparison: Comparison, trip: RoundTrip) -> Fin
 
 
 def _lists_only(message: str, explained: Collection[str]) -> bool:
-    """Whether a library's warning reports missing keys, all of which are explained."""
+    """Whether a warning quotes keys that the loader may miss, and no other name."""
     quoted = re.findall(r"""['"]([\w.]+)['"]""", message)
-    words = message.lower().replace("unexpected_keys=[]", "")
-    return (
-        "missing" in words
-        and "unexpected" not in words
-        and bool(quoted)
-        and all(name in explained for name in quoted)
-    )
+    return bool(quoted) and all(name in explained for name in quoted)

@@ -68,15 +68,25 @@ ADDED_BY_A_SAVE = {
     "generation_config.codec_": "Kyutai's speech model saves its codec's generation settings in its own",
 }
 
-# Regular expressions for what a sound load may say, each with the reason.
+# The functions that warn in a sound load, and of nothing that is wrong with a checkpoint.
 NOTICES = {
-    r"assuming the intent is to load in a single process": "DCP's notice that it runs in one process",
-    r"When using ``NO_SHARD``": "FSDP1's notice that it runs on one rank",
-    r"Multiple backends are registered": "FSDP1's remark on any gloo group, which serves both CPU and CUDA",
-    r"Checkpoint directory .* exists and is not empty": "Lightning's, on the folder that it resumes from",
-    r"resuming from a checkpoint that ended before the epoch ended": "Lightning's; the batches are compared",
-    r"The dirpath has changed from": "Lightning's, on a moved folder; it forgets which checkpoints were best",
-    r"Detected kernel version": "Accelerate's remark on the machine, whatever the checkpoint",
+    "torch.distributed.checkpoint.state_dict_loader:load": "DCP runs in one process",
+    "torch.distributed.checkpoint.state_dict_loader:_load_state_dict_from_keys": "DCP runs in one process",
+    **{
+        f"torch.distributed.fsdp._state_dict_utils:_{when}_state_dict_hook": "FSDP1 runs on one rank"
+        for when in ("pre", "post", "pre_load", "post_load")
+    },
+    "torch.distributed.distributed_c10d:_get_pg_default_device": "a gloo group serves both CPU and CUDA",
+    "accelerate.utils.other:check_os_kernel": "the machine's kernel is old",
+    **{
+        f"{package}.{function}": reason
+        for package in ("lightning.pytorch", "pytorch_lightning")
+        for function, reason in {
+            "callbacks.model_checkpoint:ModelCheckpoint.__warn_if_dir_not_empty": "it resumes from there",
+            "callbacks.model_checkpoint:ModelCheckpoint.load_state_dict": "the folder has moved",
+            "loops.training_epoch_loop:_TrainingEpochLoop.reset": "in mid-epoch, where batches are compared",
+        }.items()
+    },
 }
 
 # Keys that a library offers to `load_state_dict` in vain, and then reads by itself.

@@ -122,11 +122,3 @@ class FirstLoad:
     names: Sequence[str] = field(default=(), repr=False)
     adapter: Path | None = None
     not_in_adapter: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class OptimizerShare:
-    """A rank's part of an optimizer's state. It is due to have some for each of the `parameters`."""
-
-    state: State
-    parameters: frozenset[str]

@@ -21,6 +21,7 @@ from pytest_ckpt.workers.pickling import is_library_file
 
 # Remarks on code rather than on a checkpoint.
 _ON_CODE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ImportWarning, ResourceWarning)
+_MESSENGERS = {"pytest_ckpt", "warnings", "_py_warnings", "logging", "rank_zero"}
 
 _SHOW = patch("warnings:showwarning", "A load's warnings are recorded with the code that gave them.")
 _HANDLE = patch("logging:Logger.callHandlers", "A load's log is recorded, whatever its handlers are.")
@@ -45,7 +46,8 @@ def listening(emit: Emit) -> Iterator[set[str]]:
 
     def add(text: str, source: str) -> None:
         is_deprecation = is_library_file(source) and "deprecat" in text.lower()
-        if not is_deprecation and text not in heard and _imports_under_way() <= importing:
+        is_notice = is_deprecation or _speaker() in bookkeeping.NOTICES
+        if not is_notice and text not in heard and _imports_under_way() <= importing:
             heard.add(text)
             emit(Warned(without_colour(text).strip()))
 
@@ -75,6 +77,15 @@ def listening(emit: Emit) -> Iterator[set[str]]:
         _IS_ENABLED.during(is_enabled),
     ):
         yield heard
+
+
+def _speaker() -> str:
+    """The function that is warning now, as `module:name`."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if _MESSENGERS.isdisjoint(module.split(".")):
+            return f"{module}:{frame.f_code.co_qualname}"
+    return ""
 
 
 def _imports_under_way() -> set[FrameType]:

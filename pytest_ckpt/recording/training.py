@@ -6,6 +6,7 @@ import pickle
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 from pytest_ckpt.compat.deepspeed_engine import inside_zero
 from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.settings import settings_in
+from pytest_ckpt.state.state import State, lazily
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest
-from pytest_ckpt.state.wrappers import clean_name, unwrap
+from pytest_ckpt.state.wrappers import Region, clean_name, unwrap
 
 _SAMPLE = 16
 Parts = dict[str, dict[str, Any]]
@@ -125,26 +127,69 @@ def plain(value: Any) -> Any:
     return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
+@dataclass(frozen=True)
+class OptimizerShare:
+    """A rank's part of an optimizer's state, as `parameter.key`, so that it can be compared across layouts.
+
+    The rank is due to have some for each of the `parameters`. What belongs to none of the model's own tensors
+    is `flat`, as ZeRO's and FSDP1's is.
+    """
+
+    state: State
+    flat: State
+    parameters: frozenset[str]
+
+    @classmethod
+    def of(
+        cls, optimizer: Any, tensors: Mapping[str, Tensor], regions: Mapping[str, Region], file: Path
+    ) -> Self:
+        """`tensors` and `regions` are the model's. The values are stored in `file`."""
+        named, flat, pieces, due = dict[str, Tensor](), dict[str, Tensor](), {}, set()
+        for name, parameter, state in _stepped(optimizer, tensors):
+            if name not in tensors:
+                flat |= {f"{name}.master": parameter} if inside_zero(optimizer)[1] else {}
+            elif local(parameter).numel():
+                due.add(name)
+            for key, value in state.items():
+                if isinstance(value, Tensor | int | float):
+                    (named if name in tensors else flat)[f"{name}.{key}"] = value = torch.as_tensor(value)
+                    if name in regions and value.dim() and local(value).shape == local(parameter).shape:
+                        pieces[f"{name}.{key}"] = regions[name]
+        rates = _settings_of(optimizer)[Part.RATE]
+        whole = State(lazily(named), settings=rates, regions=pieces)
+        return cls(whole.stored(file), State(lazily(flat)).stored(file), frozenset(due))
+
+
 def read_optimizer(optimizer: Any, tensors: Mapping[str, Tensor], prefix: str = "") -> Parts:
     """This rank's share, which is enough if both runs shard alike. `tensors` gives the parameters' names."""
-    names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
-    parts: Parts = {Part.OPTIMIZER: {}, SETTINGS: {}, MASTERS: {}, Part.RATE: {}}
-    optimizer, flats = inside_zero(optimizer)
-    for number, group in enumerate(optimizer.param_groups):
+    parts: Parts = {Part.OPTIMIZER: {}, MASTERS: {}, **_settings_of(optimizer)}
+    for name, parameter, state in _stepped(optimizer, tensors):
+        if name not in tensors:
+            parts[MASTERS][name] = Fingerprint.of(parameter)
+        for key, value in state.items():
+            is_master = parameter.itemsize < 4 and is_copy_of(value, parameter)
+            parts[MASTERS if is_master else Part.OPTIMIZER][f"{name}.{key}"] = plain(value)
+    return {part: {prefix + name: value for name, value in values.items()} for part, values in parts.items()}
+
+
+def _settings_of(optimizer: Any) -> Parts:
+    parts: Parts = {SETTINGS: {}, Part.RATE: {}}
+    for number, group in enumerate(inside_zero(optimizer)[0].param_groups):
         for key, value in group.items():
             if key != "params" and not key.endswith("_lr") and (setting := plain(value)) is not None:
-                parts[Part.RATE if key == "lr" else SETTINGS][f"{prefix}param_groups.{number}.{key}"] = (
-                    setting
-                )
-        stepped = (() if number else flats) if flats else group["params"]
-        for index, parameter in enumerate(stepped):
-            name = prefix + names.get(id(parameter), f"parameter {index} of group {number}")
-            if id(parameter) not in names:
-                parts[MASTERS][name] = Fingerprint.of(parameter)
-            for key, value in state_for(optimizer, parameter).items():
-                is_master = parameter.itemsize < 4 and is_copy_of(value, parameter)
-                parts[MASTERS if is_master else Part.OPTIMIZER][f"{name}.{key}"] = plain(value)
+                parts[Part.RATE if key == "lr" else SETTINGS][f"param_groups.{number}.{key}"] = setting
     return parts
+
+
+def _stepped(optimizer: Any, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, dict[str, Any]]]:
+    """Each tensor that this rank steps, with its name and its state. It has none if it holds no row."""
+    names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
+    optimizer, flats = inside_zero(optimizer)
+    optimizer = getattr(optimizer, "__dict__", {}).get("optim", optimizer)  # In a ZeroRedundancyOptimizer.
+    for number, group in enumerate([flats] if flats else (each["params"] for each in optimizer.param_groups)):
+        for index, parameter in enumerate(group):
+            state = optimizer.state.get(parameter) if local(parameter).numel() else None
+            yield names.get(id(parameter), f"parameter {index} of group {number}"), parameter, state or {}
 
 
 def is_copy_of(master: Any, parameter: Tensor) -> bool:
@@ -152,11 +197,6 @@ def is_copy_of(master: Any, parameter: Tensor) -> bool:
     if not isinstance(master, Tensor) or master.itemsize <= parameter.itemsize:
         return False
     return sample_of(local(master).to(parameter.dtype)) == sample_of(local(parameter))
-
-
-def state_for(optimizer: Any, parameter: Tensor) -> dict[str, Any]:
-    """None of it is here if the rank holds no row, or if ZeroRedundancyOptimizer gave it to another."""
-    return (optimizer.state.get(parameter) or {}) if local(parameter).numel() else {}
 
 
 def random_state(own: Mapping[str, Generator] | None = None) -> dict[str, str]:

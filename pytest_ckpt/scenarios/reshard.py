@@ -8,7 +8,8 @@ from pytest_ckpt.compat.deepspeed_engine import is_engine
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.job import Placement, place
 from pytest_ckpt.core.route import Route
-from pytest_ckpt.recording.events import OptimizerShare, Reference
+from pytest_ckpt.recording.events import Reference
+from pytest_ckpt.recording.training import OptimizerShare
 from pytest_ckpt.routes import topologies_of
 from pytest_ckpt.scenarios.steps.loading import call_load, fresh_model
 from pytest_ckpt.scenarios.steps.saving import build_and_save, save
@@ -16,7 +17,8 @@ from pytest_ckpt.scenarios.steps.subject import UnderTest, Wrapped
 from pytest_ckpt.scenarios.steps.training import wrap_with_optimizer
 from pytest_ckpt.scenarios.steps.trips import complete, saved_by
 from pytest_ckpt.scenarios.trial import Scenario, Trial
-from pytest_ckpt.state.optimizers import read_optimizer
+from pytest_ckpt.state.state import read_module
+from pytest_ckpt.state.wrappers import bare_tensors
 from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.workers.rank import Rank
 
@@ -117,8 +119,11 @@ def _load(trial: Trial, source: Reference, rank: Rank) -> None:
 
 def _emit_optimizer(subject: UnderTest, wrapped: Wrapped) -> None:
     subject.rank.stage("record")
-    state, parameters = read_optimizer(wrapped.model, subject.ctx.optimizer)
-    subject.rank.emit(OptimizerShare(state.stored(subject.values), parameters))
+    model, regions = bare_tensors(wrapped.model), read_module(wrapped.model).regions
+    share = OptimizerShare.of(subject.ctx.optimizer, model, regions, subject.values)
+    if share.flat.tensors:
+        raise CannotRun("FSDP1 hides which parameter it is of, on one rank or without use_orig_params")
+    subject.rank.emit(share)
 
 
 def unsuited(route: Route, topology: Topology) -> str | None:

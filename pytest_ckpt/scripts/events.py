@@ -64,14 +64,6 @@ class LibraryModel:
 
 
 @dataclass(frozen=True)
-class OptimizerValues:
-    """This rank's share of an optimizer's state: by the parameters' names, or else `flat`."""
-
-    named: State
-    flat: State
-
-
-@dataclass(frozen=True)
 class Discarded:
     """How many `batches` a loader gave at `line` in a row before the first step."""
 

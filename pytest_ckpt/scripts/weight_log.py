@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from pytest_ckpt.compat.deepspeed_engine import gathers_on_save, inside_zero
+from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
 from pytest_ckpt.compat.transformers_models import model_type
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Sharded
-from pytest_ckpt.recording.training import state_for
-from pytest_ckpt.scripts.events import CopyOfWeights, LibraryModel, OptimizerValues, Weights
+from pytest_ckpt.recording.training import OptimizerShare
+from pytest_ckpt.scripts.events import CopyOfWeights, LibraryModel, Weights
 from pytest_ckpt.scripts.trained import Trained
-from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.state import State, lazily, read_module
 from pytest_ckpt.state.tensors import LazyTensor
 from pytest_ckpt.state.wrappers import held_parameters, unwrap
@@ -100,25 +99,8 @@ class WeightLog:
             return
 
     def add_optimizer(self, optimizer: Any, state: State, trained: Trained) -> None:
-        names = {id(tensor): name for name, tensor in reversed(trained.tensors().items())}
-        optimizer, flats = inside_zero(optimizer)
-        named, regions = dict[str, Tensor](), {}
-        flat = {f"{index}.master": master for index, master in enumerate(flats)}
-        for index, parameter in enumerate(
-            flats or [each for group in optimizer.param_groups for each in group["params"]]
-        ):
-            name = names.get(id(parameter))
-            for key, value in state_for(optimizer, parameter).items():
-                if isinstance(value, Tensor | int | float):
-                    (named if name else flat)[f"{name or index}.{key}"] = value = torch.as_tensor(value)
-                    if name in state.regions and local(value).shape == local(parameter).shape:
-                        regions[f"{name}.{key}"] = state.regions[name]
         file = self._folder / f"optimizer-{os.getpid()}"
-        self._rank.emit(
-            OptimizerValues(
-                State(lazily(named), regions=regions).stored(file), State(lazily(flat)).stored(file)
-            )
-        )
+        self._rank.emit(OptimizerShare.of(optimizer, trained.tensors(), state.regions, file))
 
     def notice_save(self, step: int) -> None:
         """One rank writes, and every rank has to keep its share."""

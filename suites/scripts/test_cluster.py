@@ -192,14 +192,21 @@ def test_ranks_that_stop_a_step_apart_are_found(play):
     assert any("all_reduce the flag" in each.fix for each in result.findings), describe(result)
 
 
-@pytest.mark.parametrize("lacks", ["optimizer.state.clear()", "raise"])
-def test_an_optimizer_for_each_size_is_a_finding_if_it_is_lost_silently(play, lacks):
+@pytest.mark.parametrize(
+    ("wrapper", "lacks"),
+    [
+        ("fsdp", "optimizer.state.clear()"),
+        ("fsdp", "raise"),
+        ("ddp", "if dist.get_rank() == 2: optimizer.state.clear()"),
+    ],
+)
+def test_an_optimizer_for_each_size_is_a_finding_if_it_is_lost_silently(play, wrapper, lacks):
     mark = 'out / f"step-{step}" / str(dist.get_world_size())'
     sized = {
         "signal.signal(": f"if (step := done) and not ({mark}).exists():\n    {lacks}\nsignal.signal(",
         "for old in": f"({mark}).touch()\n            for old in",
     }
-    result = play(SURVIVOR, RANKS + "fsdp", "reshard", edits=sized, resume="auto")
+    result = play(SURVIVOR, RANKS + wrapper, "reshard", edits=sized, resume="auto")
     if lacks == "raise":
         assert [caution.code for caution in passed(result).cautions] == ["not-portable"] * 2
     else:

@@ -5,18 +5,20 @@ import inspect
 import pkgutil
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch.distributed.fsdp import _flat_param, _init_utils, _optim_utils
 
 import pytest_ckpt
 from pytest_ckpt import tiny_model
-from pytest_ckpt.compat import native_writers
+from pytest_ckpt.compat import bookkeeping, native_writers
 from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.hub import relay_downloads
 from pytest_ckpt.compat.patches import PATCHES, Patch, TargetGone
@@ -124,6 +126,22 @@ def test_every_patch_finds_its_target():
     assert [row.target for row in PATCHES if not row.reason] == []
     for row in installed:
         row.locate()
+
+
+@pytest.mark.parametrize("speaker", bookkeeping.NOTICES)
+def test_each_function_whose_notice_is_harmless_still_gives_one(speaker):
+    pytest.importorskip(speaker.partition(".")[0])
+    function = pkgutil.resolve_name(speaker.replace(".__", "._ModelCheckpoint__"))
+    assert "warn" in inspect.getsource(function)
+
+
+def test_a_notice_is_known_by_who_gives_it_and_not_by_its_words(tmp_path):
+    dcp.save({"w": torch.ones(1)}, checkpoint_id=tmp_path)
+    words = "assuming the intent is to load in a single process"
+    with listening(lambda _: None) as heard:
+        dcp.load({"w": torch.zeros(1)}, checkpoint_id=tmp_path)
+        warnings.warn(words, stacklevel=1)
+    assert heard == {f"UserWarning: {words}"}
 
 
 def test_a_patch_whose_target_is_gone_raises():

@@ -14,11 +14,9 @@ from torch import Tensor, nn
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.record import Comparison, Record
 from pytest_ckpt.checks.training import first_parts, resumption_of
-from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.core.events import FileOperation, Probed, Raised, Warned
-from pytest_ckpt.recording.events import OptimizerShare
 from pytest_ckpt.recording.outputs import call, leaves
-from pytest_ckpt.recording.training import Part
+from pytest_ckpt.recording.training import OptimizerShare, Part
 from pytest_ckpt.state.tensors import digest
 from pytest_ckpt.zoo.inputs import infer_inputs
 
@@ -133,7 +131,7 @@ def _warns_only(record: Record, pattern: str) -> bool:
         for event in launch.events(Warned, stage)
     }
     said = {event for trip in record.trips if trip.load for event in trip.load.events(Warned, "load")} - usual
-    return all(re.search("|".join([pattern, *bookkeeping.NOTICES]), each.text) for each in said)
+    return all(re.search(pattern, each.text) for each in said)
 
 
 def _digest(comparison: Comparison, name: str) -> str | None:
