@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def without_colour(text: str) -> str:
-    return re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", text)
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
 
 
 def more(count: int) -> str:

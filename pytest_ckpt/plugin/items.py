@@ -20,6 +20,7 @@ from pytest_ckpt.plugin.progress import ProgressLine
 from pytest_ckpt.plugin.runtime import conclude, runtime_of
 from pytest_ckpt.plugin.settings import rerun_line
 from pytest_ckpt.reports.card import OUTPUT_IS_IN
+from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.workers.client import Call, Show
 from pytest_ckpt.workers.parallel import Lookahead, usable_cores
 from pytest_ckpt.workers.shipped import Shipped
@@ -30,6 +31,8 @@ ANCHOR = "pytest-ckpt"
 _LOOKAHEAD = pytest.StashKey[Lookahead]()
 _DID_NOT_START = pytest.StashKey[dict[str, str]]()
 """By a script's name, the test that has shown it."""
+_TOLD = pytest.StashKey[dict[tuple[str, str], str]]()
+"""By a script's name and the text of its findings, the first test that had them."""
 _SCRIPTS_PATIENCE = 8.0
 
 
@@ -95,8 +98,16 @@ class GeneratedTest(pytest.Item):
 
     def runtest(self) -> None:
         if isinstance(self.planned, PlannedScript):
-            return conclude(self, self._run_script(self.planned))
+            result = self._run_script(self.planned)
+            return conclude(self, result, self._as_an_earlier_test(result))
         return conclude(self, self._run())
+
+    def _as_an_earlier_test(self, result: Result) -> str:
+        """A fault of the whole run fails each of a script's tests, and is told in full once."""
+        told = self.config.stash.setdefault(_TOLD, {})
+        first = told.setdefault((result.case, describe_findings(result.findings)), self.name)
+        codes = ", ".join(dict.fromkeys(finding.code for finding in result.findings))
+        return f"{codes}, as in {first}" * (first != self.name)
 
     def _run(self, show: Show | None = None) -> Result:
         call = _lookahead(self.session).wait_for(self, self.submit, show)

@@ -167,8 +167,8 @@ def _carry(item: pytest.Item, attribute: str, value: object) -> None:
     item.stash.setdefault(FOR_REPORT, {}).setdefault(attribute, []).append(value)
 
 
-def conclude(item: pytest.Item, result: Result) -> None:
-    """Put the result into the reports, and end the test as it says."""
+def conclude(item: pytest.Item, result: Result, brief: str = "") -> None:
+    """Put the result into the reports, and end the test as it says. `brief` stands for a failure's text."""
     __tracebackhide__ = True
     _carry(item, "ckpt_results", dataclasses.asdict(result))
     if result.outcome == "skipped":
@@ -176,7 +176,7 @@ def conclude(item: pytest.Item, result: Result) -> None:
     if result.outcome == "xfailed":
         pytest.xfail(result.reason)
     if result.outcome == "failed":
-        raise Failed(result)
+        raise Failed(brief or result)
     if result.outcome == "xpassed":
         item.add_marker(pytest.mark.xfail(reason=result.reason, strict=False, raises=Failed))
 

@@ -36,6 +36,8 @@ def _card(results: Sequence[Result]) -> list[str]:
     latest = {row.topic: row for row in every if row.status == "right"}  # Several scenarios check the files.
     rows = [latest[row.topic] if row.status == "right" else row for row in every]
     rows = list(dict.fromkeys(row for row in rows if row.topic not in _TITLE_ROWS))
+    warned = {row.topic for row in rows if row.status == "caution"}  # Only a restart may have shown it.
+    rows = [row for row in rows if not (row.status == "fits" and row.topic in warned)]
     rows.sort(key=lambda row: row.topic in ("not tried", "note"))
     rows += _not_tried(results)
     notes = [note for result in results for note in result.notes if note != result.reason]

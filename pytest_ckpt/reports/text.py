@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.job import Machine, Settings, place
+from pytest_ckpt.core.phrasing import without_colour
 from pytest_ckpt.core.result import Finding, Result
 
 
@@ -79,4 +80,5 @@ def _table(rows: Sequence[tuple[str, str]]) -> str:
 
 def printable(text: str) -> str:
     """Control characters in a user's text must not steer the terminal."""
-    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+    plain = without_colour(text)
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in plain)

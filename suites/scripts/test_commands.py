@@ -141,6 +141,17 @@ def test_bad_options_are_usage_errors(run, option, text):
     assert text in done.text
 
 
+def test_a_fault_of_the_whole_run_is_told_once_and_without_colour_codes(run, pytester):
+    pytester.makepyfile(train=SOUND + '\nraise ValueError("\\x1b[1mat the end\\x1b[0m")')
+    done = run(
+        "--ckpt-script=python train.py {out}", "--ckpt-resume=auto", "--ckpt-scenario=roundtrip,resume"
+    )
+    done.assert_outcomes(failed=2)
+    assert done.text.count("Traceback") == 1
+    assert "raised, as in ckpt[train.py/script/roundtrip]" in done.text
+    assert "ValueError: at the end" in done.text
+
+
 @pytest.mark.slow
 def test_scripts_of_a_hook_can_be_selected_kept_and_run_again(run, pytester):
     scripts = [

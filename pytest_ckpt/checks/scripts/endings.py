@@ -14,7 +14,7 @@ from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
 from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
-from pytest_ckpt.core.phrasing import listed, without_colour
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
 from pytest_ckpt.inspection.weights import STANDARD
 from pytest_ckpt.scripts.budget import Shortened
@@ -219,7 +219,7 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
 
 def _output(run: Run) -> str:
     text = run.launch.ranks[0].text
-    lines = without_colour(text.get("stdout", "") + text.get("stderr", "")).splitlines()[-10:]
+    lines = (text.get("stdout", "") + text.get("stderr", "")).splitlines()[-10:]
     return "\nlast output:" * bool(lines) + "".join(f"\n  {line[:300]}" for line in lines)
 
 
