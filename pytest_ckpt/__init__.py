@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_ckpt.checks.assertion import assert_bitwise_equal
-    from pytest_ckpt.core.case import Case
+    from pytest_ckpt.core.declared import Case, Context, Route
     from pytest_ckpt.core.result import ABSENT, Finding, Result
-    from pytest_ckpt.core.route import Context, Route
     from pytest_ckpt.core.script import Script
     from pytest_ckpt.inspection.inspect import inspect_checkpoint
-    from pytest_ckpt.zoo.tiny import tiny_model
+    from pytest_ckpt.zoo.build import tiny_model
 
 __all__ = [
     "ABSENT",
@@ -31,15 +30,15 @@ __all__ = [
 
 _HOMES = {
     "ABSENT": "core.result",
-    "Case": "core.case",
-    "Context": "core.route",
+    "Case": "core.declared",
+    "Context": "core.declared",
     "Finding": "core.result",
     "Result": "core.result",
-    "Route": "core.route",
+    "Route": "core.declared",
     "Script": "core.script",
     "assert_bitwise_equal": "checks.assertion",
     "inspect_checkpoint": "inspection.inspect",
-    "tiny_model": "zoo.tiny",
+    "tiny_model": "zoo.build",
 }
 
 

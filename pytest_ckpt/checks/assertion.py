@@ -11,10 +11,9 @@ from pytest_ckpt.checks.settings import setting_findings
 from pytest_ckpt.checks.tensors import tensor_findings, tie_findings
 from pytest_ckpt.core.result import Finding, root_cause_first
 from pytest_ckpt.inspection.diff import Checkpoint, diff
-from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.state import State, lazily, read_module
-from pytest_ckpt.state.tensors import HOLLOW
+from pytest_ckpt.state.tensors import HOLLOW, flattened
 from pytest_ckpt.state.wrappers import unwrap
 
 

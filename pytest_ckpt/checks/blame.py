@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 
 from pytest_ckpt.checks.errors import GATHER, ON_EACH_NODE, PREFIXED, Advice
-from pytest_ckpt.checks.record import Comparison, RoundTrip
-from pytest_ckpt.checks.saved_tensors import Copy
+from pytest_ckpt.checks.record import Comparison, Copy, RoundTrip
 from pytest_ckpt.core.events import FileOperation, LoaderKeys, Raised, Sharded
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding

@@ -1,4 +1,4 @@
-"""A checkpoint has to load somewhere else than where it was saved.
+"""A checkpoint has to load somewhere else than where it was saved, and a golden at a later time.
 
 It may be moved to any path, with nothing but its own folder. Where machines share no disk, each has to hold
 what its own ranks load.
@@ -21,9 +21,12 @@ from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding, NotRun, Remark
+from pytest_ckpt.goldens import MANIFEST, Damaged, TooNew
 from pytest_ckpt.topologies.nodes import node_names
 
 _FIX = "Keep every file inside the folder that save is given, and refer to it by a path relative to that."
+
+_UPDATE = "Run again with --ckpt-golden-update, and commit what it writes."
 
 
 @for_each_trip
@@ -140,3 +143,28 @@ def lacking_files(by_node: Sequence[Sequence[str]]) -> dict[int, list[str]]:
 
 def _without_numbers(name: str) -> str:
     return re.sub(r"\d+", "", name)
+
+
+def the_golden_can_be_read(record: Record) -> Iterator[Remark]:
+    if record.golden is None:
+        yield NotRun("only the golden scenario reads one")
+        return
+    entry, error = record.golden.entry, record.golden.error
+    if isinstance(error, TooNew):
+        advice = "A newer release wrote it.", "Upgrade pytest-ckpt."
+        yield Finding("file-invalid", [MANIFEST], f"{entry / MANIFEST} {error}", *advice)
+    elif isinstance(error, Damaged):
+        cause = "The golden was edited, or changed by line-ending conversion or a missing Git LFS download."
+        message = f"the golden in {entry} is damaged: {error.args[0]}"
+        yield Finding(
+            "file-invalid",
+            list(error.args[1:]),
+            message,
+            cause,
+            f"Restore it from version control. Or: {_UPDATE}",
+        )
+    elif error:
+        message = f"there is no golden in {entry}: store one with --ckpt-golden-update"
+        yield Finding(
+            "golden-missing", [], message, "The test is new, or its case or route was renamed.", _UPDATE
+        )

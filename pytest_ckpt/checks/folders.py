@@ -14,7 +14,7 @@ from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.formats import Folder
-from pytest_ckpt.inspection import configs, inspect, tokenizers, values
+from pytest_ckpt.inspection import companions, inspect, values
 from pytest_ckpt.inspection.weights import STANDARD
 
 _STAND_IN = 8
@@ -107,14 +107,14 @@ def tokenizers_and_configs_fit(record: Record) -> Iterator[Remark]:
     for saved in folders:
         for overflow in (
             overflow
-            for overflow in tokenizers.overflows(saved.whole)
-            if isinstance(overflow, tokenizers.Overflow)
+            for overflow in companions.overflows(saved.whole)
+            if isinstance(overflow, companions.Overflow)
         ):
             is_stand_in = overflow.ids > _STAND_IN * overflow.rows
             yield Note(overflow.finding().message) if is_stand_in else saved.label(overflow.finding())
         if saved.for_libraries is None:
             continue
-        findings = _findings(configs.tensors_fit_their_configs(saved.for_libraries))
+        findings = _findings(companions.tensors_fit_their_configs(saved.for_libraries))
         if not saved.source:
             yield from map(saved.label, _findings(values.tensors_are_plain(saved.for_libraries)))
         # A route may keep a library's model inside its own, whose load has shown that it finds every tensor.

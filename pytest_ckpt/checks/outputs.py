@@ -8,7 +8,7 @@ from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.recording.events import Computed
 from pytest_ckpt.recording.outputs import Trace
-from pytest_ckpt.state.bitwise import difference
+from pytest_ckpt.state.tensors import difference
 
 _HIDDEN_STATE = (
     "The tensors came back, but something else that the forward pass reads did not.",

@@ -1,26 +1,210 @@
 """All that a test's processes did and left, as plain data. Scenarios make a record, and checks read it."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from pathlib import Path
+from typing import Self
 
-from pytest_ckpt.checks.drift import Drift, set_aside_upcasts
 from pytest_ckpt.checks.errors import HASH_SEED
-from pytest_ckpt.checks.saved_tensors import SavedTensors
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import E, Launch, LoaderKeys
+from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.recording.events import Computed, Converted, Loaded, Reference
-from pytest_ckpt.state.compare import Differences, compare
-from pytest_ckpt.state.state import State, assemble
+from pytest_ckpt.state.matching import Values, is_named_after, match_names
+from pytest_ckpt.state.state import Differences, State, assemble, compare
+from pytest_ckpt.state.tensors import LazyTensor, digest
+from pytest_ckpt.state.wrappers import clean_name
+
+_OF_A_LIBRARY = re.compile(r"(^|\.)(generation_|peft_)?config\.")
 
 _NOT_OF_THE_LOAD = ("file-invalid", "not-portable")
 
 
 Check = Callable[["Record"], Iterable[Remark]]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A tensor in a file, which may be a whole one of the model's or a piece."""
+
+    file: str
+    key: str
+    tensor: LazyTensor
+
+    def equals(self, other: LazyTensor) -> bool:
+        try:
+            return self.tensor.shape == other.shape and self.tensor.digest == other.digest
+        except OSError:  # The load has removed the file.
+            return False
+
+
+@dataclass
+class SavedTensors:
+    """`copies` go by the model's names. `unmatched` match no name, and so may be any tensor renamed."""
+
+    model: State = field(default_factory=State)
+    expected: list[str] = field(default_factory=list)
+    """The tensors that a checkpoint has to hold."""
+    copies: dict[str, list[Copy]] = field(default_factory=dict)
+    unmatched: list[Copy] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    """The files that may hold tensors which cannot be listed."""
+    keys: list[str] = field(default_factory=list)
+    """Those of every value in the files, tensor or not."""
+    is_empty: bool = True
+    is_all_listed: bool = False
+    """Whether the files have the model, and nothing beside their `keys`."""
+
+    @classmethod
+    def of(cls, folder: Folder, model: State, left_out: Collection[str]) -> Self:
+        excused = {*model.transient, *model.unsaved, *left_out}
+        opaque = [file for file, contents in folder.contents.items() if contents.is_opaque]
+        self = cls(model, [name for name in model.tensors if name not in excused])
+        self.unread = [*folder.unknown, *folder.invalid, *opaque]
+        self.is_empty = not self.unread and not any(each.tensors for each in folder.contents.values())
+        self.keys = [
+            clean_name(key) for each in folder.contents.values() for key in (*each.tensors, *each.others)
+        ]
+        for file, contents in folder.contents.items():
+            copies = [Copy(file, key, tensor) for key, tensor in contents.tensors.items()]
+            found = self._match(file, contents.tensors)
+            for copy in copies:
+                name = found.get(copy.key)
+                (self.copies.setdefault(name, []) if name else self.unmatched).append(copy)
+        holds_module = any(each.holds_module for each in folder.contents.values())
+        self.is_all_listed = bool(self.copies) and not self.unread and not holds_module
+        return self
+
+    def _match(self, file: str, tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+        """The model's name for each key. A file is taken for one of the model's modules only on evidence."""
+        for copy in match_names(file, tensors, Values([self.model])):
+            is_equal = (
+                Copy(file, "", saved).equals(self.model.tensors[name]) for name, saved in copy.tensors.items()
+            )
+            if not copy.part or is_named_after(file, copy.part) or any(is_equal):
+                return {key: name for name, key in copy.keys.items()}
+        return {}
+
+    def every_copy(self) -> list[Copy]:
+        return [*self.unmatched, *(copy for copies in self.copies.values() for copy in copies)]
+
+    def lacks_key(self, name: str) -> bool:
+        """Whether it is certain that no file has a value at or below this key."""
+        return self.is_all_listed and not any(f".{name}." in f".{key}." for key in self.keys)
+
+    def lacks_values(self, digest: str) -> bool:
+        return self.is_all_listed and all(copy.tensor.digest != digest for copy in self.unmatched)
+
+    def named(self, name: str) -> list[Copy]:
+        """The copies under this name, or else under one that is tied to it."""
+        tied = (
+            copy
+            for partner in sorted(self.model.ties.partners(name))
+            for copy in self.copies.get(partner, ())
+        )
+        return self.copies.get(name) or list(tied)
+
+    def holding(self, name: str, value: LazyTensor) -> Copy | None:
+        return next((copy for copy in (*self.named(name), *self.unmatched) if copy.equals(value)), None)
+
+    def not_seen(self) -> list[str]:
+        """The tensors that are expected and that no file lists under any of their names."""
+        return (
+            []
+            if self.unread
+            else [name for name in self.expected if not self.named(name) and "[" not in name]
+        )
+
+    def lacking(self) -> list[str]:
+        """`not_seen`, where no key of another spelling could be the tensor."""
+        weight_files = {copy.file for copies in self.copies.values() for copy in copies}
+        sizes = {self.model.tensors[name].numel for name in self.not_seen()}
+        could_be = any(copy.file in weight_files or copy.tensor.numel in sizes for copy in self.unmatched)
+        return [] if could_be or not self.copies else self.not_seen()
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Since a golden was written. `environment` says how that differs, if it does.
+
+    `library` is set if the model is one of transformers, and that has another version.
+    """
+
+    written_with: str = ""
+    environment: str = ""
+    library: bool = False
+
+    def set_aside(
+        self, actual: State, expected: State, files: SavedTensors, converted: Converted, computes_alike: bool
+    ) -> tuple[State, State, list[str]]:
+        """Both states without the differences that are explained, and notes on those."""
+        if not self.written_with:
+            return actual, expected, []
+        if self.environment:
+            computed = actual.transient | expected.transient  # Not stored, and so of a kind with the outputs.
+            actual, expected = actual.without(computed), expected.without(computed)
+        if self.library:
+            actual, expected = _without_moved_settings(actual, expected, converted)
+        gone = {name: each for name, each in expected.tensors.items() if name not in actual.tensors}
+        new = {name: each for name, each in actual.tensors.items() if name not in expected.tensors}
+        names = listed(list(gone))
+        if gone and _size(gone) == _size(new) and _is_written_back(converted, expected, files):
+            note = (
+                f"transformers has renamed or regrouped {names}; it converts them back to the golden's files"
+            )
+            return actual.without(new), expected.without(gone), [note]
+        was, now = (sorted((each.digest, name) for name, each in side.items()) for side in (gone, new))
+        if gone and computes_alike and [pair[0] for pair in was] == [pair[0] for pair in now]:
+            renames = {old: name for (_, old), (_, name) in zip(was, now, strict=True)}
+            note = f"{names} came back under new names, and the model computes the same"
+            return actual, expected.renamed(lambda name: renames.get(name, name)), [note]
+        return actual, expected, []
+
+
+def _without_moved_settings(actual: State, expected: State, converted: Converted) -> tuple[State, State]:
+    """Versions add, move and drop settings. One that the library still reads has not been dropped."""
+    one_sided = actual.settings.keys() ^ expected.settings.keys()
+    lost = {
+        name
+        for name in one_sided - actual.settings.keys()
+        if converted.settings.get(name) == expected.settings[name]
+    }
+    moved = {name for name in one_sided - lost if _OF_A_LIBRARY.search(name)}
+    ours, theirs = (
+        replace(state, settings={name: value for name, value in state.settings.items() if name not in moved})
+        for state in (actual, expected)
+    )
+    return ours, theirs
+
+
+def _size(tensors: Mapping[str, LazyTensor]) -> int:
+    return sum({tensor.digest: tensor.numel for tensor in tensors.values()}.values())
+
+
+def _is_written_back(converted: Converted, expected: State, files: SavedTensors) -> bool:
+    """Whether the library saves the loaded model with each value under the name that it has in the golden."""
+    old = expected.tensors | {copy.key: copy.tensor for copy in files.every_copy()}
+    return bool(converted.tensors) and all(
+        key in old and old[key].digest == each for key, each in converted.tensors.items()
+    )
+
+
+def set_aside_upcasts(
+    actual: State, expected: State, declared: Collection[str]
+) -> tuple[State, State, list[str]]:
+    """A model may declare modules that it loads in float32. Their values must still be exact."""
+    exact = [
+        name
+        for name, tensor in expected.tensors.items()
+        if name in declared and name in actual.tensors
+        if digest(tensor.read().float()) == actual.tensors[name].digest
+    ]
+    return (actual.without(exact), expected.without(exact), exact) if exact else (actual, expected, [])
 
 
 @dataclass(frozen=True)

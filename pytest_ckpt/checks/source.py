@@ -13,13 +13,12 @@ from pytest_ckpt.core.events import Built, Launch, Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding, NotRun, Remark
 from pytest_ckpt.formats import Folder, read_folder
-from pytest_ckpt.inspection.configs import surplus_layers
+from pytest_ckpt.inspection.companions import surplus_layers
 from pytest_ckpt.inspection.layout import faults_of, invalid_files
 from pytest_ckpt.inspection.values import values_are_finite
 from pytest_ckpt.inspection.weights import STANDARD, weights_in
 from pytest_ckpt.recording.events import FirstLoad, Saved
-from pytest_ckpt.state.compare import Differences, compare
-from pytest_ckpt.state.state import assemble
+from pytest_ckpt.state.state import Differences, assemble, compare
 
 _EDITED = (
     "The save casts, merges or edits the model in place, and training would go on from there.",

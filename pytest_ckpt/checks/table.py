@@ -8,7 +8,6 @@ from pytest_ckpt.checks import (
     elsewhere,
     files,
     folders,
-    golden,
     interruption,
     order,
     outputs,
@@ -112,7 +111,7 @@ TABLE = (
     _of_scripts("skipping", disruptions.a_restart_skips_cheaply),
     Check("memory", gpu.memory_does_not_grow, Subject.SCRIPT),
     Check("GPU copies", gpu.copies_arrive_before_they_are_saved, Subject.SCRIPT),
-    _of_routes("golden", golden.the_golden_can_be_read),
+    _of_routes("golden", elsewhere.the_golden_can_be_read),
     _of_routes("real weights", source.the_first_load_is_faithful),
 )
 CHECKS = tuple(dict.fromkeys(check.name for check in TABLE))

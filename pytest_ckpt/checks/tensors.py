@@ -8,8 +8,7 @@ from pytest_ckpt.checks.record import Comparison, RoundTrip, Setup, for_each_mod
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding, Remark
-from pytest_ckpt.state.bitwise import difference
-from pytest_ckpt.state.tensors import HOLLOW, Pair
+from pytest_ckpt.state.tensors import HOLLOW, Pair, difference
 
 _OTHER_MODEL = (
     "The load built another model than was saved: another class, or other settings.",

@@ -12,8 +12,7 @@ import torch
 from accelerate import DistributedType
 from accelerate.state import PartialState
 
-from pytest_ckpt.compat.cpython import when_imported
-from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.compat.patches import patch, when_imported
 from pytest_ckpt.core.errors import CannotRun
 
 BUCKET = 1 << 20

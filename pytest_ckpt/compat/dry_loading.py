@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pytest_ckpt.compat.hub import no_remote_code
 from pytest_ckpt.compat.patches import patch
-from pytest_ckpt.compat.transformers_models import VERSION
+from pytest_ckpt.compat.transformers import VERSION
 from pytest_ckpt.core.events import LoaderKeys
 
 CONVERTS_WEIGHTS = VERSION.major >= 5

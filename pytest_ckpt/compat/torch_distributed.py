@@ -1,5 +1,6 @@
-"""Join a process group, read what a rank waits for, and adapt torch to a CPU and to simulated nodes."""
+"""Join a process group, report its collectives and waits, and adapt it to a CPU and to simulated nodes."""
 
+import functools
 import io
 import itertools
 import json
@@ -9,9 +10,12 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,11 +24,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from pytest_ckpt.compat.cuda import show_the_nodes_gpus
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.events import Awaited, Collective, Position, Signalled
 from pytest_ckpt.core.job import Placement, torchrun_environment
-from pytest_ckpt.core.waiting import Collective, Position
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_WRAPPERS = ("/compat/collectives.py", "/compat/patches.py", "/scripts/gpu/")
+_WRAPPERS = ("/compat/torch_distributed.py", "/compat/patches.py", "/scripts/gpu/")
 """Our own code between a collective's caller and its wait."""
 
 _stream: torch.cuda.Stream | None = None
@@ -37,6 +41,21 @@ _SYNC = patch(
     "torch.distributed.fsdp._init_utils:_check_module_states_for_sync_module_states",
     "`sync_module_states` refuses CPU tensors, though gloo broadcasts them well.",
 )
+
+_AMONG_ALL = (
+    *("barrier", "monitored_barrier", "allreduce", "allgather", "_allgather_base", "all_gather_single"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
+)
+_FROM_ROOT = ("broadcast", "scatter")
+_TO_ROOT = ("gather", "reduce")
+
+_WAIT = patch("torch.distributed:Work.wait", "A collective has ended for a rank when it has waited for it.")
+# Some of these names are those of one version of torch. A method that is not listed only orders nothing.
+METHODS = {
+    name: patch(f"torch.distributed:ProcessGroup.{name}", "Every collective that Python starts passes here.")
+    for name in (*_AMONG_ALL, *_FROM_ROOT, *_TO_ROOT, "send", "recv")
+    if hasattr(dist.ProcessGroup, name)
+}
 
 
 def join_group(rank: int, placement: Placement, store: str) -> None:
@@ -144,3 +163,58 @@ def receive_paths_as_own(own: str, names: Sequence[str]) -> None:
         return pickle.Unpickler(io.BytesIO(data))
 
     distributed_c10d._unpickler = unpickler  # type: ignore[assignment]
+
+
+@contextmanager
+def reporting_collectives(
+    emit: Callable[[Signalled | Awaited], None], after: Callable[[], None]
+) -> Iterator[None]:
+    """Call `after` whenever this rank has seen one of them to its end."""
+    counts: Counter[Hashable] = Counter()
+    pending: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
+
+    def reported(name: str, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        channel, sends, receives = _roles(name, group, [*args, *kwargs.values()])
+        counts[channel] += 1
+        key = (*channel, counts[channel])
+        if sends:
+            emit(Signalled(key))
+        work = original(group, *args, **kwargs)
+        if receives and work is None:
+            emit(Awaited(key))
+        elif receives:
+            pending[work] = key
+        if work is None:
+            after()
+        return work
+
+    def reported_wait(original: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(work, *args, **kwargs)
+        if key := pending.pop(work, None):
+            emit(Awaited(key))
+        after()
+        return result
+
+    with ExitStack() as stack:
+        stack.enter_context(_WAIT.during(reported_wait))
+        for name, row in METHODS.items():
+            stack.enter_context(row.during(functools.partial(reported, name)))
+        yield
+
+
+def _roles(name: str, group: Any, arguments: list[Any]) -> tuple[tuple[Hashable, ...], bool, bool]:
+    """What matching calls have in common, and whether this rank sends and receives in them."""
+    members, me = tuple(dist.distributed_c10d._world.pg_group_ranks.get(group, ())), group.rank()
+    if not members:  # One that was made by hand has no name by which its ranks' calls could be matched.
+        return (), False, False
+    if name in ("send", "recv"):
+        _, peer, tag = arguments
+        ends = (me, peer) if name == "send" else (peer, me)
+        return (group.group_name, members, *ends, tag), name == "send", name == "recv"
+    channel = group.group_name, members, name
+    if name in _AMONG_ALL:
+        return channel, True, True
+    root = next((value.rootRank for value in arguments if hasattr(value, "rootRank")), None)
+    if root is None:
+        return channel, False, False
+    return channel, (me == root) == (name in _FROM_ROOT), (me == root) == (name in _TO_ROOT)

@@ -20,12 +20,10 @@ from pytest_ckpt.formats.text import load_json
 from pytest_ckpt.formats.training import STEP_NAMES, counts
 from pytest_ckpt.inspection import layout, progress
 from pytest_ckpt.inspection.discovery import discover
-from pytest_ckpt.inspection.pairing import Side, paired_tensors
+from pytest_ckpt.inspection.pairing import Side, are_equal, describe, is_cast, paired_tensors
 from pytest_ckpt.inspection.runs import runs_of
-from pytest_ckpt.inspection.streaming import are_equal, describe, is_cast
 from pytest_ckpt.inspection.weights import READ_BY_A_RESUME, STANDARD, TensorSet, models_by_home, weights_in
-from pytest_ckpt.state.bitwise import mismatch
-from pytest_ckpt.state.tensors import HOLLOW, LazyTensor
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, mismatch
 
 Remarks = Iterator[Finding | Note]
 

@@ -12,7 +12,7 @@ from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Caution, Finding, Remark, root_cause_first, unverified
 from pytest_ckpt.formats import Folder, recorded_step
-from pytest_ckpt.inspection import configs, diff, layout, resuming, tokenizers, values, zeros
+from pytest_ckpt.inspection import companions, diff, layout, resuming, values
 from pytest_ckpt.inspection.discovery import discover
 from pytest_ckpt.inspection.runs import Series, runs_of
 from pytest_ckpt.inspection.weights import MOMENT, READ_BY_A_RESUME, STANDARD, TensorSet, weights_in
@@ -44,13 +44,13 @@ CHECKS = (
     # The script that wrote a wrapper's prefix wraps its model again when it resumes.
     FolderCheck(values.tensors_are_plain, Concern.COMPANIONS, stops_a_resume=False),
     FolderCheck(values.tensors_have_values, Concern.WEIGHTS),
-    FolderCheck(configs.tensors_fit_their_configs, Concern.COMPANIONS),
-    FolderCheck(configs.adapters_fit_their_configs),
-    FolderCheck(tokenizers.tokenizers_have_vocabularies),
-    FolderCheck(tokenizers.tokenizers_fit, Concern.COMPANIONS),
+    FolderCheck(companions.tensors_fit_their_configs, Concern.COMPANIONS),
+    FolderCheck(companions.adapters_fit_their_configs),
+    FolderCheck(companions.tokenizers_have_vocabularies),
+    FolderCheck(companions.tokenizers_fit, Concern.COMPANIONS),
     FolderCheck(resuming.steps_agree),
     FolderCheck(resuming.optimizers_fit),
-    FolderCheck(zeros.no_page_is_zeroed, Concern.WEIGHTS),
+    FolderCheck(values.no_page_is_zeroed, Concern.WEIGHTS),
     FolderCheck(values.values_are_finite, Concern.WEIGHTS),
     FolderCheck(diff.copies_agree, Concern.WEIGHTS),
 )

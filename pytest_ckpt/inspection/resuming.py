@@ -12,7 +12,7 @@ from pytest_ckpt.core.phrasing import more
 from pytest_ckpt.core.result import Caution, Finding, Remark
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.formats.training import STEP_NAMES, Count, counts, optimizer_steps
-from pytest_ckpt.inspection.configs import shapes_by_config
+from pytest_ckpt.inspection.companions import shapes_by_config
 from pytest_ckpt.inspection.discovery import grouped
 from pytest_ckpt.inspection.weights import RANK_FILE, TensorSet, weights_in
 

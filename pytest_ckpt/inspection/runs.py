@@ -12,7 +12,7 @@ from pytest_ckpt.core.result import Finding, unverified
 from pytest_ckpt.formats import Folder
 from pytest_ckpt.inspection import layout
 from pytest_ckpt.inspection.discovery import NUMBERED, Member, grouped
-from pytest_ckpt.inspection.streaming import are_equal
+from pytest_ckpt.inspection.pairing import are_equal
 from pytest_ckpt.inspection.weights import weights_in
 
 _VERSION = re.compile(r"(?<![^/])version_\d+(?![^/])")

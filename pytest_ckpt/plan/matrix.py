@@ -1,26 +1,34 @@
-"""From cases, routes and options to jobs."""
+"""From cases, routes, scripts and options to jobs."""
 
 import importlib.util
 import itertools
 import math
 import sys
+import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.declared import Case, Route
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical, choose
 from pytest_ckpt.core.job import Job, Machine, Placement, Settings, place
-from pytest_ckpt.core.route import Route
-from pytest_ckpt.core.script import ROUTE
+from pytest_ckpt.core.script import ROUTE, Script, ScriptJob
 from pytest_ckpt.plan.limits import check_world_size
 from pytest_ckpt.routes import DEFAULTS, EXTRAS, ROUTES, topologies_of
 from pytest_ckpt.scenarios import SCENARIOS
 from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
+from pytest_ckpt.scripts.imports import imported_by
+from pytest_ckpt.scripts.launchers import read_command
 from pytest_ckpt.topologies import BASIC, TOPOLOGIES
 from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.zoo.builders import Unbuildable
 
 _USUAL_TOPOLOGIES = ("single", "fsdp2")
+
+_NO_RESUME = (
+    'say how the script resumes: --ckpt-resume="--resume_from_checkpoint {checkpoint}", or '
+    "--ckpt-resume=auto if it does so by itself (in a hook, Script(resume=...))"
+)
 
 
 @dataclass(frozen=True)
@@ -247,3 +255,35 @@ def _check_unique(kind: str, names: Sequence[str]) -> None:
             )
             raise BadInput(f"duplicate {kind} name: two {kind}s are named {name!r}, and {owner}")
         seen.add(name)
+
+
+def plan_script(
+    settings: Settings, machine: Machine, script: Script, folders: Sequence[Path], scenarios: Sequence[str]
+) -> list[ScriptJob]:
+    """The script's paths count from the first of `folders` that has its files."""
+    names = [choose("scenario", name, [*SCENARIOS, *SCRIPT_SCENARIOS, "all"]) for name in scenarios]
+    most = max(settings.world_size, settings.nodes)
+    command = replace(read_command(script, folders, most), gpus=machine.gpus, most_ranks=most)
+    imports = imported_by(command)
+
+    def job_for(scenario: str, ranks: int | None) -> Job:
+        skip, nodes = _unsuited_to_a_script(script, scenario), settings.nodes
+        if nodes > 1:  # The command may be that of one node, and a lone process may start ranks.
+            ranks = math.ceil((ranks or most) / nodes) * nodes
+        if nodes > 1 and scenario not in ("roundtrip", "resume"):
+            skip = skip or f"{scenario} runs on one node only"
+        try:
+            placement = place(settings.device, machine.gpus, ranks or 1, distributed=ranks is not None)
+        except CannotRun as reason:
+            placement, skip = Placement("cuda", "nccl", ranks or 1), skip or str(reason)
+        return Job(script.name, ROUTE, "", scenario, None, replace(placement, nodes=nodes), skip)
+
+    scenarios = list(SCRIPT_SCENARIOS if "all" in names else dict.fromkeys(names))
+    batch = uuid.uuid4().hex[:10]
+    return [ScriptJob(job_for(name, command.ranks), script, command, batch, imports) for name in scenarios]
+
+
+def _unsuited_to_a_script(script: Script, scenario: str) -> str | None:
+    if scenario not in SCRIPT_SCENARIOS:
+        return f"a script runs only {', '.join(SCRIPT_SCENARIOS)}"
+    return _NO_RESUME if script.resume is None and scenario != "roundtrip" else None

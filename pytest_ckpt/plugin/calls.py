@@ -1,32 +1,68 @@
 """What the fixtures `ckpt_roundtrip`, `ckpt_run` and `ckpt_minimize` do."""
 
 import dataclasses
+import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, Literal
 
 import pytest
 
-from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.declared import Case, Route
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical
 from pytest_ckpt.core.events import Died, Launch, Raised
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.result import ABSENT, Finding, Result, RunResult
-from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import Script
 from pytest_ckpt.plan import limits
 from pytest_ckpt.plugin import private
 from pytest_ckpt.plugin.options import CALLS, CURRENT_ITEM
-from pytest_ckpt.plugin.progress import say
-from pytest_ckpt.plugin.runtime import Failed, conclude, runtime_of
+from pytest_ckpt.plugin.runtime import Failed, conclude, runtime_of, say
 from pytest_ckpt.plugin.settings import dtype_name, positive, rerun_line
 from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.runner import remote
-from pytest_ckpt.workers.inherited import filtered
-from pytest_ckpt.workers.minimize import Verdict, fewest
-from pytest_ckpt.workers.pickling import ModelCopier, pack
-from pytest_ckpt.workers.shipped import ship
+from pytest_ckpt.workers.pickling import ModelCopier, pack, ship
+from pytest_ckpt.workers.process import filtered
+
+Verdict = Literal["same failure", "works", "other failure"]
+_MOST_BOUND = 6  # Changes that are valid only together are searched in every subset, up to this many.
+
+
+def fewest(changes: Sequence[str], run: Callable[[frozenset[str]], Verdict]) -> list[str]:
+    """A smallest subset of `changes` for which `run` gives the same failure as for all of them."""
+    verdict = cache(run)
+    best = _reduce(list(changes), verdict)
+    # A smaller, independent cause lacks one of these changes, so it survives that change's removal.
+    for change in best if len(best) > 1 else ():
+        rest = [each for each in changes if each != change]
+        if verdict(frozenset(rest)) == "same failure":
+            best = min(best, _reduce(rest, verdict), key=len)
+    return best
+
+
+def _reduce(kept: list[str], verdict: Callable[[frozenset[str]], Verdict]) -> list[str]:
+    def without(dropped: Sequence[str]) -> Verdict:
+        rest = frozenset(kept) - set(dropped)
+        return verdict(rest) if rest else "works"
+
+    size = len(kept)
+    while True:
+        size = (size + 1) // 2
+        before = kept
+        for start in range(0, len(before), size):
+            if without(chunk := before[start : start + size]) == "same failure":
+                kept = [each for each in kept if each not in chunk]
+        if size > 1 or kept != before:
+            continue
+        # No single change can go. Those whose removal makes the mixture invalid may go together.
+        bound = [each for each in kept if without([each]) == "other failure"]
+        largest = len(bound) if len(bound) <= _MOST_BOUND else 2
+        groups = (group for count in range(2, largest + 1) for group in itertools.combinations(bound, count))
+        group = next((group for group in groups if without(group) == "same failure"), None)
+        if group is None:
+            return kept
+        kept = [each for each in kept if each not in group]
 
 
 class Calls:

@@ -9,7 +9,7 @@ import pytest
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pytest_ckpt.core.case import Case
+    from pytest_ckpt.core.declared import Case
     from pytest_ckpt.core.result import Result, RunResult
 
 
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 @pytest.fixture(scope="session")
 def tiny_model() -> Callable[..., Any]:
     """`tiny_model(architecture, *, tied, dtype, config)`: a filled tiny model, in this process."""
-    from pytest_ckpt.zoo import tiny
+    from pytest_ckpt.zoo import build
 
-    return tiny.tiny_model
+    return build.tiny_model
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import Literal
 
 import pytest
 
-from pytest_ckpt.plugin import neighbours, private
+from pytest_ckpt.plugin import private
 from pytest_ckpt.plugin.isolation_child import Order, Outcome, chain_of, conduct
 from pytest_ckpt.plugin.runtime import runtime_of
 from pytest_ckpt.plugin.settings import positive
@@ -34,13 +34,13 @@ def _run_child(item: pytest.Item, timeout: float | None) -> Outcome:
     started = config.invocation_params
     typed = itertools.takewhile(lambda each: each != "--", map(str, started.args))
     order = Order(
-        arguments=[*typed, *neighbours.child_arguments(config)],
+        arguments=[*typed, *private.child_arguments(config)],
         folder=started.dir,
         rootdir=config.rootpath,
         file=item.path,
         chain=chain_of(item),
         learnt=runtime.learnt(),
-        options=neighbours.child_options(config),
+        options=private.child_options(config),
     )
     seconds = runtime.settings.timeout if timeout is None else positive("the mark's timeout", timeout, float)
     return runtime.server.call(conduct, order, runtime.server.scratch, seconds, runtime.settings.native_stack)

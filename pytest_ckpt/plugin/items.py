@@ -10,20 +10,17 @@ from typing import Any
 
 import pytest
 
-from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.declared import Case, Route
 from pytest_ckpt.core.job import Job
 from pytest_ckpt.core.result import Result
-from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import ScriptJob
 from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY, SCRIPT_RANK_MEMORY
-from pytest_ckpt.plugin.progress import ProgressLine
-from pytest_ckpt.plugin.runtime import conclude, runtime_of
+from pytest_ckpt.plugin.runtime import ProgressLine, conclude, runtime_of
 from pytest_ckpt.plugin.settings import rerun_line
 from pytest_ckpt.reports.card import OUTPUT_IS_IN
 from pytest_ckpt.reports.text import describe_findings
-from pytest_ckpt.workers.client import Call, Show
-from pytest_ckpt.workers.parallel import Lookahead, usable_cores
-from pytest_ckpt.workers.shipped import Shipped
+from pytest_ckpt.workers.client import Call, Lookahead, Show, usable_cores
+from pytest_ckpt.workers.pickling import Shipped
 from pytest_ckpt.zoo.builders import Tiny
 
 ANCHOR = "pytest-ckpt"

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import pytest
 
+from pytest_ckpt import goldens as golden
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.result import Result
-from pytest_ckpt.goldens import store as golden
 from pytest_ckpt.plugin.options import ID_MARK
 from pytest_ckpt.plugin.runtime import runtime_of
 from pytest_ckpt.reports import terminal

@@ -1,26 +1,26 @@
-"""What one pytest run holds: its settings, its warm server, and what it has learnt from that."""
+"""What one pytest run holds: its settings, its warm server, and what hooks have declared."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pytest
+from pluggy import HookImpl
 
-from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.declared import Case, Route
 from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.job import Job, Machine, Settings
 from pytest_ckpt.core.result import Finding, Result
-from pytest_ckpt.core.route import Route
 from pytest_ckpt.core.script import Script, ScriptJob
 from pytest_ckpt.plan import limits
-from pytest_ckpt.plugin import neighbours
-from pytest_ckpt.plugin.declarations import Declarations
+from pytest_ckpt.plugin import private
 from pytest_ckpt.plugin.options import FOR_REPORT, IMPORTED_FROM
-from pytest_ckpt.plugin.progress import ProgressLine
 from pytest_ckpt.plugin.settings import read_settings
 from pytest_ckpt.reports.baseline import Baseline
 from pytest_ckpt.reports.text import describe, printable, title
@@ -28,12 +28,130 @@ from pytest_ckpt.runner import remote
 from pytest_ckpt.runner.keep import Keep
 from pytest_ckpt.workers import pickling
 from pytest_ckpt.workers.client import Call, R, Server, WorkerLost
-from pytest_ckpt.workers.shipped import Shipped
+from pytest_ckpt.workers.pickling import Shipped
 from pytest_ckpt.zoo.builders import Tiny
+
+_PATIENCE = 1.0
+_EVERY = 10.0  # Seconds between lines in a log, where one cannot be rewritten.
+
+T = TypeVar("T", Case, Route, Script)
 
 _SERVER = pytest.StashKey[Server]()
 _RUNTIME = pytest.StashKey["Runtime"]()
 _MOST_PRELOADED = 40
+
+
+def say(config: pytest.Config, text: str, *, rewrite: bool = False) -> None:
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    if terminal is None or hasattr(config, "workerinput"):
+        return
+    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+        if rewrite:
+            terminal.write(f"\r{text}\x1b[K", flush=True)
+        else:
+            terminal.write_line(text)
+            terminal.flush()
+
+
+class ProgressLine:
+    """One line that is rewritten on a terminal, and repeated now and then in a log."""
+
+    def __init__(self, config: pytest.Config, text: str, patience: float = _PATIENCE) -> None:
+        self._config, self._text, self._patience = config, text, patience
+        self._started = time.monotonic()
+        self._shown_at: float | None = None
+        isatty = getattr(config.pluginmanager.get_plugin("terminalreporter"), "isatty", False)
+        self._is_live = bool(isatty() if callable(isatty) else isatty)  # A method since pytest 9.
+
+    def show(self, text: str | None) -> None:
+        self._text = text or self._text
+        now = time.monotonic()
+        is_due = self._is_live or self._shown_at is None or now > self._shown_at + _EVERY
+        if is_due and now > self._started + self._patience and self._config.get_verbosity() >= 0:
+            self._shown_at = now
+            say(self._config, f"ckpt: {self._text} ({now - self._started:.0f} s)", rewrite=self._is_live)
+
+    def close(self) -> None:
+        if self._is_live and self._shown_at is not None:
+            say(self._config, "", rewrite=True)
+
+
+@dataclass(frozen=True)
+class Declared(Generic[T]):
+    """`conftest` is None for what a plugin declares."""
+
+    value: T
+    conftest: Path | None
+
+
+class _Refused(BadInput):
+    """Its message already says which hook is at fault."""
+
+
+class Declarations:
+    """Conftests load all through collection, so ask again at any time. Each implementation runs once."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._returned: dict[HookImpl, list[Any]] = {}
+        self._answers: dict[tuple[object, ...], list[Declared[Any]]] = {}
+
+    def cases(self) -> list[Declared[Case]]:
+        return self._ask("pytest_ckpt_cases", Case)
+
+    def routes(self) -> list[Declared[Route]]:
+        return self._ask("pytest_ckpt_routes", Route)
+
+    def scripts(self) -> list[Declared[Script]]:
+        return self._ask("pytest_ckpt_scripts", Script)
+
+    def _ask(self, hook: str, kind: type[T]) -> list[Declared[T]]:
+        known: list[HookImpl] = getattr(self._config.hook, hook).get_hookimpls()
+        key: tuple[object, ...] = (hook, *known)
+        if key not in self._answers:
+            wrappers = [each for each in known if each.wrapper or each.hookwrapper]
+            plain = [each for each in known if each not in wrappers]
+            # pluggy does not say who returned what, so it gets each plain implementation through `_once`.
+            caller = self._config.pluginmanager.subset_hook_caller(hook, [each.plugin for each in plain])
+            once = [self._once(hook, each, kind) for each in plain]
+            values = _checked(hook, kind, lambda: caller.call_extra(once, {"config": self._config}))
+            origins = {value.name: each for each in plain for value in self._returned.get(each, ())}
+            self._answers[key] = [
+                Declared(value, _conftest_of(origins.get(value.name) or wrappers[-1])) for value in values
+            ]
+        return self._answers[key]
+
+    def _once(self, hook: str, each: HookImpl, kind: type[T]) -> Callable[[], list[T]]:
+        def call() -> list[T]:
+            if each not in self._returned:
+                arguments = [self._config][: len(each.argnames)]
+                where = f"{hook} in {getattr(each.plugin, '__file__', each.plugin_name)}"
+                self._returned[each] = _checked(where, kind, lambda: [each.function(*arguments)])
+            return list(self._returned[each])
+
+        return call
+
+
+def _checked(where: str, kind: type[T], ask: Callable[[], Iterable[Any]]) -> list[T]:
+    """The values in the answers, each of which may be several values, one or None."""
+    try:
+        answers = [each if isinstance(each, Iterable) else [each] for each in ask() if each is not None]
+        values = [value for answer in answers for value in answer]
+    except _Refused:
+        raise
+    except BadInput as error:
+        raise _Refused(f"{where}: {error}") from None
+    except Exception as error:
+        raise _Refused(f"{where} raised {type(error).__name__}: {error}") from None
+    if wrong := [type(value).__name__ for value in values if not isinstance(value, kind)]:
+        raise _Refused(f"{where} must return a list of {kind.__name__}, but gave a {wrong[0]}")
+    return values
+
+
+def _conftest_of(implementation: HookImpl) -> Path | None:
+    file = Path(getattr(implementation.plugin, "__file__", None) or "")
+    return file if file.name == "conftest.py" else None
 
 
 def server_of(config: pytest.Config) -> Server:
@@ -69,7 +187,7 @@ class Runtime:
     def server(self) -> Server:
         server = server_of(self.config)
         server.restart_if_outdated()
-        server.variables = neighbours.worker_variables(self.config)
+        server.variables = private.worker_variables(self.config)
         server.preload(self.settings.preload, trusted=True)
         return server
 

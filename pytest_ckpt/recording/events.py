@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.compat.transformers_models import Kernels
+from pytest_ckpt.compat.transformers import Kernels
 from pytest_ckpt.core.events import LoaderKeys, Note
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor

@@ -31,8 +31,7 @@ from pytest_ckpt.recording.variables import (
     position,
     users_frames,
 )
-from pytest_ckpt.state.kinds import is_dense, local
-from pytest_ckpt.state.tensors import is_hollow, transient_names
+from pytest_ckpt.state.tensors import is_dense, is_hollow, local, transient_names
 from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap
 
 _LARGE = 1 << 18

@@ -1,4 +1,4 @@
-"""The ways to steer a second run of a save. Each implements `workers.holding.Hold`."""
+"""The ways to steer a second run of a save. Each implements `workers.launch.Hold`."""
 
 import enum
 from collections import Counter

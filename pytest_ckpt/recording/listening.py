@@ -1,23 +1,32 @@
-"""Hear what code warns of, and what the loaders list as missing or unexpected."""
+"""Hear what code warns of, and what a load lists as missing or unexpected."""
 
+import importlib
 import logging
+import re
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from torch import nn
 
-from pytest_ckpt.compat import bookkeeping, transformers_models
+from pytest_ckpt.compat import bookkeeping, transformers
+from pytest_ckpt.compat.dry_loading import as_saved
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.compat.transformers import is_kept_in_float32
 from pytest_ckpt.core.events import LoaderKeys, Warned
 from pytest_ckpt.core.phrasing import without_colour
+from pytest_ckpt.recording.events import FirstLoad
+from pytest_ckpt.state.containers import as_module
+from pytest_ckpt.state.tensors import dtype_name
 from pytest_ckpt.state.wrappers import clean_name
 from pytest_ckpt.workers.pickling import is_library_file
+from pytest_ckpt.zoo.builders import Configured
 
 # Remarks on code rather than on a checkpoint.
 _ON_CODE = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ImportWarning, ResourceWarning)
@@ -41,7 +50,7 @@ def listening(emit: Emit) -> Iterator[set[str]]:
     What a module says as it is imported is left out, as that is not about the code which imports it.
     """
     heard: set[str] = set()
-    transformers_models.forget_warnings()
+    transformers.forget_warnings()
     importing = _imports_under_way()
 
     def add(text: str, source: str) -> None:
@@ -157,3 +166,50 @@ def listening_to_loaders(emit: Emit) -> Iterator[set[str]]:
 def _variables_at(error: BaseException) -> dict[str, Any]:
     """A loader that raises has its lists of keys only in the frame that did."""
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_locals
+
+
+def watched_load(load: Configured, is_cast_on_purpose: bool, emit: Emit) -> Any:
+    """Emit a `FirstLoad`, even if the load raises."""
+    heard: list[object] = []
+    model = None
+    if load.library == "diffusers":  # Its loader can be listened to only once it is imported.
+        importlib.import_module(DIFFUSERS_LOAD.module)
+    try:
+        with listening_to_loaders(heard.append):
+            return (model := load())
+    finally:
+        keys = next(each for each in heard if isinstance(each, LoaderKeys))
+        adapter = Path(load.adapter).parent if load.adapter else None
+        event = FirstLoad(Path(load.file).parent, keys, adapter=adapter)
+        if model is not None and load.library != "transformers":
+            event = replace(event, names=[*as_module(model).state_dict()])
+        elif model is not None:
+            event = _with_adapter(event, model) if adapter else replace(event, names=[*model.state_dict()])
+            if not is_cast_on_purpose and not getattr(model.config, "quantization_config", None):
+                event = replace(event, dtypes=_dtypes_by_key(model))
+        emit(event)
+
+
+def _with_adapter(load: FirstLoad, model: Any) -> FirstLoad:
+    """An adapter has to bring all that peft would save of it. That may be a head which its base lacks."""
+    import peft
+
+    expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
+    unfilled = {re.sub(r"(\.modules_to_save)?\.default\b", "", name) for name in load.keys.unfilled}
+    brought = {name.removeprefix("base_model.model.") for name in expected}
+    keys = replace(load.keys, missing=load.keys.missing - brought)
+    return replace(load, keys=keys, not_in_adapter=sorted(expected & unfilled))
+
+
+def _dtypes_by_key(model: Any) -> dict[str, str]:
+    """Under each name that a file may have for a tensor, except those that the model declares it upcasts."""
+    dtype, base = str(model.dtype).removeprefix("torch."), f"{model.base_model_prefix}."
+    state = {
+        name: tensor.to("meta")
+        for name, tensor in model.state_dict().items()
+        if hasattr(tensor, "dtype") and not is_kept_in_float32(model, name, dtype)
+    }
+    named = {name: dtype_name(tensor) for name, tensor in (state | as_saved(model, state)).items()}
+    return {
+        key: each for name, each in named.items() for key in (name.removeprefix(base), base + name)
+    } | named

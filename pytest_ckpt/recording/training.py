@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from pytest_ckpt.compat.deepspeed_engine import inside_zero
-from pytest_ckpt.state.kinds import local
 from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.state import State, lazily
-from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest, local
 from pytest_ckpt.state.wrappers import Region, clean_name, unwrap
 
 _SAMPLE = 16

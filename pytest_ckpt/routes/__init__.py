@@ -8,15 +8,14 @@ from typing import Any
 
 from torch import nn
 
+from pytest_ckpt.core.declared import Route
 from pytest_ckpt.core.errors import choose
-from pytest_ckpt.core.route import Route
-from pytest_ckpt.routes.accelerate import ACCELERATE, ACCELERATE_SHARDED
+from pytest_ckpt.routes.accelerate import ACCELERATE, ACCELERATE_SHARDED, TRAINER, TRAINER_SHARDED
 from pytest_ckpt.routes.deepspeed import DEEPSPEED
 from pytest_ckpt.routes.lightning import LIGHTNING
 from pytest_ckpt.routes.peft import PEFT
 from pytest_ckpt.routes.pretrained import PRETRAINED, PRETRAINED_SHARDED
 from pytest_ckpt.routes.state_dicts import DCP, DCP_ASYNC, SAFETENSORS, TORCH
-from pytest_ckpt.routes.trainer import TRAINER, TRAINER_SHARDED
 from pytest_ckpt.state.containers import as_module, map_modules
 from pytest_ckpt.state.wrappers import is_compiled, uncompile, unwrap
 from pytest_ckpt.topologies import BASIC, TOPOLOGIES

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from pytest_ckpt.core.route import Context, Route
+from pytest_ckpt.core.declared import Context, Route
 from pytest_ckpt.routes.state_dicts import load_progress, save_progress
 from pytest_ckpt.topologies.zero import start_engine
 

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecision
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.utils.data import DataLoader
 
-from pytest_ckpt.core.route import Context, Route
+from pytest_ckpt.core.declared import Context, Route
 from pytest_ckpt.topologies.fsdp import units
 
 

@@ -8,7 +8,7 @@ from lightning import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 
-from pytest_ckpt.core.route import Context, Training
+from pytest_ckpt.core.declared import Context, Training
 from pytest_ckpt.routes.state_dicts import random_state, restore_random_state
 from pytest_ckpt.topologies.fsdp import shard_on
 

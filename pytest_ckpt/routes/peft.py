@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from transformers import PreTrainedModel
 
-from pytest_ckpt.core.route import Context, Route
+from pytest_ckpt.core.declared import Context, Route
 from pytest_ckpt.routes.pretrained import load_pretrained, refuse_unsuited, save_pretrained
 from pytest_ckpt.routes.state_dicts import whole_state
 from pytest_ckpt.state.containers import as_module, map_modules

@@ -12,8 +12,8 @@ import torch
 import transformers
 from torch import nn
 
-from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT, other_formats
-from pytest_ckpt.core.route import Context, Route
+from pytest_ckpt.compat.transformers import DTYPE_ARGUMENT, other_formats
+from pytest_ckpt.core.declared import Context, Route
 from pytest_ckpt.routes.state_dicts import whole_state
 from pytest_ckpt.state.containers import Bundle, as_module, is_bundle, map_modules, members, with_members
 from pytest_ckpt.state.wrappers import class_of, clean_name, is_from, unwrap

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-from pytest_ckpt.core.route import Context, Route
+from pytest_ckpt.core.declared import Context, Route
 from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap
 
 

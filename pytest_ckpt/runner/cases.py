@@ -20,25 +20,24 @@ from torch import nn
 
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.compat.hub import relay_downloads
-from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.declared import Case, Route
 from pytest_ckpt.core.errors import BadInput, CannotRun, canonical
 from pytest_ckpt.core.events import Progress, Raised
 from pytest_ckpt.core.job import Job, Machine, Placement, Settings
-from pytest_ckpt.core.route import Route
 from pytest_ckpt.formats import read_folder
 from pytest_ckpt.plan.limits import check_model_size
 from pytest_ckpt.plan.matrix import Traits, plan_jobs
 from pytest_ckpt.routes import ROUTES, unmet_need
 from pytest_ckpt.routes.peft import PEFT, has_adapters
-from pytest_ckpt.scenarios.steps.model_cache import SOURCE_SEED, built
+from pytest_ckpt.scenarios.steps.subject import SOURCE_SEED, built
 from pytest_ckpt.state.containers import as_module, is_bundle
 from pytest_ckpt.topologies import BASIC, TOPOLOGIES
 from pytest_ckpt.topologies.environment import prepare_process
+from pytest_ckpt.workers.client import usable_cores
 from pytest_ckpt.workers.launch import launch
-from pytest_ckpt.workers.parallel import usable_cores
+from pytest_ckpt.workers.pickling import Shipped, ship
 from pytest_ckpt.workers.rank import Rank
-from pytest_ckpt.workers.shipped import Shipped, ship
-from pytest_ckpt.zoo import adapters, catalog, libraries, sources
+from pytest_ckpt.zoo import catalog, libraries, sources
 from pytest_ckpt.zoo.build import blueprints
 from pytest_ckpt.zoo.builders import Configured, Tiny, Unbuildable, is_of_transformers
 
@@ -186,7 +185,7 @@ def _named(
     label = label if sum(_label(other) == label for other in set(others)) == 1 else name
     if file.name == sources.ADAPTER_CONFIG:
         adapter = str(file)
-        source, file = adapters.base_of(adapter)
+        source, file = sources.base_of(adapter)
     origin = str(file.parent) if os.path.exists(os.path.expanduser(source)) else source
     # A damaged folder is no usage error: it fails its own tests.
     is_folder = os.path.isdir(os.path.expanduser(name)) and not libraries.is_bundle_index(file)
@@ -208,7 +207,7 @@ def _named(
             # Once, so that no test waits for a download.
             sources.fetch_weights(file, sources.on_hub(origin)[0])
             if adapter:
-                adapters.download_weights(name)
+                sources.download_weights(name)
     routes = ["peft"] if adapter else None
     return [Shipped(Case(label, spec, fill=not settings.real_weights, routes=routes))]
 

@@ -15,12 +15,11 @@ from pytest_ckpt.checks import errors
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.record import Record, Setup
 from pytest_ckpt.checks.table import CHECKS, Judgement, judge
-from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.declared import Case, Route
 from pytest_ckpt.core.errors import CannotRun, canonical, choose
 from pytest_ckpt.core.events import Built, Launch, Probed, Warned
 from pytest_ckpt.core.job import Job, Machine, Settings, place
 from pytest_ckpt.core.result import Finding, Result, root_cause_first
-from pytest_ckpt.core.route import Route
 from pytest_ckpt.plan.faults import FAULTS
 from pytest_ckpt.plan.faults.fault import Fault
 from pytest_ckpt.plan.matrix import make_job
@@ -33,10 +32,9 @@ from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.topologies import TOPOLOGIES
 from pytest_ckpt.topologies.environment import prepare_process
 from pytest_ckpt.workers.launch import launch, note_imports
-from pytest_ckpt.workers.pickling import Pickled, pack
+from pytest_ckpt.workers.pickling import Pickled, Shipped, pack
 from pytest_ckpt.workers.preloading import preload
 from pytest_ckpt.workers.rank import Rank
-from pytest_ckpt.workers.shipped import Shipped
 from pytest_ckpt.zoo.builders import Tiny
 
 

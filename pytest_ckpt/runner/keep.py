@@ -1,7 +1,6 @@
 """`--ckpt-keep`: a folder for each failure, with its checkpoint and a script that shows it again."""
 
 import contextlib
-import itertools
 import os
 import pickle
 import shutil
@@ -12,11 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_ckpt.core.result import Finding
-from pytest_ckpt.goldens.store import slug
+from pytest_ckpt.goldens import slug
 from pytest_ckpt.reports.text import describe, describe_findings
 from pytest_ckpt.runner import remote
 from pytest_ckpt.workers.client import Server
 from pytest_ckpt.workers.pickling import MOVED, relocated, users_files
+from pytest_ckpt.workers.scratch import new_folder
 from pytest_ckpt.zoo.builders import Configured
 
 if TYPE_CHECKING:
@@ -73,17 +73,6 @@ class Keep:
         test = trial.job, trial.case, route, trial.settings
         (folder / "test.pickle").write_bytes(pickle.dumps((place, test)))
         return _SCRIPT
-
-
-def new_folder(root: Path, name: str) -> Path:
-    """Never one that exists, so nothing is overwritten or deleted."""
-    root.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        folder = root / (name if number == 1 else f"{name}-{number}")
-        with contextlib.suppress(FileExistsError):
-            folder.mkdir()
-            break
-    return folder
 
 
 def run_again(folder: Path) -> int:

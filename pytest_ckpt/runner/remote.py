@@ -15,24 +15,24 @@ def _call(name: str, *args: Any) -> Any:
 
 
 if TYPE_CHECKING:
-    from pytest_ckpt.plan.scripts import plan_script
+    from pytest_ckpt.plan.matrix import plan_script
     from pytest_ckpt.runner.cases import plan_tests, resolve_models
     from pytest_ckpt.runner.execute import execute, plan_one, run_function
-    from pytest_ckpt.runner.machine import survey
     from pytest_ckpt.runner.scripts import execute_script
-    from pytest_ckpt.scenarios.steps.model_cache import cache_models
+    from pytest_ckpt.runner.warm_up import survey
+    from pytest_ckpt.scenarios.steps.subject import cache_models
     from pytest_ckpt.scripts.imports import import_ahead
 else:
     plan_tests = partial(_call, "runner.cases:plan_tests")
     resolve_models = partial(_call, "runner.cases:resolve_models")
     execute = partial(_call, "runner.execute:execute")
     plan_one = partial(_call, "runner.execute:plan_one")
-    plan_script = partial(_call, "plan.scripts:plan_script")
+    plan_script = partial(_call, "plan.matrix:plan_script")
     execute_script = partial(_call, "runner.scripts:execute_script")
     import_ahead = partial(_call, "scripts.imports:import_ahead")
     run_function = partial(_call, "runner.execute:run_function")
-    survey = partial(_call, "runner.machine:survey")
-    cache_models = partial(_call, "scenarios.steps.model_cache:cache_models")
+    survey = partial(_call, "runner.warm_up:survey")
+    cache_models = partial(_call, "scenarios.steps.subject:cache_models")
 
 __all__ = [
     "cache_models",

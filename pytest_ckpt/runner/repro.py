@@ -12,8 +12,7 @@ import jinja2
 import torch
 from transformers import AutoConfig, PretrainedConfig
 
-from pytest_ckpt.compat.transformers_configs import stored_settings
-from pytest_ckpt.compat.transformers_models import DTYPE_ARGUMENT, other_formats, unsaved_names
+from pytest_ckpt.compat.transformers import DTYPE_ARGUMENT, other_formats, stored_settings, unsaved_names
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.routes.peft import prepare_adapters
 from pytest_ckpt.scenarios.trial import Trial

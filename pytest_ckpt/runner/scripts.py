@@ -11,19 +11,18 @@ from pathlib import Path
 from pytest_ckpt.checks.scripts.endings import topology_of
 from pytest_ckpt.checks.scripts.restarts import fault_of
 from pytest_ckpt.checks.scripts.runs import Run
-from pytest_ckpt.checks.scripts.saved_weights import holds_weights
+from pytest_ckpt.checks.scripts.saves import holds_weights
 from pytest_ckpt.checks.table import CHECKS, Judgement, judge
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.result import CardRow, Finding, Result
 from pytest_ckpt.core.script import ScriptJob, TargetKind
-from pytest_ckpt.goldens.store import slug
+from pytest_ckpt.goldens import slug
 from pytest_ckpt.plan.verdict import Verdict, decide
 from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.runner.execute import result_of
-from pytest_ckpt.runner.keep import new_folder
 from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
-from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
-from pytest_ckpt.scenarios.scripts.workspace import workspace_for
+from pytest_ckpt.scenarios.scripts.trial import ScriptTrial, workspace_for
+from pytest_ckpt.workers.scratch import new_folder
 
 _REPRO = '''\
 """Runs one script's test again: `python repro.py [PROJECT]` fails for as long as the failure stands."""

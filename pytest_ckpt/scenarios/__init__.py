@@ -8,6 +8,9 @@ from pytest_ckpt.scenarios.interrupt import INTERRUPT
 from pytest_ckpt.scenarios.overwrite import OVERWRITE
 from pytest_ckpt.scenarios.reshard import RESHARD
 from pytest_ckpt.scenarios.resume import RESUME
-from pytest_ckpt.scenarios.roundtrip import ROUNDTRIP
+from pytest_ckpt.scenarios.steps.trips import round_trip
+from pytest_ckpt.scenarios.trial import Scenario
 
+ROUNDTRIP = Scenario("roundtrip", round_trip, runs_on_nodes=True)
+"""Save once, and load in another process."""
 SCENARIOS = {each.name: each for each in (ROUNDTRIP, OVERWRITE, RESUME, RESHARD, INTERRUPT, GOLDEN)}

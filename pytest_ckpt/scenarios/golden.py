@@ -1,5 +1,10 @@
-"""Load a checkpoint that an earlier version of the code or its libraries wrote."""
+"""Load a checkpoint that an earlier version of the code or its libraries wrote.
 
+Each state is a folder of two files: `snapshot.json` describes it, and `tensors.bin` holds the bytes. A change
+that an earlier release cannot ignore needs a new manifest format and a migration.
+"""
+
+import json
 import platform
 import re
 import shutil
@@ -7,22 +12,109 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from pytest_ckpt.checks.drift import Drift
-from pytest_ckpt.checks.record import Golden, RoundTrip
+from pytest_ckpt import goldens as golden
+from pytest_ckpt.checks.record import Drift, Golden, RoundTrip
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.formats import read_folder
-from pytest_ckpt.goldens import store as golden
-from pytest_ckpt.recording.events import Reference
+from pytest_ckpt.recording.events import Computed, Observed, Reference
 from pytest_ckpt.routes import WITH_WRAPPERS
-from pytest_ckpt.scenarios.steps.snapshot import read_reference, write_reference
 from pytest_ckpt.scenarios.steps.trips import complete, round_trip
 from pytest_ckpt.scenarios.trial import Scenario, Trial
-from pytest_ckpt.workers.shipped import Shipped
+from pytest_ckpt.state.state import Blob, State, store
+from pytest_ckpt.state.tensors import LazyTensor, Ties
+from pytest_ckpt.state.wrappers import clean_name
+from pytest_ckpt.workers.pickling import Shipped
 from pytest_ckpt.zoo.builders import Configured, Tiny
 from pytest_ckpt.zoo.libraries import SENTENCE_MODULES
+
+
+def write_reference(reference: Reference, folder: Path) -> None:
+    _write(reference, folder / "expected")
+    if reference.source is not reference.expected:
+        _write(Reference(reference.source), folder / "source")
+
+
+def read_reference(folder: Path, left_out: list[str]) -> Reference:
+    built = _read(folder / "source").expected if (folder / "source").exists() else None
+    return replace(_read(folder / "expected"), built=built, left_out=frozenset(left_out))
+
+
+def _write(reference: Reference, folder: Path) -> None:
+    def entry(tensor: LazyTensor) -> dict[str, Any]:
+        stored.append(each := store({"": tensor}, folder / "tensors.bin", stored)[""])
+        assert isinstance(each.read, Blob)
+        place = {"offset": each.read.offset, "stored_as": each.read.dtype, "layout": each.layout}
+        return {"dtype": each.dtype, "shape": each.shape, "digest": each.digest, **place}
+
+    def encoded(value: Any) -> Any:
+        if isinstance(value, LazyTensor):
+            return {"tensor": entry(value)}
+        if isinstance(value, dict):
+            return {"dict": {key: encoded(each) for key, each in value.items()}}
+        return (
+            {type(value).__name__: list(map(encoded, value))}
+            if isinstance(value, list | tuple)
+            else {"plain": value}
+        )
+
+    folder.mkdir(parents=True)
+    state, stored = reference.expected, list[LazyTensor]()
+    fields = {
+        "tensors": {name: entry(tensor) for name, tensor in state.tensors.items()},
+        "transient": sorted(state.transient),
+        "unsaved": sorted(state.unsaved),
+        "ties": vars(state.ties),
+        "settings": state.settings,
+        "kernels": reference.kernels,
+        "inputs": None if reference.inputs is None else encoded(reference.inputs),
+        "outputs": {name: entry(tensor) for name, tensor in reference.computed.outputs.items()},
+        "unregistered": state.unregistered,
+        "parts": state.parts,
+        "observed": reference.observed and reference.observed.aspects,
+    }
+    (folder / "snapshot.json").write_text(json.dumps(fields), encoding="utf-8")
+
+
+def _read(folder: Path) -> Reference:
+    def tensor(entry: dict[str, Any]) -> LazyTensor:
+        blob = Blob(str(folder / "tensors.bin"), entry["offset"], entry["stored_as"], entry["shape"])
+        return LazyTensor(entry["dtype"], entry["shape"], blob, entry["digest"], tuple(entry["layout"]))
+
+    def decoded(encoded: Any) -> Any:
+        ((kind, value),) = encoded.items()
+        if kind == "dict":
+            return {key: decoded(each) for key, each in value.items()}
+        if kind in ("list", "tuple"):
+            return (list if kind == "list" else tuple)(map(decoded, value))
+        return tensor(value) if kind == "tensor" else value
+
+    fields = json.loads((folder / "snapshot.json").read_bytes())
+    state = State(
+        {clean_name(name): tensor(entry) for name, entry in fields["tensors"].items()},
+        Ties(
+            **{
+                kind: [(clean_name(a), clean_name(b)) for a, b in pairs]
+                for kind, pairs in fields["ties"].items()
+            }
+        ),
+        {clean_name(name): value for name, value in fields["settings"].items()},
+        frozenset(map(clean_name, fields["transient"])),
+        frozenset(map(clean_name, fields["unsaved"])),
+        fields.get("unregistered", {}),
+        parts=fields.get("parts", {}),
+    )
+    computed = Computed({name: tensor(entry) for name, entry in fields["outputs"].items()})
+    return Reference(
+        state,
+        computed=computed,
+        inputs=fields["inputs"] and decoded(fields["inputs"]),
+        kernels=fields["kernels"],
+        observed=None if fields.get("observed") is None else Observed(fields["observed"]),
+    )
 
 
 def run(trial: Trial) -> None:

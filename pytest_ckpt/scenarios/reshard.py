@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from pytest_ckpt.checks.record import RoundTrip
 from pytest_ckpt.compat.deepspeed_engine import is_engine
+from pytest_ckpt.core.declared import Route
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.job import Placement, place
-from pytest_ckpt.core.route import Route
 from pytest_ckpt.recording.events import Reference
 from pytest_ckpt.recording.training import OptimizerShare
 from pytest_ckpt.routes import topologies_of

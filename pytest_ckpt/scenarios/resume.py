@@ -10,14 +10,13 @@ from pathlib import Path
 from pytest_ckpt.checks.record import ResumeTrial, RoundTrip
 from pytest_ckpt.checks.resume import Timeline
 from pytest_ckpt.checks.training import decides_a_save, resumption_of
+from pytest_ckpt.core.declared import Route
 from pytest_ckpt.core.events import FileOperation, Launch
-from pytest_ckpt.core.route import Route
 from pytest_ckpt.formats.folder import is_text
 from pytest_ckpt.recording.events import Reference, StepWeights
 from pytest_ckpt.recording.training import Part, Step
-from pytest_ckpt.scenarios.steps.elsewhere import load_elsewhere
 from pytest_ckpt.scenarios.steps.training import FIRST_SAVE, SECOND_SAVE, TrainingSpec, run_training
-from pytest_ckpt.scenarios.steps.trips import with_files
+from pytest_ckpt.scenarios.steps.trips import load_elsewhere, with_files
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.state.state import State, assemble
 from pytest_ckpt.topologies.topology import Topology

@@ -10,10 +10,9 @@ from typing import Any
 
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.table import judge
-from pytest_ckpt.core.case import Case
+from pytest_ckpt.core.declared import Case, Route
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.core.job import Job, Machine, Placement, Settings
-from pytest_ckpt.core.route import Route
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
 from pytest_ckpt.state.fill import Fallbacks
 from pytest_ckpt.topologies import TOPOLOGIES
@@ -22,7 +21,7 @@ from pytest_ckpt.topologies.topology import Topology
 from pytest_ckpt.workers.holding import Hold
 from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.other_seed import launch_there
-from pytest_ckpt.workers.shipped import Shipped
+from pytest_ckpt.workers.pickling import Shipped
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_ckpt.compat.cpython import realpath
+from pytest_ckpt.compat.patches import realpath
 
 LINK_PREFIX = "/./"
 """Begins the target of a view's link. That tells it from the script's own, even after it has been moved."""

@@ -18,7 +18,7 @@ import torch
 from transformers import PretrainedConfig
 
 from pytest_ckpt.compat.patches import Around, patch
-from pytest_ckpt.compat.transformers_configs import silence, stored_settings
+from pytest_ckpt.compat.transformers import silence, stored_settings
 from pytest_ckpt.core.declared import texts
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.sandbox import Sandbox

@@ -30,10 +30,9 @@ from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
 from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks, WeightsLoaded
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.snapshots import Snapshot, written
-from pytest_ckpt.scripts.spec import Purpose, RunSpec
+from pytest_ckpt.scripts.spec import Halted, Purpose, RunSpec, Stop, Stopper
 from pytest_ckpt.scripts.steps import Steps, is_in_the_loop
-from pytest_ckpt.scripts.stopping import Halted, Stop, Stopper
-from pytest_ckpt.scripts.weight_log import WeightLog
+from pytest_ckpt.scripts.trained import WeightLog
 from pytest_ckpt.state.state import State, digests_of
 from pytest_ckpt.state.wrappers import sharded_by
 from pytest_ckpt.workers.rank import Rank

@@ -1,12 +1,26 @@
-"""Give every tensor values of its own, so that one that is dropped or swapped cannot compare equal."""
+"""Give every tensor values of its own, so that one that is dropped or swapped cannot compare equal.
+
+Most elements are as tame as a new model's, so that the outputs stay finite and depend on every layer. A few
+are planted, so that even a small tensor has what real weights have and a careless save loses:
+
+- The first is subnormal. It shows a save that flushes small values, adds an offset or narrows the dtype.
+- Another is negative, large and odd. It shows one that takes `abs`, clips or drops the last bit.
+- The last has that one's mantissa inverted, so that each bit is set somewhere and clear somewhere.
+
+Channel 0 is all but silent, as each vector's first element and each matrix's first row are small. A matrix's
+outliers read that channel, and so do not drown the others.
+"""
 
 import enum
+import math
 import random
 import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,12 +29,24 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils import _pytree
 
-from pytest_ckpt.compat.transformers_models import unsaved_names
-from pytest_ckpt.state import values
-from pytest_ckpt.state.kinds import flattened, kind_of, local
+from pytest_ckpt.compat.transformers import unsaved_names
 from pytest_ckpt.state.settings import differing_settings, settings_in
-from pytest_ckpt.state.tensors import as_bytes, digest, extra_state, transient_names
+from pytest_ckpt.state.tensors import (
+    as_bytes,
+    digest,
+    extra_state,
+    flattened,
+    kind_of,
+    local,
+    transient_names,
+)
 from pytest_ckpt.state.wrappers import clean_name
+
+OUTLIER = 32.0
+"""An outlier's size is between this and twice this."""
+
+_SILENCE = 1 / 1024
+_CHUNK = 1 << 16  # How many elements are drawn at once.
 
 _SMALL = 8  # A tensor with no more elements than this may equal another by chance, in a narrow dtype.
 _FEW = 12  # A model of so few tensors can have an outlier in each, and outputs that are worth comparing.
@@ -30,6 +56,105 @@ _TRANSPOSED = ("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "Conv1D"
 # Models take the exponential of these: a speech model's number of frames, which an outlier would make exhaust
 # memory, and the product of differential attention's lambdas.
 _EXPONENTS = re.compile(r"dur(ation)?_?(pred|proj)|lambda_[qk]", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    """What a tensor does in the forward pass. Without `bounds`, it is drawn for a gain near one.
+
+    `size` is the power of two that stands in for `OUTLIER` where the tensor gets none. `signs` are those of
+    the outliers, of which only a matrix has room for a second.
+    """
+
+    bounds: tuple[float, float] | None
+    size: float
+    signs: tuple[int, ...] = (-1,)
+    subnormal: bool = True
+
+
+VARIANCE = Role((0.5, 1.5), size=2.0, signs=(1,))
+DIVISOR = Role((0.5, 1.5), size=2.0, signs=(1,), subnormal=False)
+OFFSET = Role((-0.1, 0.1), size=0.125)
+SCALE = Role((0.5, 1.5), size=1.0)
+LOGARITHMS = Role(None, size=0.5)
+MATRIX = Role(None, size=0.5, signs=(-1, 1))
+TABLE = Role(None, size=0.5, signs=(-1, 1))  # No row is silent: a norm would blow up that token's gradient.
+
+
+def role_of(name: str, tensor: Tensor, *, is_embedding: bool) -> Role:
+    """A guess from the name and shape. Where it is wrong and the model minds, the tensor gets a fallback."""
+    leaf = name.rpartition(".")[2]
+    if name.endswith(("std", "vocoder.scale")):
+        return DIVISOR
+    if name.endswith(("var", "variance")):
+        return VARIANCE
+    if "bias" in leaf or leaf.endswith("mean"):
+        return OFFSET
+    if sum(size > 1 for size in tensor.shape) <= 1:
+        return SCALE
+    return LOGARITHMS if "log" in leaf.split("_") else TABLE if is_embedding else MATRIX
+
+
+def mixes_channels(role: Role, tensor: Tensor) -> bool:
+    """Whether it has a silent channel to read, and others to write. A depthwise filter has not."""
+    return role in (MATRIX, TABLE) and min(tensor.shape[:2]) > 1
+
+
+def draw(tensor: Tensor, role: Role, generator: np.random.Generator, planted: dict[int, float]) -> None:
+    """Write tame values, and the `planted` ones at their flat indices.
+
+    They are drawn in float64, as a draw in the tensor's own dtype leaves low bits clear.
+    """
+    row, start = math.prod(tensor.shape[1:]), 0
+    gain = 1 / math.sqrt(max(row, 1))
+    silent = row if planted and role is MATRIX and len(tensor) > 1 else 0
+    for piece in _pieces(tensor):
+        drawn = generator.uniform(*role.bounds or (-gain, gain), piece.numel())
+        drawn[: max(silent - start, 0)] *= _SILENCE
+        for index, value in planted.items():
+            if start <= index < start + drawn.size:
+                drawn[index - start] = value
+        piece.copy_(torch.from_numpy(drawn.reshape(piece.shape)))
+        start += drawn.size
+
+
+def hard_values(
+    tensor: Tensor, role: Role, generator: np.random.Generator, *, seed: int, outlier: bool
+) -> dict[int, float]:
+    """What to plant, by flat index. Two seeds in a row never give the same subnormal."""
+    count, (steps, smallest) = tensor.numel(), _grid(tensor.dtype)
+    if count == 0 or steps == 1:  # A dtype of bare exponents has neither sign nor mantissa.
+        return {}
+    mantissa = int(generator.random() * steps) | 1
+    odd, inverted = 1 + mantissa / steps, 1 + (steps - 1 - mantissa) / steps
+    if count == 1:  # It cannot be both tiny and large, and as either it would drown a whole layer.
+        return {0: role.signs[0] * odd / 2 ** int(generator.integers(2, 5))}
+    places = range(0, count, count // len(tensor))[1:] if mixes_channels(role, tensor) else [1]
+    large = odd * (OUTLIER if outlier else role.size)
+    planted = {count - 1: inverted * role.size / 2}
+    planted |= {place: sign * large for place, sign in zip(places, role.signs, strict=False)}
+    if role.subnormal:
+        planted[0] = smallest * (3 if seed % 2 else 1)
+    return planted
+
+
+@cache
+def _grid(dtype: torch.dtype) -> tuple[int, float]:
+    """How many mantissas the dtype has, and its smallest subnormal."""
+    info = torch.finfo(dtype)
+    steps = 4 if "e5m2" in str(dtype) else round(1 / info.eps)  # `eps` is wrong for float8_e5m2fnuz.
+    return steps, info.smallest_normal / steps
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that cover the tensor in order, each of `_CHUNK` elements at most."""
+    if tensor.numel() <= _CHUNK:
+        yield tensor
+    elif rows := _CHUNK * len(tensor) // tensor.numel():
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from _pieces(row)
 
 
 class Fallback(enum.Enum):
@@ -62,9 +187,7 @@ def fill(
     tensors, taken = filled_tensors(model), set(avoid)
     layers = list(model.modules())
     tables, transposed = _matrices_of(layers, "Embedding"), _matrices_of(layers, _TRANSPOSED)
-    roles = {
-        name: values.role_of(name, each, is_embedding=id(each) in tables) for name, each in tensors.items()
-    }
+    roles = {name: role_of(name, each, is_embedding=id(each) in tables) for name, each in tensors.items()}
     outliers = _with_outliers(tensors, roles)
     for name, tensor in tensors.items():
         generator = np.random.default_rng(zlib.crc32(f"{seed} {name}".encode()))
@@ -77,8 +200,8 @@ def fill(
         if id(tensor) in transposed:
             target = target.transpose(0, 1)
         for _ in range(100):
-            hard = values.hard_values(target, role, generator, seed=seed, outlier=name in outliers)
-            values.draw(target, role, generator, {} if fallback else hard)
+            hard = hard_values(target, role, generator, seed=seed, outlier=name in outliers)
+            draw(target, role, generator, {} if fallback else hard)
             if not 0 < tensor.numel() <= _SMALL:
                 break
             if (drawn := digest(tensor)) not in taken:
@@ -233,7 +356,7 @@ def _saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def _with_outliers(tensors: Mapping[str, Tensor], roles: Mapping[str, values.Role]) -> set[str]:
+def _with_outliers(tensors: Mapping[str, Tensor], roles: Mapping[str, Role]) -> set[str]:
     """The tensors that get an outlier.
 
     One in a matrix does no harm. Neither does one in a norm without a bias, unless the gradients have to fit
@@ -245,8 +368,8 @@ def _with_outliers(tensors: Mapping[str, Tensor], roles: Mapping[str, values.Rol
         if _EXPONENTS.search(name):
             continue
         role, leaf = roles[name], name.rpartition(".")[2]
-        is_bare_norm = role is values.SCALE and leaf == "weight" and f"{name[:-6]}bias" not in tensors
-        if (is_bare_norm and tensor.dtype != torch.float16) or values.mixes_channels(role, tensor):
+        is_bare_norm = role is SCALE and leaf == "weight" and f"{name[:-6]}bias" not in tensors
+        if (is_bare_norm and tensor.dtype != torch.float16) or mixes_channels(role, tensor):
             harmless.add(name)
         elif tensor.numel() > 1 or tensor.is_complex():
             kinds[role, leaf].append(name)

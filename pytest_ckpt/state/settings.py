@@ -15,8 +15,7 @@ from torch import nn
 
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.state.containers import MODULES_OWN
-from pytest_ckpt.state.kinds import local
-from pytest_ckpt.state.tensors import digest, extra_state
+from pytest_ckpt.state.tensors import digest, extra_state, local
 from pytest_ckpt.state.wrappers import class_of, clean_name, is_from, is_wrapper
 
 HOLDERS = ("config", "generation_config", "peft_config")

@@ -1,4 +1,4 @@
-"""A model by value: read from a live module, put together from the ranks' pieces, or read from files."""
+"""A model by value: read from a live module or from files, put together from pieces, and compared."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,10 +9,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from pytest_ckpt.compat.transformers_models import unsaved_names
+from pytest_ckpt.compat.transformers import unsaved_names
 from pytest_ckpt.state.containers import unregistered_parameters
-from pytest_ckpt.state.kinds import flattened, local
-from pytest_ckpt.state.settings import HOLDERS, read_settings
+from pytest_ckpt.state.parts import Change, changes
+from pytest_ckpt.state.settings import HOLDERS, differing_settings, read_settings
 from pytest_ckpt.state.tensors import (
     HOLLOW,
     LazyTensor,
@@ -22,6 +22,9 @@ from pytest_ckpt.state.tensors import (
     dense,
     dtype_name,
     find_ties,
+    flattened,
+    local,
+    mismatch,
     transient_names,
 )
 from pytest_ckpt.state.wrappers import Region, bare_tensors, clean_name, sharded_by, share_of, unwrap
@@ -170,3 +173,54 @@ def _join(pieces: Sequence[tuple[LazyTensor, Region]]) -> Tensor:
             grid = torch.meshgrid(*map(torch.as_tensor, region.indexes), indexing="ij")
             target[grid] = piece.read().view(-1).view(torch.uint8).view(*grid[0].shape, -1)
     return whole.view(dtype).squeeze(-1)
+
+
+@dataclass(frozen=True)
+class Differences:
+    """`tensors` has the finding code of each tensor that differs.
+
+    The names of `ties_split` still share memory, but as two parameters.
+    """
+
+    tensors: dict[str, str]
+    ties_lost: list[Pair]
+    ties_split: list[Pair]
+    ties_added: list[Pair]
+    settings: list[str]
+    parts: list[Change]
+
+
+def compare(actual: State, expected: State) -> Differences:
+    """Hold two states against each other, wherever each was read from. Only digests are read."""
+    names = {**expected.tensors, **actual.tensors}
+    codes = {name: _code(actual.tensors.get(name), expected.tensors.get(name)) for name in names}
+    shared = (actual.tensors.keys() & expected.tensors.keys()) - actual.transient - expected.transient
+
+    def only_in(first: list[Pair], second: list[Pair]) -> list[Pair]:
+        return sorted(pair for pair in set(first) - set(second) if shared.issuperset(pair))
+
+    ours, theirs = actual.ties, expected.ties
+    split = only_in(theirs.one_parameter, ours.one_parameter)
+    if actual.sharded_by or expected.sharded_by:  # Sharding keeps ties, but not overlapping views.
+        lost, added = split, only_in(ours.one_parameter, theirs.one_parameter)
+    else:
+        lost, added = (
+            only_in(theirs.share_memory, ours.share_memory),
+            only_in(ours.share_memory, theirs.share_memory),
+        )
+    return Differences(
+        {name: code for name, code in codes.items() if code},
+        lost,
+        [pair for pair in split if pair not in lost],
+        added,
+        differing_settings(actual.settings, expected.settings),
+        list(changes(actual.parts, expected.parts)),
+    )
+
+
+def _code(actual: LazyTensor | None, expected: LazyTensor | None) -> str | None:
+    if actual is None or expected is None:
+        return mismatch(actual, expected)
+    if actual.digest == HOLLOW:
+        return "tensor-missing"
+    return mismatch(actual, expected) or (None if actual.digest == expected.digest else "bits-changed")

@@ -1,10 +1,10 @@
-"""A model's tensors under all of their names, which of those names are one tensor, and a tensor as bytes."""
+"""A model's tensors under all of their names, their ties, their digests, and how two of them differ."""
 
 import ctypes
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from pytest_ckpt.state.kinds import is_dense, kind_of, local
+from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.result import DiffMap
 
 ALIGNMENT = 64
 HOLLOW = "hollow"
@@ -23,6 +24,90 @@ HOLLOW = "hollow"
 
 _Bytes = ctypes.c_ubyte * (1 << 48)  # One type for all sizes: ctypes is slow to make a new one.
 Pair = tuple[str, str]
+
+_MAP_ROWS, _MAP_COLUMNS = 32, 64
+
+
+class UnknownKind(CannotRun, TypeError):
+    """A tensor whose bytes cannot be reached."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`values` gives a strided tensor with all that is to be compared.
+
+    `writable` gives a view through which they can be set, or None. A tensor that is made of others gives
+    those as its `parts`, by attribute, and they stand for it in a state.
+    """
+
+    matches: Callable[[Any], bool]
+    values: Callable[[Any], Tensor]
+    writable: Callable[[Any], Tensor | None] = lambda tensor: None
+    parts: Callable[[Any], dict[str, Tensor]] | None = None
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or the tensor itself."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """A subclass that dispatches by itself has no memory of its own, and reading that would crash."""
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not nn.parameter.is_lazy(
+        tensor
+    )
+    return is_plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _one_copy(tensor: Tensor) -> Tensor:
+    """An expanded dimension cannot be written to, so take the first of its copies."""
+    steps = tensor.stride()
+    return tensor[tuple(slice(None if step else 1) for step in steps)] if 0 in steps else tensor
+
+
+def _inner(tensor: Any) -> dict[str, Tensor]:
+    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
+def _inner_bytes(tensor: Tensor) -> Tensor:
+    parts = (kind_of(each).values(each).cpu() for each in flattened({"": tensor}).values())
+    return torch.cat([part.contiguous().reshape(-1).view(torch.uint8) for part in parts])
+
+
+KINDS = {
+    "dense": Kind(is_dense, Tensor.detach, _one_copy),
+    "subclass": Kind(lambda tensor: hasattr(tensor, "__tensor_flatten__"), _inner_bytes, parts=_inner),
+    "quantized": Kind(lambda tensor: tensor.is_quantized, Tensor.dequantize),
+    "sparse": Kind(
+        lambda tensor: tensor.layout != torch.strided,
+        lambda tensor: tensor.detach().to_dense(),
+        lambda tensor: tensor._values() if tensor.is_sparse else tensor.values(),
+    ),
+}
+
+
+def kind_of(tensor: Tensor, name: str = "") -> Kind:
+    for kind in KINDS.values():
+        if kind.matches(tensor):
+            return kind
+    raise UnknownKind(
+        f"{name or 'the tensor'} is a {type(tensor).__name__}, a kind of tensor whose values cannot be read: "
+        "it is not dense, sparse or quantized, and it has no __tensor_flatten__"
+    )
+
+
+def flattened(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With each tensor that is made of others replaced by those, as `name.attribute`."""
+
+    def expand(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if parts := kind_of(tensor, name).parts:
+            for attribute, inner in parts(tensor).items():
+                yield from expand(f"{name}.{attribute}", inner)
+        else:
+            yield name, tensor
+
+    return dict(pair for name, tensor in tensors.items() for pair in expand(name, local(tensor)))
 
 
 @dataclass(frozen=True)
@@ -185,3 +270,60 @@ def _addresses(tensor: Tensor) -> np.ndarray:
         "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`count` of `total` elements differ. The worst is at `index`."""
+
+    count: int
+    total: int
+    index: list[int]
+    expected: str
+    actual: str
+    map: DiffMap
+
+    def __str__(self) -> str:
+        return (
+            f"{self.count} of {self.total} elements differ, the worst at {self.index}: "
+            f"{self.expected} became {self.actual}"
+        )
+
+
+def difference(name: str, actual: Tensor, expected: Tensor) -> Difference:
+    """Describe two tensors whose bytes are known to differ."""
+    actual, expected = dense(actual), dense(expected)
+    ours, theirs = (as_bytes(each).reshape(each.numel(), -1) for each in (actual, expected))
+    differs = (ours != theirs).any(dim=1)
+    # The worst among the first million is telling enough, and bounds the memory.
+    where = torch.from_numpy(np.flatnonzero(differs.numpy())[: 1 << 20])
+    wide = torch.complex128 if actual.is_complex() else torch.float64
+    new, old = (each[where].view(actual.dtype).reshape(-1) for each in (ours, theirs))
+    worst = int((new.to(wide) - old.to(wide)).abs().nan_to_num(nan=float("inf")).argmax())
+    texts = [repr(each[worst].item()) for each in (old, new)]
+    if texts[0] == texts[1]:  # Two NaNs.
+        patterns = (bytes(each[where[worst]].tolist())[::-1].hex() for each in (theirs, ours))
+        texts = [f"{text} (0x{pattern})" for text, pattern in zip(texts, patterns, strict=True)]
+    index = [int(each) for each in np.unravel_index(int(where[worst]), actual.shape)]
+    picture = _map(name, differs.numpy(), list(actual.shape))
+    return Difference(int(differs.count_nonzero()), actual.numel(), index, texts[0], texts[1], picture)
+
+
+def _map(name: str, differs: np.ndarray, shape: list[int]) -> DiffMap:
+    matrix = differs.reshape(shape[0] if len(shape) > 1 else 1, -1)
+    rows = []
+    for band in np.array_split(matrix, min(_MAP_ROWS, len(matrix))):
+        cells = np.array_split(band, min(_MAP_COLUMNS, band.shape[1]), axis=1)
+        rows.append("".join(str(-(-9 * np.count_nonzero(cell) // cell.size)) for cell in cells))
+    return DiffMap(name, shape, rows)
+
+
+def mismatch(actual: LazyTensor | None, expected: LazyTensor | None) -> str | None:
+    """The finding code for two tensors, as far as that shows without reading their values."""
+    if expected is None:
+        return "tensor-unexpected"
+    if actual is None or actual.known_digest == HOLLOW:
+        return "tensor-missing"
+    if actual.shape != expected.shape:
+        return "shape-changed"
+    return None if actual.dtype == expected.dtype else "dtype-changed"

@@ -12,8 +12,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from pytest_ckpt.compat.deepspeed_engine import inside_zero, is_engine, partition_of, placeholders, zero_stage
-from pytest_ckpt.state.kinds import local
-from pytest_ckpt.state.tensors import named_tensors
+from pytest_ckpt.state.tensors import local, named_tensors
 
 _HOLDERS = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 _INFIXES = re.compile(rf"(?<![^.])({'|'.join(_HOLDERS)})\.")

@@ -1,8 +1,7 @@
 """In which processes. A new topology is one `Topology` and one entry here."""
 
-from pytest_ckpt.topologies.fsdp import FSDP1, FSDP2, HSDP
-from pytest_ckpt.topologies.tensor_parallel import FSDP2_TP, TP
-from pytest_ckpt.topologies.whole import DDP, SINGLE
+from pytest_ckpt.topologies.fsdp import FSDP1, FSDP2, FSDP2_TP, HSDP, TP
+from pytest_ckpt.topologies.topology import DDP, SINGLE
 from pytest_ckpt.topologies.zero import ZERO2, ZERO3
 
 TOPOLOGIES = {

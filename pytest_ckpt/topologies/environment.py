@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_ckpt.compat.accelerate_cpu import adapt_accelerate_to_cpu, adapt_trainer_to_cpu
+from pytest_ckpt.compat.accelerate import adapt_accelerate_to_cpu, adapt_trainer_to_cpu
 from pytest_ckpt.compat.cuda import hide_gpus
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_cpu
 from pytest_ckpt.compat.lightning_cpu import (

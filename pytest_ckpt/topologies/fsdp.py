@@ -1,4 +1,4 @@
-"""Fully sharded data parallelism, which wraps a model's layers one by one.
+"""Fully sharded data parallelism and tensor parallelism, alone or together.
 
 FSDP1 makes one flat tensor of each unit's parameters, and cuts it across the ranks. FSDP2 makes a DTensor
 of each parameter, cut by rows. HSDP keeps several copies of those shards.
@@ -6,14 +6,17 @@ of each parameter, cut by rows. HSDP keeps several copies of those shards.
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import CustomPolicy
+from torch.distributed.tensor.parallel import parallelize_module
 
-from pytest_ckpt.compat.accelerate_fsdp import embeddings
-from pytest_ckpt.core.route import Context
+from pytest_ckpt.compat.accelerate import embeddings
+from pytest_ckpt.compat.transformers import apply_own_plan
+from pytest_ckpt.core.declared import Context
 from pytest_ckpt.state.tensors import dtype_name
 from pytest_ckpt.topologies.topology import Topology
 
@@ -103,3 +106,35 @@ def _fsdp2_refuses(model: nn.Module) -> str | None:
 
 FSDP2 = Topology("fsdp2", shard_by_rows, ("shard",), sharding="FSDP2", refuses=_fsdp2_refuses)
 HSDP = Topology("hsdp", shard_by_rows, ("replicate", "shard"), sharding="FSDP2", refuses=_fsdp2_refuses)
+
+
+def cut_by_plan(model: Any, ctx: Context) -> nn.Module:
+    """A transformers model names its styles. Any other gives those of `parallelize_module`."""
+    if all(isinstance(style, str) for style in _plan(model).values()):
+        apply_own_plan(model, ctx.mesh)
+    else:
+        parallelize_module(model, ctx.mesh["tp"], _plan(model))
+    return shard_on(model, ctx.mesh["shard"]) if ctx.mesh.ndim > 1 else model
+
+
+def _plan(model: nn.Module) -> dict[str, Any]:
+    return getattr(model, "tp_plan", None) or {}
+
+
+def _has_no_plan(model: nn.Module) -> str | None:
+    if _plan(model):
+        return None
+    return (
+        f"{type(model).__name__} has no tensor-parallel plan; give it a tp_plan, or shard it in the route's "
+        "wrap with ctx.mesh"
+    )
+
+
+TP = Topology("tp", cut_by_plan, sharding="DTensor", dimensions=("tp",), refuses=_has_no_plan)
+FSDP2_TP = Topology(
+    "fsdp2-tp",
+    cut_by_plan,
+    sharding="FSDP2",
+    dimensions=("shard", "tp"),
+    refuses=lambda model: _has_no_plan(model) or FSDP2.refuses(model),
+)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from pytest_ckpt.compat.deepspeed_cpu import BUCKET
-from pytest_ckpt.core.route import Context
+from pytest_ckpt.core.declared import Context
 from pytest_ckpt.topologies.topology import Topology
 
 STAGES = {"ZeRO-2": 2, "ZeRO-3": 3}

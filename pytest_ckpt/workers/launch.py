@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from pytest_ckpt.core.events import FileOperation, Launch, Raised, Stalled
+from pytest_ckpt.core.events import FileOperation, Launch, Position, Raised, Stalled, is_deadlock
 from pytest_ckpt.core.job import Placement
-from pytest_ckpt.core.waiting import Position, is_deadlock
-from pytest_ckpt.workers import gdb, process
+from pytest_ckpt.workers import process, rank_process
 from pytest_ckpt.workers.channel import Channel
 from pytest_ckpt.workers.holding import SAMPLE, Hold, Resume, Stillness
 from pytest_ckpt.workers.rank import STACK_SIGNAL, Control, Rank
@@ -72,7 +71,7 @@ def launch(
     operation waits until that lets it go. The time that it takes to answer `callers` does not count.
     """
     store = scratch / f"rendezvous-{uuid.uuid4().hex}"
-    debug = native_stack and gdb.is_installed()
+    debug = native_stack and rank_process.is_installed()
     ranks: list[RankProcess] = []
     inherited = [_client.fileno()] if _client else []
     try:
@@ -194,8 +193,12 @@ class _Supervisor:
             if rank.ended_at is None and rank.is_gone():
                 self._drain(0, 1)
                 rank.notice_death()
-            elif rank.ended_at is None and self._debug and (number := gdb.held_by(rank.decoded("stacks"))):
-                rank.native_stack = gdb.stack(rank.pid)
+            elif (
+                rank.ended_at is None
+                and self._debug
+                and (number := rank_process.held_by(rank.decoded("stacks")))
+            ):
+                rank.native_stack = rank_process.stack(rank.pid)
                 rank.stop()
                 rank.notice_death(-number)
 
@@ -232,7 +235,7 @@ class _Supervisor:
         self._drain(0.05, 0.5)
         for rank in stalled:
             if self._debug and rank.ended_at is None:
-                rank.native_stack = gdb.stack(rank.pid)
+                rank.native_stack = rank_process.stack(rank.pid)
             collective = rank.position and rank.position.waits_in
             waits_in = collective.name if collective else None
             rank.events.append(Stalled(reason, waits_in, deadlock, rank.printed > OUTPUT_LIMIT))

@@ -6,6 +6,7 @@ cloudpickle finds a module by its name, which fails for a conftest: several shar
 travels as its file: the worker imports that, then takes over the module's plain global values.
 """
 
+import dataclasses
 import importlib
 import importlib.util
 import io
@@ -16,6 +17,7 @@ import sys
 import sysconfig
 import types
 import weakref
+from collections.abc import Sequence
 from contextlib import chdir, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -23,7 +25,12 @@ from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
+from pytest_ckpt.core.declared import Case, Route
+from pytest_ckpt.core.errors import BadInput
+from pytest_ckpt.workers.process import Filter, filtered
+
 T = TypeVar("T")
+Declared = TypeVar("Declared", Case, Route)
 
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib") + "/", f"{Path(__file__).parents[1]}/")
 _shadowed: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
@@ -220,3 +227,33 @@ def _reduce_cell(cell: types.CellType) -> tuple[Any, ...]:
 
 def _make_cell() -> types.CellType:
     return types.CellType()
+
+
+@dataclass(frozen=True)
+class Shipped(Generic[Declared]):
+    """`spec` has every setting, for planning. Beside `pickled`, its functions are only stand-ins."""
+
+    spec: Declared
+    pickled: Pickled[Declared] | None = None
+
+    def open(self) -> Declared:
+        return self.spec if self.pickled is None else self.pickled.open()
+
+
+def ship(value: Declared, filters: Sequence[Filter] = ()) -> Shipped[Declared]:
+    """For a user's case or route. It travels as one piece, so that its closures go on sharing state."""
+    functions = {name: filtered(each, filters) for name, each in vars(value).items() if callable(each)}
+    stand_ins: dict[str, Any] = dict.fromkeys(functions, _in_a_rank)
+    if isinstance(value, Route):
+        stand_ins |= {name: [_in_a_rank] * len(getattr(value, name)) for name in ("earlier", "later")}
+    try:
+        return Shipped(dataclasses.replace(value, **stand_ins), pack(dataclasses.replace(value, **functions)))
+    except Exception as error:
+        raise BadInput(
+            f"{type(value).__name__.lower()} {value.name!r} cannot be sent to a worker: {error}. "
+            "Create that object inside the function that uses it."
+        ) from None
+
+
+def _in_a_rank(*_: Any) -> None:
+    raise RuntimeError("a user's function can be called only in a rank")

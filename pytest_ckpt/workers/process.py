@@ -1,19 +1,27 @@
 """Start a child that runs one function, by fork where that is safe and in a new interpreter where not."""
 
 import ctypes
+import json
 import os
 import pickle
 import signal
 import sys
 import tempfile
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
 from pytest_ckpt.compat.cuda import is_driver_initialized
+
+COVERAGE = "PYTEST_CKPT_COVERAGE"
+"""A variable with the arguments of `coverage.Coverage`, as JSON."""
+
+Filter = tuple[Any, str, type[Warning], str, int]
+"""The arguments of `warnings.filterwarnings`."""
 
 START_VARIABLE = "PYTEST_CKPT_START"
 
@@ -25,6 +33,50 @@ _RESUME = (
     "import pickle, sys; file = open(int(sys.argv[1]), 'rb'); sys.path[:] = pickle.load(file); "
     f"from {__name__} import finish; finish(pickle.load(file))"
 )
+
+
+@contextmanager
+def measuring_coverage() -> Iterator[None]:
+    """Write a data file of this process's own, which pytest-cov combines with the others at the end."""
+    if COVERAGE not in os.environ:
+        yield
+        return
+    import coverage
+
+    measurement = coverage.Coverage(**json.loads(os.environ[COVERAGE]), data_suffix=True)
+    measurement.set_option("run:disable_warnings", _EXPECTED_OF_A_WORKER)
+    measurement.start()
+    try:
+        yield
+    finally:
+        measurement.stop()
+        with suppress(coverage.CoverageException, OSError):  # A test's verdict does not depend on it.
+            measurement.save()
+
+
+_EXPECTED_OF_A_WORKER = ["no-data-collected", "module-not-imported", "module-not-measured"]
+
+
+class Filtered:
+    """A user's function, under the filters that make a warning an error.
+
+    Any other filter only exempts a warning from those. It must not hide one from the check of the load.
+    """
+
+    def __init__(self, function: Callable[..., Any], filters: Sequence[Filter]) -> None:
+        self.__wrapped__, self._filters = function, filters
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with warnings.catch_warnings():
+            for action, *rest in self._filters:
+                warnings.filterwarnings("error" if action == "error" else "always", *rest)  # type: ignore[arg-type]
+            return self.__wrapped__(*args, **kwargs)
+
+
+def filtered(function: Any, filters: Sequence[Filter]) -> Any:
+    is_ours = type(function).__module__.startswith("pytest_ckpt.")
+    is_strict = any(action == "error" for action, *_ in filters)
+    return Filtered(function, filters) if is_strict and not is_ours else function
 
 
 def can_fork() -> bool:

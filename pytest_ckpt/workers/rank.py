@@ -20,7 +20,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from pytest_ckpt.compat import cpython
+from pytest_ckpt.compat import patches
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import (
     Awaited,
@@ -37,8 +37,8 @@ from pytest_ckpt.core.job import Placement
 from pytest_ckpt.workers import process
 from pytest_ckpt.workers.channel import Channel
 from pytest_ckpt.workers.holding import Hold, Paused, Resume, report_sleeps
-from pytest_ckpt.workers.inherited import measuring_coverage
 from pytest_ckpt.workers.pickling import is_library_file
+from pytest_ckpt.workers.process import measuring_coverage
 
 STACK_SIGNAL = signal.SIGUSR2
 FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
@@ -178,7 +178,7 @@ def main(
     os.set_inheritable(pipes.stacks, False)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=True, line_buffering=True)  # type: ignore[union-attr]
-    cpython.forget_exit_handlers()
+    patches.forget_exit_handlers()
     gc.freeze()
     gc.enable()
     rank = Rank(index, placement, pipes, native, hold)
@@ -195,7 +195,7 @@ def main(
         with measuring_coverage():
             rank.emit(Returned(task(rank)))
             rank.stage("exit")
-            cpython.shut_down()
+            patches.shut_down()
             rank.until_exit.close()
         ending: Finished | Skipped | Raised = Finished()
     except BaseException as error:

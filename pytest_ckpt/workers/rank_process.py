@@ -1,22 +1,62 @@
 """One rank as its supervisor sees it: a process, and everything that it has said."""
 
 import os
+import re
+import shutil
 import signal
 import socket
+import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from pytest_ckpt.core.events import Died, Finished, Progress, Raised, RankLog, Skipped
+from pytest_ckpt.core.events import Died, Finished, Position, Progress, Raised, RankLog, Skipped
 from pytest_ckpt.core.job import Placement
-from pytest_ckpt.core.waiting import Position
 from pytest_ckpt.workers import process, rank
 from pytest_ckpt.workers.channel import Channel
 from pytest_ckpt.workers.holding import Hold, Paused, Resume
 
+# How faulthandler words each signal.
+_HEADLINES = {
+    "Segmentation fault": signal.SIGSEGV,
+    "Bus error": signal.SIGBUS,
+    "Aborted": signal.SIGABRT,
+    "Illegal instruction": signal.SIGILL,
+    "Floating": signal.SIGFPE,
+}
+
 _KEPT_OUTPUT = 1 << 20
+
+
+def is_installed() -> bool:
+    return shutil.which("gdb") is not None
+
+
+def held_by(stacks: str) -> int | None:
+    """The fatal signal in whose handler a rank is waiting, read from what faulthandler printed."""
+    for headline, number in _HEADLINES.items():
+        if f"Fatal Python error: {headline}" in stacks:
+            return number
+    return None
+
+
+def stack(pid: int) -> str:
+    settings = ["set debuginfod enabled off", "set auto-load off", "set print frame-arguments none"]
+    command = ["gdb", "--batch", "--nx", *(f"-iex={each}" for each in settings)]
+    try:
+        done = subprocess.run(
+            [*command, f"--pid={pid}", "-ex=thread apply all -ascending bt 24"],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=120,
+        )
+    except subprocess.TimeoutExpired:
+        return "gdb gave no stack within 120 s"
+    frames = re.findall(r"^(?:#\d+ |Thread \d+).*", done.stdout, re.MULTILINE)
+    return "\n".join(frames) or f"gdb gave no stack: {done.stderr.strip()[-300:]}"
 
 
 class RankProcess:

@@ -4,6 +4,7 @@ A Unix socket's path holds about 100 bytes, and DataLoader workers, among others
 where the folder's own path is long, a link in `/tmp` leads to it. The files stay where the user wants them.
 """
 
+import itertools
 import shutil
 import tempfile
 from contextlib import suppress
@@ -44,3 +45,14 @@ def _is_linked(scratch: Path) -> bool:
         return (_SHORT / scratch.name).readlink() == scratch
     except OSError:
         return False
+
+
+def new_folder(root: Path, name: str) -> Path:
+    """Never one that exists, so nothing is overwritten or deleted."""
+    root.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        folder = root / (name if number == 1 else f"{name}-{number}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig
 
-from pytest_ckpt.compat.transformers_configs import config_class, construct, silence
-from pytest_ckpt.core.errors import BadInput, CannotRun
+from pytest_ckpt.compat.transformers import config_class, construct, silence
+from pytest_ckpt.core.errors import BadInput, CannotRun, choose
+from pytest_ckpt.core.job import DTYPES
+from pytest_ckpt.state.fill import fill
 from pytest_ckpt.zoo.catalog import model_class, resolve
-from pytest_ckpt.zoo.layers import check_depth
 from pytest_ckpt.zoo.quirks import merged, quirk_of
-from pytest_ckpt.zoo.shrink import shrink
+from pytest_ckpt.zoo.shrink import check_depth, shrink
 from pytest_ckpt.zoo.sizes import limit_of
 
 MOST_PARAMETERS = 2_000_000
@@ -165,3 +166,28 @@ def _reason(error: BaseException) -> str:
         if isinstance(error, ImportError)
         else f"{type(error).__name__}: {text}"
     )
+
+
+def tiny_model(
+    architecture: str,
+    *,
+    tied: bool | None = None,
+    dtype: torch.dtype | str | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Any:
+    """A tiny transformers model in eval mode, filled with seeded values. Nothing is downloaded.
+
+    Args:
+        architecture: A model type such as `"llama"`, or a class name such as `"LlamaForCausalLM"`.
+        tied: Whether the embeddings are tied. A form that the architecture cannot take is a `ValueError`.
+        dtype: The dtype to build in.
+        config: Settings that override the shrunk config's.
+    """
+    if isinstance(dtype, str):
+        dtype = getattr(torch, choose("dtype", dtype, DTYPES))
+    assert not isinstance(dtype, str)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = build_tiny(architecture, tied=tied, dtype=dtype, config=config)
+    fill(model, seed=0)
+    return model.eval()

@@ -22,7 +22,7 @@ class Tiny:
     def __call__(self) -> Any:
         import torch
 
-        from pytest_ckpt.compat.transformers_configs import construct
+        from pytest_ckpt.compat.transformers import construct
 
         cls, config = pickle.loads(self.blueprint)
         return construct(cls, config, torch.get_default_dtype())
@@ -44,10 +44,10 @@ class Configured:
 
     def read(self) -> tuple[Any, Any]:
         """The config, and the class to build."""
-        from pytest_ckpt.zoo import adapters, sources
+        from pytest_ckpt.zoo import sources
 
         config, cls = sources.read_config(self.file, self.code_from)
-        return config, adapters.base_class(self.adapter, config, cls) if self.adapter else cls
+        return config, sources.base_class(self.adapter, config, cls) if self.adapter else cls
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -74,19 +74,19 @@ class Configured:
     def _by_transformers(self, is_real: bool) -> Any:
         import torch
 
-        from pytest_ckpt.compat.transformers_configs import construct
-        from pytest_ckpt.zoo import adapters, build, sources
+        from pytest_ckpt.compat.transformers import construct
+        from pytest_ckpt.zoo import build, sources
 
         config, cls = self.read()
         if is_real:
             if self.adapter:
-                adapters.fit_labels(config, self.adapter)
+                sources.fit_labels(config, self.adapter)
             model = sources.load_real(config, cls, os.path.dirname(self.file))
         elif self.size == "shrunk":
             model = build.build_shrunk(config, cls)
         else:
             model = construct(cls, config, torch.get_default_dtype())
-        return adapters.adapt(model, self.adapter, real_weights=is_real) if self.adapter else model
+        return sources.adapt(model, self.adapter, real_weights=is_real) if self.adapter else model
 
 
 @dataclass(frozen=True)

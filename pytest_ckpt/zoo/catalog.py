@@ -44,7 +44,7 @@ _TASKS = (
 
 def _tables() -> dict[str, dict[str, tuple[str, ...]]]:
     # Imported late, so that reading `CORE` costs neither torch nor transformers.
-    from pytest_ckpt.compat.transformers_configs import auto_tables
+    from pytest_ckpt.compat.transformers import auto_tables
 
     return auto_tables()
 
@@ -80,7 +80,7 @@ def _owner(class_name: str, types: list[str]) -> str:
 
 def model_class(model_type: str, class_name: str | None = None) -> type:
     """The named class, or else the type's head that can tie where there is one."""
-    from pytest_ckpt.compat.transformers_configs import exported_class
+    from pytest_ckpt.compat.transformers import exported_class
 
     name = class_name or quirk_of(model_type).head or _preferred_head(model_type)
     try:

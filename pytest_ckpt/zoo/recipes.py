@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pytest_ckpt.compat.transformers_configs import declared_settings
+from pytest_ckpt.compat.transformers import declared_settings
 from pytest_ckpt.zoo.samples import FRAMES, GRID, LENGTH, Samples
 
 Inputs = dict[str, Any]

@@ -1,22 +1,38 @@
 """From a config of any size to a tiny one of the same structure."""
 
 import copy
+import itertools
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from transformers import PretrainedConfig
 
-from pytest_ckpt.compat.transformers_configs import (
+from pytest_ckpt.compat.transformers import (
     PER_LAYER,
     declared_settings,
     silence,
     stored_settings,
     takes_mrope,
 )
-from pytest_ckpt.zoo.layers import shrink_layers
+from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.zoo.quirks import merged, quirk_of
-from pytest_ckpt.zoo.sizes import ROPE_SETTINGS, fit_rope, fit_tokens, leaves, shrink_sizes
+from pytest_ckpt.zoo.sizes import LAYERS, ROPE_SETTINGS, fit_rope, fit_tokens, leaves, shrink_sizes
+
+_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers")
+_KINDS = ("layer_types", "layers_block_type")
+_MOST_KINDS = 8
+_MOST_LAYERS = 10_000
+
+# Lists of the positions of the layers that are of some kind.
+_PICKS = r"(layer|layers|block|attn|attention|visual|state)_(ids|idx|idxs|indices|indexes)$|_layers$"
+# How many of the first layers are of another kind.
+_LEADING = r"^(first_k_dense_replace|num_dense_layers|n_dense_first_layers|moe_layer_start_index)$"
+# How many of the last layers are.
+_TRAILING = r"^num_kv_shared_layers$"
+# Lists of the layers whose outputs feed one branch each of a neck, with the number of the first layer.
+_TAPS = {"out_indices": 1, "backbone_out_indices": 0}
 
 # What describes a checkpoint's files rather than its model. `out_features` repeats `out_indices`.
 _DROPPED = (
@@ -30,6 +46,113 @@ _DROPPED = (
 _GROUPS = "num_key_value_heads"
 _ALIASES = {"_attn_implementation": "attn_implementation"}
 _TIE = "tie_word_embeddings"
+
+
+def check_depth(settings: Mapping[str, Any]) -> None:
+    """Many a config makes a list with an entry for each layer, so look before it is constructed."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            check_depth(value)
+        elif re.search(r"layers?$|depths?$|blocks$", str(name)):
+            for count in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(count, int | float) and count > _MOST_LAYERS:
+                    raise BadInput(f"{name} is {count:,}, and the limit is {_MOST_LAYERS:,} layers")
+
+
+def shrink_layers(
+    settings: Mapping[str, Any], small: Mapping[str, Any], wanted: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The layer count, and every setting that goes by layer, for the layers that are kept.
+
+    `small` holds `settings` with their sizes lowered. A count in `wanted` is taken as given.
+    """
+    counts = {name: settings[name] for name in _COUNTS if type(settings.get(name)) is int}
+    listed = next((len(settings[name]) for name in _KINDS if settings.get(name)), 0)
+    count_name, count = next(iter(counts.items()), ("", listed))
+    if "depths" in settings:  # Such a model counts its stages, which all stay.
+        return {count_name: count} if count_name else {}
+    if not count:
+        return {}
+    taps = {name: len(settings[name]) for name in _TAPS if settings.get(name)}
+    picks = {name: value for name, value in settings.items() if _picks_layers(name, value, count)}
+    spans = _spans(settings, count)
+    columns = {
+        name: value
+        for name, value in small.items()
+        if name not in picks and name not in taps and _goes_by_layer(name, value, count)
+    }
+    departures = _departures(settings, small)
+    kinds = [
+        repr(
+            [value[layer] for value in columns.values()]
+            + [layer in value for value in picks.values()]
+            + [layer in span for span in spans.values()]
+            + [departures.get(layer)]
+        )
+        for layer in range(count)
+    ]
+    implied = next((len(wanted[name]) for name in _KINDS if wanted.get(name)), None)
+    kept = _representatives(
+        kinds, wanted.get(count_name or _COUNTS[0], implied), max([LAYERS, *taps.values()])
+    )
+
+    changes: dict[str, Any] = {count_name: len(kept)} if count_name else {}
+    for name, value in columns.items():
+        column = [value[layer] for layer in kept]
+        changes[name] = "".join(column) if isinstance(value, str) else type(value)(column)
+    for name, value in picks.items():
+        changes[name] = [at for at, layer in enumerate(kept) if layer in value]
+    for name, span in spans.items():
+        changes[name] = sum(layer in span for layer in kept)
+    for name, length in taps.items():
+        changes[name] = [at + _TAPS[name] for at in range(len(kept) - length, len(kept))]
+    if departures:
+        changes[PER_LAYER] = {at: departures[layer] for at, layer in enumerate(kept) if layer in departures}
+    return changes
+
+
+def _spans(settings: Mapping[str, Any], count: int) -> dict[str, range]:
+    """The layers that each count of first or last layers covers."""
+    sizes = {name: size for name, size in settings.items() if type(size) is int and size > 0}
+    first = {name: range(size) for name, size in sizes.items() if re.search(_LEADING, name)}
+    last = {name: range(count - size, count) for name, size in sizes.items() if re.search(_TRAILING, name)}
+    return first | last
+
+
+def _picks_layers(name: str, value: Any, count: int) -> bool:
+    return (
+        bool(re.search(_PICKS, name))
+        and isinstance(value, list | tuple)
+        and all(type(each) is int and 0 <= each <= count for each in value)
+        and len(set(value)) == len(value)
+    )
+
+
+def _goes_by_layer(name: str, value: Any, count: int) -> bool:
+    """Whether a setting has an entry for each layer: a list, or a pattern with a letter for each."""
+    sequence = isinstance(value, list | tuple) or (isinstance(value, str) and name.endswith("pattern"))
+    # In a shallow model, a list of tokens or a height and width has that length by chance.
+    return sequence and len(value) == count and not re.search(r"token|(image|patch)_size$", name)
+
+
+def _departures(settings: Mapping[str, Any], small: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """The shrunk settings of the layers that have their own. A wider head stays wider."""
+    departures = {}
+    for layer, own in (settings.get(PER_LAYER) or {}).items():
+        shrunk = shrink_sizes({**settings, **own})
+        departures[int(layer)] = {name: shrunk[name] for name in own}
+        if own.get("head_dim", 0) > (settings.get("head_dim") or 0) > 0:
+            departures[int(layer)]["head_dim"] = 2 * small["head_dim"]
+    return departures
+
+
+def _representatives(kinds: list[str], count: int | None, fewest: int) -> list[int]:
+    """The first layer of each kind, and as many others as it takes to have `count`."""
+    kept = sorted({kinds.index(kind) for kind in kinds})[:_MOST_KINDS]
+    if count is None:
+        count = max(len(kept), min(fewest, len(kinds)))
+    others = [layer for layer in range(len(kinds)) if layer not in kept]
+    return list(itertools.islice(itertools.cycle(sorted((kept + others)[:count])), count))
 
 
 def shrink(config: PretrainedConfig, tied: bool | None, overrides: Mapping[str, Any]) -> PretrainedConfig:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.compat.transformers_configs import auto_tables
+from pytest_ckpt.compat.transformers import auto_tables
 from pytest_ckpt.core.result import Result
 from pytest_ckpt.zoo.catalog import model_types
 

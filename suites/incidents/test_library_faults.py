@@ -25,7 +25,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from pytest_ckpt import strategies, tiny_model
-from pytest_ckpt.compat.transformers_distributed import allow_own_checkpoints
+from pytest_ckpt.compat.transformers import allow_own_checkpoints
 from pytest_ckpt.plan.faults.libraries import FAULTS
 from pytest_ckpt.zoo.catalog import model_types
 from pytest_ckpt.zoo.inputs import infer_inputs

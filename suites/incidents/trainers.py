@@ -5,7 +5,7 @@ import tempfile
 import transformers
 from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 
-from pytest_ckpt.compat.transformers_distributed import fsdp_arguments
+from pytest_ckpt.compat.transformers import fsdp_arguments
 
 TEXTS = [{"input_ids": [3, 4, 5, 6], "labels": [3, 4, 5, 6]}] * 32
 

@@ -3,7 +3,7 @@ from importlib.metadata import version
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from pytest_ckpt.compat.accelerate_cpu import HAS_FSDP2
+from pytest_ckpt.compat.accelerate import HAS_FSDP2
 
 
 def installed(library, versions):

@@ -15,7 +15,7 @@ from pytest_ckpt import Case, Finding, tiny_model
 from pytest_ckpt.core.job import Job, Placement
 from pytest_ckpt.routes import ROUTES
 from pytest_ckpt.runner.repro import config_arguments, plain_script
-from pytest_ckpt.workers.shipped import Shipped
+from pytest_ckpt.workers.pickling import Shipped
 from pytest_ckpt.zoo.build import blueprints
 from pytest_ckpt.zoo.builders import Tiny
 from pytest_ckpt.zoo.catalog import model_types

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 from pytest_ckpt import Context, tiny_model
-from pytest_ckpt.compat.transformers_distributed import fsdp_arguments
+from pytest_ckpt.compat.transformers import fsdp_arguments
 from pytest_ckpt.routes import ROUTES
 from suites.routes.wrong_saves import MISTAKES
 from suites.subjects import (

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_ckpt import goldens as golden
 from pytest_ckpt.core.job import Job, Placement
-from pytest_ckpt.goldens import store as golden
 from suites.projects import outcomes
 
 STORED = Path(__file__).with_name("goldens")

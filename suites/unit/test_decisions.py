@@ -7,11 +7,11 @@ import pytest
 
 from pytest_ckpt import Finding
 from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.core.events import Collective, Position, is_deadlock
 from pytest_ckpt.core.job import Job, Placement, place
-from pytest_ckpt.core.waiting import Collective, Position, is_deadlock
 from pytest_ckpt.plan.faults.fault import Fault
 from pytest_ckpt.plan.verdict import applicable, decide, possible
-from pytest_ckpt.workers.minimize import fewest
+from pytest_ckpt.plugin.calls import fewest
 
 
 @pytest.mark.parametrize("gpus", range(6))

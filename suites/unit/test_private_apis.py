@@ -1,5 +1,6 @@
 """Each private API that is replaced or read still exists, and each adjustment for CPU is still needed."""
 
+import graphlib
 import importlib.metadata
 import inspect
 import pkgutil
@@ -19,9 +20,8 @@ from torch.distributed.fsdp import _flat_param, _init_utils, _optim_utils
 import pytest_ckpt
 from pytest_ckpt import tiny_model
 from pytest_ckpt.compat import bookkeeping, native_writers
-from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.hub import relay_downloads
-from pytest_ckpt.compat.patches import PATCHES, Patch, TargetGone
+from pytest_ckpt.compat.patches import PATCHES, Patch, TargetGone, when_imported
 from pytest_ckpt.compat.torch_distributed import position
 from pytest_ckpt.recording.listening import listening, listening_to_loaders
 
@@ -142,6 +142,12 @@ def test_a_notice_is_known_by_who_gives_it_and_not_by_its_words(tmp_path):
         dcp.load({"w": torch.zeros(1)}, checkpoint_id=tmp_path)
         warnings.warn(words, stacklevel=1)
     assert heard == {f"UserWarning: {words}"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = pytest.importorskip("grimp").build_graph("pytest_ckpt", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == graph.modules
 
 
 def test_a_patch_whose_target_is_gone_raises():

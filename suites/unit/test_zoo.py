@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from pytest_ckpt.compat.transformers_configs import config_class
+from pytest_ckpt.compat.transformers import config_class
 from pytest_ckpt.core.errors import BadInput, CannotRun
 from pytest_ckpt.zoo.build import MOST_PARAMETERS, build_tiny, forms, is_tied
 from pytest_ckpt.zoo.catalog import CORE, model_class, model_types, resolve

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from pytest_ckpt.compat import transformers_configs as compat
+from pytest_ckpt.compat import transformers as compat
 
 five = pytest.mark.skipif(transformers.__version__ < "5", reason="new in transformers 5")
 

@@ -12,10 +12,10 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.scripts.checkpoints import checkpoints_of
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, fault_of, faults_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
+from pytest_ckpt.checks.scripts.saves import checkpoints_of
 from pytest_ckpt.core.events import Note, Raised
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified

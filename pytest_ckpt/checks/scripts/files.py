@@ -13,7 +13,7 @@ from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.files import BROKEN
 from pytest_ckpt.checks.scripts.runs import Run, Save, ScriptRuns, unnumbered
-from pytest_ckpt.checks.scripts.saved_weights import (
+from pytest_ckpt.checks.scripts.saves import (
     Source,
     copies_of,
     flat_parameters,
@@ -29,12 +29,11 @@ from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, unverified
 from pytest_ckpt.scripts.budget import Shortened, options_to_lower
 from pytest_ckpt.scripts.events import StaleLast
-from pytest_ckpt.scripts.stopping import Halted, Stop
+from pytest_ckpt.scripts.spec import Halted, Stop
 from pytest_ckpt.scripts.trained import owner_of
-from pytest_ckpt.state.bitwise import difference
 from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged
 from pytest_ckpt.state.state import State
-from pytest_ckpt.state.tensors import LazyTensor, dense
+from pytest_ckpt.state.tensors import LazyTensor, dense, difference
 
 _NEVER_SAVED = (
     "The write was never reached: a save interval that is longer than the run, a rank guard that no rank "

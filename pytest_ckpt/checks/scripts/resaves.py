@@ -1,20 +1,27 @@
-"""What a restart saves has to be what the uninterrupted run saved at that step, numbers and text too."""
+"""A restart has to save what the whole run saved. Experiments show which variables decide that."""
 
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from pytest_ckpt.checks.resume import RANDOM, Differing, Loss, Resumption, how_far, same
-from pytest_ckpt.checks.scripts.checkpoints import as_named_by
-from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns, twins, unnumbered
-from pytest_ckpt.checks.scripts.saved_weights import copies_of
-from pytest_ckpt.checks.scripts.variables import saves_by_the_clock
+from pytest_ckpt.checks.resume import (
+    RANDOM,
+    WHAT_IS_SAVED,
+    Differing,
+    Loss,
+    Resumption,
+    differing,
+    how_far,
+    same,
+)
+from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, Save, ScriptRuns, twins, unnumbered
+from pytest_ckpt.checks.scripts.saves import as_named_by, copies_of
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Contents, plain_values
-from pytest_ckpt.recording.training import Fingerprint, Part
+from pytest_ckpt.recording.training import RESULT, Fingerprint, Part
 from pytest_ckpt.state.tensors import LazyTensor
 
 _BESIDE = (
@@ -35,6 +42,45 @@ _NO_STATE = {
     r"(python|numpy|random_state|numpy_random_seed)\b": "Trainer and Accelerate keep the random state here.",
 }
 _NO_STATE_KEY = re.compile("|".join(_NO_STATE))
+
+
+def depends_on(extremes: Extremes, with_weights: bool) -> str | None:
+    """What the variables decide, if anything."""
+    high, low = extremes.high, extremes.low
+    if not (high.launch.ok and low.launch.ok and high.steps and low.steps):
+        return None
+    if len(high.steps) != len(low.steps):
+        return "when training ends"
+    if saved_files(high) != saved_files(low):
+        return WHAT_IS_SAVED
+    return (
+        "how the model is trained"
+        if with_weights and differing(high.steps[-1], low.steps[-1], RESULT)
+        else None
+    )
+
+
+def saved_files(run: Run) -> dict[int, int]:
+    return {save.step: len(save.with_tensors) for save in run.saves if save.step and save.with_tensors}
+
+
+def varies_by_itself(runs: ScriptRuns, key: str) -> bool:
+    """Whether a variable differs between two uninterrupted runs, as a time does."""
+    if runs.control is None:
+        return False
+    ours, theirs = (run.timeline.history(key) for run in (runs.control, runs.whole))
+    return not all(same(a.value, b.value) for a, b in zip(ours, theirs, strict=False))
+
+
+def saves_by_the_clock(runs: ScriptRuns) -> bool:
+    """Whether two uninterrupted runs save at other steps, or a time has been shown to decide a save."""
+    if runs.control is None:
+        return False
+    every = (extremes for restart in runs.restarts for extremes in restart.extremes)
+    of_times = (each for each in every if all(varies_by_itself(runs, key) for key in each.keys))
+    return saved_files(runs.control) != saved_files(runs.whole) or any(
+        depends_on(each, False) for each in of_times
+    )
 
 
 def files_that_differ(

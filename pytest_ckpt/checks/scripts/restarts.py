@@ -7,9 +7,13 @@ from functools import cache
 from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, not_deterministic
 from pytest_ckpt.checks.scripts.endings import endings, unless_only_exported
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
-from pytest_ckpt.checks.scripts.resaves import files_that_differ
+from pytest_ckpt.checks.scripts.resaves import (
+    depends_on,
+    files_that_differ,
+    saves_by_the_clock,
+    varies_by_itself,
+)
 from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, unnumbered
-from pytest_ckpt.checks.scripts.variables import depends_on, saves_by_the_clock, varies_by_itself
 from pytest_ckpt.core.events import FileOperation, Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified

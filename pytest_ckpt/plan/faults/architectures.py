@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pytest_ckpt.plan.faults import signatures
+from pytest_ckpt.plan.faults import fault
 from pytest_ckpt.plan.faults.fault import ANY_NAMES, PRETRAINED_ROUTES, Fault
 
 _OTHER_TYPE = r"^You are using a model of type `?\w+`? to instantiate a model of type [^\n]*\Z"
@@ -29,7 +29,7 @@ FAULTS: tuple[Fault, ...] = (
         library="transformers",
         versions=">=5",
         findings={"bits-changed": r"^text_model\.embeddings\.word_embeddings\.weight$"},
-        signature=signatures.comes_back_as(_with_row(0, 0)),
+        signature=fault.comes_back_as(_with_row(0, 0)),
         models=("chinese_clip",),
         routes=PRETRAINED_ROUTES,
     ),
@@ -39,7 +39,7 @@ FAULTS: tuple[Fault, ...] = (
         library="transformers",
         versions=">=5",
         findings={"bits-changed": r"\.mlp\.gate\.balancing_biases$"},
-        signature=signatures.comes_back_as(_with_row(-1, -1)),
+        signature=fault.comes_back_as(_with_row(-1, -1)),
         models=("zaya",),
         routes=PRETRAINED_ROUTES,
     ),
@@ -55,7 +55,7 @@ FAULTS: tuple[Fault, ...] = (
             "load-warned": r"language_model\.|^lm_head\.weight$",
             "config-changed": r"^config\.model_type$",
         },
-        signature=signatures.keys_are_not_found,
+        signature=fault.keys_are_not_found,
         models=("shieldgemma2",),
         routes=PRETRAINED_ROUTES,
     ),
@@ -142,7 +142,7 @@ FAULTS: tuple[Fault, ...] = (
             "tensor-unexpected": _DEEPSEEK_V4_NAMES,
             "load-warned": _DEEPSEEK_V4_NAMES,
         },
-        signature=signatures.keys_are_not_found,
+        signature=fault.keys_are_not_found,
         models=("deepseek_v4",),
         routes=PRETRAINED_ROUTES,
         topologies=("fsdp2",),
@@ -160,7 +160,7 @@ HALF_PRECISION_FAULTS: tuple[Fault, ...] = (
         reason="the constructor computes a non-persistent buffer in half precision, and the load in float32",
         models=("codegen", "gemma3n_audio", "gemma4_audio", "gptj", "neucodec", "wavtokenizer", "xcodec2"),
         findings={"bits-changed": r"\.(embed_positions|inv_timescales|q_scale|filter|window)$"},
-        signature=signatures.only_transient_tensors_differ,
+        signature=fault.only_transient_tensors_differ,
     ),
     _in_half(
         key="first-parameter-float32",
@@ -168,13 +168,13 @@ HALF_PRECISION_FAULTS: tuple[Fault, ...] = (
         "casts every weight to it",
         models=("ergo", "nemo_speechlm", "xlnet"),
         findings={"dtype-changed": ANY_NAMES},
-        signature=signatures.comes_back_as(Tensor.float),
+        signature=fault.comes_back_as(Tensor.float),
     ),
     _in_half(
         key="granite-counter-float32",
         reason="the load casts BatchNorm's integer counter to float32 with the module that it keeps so",
         models=("granite_speech5_ctc", "granite_speech5_encoder"),
         findings={"dtype-changed": r"\.num_batches_tracked$"},
-        signature=signatures.comes_back_as(Tensor.float),
+        signature=fault.comes_back_as(Tensor.float),
     ),
 )

@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from pytest_ckpt.compat.accelerate_fsdp import (
+from pytest_ckpt.compat.accelerate import (
     lacking_embeddings,
     second_names,
     ties_across_groups,
     ties_by_pattern,
 )
-from pytest_ckpt.compat.transformers_models import renamed_on_save
-from pytest_ckpt.plan.faults import signatures
-from pytest_ckpt.plan.faults.fault import ANY_NAMES, PRETRAINED_ROUTES, Fault
-from pytest_ckpt.plan.faults.signatures import unused_parameters
+from pytest_ckpt.compat.transformers import renamed_on_save
+from pytest_ckpt.plan.faults import fault
+from pytest_ckpt.plan.faults.fault import ANY_NAMES, PRETRAINED_ROUTES, Fault, unused_parameters
 
 _LLAVA = r"^(lm_head|(model\.)?(vision_tower|language_model|multi_modal_projector))\."
 _NOT_LOADED = ("resume-diverged", "tensor-unexpected", "load-warned")
@@ -23,7 +22,7 @@ _SHARED_MODULE = Fault(
     library="torch",
     versions="==2.13.*",
     probe=second_names,
-    signature=signatures.no_other_key_is_missed,
+    signature=fault.no_other_key_is_missed,
     routes=("accelerate",),
     topologies=("fsdp2",),
     scenarios=(),
@@ -38,7 +37,7 @@ _UNUSED = Fault(
     library="torch",
     versions=">=2.8",
     probe=unused_parameters,
-    signature=signatures.no_other_key_is_missed,
+    signature=fault.no_other_key_is_missed,
     routes=("dcp", "dcp-async"),
     topologies=("single", "ddp", "fsdp2", "tp", "hsdp", "fsdp2-tp"),
     scenarios=("resume", "reshard"),
@@ -73,7 +72,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=("trainer-sharded",),
         scenarios=("roundtrip", "overwrite", "interrupt", "golden"),
         findings={"nothing-written": ""},
-        signature=signatures.nothing_is_written_anywhere,
+        signature=fault.nothing_is_written_anywhere,
     ),
     Fault(
         key="only-rank-0-saves-pretrained",
@@ -85,7 +84,7 @@ FAULTS: tuple[Fault, ...] = (
         scenarios=("roundtrip", "resume"),
         needs_nodes=True,
         findings={"not-portable": r"(config\.json|model\.safetensors)$", "load-raised": "OSError|ValueError"},
-        signature=signatures.copies_between_nodes_cure_it,
+        signature=fault.copies_between_nodes_cure_it,
     ),
     Fault(
         key="trainer-resume-loses-renamed",
@@ -97,7 +96,7 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("single", "ddp"),
         scenarios=("resume",),
         findings=dict.fromkeys(_NOT_LOADED, ANY_NAMES),
-        signature=signatures.only_weights_are_not_loaded,
+        signature=fault.only_weights_are_not_loaded,
     ),
     Fault(
         key="sharded-optimizer-dropped-fsdp1",
@@ -108,7 +107,7 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("fsdp1",),
         scenarios=("resume", "reshard"),
         findings={"resume-diverged": "^optimizer: "},
-        signature=signatures.only_the_optimizer_is_new,
+        signature=fault.only_the_optimizer_is_new,
     ),
     Fault(
         key="sharded-optimizer-dropped-fsdp2",
@@ -119,7 +118,7 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("fsdp2",),
         scenarios=("resume", "reshard"),
         findings={"resume-diverged": "^optimizer: "},
-        signature=signatures.only_the_optimizer_is_new,
+        signature=fault.only_the_optimizer_is_new,
     ),
     Fault(
         key="accelerate-fsdp2-unties",
@@ -182,7 +181,7 @@ FAULTS: tuple[Fault, ...] = (
             "load-raised": "size mismatch",
             "save-raised": "_is_root",
         },
-        signature=signatures.shards_are_saved,
+        signature=fault.shards_are_saved,
     ),
     Fault(
         key="random-state-not-loaded",
@@ -203,7 +202,7 @@ FAULTS: tuple[Fault, ...] = (
         topologies=("single", "ddp"),
         scenarios=("resume",),
         findings=dict.fromkeys(_NOT_LOADED, _LLAVA),
-        signature=signatures.only_weights_are_not_loaded,
+        signature=fault.only_weights_are_not_loaded,
     ),
     Fault(
         key="stale-file-shadows-shards",
@@ -213,7 +212,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=("pretrained-sharded",),
         scenarios=("overwrite",),
         findings={"file-invalid": r"^model\.safetensors$", "bits-changed": ANY_NAMES},
-        signature=signatures.the_stale_file_is_loaded,
+        signature=fault.the_stale_file_is_loaded,
     ),
     Fault(
         key="save-pretrained-in-place",
@@ -223,7 +222,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=(*PRETRAINED_ROUTES, "peft"),
         scenarios=("interrupt",),
         findings={"torn-checkpoint": ""},
-        signature=signatures.removes_only(r"-\d{5}-of-\d{5}\."),
+        signature=fault.removes_only(r"-\d{5}-of-\d{5}\."),
     ),
     Fault(
         key="torch-in-place",
@@ -233,7 +232,7 @@ FAULTS: tuple[Fault, ...] = (
         routes=("torch", "dcp", "dcp-async", "accelerate-sharded"),
         scenarios=("interrupt",),
         findings={"torn-checkpoint": ""},
-        signature=signatures.removes_only(r"^\.metadata$"),
+        signature=fault.removes_only(r"^\.metadata$"),
     ),
     Fault(
         key="safetensors-in-place",
@@ -243,6 +242,6 @@ FAULTS: tuple[Fault, ...] = (
         routes=("safetensors",),
         scenarios=("interrupt",),
         findings={"torn-checkpoint": ""},
-        signature=signatures.removes_only("tmp"),
+        signature=fault.removes_only("tmp"),
     ),
 )

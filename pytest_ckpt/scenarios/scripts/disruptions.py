@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ckpt.checks.scripts.checkpoints import as_named_by, checkpoint_in, checkpoints_of
 from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in
+from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpoints_of
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.order import FILLS, is_log
 from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Handles, Phase, disruptions_of

@@ -6,16 +6,16 @@ from pathlib import Path, PurePath
 
 from pytest_ckpt.checks.record import RoundTrip
 from pytest_ckpt.checks.scripts.runs import Save, unnumbered
-from pytest_ckpt.checks.scripts.saved_weights import copies_of
+from pytest_ckpt.checks.scripts.saves import copies_of
 from pytest_ckpt.compat.hub import no_remote_code
-from pytest_ckpt.compat.transformers_configs import silence
+from pytest_ckpt.compat.transformers import silence
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.formats import plain_values, read_folder
 from pytest_ckpt.inspection.weights import STANDARD
 from pytest_ckpt.recording.events import Loaded, Reference
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 from pytest_ckpt.scripts.events import LibraryModel
-from pytest_ckpt.scripts.weight_log import outline_of
+from pytest_ckpt.scripts.trained import outline_of
 from pytest_ckpt.workers.launch import launch
 from pytest_ckpt.workers.rank import Rank
 

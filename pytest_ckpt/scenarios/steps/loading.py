@@ -9,8 +9,8 @@ from typing import Any
 import transformers
 from torch import nn
 
-from pytest_ckpt.checks.drift import Drift
-from pytest_ckpt.compat.transformers_models import construct_again, is_kept_in_float32, use_kernels
+from pytest_ckpt.checks.record import Drift
+from pytest_ckpt.compat.transformers import construct_again, is_kept_in_float32, use_kernels
 from pytest_ckpt.formats import read_folder
 from pytest_ckpt.recording import outputs
 from pytest_ckpt.recording.events import Computed, Converted, Loaded, Observed, Reference, Reused
@@ -20,13 +20,12 @@ from pytest_ckpt.scenarios.steps.saving import as_expected
 from pytest_ckpt.scenarios.steps.subject import UnderTest, Wrapped
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.containers import Bundle, as_built, is_bundle
-from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.parts import find_parts, is_read_only
 from pytest_ckpt.state.settings import differing_layers, read_layers, settings_in
 from pytest_ckpt.state.state import lazily, read_module, store
-from pytest_ckpt.state.tensors import digest
+from pytest_ckpt.state.tensors import digest, flattened
 from pytest_ckpt.state.wrappers import bare_tensors, modules_in, sharded_by, share_of, unwrap
-from pytest_ckpt.topologies.whole import move
+from pytest_ckpt.topologies.topology import move
 from pytest_ckpt.workers.rank import Rank
 
 _PASSES = 8  # Enough that a model which varies only now and then shows it.

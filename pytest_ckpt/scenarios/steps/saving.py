@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from pytest_ckpt.compat.transformers_models import kernels
+from pytest_ckpt.compat.transformers import kernels
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.recording import outputs

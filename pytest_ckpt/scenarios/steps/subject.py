@@ -3,7 +3,7 @@
 import dataclasses
 import traceback
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -14,16 +14,15 @@ from torch import nn
 
 from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
 from pytest_ckpt.compat.offloading import CopyingOffload
-from pytest_ckpt.compat.transformers_models import model_type
+from pytest_ckpt.compat.transformers import model_type
 from pytest_ckpt.core import declared
+from pytest_ckpt.core.declared import Context
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Note, Probed, Sharded
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.route import Context
-from pytest_ckpt.recording.first_load import watched_load
+from pytest_ckpt.recording.listening import watched_load
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.routes import unmet_need
-from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED, built, take_filled
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.containers import (
     Bundle,
@@ -44,18 +43,57 @@ from pytest_ckpt.state.fill import (
     fill_counters,
     seed_everything,
 )
-from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.parts import read_parts
 from pytest_ckpt.state.state import State, read_module
-from pytest_ckpt.state.tensors import LazyTensor, dtype_name, extra_state, named_tensors, transient_names
+from pytest_ckpt.state.tensors import (
+    LazyTensor,
+    dtype_name,
+    extra_state,
+    flattened,
+    named_tensors,
+    transient_names,
+)
 from pytest_ckpt.state.wrappers import bare_tensors, held_parameters, modules_in, sharded_by, unwrap
 from pytest_ckpt.topologies.environment import prepare_process
 from pytest_ckpt.topologies.nodes import enter_node, node_folders
-from pytest_ckpt.topologies.whole import SINGLE, move
+from pytest_ckpt.topologies.topology import SINGLE, move
 from pytest_ckpt.workers.rank import Rank
 from pytest_ckpt.zoo.build import is_tied
-from pytest_ckpt.zoo.builders import Configured, is_of_transformers
+from pytest_ckpt.zoo.builders import Configured, Tiny, is_of_transformers
 from pytest_ckpt.zoo.inputs import infer_inputs
+
+SOURCE_SEED, FRESH_SEED = 1, 2
+
+_cache: dict[tuple[object, str | None, int, frozenset[str]], nn.Module] = {}
+
+
+def cache_models(build: Tiny, dtype: str | None) -> None:
+    """Keep this case's two models, and those of no other case."""
+    for key in [key for key in _cache if key[0] != build]:
+        del _cache[key]
+    avoid: frozenset[str] = frozenset()
+    for seed in (SOURCE_SEED, FRESH_SEED):
+        _cache[build, dtype, seed, avoid] = model = built(build, dtype, seed)
+        fill(model, seed, avoid)
+        # Reading it also fills Python's caches for the model's classes, which each fork would have to.
+        avoid = frozenset(read_module(model).digests().values())
+
+
+def take_filled(build: object, dtype: str | None, seed: int, avoid: Collection[str]) -> nn.Module | None:
+    """The model that `built` and `fill` would give, if it is cached. It is handed out once."""
+    return _cache.pop((build, dtype, seed, frozenset(avoid)), None) if isinstance(build, Tiny) else None
+
+
+def built(build: Callable[[], nn.Module], dtype: str | None, seed: int) -> nn.Module:
+    """What `build` returns from this seed and in this dtype."""
+    seed_everything(seed)
+    if dtype is None:
+        return build()
+    torch.set_default_dtype(getattr(torch, dtype))
+    try:
+        return build()
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 class NotInitialized(ValueError):

@@ -36,15 +36,14 @@ from pytest_ckpt.recording.training import (
     read_optimizer,
 )
 from pytest_ckpt.scenarios.steps.loading import call_load, fresh_model, loading
-from pytest_ckpt.scenarios.steps.model_cache import FRESH_SEED, SOURCE_SEED
 from pytest_ckpt.scenarios.steps.saving import log_files, save
-from pytest_ckpt.scenarios.steps.subject import UnderTest, Wrapped
+from pytest_ckpt.scenarios.steps.subject import FRESH_SEED, SOURCE_SEED, UnderTest, Wrapped
 from pytest_ckpt.scenarios.trial import Trial
 from pytest_ckpt.state.fill import seed_everything
-from pytest_ckpt.state.kinds import flattened
 from pytest_ckpt.state.state import State
+from pytest_ckpt.state.tensors import flattened
 from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap
-from pytest_ckpt.topologies.whole import move
+from pytest_ckpt.topologies.topology import move
 from pytest_ckpt.workers.rank import Rank
 
 STEPS = 8

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from pytest_ckpt.compat.collectives import METHODS
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.compat.torch_distributed import METHODS
 from pytest_ckpt.scripts.events import HOST
 from pytest_ckpt.scripts.gpu import memory
 from pytest_ckpt.scripts.gpu.places import (

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from pytest_ckpt.compat.cpython import when_imported
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
-from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.compat.patches import patch, when_imported
 from pytest_ckpt.core.errors import CannotRun
 
 _PRETRAINED = patch(

@@ -19,8 +19,7 @@ import numpy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pytest_ckpt.compat import native_writers
-from pytest_ckpt.compat.cpython import realpath
-from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.compat.patches import patch, realpath
 from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.scripts.guard.rules import Rules, Stopped
 from pytest_ckpt.scripts.own_work import is_own_work, own_work

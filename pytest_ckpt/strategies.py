@@ -1,13 +1,20 @@
-"""Tensors, drawn as bit patterns so that every value can occur, and modules that hold and print them."""
+"""Hypothesis strategies for what a checkpoint has to survive.
+
+A round trip takes longer than Hypothesis' default deadline, so use `@settings(deadline=None)`.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
 
 import torch
+from hypothesis import assume
 from hypothesis import strategies as st
 from torch import Tensor, nn
 
-from pytest_ckpt.core.errors import choose
+from pytest_ckpt.core.errors import BadInput, choose
+from pytest_ckpt.zoo.build import build_tiny, forms, tiny_model
 
 # Hypothesis shrinks towards the first of each.
 _DTYPES = (
@@ -30,6 +37,15 @@ VIEWS = ("contiguous", "transposed", "strided", "offset", "conjugate", "overlapp
 Dtypes = torch.dtype | st.SearchStrategy[torch.dtype] | None
 # `load_state_dict` cannot copy into a tensor whose elements share memory.
 _LOADABLE = ("contiguous", "transposed", "strided", "offset", "conjugate")
+
+# The settings that decide which tensors a model has. One that an architecture lacks is left out.
+_CHOICES: dict[str, st.SearchStrategy[Any]] = {
+    **dict.fromkeys(("num_hidden_layers", "n_layer", "num_layers", "decoder_layers"), st.integers(1, 3)),
+    **dict.fromkeys(
+        ("intermediate_size", "n_inner", "d_ff", "decoder_ffn_dim"), st.integers(1, 5).map((8).__mul__)
+    ),
+    **dict.fromkeys(("attention_bias", "mlp_bias", "qkv_bias", "use_bias", "use_conv_bias"), st.booleans()),
+}
 
 
 def dtypes() -> st.SearchStrategy[torch.dtype]:
@@ -185,3 +201,42 @@ def _attach(module: nn.Module, path: list[str], name: str, tensor: Tensor) -> No
         module.register_parameter(name, tensor)
     else:
         module.register_buffer(name, tensor)
+
+
+@cache
+def _choices(architecture: str) -> dict[str, st.SearchStrategy[Any]]:
+    default: Any = build_tiny(architecture).config
+    present = vars(default)
+    choices = {name: values for name, values in _CHOICES.items() if name in present}
+    if isinstance(size := present.get("vocab_size"), int):
+        choices["vocab_size"] = st.integers(size, size + 9)  # Never smaller, for the special tokens.
+    if isinstance(heads := present.get("num_attention_heads"), int) and "num_key_value_heads" in present:
+        choices["num_key_value_heads"] = st.sampled_from(
+            [each for each in range(1, heads + 1) if heads % each == 0]
+        )
+    for name in ("num_local_experts", "num_experts"):
+        if isinstance(experts := present.get(name), int):
+            choices[name] = st.integers(experts, experts + 2)
+    if len(possible := forms(architecture)) > 1:
+        choices["tie_word_embeddings"] = st.sampled_from(sorted(possible))
+    return choices
+
+
+@st.composite
+def tiny_configs(draw: st.DrawFn, architecture: str) -> dict[str, Any]:
+    """Settings for `tiny_model(architecture, config=...)`: depth, widths, biases, heads, experts and the tie.
+
+    They shrink towards no setting at all, so a failure names only those that matter.
+    """
+    entries = [st.tuples(st.just(name), values) for name, values in _choices(architecture).items()]
+    settings = dict(draw(st.lists(st.one_of(entries), unique_by=lambda entry: entry[0]))) if entries else {}
+    try:
+        build_tiny(architecture, config=settings)
+    except BadInput:
+        assume(False)
+    return settings
+
+
+def tiny_models(architecture: str) -> st.SearchStrategy[nn.Module]:
+    """Filled tiny models from `tiny_configs`."""
+    return st.builds(tiny_model, st.just(architecture), config=tiny_configs(architecture))

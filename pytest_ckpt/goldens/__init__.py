@@ -1,1 +1,0 @@
-"""Golden checkpoints on disk."""
