@@ -4,6 +4,7 @@ Every part is judged on its own evidence, so that one that is lost does not hide
 """
 
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,6 +24,7 @@ from pytest_ckpt.recording.training import (
     MASTERS,
     RESULT,
     SETTINGS,
+    SKIPPED,
     Batch,
     Fingerprint,
     Part,
@@ -242,7 +244,7 @@ class Resumption:
         if not any(Part.RATE in loss.parts for loss in objects):
             found += self._lost_rate(is_explained=bool(found))
         has_lost_scale = any(Part.SCALE in loss.parts for loss in objects)
-        found += self._lost_first_batch() if has_lost_scale else self._lost_data()
+        found += self._lost_order() if has_lost_scale else self._lost_data()
         found += self._lost_buffers()
         found += self._lost_random_state(found)
         if self.divergence is not None and all(loss.step > self.divergence for loss in found):
@@ -393,17 +395,35 @@ class Resumption:
                 yield self._of_data(number)
                 return
 
-    def _lost_first_batch(self) -> Iterator[Loss]:
-        """The steps that a lost loss scale skips use up batches, so only the very first can be compared."""
-        ours, theirs = (self._batches(run, self.first) for run in (self.ours, self.reference))
-        if any(own[:1] != was[:1] for own, was in zip(ours, theirs, strict=True) if own and was):
-            yield self._of_data(self.first, may_skip=True)
+    def _lost_order(self) -> Iterator[Loss]:
+        """The steps that a lost loss scale skips use up batches, so only their order can be compared."""
+
+        def fed(run: Timeline, rank: int) -> list[Batch]:
+            parts = [steps[rank].parts for number, steps in run.steps.items() if number >= self.first]
+            return [
+                batch
+                for each in parts
+                for batch in (
+                    *each.get(SKIPPED, {}).get("batches", ()),
+                    *each.get(Part.DATA, {}).get("batches", [])[:1],
+                )
+            ]
+
+        for rank, step in enumerate(self.reference.steps[self.first]):
+            ours, theirs = fed(self.ours, rank), fed(self.reference, rank)
+            # The save may have come after any of the attempts that the reference skipped.
+            starts = range(len(step.parts.get(SKIPPED, {}).get("batches", ())) + 1)
+            if not any(all(map(operator.eq, ours, theirs[start:])) for start in starts):
+                detail = "the batches come in another order than in the uninterrupted run"
+                advice = "The restart has lost its place in the data, or shuffles it anew.", _SAVE_POSITION
+                yield Loss(self.first, {Part.DATA: []}, detail, advice, [rank])
+                return
 
     def _step_with_these_batches(self, number: int) -> int | None:
         batches = self._batches(self.ours, number)
         return next((n for n in self.reference.steps if self._batches(self.reference, n) == batches), None)
 
-    def _of_data(self, number: int, may_skip: bool = False) -> Loss:
+    def _of_data(self, number: int) -> Loss:
         """Tell a lost place in the data from a batch that was drawn with other random numbers."""
         rank = next(iter(self.ranks(number, Part.DATA)), 0)
         ours, theirs = (self._batches(run, number)[rank] for run in (self.ours, self.reference))
@@ -416,7 +436,7 @@ class Resumption:
             moved = differing(steps.get(number - 1, steps[number]), steps[number], Part.RANDOM)
             still = differing(self.ours.steps[number], steps[other], Part.RANDOM)
             drawn = {name: pair for name, pair in drawn.items() if name in moved and name not in still}
-        elif len(ours) != len(theirs) and not may_skip:
+        elif len(ours) != len(theirs):
             detail = f"the step has {len(ours)} batches, and had {len(theirs)}"
             (cause, fix), drawn = _ACCUMULATED, {}
         elif ours[0] in theirs[1:] and theirs[0] not in ours:
@@ -508,7 +528,17 @@ class Resumption:
         statuses = {str(part): "restored" if part in used else "unused" for part in Part}
         has_data = any(step.parts.get(Part.DATA, {}).get("batches") for step in steps)
         statuses[Part.DATA] = "restored" if has_data else "not compared, as no module was called with a batch"
+        if idle := self._idle_schedules(held):
+            statuses[Part.RATE] = f"not compared, as {listed(idle)} never moved in this run"
         return statuses | {str(part): "lost" for loss in self.losses for part in loss.parts}
+
+    def _idle_schedules(self, held: Sequence[Held]) -> list[str]:
+        """Such as one that follows a validation which the run has not reached."""
+        states = {
+            key: state for each in held for key, state in each.objects.items() if state.part is Part.RATE
+        }
+        moved = [key for key in states if any(self._is_kept_up(0, key, name) for name in states[key].values)]
+        return [] if moved else [state.label for state in states.values() if "last_epoch" in state.values]
 
     @staticmethod
     def _averages(held: Sequence[Held]) -> Iterable[tuple[str, Stateful]]:

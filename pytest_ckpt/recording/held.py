@@ -25,6 +25,7 @@ from torch.optim import Optimizer, lr_scheduler
 from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of
 from pytest_ckpt.recording.variables import (
     Place,
+    Position,
     counted_names,
     is_users_class,
     places,
@@ -69,7 +70,7 @@ class Held:
     objects: dict[str, Stateful] = field(default_factory=dict, repr=False)
     variables: dict[str, Variable] = field(default_factory=dict, repr=False)
     at_save: bool = False
-    position: Variable | None = None
+    position: Position | None = None
     """The epoch or the step, as the training loop counts it."""
 
 
@@ -203,8 +204,7 @@ class Holdings:
             for place in every
             if place.value is None or _number(place.value) is not None
         }
-        counter = Variable(loop.name, loop.value, loop.line) if (loop := position()) else None
-        return Held(step, objects, variables, at_save, counter)
+        return Held(step, objects, variables, at_save, position())
 
     def find_generators(self, among: Iterable[Place] | None = None) -> None:
         found = [(place, _generator_in(place.value)) for place in (places() if among is None else among)]

@@ -39,6 +39,8 @@ class Part(enum.StrEnum):
 
 SETTINGS, MASTERS, BUFFERS, LOSS, RESULT = "settings", "masters", "buffers", "loss", "result"
 """Further keys of a step's parts, which show or explain that a `Part` is lost."""
+SKIPPED = "skipped"
+"""The key of the first batch of each attempt at the step that a loss scaler has skipped."""
 
 
 @dataclass(frozen=True)

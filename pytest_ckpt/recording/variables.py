@@ -11,7 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
@@ -105,19 +105,40 @@ def loop_counters() -> Iterator[Place]:
                 yield Place(name, code.co_qualname, f"{code.co_filename}:{lines[name]}", frame, name, value)
 
 
-def position() -> Place | None:
-    """The counter of the outermost running `for` loop, if its range has a variable start.
+@dataclass(frozen=True)
+class Position:
+    """The counter of a training loop. `end` is that of a range which always begins with the same number."""
 
-    Such a loop counts from the beginning of training, and not from that of this process.
+    name: str
+    value: int
+    line: str
+    end: int | None = None
+
+
+def position() -> Position | None:
+    """The outermost running `for` loop, if its counter says how much of training is left.
+
+    It does in a range with a variable start, and in any other range that nothing breaks off.
     """
     for frame in users_frames():
         code = frame.f_code
         for loop in _loops_in(code.co_filename):
             if code.co_firstlineno <= loop.lineno < frame.f_lineno <= (loop.end_lineno or 0):
-                name = ast.unparse(loop.target) if _has_a_variable_start(loop.iter) else None
-                return next(
-                    (each for each in loop_counters() if each.holder is frame and each.name == name), None
-                )
+                return _position_in(loop, frame)
+    return None
+
+
+def _position_in(loop: ast.For, frame: FrameType) -> Position | None:
+    name, variables = ast.unparse(loop.target), frame.f_globals | _locals_of(frame)
+    if not (bounds := _bounds_of(loop.iter)) or type(variables.get(name)) is not int:
+        return None
+    found = Position(name, variables[name], f"{frame.f_code.co_filename}:{loop.lineno}")
+    if len(bounds) == 2 and not isinstance(bounds[0], ast.Constant):
+        return found
+    leaves = any(isinstance(node, ast.Break | ast.Return | ast.Raise) for node in ast.walk(loop))
+    if not (leaves or any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(bounds[-1]))):
+        with suppress(Exception):  # A name in it may be gone by now.
+            return replace(found, end=int(eval(ast.unparse(bounds[-1]), variables)))
     return None
 
 
@@ -129,13 +150,13 @@ def _loops_in(file: str) -> list[ast.For]:
     return []
 
 
-def _has_a_variable_start(values: ast.expr) -> bool:
+def _bounds_of(values: ast.expr) -> list[ast.expr]:
     match values:
-        case ast.Call(ast.Name("range" | "trange"), [start, _]):
-            return not isinstance(start, ast.Constant)
+        case ast.Call(ast.Name("range" | "trange"), bounds):
+            return bounds if len(bounds) < 3 else []
         case ast.Call(args=[inner, *_]):  # A progress bar.
-            return _has_a_variable_start(inner)
-    return False
+            return _bounds_of(inner)
+    return []
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:

@@ -57,6 +57,7 @@ def prepare_attaching(folder: Path) -> None:
     programs = {
         **dict.fromkeys(_PYTHONS, f'{python} "$@"'),
         **{file.name: f'{python} {shlex.quote(str(file))} "$@"' for file in installed if file.exists()},
+        "stty": "echo 24 80",  # A progress bar asks it for the size of the terminal that we have taken away.
         **dict.fromkeys(_ENVIRONMENT_MANAGERS, '[ "$1" != run ] || { echo "leave out $0 run" >&2; exit 2; }'),
     }
     _write_programs(folder / "bin", programs)

@@ -22,6 +22,7 @@ from pytest_ckpt.recording.training import (
     BUFFERS,
     LOSS,
     RESULT,
+    SKIPPED,
     Batch,
     Fingerprint,
     Part,
@@ -148,6 +149,7 @@ class Steps:
         """Whether the last step needed every rank's gradients."""
         self._depth = 0
         self._calls: list[_Call] = []
+        self._skipped: list[Batch | None] = []
         self._losses: list[Any] = []
         self._random_state: dict[str, str] = {}
         self._entered: dict[Optimizer, Parts] = {}
@@ -247,6 +249,7 @@ class Steps:
         clear(owner, *args, **kwargs)
 
     def _forget_a_skipped_step(self, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._skipped += [call.batch for call in self._calls if call.is_trained][:1]
         self._calls, self._losses, self._random_state = [], [], {}
         update(*args, **kwargs)
 
@@ -345,8 +348,9 @@ class Steps:
             Part.RANDOM: before,
             BUFFERS: {name: buffer for call in calls for name, buffer in call.buffers.items()},
             LOSS: {LOSS: self._losses},
+            SKIPPED: {"batches": self._skipped},
         }
-        self._calls, self._losses, self._random_state = [], [], {}
+        self._calls, self._skipped, self._losses, self._random_state = [], [], [], {}
         modes = frozenset(name for call in calls for name in call.in_eval_mode)
         return Step(
             self.count, parts, modes, frozenset(name for name in before if now.get(name) != before[name])

@@ -222,3 +222,29 @@ def test_an_epoch_that_is_repeated_or_left_out_shows_in_a_run_that_was_stopped(p
     assert (f"epoch is {offset}, and was 1 in the whole run" in describe(result)) == bool(found), describe(
         result
     )
+
+
+@pytest.mark.parametrize(
+    ("loop", "found"),
+    [
+        ("for epoch in range(1000):", ["work-lost"]),
+        ("for epoch in range(1000):\n    if epoch < first:\n        continue", []),
+        ("for more in range(1000 - first):\n    epoch = first + more", []),
+    ],
+    ids=["begins again", "passes over", "counts what is left"],
+)
+def test_a_loop_that_always_counts_from_zero_is_judged_by_what_is_left(play, loop, found):
+    edits = {"for epoch in range(first, 1000):": loop}
+    result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
+    assert codes(result) == found, describe(result)
+
+
+def test_a_schedule_that_never_moved_is_not_said_to_be_restored(play):
+    edits = {"if os.path": "plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)\nif os.path"}
+    result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
+    assert result.restored["learning rate"] == "not compared, as ReduceLROnPlateau never moved in this run"
+
+
+def test_a_progress_bar_can_ask_for_the_size_of_the_terminal(play):
+    edits = {"if os.path": "rows, columns = os.popen('stty size').read().split()\nif os.path"}
+    assert play(EPOCHS, "python train.py", edits=edits).outcome == "passed"

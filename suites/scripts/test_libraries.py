@@ -227,3 +227,38 @@ def test_trls_own_script_and_launcher_file_run_unchanged(ckpt_roundtrip, project
     assert ckpt_roundtrip(script, scenario="resume").topology == "fsdp2"
     command = f"{Path(sys.executable).with_name('trl')} sft {command.partition('.sft ')[2]}"
     assert ckpt_roundtrip(Script("trl", command)).outcome == "passed"
+
+
+MERGED_BY_HAND = """
+import sys, torch
+from torch import nn
+
+class Adapted(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4, bias=False)
+        self.requires_grad_(False)
+        self.a, self.b = nn.Linear(4, 2, bias=False), nn.Linear(2, 4, bias=False)
+    def forward(self, x):
+        return super().forward(x) + self.b(self.a(x))
+
+def layer():
+    attention = nn.ModuleDict({"q_proj": Adapted(), "v_proj": Adapted()})
+    return nn.ModuleDict({"attn": attention, "mlp": nn.Linear(4, 8).requires_grad_(False)})
+
+model = nn.ModuleDict({"layers": nn.ModuleList([layer(), layer()])})
+optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
+adapted = {name: module for name, module in model.named_modules() if isinstance(module, Adapted)}
+sum(module(torch.ones(4)).sum() for module in adapted.values()).backward()
+optimizer.step()
+state = {name: value for name, value in model.state_dict().items() if ".mlp." in name}
+state |= {f"{name}.weight": m.weight + m.b.weight @ m.a.weight for name, m in adapted.items()}
+state = {"model." + name.replace("attn", "self_attn"): value.detach() for name, value in state.items()}
+torch.save(state, sys.argv[1] + "/merged.pt")
+torch.save({name: p for name, p in model.named_parameters() if p.requires_grad}, sys.argv[1] + "/adapter.pt")
+"""
+
+
+@pytest.mark.parametrize(("derived", "found"), [([], {"unverified"}), (["merged.pt"], set())])
+def test_a_merge_by_hand_under_other_names_is_not_said_to_lack_tensors(play, derived, found):
+    result = play(MERGED_BY_HAND, derived=derived)
+    assert set(codes(result)) == found, describe(result)

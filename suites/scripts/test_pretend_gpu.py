@@ -68,6 +68,15 @@ def test_a_fault_that_needs_a_gpu_is_found(play, mistake):
     assert words in describe(result)
 
 
+@pytest.mark.parametrize(
+    ("batch", "data"), [("step - 1", "restored"), ("(step - 1) * (step != 4 or not start)", "lost")]
+)
+def test_the_order_of_batches_is_compared_past_a_lost_loss_scale(play, batch, data):
+    edits = MISTAKES["the scaler is not loaded"][0] | {"batches[step - 1,": f"batches[{batch},"}
+    result = play(FP16, ALONE, "resume", resume="auto", edits=edits)
+    assert (result.restored["loss scale"], result.restored["data"]) == ("lost", data), describe(result)
+
+
 @pretends
 @pytest.mark.parametrize(("then", "found"), [("", ["save-unfinished"]), ("; torch.cuda.synchronize()", [])])
 def test_a_copy_to_the_host_is_saved_only_after_a_synchronize(play, then, found):

@@ -502,7 +502,12 @@ class _Comparison:
         """A merge changes frozen weights, and gives them the names that they had before the adapter came."""
         absent = self.model.tensors.keys() - self.runs.whole.trainable - self.copy.tensors.keys()
         shapes = [self.model.tensors[name].shape for name in absent]
-        return any(len(copy.shape) > 1 and copy.shape in shapes for copy in self.copy.unmatched.values())
+        # Under a library's names for them, parts of one file can look like copies of their own.
+        parts = [self.copy, *(copy for copy in self.others if copy.file == self.copy.file)]
+        saved = (tensor for copy in parts for tensor in (*copy.unmatched.values(), *copy.tensors.values()))
+        return any(
+            len(tensor.shape) > 1 and tensor.shape in shapes and not self.now.has(tensor) for tensor in saved
+        )
 
     def _missing(self) -> list[str]:
         """What the copy lacks, and gets neither from a tie nor from a file that has the rest of the model."""

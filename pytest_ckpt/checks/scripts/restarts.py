@@ -263,12 +263,12 @@ def _miscounted_by_its_loop(restart: Restart) -> RestartFault | None:
     start, resumed = started_from(restart), resumption_of(restart)
     held = [run.held.get((start + 1, False)) for run in (resumed.ours, resumed.reference)]
     now, was = (each[0].position if each else None for each in held)
-    if not (
-        restart.reference.was_stopped and now and was and now.line == was.line and now.value != was.value
-    ):
+    if not (restart.reference.was_stopped and now and was) or now == was:
+        return None
+    if (now.line, now.end) != (was.line, was.end):  # It may run over what is left.
         return None
     detail = f"{was.name} is {now.value}, and was {was.value} in the whole run"
-    if (now.value or 0) > (was.value or 0):
+    if now.value > was.value:
         return _fault(Loss(start + 1, {Part.VARIABLE: [was.name]}, detail, _COUNT, line=was.line), start)
     message = f"the restart after step {start} trains again what was finished: {detail}, at {was.line}"
     return RestartFault("count", Finding("work-lost", [], message, *_REPEATED))
