@@ -95,6 +95,11 @@ _ERRORS: dict[str, Advice] = {
         "The GPU is full. That is no fault of the checkpoint.",
         "Run fewer tests at once (-n, --ckpt-jobs), or run with --ckpt-device=cpu.",
     ),
+    r"Weights only load failed.*?GLOBAL (?P<name>[\w.]+)": (
+        "The file holds objects other than tensors, such as {name}, which torch.load refuses by default.",
+        "Save only tensors and plain values, such as vars(args) in place of args. Or load your own file "
+        "with weights_only=False.",
+    ),
     r"Weights only load failed": (
         "The file holds objects other than tensors, which torch.load refuses by default.",
         "Save a state dict of plain tensors.",
@@ -171,7 +176,10 @@ _NATIVE = (
 
 
 def recognized(text: str) -> Advice | None:
-    return next((advice for pattern, advice in _ERRORS.items() if re.search(pattern, text, re.DOTALL)), None)
+    for pattern, (cause, fix) in _ERRORS.items():
+        if found := re.search(pattern, text, re.DOTALL):
+            return cause.format_map(found.groupdict()), fix
+    return None
 
 
 def of_stage(error: Raised, stage: str, built_in_route: str | None) -> Advice:

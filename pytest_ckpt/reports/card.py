@@ -1,5 +1,6 @@
 """The card with which each script ends: what its tests proved, and what they did not try."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from pytest_ckpt.core.result import ID_MARK, CardRow, Finding, Result
@@ -7,6 +8,7 @@ from pytest_ckpt.core.script import ROUTE
 
 OUTPUT_IS_IN = "the script's output is in"
 """Begins a note that belongs to one failure's report, and not on the card."""
+_WIDEST = 160
 _TITLE_ROWS = ("device", "run")
 _TOPICS = {
     "roundtrip": "saved weights",
@@ -94,7 +96,7 @@ def _rows(result: Result) -> Iterator[CardRow]:
 
 def _row(result: Result, finding: Finding, status: str) -> CardRow:
     topic = _TOPICS_OF_CODES.get(finding.code) or _TOPICS.get(result.scenario, result.scenario)
-    headline = finding.message.partition("\n")[0]
+    headline = textwrap.shorten(finding.message.partition("\n")[0], _WIDEST, placeholder=" ...")
     return CardRow(topic, status, headline if status == "UNVERIFIED" else f"{finding.code}: {headline}")
 
 
