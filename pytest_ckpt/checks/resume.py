@@ -303,7 +303,17 @@ class Resumption:
             cause = "The restart did not get the weights that the model had at the save."
             if narrow := _narrowed(values):
                 cause += f" The file holds a {narrow} cast of {next(iter(values.values()))[1].dtype} weights."
+            elif average := self._average_among(values):
+                cause += f" It has those of {average}, which is an average of them."
             yield self._loss(self.first, Part.WEIGHTS, values, (cause, _SAVE_WEIGHTS))
+
+    def _average_among(self, weights: Differing) -> str | None:
+        """The average that the restart's weights are, as it is or after a cast."""
+        for _, state in self._averages(self.reference.held.get((self.first, False), [])[:1]):
+            pairs = {name: (now, state.values.get(name)) for name, (now, _) in weights.items()}
+            if all(now == was for now, was in pairs.values()) or _narrowed(pairs):
+                return state.label
+        return None
 
     def _lost_optimizer(self) -> Iterator[Loss]:
         """Each optimizer is judged at the first step that it takes part in, until which it is as loaded."""
@@ -330,7 +340,8 @@ class Resumption:
         for number in self.numbers[:1] if is_explained else self.numbers:
             if values := self.differing(number, Part.RATE):
                 now, was = next(iter(values.values()))
-                cause = f"The learning rate is {now}, and was {was}. The schedule was not restored."
+                cause = f"The learning rate is {now}, and was {was}. The schedule was not restored, "
+                cause += "or not the count that it follows."
                 yield self._loss(number, Part.RATE, values, (cause, _SAVE_SCHEDULE))
             if values or number == self.divergence:
                 return
@@ -561,6 +572,8 @@ def _of_object(number: int, state: Stateful, values: Differing) -> Loss:
         advice = "The schedule was restored, but it is one step behind.", "Save after scheduler.step()."
     elif state.label == "EarlyStoppingCallback":
         advice = _TRAINERS_CALLBACK
+    elif narrow := _narrowed(values):
+        advice = f"{state.label} was cast to {narrow} on the way.", "Save and load it in its own dtype."
     return Loss(number, {state.part: list(named)}, how_far(named), advice, line=state.line, at_load=True)
 
 

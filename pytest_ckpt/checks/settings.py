@@ -88,6 +88,8 @@ def _blame(name: str, value: Any, trip: RoundTrip) -> Advice:
             f"{file} holds the right value, but the load sets it anew.",
             "Let the load keep the saved value.",
         )
-    return f"The save wrote {'another value' if name in saved else 'no such setting'} to {file}.", _KEEP_IT[
-        holder
-    ]
+    if name not in saved and re.sub(r"\[(\d+)\]", r".\1", name) in saved:
+        cause = f"{file} holds it with its key as text, as JSON must, and the load does not take it back."
+        return cause, _KEEP_IT[holder]
+    what = "another value" if name in saved else "no such setting"
+    return f"The save wrote {what} to {file}.", _KEEP_IT[holder]

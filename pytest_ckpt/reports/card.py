@@ -18,7 +18,11 @@ _TOPICS = {
     "disk-full": "a full disk",
     "reshard": "another number of ranks",
 }
-_TOPICS_OF_CODES = {"memory-grew": "memory", "slow-restart": "finding its place"}
+_TOPICS_OF_CODES = {
+    "memory-grew": "memory",
+    "slow-restart": "finding its place",
+    "config-changed": "saved settings",
+}
 
 
 def cards(results: Sequence[Result]) -> list[list[str]]:

@@ -40,8 +40,8 @@ def title(result: Result) -> str:
 
 def describe(result: Result) -> str:
     said = [("while saving", each) for each in result.while_saving[:5]]
-    said += [("caution", f"{caution.code}  {caution.message}") for caution in result.cautions]
-    closing = [*(("note", note) for note in result.notes), ("rerun", result.rerun)]
+    cautions = [("caution", f"{caution.code}  {caution.message}") for caution in result.cautions]
+    closing = [*cautions, *(("note", note) for note in result.notes), ("rerun", result.rerun)]
     return f"{title(result)}\n\n{describe_findings(result.findings, said, closing)}"
 
 

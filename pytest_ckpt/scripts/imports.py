@@ -37,10 +37,8 @@ _COMPILE = patch(
 
 def imported_by(command: Command) -> tuple[str, ...]:
     """What the script's own file imports of the libraries that survive a fork, each as `module:name`."""
-    with suppress(OSError, SyntaxError, ValueError):
-        names = _names(ast.parse(file_of(command).read_bytes()))
-        return tuple(dict.fromkeys(name for name in names if _is_library(name, command.project)))
-    return ()
+    names = _imports_in(file_of(command))
+    return tuple(dict.fromkeys(name for name in names if _is_library(name, command.project)))
 
 
 def import_ahead(names: Iterable[str]) -> None:
@@ -106,6 +104,23 @@ def file_of(command: Command) -> Path:
             (spec and spec.origin) or "",
         )
     return Path(origin)
+
+
+def code_of(command: Command) -> Iterator[str]:
+    """The file that is run. For a module or a console command, also its package, unless it is a framework."""
+    if not (file := file_of(command)).is_file():
+        return
+    yield str(file)
+    packages = [command.target] if command.is_module else [] if file.suffix else _imports_in(file)
+    for package in set(map(_package, packages)) - {*_LIBRARIES, *sys.stdlib_module_names}:
+        if spec := importlib.machinery.PathFinder.find_spec(package):
+            yield from (f"{folder}/" for folder in spec.submodule_search_locations or ())
+
+
+def _imports_in(file: Path) -> list[str]:
+    with suppress(OSError, SyntaxError, ValueError):
+        return list(_names(ast.parse(file.read_bytes())))
+    return []
 
 
 def _names(tree: ast.AST) -> Iterator[str]:

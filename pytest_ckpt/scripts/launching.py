@@ -29,7 +29,7 @@ from pytest_ckpt.core.script import Command, Starter, TargetKind, fill_in
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scripts.children import StartOver, prepare_attaching
 from pytest_ckpt.scripts.guard import supervising
-from pytest_ckpt.scripts.imports import file_of, import_ahead, import_learnt, imported_by
+from pytest_ckpt.scripts.imports import code_of, file_of, import_ahead, import_learnt, imported_by
 from pytest_ckpt.scripts.launchers import read_words
 from pytest_ckpt.scripts.outside import sitecustomize, slurm
 from pytest_ckpt.scripts.run import run_script
@@ -193,7 +193,8 @@ class _Run:
                     print(f"==== {title}", text, sep="\n", file=log)
 
     def _launch(self, command: Command, entry: str, hold: Hold | None) -> Launch:
-        claim(str(file_of(command)))
+        for path in code_of(command):
+            claim(path)
         try:
             placement = self._place(command)
         except CannotRun as reason:

@@ -132,6 +132,10 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
     if command.starter is Starter.SPAWN:  # It tells a rank nothing but its number.
         for name in told:
             os.environ.pop(name, None)
+    # Some libraries write elsewhere, or skip work, if they find themselves under pytest.
+    for name in ("PYTEST_CURRENT_TEST", "PYTEST_VERSION"):
+        os.environ.pop(name, None)
+    sys.modules.pop("pytest", None)
     ignored = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
     os.environ.update({name: value for name, value in command.environ.items() if name not in ignored})
     if command.ranks is None or command.starter is Starter.SPAWN:

@@ -129,6 +129,9 @@ class Watcher:
 
     def before_step(self, optimizer: Optimizer, state: State) -> None:
         count, experiment = self._steps.count, self._spec.experiment
+        if self._has_written:  # As a save does that comes between the last backward pass and its step.
+            self._snapshot()
+            self._has_written = False
         for rate in (group.get("lr") for group in getattr(optimizer, "param_groups", ())):
             if isinstance(rate, complex):  # torch's own error for this does not say so.
                 self.note(
@@ -235,7 +238,8 @@ class Watcher:
                 # The script may have changed the model since the step. A sharded one may be in mid-gather.
                 if not (operation.thread or any(map(sharded_by, self._steps.trained.models))):
                     self._record_the_live_state()
-        self._rank.emit(operation)
+        if self._steps.count or not is_command:  # One before training, such as `git diff`, is no save.
+            self._rank.emit(operation)
         if not is_log(operation.path):  # A thread may write one at any time.
             self._disruptor.before(operation, self._steps.count)
 

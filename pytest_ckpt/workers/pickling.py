@@ -44,7 +44,7 @@ MOVED = "PYTEST_CKPT_MOVED"
 
 def is_library_file(filename: str) -> bool:
     """Whether the file is Python's, an installed package's or ours, and so not the user's own."""
-    if filename in _claimed:
+    if filename.startswith(tuple(_claimed)):
         return False
     return filename.startswith((*_LIBRARY_ROOTS, "<frozen")) or any(
         folder in filename for folder in ("/site-packages/", "/dist-packages/")
@@ -52,7 +52,7 @@ def is_library_file(filename: str) -> bool:
 
 
 def claim(filename: str) -> None:
-    """Count an installed file as the user's own, as a script is that they run by `-m`."""
+    """Count an installed file or folder as the user's own, as a program is that they run."""
     _claimed.add(filename)
 
 

@@ -248,3 +248,23 @@ def test_a_schedule_that_never_moved_is_not_said_to_be_restored(play):
 def test_a_progress_bar_can_ask_for_the_size_of_the_terminal(play):
     edits = {"if os.path": "rows, columns = os.popen('stty size').read().split()\nif os.path"}
     assert play(EPOCHS, "python train.py", edits=edits).outcome == "passed"
+
+
+def test_a_save_between_the_last_backward_pass_and_its_step_is_of_the_step_before(play):
+    edits = {
+        "        optimizer.step()\n": "        batch and save()\n        optimizer.step()\n",
+        "% 500 == 499": "< 0",
+    }
+    edits["if os.path"] = """def save():
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}, "last.pt")
+if os.path"""
+    result = play(EPOCHS, "python train.py", "interrupt", resume="auto", edits=edits)
+    assert "torn-checkpoint" in codes(result), describe(result)
+    assert not [note for note in result.notes if "holds the weights of step" in note]
+
+
+def test_a_save_that_cannot_be_cut_does_not_pass_for_one_that_survives(play):
+    copied = 'torch.save(state, held := tempfile.mktemp())\n        subprocess.run(["cp", held, "last.pt"])'
+    edits = {'torch.save(state, "last.pt")': copied, "import os": "import os, subprocess, tempfile"}
+    result = play(EPOCHS, "python train.py", "disk-full", resume="auto", edits=edits)
+    assert (result.outcome, "cannot be seen" in result.reason) == ("skipped", True), describe(result)

@@ -211,3 +211,41 @@ def test_an_optimizer_for_each_size_is_a_finding_if_it_is_lost_silently(play, wr
         assert [caution.code for caution in passed(result).cautions] == ["not-portable"] * 2
     else:
         assert finding(result, "resume-diverged").names[0].startswith("optimizer"), describe(result)
+
+
+SHORT = """
+import os, sys, torch
+torch.manual_seed(0)
+model, start, out = torch.nn.Linear(1, 1), 0, sys.argv[1]
+optimizer = torch.optim.AdamW(model.parameters())
+
+def save(state, name):
+    torch.save(state, f"{out}/unfinished")
+    os.replace(f"{out}/unfinished", f"{out}/{name}")
+
+if sys.argv[2:]:
+    start, weights, moments = torch.load(sys.argv[2])
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(moments)
+for step in range(start + 1, 4):
+    (loss := model(torch.ones(1)).square().sum()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    save((step, model.state_dict(), optimizer.state_dict()), "last.pt")
+save(model.state_dict(), "final.pt")
+"""
+
+
+def test_a_restart_that_fails_for_having_no_step_left_is_not_blamed_on_the_kill(play):
+    result = play(SHORT + "print(loss)", scenario="interrupt", resume="{checkpoint}")
+    assert ["no step left" in each.cause for each in result.findings] == [True], describe(result)
+
+
+def test_the_last_checkpoint_is_preferred_to_a_best_one_that_is_saved_as_often(play):
+    best = '"last.pt")\n    save((step, model.state_dict(), optimizer.state_dict()), "best.pt")'
+    edits = {'"last.pt")': best, "    start, weights": '    assert "last" in sys.argv[2]\n    start, weights'}
+    passed(play(SHORT, scenario="resume", resume="{checkpoint}", edits=edits))
+
+
+def test_a_script_cannot_tell_that_it_runs_under_pytest(play):
+    passed(play(SHORT + 'assert "pytest" not in sys.modules and "PYTEST_CURRENT_TEST" not in os.environ'))

@@ -25,6 +25,9 @@ from pytest_ckpt.scripts.events import Discarded, Moment
 
 _KILLS = (Blow.KILL, Blow.KILL_WHILE_WRITING, Blow.KILL_AFTER)
 _MISTAKES = (OSError, LookupError, AttributeError, NameError, TypeError)
+_UNSEEN = NotRun(
+    "the writes of a save cannot be seen, as those of a subprocess or native code cannot", skips=True
+)
 _DELETED = (
     "The save changes or removes the old checkpoint before the new one is whole, so {} lose both.",
     "Write to a temporary name, close the file, and os.replace it into place. Delete older checkpoints last, "
@@ -65,6 +68,10 @@ _BESIDE_IT = (
     "After {} the checkpoint is whole, but another file that the restart reads is not.",
     "Write that file under another name and rename it once it is whole, or let the restart do without it.",
 )
+_NOTHING_LEFT = (
+    "After {} the last checkpoint is whole. A restart with no step left fails, even after a clean end.",
+    "Let the code after the loop work when the loop has not run, so that a restart can finish the export.",
+)
 _LINKED = (
     "Rotation has removed a checkpoint that a link still names.",
     "Keep what the link names, or copy it.",
@@ -88,13 +95,13 @@ def a_killed_save_can_be_restarted(runs: ScriptRuns) -> Iterator[Remark]:
         yield from _of_unfinished_saves(runs, _KILLS, "killed in a save", "kills")
         yield Note(f"the saves were cut short at {total} points; loss of power is not tested")
     else:
-        yield NotRun("no save was interrupted")
+        yield _UNSEEN if runs.tried_to_cut is Blow.KILL else NotRun("no save was interrupted")
 
 
 def a_full_disk_loses_no_checkpoint(runs: ScriptRuns) -> Iterator[Remark]:
     disrupted = [(each, run) for each, run in runs.disrupted if each.kind is Blow.FULL_DISK]
     if not disrupted:
-        yield NotRun("no disk was filled")
+        yield _UNSEEN if runs.tried_to_cut is Blow.FULL_DISK else NotRun("no disk was filled")
         return
     yield from _of_unfinished_saves(runs, [Blow.FULL_DISK], "a full disk", "failed writes")
     for disruption, run in disrupted:
@@ -123,16 +130,22 @@ def _costs_only_a_manual_step(runs: ScriptRuns, restart: Restart, aftermath: Aft
 
 def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, what: str) -> Iterator[Remark]:
     """One finding for each code, with a paragraph for each way in which restarts fail."""
-    total, groups = _count(runs, kinds), dict[tuple[bool, str], list[tuple[Aftermath, RestartFault]]]()
+    total, groups = _count(runs, kinds), dict[tuple[bool, bool, str], list[tuple[Aftermath, RestartFault]]]()
+    at_the_end = (
+        [each.message.splitlines()[0] for each in endings(runs, runs.after_the_end)]
+        if runs.after_the_end
+        else []
+    )
     for restart, aftermath in _restarts(runs, kinds):
         if fault := fault_of(runs, restart):
-            code = (
-                fault.finding.code if fault.finding.code in ("work-lost", "unverified") else "torn-checkpoint"
+            code = fault.finding.code
+            key = (
+                _costs_only_a_manual_step(runs, restart, aftermath),
+                fault.finding.message.splitlines()[0] in at_the_end,
+                code if code in ("work-lost", "unverified") else "torn-checkpoint",
             )
-            groups.setdefault((_costs_only_a_manual_step(runs, restart, aftermath), code), []).append(
-                (aftermath, fault)
-            )
-    for (is_caution, code), group in groups.items():
+            groups.setdefault(key, []).append((aftermath, fault))
+    for (is_caution, is_of_the_end, code), group in groups.items():
         disruptions = [disruption for aftermath, _ in group for disruption in aftermath.disruptions]
         share = f"{len(disruptions)} of {total} {what}"
         outcome = (
@@ -147,7 +160,7 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
                 f"{points[0].description}{more(len(points) - 1)}",
                 f"  {finding.message.splitlines()[0]}",
             ]
-        cause, fix = _advice(runs, code, group)
+        cause, fix = _NOTHING_LEFT if is_of_the_end else _advice(runs, code, group)
         names = list(dict.fromkeys(name for _, fault in group for name in fault.finding.names))
         found = Finding(
             code, names, "\n".join(lines), cause.format(share), fix, sorted({e.rank for e in disruptions})

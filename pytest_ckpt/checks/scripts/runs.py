@@ -9,7 +9,7 @@ from pytest_ckpt.checks.resume import Timeline
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Contents, Folder
-from pytest_ckpt.recording.disruptions import Disruption
+from pytest_ckpt.recording.disruptions import Blow, Disruption
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scripts.events import CopyOfWeights, Weights
 from pytest_ckpt.scripts.sandbox import Sandbox
@@ -192,12 +192,16 @@ class ScriptRuns:
     missing_on_node: MissingOnNode | None = None
     is_named_by_hand: bool = False
     """Whether a restart is told its checkpoint, so that the plugin plays the person who names it."""
+    tried_to_cut: Blow | None = None
+    """What the test has set out to do to the saves."""
     disrupted: list[tuple[Disruption, Run]] = field(default_factory=list)
     harmless: list[Disruption] = field(default_factory=list)
     """Those that left folders from which another restart was made."""
     handled_signals: Sequence[int] | None = None
     second: Run | None = None
     """The command once more, in the folders that the whole run left."""
+    after_the_end: Run | None = None
+    """A restart from the folders of the finished job, where one from just before its end has failed."""
     resized: list[Run] = field(default_factory=list)
 
     def shown(self, file: str) -> str:

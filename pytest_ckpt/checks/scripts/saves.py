@@ -192,6 +192,12 @@ def checkpoints_of(whole: Run, sandbox: Sandbox) -> dict[int, str]:
     files = {
         save: [name for name in names if counts[unnumbered(name)] == most] for save, names in files.items()
     }
+    # Where every score was the best so far, the best is saved as often as the last, and holds the same.
+    if any("best" not in PurePath(name).name for names in files.values() for name in names):
+        files = {
+            save: [name for name in names if "best" not in PurePath(name).name]
+            for save, names in files.items()
+        }
     return {save.step: _path(whole, save, files, sandbox) for save, names in files.items() if names}
 
 

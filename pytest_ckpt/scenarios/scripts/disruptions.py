@@ -33,6 +33,7 @@ def interrupt(trial: ScriptTrial) -> None:
     # This also shows what any restart loses, for which no kill is then blamed.
     if not resume.chain(trial, found):
         return
+    trial.runs.tried_to_cut = Blow.KILL
     steps, whole = resume.sample(list(found), _MOST_SAVES), trial.runs.whole
     if len(steps) < len(found):
         trial.record.notes.append(f"of {len(found)} saves, those after steps {steps} were interrupted")
@@ -47,6 +48,7 @@ def disk_full(trial: ScriptTrial) -> None:
     found = resume.checkpoints(trial)
     if not resume.chain(trial, resume.first_of(found)):
         return
+    trial.runs.tried_to_cut = Blow.FULL_DISK
     step, whole = list(found)[:2][-1], trial.runs.whole
     every = disruptions_of(whole.launch, trial.sandbox.shown, lambda _: 0, step)
     points = [point for point in every if point.kind is Blow.FULL_DISK]
@@ -84,7 +86,11 @@ def _restart_from_each(
         damaged = _changed(trial, saved_step, run, snapshot, step) if is_unfinished else []
         aftermath = Aftermath(disruptions, [step], damaged, is_unfinished)
         steps = step - saved_step + 1 if index in to_the_save else _SHOWING
-        trial.restart(snapshot, present[-1] if present else None, saved_step, steps, aftermath)
+        restart = trial.restart(snapshot, present[-1] if present else None, saved_step, steps, aftermath)
+        is_at_the_end = step == len(whole.steps) and not (whole.was_stopped or is_unfinished)
+        if is_at_the_end and restart.run.launch.failed and run is whole and not trial.runs.after_the_end:
+            finished = replace(restart, began_with=new.on_disks)
+            trial.runs.after_the_end = trial.repeat(finished, trial.spec_of(restart.run))
 
 
 def _changed(trial: ScriptTrial, step: int, run: Run, left: Snapshot, cut: int = 0) -> list[str]:

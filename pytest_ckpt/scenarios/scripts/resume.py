@@ -167,10 +167,9 @@ def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str
     whole = trial.runs.whole
     first = next(iter(whole.timeline.held.values()))[0]
     before = _counters(whole, 1)
+    seen = range(1, max(restart.saved_step for restart in trial.runs.restarts) + 2)
     resting = {
-        key
-        for key, value in before.items()
-        if all(_counters(whole, n).get(key) == value for n in whole.timeline.steps)
+        key for key, value in before.items() if all(_counters(whole, n).get(key) == value for n in seen)
     }
     if not resting:
         return
