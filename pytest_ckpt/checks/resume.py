@@ -362,10 +362,32 @@ class Resumption:
             values = unlike(ours.values, theirs.values)
             if not every:
                 values = {name: pair for name, pair in values.items() if self._is_kept_up(rank, key, name)}
-            if values and (every or not self._heals(key, theirs)):
+            if values and (every or not (self._heals(key, theirs) or self._is_excused(key, ours))):
                 loss = found.get(key) or _of_object(self.first, theirs, values)
                 found[key] = replace(loss, ranks=[*loss.ranks, rank])
         yield from found.values()
+
+    def _is_excused(self, key: str, ours: Stateful) -> bool:
+        """Whether it may have been loaded rightly, though it differs as the first step is taken."""
+        first = self.reference.held[self.first, False][0].objects.get(key)
+        # Each rank may have begun an average from weights of its own. Only the first rank's is saved.
+        is_first_ranks = (
+            first is not None and ours.part is Part.AVERAGE and not unlike(ours.values, first.values)
+        )
+        return is_first_ranks or key in self._fed_otherwise
+
+    @cached_property
+    def _fed_otherwise(self) -> dict[str, Stateful]:
+        """The objects that a forward pass updates, as it does a running centre, if that had another batch."""
+        if not (self.numbers and self.differing(self.first, Part.DATA)):
+            return {}
+        moments = (self.first - 1, True), (self.first, False)
+        saved, later = (self.reference.held.get(moment, [Held(0)])[0].objects for moment in moments)
+        return {
+            key: state
+            for key, state in later.items()
+            if state.part is Part.AVERAGE and key in saved and unlike(saved[key].values, state.values)
+        }
 
     def _is_kept_up(self, rank: int, key: str, name: str) -> bool:
         states = [
@@ -539,6 +561,8 @@ class Resumption:
         statuses = {str(part): "restored" if part in used else "unused" for part in Part}
         has_data = any(step.parts.get(Part.DATA, {}).get("batches") for step in steps)
         statuses[Part.DATA] = "restored" if has_data else "not compared, as no module was called with a batch"
+        if fed := [state.label for state in self._fed_otherwise.values()]:
+            statuses[Part.AVERAGE] = f"not compared, as {listed(fed)} follows the batch, which is another"
         if idle := self._idle_schedules(held):
             statuses[Part.RATE] = f"not compared, as {listed(idle)} never moved in this run"
         return statuses | {str(part): "lost" for loss in self.losses for part in loss.parts}
@@ -570,6 +594,8 @@ def _of_object(number: int, state: Stateful, values: Differing) -> Loss:
     now, was = values.get("last_epoch", (None, None))
     if state.part is Part.RATE and now is not None and now + 1 == was > 1:
         advice = "The schedule was restored, but it is one step behind.", "Save after scheduler.step()."
+    elif state.part is Part.RATE and now is not None and now - 1 == was:
+        advice = "The schedule was restored, but it is one step ahead.", "Do not step it after the load."
     elif state.label == "EarlyStoppingCallback":
         advice = _TRAINERS_CALLBACK
     elif narrow := _narrowed(values):

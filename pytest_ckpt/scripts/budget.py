@@ -157,9 +157,9 @@ class Budget:
         self._adapted: set[tuple[type, str]] = set()
         self._said: set[str] = set()
 
-    def install(self) -> None:
-        """For the rest of this process."""
-        self._intervals.install()
+    def install(self, bytecode: Path) -> None:
+        """For the rest of this process. `bytecode` is the folder of `keep_bytecode`."""
+        self._intervals.install(bytecode)
         for loader in _LOADERS:
             loader.around(_with_arguments(self._cut_loader))
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
@@ -187,7 +187,9 @@ class Budget:
         size = given.get("batch_size", 1) if batcher is None else getattr(batcher, "batch_size", 1)
         samples = batches * (size or 1)
         if sampler is not None and not _follows(sampler, dataset):
-            return self._cut_sampler(sampler, batches if sampler is batcher else samples)
+            own = getattr(sampler, "num_replicas", 1) > 1  # Its length is one rank's already.
+            samples = batches if sampler is batcher else samples
+            return self._cut_sampler(sampler, samples // self._ranks if own else samples)
         if self._shuffled:  # An evaluation in large batches would take far longer than the epoch before it.
             samples = min(samples, max(self._shuffled, 2 * self._accumulation * self._ranks * (size or 1)))
         elif given.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)):

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, cast
 
 from pytest_ckpt.compat.cuda import has_gpu
 from pytest_ckpt.compat.patches import patch
@@ -55,21 +56,23 @@ def import_learnt(modules: Iterable[str], command: Command) -> None:
 def keep_bytecode(folder: Path) -> None:
     """Keep what this process has to compile in `folder`, for the script's later runs."""
 
-    def kept(
-        compile_: Callable[..., Any], loader: Any, source: Any, path: Any, *args: Any, **options: Any
-    ) -> Any:
-        file = folder / hashlib.sha256(repr((source, path, args, options)).encode()).hexdigest()
-        with own_work(), suppress(FileNotFoundError):
-            return marshal.loads(file.read_bytes())
-        code = compile_(loader, source, path, *args, **options)
-        with own_work(), suppress(OSError):  # The run may have been shown a full disk.
-            (new := file.with_suffix(f".{os.getpid()}")).write_bytes(marshal.dumps(code))
-            new.rename(file)
-        return code
+    def kept(compile_: Callable[..., CodeType], loader: Any, /, *args: Any, **options: Any) -> CodeType:
+        return compiled_once(folder, (args, options), partial(compile_, loader, *args, **options))
 
     with own_work():
         folder.mkdir(exist_ok=True)
     _COMPILE.around(kept)
+
+
+def compiled_once(folder: Path, key: object, compile_: Callable[[], CodeType]) -> CodeType:
+    file = folder / hashlib.sha256(repr(key).encode()).hexdigest()
+    with own_work(), suppress(FileNotFoundError):
+        return cast("CodeType", marshal.loads(file.read_bytes()))
+    code = compile_()
+    with own_work(), suppress(OSError):  # The run may have been shown a full disk.
+        (new := file.with_suffix(f".{os.getpid()}")).write_bytes(marshal.dumps(code))
+        new.rename(file)
+    return code
 
 
 def _do_without_triton() -> None:

@@ -10,11 +10,14 @@ import builtins
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.variables import is_users_file
+from pytest_ckpt.scripts.imports import compiled_once
 
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
 
@@ -47,10 +50,10 @@ class Intervals:
         self._steps, self._interval, self._say = steps, interval, say
         self._strides, self._accumulation = strides, accumulation
 
-    def install(self) -> None:
+    def install(self, bytecode: Path) -> None:
         """For the modules that this process imports from now on, and for what `compiled` returns."""
         setattr(builtins, _LOWER, self.lower)
-        _GET_CODE.around(_code_of_module)
+        _GET_CODE.around(partial(_code_of_module, bytecode))
 
     def lower(self, value: Any, name: str, counters: Counters) -> Any:
         if type(value) is not int or (lowered := self._lowered(value, counters)) >= value:
@@ -78,9 +81,9 @@ def compiled(source: bytes, file: str) -> CodeType:
     return compile(tree, file, "exec", dont_inherit=True)
 
 
-def _code_of_module(get_code: Callable[..., Any], loader: Any, name: str) -> Any:
+def _code_of_module(bytecode: Path, get_code: Callable[..., Any], loader: Any, name: str) -> Any:
     if is_users_file(loader.path) and _MAY_HAVE_ONE.search(source := loader.get_data(loader.path)):
-        return compiled(source, loader.path)
+        return compiled_once(bytecode, (_LOWER, source, loader.path), partial(compiled, source, loader.path))
     return get_code(loader, name)
 
 

@@ -92,7 +92,7 @@ def epochs_under_a_budget(folder):
     from lightning.pytorch.callbacks import ModelCheckpoint
     from transformers import TrainingArguments
 
-    Budget(12, 1, Pace(), lambda _: None).install()
+    Budget(12, 1, Pace(), lambda _: None).install(folder)
 
     def samples():
         return data.TensorDataset(torch.arange(1000))

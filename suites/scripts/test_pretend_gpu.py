@@ -179,3 +179,25 @@ def test_a_real_gpu_gives_the_same_findings(run, pytester, source, command, edit
         )
     assert verdicts[0] == verdicts[1]
     assert verdicts[0][0] == ("failed" if edits else "passed")
+
+
+FLEX = """
+import sys, torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+model = torch.nn.Linear(16, 16).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+documents = torch.zeros(128, device="cuda")
+mask = create_block_mask(lambda b, h, q, k: (q >= k) & (documents[q] == documents[k]), 1, None, 128, 128)
+x = model(torch.randn(1, 2, 128, 16, device="cuda"))
+output = torch.compile(flex_attention)(x, x[:, :1], x[:, :1], block_mask=mask, enable_gqa=True)
+shared = x[:, :1].expand_as(x)
+expected = torch.nn.functional.scaled_dot_product_attention(x, shared, shared, is_causal=True)
+torch.testing.assert_close(output, expected, rtol=1e-3, atol=1e-3)
+output.sum().backward()
+optimizer.step()
+torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
+"""
+
+
+def test_flex_attention_trains(play):
+    passed(play(FLEX))

@@ -377,3 +377,30 @@ def test_a_long_loop_is_stopped_and_one_that_never_saves_is_unverified(play):
     assert any("stopped after step 14" in row.detail for row in result.card)
     result = play(endless, edits={"step % 2 == 0": "step % 10**5 == 0"}, timeout=8)
     assert codes(result) == ["unverified"], describe(result)
+
+
+FORGETS_ITS_PLACE = """
+import os, sys, torch
+torch.manual_seed(0)
+data, path = torch.randn(7, 4, 2), sys.argv[1] + "/last.pt"
+model, norm, start = torch.nn.Linear(2, 1), torch.nn.BatchNorm1d(2, affine=False), 0
+parts = {"model": model, "norm": norm, "optimizer": torch.optim.AdamW(model.parameters())}
+if os.path.exists(path):
+    start, states = torch.load(path)
+    for name, part in parts.items():
+        part.load_state_dict(states[name])
+for batch, step in zip(data, range(start + 1, 7)):
+    model(norm(batch)).square().mean().backward()
+    parts["optimizer"].step()
+    if step % 2 == 0:
+        torch.save((step, {name: part.state_dict() for name, part in parts.items()}), path)
+    model.zero_grad()
+"""
+
+
+def test_a_module_that_follows_the_batch_is_not_said_to_be_lost_along_with_the_data(play):
+    result = play(FORGETS_ITS_PLACE, scenario="resume", resume="auto")
+    assert [part for part, status in result.restored.items() if status == "lost"] == ["data"], describe(
+        result
+    )
+    assert result.restored["average"].startswith("not compared")

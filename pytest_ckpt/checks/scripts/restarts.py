@@ -221,11 +221,9 @@ def started_from(restart: Restart) -> int:
     if not any(operation.verb == "read" and _is_saved(restart, operation) for operation in _loads(restart)):
         return max(weights, default=0)
     # Older weights with the right batch are a fault of the save or the load, and not an older checkpoint.
-    return (
-        restart.saved_step
-        if has_the_same(restart.saved_step, Part.DATA)
-        else max([n for n in weights if n] or [restart.saved_step])
-    )
+    is_whole = restart.aftermath and not restart.aftermath.is_unfinished
+    newest = max(saved) if is_whole else restart.saved_step
+    return newest if has_the_same(newest, Part.DATA) else max([n for n in weights if n] or [newest])
 
 
 def _loads(restart: Restart) -> list[FileOperation]:

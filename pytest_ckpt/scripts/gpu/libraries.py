@@ -24,6 +24,7 @@ _ARGUMENTS = patch(
 _GPU_INFO = patch("accelerate.utils.environment:get_gpu_info", "It would run nvidia-smi.")
 _SCATTER = patch("torch.nn.parallel.comm:scatter", "DataParallel scatters in native code.")
 _TRITON = patch("triton.runtime.jit:JITFunction.run", "It would fail as if by a fault of the script.")
+_FLEX = patch("torch.nn.attention.flex_attention:flex_attention", "The CPU's kernel has no backward pass.")
 
 Note = Callable[[str], None]
 
@@ -40,6 +41,7 @@ def install(note: Note) -> None:
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
     _SCATTER.around(_scatter)
     _TRITON.around(_refuse_triton)
+    when_imported(_FLEX.module, lambda _: _FLEX.in_place(_attend_densely))
     adapt_deepspeed_to_pretend_gpu(note)
     if hasattr(torch.library, "get_kernel"):  # Since torch 2.9.
         _multiply_in_float32()
@@ -63,6 +65,34 @@ def _refuse_triton(_: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
 def _scatter(_: Any, tensor: torch.Tensor, gpus: Any, sizes: Any = None, dim: int = 0, *__: Any) -> Any:
     chunks = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(gpus), dim)
     return tuple(chunk.cuda(gpu) for chunk, gpu in zip(chunks, gpus, strict=False))
+
+
+def _attend_densely(
+    flex: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    score_mod: Any = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    return_aux: Any = None,
+) -> Any:
+    """Flex attention, from the whole matrix of scores."""
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+    scores = query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    indexes = torch.meshgrid(
+        *(torch.arange(size, device=query.device) for size in scores.shape), indexing="ij"
+    )
+    scores = score_mod(scores, *indexes) if score_mod else scores
+    if block_mask is not None:
+        scores = scores.masked_fill(~block_mask.mask_mod(*indexes), torch.finfo(scores.dtype).min)
+    output = (scores.softmax(-1) @ value.float()).to(query.dtype)
+    if return_aux is not None:
+        return output, flex.__globals__["AuxOutput"](scores.logsumexp(-1), scores.amax(-1))
+    return (output, scores.logsumexp(-1)) if return_lse else output
 
 
 def _multiply_in_float32() -> None:
