@@ -1,19 +1,25 @@
 """Judge the files on their own, whatever the load makes of them, and name those that no check has read."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from pytest_ckpt.checks import blame
+from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.record import RoundTrip, Setup, for_each_trip
 from pytest_ckpt.checks.tensors import may_be_missing
 from pytest_ckpt.core.events import FileOperation, LoaderKeys, Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding, Remark
+from pytest_ckpt.state.tensors import LazyTensor
 
-BROKEN = (
+_BROKEN = (
     "The write did not finish, several writers met, or an earlier save left files behind.",
     "Save into a new folder from one rank, close every file, and then rename the folder into place.",
+)
+_SHARDED_EXPORT = (
+    "Under SHARDED_STATE_DICT, Trainer.save_model writes nothing.",
+    "Before save_model, call trainer.accelerator.state.fsdp_plugin.set_state_dict_type('FULL_STATE_DICT').",
 )
 # The files whose content is compared, if the model has a setting or an aspect of a part that matches.
 _COMPARED = {
@@ -28,6 +34,32 @@ _COMPARED = {
     r"^modules$": r"modules\.json|.*sentence_.*\.json",
 }
 _NO_CONTENT = r"README\.md|.*\.index(\..+)?\.json|.*\.distcp"
+
+
+def invalid_files(reasons: Mapping[str, str]) -> Finding:
+    lines = [f"{name} {reason}" for name, reason in reasons.items()]
+    return Finding("file-invalid", list(reasons), "\n".join(lines[:8]), *_BROKEN)
+
+
+def cut_tensors(
+    names: Sequence[str], whole: LazyTensor, saved: LazyTensor, file: str, advice: Advice
+) -> Finding:
+    """`whole` and `saved` are the first of the `names`."""
+    kind = "empty" if not saved.numel else "flat" if len(saved.shape) == 1 else "partial"
+    headline = f"{names[0]}: {whole.shape} was saved as {saved.shape}{more(len(names) - 1)}"
+    return Finding(
+        "shape-changed", list(names), f"{headline}\n{kind} tensors in place of whole ones, in {file}", *advice
+    )
+
+
+def left_out(names: Sequence[str], advice: Advice, where: str = "") -> Finding:
+    message = f"{names[0]} is not in the checkpoint{more(len(names) - 1)}\n{where}"
+    return Finding("tensor-missing", list(names), message.rstrip(), *advice)
+
+
+def under_fsdp(advice: Advice) -> Advice:
+    """For a save that wrote nothing."""
+    return f"{advice[0]} {_SHARDED_EXPORT[0]}", f"{advice[1]} {_SHARDED_EXPORT[1]}"
 
 
 @for_each_trip
@@ -56,24 +88,18 @@ def _invalid(trip: RoundTrip) -> Iterator[Finding]:
     # If the scenario changed the layout and the right model came back, the note on stale files is enough.
     harmless = trip.stale if trip.changes_layout and trip.came_back else ()
     if invalid := {name: reason for name, reason in trip.folder.invalid.items() if name not in harmless}:
-        lines = [f"{name} {reason}" for name, reason in invalid.items()]
-        yield Finding("file-invalid", list(invalid), "\n".join(lines[:8]), *BROKEN)
+        yield invalid_files(invalid)
 
 
 def _cut(trip: RoundTrip) -> Iterator[Finding]:
     cut = blame.cut_tensors(trip)
     for name, copy in list(cut.items())[:1]:
-        kind = "empty" if not copy.tensor.numel else "flat" if len(copy.tensor.shape) == 1 else "partial"
-        message = (
-            f"{name}: {trip.files.model.tensors[name].shape} was saved as {copy.tensor.shape}"
-            f"{more(len(cut) - 1)}\n{copy.file} holds {kind} tensors in place of whole ones"
-        )
-        yield Finding("shape-changed", list(cut), message, *blame.CUT)
+        yield cut_tensors(list(cut), trip.files.model.tensors[name], copy.tensor, copy.file, blame.CUT)
 
 
 def _lacking(trip: RoundTrip, setup: Setup) -> Iterator[Finding]:
     """The files must speak for themselves if the load gave no model, or could have built the values anew."""
-    model, left_out = trip.files.model, trip.reference.left_out if trip.reference else ()
+    model, excused = trip.files.model, trip.reference.left_out if trip.reference else ()
 
     def is_proved(name: str, digest: str) -> bool:
         is_unique = setup.is_filled and name in model.tensors and "float" in model.tensors[name].dtype
@@ -97,12 +123,11 @@ def _lacking(trip: RoundTrip, setup: Setup) -> Iterator[Finding]:
     }
     expected = {name: model.tensors[name].digest for name in trip.files.expected} | model.extra_states()
     differing = {name for comparison in trip.comparisons for name in comparison.differences.tensors}
-    absent = absent.difference(differing, left_out)  # The tensors check speaks of those that differ.
+    absent = absent.difference(differing, excused)  # The tensors check speaks of those that differ.
     names = [name for name in expected if name in absent and not is_proved(name, expected[name])]
     names += [name for name in trip.lost_extra_states if name not in names]
     if names and not trip.drift.library:
-        message = f"{names[0]} is not in the checkpoint{more(len(names) - 1)}"
-        yield Finding("tensor-missing", names, message, *blame.LEFT_OUT)
+        yield left_out(names, blame.LEFT_OUT)
 
 
 def _nothing_written(trip: RoundTrip, setup: Setup) -> Finding:
@@ -134,9 +159,7 @@ def _nothing_written(trip: RoundTrip, setup: Setup) -> Finding:
         )
         fix = "Check the conditions around the write, such as a step interval that rounds down to zero."
     if setup.sharding in ("FSDP1", "FSDP2") and setup.route_wraps and not elsewhere:
-        cause += " Under SHARDED_STATE_DICT, Trainer.save_model writes nothing."
-        fix += " Before save_model, call "
-        fix += "trainer.accelerator.state.fsdp_plugin.set_state_dict_type('FULL_STATE_DICT')."
+        cause, fix = under_fsdp((cause, fix))
     return Finding(
         "nothing-written", [], message, cause, fix, list(range(len(trip.save.ranks) if trip.save else 0))
     )

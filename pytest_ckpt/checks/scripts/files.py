@@ -11,7 +11,7 @@ from pathlib import PurePath
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.files import BROKEN
+from pytest_ckpt.checks.files import cut_tensors, invalid_files, left_out, under_fsdp
 from pytest_ckpt.checks.scripts.runs import Run, Save, ScriptRuns, unnumbered
 from pytest_ckpt.checks.scripts.saves import (
     Source,
@@ -39,10 +39,6 @@ _NEVER_SAVED = (
     "The write was never reached: a save interval that is longer than the run, a rank guard that no rank "
     "passes, or a callback that never fires.",
     "Pass arguments that make the script save within this run, such as --save_steps 2, into {out}.",
-)
-_SHARDED_EXPORT = (
-    " Under SHARDED_STATE_DICT, Trainer.save_model writes nothing.",
-    " Before save_model, call trainer.accelerator.state.fsdp_plugin.set_state_dict_type('FULL_STATE_DICT').",
 )
 _UNTRAINED = (
     "The save took its tensors from a copy that was made before training, or from another model than the "
@@ -77,8 +73,7 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
             if name in save.written and name not in save.still_open
         }
         if invalid:
-            lines = [f"{name} {why}" for name, why in invalid.items()]
-            yield Finding("file-invalid", list(invalid), "\n".join(lines[:8]), *BROKEN)
+            yield invalid_files(invalid)
             return
     if not whole.launch.ok or not whole.steps:
         yield NotRun("the script did not train to its end")
@@ -93,7 +88,7 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
         if not _gathers(whole):
             advice = blame.NOT_SET_TO_GATHER
         elif any(model.sharded_by in ("FSDP1", "FSDP2") for model in whole.models(1)):
-            advice = advice[0] + _SHARDED_EXPORT[0], advice[1] + _SHARDED_EXPORT[1]
+            advice = under_fsdp(advice)
         yield Finding("nothing-written", [], message, *advice, list(range(len(whole.launch.ranks))))
     elif not _gathers(whole) and (folders := _exports_without_weights(whole)):
         names = list(map(runs.shown, folders))
@@ -309,7 +304,7 @@ class _Comparison:
                 yield Note(f"{self.name} holds {source.name}, as it was after step {source.step}")
             absent = [name for name in self._absent() if self._is_trained(name)]
             if absent and not (cut or self.copy.unmatched):
-                yield self._left_out(absent, blame.LEFT_OUT)
+                yield left_out(absent, blame.LEFT_OUT, self.where)
         elif self._is_partly_right():
             yield from self._differences(cut)
         else:
@@ -456,7 +451,7 @@ class _Comparison:
             )
             yield Finding("shape-changed", names, message, *blame.NOT_GATHERED)
         if not is_own_format and cut and (missing := self._missing()) and not self.copy.unmatched:
-            yield self._left_out(missing, blame.NOT_GATHERED)
+            yield left_out(missing, blame.NOT_GATHERED, self.where)
 
     def _differences(self, cut: list[str]) -> Iterator[Remark]:
         tensors, model = self.copy.tensors, self.model.tensors
@@ -487,7 +482,9 @@ class _Comparison:
         if absent and (all(map(self._is_converted, absent)) or self._may_be_a_merge()):
             yield self._unverified(f"lacks {listed(absent)}, and holds other tensors in their place")
         elif absent:
-            yield self._left_out([name for name in absent if not self._is_converted(name)], blame.LEFT_OUT)
+            yield left_out(
+                [name for name in absent if not self._is_converted(name)], blame.LEFT_OUT, self.where
+            )
 
     def _is_converted(self, name: str) -> bool:
         """Whether the tensor's layer has a new matrix, as after quantizing it or removing a weight norm."""
@@ -543,11 +540,6 @@ class _Comparison:
         ]
 
     def _cut(self, names: list[str], advice: Advice) -> Finding:
-        saved, whole = self.copy.tensors[names[0]], self.model.tensors[names[0]]
-        kind = "empty" if not saved.numel else "flat" if len(saved.shape) == 1 else "partial"
-        message = f"{names[0]}: {whole.shape} was saved as {saved.shape}{more(len(names) - 1)}"
-        return Finding("shape-changed", names, f"{message}\n{kind} tensors in {self.where}", *advice)
-
-    def _left_out(self, names: list[str], advice: Advice) -> Finding:
-        message = f"{names[0]} is not in the checkpoint{more(len(names) - 1)}\n{self.where}"
-        return Finding("tensor-missing", names, message, *advice)
+        return cut_tensors(
+            names, self.model.tensors[names[0]], self.copy.tensors[names[0]], self.where, advice
+        )
