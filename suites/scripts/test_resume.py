@@ -398,6 +398,16 @@ for batch, step in zip(data, range(start + 1, 7)):
 """
 
 
+def test_a_lost_place_in_the_data_does_not_hide_a_best_score_that_moves_later(play):
+    best = """    if step % 2 == 0 and (score := {2: 0, 4: 9, 6: 5}[step]) > best:
+        best = score
+        torch.save(model.state_dict(), sys.argv[1] + "/best.pt")
+    model.zero_grad()"""
+    edits = {"    model.zero_grad()": best, "if os.path": "best = 0\nif os.path"}
+    result = play(FORGETS_ITS_PLACE, scenario="resume", resume="auto", edits=edits)
+    assert sorted(each.names[0] for each in result.findings) == ["data", "variable: best"], describe(result)
+
+
 def test_a_module_that_follows_the_batch_is_not_said_to_be_lost_along_with_the_data(play):
     result = play(FORGETS_ITS_PLACE, scenario="resume", resume="auto")
     assert [part for part, status in result.restored.items() if status == "lost"] == ["data"], describe(

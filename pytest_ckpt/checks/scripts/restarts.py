@@ -64,8 +64,12 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         )
         return
     statuses = resumption_of(restarts[0]).restored() if restarts[0].run.steps else {}
+    told: set[object] = set()
     for restart in restarts:
-        for fault in faults_of(runs, restart):
+        # A further restart is made for its variables, and loses again what the first did.
+        new = [fault for fault in faults_of(runs, restart) if _subject_of(fault) not in told]
+        told.update(map(_subject_of, new))
+        for fault in new:
             yield fault.finding
             if loss := fault.loss:
                 yield CardRow(", ".join(loss.parts), "LOST", loss.detail or listed(loss.names), loss.line)
@@ -88,6 +92,10 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         name for name in states if name == "torch" or name in resumed.drawn_otherwise(resumed.first)
     ]:
         yield Note(f"a restart has another random state ({listed(names)}), which changed nothing here")
+
+
+def _subject_of(fault: RestartFault) -> object:
+    return tuple(fault.loss.names) if fault.loss and fault.kind == Part.VARIABLE else fault.kind
 
 
 def _with_other_options(runs: ScriptRuns, losses: list[Loss]) -> Remark:

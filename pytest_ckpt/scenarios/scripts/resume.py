@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_ckpt.checks.resume import FAR, Resumption
+from pytest_ckpt.checks.resume import FAR, Resumption, same
 from pytest_ckpt.checks.scripts.resaves import depends_on, saves_by_the_clock, varies_by_itself
 from pytest_ckpt.checks.scripts.restarts import (
     faults_of,
@@ -36,6 +36,7 @@ def run(trial: ScriptTrial) -> None:
         _try_the_same_chances(trial, restart)
         _try_variables(trial, restart, tried)
     if runs.restarts and all(restart.run.launch.ok for restart in runs.restarts) and not runs.changed_options:
+        _try_a_later_save(trial, found, tried)
         _try_getting_worse(trial, found, tried)
 
 
@@ -157,6 +158,33 @@ def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, float])
     experiment = replace(spec.experiment, variables=values)
     steps = len(restart.reference.steps) - restart.saved_step + (not restart.reference.was_stopped)
     return trial.repeat(restart, replace(spec, most_steps=steps, experiment=experiment))
+
+
+def _try_a_later_save(trial: ScriptTrial, found: dict[int, str], tried: set[str]) -> None:
+    """A fault has ended the chain, and a variable such as a best score may first move after that."""
+    runs, whole = trial.runs, trial.runs.whole
+    reached = runs.restarts[-1].saved_step
+    first, then = _variables(whole, 1), _variables(whole, reached + 1)
+    resting = [key for key, value in first.items() if same(then.get(key), value)]
+    for step in (step for step in found if reached < step < len(whole.steps)):
+        now, save = _variables(whole, step + 1), whole.save_after(step)
+        if (
+            save
+            and goes_on(runs, runs.restarts[-1])
+            and any(not same(now.get(key), first[key]) for key in resting)
+        ):
+            restart = trial.restart(save.on_disks, found[step], step, 1)
+            if restart.run.launch.ok:
+                _try_variables(trial, restart, tried)
+            return
+
+
+def _variables(run: Run, step: int) -> dict[str, float | None]:
+    return {
+        key: each.value
+        for held in run.timeline.held.get((step, False), [])[:1]
+        for key, each in held.variables.items()
+    }
 
 
 def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str]) -> None:
