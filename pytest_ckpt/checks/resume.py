@@ -374,7 +374,24 @@ class Resumption:
         is_first_ranks = (
             first is not None and ours.part is Part.AVERAGE and not unlike(ours.values, first.values)
         )
-        return is_first_ranks or key in self._fed_otherwise
+        return is_first_ranks or key in self._fed_otherwise or (ours.part is Part.RATE and self._is_over(key))
+
+    def _is_over(self, key: str) -> bool:
+        """A warm-up moves with each step and then never again. It then counts only if the rate differs."""
+        states = {
+            step: held[0].objects.get(key)
+            for (step, at_save), held in self.reference.held.items()
+            if not at_save
+        }
+        moves = {step: state != states[step - 1] for step, state in states.items() if step - 1 in states}
+        later = [has_moved for step, has_moved in moves.items() if step > self.first]
+        began = [moves.get(step) for step in (2, 3)]
+        return (
+            all(began)
+            and len(later) > 1
+            and not any(later)
+            and not any(self.differing(n, Part.RATE) for n in self.numbers)
+        )
 
     @cached_property
     def _fed_otherwise(self) -> dict[str, Stateful]:

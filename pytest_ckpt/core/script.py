@@ -36,7 +36,8 @@ class Script:
         name: Stands in test ids and reports.
         command: As text or as a list of words. It may have `{out}`, which is a new folder.
         resume: The arguments to add for a restart, where `{checkpoint}` is the newest folder or file that
-            a save made. `"auto"` says that the command resumes by itself.
+            a save made, and `{number}` the last number in its name. `"auto"` says that the command resumes
+            by itself.
         env: Environment variables for the script.
         derived: Patterns, as in a shell, for the files of weights that are computed on purpose, and so
             equal no live model.
@@ -66,7 +67,7 @@ class Script:
         if self.resume is not None and not split(self.resume):
             raise BadInput('the resume arguments are empty. Write "--resume {checkpoint}", or "auto"')
         _check_placeholders("the command", [*self.words, *self.environ.values()], "out")
-        _check_placeholders("the resume arguments", self.resume_words, "out", "checkpoint")
+        _check_placeholders("the resume arguments", self.resume_words, "out", "checkpoint", "number")
 
     @property
     def words(self) -> list[str]:
@@ -190,6 +191,10 @@ def split(command: str | Sequence[str]) -> list[str]:
         raise BadInput(f"cannot read {command!r}: {str(error).lower()}") from None
 
 
+def names_a_checkpoint(resume: Sequence[str]) -> bool:
+    return any("{checkpoint}" in word or "{number}" in word for word in resume)
+
+
 def fill_in(word: str, values: Mapping[str, object]) -> str:
     return _PLACEHOLDER.sub(lambda match: match[1] or str(values[match[2]]), word)
 
@@ -232,5 +237,6 @@ def _check_placeholders(where: str, words: Sequence[str], *known: str) -> None:
         if match[2] and match[2] not in known:
             raise BadInput(
                 f"unknown placeholder {match[0]} in {where}. The command takes {{out}}, a new folder, and "
-                f"the resume arguments also take {{checkpoint}}. For the text itself, write {{{match[0]}}}"
+                f"the resume arguments also take {{checkpoint}} and {{number}}. "
+                f"For the text itself, write {{{match[0]}}}"
             )

@@ -18,6 +18,7 @@ _TOPICS = {
     "disk-full": "a full disk",
     "reshard": "another number of ranks",
 }
+_AFTER_A_RESTART = list(_TOPICS.values())[2:]
 _TOPICS_OF_CODES = {
     "memory-grew": "memory",
     "slow-restart": "finding its place",
@@ -45,6 +46,11 @@ def _card(results: Sequence[Result]) -> list[str]:
     warned = {row.topic for row in rows if row.status == "caution"}  # Only a restart may have shown it.
     rows = [row for row in rows if not (row.status == "fits" and row.topic in warned)]
     rows.sort(key=lambda row: row.topic in ("not tried", "note"))
+    failed = [_TOPICS.get(result.scenario, "") for result in results[1:] if result.outcome == "failed"]
+    if unshown := [
+        topic for topic in failed if topic in _AFTER_A_RESTART and all(row.topic != topic for row in rows)
+    ]:
+        rows.append(CardRow("not tried", "", f"{', '.join(unshown)}: see the failure above"))
     rows += _not_tried(results)
     notes = [note for result in results for note in result.notes if note != result.reason]
     rows += [CardRow("note", "", note) for note in dict.fromkeys(notes) if not note.startswith(OUTPUT_IS_IN)]

@@ -12,11 +12,13 @@ import json
 import math
 import re
 import statistics
+import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from types import FrameType
+from typing import Any
 
 import numpy
 import torch
@@ -26,10 +28,10 @@ from torch.utils import data
 from pytest_ckpt.compat.lightning_cpu import TRAINERS
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch, Note
-from pytest_ckpt.recording.variables import loop_counters, places
-from pytest_ckpt.scripts.intervals import Intervals
+from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
+from pytest_ckpt.scripts.imports import is_framework
+from pytest_ckpt.scripts.loops import Loops, Pace
 from pytest_ckpt.scripts.own_work import own_work
-from pytest_ckpt.workers.pickling import is_library_file
 
 _CUT, _EARLY = "A long dataset is cut to a few batches.", "A long run has to end and save early."
 _LOADERS = [
@@ -68,29 +70,6 @@ class Options:
     values: Mapping[str, int]
 
 
-@dataclass
-class Pace:
-    """What a step of the script takes, as its first attempt has shown: `batches` of a loader, and a stride of
-    each counter, by the counter's name."""
-
-    batches: int = 1
-    strides: dict[str, int] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, batches: Sequence[int], counts: Mapping[tuple[str, str], Sequence[int]]) -> Self:
-        """From the batches of each step so far, and each counter's values, by its name and its place."""
-        strides: dict[str, int] = {}
-        for (name, _), values in counts.items():
-            moves = [later - earlier for earlier, later in itertools.pairwise(values)]
-            strides[name] = max(statistics.median_high(moves or [0]), strides.get(name, 0))
-        # The first step may have fetched ahead, and an evaluation may come between any two.
-        return cls(statistics.median_low([*filter(None, batches[1:])] or batches[:1]) or 1, strides)
-
-    @classmethod
-    def read(cls, file: Path) -> Self:
-        return cls(**json.loads(file.read_text() or "{}")) if file.exists() else cls()
-
-
 def options_to_lower(launch: Launch) -> list[str]:
     """The script's own names for them, each with its value. This is advice, and no verdict rests on it."""
     values = {name: value for event in launch.events(Options) for name, value in event.values.items()}
@@ -98,27 +77,51 @@ def options_to_lower(launch: Launch) -> list[str]:
 
 
 def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
-    """Emit the script's `Options` at its first step, and write its `Pace` to `file`."""
-    batches, counts = [0], dict[tuple[str, str], list[int]]()
+    """Emit the script's `Options` at its first step, and write its `Pace` to `file`.
+
+    Of several optimizers, the steps of the first are counted.
+    """
+    batches, counts, optimizers = [0], dict[tuple[str, str], list[int]](), list[int]()
 
     def count(next_batch: Callable[..., Any], iterator: Any) -> Any:
         batch = next_batch(iterator)
         batches[-1] += 1
         return batch
 
-    def after_step(*_: object) -> None:
-        if len(batches) == 1:
+    def after_step(optimizer: object, *_: object) -> None:
+        if not optimizers:
+            optimizers.append(id(optimizer))
             emit(Options(_options()))
-        if file and len(batches) <= _MEASURED_STEPS:
+        if file and id(optimizer) in optimizers and len(batches) <= _MEASURED_STEPS:
             for place in (place for place in (*places(), *loop_counters()) if type(place.value) is int):
                 counts.setdefault((str(place.key), place.key_in_run), []).append(place.value)
             with own_work():
-                file.write_text(json.dumps(vars(Pace.of(batches, counts))))
-        batches.append(0)
+                file.write_text(json.dumps(vars(_pace_of(batches, counts))))
+            batches.append(0)
 
     if file:
         _NEXT_BATCH.around(count)
     register_optimizer_step_post_hook(after_step)
+
+
+def _pace_of(batches: Sequence[int], counts: Mapping[tuple[str, str], Sequence[int]]) -> Pace:
+    """From the batches of each step so far, and each counter's values, by its name and its place."""
+    # The first step may have fetched ahead, and an evaluation may come between any two.
+    pace = Pace(statistics.median_low([*filter(None, batches[1:])] or batches[:1]) or 1)
+    for (name, _), values in counts.items():
+        moves = [later - earlier for earlier, later in itertools.pairwise(values)]
+        pace.strides[name] = max(statistics.median_high(moves or [0]), pace.strides.get(name, 0))
+    for frame in _frames_of_the_loop():
+        pace.stack.setdefault(frame.f_code.co_filename, []).append(frame.f_lineno)
+    return pace
+
+
+def _frames_of_the_loop() -> Iterator[FrameType]:
+    """The user's, and those of a library that has a training loop of its own."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if is_users_file(frame.f_code.co_filename) or not is_framework(package):
+            yield frame
 
 
 def _options() -> dict[str, int]:
@@ -135,21 +138,22 @@ def _options() -> dict[str, int]:
             elif depth and type(value) is dict:
                 look(value, "", depth - 1)
 
-    for frame, _ in traceback.walk_stack(None):
-        if not is_library_file(frame.f_code.co_filename):
-            look(frame.f_globals | frame.f_locals, "", 2)
+    for frame in _frames_of_the_loop():
+        look(frame.f_globals | frame.f_locals | getattr(frame.f_locals.get("self"), "__dict__", {}), "", 2)
     return {name: value for name, value in found.items() if f"--{name}" not in found}
 
 
 class Budget:
     """A run of about `steps` optimizer steps."""
 
-    def __init__(self, steps: int, ranks: int, pace: Pace, emit: Callable[[object], None]) -> None:
+    def __init__(
+        self, steps: int, ranks: int, pace: Pace, emit: Callable[[object], None], ends_loops: bool = False
+    ) -> None:
         self._steps, self._ranks, self._emit = steps, ranks, emit
         # With 12 steps, epochs end at 5 and 10. So there is a restart from a step of two digits.
         self._epoch, self._interval = max(steps * 5 // 12, 2), max(steps // 6, 1)
         self._accumulation = pace.batches
-        self._intervals = Intervals(steps, self._interval, pace.strides, pace.batches, self._say)
+        self._loops = Loops(steps, self._interval, pace, ends_loops, self._say)
         self._lengths: dict[int, tuple[object, int]] = {}
         """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
         self._shuffled = 0
@@ -159,7 +163,7 @@ class Budget:
 
     def install(self, bytecode: Path) -> None:
         """For the rest of this process. `bytecode` is the folder of `keep_bytecode`."""
-        self._intervals.install(bytecode)
+        self._loops.install(bytecode)
         for loader in _LOADERS:
             loader.around(_with_arguments(self._cut_loader))
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
@@ -195,7 +199,9 @@ class Budget:
         elif given.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)):
             self._shuffled = samples
         if id(dataset) not in self._lengths and len(dataset) > samples:
-            self._say(f"a dataset of {len(dataset):,} samples was cut to {samples}")
+            is_first = not any("samples was cut" in said for said in self._said)
+            cut = f"a dataset of {len(dataset):,} samples was cut to {samples}"
+            self._say(cut if is_first else "further datasets were cut too")
             if isinstance(dataset, list | tuple | range | torch.Tensor | numpy.ndarray):
                 given["dataset"] = dataset = dataset[:samples]
                 for name in vars(sampler).keys() & {"data_source", "dataset"} if sampler else ():
@@ -244,7 +250,10 @@ class Budget:
         # Both alike, as `load_best_model_at_end` demands.
         arguments.save_steps = arguments.eval_steps = self._interval
         arguments.eval_delay = 0
-        self._say(f"Trainer ended at step {arguments.max_steps}, with save_steps={self._interval}")
+        by_steps = getattr(arguments.save_strategy, "value", arguments.save_strategy) == "steps"
+        self._say(
+            f"Trainer ended at step {arguments.max_steps}" + f", with save_steps={self._interval}" * by_steps
+        )
         validate(arguments)
 
     def _shorten_lightning(self, given: dict[str, Any]) -> None:

@@ -115,9 +115,14 @@ def code_of(command: Command) -> Iterator[str]:
         return
     yield str(file)
     packages = [command.target] if command.is_module else [] if file.suffix else _imports_in(file)
-    for package in set(map(_package, packages)) - {*_LIBRARIES, *sys.stdlib_module_names}:
-        if spec := importlib.machinery.PathFinder.find_spec(package):
+    for package in set(map(_package, packages)):
+        if not is_framework(package) and (spec := importlib.machinery.PathFinder.find_spec(package)):
             yield from (f"{folder}/" for folder in spec.submodule_search_locations or ())
+
+
+def is_framework(package: str) -> bool:
+    """Whether it is Python's, ours, or a library that we know. Any other may be a training program."""
+    return package in _LIBRARIES or package in (*sys.stdlib_module_names, "pytest_ckpt", "__main__")
 
 
 def _imports_in(file: Path) -> list[str]:

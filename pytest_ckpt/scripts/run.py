@@ -18,14 +18,14 @@ from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
 from pytest_ckpt.core.job import Placement, slurm_environment, torchrun_environment
 from pytest_ckpt.core.script import Command, Starter, TargetKind
-from pytest_ckpt.scripts.budget import Budget, Pace, measure_steps
+from pytest_ckpt.scripts.budget import Budget, measure_steps
 from pytest_ckpt.scripts.children import NoProgram, attach_children
 from pytest_ckpt.scripts.gpu import pretend_gpus
 from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import confine, guarding_python
 from pytest_ckpt.scripts.imports import keep_bytecode
-from pytest_ckpt.scripts.intervals import compiled
 from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
+from pytest_ckpt.scripts.loops import Pace, compiled
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
@@ -161,7 +161,9 @@ def _keep_to_the_budget(spec: RunSpec, rank: Rank) -> None:
     if spec.budget:
         # The datasets have to be cut alike when a restart has another number of ranks.
         ranks = spec.command.most_ranks if rank.placement.backend else 1
-        Budget(spec.budget, ranks, Pace.read(file), rank.emit).install(spec.sandbox.records / "bytecode")
+        Budget(spec.budget, ranks, Pace.read(file), rank.emit, spec.ends_loops).install(
+            spec.sandbox.records / "bytecode"
+        )
 
 
 def _in_view(path: str, sandbox: Sandbox) -> str:

@@ -52,7 +52,9 @@ class RunSpec:
 
     Whatever has no seed begins with `entropy`, which is 0 for the reference. The run is stopped once it has
     taken `most_steps`, and without those as `Stopper` decides. With a `budget` it is shortened to about that
-    many steps. It `keeps_weights` to hold its files against, and with `every_operation` takes a snapshot
+    many steps, after which one that `ends_loops` goes on to what follows them.
+
+    It `keeps_weights` to hold its files against, and with `every_operation` takes a snapshot
     before each file operation as well as between steps.
     """
 
@@ -68,6 +70,7 @@ class RunSpec:
     every_operation: bool = False
     other_hash_seed: bool = False
     budget: int | None = None
+    ends_loops: bool = False
     steps: int = Settings.steps
     timeout: float = Settings.timeout
     experiment: Experiment = field(default_factory=Experiment)
@@ -137,7 +140,7 @@ class Stopper:
         if not saves:
             is_slow = is_late or (steps > spec.budget and seconds > spec.timeout / 2)
             return Stop.NO_SAVE if is_far else Stop.NO_TIME if is_slow else None
-        has_enough = len(saves) >= _ENOUGH_SAVES or seconds > _SHORT_SECONDS
+        has_enough = len(saves) >= _ENOUGH_SAVES or seconds > _SHORT_SECONDS * (1 if len(saves) > 1 else 3)
         is_over = steps >= spec.budget + 2 and steps >= min(saves) + 2
         return (
             Stop.ENOUGH if (has_enough and is_over) or ((is_late or is_far) and steps > min(saves)) else None

@@ -96,11 +96,14 @@ class _Call:
 
 
 def _hook(method: Callable[..., None]) -> Callable[..., None]:
-    """A trace, as by `torch.export`, has no values. Under `torch.func`, even a new tensor is wrapped."""
+    """A trace, as by `torch.export` or `torch.jit.trace`, would record the hook too.
+
+    Under `torch.func`, even a new tensor is wrapped.
+    """
 
     @functools.wraps(method)
     def plain_hook(*args: Any) -> None:
-        if not (torch.compiler.is_compiling() or is_own_work()):
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_own_work()):
             with torch._C._DisableFuncTorch():
                 method(*args)
 

@@ -227,7 +227,7 @@ class Watcher:
         if operation.changes or is_command:
             self._has_written = True
         if self._steps.count and operation.changes:
-            if self._spec.every_operation:
+            if self._spec.every_operation and not is_log(operation.path):
                 self._snapshot(operation)
             if operation.verb == "write" and not (is_text(operation.path) or is_log(operation.path)):
                 if self._weights:

@@ -5,7 +5,8 @@ import torch
 from torch.utils import data
 
 from pytest_ckpt.reports.text import describe
-from pytest_ckpt.scripts.budget import Budget, Pace
+from pytest_ckpt.scripts.budget import Budget
+from pytest_ckpt.scripts.loops import Pace
 from suites.subjects import codes
 
 LONG_EPOCHS = """
@@ -268,3 +269,63 @@ def test_a_save_that_cannot_be_cut_does_not_pass_for_one_that_survives(play):
     edits = {'torch.save(state, "last.pt")': copied, "import os": "import os, subprocess, tempfile"}
     result = play(EPOCHS, "python train.py", "disk-full", resume="auto", edits=edits)
     assert (result.outcome, "cannot be seen" in result.reason) == ("skipped", True), describe(result)
+
+
+SAVES_AT_ITS_END = """
+import copy, torch
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2))
+optimizer, untrained = torch.optim.AdamW(model.parameters()), copy.deepcopy(model.state_dict())
+step = 0
+for epoch in range(1000):
+    while step < (epoch + 1) * 1000:
+        model(torch.randn(4, 2))[0].sum().backward()
+        optimizer.step()
+        step += 1
+torch.save(model.state_dict(), "model.pt")
+"""
+
+
+@pytest.mark.parametrize(("saved", "found"), [("model.state_dict()", []), ("untrained", ["bits-changed"])])
+def test_a_long_loop_that_saves_only_after_its_end_is_left_for_that_save(play, saved, found):
+    result = play(SAVES_AT_ITS_END, "python train.py", edits={"save(model.state_dict()": f"save({saved}"})
+    assert codes(result) == found, describe(result)
+    assert [note for note in result.notes if "was left after 12 steps" in note]
+
+
+def test_a_model_can_be_traced_as_for_a_graph_in_tensorboard(play):
+    edits = {"step = 0": "step = 998\ntorch.jit.trace(model, torch.randn(4, 2))", "range(1000)": "[0]"}
+    assert play(SAVES_AT_ITS_END, "python train.py", edits=edits).outcome == "passed"
+
+
+def test_an_interval_is_lowered_in_an_installed_library_that_has_the_loop(play, project):
+    (folder := project.parent / "site-packages").mkdir()
+    (folder / "trainer_library.py").write_text(ENDLESS.replace("5000, 4", "5000, 1"))
+    result = play(
+        "import trainer_library", "python train.py", "resume", resume="auto", env={"PYTHONPATH": str(folder)}
+    )
+    assert result.outcome == "passed", describe(result)
+
+
+def test_a_loop_that_saves_unless_the_step_divides_keeps_its_interval(play):
+    result = play(ENDLESS, "python train.py", edits={EVERY: "(batch + 1) % save_every"})
+    assert (result.outcome, [note for note in result.notes if "save_every" in note]) == ("passed", [])
+
+
+def test_a_restart_can_be_told_the_number_of_its_checkpoint(play):
+    edits = {'os.path.exists("last.pt")': "sys.argv[1:]", "import os": "import sys"}
+    edits |= {
+        'load("last.pt")': 'load(f"epoch-{sys.argv[1]}.pt")',
+        'state, "last.pt"': 'state, f"epoch-{epoch}.pt"',
+    }
+    result = play(EPOCHS, "python train.py", "resume", resume="{number}", edits=edits)
+    assert result.outcome == "passed", describe(result)
+
+
+@pytest.mark.parametrize(("until", "lost"), [("epoch < 1", False), ("True", True)])
+def test_a_warm_up_that_is_over_need_not_be_restored(play, until, lost):
+    edits = {
+        "if os.path": "warm = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=2)\nif os.path",
+        "        optimizer.zero_grad()": f"        optimizer.zero_grad()\n        {until} and warm.step()",
+    }
+    result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
+    assert (result.restored["learning rate"] == "lost") == lost, describe(result)

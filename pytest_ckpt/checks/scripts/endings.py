@@ -53,10 +53,14 @@ _NO_DATA = (
     "Before its first step, the script needs a file or a download that this machine lacks.",
     "Point it at a small local copy of its data or its model.",
 )
-_OF_A_STAND_IN = ("TargetGone", "AttributeError", "NotImplementedError")
+_OF_A_STAND_IN = ("AttributeError", "NotImplementedError")
 _OUR_FAULT = (
     "One of pytest-ckpt's stand-ins raised. Your code is not at fault.",
     "Report it as a bug of pytest-ckpt, with this traceback.",
+)
+_OTHER_VERSION = (
+    "pytest-ckpt does not know this version of the library. Your code is not at fault.",
+    "Use a version that the README names. If yours is newer, report this as a bug of pytest-ckpt.",
 )
 _IN_A_LIBRARY = (
     "A library raised before the first step. The cause may be an argument, this machine, or a stand-in that "
@@ -197,7 +201,9 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
     error = rank.last(Raised)
     if error is None or (finding.cause, finding.fix) != of_stage(error, rank.stage, None):
         return None
-    if rank.stage == "start":  # The script has not begun yet.
+    if error.kind == "TargetGone":
+        cause, fix = _OTHER_VERSION
+    elif rank.stage == "start":  # The script has not begun yet.
         cause, fix = _OUR_FAULT
     elif error.kind in _LACKS_A_PACKAGE:
         cause, fix = _NO_PACKAGE

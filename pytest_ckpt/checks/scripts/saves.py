@@ -15,6 +15,7 @@ import torch
 
 from pytest_ckpt.checks.scripts.runs import Run, Save, is_in, optimizer_prefixes, twins, unnumbered
 from pytest_ckpt.core.order import is_log
+from pytest_ckpt.core.script import names_a_checkpoint
 from pytest_ckpt.scripts.events import CopyOfWeights
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.trained import owner_of
@@ -249,7 +250,7 @@ def changed_options(command: Sequence[str], resume: Sequence[str]) -> dict[str, 
 
     A number may also be the very switch that resumes, unless a path is given for that.
     """
-    before, has_path = dict(_numbers_in(command)), any("{checkpoint}" in word for word in resume)
+    before, has_path = dict(_numbers_in(command)), names_a_checkpoint(resume)
     return {
         option: value
         for option, value in _numbers_in(resume)

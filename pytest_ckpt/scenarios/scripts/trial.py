@@ -9,6 +9,7 @@ import fcntl
 import itertools
 import os
 import pickle
+import re
 import shutil
 import time
 import uuid
@@ -21,10 +22,10 @@ from pathlib import Path
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, MissingOnNode, Restart, Run, Save, ScriptRuns
-from pytest_ckpt.checks.scripts.saves import changed_options
+from pytest_ckpt.checks.scripts.saves import changed_options, holds_weights
 from pytest_ckpt.core.events import Launch, Returned
 from pytest_ckpt.core.job import Job, Placement, Settings
-from pytest_ckpt.core.script import Command, Script, ScriptJob, fill_in
+from pytest_ckpt.core.script import Command, Script, ScriptJob, fill_in, names_a_checkpoint
 from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
@@ -156,6 +157,7 @@ class ScriptTrial:
     workspace: Workspace
     record: Record = field(default_factory=Record)
     _budget: int | None = None
+    _ends_loops: bool = False
     _seconds: float = 0.0
     """How long the reference took."""
     _specs: dict[Run, RunSpec] = field(default_factory=dict)
@@ -180,6 +182,8 @@ class ScriptTrial:
         if _is_too_long(run.launch) or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
             self._budget = settings.steps
             run = self._reference()
+        if {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}:
+            run = self._with_its_end(run)
         self.record.launches.append(run.launch)
         self.record.script = ScriptRuns(
             self.sandbox,
@@ -189,10 +193,17 @@ class ScriptTrial:
             derived=[*settings.derived, *script.derived],
             leaves_resume_to_its_test="resume" in self.job.beside,
             can_resume=script.resume is not None,
-            is_named_by_hand=any("{checkpoint}" in word for word in script.resume_words),
+            is_named_by_hand=names_a_checkpoint(script.resume_words),
             changed_options=changed_options(script.words, script.resume_words),
         )
         return run
+
+    def _with_its_end(self, unsaved: Run) -> Run:
+        """A loop that has not saved may do so once it is over, so leave it and see."""
+        self._ends_loops = True
+        run = self._reference()
+        self._ends_loops = run.launch.ok and any(holds_weights(run, save) for save in run.saves)
+        return run if self._ends_loops else unsaved
 
     def run_again(
         self,
@@ -230,7 +241,11 @@ class ScriptTrial:
 
         Without a `checkpoint` it gets no resume arguments.
         """
-        values = {"out": self.sandbox.out, "checkpoint": self.sandbox.root / (checkpoint or "")}
+        values: dict[str, object] = {
+            "out": self.sandbox.out,
+            "checkpoint": self.sandbox.root / (checkpoint or ""),
+        }
+        values["number"] = [saved_step, *re.findall(r"\d+", Path(checkpoint or "").stem)][-1]
         worsens = reference and self._specs[reference].experiment.worsens_after
         spec = replace(
             self._spec,
@@ -275,7 +290,9 @@ class ScriptTrial:
     @property
     def _spec(self) -> RunSpec:
         settings = self.settings
-        spec = RunSpec(self.command, self.sandbox, self.snapshots, settings.real_weights)
+        spec = RunSpec(
+            self.command, self.sandbox, self.snapshots, settings.real_weights, ends_loops=self._ends_loops
+        )
         return replace(spec, budget=self._budget, steps=settings.steps, timeout=settings.timeout)
 
     def _start(

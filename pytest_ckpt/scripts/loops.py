@@ -1,19 +1,24 @@
-"""Make a loop of the user's own save early, as if its option had been lowered.
+"""Change a training loop as it is compiled, so that it saves early or ends early.
 
-A loop says when it saves by a test such as `step % args.save_every == 0`. As the script is compiled, each
-read of `save_every` in that file is passed through `Intervals.lower`, so all of its arithmetic agrees. Names
-only decide what is tried: no verdict rests on them, and a loop that they miss runs as it is.
+A loop says when it saves by a test such as `step % args.save_every == 0`. Each read of `save_every` in that
+file is passed through `Loops.lower`, so all of its arithmetic agrees, as if the option had been lowered.
+Names only decide what is tried: no verdict rests on them, and a loop that they miss runs as it is.
 """
 
 import ast
 import builtins
+import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, Self
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.variables import is_users_file
@@ -21,7 +26,7 @@ from pytest_ckpt.scripts.imports import compiled_once
 
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
 
-_LOWER = "__pytest_ckpt_lower__"
+_LOOPS = "__pytest_ckpt_loops__"
 _SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
 _PERIOD = re.compile(r"every|interval|freq|period|^(eval|val|valid|validation|test)_steps?$", re.IGNORECASE)
 _EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE)
@@ -32,28 +37,62 @@ Counters = tuple[str, ...]
 """The variables that an interval is counted in. There are none for the length of an evaluation."""
 
 
-class Intervals:
-    """Lowers to `interval` steps each one that is longer than `steps`.
+@dataclass
+class Pace:
+    """What a step of the script takes, as its first attempt has shown.
 
-    `strides` says how far each of the script's counters moves in a step. Any other may count batches, of
-    which a step takes `accumulation`.
+    It takes `batches` of a loader, and moves each counter by one of the `strides`. By file, `stack` has the
+    lines from which the step is called, less those of frameworks.
     """
 
-    def __init__(
-        self,
-        steps: int,
-        interval: int,
-        strides: Mapping[str, int],
-        accumulation: int,
-        say: Callable[[str], None],
-    ) -> None:
-        self._steps, self._interval, self._say = steps, interval, say
-        self._strides, self._accumulation = strides, accumulation
+    batches: int = 1
+    strides: dict[str, int] = field(default_factory=dict)
+    stack: dict[str, list[int]] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        return cls(**json.loads(file.read_text() or "{}")) if file.exists() else cls()
+
+
+class Loops:
+    """Lowers to `interval` steps each one that is longer than `steps`.
+
+    If it `ends` them, the loops around the optimizer's step are left once it has taken `steps`.
+    """
+
+    def __init__(self, steps: int, interval: int, pace: Pace, ends: bool, say: Callable[[str], None]) -> None:
+        self._steps, self._interval, self._pace, self._ends, self._say = steps, interval, pace, ends, say
+        self._taken = Counter[int]()
 
     def install(self, bytecode: Path) -> None:
         """For the modules that this process imports from now on, and for what `compiled` returns."""
-        setattr(builtins, _LOWER, self.lower)
-        _GET_CODE.around(partial(_code_of_module, bytecode))
+        setattr(builtins, _LOOPS, self)
+        _GET_CODE.around(partial(self._code_of_module, bytecode))
+        register_optimizer_step_post_hook(lambda optimizer, *_: self._taken.update([id(optimizer)]))
+
+    def compiled(self, source: bytes, file: str) -> CodeType:
+        tree = ast.parse(source, file)
+        tree = _Lowering(tree).visit(tree)
+        for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
+            if any(loop.lineno < line <= (loop.end_lineno or 0) for line in self._lines_to_leave(file)):
+                loop.body.insert(0, ast.copy_location(ast.If(_call("is_spent", []), [ast.Break()], []), loop))
+        return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+
+    def _lines_to_leave(self, file: str) -> list[int]:
+        return self._pace.stack.get(file, []) if self._ends else []
+
+    def _code_of_module(self, bytecode: Path, get_code: Callable[..., Any], loader: Any, name: str) -> Any:
+        file = loader.path
+        source = loader.get_data(file) if is_users_file(file) or file in self._pace.stack else b""
+        if not (file in self._pace.stack or _MAY_HAVE_ONE.search(source)):
+            return get_code(loader, name)
+        key = source, file, self._lines_to_leave(file)
+        return compiled_once(bytecode, key, partial(self.compiled, source, file))
+
+    def is_spent(self) -> bool:
+        if is_spent := max(self._taken.values(), default=0) >= self._steps:
+            self._say(f"the loop had not saved, so it was left after {self._steps} steps for what follows it")
+        return is_spent
 
     def lower(self, value: Any, name: str, counters: Counters) -> Any:
         if type(value) is not int or (lowered := self._lowered(value, counters)) >= value:
@@ -64,27 +103,19 @@ class Intervals:
     def _lowered(self, value: int, counters: Counters) -> int:
         if not counters:
             return _EVALUATED_BATCHES
-        stride = max(self._strides.get(counter, 0) for counter in counters)
+        stride = max(self._pace.strides.get(counter, 0) for counter in counters)
         if not stride and any("epoch" in counter.lower() for counter in counters):
             return 1
-        stride = stride or self._accumulation
+        stride = stride or self._pace.batches
         # A save that falls between two accumulated batches has to go on doing so, and no other may begin to.
         odd = math.gcd(value, stride) % stride
         return self._interval * stride + odd if value > self._steps * stride else value
 
 
 def compiled(source: bytes, file: str) -> CodeType:
-    """The code of a user's file, with its intervals lowered if this process has `Intervals`."""
-    tree = ast.parse(source, file)
-    if hasattr(builtins, _LOWER):
-        tree = ast.fix_missing_locations(_Lowering(tree).visit(tree))
-    return compile(tree, file, "exec", dont_inherit=True)
-
-
-def _code_of_module(bytecode: Path, get_code: Callable[..., Any], loader: Any, name: str) -> Any:
-    if is_users_file(loader.path) and _MAY_HAVE_ONE.search(source := loader.get_data(loader.path)):
-        return compiled_once(bytecode, (_LOWER, source, loader.path), partial(compiled, source, loader.path))
-    return get_code(loader, name)
+    """The code of the script's own file, as the `Loops` of this process change it, if there are any."""
+    loops: Loops | None = getattr(builtins, _LOOPS, None)
+    return loops.compiled(source, file) if loops else compile(source, file, "exec", dont_inherit=True)
 
 
 class _Lowering(ast.NodeTransformer):
@@ -93,8 +124,11 @@ class _Lowering(ast.NodeTransformer):
     def __init__(self, tree: ast.Module) -> None:
         self._settings: dict[str, Counters] = {}
         self._numbers: dict[ast.expr, Counters] = {}
-        guards = set(_tests_before_a_save(tree))
+        saves = list(_branches_that_save(tree))
+        guards = {node for branch in saves for node in (branch, *ast.walk(branch.test))}
         for node in ast.walk(tree):
+            if node in guards and _is_true_between(node):  # It saves at nearly every step as it is.
+                continue
             if (division := _division_in(node)) and (counters := tuple(_names_in(division[0]))):
                 self._notice(division[1], counters, is_guard=node in guards)
             match node:
@@ -128,9 +162,11 @@ class _Lowering(ast.NodeTransformer):
 
 def _lowered(node: Any, name: str, counters: Counters) -> ast.Call:
     names = ast.Tuple([ast.Constant(counter) for counter in counters], ast.Load())
-    return ast.copy_location(
-        ast.Call(ast.Name(_LOWER, ast.Load()), [node, ast.Constant(name), names], []), node
-    )
+    return ast.copy_location(_call("lower", [node, ast.Constant(name), names]), node)
+
+
+def _call(method: str, arguments: list[ast.expr]) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Name(_LOOPS, ast.Load()), method, ast.Load()), arguments, [])
 
 
 def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
@@ -147,15 +183,20 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
     return None
 
 
-def _tests_before_a_save(tree: ast.Module) -> Iterator[ast.AST]:
-    """Every part of the test of an `if` that calls a save, itself or through a function of this file."""
+def _is_true_between(node: ast.AST) -> bool:
+    """Whether a division is tested for having a remainder."""
+    return isinstance(node, ast.If) or (isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotEq))
+
+
+def _branches_that_save(tree: ast.Module) -> Iterator[ast.If]:
+    """Every `if` that calls a save, itself or through a function of this file."""
     calls = {node.name: _calls_in(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     saving = {name for name in _calls_in(tree.body) if _SAVING.search(name) and not _is_of_a_log(name)}
     while more := {name for name, called in calls.items() if called & saving} - saving:
         saving |= more
     for node in ast.walk(tree):
         if isinstance(node, ast.If) and _calls_in(node.body) & saving:
-            yield from ast.walk(node.test)
+            yield node
 
 
 def _is_of_a_log(function: str) -> bool:
