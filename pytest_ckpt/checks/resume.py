@@ -383,15 +383,9 @@ class Resumption:
             for (step, at_save), held in self.reference.held.items()
             if not at_save
         }
-        moves = {step: state != states[step - 1] for step, state in states.items() if step - 1 in states}
-        later = [has_moved for step, has_moved in moves.items() if step > self.first]
-        began = [moves.get(step) for step in (2, 3)]
-        return (
-            all(began)
-            and len(later) > 1
-            and not any(later)
-            and not any(self.differing(n, Part.RATE) for n in self.numbers)
-        )
+        moved = [step for step, state in states.items() if state != states.get(step - 1, state)]
+        has_ended = moved[:2] == [2, 3] and moved[-1] <= min(self.first, max(states) - 2)
+        return has_ended and not any(self.differing(number, Part.RATE) for number in self.numbers)
 
     @cached_property
     def _fed_otherwise(self) -> dict[str, Stateful]:

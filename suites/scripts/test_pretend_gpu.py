@@ -199,5 +199,6 @@ torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
 """
 
 
-def test_flex_attention_trains(play):
-    passed(play(FLEX))
+@pytest.mark.parametrize("scores", ["None", "lambda score, b, h, q, k: score + h"])
+def test_flex_attention_trains(play, scores):
+    passed(play(FLEX, edits={"block_mask=mask": f"{scores}, mask"}))

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map_only
 
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
@@ -80,19 +81,25 @@ def _attend_densely(
     kernel_options: Any = None,
     return_aux: Any = None,
 ) -> Any:
-    """Flex attention, from the whole matrix of scores."""
+    """Flex attention by sdpa, or from the whole matrix of scores where those are changed or asked for."""
     key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
-    scores = query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    indexes = torch.meshgrid(
-        *(torch.arange(size, device=query.device) for size in scores.shape), indexing="ij"
-    )
-    scores = score_mod(scores, *indexes) if score_mod else scores
-    if block_mask is not None:
-        scores = scores.masked_fill(~block_mask.mask_mod(*indexes), torch.finfo(scores.dtype).min)
-    output = (scores.softmax(-1) @ value.float()).to(query.dtype)
+    indexes = [
+        torch.arange(size, device=query.device).view(-1, *[1] * (3 - axis))
+        for axis, size in enumerate([*query.shape[:3], key.shape[2]])
+    ]
+    is_seen = None if block_mask is None else block_mask.mask_mod(*indexes)
+    sums = peaks = None
+    if score_mod or return_lse or any(return_aux or ()):
+        scores = query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+        scores = score_mod(scores, *indexes) if score_mod else scores
+        scores = scores if is_seen is None else scores.masked_fill(~is_seen, torch.finfo(scores.dtype).min)
+        output, sums, peaks = scores.softmax(-1) @ value.float(), scores.logsumexp(-1), scores.amax(-1)
+    else:
+        is_seen = is_seen if is_seen is None or is_seen.dim() else None  # A mask that hides nothing.
+        output = scaled_dot_product_attention(query.float(), key.float(), value.float(), is_seen, scale=scale)
     if return_aux is not None:
-        return output, flex.__globals__["AuxOutput"](scores.logsumexp(-1), scores.amax(-1))
-    return (output, scores.logsumexp(-1)) if return_lse else output
+        return output.to(query.dtype), flex.__globals__["AuxOutput"](sums, peaks)
+    return (output.to(query.dtype), sums) if return_lse else output.to(query.dtype)
 
 
 def _multiply_in_float32() -> None:
