@@ -483,8 +483,8 @@ class Resumption:
         elif len(ours) != len(theirs):
             detail = f"the step has {len(ours)} batches, and had {len(theirs)}"
             (cause, fix), drawn = _ACCUMULATED, {}
-        elif ours[0] in theirs[1:] and theirs[0] not in ours:
-            detail = f"the step begins with batch {theirs.index(ours[0]) + 1} of its {len(theirs)}"
+        elif late := _late_start(ours, theirs):
+            detail = f"the step begins with batch {late + 1} of its {len(theirs)}"
             (cause, fix), drawn = _ACCUMULATED, {}
         elif _rows(ours[0]) != _rows(theirs[0]) or (ours[0].shapes != theirs[0].shapes and not drawn):
             detail = f"the batch has the shape {_shape(ours[0])}, and had {_shape(theirs[0])}"
@@ -616,6 +616,12 @@ def _of_object(number: int, state: Stateful, values: Differing) -> Loss:
 
 def _optimizer_of(name: str) -> str:
     return name.partition(" ")[0] if name.startswith("#") else ""
+
+
+def _late_start(ours: list[Batch], theirs: list[Batch]) -> int:
+    """How many of a step's batches the restart has left out before it goes on with the rest, if it does."""
+    starts = range(1, len(theirs)) if theirs[0] not in ours else ()
+    return next((start for start in starts if ours[: len(theirs) - start] == theirs[start:]), 0)
 
 
 def _rows(batch: Batch) -> list[tuple[int, ...]]:

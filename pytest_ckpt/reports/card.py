@@ -23,6 +23,7 @@ _TOPICS_OF_CODES = {
     "memory-grew": "memory",
     "slow-restart": "finding its place",
     "config-changed": "saved settings",
+    "many-writers": "who writes",
 }
 
 

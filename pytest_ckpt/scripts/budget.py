@@ -113,15 +113,20 @@ def _pace_of(batches: Sequence[int], counts: Mapping[tuple[str, str], Sequence[i
         pace.strides[name] = max(statistics.median_high(moves or [0]), pace.strides.get(name, 0))
     for frame in _frames_of_the_loop():
         pace.stack.setdefault(frame.f_code.co_filename, []).append(frame.f_lineno)
+        if not is_users_file(frame.f_code.co_filename):
+            pace.libraries.append(_package_of(frame))
     return pace
 
 
 def _frames_of_the_loop() -> Iterator[FrameType]:
     """The user's, and those of a library that has a training loop of its own."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if is_users_file(frame.f_code.co_filename) or not is_framework(package):
+        if is_users_file(frame.f_code.co_filename) or not is_framework(_package_of(frame)):
             yield frame
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _options() -> dict[str, int]:

@@ -42,12 +42,14 @@ class Pace:
     """What a step of the script takes, as its first attempt has shown.
 
     It takes `batches` of a loader, and moves each counter by one of the `strides`. By file, `stack` has the
-    lines from which the step is called, less those of frameworks.
+    lines from which the step is called, less those of frameworks. `libraries` are the
+    installed packages among them.
     """
 
     batches: int = 1
     strides: dict[str, int] = field(default_factory=dict)
     stack: dict[str, list[int]] = field(default_factory=dict)
+    libraries: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -83,7 +85,8 @@ class Loops:
 
     def _code_of_module(self, bytecode: Path, get_code: Callable[..., Any], loader: Any, name: str) -> Any:
         file = loader.path
-        source = loader.get_data(file) if is_users_file(file) or file in self._pace.stack else b""
+        is_of_the_loop = is_users_file(file) or name.partition(".")[0] in self._pace.libraries
+        source = loader.get_data(file) if is_of_the_loop or file in self._pace.stack else b""
         if not (file in self._pace.stack or _MAY_HAVE_ONE.search(source)):
             return get_code(loader, name)
         key = source, file, self._lines_to_leave(file)

@@ -299,7 +299,10 @@ def test_a_model_can_be_traced_as_for_a_graph_in_tensorboard(play):
 
 def test_an_interval_is_lowered_in_an_installed_library_that_has_the_loop(play, project):
     (folder := project.parent / "site-packages").mkdir()
-    (folder / "trainer_library.py").write_text(ENDLESS.replace("5000, 4", "5000, 1"))
+    (package := folder / "trainer_library").mkdir()
+    loop = ENDLESS.replace("5000, 4", "5000, 1").replace(EVERY, "is_due(batch + 1, save_every)")
+    (package / "__init__.py").write_text("from .callbacks import is_due" + loop.replace("save_every", "n"))
+    (package / "callbacks.py").write_text("def is_due(calls, save_freq):\n    return calls % save_freq == 0")
     result = play(
         "import trainer_library", "python train.py", "resume", resume="auto", env={"PYTHONPATH": str(folder)}
     )
@@ -329,3 +332,20 @@ def test_a_warm_up_that_is_over_need_not_be_restored(play, until, lost):
     }
     result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
     assert (result.restored["learning rate"] == "lost") == lost, describe(result)
+
+
+def test_a_rate_that_a_stopped_loop_never_changed_is_not_said_to_be_restored(play):
+    result = play(EPOCHS, "python train.py", "resume", resume="auto")
+    assert result.restored["learning rate"] == "not compared, as it never changed in this run"
+
+
+def test_a_loop_that_changes_its_weights_after_the_step_survives_a_kill_in_its_last_save(play):
+    save = """torch.save(state, "new.pt")
+        os.replace("new.pt", "last.pt")
+        torch.save(torch.ones(1), "extra.pt")"""
+    edits = {
+        'torch.save(state, "last.pt")': save,
+        "optimizer.zero_grad()": "optimizer.zero_grad(); model.bias.data /= 2",
+    }
+    result = play(EPOCHS, "python train.py", "interrupt", resume="auto", edits=edits)
+    assert result.outcome == "passed", describe(result)

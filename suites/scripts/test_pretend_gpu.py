@@ -202,3 +202,16 @@ torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
 @pytest.mark.parametrize("scores", ["None", "lambda score, b, h, q, k: score + h"])
 def test_flex_attention_trains(play, scores):
     passed(play(FLEX, edits={"block_mask=mask": f"{scores}, mask"}))
+
+
+def test_a_gradient_passes_from_one_data_parallel_module_to_another(play):
+    source = """
+import sys, torch
+model = torch.nn.Sequential(*(torch.nn.DataParallel(torch.nn.Linear(4, 4)) for _ in range(2))).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+model(torch.randn(2, 4)).sum().backward()
+assert model[0].module.weight.grad.any()
+optimizer.step()
+torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
+"""
+    passed(play(source))

@@ -1,6 +1,6 @@
 """A script that is started again has to go on exactly as its whole run did, from its newest checkpoint."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -14,10 +14,11 @@ from pytest_ckpt.checks.scripts.resaves import (
     varies_by_itself,
 )
 from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, unnumbered
+from pytest_ckpt.checks.scripts.saves import holds_weights
 from pytest_ckpt.core.events import FileOperation, Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified
-from pytest_ckpt.recording.training import RESULT, Part
+from pytest_ckpt.recording.training import RESULT, Part, Step
 from pytest_ckpt.scripts.entropy import Unordered, Unseeded
 from pytest_ckpt.scripts.events import WeightsLoaded
 
@@ -64,6 +65,8 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         )
         return
     statuses = resumption_of(restarts[0]).restored() if restarts[0].run.steps else {}
+    if runs.whole.was_stopped and statuses.get(Part.RATE) == "restored" and _has_one_rate(runs.whole):
+        statuses[Part.RATE] = "not compared, as it never changed in this run"
     told: set[object] = set()
     for restart in restarts:
         # A further restart is made for its variables, and loses again what the first did.
@@ -94,6 +97,15 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         yield Note(f"a restart has another random state ({listed(names)}), which changed nothing here")
 
 
+def _has_one_rate(run: Run) -> bool:
+    """Without a scheduler, a loop may yet change it by hand in a later step."""
+    objects = (state for held in run.timeline.held.values() for state in held[0].objects.values())
+    rates = {
+        (name, repr(rate)) for step in run.steps for name, rate in step[0].parts.get(Part.RATE, {}).items()
+    }
+    return len(rates) == len(dict(rates)) and all(state.part is not Part.RATE for state in objects)
+
+
 def _subject_of(fault: RestartFault) -> object:
     return tuple(fault.loss.names) if fault.loss and fault.kind == Part.VARIABLE else fault.kind
 
@@ -119,7 +131,7 @@ def _why_none_was_resumed(runs: ScriptRuns) -> Remark:
     if (
         runs.tried_to_resume
         and whole.launch.ok
-        and {save.step for save in whole.saves if save.with_tensors} - {0} == {len(whole.steps)}
+        and {save.step for save in whole.saves if holds_weights(whole, save)} - {0} == {len(whole.steps)}
     ):
         return unverified(
             f"the script saves only after its last step ({len(whole.steps)}), so there is nothing to resume",
@@ -219,8 +231,7 @@ def started_from(restart: Restart) -> int:
         return number < len(whole.steps) and not any(differing(first, whole.steps[number], p) for p in parts)
 
     weights = [number for number in range(len(whole.steps)) if has_the_same(number, Part.WEIGHTS)]
-    ends = zip(first, whole.steps[-1], strict=True)
-    if all(ours.parts[Part.WEIGHTS].items() <= last.parts[RESULT].items() for ours, last in ends):
+    if _begins_at_the_end(first, whole):
         weights.append(len(whole.steps))
     if exact := [number for number in weights if has_the_same(number, Part.DATA, Part.OPTIMIZER, Part.RATE)]:
         return max(saved.intersection(exact) or exact)
@@ -232,6 +243,17 @@ def started_from(restart: Restart) -> int:
     is_whole = restart.aftermath and not restart.aftermath.is_unfinished
     newest = max(saved) if is_whole else restart.saved_step
     return newest if has_the_same(newest, Part.DATA) else max([n for n in weights if n] or [newest])
+
+
+def _begins_at_the_end(first: Sequence[Step], whole: Run) -> bool:
+    """The script may have changed its weights once more between the last step and the save."""
+    ends = zip(first, whole.steps[-1], strict=True)
+    digests = {name: each.digest for name, each in first[0].parts[Part.WEIGHTS].items()}
+    return all(ours.parts[Part.WEIGHTS].items() <= last.parts[RESULT].items() for ours, last in ends) or any(
+        digests.items() <= model.digests().items()
+        for model in whole.models(len(whole.steps))
+        if not model.sharded_by
+    )
 
 
 def _loads(restart: Restart) -> list[FileOperation]:

@@ -23,7 +23,10 @@ _ARGUMENTS = patch(
     "transformers.training_args:TrainingArguments.__post_init__", "Some optimizers and Liger are GPU kernels."
 )
 _GPU_INFO = patch("accelerate.utils.environment:get_gpu_info", "It would run nvidia-smi.")
-_SCATTER = patch("torch.nn.parallel.comm:scatter", "DataParallel scatters in native code.")
+_SCATTER = patch(
+    "torch.nn.parallel._functions:Scatter.apply",
+    "DataParallel scatters in native code, and gathers the gradient only from a real GPU.",
+)
 _TRITON = patch("triton.runtime.jit:JITFunction.run", "It would fail as if by a fault of the script.")
 _FLEX = patch("torch.nn.attention.flex_attention:flex_attention", "The CPU's kernel has no backward pass.")
 
@@ -40,7 +43,7 @@ def install(note: Note) -> None:
     _PRETRAINED.around(functools.partial(_load_without_kernels, note))
     _ARGUMENTS.around(functools.partial(_train_without_kernels, note))
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
-    _SCATTER.around(_scatter)
+    _SCATTER.replace(lambda _: staticmethod(_scatter))
     _TRITON.around(_refuse_triton)
     when_imported(_FLEX.module, lambda _: _FLEX.in_place(_attend_densely))
     adapt_deepspeed_to_pretend_gpu(note)
@@ -63,7 +66,7 @@ def _refuse_triton(_: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
     )
 
 
-def _scatter(_: Any, tensor: torch.Tensor, gpus: Any, sizes: Any = None, dim: int = 0, *__: Any) -> Any:
+def _scatter(gpus: Any, sizes: Any, dim: int, tensor: torch.Tensor) -> Any:
     chunks = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(gpus), dim)
     return tuple(chunk.cuda(gpu) for chunk, gpu in zip(chunks, gpus, strict=False))
 
