@@ -35,8 +35,10 @@ _TOO_LONG = (
     "--ckpt-timeout.",
 )
 _SLOW_START = (
-    "It may still have been fetching or preparing its data, which it does anew in each run.",
-    "Prepare its data by a run without the plugin, point it at less data, or raise --ckpt-timeout.",
+    "It may still have been fetching or preparing its data, which it does anew in each run. Or its first "
+    "step is too large for a CPU.",
+    "Prepare its data by a run without the plugin, point it at less data or a smaller model, or raise "
+    "--ckpt-timeout.",
 )
 _EXITS = ("SystemExit", "CalledProcessError")
 _LACKS_A_PACKAGE = ("ModuleNotFoundError", "ImportError", "PackageNotFoundError", NoProgram.__name__)
@@ -144,7 +146,7 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
 def unless_only_exported(run: Run, finding: Finding) -> Finding:
     """If a library's weights are all that a run has saved, its checkpoints may be yet to come."""
     names = [PurePath(save.folder.whole_of(file)).name for save in run.saves for file in save.with_tensors]
-    if not (run.was_stopped and all(map(STANDARD.fullmatch, names))):
+    if not (run.was_stopped and names and all(map(STANDARD.fullmatch, names))):
         return finding
     what = f"the run was stopped before it had saved more than an export\n{finding.message}"
     return unverified(what, how_to_save_sooner(run))
