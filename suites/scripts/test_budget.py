@@ -349,3 +349,14 @@ def test_a_loop_that_changes_its_weights_after_the_step_survives_a_kill_in_its_l
     }
     result = play(EPOCHS, "python train.py", "interrupt", resume="auto", edits=edits)
     assert result.outcome == "passed", describe(result)
+
+
+def test_of_several_archives_between_two_steps_the_newest_is_the_checkpoint(play):
+    save = """for turn in range(3):
+            with zipfile.ZipFile(f"agent-{epoch}-{turn}.zip", "w") as to, to.open("state", "w") as file:
+                torch.save(state, file)"""
+    edits = {'torch.save(state, "last.pt")': save, "import os": "import sys, zipfile"}
+    edits |= {'os.path.exists("last.pt")': "sys.argv[1:]"}
+    edits |= {'load("last.pt")': 'load(zipfile.ZipFile(sys.argv[1]).open("state"))'}
+    result = play(EPOCHS, "python train.py", "resume", resume="{checkpoint}", edits=edits)
+    assert (result.findings, result.restored["weights"]) == ([], "restored"), describe(result)

@@ -288,6 +288,8 @@ def _path(whole: Run, save: Save, files: dict[Save, list[str]], sandbox: Sandbox
         return str(numbered[0])
     weights = _weight_files(whole, save)
     by_rank = [name for name in files[save] if re.sub(r"\d+", "", name) == re.sub(r"\d+", "", str(main))]
+    if len(by_rank) > len(whole.launch.ranks) and str(main) in unread(whole, save):
+        by_rank = [str(main)]  # They are several saves between two steps, as in reinforcement learning.
     if str(main) in weights and main.name != ".metadata" and len(by_rank) == 1:
         is_pretrained = str(main.with_name("config.json")) in save.written and main.suffix in (
             ".safetensors",
