@@ -113,6 +113,7 @@ class Position:
     value: int
     line: str
     end: int | None = None
+    may_break: bool = False
 
 
 def position() -> Position | None:
@@ -132,10 +133,10 @@ def _position_in(loop: ast.For, frame: FrameType) -> Position | None:
     name, variables = ast.unparse(loop.target), frame.f_globals | _locals_of(frame)
     if not (bounds := _bounds_of(loop.iter)) or type(variables.get(name)) is not int:
         return None
-    found = Position(name, variables[name], f"{frame.f_code.co_filename}:{loop.lineno}")
+    leaves = any(isinstance(node, ast.Break | ast.Return | ast.Raise) for node in ast.walk(loop))
+    found = Position(name, variables[name], f"{frame.f_code.co_filename}:{loop.lineno}", may_break=leaves)
     if len(bounds) == 2 and not isinstance(bounds[0], ast.Constant):
         return found
-    leaves = any(isinstance(node, ast.Break | ast.Return | ast.Raise) for node in ast.walk(loop))
     if not (leaves or any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(bounds[-1]))):
         with suppress(Exception):  # A name in it may be gone by now.
             return replace(found, end=int(eval(ast.unparse(bounds[-1]), variables)))

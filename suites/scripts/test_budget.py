@@ -231,8 +231,9 @@ def test_an_epoch_that_is_repeated_or_left_out_shows_in_a_run_that_was_stopped(p
         ("for epoch in range(1000):", ["work-lost"]),
         ("for epoch in range(1000):\n    if epoch < first:\n        continue", []),
         ("for more in range(1000 - first):\n    epoch = first + more", []),
+        ("zero = 0\nfor i in range(zero, 9999):\n    if (epoch := first + i) == 1000:\n        break", []),
     ],
-    ids=["begins again", "passes over", "counts what is left"],
+    ids=["begins again", "passes over", "counts what is left", "breaks off"],
 )
 def test_a_loop_that_always_counts_from_zero_is_judged_by_what_is_left(play, loop, found):
     edits = {"for epoch in range(first, 1000):": loop}

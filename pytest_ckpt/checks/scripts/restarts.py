@@ -295,6 +295,8 @@ def _miscounted_by_its_loop(restart: Restart) -> RestartFault | None:
         return None
     if (now.line, now.end) != (was.line, was.end):  # It may run over what is left.
         return None
+    if now.may_break and now == resumed.reference.held[1, False][0].position:
+        return None  # Another count may end the loop, and this one was never meant to be restored.
     detail = f"{was.name} is {now.value}, and was {was.value} in the whole run"
     if now.value > was.value:
         return _fault(Loss(start + 1, {Part.VARIABLE: [was.name]}, detail, _COUNT, line=was.line), start)
