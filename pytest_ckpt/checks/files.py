@@ -41,7 +41,7 @@ def invalid_files(reasons: Mapping[str, str]) -> Finding:
     return Finding("file-invalid", list(reasons), "\n".join(lines[:8]), *_BROKEN)
 
 
-def cut_tensors(
+def saved_in_part(
     names: Sequence[str], whole: LazyTensor, saved: LazyTensor, file: str, advice: Advice
 ) -> Finding:
     """`whole` and `saved` are the first of the `names`."""
@@ -94,7 +94,7 @@ def _invalid(trip: RoundTrip) -> Iterator[Finding]:
 def _cut(trip: RoundTrip) -> Iterator[Finding]:
     cut = blame.cut_tensors(trip)
     for name, copy in list(cut.items())[:1]:
-        yield cut_tensors(list(cut), trip.files.model.tensors[name], copy.tensor, copy.file, blame.CUT)
+        yield saved_in_part(list(cut), trip.files.model.tensors[name], copy.tensor, copy.file, blame.CUT)
 
 
 def _lacking(trip: RoundTrip, setup: Setup) -> Iterator[Finding]:

@@ -145,6 +145,12 @@ class Timeline:
             len({repr([each.parts.get(part, {}).get(name) for each in s]) for s in self.steps.values()}) > 1
         )
 
+    def states(self, key: str, rank: int = 0) -> dict[int, Stateful | None]:
+        """An object as each step is taken."""
+        return {
+            step: held[rank].objects.get(key) for (step, at_save), held in self.held.items() if not at_save
+        }
+
     def history(self, key: str, rank: int = 0) -> list[Variable]:
         return [held[rank].variables[key] for held in self.held.values() if key in held[rank].variables]
 
@@ -378,11 +384,7 @@ class Resumption:
 
     def _is_over(self, key: str) -> bool:
         """A warm-up moves with each step and then never again. It then counts only if the rate differs."""
-        states = {
-            step: held[0].objects.get(key)
-            for (step, at_save), held in self.reference.held.items()
-            if not at_save
-        }
+        states = self.reference.states(key)
         moved = [step for step, state in states.items() if state != states.get(step - 1, state)]
         has_ended = moved[:2] == [2, 3] and moved[-1] <= min(self.first, max(states) - 2)
         return has_ended and not any(self.differing(number, Part.RATE) for number in self.numbers)
@@ -401,9 +403,7 @@ class Resumption:
         }
 
     def _is_kept_up(self, rank: int, key: str, name: str) -> bool:
-        states = [
-            held[rank].objects.get(key) for (_, at_save), held in self.reference.held.items() if not at_save
-        ]
+        states = self.reference.states(key, rank).values()
         values = [state.values.get(name) for state in states if state]
         changes = sum(not same(*pair) for pair in pairwise(values))
         # Once training has gone otherwise, a copy that is only filled now and then cannot be equal again.

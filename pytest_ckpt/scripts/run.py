@@ -62,7 +62,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     rank.until_exit.enter_context(guarding_python(sandbox, watcher.upload))
     if command.kind is TargetKind.PROGRAM:
         return _run_program(spec, rank)
-    keep_bytecode(sandbox.records / "bytecode")
+    keep_bytecode(bytecode := sandbox.records / "bytecode")
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
     adapt_groups(rank, sandbox.temporary / "group", later_ranks.start)
     if not spec.real_weights:
@@ -72,7 +72,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     else:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
-    _keep_to_the_budget(spec, rank)
+    _keep_to_the_budget(spec, rank, bytecode)
     watcher.install()
     rank.stage("load" if spec.role is Purpose.RESTART else "script")
     try:
@@ -154,16 +154,14 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
         os.environ.update({name: told[same] for name, same in names.items()})
 
 
-def _keep_to_the_budget(spec: RunSpec, rank: Rank) -> None:
+def _keep_to_the_budget(spec: RunSpec, rank: Rank, bytecode: Path) -> None:
     file = spec.sandbox.records / "pace.json"
     is_measuring = spec.budget is None and spec.role is Purpose.REFERENCE and rank.index == 0
     measure_steps(file if is_measuring else None, rank.emit)
     if spec.budget:
         # The datasets have to be cut alike when a restart has another number of ranks.
         ranks = spec.command.most_ranks if rank.placement.backend else 1
-        Budget(spec.budget, ranks, Pace.read(file), rank.emit, spec.ends_loops).install(
-            spec.sandbox.records / "bytecode"
-        )
+        Budget(spec.budget, ranks, Pace.read(file), rank.emit, spec.ends_loops).install(bytecode)
 
 
 def _in_view(path: str, sandbox: Sandbox) -> str:

@@ -11,7 +11,7 @@ from pathlib import PurePath
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.files import cut_tensors, invalid_files, left_out, under_fsdp
+from pytest_ckpt.checks.files import invalid_files, left_out, saved_in_part, under_fsdp
 from pytest_ckpt.checks.scripts.runs import Run, Save, ScriptRuns, unnumbered
 from pytest_ckpt.checks.scripts.saves import (
     Source,
@@ -540,6 +540,6 @@ class _Comparison:
         ]
 
     def _cut(self, names: list[str], advice: Advice) -> Finding:
-        return cut_tensors(
+        return saved_in_part(
             names, self.model.tensors[names[0]], self.copy.tensors[names[0]], self.where, advice
         )

@@ -163,16 +163,14 @@ def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, float])
 def _try_a_later_save(trial: ScriptTrial, found: dict[int, str], tried: set[str]) -> None:
     """A fault has ended the chain, and a variable such as a best score may first move after that."""
     runs, whole = trial.runs, trial.runs.whole
+    if not goes_on(runs, runs.restarts[-1]):
+        return
     reached = runs.restarts[-1].saved_step
     first, then = _variables(whole, 1), _variables(whole, reached + 1)
     resting = [key for key, value in first.items() if same(then.get(key), value)]
     for step in (step for step in found if reached < step < len(whole.steps)):
         now, save = _variables(whole, step + 1), whole.save_after(step)
-        if (
-            save
-            and goes_on(runs, runs.restarts[-1])
-            and any(not same(now.get(key), first[key]) for key in resting)
-        ):
+        if save and any(not same(now.get(key), first[key]) for key in resting):
             restart = trial.restart(save.on_disks, found[step], step, 1)
             if restart.run.launch.ok:
                 _try_variables(trial, restart, tried)

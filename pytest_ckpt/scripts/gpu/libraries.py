@@ -45,7 +45,7 @@ def install(note: Note) -> None:
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
     _SCATTER.replace(lambda _: staticmethod(_scatter))
     _TRITON.around(_refuse_triton)
-    when_imported(_FLEX.module, lambda _: _FLEX.in_place(_attend_densely))
+    when_imported(_FLEX.module, lambda _: _FLEX.in_place(_attend_without_kernel))
     adapt_deepspeed_to_pretend_gpu(note)
     if hasattr(torch.library, "get_kernel"):  # Since torch 2.9.
         _multiply_in_float32()
@@ -71,7 +71,7 @@ def _scatter(gpus: Any, sizes: Any, dim: int, tensor: torch.Tensor) -> Any:
     return tuple(chunk.cuda(gpu) for chunk, gpu in zip(chunks, gpus, strict=False))
 
 
-def _attend_densely(
+def _attend_without_kernel(
     flex: Any,
     query: torch.Tensor,
     key: torch.Tensor,
