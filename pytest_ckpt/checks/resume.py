@@ -574,6 +574,12 @@ class Resumption:
         statuses[Part.DATA] = "restored" if has_data else "not compared, as no module was called with a batch"
         if fed := [state.label for state in self._fed_otherwise.values()]:
             statuses[Part.AVERAGE] = f"not compared, as {listed(fed)} follows the batch, which is another"
+        if over := [
+            theirs.label
+            for _, key, ours, theirs in self._objects_at((self.first if self.numbers else -1, False))
+            if theirs.part is Part.RATE and unlike(ours.values, theirs.values) and self._is_over(key)
+        ]:
+            statuses[Part.RATE] = f"not compared, as {over[0]} differs but had stopped moving before the save"
         if idle := self._idle_schedules(held):
             statuses[Part.RATE] = f"not compared, as {listed(idle)} never moved in this run"
         return statuses | {str(part): "lost" for loss in self.losses for part in loss.parts}

@@ -158,7 +158,7 @@ class Budget:
         # With 12 steps, epochs end at 5 and 10. So there is a restart from a step of two digits.
         self._epoch, self._interval = max(steps * 5 // 12, 2), max(steps // 6, 1)
         self._accumulation = pace.batches
-        self._loops = Loops(steps, self._interval, pace, ends_loops, self._say)
+        self._loops = Loops(steps, self._interval, pace, ends_loops, self._say, emit)
         self._lengths: dict[int, tuple[object, int]] = {}
         """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
         self._shuffled = 0

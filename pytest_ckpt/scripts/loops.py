@@ -13,7 +13,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import CodeType
 from typing import Any, Self
@@ -21,6 +21,7 @@ from typing import Any, Self
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.events import Launch
 from pytest_ckpt.recording.variables import is_users_file
 from pytest_ckpt.scripts.imports import compiled_once
 
@@ -56,15 +57,37 @@ class Pace:
         return cls(**json.loads(file.read_text() or "{}")) if file.exists() else cls()
 
 
+@dataclass(frozen=True)
+class SaveInLoop:
+    """An `if` that saves, in a loop that was left early. It is emitted once more if it `was_taken`."""
+
+    line: str
+    was_taken: bool
+
+
+def skips_a_save(launch: Launch) -> bool:
+    """Whether a loop was left before it had made one of its own saves."""
+    events = launch.events(SaveInLoop)
+    return bool({event.line for event in events} - {event.line for event in events if event.was_taken})
+
+
 class Loops:
     """Lowers to `interval` steps each one that is longer than `steps`.
 
     If it `ends` them, the loops around the optimizer's step are left once it has taken `steps`.
     """
 
-    def __init__(self, steps: int, interval: int, pace: Pace, ends: bool, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        steps: int,
+        interval: int,
+        pace: Pace,
+        ends: bool,
+        say: Callable[[str], None],
+        emit: Callable[[object], None],
+    ) -> None:
         self._steps, self._interval, self._pace, self._ends, self._say = steps, interval, pace, ends, say
-        self._taken = Counter[int]()
+        self._emit, self._taken = cache(emit), Counter[int]()
 
     def install(self, bytecode: Path) -> None:
         """For the modules that this process imports from now on, and for what `compiled` returns."""
@@ -75,8 +98,12 @@ class Loops:
     def compiled(self, source: bytes, file: str) -> CodeType:
         tree = ast.parse(source, file)
         tree = _Lowering(tree).visit(tree)
+        saves = set(_branches_that_save(tree))
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
             if any(loop.lineno < line <= (loop.end_lineno or 0) for line in self._lines_to_leave(file)):
+                for branch in saves.intersection(ast.walk(loop)):
+                    loop.body.insert(0, _noticing(f"{file}:{branch.lineno}", False, loop))
+                    branch.body.insert(0, _noticing(f"{file}:{branch.lineno}", True, branch))
                 loop.body.insert(0, ast.copy_location(ast.If(_call("is_spent", []), [ast.Break()], []), loop))
         return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
 
@@ -96,6 +123,9 @@ class Loops:
         if is_spent := max(self._taken.values(), default=0) >= self._steps:
             self._say(f"the loop had not saved, so it was left after {self._steps} steps for what follows it")
         return is_spent
+
+    def notice(self, line: str, was_taken: bool) -> None:
+        self._emit(SaveInLoop(line, was_taken))
 
     def lower(self, value: Any, name: str, counters: Counters) -> Any:
         if type(value) is not int or (lowered := self._lowered(value, counters)) >= value:
@@ -166,6 +196,10 @@ class _Lowering(ast.NodeTransformer):
 def _lowered(node: Any, name: str, counters: Counters) -> ast.Call:
     names = ast.Tuple([ast.Constant(counter) for counter in counters], ast.Load())
     return ast.copy_location(_call("lower", [node, ast.Constant(name), names]), node)
+
+
+def _noticing(line: str, was_taken: bool, beside: ast.stmt) -> ast.stmt:
+    return ast.copy_location(ast.Expr(_call("notice", [ast.Constant(line), ast.Constant(was_taken)])), beside)
 
 
 def _call(method: str, arguments: list[ast.expr]) -> ast.Call:

@@ -293,6 +293,12 @@ def test_a_long_loop_that_saves_only_after_its_end_is_left_for_that_save(play, s
     assert [note for note in result.notes if "was left after 12 steps" in note]
 
 
+def test_a_final_export_does_not_stand_for_a_checkpoint_that_was_never_reached(play):
+    distant = 'step += 1\n        if step in (5000, 9000):\n            torch.save(untrained, "last.pt")'
+    result = play(SAVES_AT_ITS_END, "python train.py", edits={"step += 1": distant})
+    assert codes(result) == ["unverified"], describe(result)
+
+
 def test_a_model_can_be_traced_as_for_a_graph_in_tensorboard(play):
     edits = {"step = 0": "step = 998\ntorch.jit.trace(model, torch.randn(4, 2))", "range(1000)": "[0]"}
     assert play(SAVES_AT_ITS_END, "python train.py", edits=edits).outcome == "passed"
@@ -333,6 +339,7 @@ def test_a_warm_up_that_is_over_need_not_be_restored(play, until, lost):
     }
     result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
     assert (result.restored["learning rate"] == "lost") == lost, describe(result)
+    assert result.restored["learning rate"] != "restored"
 
 
 def test_a_rate_that_a_stopped_loop_never_changed_is_not_said_to_be_restored(play):

@@ -31,6 +31,7 @@ from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
 from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.launching import start_command
+from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
 from pytest_ckpt.scripts.spec import Experiment, Halted, Purpose, RunSpec, Stop, Stopper
@@ -199,10 +200,14 @@ class ScriptTrial:
         return run
 
     def _with_its_end(self, unsaved: Run) -> Run:
-        """A loop that has not saved may do so once it is over, so leave it and see."""
+        """A loop that has not saved may do so once it is over, so leave it and see.
+
+        A final export does not stand for the checkpoints that the loop would have saved later.
+        """
         self._ends_loops = True
         run = self._reference()
-        self._ends_loops = run.launch.ok and any(holds_weights(run, save) for save in run.saves)
+        has_saved = run.launch.ok and any(holds_weights(run, save) for save in run.saves)
+        self._ends_loops = has_saved and not skips_a_save(run.launch)
         return run if self._ends_loops else unsaved
 
     def run_again(
