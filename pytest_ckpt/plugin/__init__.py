@@ -101,13 +101,18 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     if report.when == "teardown" and options.CALLS in item.stash:  # A plugin may run it again.
         del item.stash[options.CALLS]
     if carried := item.stash.get(options.FOR_REPORT, None):
         del item.stash[options.FOR_REPORT]
         vars(report).update(carried)  # Plain data on a report survives xdist.
+        headline = call.excinfo and getattr(call.excinfo.value, "ckpt_headline", None)
+        if headline and (crash := getattr(report.longrepr, "reprcrash", None)):
+            crash.message = headline  # Where `CI` is set, the short summary prints all of this.
         if item.get_closest_marker("ckpt"):
             report.duration = carried["ckpt_results"][0]["seconds"]  # It may have run beside earlier tests.
     return report

@@ -23,7 +23,7 @@ from pytest_ckpt.plugin import private
 from pytest_ckpt.plugin.options import FOR_REPORT, IMPORTED_FROM
 from pytest_ckpt.plugin.settings import read_settings
 from pytest_ckpt.reports.baseline import Baseline
-from pytest_ckpt.reports.text import describe, printable, title
+from pytest_ckpt.reports.text import describe, headline, printable, title
 from pytest_ckpt.runner import remote
 from pytest_ckpt.runner.keep import Keep
 from pytest_ckpt.workers import pickling
@@ -302,7 +302,8 @@ def conclude(item: pytest.Item, result: Result, brief: str = "") -> None:
 class Failed(pytest.fail.Exception, AssertionError):  # type: ignore[name-defined]
     """Both a pytest failure without a traceback and an `AssertionError`, which Hypothesis shrinks."""
 
-    __module__ = "builtins"  # As for pytest's own: the short summary then has room for the message.
+    __module__ = "builtins"  # As for pytest's own.
 
     def __init__(self, result: Result | str) -> None:
         super().__init__(result if isinstance(result, str) else describe(result), pytrace=False)  # type: ignore[call-arg]
+        self.ckpt_headline = result if isinstance(result, str) else headline(result)

@@ -46,6 +46,8 @@ def _card(results: Sequence[Result]) -> list[str]:
     rows = list(dict.fromkeys(row for row in rows if row.topic not in _TITLE_ROWS))
     warned = {row.topic for row in rows if row.status == "caution"}  # Only a restart may have shown it.
     rows = [row for row in rows if not (row.status == "fits" and row.topic in warned)]
+    wrong = {row.topic for row in rows if row.status in ("FAILED", "UNVERIFIED")}
+    rows = [row for row in rows if not (row.status == "right" and row.topic in wrong)]
     rows.sort(key=lambda row: row.topic in ("not tried", "note"))
     failed = [_TOPICS.get(result.scenario, "") for result in results[1:] if result.outcome == "failed"]
     if unshown := [
@@ -107,6 +109,8 @@ def _rows(result: Result) -> Iterator[CardRow]:
 
 def _row(result: Result, finding: Finding, status: str) -> CardRow:
     topic = _TOPICS_OF_CODES.get(finding.code) or _TOPICS.get(result.scenario, result.scenario)
+    if result.scenario == "roundtrip" and finding.code in ("raised", "crashed", "hung"):
+        topic = "the whole run"
     headline = textwrap.shorten(finding.message.partition("\n")[0], _WIDEST, placeholder=" ...")
     return CardRow(topic, status, headline if status == "UNVERIFIED" else f"{finding.code}: {headline}")
 

@@ -45,6 +45,12 @@ def describe(result: Result) -> str:
     return f"{title(result)}\n\n{describe_findings(result.findings, said, closing)}"
 
 
+def headline(result: Result) -> str:
+    """The first line of the first finding, for pytest's short summary."""
+    lines = (f"{finding.code}: {finding.message}".partition("\n")[0] for finding in result.findings)
+    return printable(next(lines, title(result)))
+
+
 def describe_findings(
     findings: Sequence[Finding], said: Iterable[tuple[str, str]] = (), closing: Iterable[tuple[str, str]] = ()
 ) -> str:

@@ -141,7 +141,9 @@ def test_bad_options_are_usage_errors(run, option, text):
     assert text in done.text
 
 
-def test_a_fault_of_the_whole_run_is_told_once_and_without_colour_codes(run, pytester):
+@pytest.mark.parametrize("in_ci", ["true", ""])
+def test_a_fault_of_the_whole_run_is_told_once_and_without_colour_codes(run, pytester, monkeypatch, in_ci):
+    monkeypatch.setenv("CI", in_ci)
     pytester.makepyfile(train=SOUND + '\nraise ValueError("\\x1b[1mat the end\\x1b[0m")')
     done = run(
         "--ckpt-script=python train.py {out}", "--ckpt-resume=auto", "--ckpt-scenario=roundtrip,resume"
@@ -149,7 +151,11 @@ def test_a_fault_of_the_whole_run_is_told_once_and_without_colour_codes(run, pyt
     done.assert_outcomes(failed=2)
     assert done.text.count("Traceback") == 1
     assert "raised, as in ckpt[train.py/script/roundtrip]" in done.text
-    assert "ValueError: at the end" in done.text
+    assert (
+        "FAILED pytest-ckpt::ckpt[train.py/script/roundtrip] - raised: ValueError: at the end"
+        in done.outlines
+    )
+    done.stdout.fnmatch_lines(["saved weights *right*", "the whole run *FAILED *raised: ValueError*"])
 
 
 @pytest.mark.slow
