@@ -39,6 +39,11 @@ Differing = dict[str, tuple[Any, Any]]
 _SAVE_OPTIMIZER = (
     "Save optimizer.state_dict() and load it. Under FSDP use get_optimizer_state_dict on both sides."
 )
+NO_OPTIMIZER = (
+    "The optimizer has no state after the load: it was not loaded, or the load fills only the keys "
+    "that it finds in a new optimizer, which has none.",
+    _SAVE_OPTIMIZER,
+)
 _SAVE_WEIGHTS = (
     "Save the whole state_dict() in its own dtype after optimizer.step(), and load it with strict=True into "
     "the model that is trained."
@@ -81,7 +86,7 @@ UNSEEN = (
     "Save every variable that the loop carries from one step to the next, and restore it. In a model, keep "
     "it in a persistent buffer or in get_extra_state().",
 )
-_OF_OBJECTS = {
+OF_OBJECTS = {
     Part.RATE: ("The schedule was not restored.", _SAVE_SCHEDULE),
     Part.SCALE: (
         "The loss scaler was not restored, so the restart has to find its scale anew, and skips "
@@ -169,6 +174,7 @@ class Loss:
     ranks: Sequence[int] = ()
     line: str = ""
     at_load: bool = False
+    values: Differing = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def names(self) -> list[str]:
@@ -300,9 +306,8 @@ class Resumption:
 
     def _loss(self, number: int, part: Part, values: Differing, advice: Advice, source: str = "") -> Loss:
         ranks = self.ranks(number, source or part)
-        return Loss(
-            number, {part: list(values)}, how_far(values), advice, ranks, at_load=number == self.first
-        )
+        is_first = number == self.first
+        return Loss(number, {part: list(values)}, how_far(values), advice, ranks, "", is_first, values)
 
     def _lost_weights(self) -> Iterator[Loss]:
         if values := self.differing(self.first, Part.WEIGHTS):
@@ -607,7 +612,7 @@ def not_deterministic(noise: str) -> Finding:
 
 def _of_object(number: int, state: Stateful, values: Differing) -> Loss:
     named = {f"{state.label}.{name}".lstrip("."): pair for name, pair in values.items()}
-    advice = _OF_OBJECTS[state.part]
+    advice = OF_OBJECTS[state.part]
     now, was = values.get("last_epoch", (None, None))
     if state.part is Part.RATE and now is not None and now + 1 == was > 1:
         advice = "The schedule was restored, but it is one step behind.", "Save after scheduler.step()."
@@ -617,7 +622,7 @@ def _of_object(number: int, state: Stateful, values: Differing) -> Loss:
         advice = _TRAINERS_CALLBACK
     elif narrow := _narrowed(values):
         advice = f"{state.label} was cast to {narrow} on the way.", "Save and load it in its own dtype."
-    return Loss(number, {state.part: list(named)}, how_far(named), advice, line=state.line, at_load=True)
+    return Loss(number, {state.part: list(named)}, how_far(named), advice, (), state.line, True, values)
 
 
 def _optimizer_of(name: str) -> str:
@@ -692,11 +697,7 @@ def _of_mode(resumed: Iterable[Step], whole: Iterable[Step]) -> Advice | None:
 def of_optimizer(values: Differing) -> Advice:
     state = {name: pair for name, pair in values.items() if "param_groups" not in name}
     if any(now is None for now, _ in state.values()):
-        cause = (
-            "The optimizer has no state after the load: it was not loaded, or the load fills only the keys "
-            "that it finds in a new optimizer, which has none."
-        )
-        return cause, _SAVE_OPTIMIZER
+        return NO_OPTIMIZER
     if narrow := _narrowed(state):
         return f"The optimizer's state was cast to {narrow} on the way.", "Save and load it in its own dtype."
     for name, (now, was) in state.items():

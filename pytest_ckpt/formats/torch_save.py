@@ -8,10 +8,10 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ _PLAIN = int | float | str | None
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _MARKER = re.compile(r"done|success|complete|finished|ready|marker", re.IGNORECASE)
-_BLOCK = 1 << 20
+_BLOCK, _HEAD = 1 << 20, 1 << 9
 _ZIP_MAGIC = b"PK\3\4"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -258,13 +258,14 @@ def verify_checksums(file: Path, end: int | None = None, start: int = 0) -> None
     with open(file, "rb") as opened, mmap.mmap(opened.fileno(), end or 0, access=mmap.ACCESS_READ) as data:
         if data[start : start + 4] != _ZIP_MAGIC:
             return
-        for name, (span, expected) in _records(data, start).items():
+        for name, (span, expected) in _members(data, start).items():
             opened.seek(span.start)
             checksum = 0
             for at in range(span.start, span.stop, _BLOCK):
                 checksum = zlib.crc32(opened.read(min(_BLOCK, span.stop - at)), checksum)
             if expected not in (checksum, 0):  # torch can be told to write none.
-                reason = f"has changed since it was written: its record {name} fails its checksum"
+                record = name.partition("/")[2] or name
+                reason = f"has changed since it was written: its record {record} fails its checksum"
                 raise Invalid(reason, Damage.ALTERED)
 
 
@@ -293,21 +294,26 @@ class _Window(io.RawIOBase):
 
 
 def _records(data: Any, start: int) -> dict[str, tuple[slice, int]]:
-    """Where each record that is not compressed lies in the file, and its checksum."""
+    """The members of torch's archive, less the folder that they are all in."""
+    return {name.partition("/")[2]: member for name, member in _members(data, start).items()}
+
+
+def _members(data: Any, start: int) -> dict[str, tuple[slice, int]]:
+    """Where each one that is not compressed lies in the file, and its checksum."""
     found = {}
     for entry in zipfile.ZipFile(_Window(data, start)).infolist():
         if entry.compress_type == zipfile.ZIP_STORED:
             name_and_padding = struct.unpack_from("<2H", data, start + entry.header_offset + 26)
             first = start + entry.header_offset + 30 + sum(name_and_padding)
             span = slice(first, min(first + entry.file_size, len(data)))
-            found[entry.filename.partition("/")[2]] = span, entry.CRC
+            found[entry.filename] = span, entry.CRC
     return found
 
 
 def _zip(file: Path, data: Any, start: int) -> Contents | None:
     records = _records(data, start)
     if "data.pkl" not in records:
-        return None
+        return _bundle(file, data) if file.suffix == ".zip" and not start else None
     spans = {name.removeprefix("data/"): span for name, (span, _) in records.items()}
     pickled = data[spans["data.pkl"]]
     is_big_endian = "byteorder" in spans and data[spans["byteorder"]] == b"big"
@@ -316,6 +322,24 @@ def _zip(file: Path, data: Any, start: int) -> Contents | None:
     contents = Decoder(file, spans).contents(pickles.load(io.BytesIO(pickled))[0], len(pickled))
     is_opaque = contents.is_opaque or any(name.startswith("constants/") for name in records)
     return replace(contents, is_opaque=is_opaque, has_checksums=records["data.pkl"][1] != 0)
+
+
+def _bundle(file: Path, data: Any) -> Contents | None:
+    """A zip archive of torch's files, as Stable-Baselines3 writes. Each one's keys begin with its stem."""
+    members = {
+        str(PurePosixPath(name).with_suffix("")): contents
+        for name, (span, _) in _members(data, 0).items()
+        if begins(data[span.start : min(span.start + _HEAD, span.stop)])
+        and (contents := read_archive(file, span.stop, span.start))
+    }
+
+    def joined(part: Callable[[Contents], Any]) -> dict[str, Any]:
+        pairs = ((stem, *pair) for stem, contents in members.items() for pair in part(contents).items())
+        return {f"{stem}.{key}".rstrip("."): value for stem, key, value in pairs}
+
+    others = frozenset(joined(lambda each: dict.fromkeys(each.others)))
+    tensors, values = joined(lambda each: each.tensors), joined(lambda each: each.values)
+    return Contents(tensors, others, is_opaque=True, values=values, has_checksums=True) if members else None
 
 
 def _legacy(file: Path, data: Any, start: int) -> Contents | None:

@@ -24,6 +24,7 @@ _DEPTH, _MOST_PLACES = 3, 3000
 _MOST_ITEMS = 64  # A larger dict is data, such as a vocabulary.
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_modules"}
 _STORES = ("STORE_NAME", "STORE_FAST", "STORE_GLOBAL", "STORE_DEREF")
+_EXITS = ("exit", "_exit", "quit")
 _HAS_LIVE_LOCALS = sys.version_info >= (3, 13)
 
 
@@ -133,7 +134,7 @@ def _position_in(loop: ast.For, frame: FrameType) -> Position | None:
     name, variables = ast.unparse(loop.target), frame.f_globals | _locals_of(frame)
     if not (bounds := _bounds_of(loop.iter)) or type(variables.get(name)) is not int:
         return None
-    leaves = any(isinstance(node, ast.Break | ast.Return | ast.Raise) for node in ast.walk(loop))
+    leaves = any(map(_leaves, ast.walk(loop)))
     found = Position(name, variables[name], f"{frame.f_code.co_filename}:{loop.lineno}", may_break=leaves)
     if len(bounds) == 2 and not isinstance(bounds[0], ast.Constant):
         return found
@@ -141,6 +142,11 @@ def _position_in(loop: ast.For, frame: FrameType) -> Position | None:
         with suppress(Exception):  # A name in it may be gone by now.
             return replace(found, end=int(eval(ast.unparse(bounds[-1]), variables)))
     return None
+
+
+def _leaves(node: ast.AST) -> bool:
+    is_exit = isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in _EXITS
+    return is_exit or isinstance(node, ast.Break | ast.Return | ast.Raise)
 
 
 @functools.cache

@@ -32,16 +32,21 @@ _SEEDING = {
         "torch.random:manual_seed": "torch",
     }.items()
 }
+_SPLITS = ("random_split", "train_test_split")
 _MOST_LINES = 5000
 
 
 @dataclass(frozen=True)
 class Unseeded:
-    """`line` draws from a generator that has no seed. If it `builds` a layer, a load may make up for that."""
+    """`line` draws from a generator that has no seed.
+
+    If it `builds` a layer, a load may make up for that. Nothing does if it `splits` a dataset.
+    """
 
     generator: str
     line: str
     builds: bool = False
+    splits: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ class ChanceTracer:
     def __init__(self, emit: Callable[[Unseeded | Unordered], None]) -> None:
         self._emit, self._lines, self._count = emit, set[str](), 0
         self._states = random_state()
-        self._line, self._builds = "", False
+        self._line, self._builds, self._splits = "", False, False
 
     def install(self) -> None:
         def seeding(generator: str) -> Callable[..., Any]:
@@ -99,6 +104,7 @@ class ChanceTracer:
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         if not is_users_file(frame.f_code.co_filename):
+            self._splits |= frame.f_code.co_name in _SPLITS
             return None
         if event == "line":
             self._count += 1
@@ -111,9 +117,9 @@ class ChanceTracer:
     def _next_line(self, file: str, number: int) -> None:
         now = random_state() if self._states else {}
         for generator in [name for name, state in self._states.items() if now[name] != state]:
-            self._emit(Unseeded(generator, self._line, self._builds))
+            self._emit(Unseeded(generator, self._line, self._builds, self._splits))
             self._states[generator] = now[generator]
-        self._line, self._builds = f"{file}:{number}", False
+        self._line, self._builds, self._splits = f"{file}:{number}", False, False
         if self._line not in self._lines:
             self._lines.add(self._line)
             if _makes_a_set(linecache.getline(file, number)):

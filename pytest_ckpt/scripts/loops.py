@@ -7,11 +7,12 @@ Names only decide what is tried: no verdict rests on them, and a loop that they 
 
 import ast
 import builtins
+import copy
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -31,6 +32,7 @@ _LOOPS = "__pytest_ckpt_loops__"
 _SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
 _PERIOD = re.compile(r"every|interval|freq|period|^(eval|val|valid|validation|test)_steps?$", re.IGNORECASE)
 _EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE)
+_COPYING = re.compile(r"load_state_dict|copy|sync|target|polyak", re.IGNORECASE)
 _MAY_HAVE_ONE = re.compile(rb"%[^\n]*[=!]=|if [^\n]*%|_every")
 _EVALUATED_BATCHES = 2
 
@@ -59,7 +61,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class SaveInLoop:
-    """An `if` that saves, in a loop that was left early. It is emitted once more if it `was_taken`."""
+    """An `if` that saves, which a loop has come to before it was left early."""
 
     line: str
     was_taken: bool
@@ -98,12 +100,14 @@ class Loops:
     def compiled(self, source: bytes, file: str) -> CodeType:
         tree = ast.parse(source, file)
         tree = _Lowering(tree).visit(tree)
-        saves = set(_branches_that_save(tree))
+        saves = {branch: f"{file}:{branch.lineno}" for branch in _branches_that_save(tree) if self._ends}
+        for branch, line in saves.items():
+            branch.test = ast.copy_location(_call("notice", [ast.Constant(line), branch.test]), branch.test)
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
             if any(loop.lineno < line <= (loop.end_lineno or 0) for line in self._lines_to_leave(file)):
-                for branch in saves.intersection(ast.walk(loop)):
-                    loop.body.insert(0, _noticing(f"{file}:{branch.lineno}", False, loop))
-                    branch.body.insert(0, _noticing(f"{file}:{branch.lineno}", True, branch))
+                for branch in saves.keys() & ast.walk(loop):  # It may lie behind another test.
+                    noticing = ast.Expr(_call("notice", [ast.Constant(saves[branch]), ast.Constant(False)]))
+                    loop.body.insert(0, ast.copy_location(noticing, loop))
                 loop.body.insert(0, ast.copy_location(ast.If(_call("is_spent", []), [ast.Break()], []), loop))
         return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
 
@@ -114,22 +118,33 @@ class Loops:
         file = loader.path
         is_of_the_loop = is_users_file(file) or name.partition(".")[0] in self._pace.libraries
         source = loader.get_data(file) if is_of_the_loop or file in self._pace.stack else b""
-        if not (file in self._pace.stack or _MAY_HAVE_ONE.search(source)):
+        if not (file in self._pace.stack or _MAY_HAVE_ONE.search(source) or (source and self._ends)):
             return get_code(loader, name)
-        key = source, file, self._lines_to_leave(file)
+        key = source, file, self._ends, self._lines_to_leave(file)
         return compiled_once(bytecode, key, partial(self.compiled, source, file))
 
+    @property
+    def _step(self) -> int:
+        return max(self._taken.values(), default=0)
+
     def is_spent(self) -> bool:
-        if is_spent := max(self._taken.values(), default=0) >= self._steps:
+        if is_spent := self._step >= self._steps:
             self._say(f"the loop had not saved, so it was left after {self._steps} steps for what follows it")
         return is_spent
 
-    def notice(self, line: str, was_taken: bool) -> None:
-        self._emit(SaveInLoop(line, was_taken))
+    def notice(self, line: str, test: object) -> bool:
+        if (is_taken := bool(test)) or 0 < self._step < self._steps:
+            self._emit(SaveInLoop(line, is_taken))
+        return is_taken
 
-    def lower(self, value: Any, name: str, counters: Counters) -> Any:
-        if type(value) is not int or (lowered := self._lowered(value, counters)) >= value:
+    def lower(self, value: Any, name: str, counters: Counters, of_saves: Any = None) -> Any:
+        """A period that ends wherever the interval `of_saves` does has to go on doing so."""
+        interval = value if of_saves is None else of_saves
+        if not (type(value) is type(interval) is int and value > 0) or interval % value:
             return value
+        if (lowered := self._lowered(interval, counters)) % value == 0:
+            return value
+        lowered = lowered if of_saves is None else math.gcd(lowered, value)
         self._say(f"{name} was lowered from {value:,} to {lowered}")
         return lowered
 
@@ -157,6 +172,7 @@ class _Lowering(ast.NodeTransformer):
     def __init__(self, tree: ast.Module) -> None:
         self._settings: dict[str, Counters] = {}
         self._numbers: dict[ast.expr, Counters] = {}
+        self._periods: dict[ast.expr, tuple[Counters, ast.expr]] = {}
         saves = list(_branches_that_save(tree))
         guards = {node for branch in saves for node in (branch, *ast.walk(branch.test))}
         for node in ast.walk(tree):
@@ -167,6 +183,19 @@ class _Lowering(ast.NodeTransformer):
             match node:
                 case ast.Call(ast.Name("range"), [length]) if _EVALUATION.search(_name_of(length)):
                     self._settings.setdefault(_name_of(length), ())
+        for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
+            self._notice_periods([node for node in ast.walk(loop) if isinstance(node, ast.If)], saves)
+
+    def _notice_periods(self, branches: list[ast.If], saves: list[ast.If]) -> None:
+        """A target network that is synchronized just before each save need not be saved."""
+        copies = [
+            each for each in branches if each not in saves and any(map(_COPYING.search, _calls_in(each.body)))
+        ]
+        for _, interval in _divisions_in(each for each in branches if each in saves):
+            counters = self._numbers.get(interval) or self._settings.get(_name_of(interval), ())
+            for counter, period in _divisions_in(copies):
+                if _name_of(period) not in self._settings and {*_names_in(counter)} & {*counters}:
+                    self._periods[period] = counters, copy.deepcopy(interval)
 
     def _notice(self, divisor: ast.expr, counters: Counters, is_guard: bool) -> None:
         name = _name_of(divisor)
@@ -181,11 +210,13 @@ class _Lowering(ast.NodeTransformer):
         if (
             isinstance(node, ast.Compare)
             and (division := _division_in(node))
-            and division[1] in self._numbers
+            and division[1] in self._numbers | self._periods
         ):
             # As in `batch % 2000 == 1999`.
             node.comparators[0] = ast.BinOp(node.comparators[0], ast.Mod(), division[1])
         self.generic_visit(node)
+        if isinstance(node, ast.expr) and node in self._periods:
+            return _lowered(node, _name_of(node) or f"the period on line {node.lineno}", *self._periods[node])
         if isinstance(node, ast.Constant) and node in self._numbers:
             return _lowered(node, f"the interval on line {node.lineno}", self._numbers[node])
         if isinstance(getattr(node, "ctx", None), ast.Load) and (name := _name_of(node)) in self._settings:
@@ -193,13 +224,9 @@ class _Lowering(ast.NodeTransformer):
         return node
 
 
-def _lowered(node: Any, name: str, counters: Counters) -> ast.Call:
+def _lowered(node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
     names = ast.Tuple([ast.Constant(counter) for counter in counters], ast.Load())
-    return ast.copy_location(_call("lower", [node, ast.Constant(name), names]), node)
-
-
-def _noticing(line: str, was_taken: bool, beside: ast.stmt) -> ast.stmt:
-    return ast.copy_location(ast.Expr(_call("notice", [ast.Constant(line), ast.Constant(was_taken)])), beside)
+    return ast.copy_location(_call("lower", [node, ast.Constant(name), names, *of_saves]), node)
 
 
 def _call(method: str, arguments: list[ast.expr]) -> ast.Call:
@@ -218,6 +245,10 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
         case ast.Call(args=[counter, divisor]) if _PERIOD.search(_name_of(divisor)):
             return counter, divisor
     return None
+
+
+def _divisions_in(branches: Iterable[ast.If]) -> list[tuple[ast.expr, ast.expr]]:
+    return [division for each in branches for division in map(_division_in, ast.walk(each.test)) if division]
 
 
 def _is_true_between(node: ast.AST) -> bool:

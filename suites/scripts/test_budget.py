@@ -196,7 +196,7 @@ def test_a_loop_in_a_module_of_its_own_is_brought_forward_too(play, project):
 
 
 EPOCHS = """
-import os, torch
+import os, sys, torch
 torch.manual_seed(0)
 model, first = torch.nn.Linear(1, 1), 0
 optimizer = torch.optim.AdamW(model.parameters())
@@ -232,8 +232,9 @@ def test_an_epoch_that_is_repeated_or_left_out_shows_in_a_run_that_was_stopped(p
         ("for epoch in range(1000):\n    if epoch < first:\n        continue", []),
         ("for more in range(1000 - first):\n    epoch = first + more", []),
         ("zero = 0\nfor i in range(zero, 9999):\n    if (epoch := first + i) == 1000:\n        break", []),
+        ("for i in range(9999):\n    (epoch := first + i) == 1000 and sys.exit()", []),
     ],
-    ids=["begins again", "passes over", "counts what is left", "breaks off"],
+    ids=["begins again", "passes over", "counts what is left", "breaks off", "exits"],
 )
 def test_a_loop_that_always_counts_from_zero_is_judged_by_what_is_left(play, loop, found):
     edits = {"for epoch in range(first, 1000):": loop}
@@ -299,6 +300,29 @@ def test_a_final_export_does_not_stand_for_a_checkpoint_that_was_never_reached(p
     assert codes(result) == ["unverified"], describe(result)
 
 
+def test_nor_does_it_stand_for_one_in_another_files_code(play, project):
+    (project / "hooks.py").write_text(
+        "import torch\ndef after(step):\n    if step in (5000, 9000):\n        torch.save({}, 'last.pt')"
+    )
+    edits = {"step += 1": "step += 1\n        hooks.after(step)", "import copy": "import copy, hooks"}
+    assert codes(play(SAVES_AT_ITS_END, "python train.py", edits=edits)) == ["unverified"]
+
+
+@pytest.mark.parametrize(("period", "found"), [(100, []), (5, []), (300, ["resume-diverged"])])
+def test_a_target_that_is_synchronized_at_every_real_save_is_so_at_the_lowered_ones(play, period, found):
+    edits = {
+        "5000, 4": "5000, 1",
+        "def write": "target = copy.deepcopy(model)\ndef write",
+        "import os": "import copy, os",
+        '    done = state["done"]': '    done = state["done"]\n    target.load_state_dict(state["model"])',
+        "model(data[batch % 1000])": "(model(data[batch % 1000]) - target(data[0]).detach())",
+        f"    if {EVERY}": f"    if (batch + 1) % {period} == 0:\n"
+        f"        target.load_state_dict(model.state_dict())\n    if {EVERY}",
+    }
+    result = play(ENDLESS, "python train.py", "resume", resume="auto", edits=edits)
+    assert sorted(set(codes(result))) == found, describe(result)
+
+
 def test_a_model_can_be_traced_as_for_a_graph_in_tensorboard(play):
     edits = {"step = 0": "step = 998\ntorch.jit.trace(model, torch.randn(4, 2))", "range(1000)": "[0]"}
     assert play(SAVES_AT_ITS_END, "python train.py", edits=edits).outcome == "passed"
@@ -329,6 +353,16 @@ def test_a_restart_can_be_told_the_number_of_its_checkpoint(play):
     }
     result = play(EPOCHS, "python train.py", "resume", resume="{number}", edits=edits)
     assert result.outcome == "passed", describe(result)
+
+
+def test_a_first_checkpoint_that_is_taken_for_a_new_run_hides_no_later_loss(play):
+    edits = {'os.path.exists("last.pt")': "sys.argv[1:] and int(sys.argv[1])"}
+    edits |= {'    optimizer.load_state_dict(state["optimizer"])\n': ""}
+    edits |= {'load("last.pt")': 'load(f"{sys.argv[1]}.pt")', 'state, "last.pt"': 'state, f"{epoch}.pt"'}
+    result = play(EPOCHS, "python train.py", "resume", resume="{number}", edits=edits)
+    causes = {finding.code: finding.cause for finding in result.findings}
+    assert "has the number 0" in causes["work-lost"], describe(result)
+    assert (result.restored["weights"], result.restored["optimizer"]) == ("restored", "lost")
 
 
 @pytest.mark.parametrize(("until", "lost"), [("epoch < 1", False), ("True", True)])
@@ -368,3 +402,16 @@ def test_of_several_archives_between_two_steps_the_newest_is_the_checkpoint(play
     edits |= {'load("last.pt")': 'load(zipfile.ZipFile(sys.argv[1]).open("state"))'}
     result = play(EPOCHS, "python train.py", "resume", resume="{checkpoint}", edits=edits)
     assert (result.findings, result.restored["weights"]) == ([], "restored"), describe(result)
+
+
+@pytest.mark.parametrize(("saved", "found"), [("model.state_dict()", []), ("untrained", ["bits-changed"])])
+def test_torch_files_in_a_zip_archive_are_held_against_the_model(play, saved, found):
+    archive = f"""with zipfile.ZipFile("agent.zip", "w") as archive:
+    archive.writestr("data", "{{}}")
+    with archive.open("policy.pth", "w") as file:
+        torch.save({saved}, file)"""
+    edits = {'torch.save(model.state_dict(), "model.pt")': archive, "import copy": "import copy, zipfile"}
+    result = play(
+        SAVES_AT_ITS_END, "python train.py", edits=edits | {"step = 0": "step = 995", "range(1000)": "[0]"}
+    )
+    assert codes(result) == found, describe(result)

@@ -415,3 +415,45 @@ def test_a_module_that_follows_the_batch_is_not_said_to_be_lost_along_with_the_d
         result
     )
     assert result.restored["average"].startswith("not compared")
+
+
+AVERAGED = {
+    "make": "average = torch.optim.swa_utils.AveragedModel(model)",
+    "each_step": "average.update_parameters(model)",
+}
+SCHEDULED = {"make": "plan = torch.optim.lr_scheduler.StepLR(optimizer, 30)", "each_step": "plan.step()"}
+UNLOADED = {'optimizer.load_state_dict(saved["optimizer"])': "pass"}
+
+
+@pytest.mark.parametrize(
+    ("source", "edits", "is_saved"),
+    [
+        (loop(**AVERAGED, each_save="more['a'] = average.state_dict()"), {}, True),
+        (loop(**AVERAGED), {}, False),
+        (loop(**SCHEDULED, each_save="more['a'] = plan.state_dict()"), {}, True),
+        (loop(**SCHEDULED), {}, False),
+        (loop(), UNLOADED, True),
+        (loop(), UNLOADED | {'"optimizer": optimizer.state_dict(), ': ""}, False),
+    ],
+    ids=[f"{part}, {where}" for part in ("average", "schedule", "optimizer") for where in ("load", "save")],
+)
+def test_the_cause_says_whether_the_save_or_the_load_left_a_part_out(play, source, edits, is_saved):
+    (finding,) = play(source, scenario="resume", resume="auto", edits=edits).findings
+    assert ("It was saved, in {out}/last.pt" in finding.cause) == is_saved, finding.cause
+    assert finding.fix.startswith("Load it" if is_saved else "Save ")
+
+
+@pytest.mark.parametrize("seed", ["", "torch.manual_seed(1)"])
+def test_a_split_without_a_seed_is_named_beside_a_lost_place_in_the_data(play, seed):
+    split = f"{seed}\nkept, _ = torch.utils.data.random_split(range(8), [7, 1])\n"
+    source = loop(split, batch="data[kept[step - start]]")
+    (finding,) = play(source, scenario="resume", resume="auto").findings
+    assert ("The split at train.py:10 has no seed" in finding.cause) == (not seed), finding.cause
+
+
+@pytest.mark.parametrize(("extra", "count"), [("Path()", 1), ("'text'", 0)])
+def test_without_a_restart_a_note_says_that_torch_load_would_refuse_the_file(play, extra, count):
+    result = play(loop(make=f"more['extra'] = {extra}"))
+    assert (
+        sum("weights_only=False for {out}/last.pt, which holds pathlib" in n for n in result.notes) == count
+    )

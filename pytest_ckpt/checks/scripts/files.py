@@ -4,10 +4,14 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import PurePath
+from pickle import UnpicklingError
+
+from torch.serialization import get_unsafe_globals_in_checkpoint
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import Advice
@@ -146,6 +150,8 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
         return
     if whole.launch.ok:
         yield from _models_in_no_file(runs)
+    if not runs.can_resume:
+        yield from _refused_by_default(runs, *max(files, key=lambda pair: (pair[0].step, pair[1])))
     if not any(isinstance(remark, Finding) for remark in remarks):
         right = CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
         yield next(_of_the_training(whole), right)
@@ -157,6 +163,17 @@ def _of_save(runs: ScriptRuns, save: Save) -> Iterator[Remark]:
         yield from _Comparison(runs, save, copy, [each for each in copies if each is not copy]).remarks()
     for name in unread(whole, save) if not copies else ():
         yield Note(f"{runs.shown(name)} is in a format that cannot be read, so its weights were not checked")
+
+
+def _refused_by_default(runs: ScriptRuns, save: Save, file: str) -> Iterator[Note]:
+    """No restart shows how the file is loaded."""
+    with suppress(
+        ValueError, RuntimeError, UnpicklingError
+    ):  # It is not what `torch.save` writes by default.
+        if names := sorted(get_unsafe_globals_in_checkpoint(save.folder.path / file)):
+            yield Note(
+                f"torch.load needs weights_only=False for {runs.shown(file)}, which holds {listed(names)}"
+            )
 
 
 def _is_derived(runs: ScriptRuns, file: str) -> bool:

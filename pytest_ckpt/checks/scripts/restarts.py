@@ -1,10 +1,11 @@
 """A script that is started again has to go on exactly as its whole run did, from its newest checkpoint."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, not_deterministic
+from pytest_ckpt.checks.scripts.causes import explained
 from pytest_ckpt.checks.scripts.endings import endings, unless_only_exported
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.resaves import (
@@ -19,8 +20,6 @@ from pytest_ckpt.core.events import FileOperation, Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified
 from pytest_ckpt.recording.training import RESULT, Part, Step
-from pytest_ckpt.scripts.entropy import Unordered, Unseeded
-from pytest_ckpt.scripts.events import WeightsLoaded
 
 PASSED_OVER = (
     "The restart did not find or did not choose the newest checkpoint, and said nothing.",
@@ -30,13 +29,13 @@ _REPEATED = (
     "The checkpoint was loaded, and then the loop began too early, so an epoch or a step is repeated.",
     "Save the number of finished epochs or steps, and go on with the one after them.",
 )
+_NUMBER_ZERO = (
+    "The first checkpoint has the number 0, which the restart takes for a new run.",
+    "Number each checkpoint by the epochs or steps that are finished, or let the option's default be None.",
+)
 _COUNT = (
     "The restart does not count its steps from where the save left off.",
     "Save the step, and go on from it.",
-)
-_SEED = (
-    "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
-    "numpy.random.seed, or the generator's own argument. Or save what was drawn."
 )
 
 
@@ -64,7 +63,8 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
             "the script does not go on from its checkpoints; see resume" if is_lost else "see resume", is_lost
         )
         return
-    statuses = resumption_of(restarts[0]).restored() if restarts[0].run.steps else {}
+    first = next((restart for restart in restarts if goes_on(runs, restart)), restarts[0])
+    statuses = resumption_of(first).restored() if first.run.steps else {}
     if runs.whole.was_stopped and statuses.get(Part.RATE) == "restored" and _has_one_rate(runs.whole):
         statuses[Part.RATE] = "not compared, as it never changed in this run"
     told: set[object] = set()
@@ -80,7 +80,7 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
             yield _with_other_options(runs, others)
     faults = [fault for restart in restarts for fault in faults_of(runs, restart)]
     lost = {part for fault in faults if fault.loss for part in fault.loss.parts}
-    if any(fault.kind.startswith("began") for fault in faults):
+    if not goes_on(runs, first):
         statuses = dict.fromkeys(Part, "not compared, as the restart did not go on from the checkpoint")
     why = "the restart has other options" if runs.changed_options else "two uninterrupted runs differ"
     if any(fault.kind == "count" for fault in faults):
@@ -89,7 +89,7 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         yield Restored(
             part, "lost" if part in lost else f"not compared, as {why}" if status == "lost" else status
         )
-    resumed = resumption_of(restarts[0])
+    resumed = resumption_of(first)
     states = resumed.differing(resumed.first, Part.RANDOM) if resumed.numbers and not faults else {}
     if names := [
         name for name in states if name == "torch" or name in resumed.drawn_otherwise(resumed.first)
@@ -180,6 +180,8 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         message = f"the restart {what}, though the checkpoint of step {restart.saved_step} was finished"
         if _has_read_its_checkpoint(runs, restart) and not restart.aftermath:
             lost = Finding("work-lost", [], message, *_REPEATED)
+        elif restart.number == "0" and not restart.aftermath:
+            lost = Finding("work-lost", [], message, *_NUMBER_ZERO)
         else:
             lost = unless_only_exported(runs.whole, Finding("work-lost", [], message, *PASSED_OVER))
         return [RestartFault(f"began {bool(start)}", lost)]
@@ -192,8 +194,11 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     if counted and counted.finding.code == "work-lost":
         losses = [loss for loss in losses if loss.at_load]
     counted = counted or _miscounted_by_its_loop(restart)
-    faults = [*filter(None, [counted]), *(_fault(_explained(runs, restart, loss), start) for loss in losses)]
-    if not faults and (files := files_that_differ(runs, restart, resumption_of(restart), start)):
+    resumed = resumption_of(restart)
+    # A variable has had an experiment of its own.
+    losses = [explained(runs, restart, resumed, loss) if loss in resumed.losses else loss for loss in losses]
+    faults = [*filter(None, [counted]), *(_fault(loss, start) for loss in losses)]
+    if not faults and (files := files_that_differ(runs, restart, resumed, start)):
         faults = [_fault(files, start) if isinstance(files, Loss) else RestartFault("files", files)]
     if faults and runs.control and (noise := Resumption(runs.control.timeline, runs.whole.timeline).noise):
         certain = [fault for fault in faults if fault.loss and fault.loss.at_load]
@@ -329,55 +334,3 @@ def _is_a_time(runs: ScriptRuns, loss: Loss) -> bool:
     return control.divergence is None and set(loss.names) <= {
         name for each in control.losses for name in each.names
     }
-
-
-def _explained(runs: ScriptRuns, restart: Restart, loss: Loss) -> Loss:
-    """With the cause that the experiments show, if they show one."""
-
-    def is_cured_in(run: Run | None) -> bool:
-        if run is None or not (run.launch.ok and run.steps):
-            return False
-        again = Resumption(run.timeline.shifted(started_from(restart)), restart.reference.timeline)
-        return all(other.parts.keys().isdisjoint(loss.parts) for other in again.losses)
-
-    if loss not in resumption_of(restart).losses:  # It is a variable, which has had its own experiment.
-        return loss
-    control = runs.control.launch if runs.control else restart.run.launch
-    own = restart.run.launch.events(Unseeded)
-    if own and loss.advice == UNSEEN:
-        cause = f"The generator {own[0].generator} has no seed, so each start draws other numbers."
-        return Loss(loss.step, {Part.RANDOM: [own[0].generator]}, "", (cause, _SEED), loss.ranks, own[0].line)
-    if is_cured_in(restart.same_entropy):
-        draws = [
-            event for event in control.events(Unseeded) if Part.WEIGHTS in loss.parts or not event.builds
-        ]
-        draws = [draw for draw in draws if draw.generator in loss.parts.get(Part.RANDOM, ())] or draws
-        what = f"The generator {draws[0].generator} has" if draws else "A generator has"
-        cause = f"{what} no seed, so each start draws other numbers, such as another split of the data."
-        return replace(loss, advice=(cause, _SEED), line=draws[0].line if draws else loss.line)
-    if is_cured_in(restart.same_start):
-        lines = [event.line for event in control.events(Unordered)]
-        cause = (
-            "This depends on the order of a set or on hash(), for which each start of Python has another "
-            "seed."
-        )
-        return replace(
-            loss, advice=(cause, "Sort the set, or save its order."), line=lines[0] if lines else loss.line
-        )
-    return _of_weights(restart, loss) if loss.at_load and Part.WEIGHTS in loss.parts else loss
-
-
-def _of_weights(restart: Restart, loss: Loss) -> Loss:
-    resumed = resumption_of(restart)
-    values = resumed.differing(resumed.first, Part.WEIGHTS)
-    saved = {was.digest for _, was in values.values()}
-    for loaded in restart.run.launch.events(WeightsLoaded):
-        if saved and saved <= loaded.digests:
-            initial = restart.reference.steps[0][0].parts[Part.WEIGHTS]
-            is_initial = all(initial.get(name) == now for name, (now, _) in values.items())
-            cause = (
-                "The weights were loaded, and afterwards overwritten" + " by the initial ones" * is_initial
-            )
-            fix = "Initialize the model, and load any pretrained weights, before the checkpoint is loaded."
-            return replace(loss, advice=(f"{cause}.", fix), line=loaded.line)
-    return loss

@@ -154,6 +154,8 @@ class Restart:
     checkpoint: str | None = None
     aftermath: Aftermath | None = None
     began_with: Snapshot = field(default_factory=dict, repr=False)
+    number: str = ""
+    """What it was given for `{number}`, if the resume arguments have that."""
     same_start: Run | None = None
     """The restart with the reference's entropy and hash seed."""
     same_entropy: Run | None = None

@@ -28,8 +28,9 @@ _BEYOND = 4  # The steps that a restart with other options takes past the refere
 
 def run(trial: ScriptTrial) -> None:
     found = checkpoints(trial)
-    chain(trial, found)
     runs, tried = trial.runs, set[str]()
+    if not chain(trial, found) and len(runs.restarts) == 1 and runs.restarts[0].run.launch.ok:
+        chain(trial, dict(list(found.items())[1:2]))  # Only the first save may have been passed over.
     for restart in [
         restart for restart in runs.restarts if restart.run.launch.ok and not runs.changed_options
     ]:
@@ -90,7 +91,8 @@ def chain(trial: ScriptTrial, found: dict[int, str]) -> bool:
     whether the script goes on from its checkpoints at all.
     """
     runs, last = trial.runs, len(trial.runs.whole.steps)
-    every = [step for step in found if step < last or (runs.changed_options and len(found) == 1)]
+    is_only = len(found) == 1 and not runs.restarts
+    every = [step for step in found if step < last or (runs.changed_options and is_only)]
     steps = sample(every, _MOST_RESTARTS)
     if steps != every:
         trial.record.notes.append(f"of {len(found)} saves, those after steps {steps} were resumed")

@@ -264,6 +264,8 @@ class ScriptTrial:
         )
         run = self._experiment(snapshot, spec)
         restart = Restart(run, reference or self.runs.whole, saved_step, checkpoint, aftermath, snapshot)
+        if any("{number}" in word for word in self.script.resume_words):
+            restart.number = str(int(str(values["number"])))
         if self.sandbox.node and (fault := fault_of(self.runs, restart)):
             restart = self._with_copies(restart, fault)
         self.runs.restarts.append(restart)

@@ -1,0 +1,97 @@
+"""Why a script's restart has lost a part, by its checkpoint's files and by the experiments made on it."""
+
+from dataclasses import replace
+
+from pytest_ckpt.checks.resume import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss, Resumption
+from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
+from pytest_ckpt.checks.scripts.saves import unread
+from pytest_ckpt.recording.training import Fingerprint, Part
+from pytest_ckpt.scripts.entropy import Unordered, Unseeded
+from pytest_ckpt.scripts.events import WeightsLoaded
+
+_SEED = (
+    "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
+    "numpy.random.seed, or the generator's own argument. Or save what was drawn."
+)
+_LOAD = "Load it on a restart, into the object that training uses, and do not make that anew afterwards."
+
+
+def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
+    """With the cause that the evidence shows, if it shows one."""
+    start = resumed.first - 1
+
+    def is_cured_in(run: Run | None) -> bool:
+        if run is None or not (run.launch.ok and run.steps):
+            return False
+        again = Resumption(run.timeline.shifted(start), restart.reference.timeline)
+        return all(other.parts.keys().isdisjoint(loss.parts) for other in again.losses)
+
+    control = runs.control.launch if runs.control else restart.run.launch
+    own = restart.run.launch.events(Unseeded)
+    if own and loss.advice == UNSEEN:
+        cause = f"The generator {own[0].generator} has no seed, so each start draws other numbers."
+        return Loss(loss.step, {Part.RANDOM: [own[0].generator]}, "", (cause, _SEED), loss.ranks, own[0].line)
+    draws = [event for event in control.events(Unseeded) if Part.WEIGHTS in loss.parts or not event.builds]
+    if is_cured_in(restart.same_entropy):
+        draws = [draw for draw in draws if draw.generator in loss.parts.get(Part.RANDOM, ())] or draws
+        what = f"The generator {draws[0].generator} has" if draws else "A generator has"
+        cause = f"{what} no seed, so each start draws other numbers, such as another split of the data."
+        return replace(loss, advice=(cause, _SEED), line=draws[0].line if draws else loss.line)
+    if is_cured_in(restart.same_start):
+        lines = [event.line for event in control.events(Unordered)]
+        cause = (
+            "This depends on the order of a set or on hash(), for which each start of Python has another "
+            "seed."
+        )
+        return replace(
+            loss, advice=(cause, "Sort the set, or save its order."), line=lines[0] if lines else loss.line
+        )
+    if Part.DATA in loss.parts and (splits := [draw.line for draw in draws if draw.splits]):
+        cause = f"The split at {splits[0]} has no seed, so a restart trains on what was held out."
+        return replace(loss, advice=(f"{cause} {loss.advice[0]}", f"Seed the split. {loss.advice[1]}"))
+    if loss.at_load and Part.WEIGHTS in loss.parts:
+        return _of_weights(restart, resumed, loss)
+    save = restart.reference.save_after(start)
+    is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
+    return _by_the_files(runs, save, loss) if save and is_plain else loss
+
+
+def _by_the_files(runs: ScriptRuns, save: Save, loss: Loss) -> Loss:
+    """Whether it is the save or the load that has left the part out."""
+    if file := _file_with(save, loss):
+        what = "The optimizer has no state after the load." if loss.advice == NO_OPTIMIZER else loss.advice[0]
+        cause = f"{what} It was saved, in {runs.shown(file)}, so the restart does not load it or resets it."
+        return replace(loss, advice=(cause, _LOAD))
+    is_readable = not (unread(runs.whole, save) or any(each.is_opaque for each in save.contents.values()))
+    is_alone = len(runs.whole.launch.ranks) == 1 or not save.with_optimizer  # Shards have other values.
+    if loss.advice == NO_OPTIMIZER and is_readable and is_alone:
+        return replace(loss, advice=("No file of the save holds this optimizer's state.", loss.advice[1]))
+    return loss
+
+
+def _file_with(save: Save, loss: Loss) -> str | None:
+    """A tensor is known by its value, unless that is one number all over, and a number by its name too."""
+    lost = {name: was for name, (_, was) in loss.values.items()}
+    digests = {was.digest for was in lost.values() if isinstance(was, Fingerprint) and len({*was.sample}) > 1}
+    for file, contents in save.contents.items():
+        if digests and digests <= {tensor.digest for tensor in contents.tensors.values()}:
+            return file
+        numbers = [(key.rpartition(".")[2], value) for key, value in contents.values.items()]
+        if not digests and all((name.rpartition(".")[2], was) in numbers for name, was in lost.items()):
+            return file
+    return None
+
+
+def _of_weights(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
+    values = resumed.differing(resumed.first, Part.WEIGHTS)
+    saved = {was.digest for _, was in values.values()}
+    for loaded in restart.run.launch.events(WeightsLoaded):
+        if saved and saved <= loaded.digests:
+            initial = restart.reference.steps[0][0].parts[Part.WEIGHTS]
+            is_initial = all(initial.get(name) == now for name, (now, _) in values.items())
+            cause = (
+                "The weights were loaded, and afterwards overwritten" + " by the initial ones" * is_initial
+            )
+            fix = "Initialize the model, and load any pretrained weights, before the checkpoint is loaded."
+            return replace(loss, advice=(f"{cause}.", fix), line=loaded.line)
+    return loss
