@@ -457,3 +457,14 @@ def test_without_a_restart_a_note_says_that_torch_load_would_refuse_the_file(pla
     assert (
         sum("weights_only=False for {out}/last.pt, which holds pathlib" in n for n in result.notes) == count
     )
+
+
+def test_a_schedule_is_not_said_to_be_saved_because_its_twin_is(play):
+    source = loop(
+        make="one, other = (torch.optim.lr_scheduler.StepLR(optimizer, size) for size in (30, 40))",
+        each_step="one.step(), other.step()",
+        each_save="more['one'] = one.state_dict()",
+        wrongly="one.load_state_dict(saved['one'])",
+    )
+    (finding,) = play(source, scenario="resume", resume="auto").findings
+    assert finding.cause == "The schedule was not restored."

@@ -1,10 +1,12 @@
 """Why a script's restart has lost a part, by its checkpoint's files and by the experiments made on it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_ckpt.checks.resume import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss, Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.scripts.saves import unread
+from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Fingerprint, Part
 from pytest_ckpt.scripts.entropy import Unordered, Unseeded
 from pytest_ckpt.scripts.events import WeightsLoaded
@@ -53,12 +55,13 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         return _of_weights(restart, resumed, loss)
     save = restart.reference.save_after(start)
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
-    return _by_the_files(runs, save, loss) if save and is_plain else loss
+    held = resumed.reference.held.get((resumed.first, False))
+    return _by_the_files(runs, save, held[0], loss) if save and held and is_plain else loss
 
 
-def _by_the_files(runs: ScriptRuns, save: Save, loss: Loss) -> Loss:
+def _by_the_files(runs: ScriptRuns, save: Save, held: Held, loss: Loss) -> Loss:
     """Whether it is the save or the load that has left the part out."""
-    if file := _file_with(save, loss):
+    if file := _file_with(save, held, loss):
         what = "The optimizer has no state after the load." if loss.advice == NO_OPTIMIZER else loss.advice[0]
         cause = f"{what} It was saved, in {runs.shown(file)}, so the restart does not load it or resets it."
         return replace(loss, advice=(cause, _LOAD))
@@ -69,17 +72,23 @@ def _by_the_files(runs: ScriptRuns, save: Save, loss: Loss) -> Loss:
     return loss
 
 
-def _file_with(save: Save, loss: Loss) -> str | None:
+def _file_with(save: Save, held: Held, loss: Loss) -> str | None:
     """A tensor is known by its value, unless that is one number all over, and a number by its name too."""
     lost = {name: was for name, (_, was) in loss.values.items()}
     digests = {was.digest for was in lost.values() if isinstance(was, Fingerprint) and len({*was.sample}) > 1}
+    # Two schedulers have the same position, and only one of them may have been saved.
+    live = [each for state in held.objects.values() for each in _by_last_name(state.values)]
     for file, contents in save.contents.items():
         if digests and digests <= {tensor.digest for tensor in contents.tensors.values()}:
             return file
-        numbers = [(key.rpartition(".")[2], value) for key, value in contents.values.items()]
-        if not digests and all((name.rpartition(".")[2], was) in numbers for name, was in lost.items()):
+        saved = _by_last_name(contents.values)
+        if not digests and all(saved.count(each) >= max(live.count(each), 1) for each in _by_last_name(lost)):
             return file
     return None
+
+
+def _by_last_name(values: Mapping[str, object]) -> list[tuple[str, object]]:
+    return [(key.rpartition(".")[2], value) for key, value in values.items()]
 
 
 def _of_weights(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
