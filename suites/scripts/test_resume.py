@@ -468,3 +468,9 @@ def test_a_schedule_is_not_said_to_be_saved_because_its_twin_is(play):
     )
     (finding,) = play(source, scenario="resume", resume="auto").findings
     assert finding.cause == "The schedule was not restored."
+
+
+def test_a_variable_that_differs_and_bears_no_experiment_is_not_said_to_be_restored(play):
+    source = loop(make="turn = 0", each_step="turn += 1\nprint(range(9)[turn])")
+    result = play(source, scenario="resume", resume="auto")
+    assert result.restored["variable"] == "not compared, as the effect of another turn could not be tried"

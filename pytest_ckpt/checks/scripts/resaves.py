@@ -74,7 +74,7 @@ def varies_by_itself(runs: ScriptRuns, key: str) -> bool:
 
 def saves_by_the_clock(runs: ScriptRuns) -> bool:
     """Whether two uninterrupted runs save at other steps, or a time has been shown to decide a save."""
-    if runs.control is None:
+    if runs.control is None or not runs.control.launch.ok:  # It may have run out of time.
         return False
     every = (extremes for restart in runs.restarts for extremes in restart.extremes)
     of_times = (each for each in every if all(varies_by_itself(runs, key) for key in each.keys))

@@ -67,6 +67,10 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
     statuses = resumption_of(first).restored() if first.run.steps else {}
     if runs.whole.was_stopped and statuses.get(Part.RATE) == "restored" and _has_one_rate(runs.whole):
         statuses[Part.RATE] = "not compared, as it never changed in this run"
+    if statuses.get(Part.VARIABLE) == "restored" and (untried := _untried_variables(runs, restarts)):
+        statuses[Part.VARIABLE] = (
+            f"not compared, as the effect of another {listed(untried)} could not be tried"
+        )
     told: set[object] = set()
     for restart in restarts:
         # A further restart is made for its variables, and loses again what the first did.
@@ -95,6 +99,19 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         name for name in states if name == "torch" or name in resumed.drawn_otherwise(resumed.first)
     ]:
         yield Note(f"a restart has another random state ({listed(names)}), which changed nothing here")
+
+
+def _untried_variables(runs: ScriptRuns, restarts: Sequence[Restart]) -> list[str]:
+    """Those that differ in a restart, other than times, and that no experiment has shown to be harmless."""
+    harmless = {
+        key
+        for restart in restarts
+        for each in restart.extremes
+        if each.high.launch.ok and each.low.launch.ok and not depends_on(each, is_unexplained(restart))
+        for key in each.keys
+    }
+    suspects = {key: was for each in restarts for key, (_, was) in resumption_of(each).suspects.items()}
+    return [was.name for key, was in suspects.items() if not (key in harmless or varies_by_itself(runs, key))]
 
 
 def _has_one_rate(run: Run) -> bool:
