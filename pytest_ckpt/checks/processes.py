@@ -30,6 +30,7 @@ _DURING = {
     "exit": " on exit, after its work was done",
 }
 # What gloo and NCCL say to the survivors of a rank that has died.
+_WORKERS_TRACEBACK = re.compile(r"\nOriginal Traceback .*(\n .*)*\n")
 _PEER_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Read error|ncclRemoteError")
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 
@@ -92,9 +93,8 @@ def _raised(group: list[RankLog], is_group: bool, built_in_route: str | None) ->
     rank, indexes = group[0], [rank.index for rank in group]
     (error,) = rank.of(Raised)
     who = f"{name_ranks(indexes)}: " if is_group else ""
-    headline = f"{who}{error.kind}: {textwrap.shorten(error.text, 400, placeholder=' ...')}".removesuffix(
-        ": "
-    )
+    text = _WORKERS_TRACEBACK.sub(" ", error.text)
+    headline = f"{who}{error.kind}: {textwrap.shorten(text, 400, placeholder=' ...')}".removesuffix(": ")
     names, advice = errors.names_in(error.text), _known_cause(error)
     keys = rank.last(LoaderKeys) or LoaderKeys()
     mismatched = {name: shapes for name, shapes in keys.mismatched.items() if shapes}

@@ -339,10 +339,18 @@ class Resumption:
                         number
                     ][0].parts.get(MASTERS, {}):
                         advice = _OTHER_PARAMETERS
-                    yield replace(self._loss(number, Part.OPTIMIZER, new, advice, part), at_load=True)
+                    loss = replace(self._loss(number, Part.OPTIMIZER, new, advice, part), at_load=True)
+                    yield self._with_its_rate(loss) if advice == NO_OPTIMIZER else loss
                     return
             parts = self.reference.steps[number][0].parts
             seen.update(_optimizer_of(name) for part in (Part.RATE, *found) for name in parts.get(part, ()))
+
+    def _with_its_rate(self, loss: Loss) -> Loss:
+        """A schedule that was restored may go on from the rate of an optimizer that was not."""
+        rates = self.differing(loss.step, Part.RATE)
+        if not rates or any(Part.RATE in other.parts for other in self._lost_objects()):
+            return loss
+        return replace(loss, parts={**loss.parts, Part.RATE: list(rates)})
 
     def _lost_rate(self, is_explained: bool) -> Iterator[Loss]:
         """The rate is lost along with an optimizer that was not loaded at all, and may follow the loss."""
@@ -587,7 +595,20 @@ class Resumption:
             statuses[Part.RATE] = f"not compared, as {over[0]} differs but had stopped moving before the save"
         if idle := self._idle_schedules(held):
             statuses[Part.RATE] = f"not compared, as {listed(idle)} never moved in this run"
+        for part in self._parted_later():
+            statuses[part] = "not compared, as it differs only once training has gone otherwise"
         return statuses | {str(part): "lost" for loss in self.losses for part in loss.parts}
+
+    def _parted_later(self) -> Iterator[Part]:
+        """A rate may follow the loss, and a batch the weights."""
+        if self.losses and any(self.differing(number, Part.RATE) for number in self.numbers):
+            yield Part.RATE
+        ours, theirs = (
+            [[each[:1] for each in self._batches(run, number)] for number in self.numbers]
+            for run in (self.ours, self.reference)
+        )
+        if self.losses and ours != theirs and not any(Part.SCALE in loss.parts for loss in self.losses):
+            yield Part.DATA
 
     def _idle_schedules(self, held: Sequence[Held]) -> list[str]:
         """Such as one that follows a validation which the run has not reached."""

@@ -31,7 +31,7 @@ def load_json(file: Path) -> Any:
 
 def check_json(file: Path) -> None:
     """A file that a library reads must be a JSON object. Any other, such as a log, must not be cut off."""
-    if describes_a_model(file.name) or file.name == "trainer_state.json":
+    if (describes_a_model(file.name) or file.name == "trainer_state.json") and not _is_a_scripts_own(file):
         if not isinstance(load_json(file), dict):
             raise Invalid("is not a JSON object")
     elif bytes(16) in (data := file.read_bytes().strip()):
@@ -40,6 +40,15 @@ def check_json(file: Path) -> None:
         bare = re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", data)
         if bare.count(b"{") + bare.count(b"[") > bare.count(b"}") + bare.count(b"]"):
             load_json(file)
+
+
+def _is_a_scripts_own(file: Path) -> bool:
+    """A script may keep its settings as YAML in a `config.json`, where no library's weights need it."""
+    if file.name != "config.json" or any(
+        each.suffix in (".safetensors", ".bin") for each in file.parent.iterdir()
+    ):
+        return False
+    return file.read_bytes().strip()[:1] not in (b"{", b"")
 
 
 def read_sentencepiece(file: Path) -> Contents | None:

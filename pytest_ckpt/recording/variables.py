@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pytest_ckpt.workers.pickling import is_library_file
 
@@ -197,6 +197,8 @@ def _inside(place: Place) -> Iterator[Place]:
     value, kind = place.value, type(place.value)
     if issubclass(kind, dict) and len(value) <= _MOST_ITEMS:
         holder, spell = value, "{}[{!r}]".format
+    elif issubclass(kind, list | tuple) and len(value) <= _MOST_ITEMS:  # As of one average for each rate.
+        holder, spell = {i: each for i, each in enumerate(value) if _has_tensors(each)}, "{}[{!r}]".format
     elif issubclass(kind, argparse.Namespace | SimpleNamespace) or is_users_class(kind):
         holder, spell = getattr(value, "__dict__", {}), "{}.{}".format
     else:
@@ -207,6 +209,11 @@ def _inside(place: Place) -> Iterator[Place]:
                 continue
             if isinstance(key, str | int):
                 yield Place(spell(place.name, key), place.scope, place.line, holder, key, inner)
+
+
+def _has_tensors(value: Any) -> bool:
+    items = value.values() if issubclass(type(value), dict) else value if type(value) is list else ()
+    return bool(items) and all(issubclass(type(item), Tensor) for item in items)
 
 
 @functools.cache

@@ -141,7 +141,7 @@ class Stopper:
             is_slow = is_late or (steps > spec.budget and seconds > spec.timeout / 2)
             return Stop.NO_SAVE if is_far else Stop.NO_TIME if is_slow else None
         has_enough = len(saves) >= _ENOUGH_SAVES or seconds > _SHORT_SECONDS * (1 if len(saves) > 1 else 3)
-        is_over = steps >= spec.budget + 2 and steps >= min(saves) + 2
+        is_over = steps >= spec.budget + 2 and steps >= sorted(saves)[:2][-1] + 2
         return (
             Stop.ENOUGH if (has_enough and is_over) or ((is_late or is_far) and steps > min(saves)) else None
         )

@@ -361,8 +361,27 @@ def test_a_first_checkpoint_that_is_taken_for_a_new_run_hides_no_later_loss(play
     edits |= {'load("last.pt")': 'load(f"{sys.argv[1]}.pt")', 'state, "last.pt"': 'state, f"{epoch}.pt"'}
     result = play(EPOCHS, "python train.py", "resume", resume="{number}", edits=edits)
     causes = {finding.code: finding.cause for finding in result.findings}
-    assert "has the number 0" in causes["work-lost"], describe(result)
+    assert "whose number 0" in causes["work-lost"], describe(result)
     assert (result.restored["weights"], result.restored["optimizer"]) == ("restored", "lost")
+
+
+@pytest.mark.parametrize(
+    ("scenario", "words"), [("resume", "only with the first checkpoint"), ("interrupt", "silently goes on")]
+)
+def test_an_optimizer_that_is_lost_only_from_checkpoint_zero_hides_no_kill_that_loses_it(
+    play, scenario, words
+):
+    edits = {'os.path.exists("last.pt")': "sys.argv[1:]", 'load("last.pt")': 'load(f"{sys.argv[1]}.pt")'}
+    edits['optimizer.load_state_dict(state["optimizer"])'] = (
+        'if state["epoch"] and os.path.exists(file := f"{sys.argv[1]}.more"):\n'
+        "        optimizer.load_state_dict(torch.load(file))"
+    )
+    edits['torch.save(state, "last.pt")'] = (
+        'more = state.pop("optimizer")\n        torch.save(state, f"{epoch}.pt")\n'
+        '        torch.save(more, "new")\n        os.replace("new", f"{epoch}.more")'
+    )
+    result = play(EPOCHS, "python train.py", scenario, resume="{number}", edits=edits)
+    assert (result.outcome, words in describe(result)) == ("failed", True), describe(result)
 
 
 @pytest.mark.parametrize(("until", "lost"), [("epoch < 1", False), ("True", True)])
@@ -415,3 +434,25 @@ def test_torch_files_in_a_zip_archive_are_held_against_the_model(play, saved, fo
         SAVES_AT_ITS_END, "python train.py", edits=edits | {"step = 0": "step = 995", "range(1000)": "[0]"}
     )
     assert codes(result) == found, describe(result)
+
+
+BY_THE_TIME = {
+    "import os": "import glob, time, os",
+    'os.path.exists("last.pt")': 'found := sorted(glob.glob("at-*"))',
+    'load("last.pt")': 'load(f"{found[-1]}/state.pt")',
+    'torch.save(state, "last.pt")': """os.mkdir(folder := f"at-{time.time_ns()}")
+        for name in ["state", *range(MORE)]:
+            torch.save(state, f"{folder}/{name}.pt")""",
+}
+
+
+def test_a_checkpoint_that_is_named_by_the_time_is_not_taken_for_deleted(play):
+    result = play(EPOCHS, "python train.py", "disk-full", resume="auto", edits=BY_THE_TIME | {"MORE": "0"})
+    (finding,) = result.findings
+    assert "the newest checkpoint is not finished" in finding.cause, describe(result)
+
+
+def test_a_test_that_has_many_kills_and_fails_anyway_interrupts_one_save(play):
+    result = play(EPOCHS, "python train.py", "interrupt", resume="auto", edits=BY_THE_TIME | {"MORE": "6"})
+    assert codes(result) == ["torn-checkpoint"], describe(result)
+    assert "of 4 saves, those after steps [6] were interrupted" in result.notes

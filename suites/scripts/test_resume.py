@@ -123,6 +123,17 @@ LOST = {
         "average: shadow",
         "an element of",
     ),
+    "an average for each rate, in a list of lists": (
+        loop(
+            make="averages = [[each.detach().clone() for each in model.parameters()] for _ in range(2)]",
+            each_step="[a.lerp_(p.data, 1e-4) for one in averages for a, p in zip(one, model.parameters())]",
+            each_save="more['averages'] = averages\n"
+            "torch.save(dict(zip(model.state_dict(), averages[0])), out / 'average.pt')",
+            load="averages = saved['averages']",
+        ),
+        "average: averages[0]",
+        "such as an EMA",
+    ),
     "an average that is only evaluated, beside a model that each evaluation fills": (
         loop(
             make="average, spare = torch.optim.swa_utils.AveragedModel(model), copy.deepcopy(model)",
@@ -474,3 +485,31 @@ def test_a_variable_that_differs_and_bears_no_experiment_is_not_said_to_be_resto
     source = loop(make="turn = 0", each_step="turn += 1\nprint(range(9)[turn])")
     result = play(source, scenario="resume", resume="auto")
     assert result.restored["variable"] == "not compared, as the effect of another turn could not be tried"
+
+
+def test_a_restored_schedule_that_goes_on_from_a_lost_optimizers_rate_is_lost_too(play):
+    source = loop(
+        make="plan = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)",
+        each_step="plan.step()",
+        each_save="more['plan'] = plan.state_dict()",
+        wrongly="plan.load_state_dict(saved['plan'])",
+    )
+    result = play(source, scenario="resume", resume="auto", edits=UNLOADED)
+    assert (result.restored["optimizer"], result.restored["learning rate"]) == ("lost", "lost")
+
+
+def test_batches_that_follow_the_weights_are_not_said_to_be_restored_beside_another_loss(play):
+    source = loop(batch="data[step] * model[0].bias.detach()")
+    result = play(source, scenario="resume", resume="auto", edits=UNLOADED)
+    assert result.restored["data"] == "not compared, as it differs only once training has gone otherwise"
+
+
+@pytest.mark.parametrize(("text", "found"), [("rate: 0.1", []), ('{"rate": 0.', ["file-invalid"])])
+def test_a_config_json_that_no_library_reads_may_be_yaml_but_not_cut_off(play, text, found):
+    assert codes(play(loop(make=f"(out / 'config.json').write_text({text!r})"))) == found
+
+
+def test_an_error_in_a_loaders_worker_has_its_own_words_in_the_headline(play):
+    loader = "next(iter(torch.utils.data.DataLoader('ab', num_workers=1, collate_fn=lambda _: int('x'))))"
+    headline = play(loop(make=loader)).findings[0].message.splitlines()[0]
+    assert headline.endswith("process 0. ValueError: invalid literal for int() with base 10: 'x'")

@@ -151,8 +151,8 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
         outcome = (
             "loses work" if code == "work-lost" else "needs the checkpoint before" if is_caution else "fails"
         )
-        if outcome == "fails" and all(fault.loss for _, fault in group):
-            outcome = "silently goes on otherwise"
+        if outcome == "fails" and any(silent := [fault.loss for _, fault in group]):
+            outcome = "fails or " * (not all(silent)) + "silently goes on otherwise"
         lines = [f"{share} leave folders from which the restart {outcome}"]
         by_kind: dict[str, tuple[Finding, list[Disruption]]] = {}
         for aftermath, fault in group:

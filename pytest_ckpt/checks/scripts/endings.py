@@ -216,8 +216,8 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
     elif error.where.startswith(PACKAGE) and error.kind in _OF_A_STAND_IN:
         cause, fix = _OUR_FAULT
     elif shortened := run.launch.events(Shortened):
-        cause = f"It may not bear being shortened: {shortened[0].what}."
-        fix = "Pass the script's own options for a short run, or raise --ckpt-steps."
+        cause = f"The error may be its own, or it may not bear being shortened: {shortened[0].what}."
+        fix = "If it runs without the plugin, pass its own options for a short run, or raise --ckpt-steps."
     elif not run.steps and is_library_file(error.where) and not error.where.startswith(PACKAGE):
         cause, fix = _IN_A_LIBRARY
     else:

@@ -380,9 +380,12 @@ class _Comparison:
         tensors = self.copy.tensors
         if any(tensors[name].dtype not in FLOATS for name in self.trained if name in self.wrong):
             return False  # It may have been quantized.
-        is_stale = any(self.before.holds(name, tensors[name]) for name in self.trained)
+        stale = {name for name in self.trained if self.before.holds(name, tensors[name])}
+        others = [name for name in self.wrong if name in self.trained and name not in stale]
+        if others and all(is_an_average(self.runs.whole, self.save.step, n, tensors[n]) for n in others):
+            return False  # A slow average leaves some tensors as they were.
         return (
-            is_stale
+            bool(stale)
             or bool(set(self.trained) - set(self.wrong))
             or (bool(tensors) and not (self.wrong or self.copy.unmatched))
         )

@@ -1,7 +1,7 @@
 """A script that is started again has to go on exactly as its whole run did, from its newest checkpoint."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, not_deterministic
@@ -14,7 +14,7 @@ from pytest_ckpt.checks.scripts.resaves import (
     saves_by_the_clock,
     varies_by_itself,
 )
-from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, unnumbered
+from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, number_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import holds_weights
 from pytest_ckpt.core.events import FileOperation, Note
 from pytest_ckpt.core.phrasing import listed
@@ -30,7 +30,7 @@ _REPEATED = (
     "Save the number of finished epochs or steps, and go on with the one after them.",
 )
 _NUMBER_ZERO = (
-    "The first checkpoint has the number 0, which the restart takes for a new run.",
+    "This happens only with the first checkpoint, whose number 0 the restart takes for a new run.",
     "Number each checkpoint by the epochs or steps that are finished, or let the option's default be None.",
 )
 _COUNT = (
@@ -58,12 +58,12 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         yield _why_none_was_resumed(runs)
         return
     if runs.leaves_resume_to_its_test:
-        is_lost = any(not goes_on(runs, restart) for restart in restarts)
+        is_lost = any(not goes_on(runs, restart) for restart in restarts if restart is not runs.from_zero)
         yield NotRun(
             "the script does not go on from its checkpoints; see resume" if is_lost else "see resume", is_lost
         )
         return
-    first = next((restart for restart in restarts if goes_on(runs, restart)), restarts[0])
+    first = next((restart for restart in restarts if restart is not runs.from_zero), restarts[0])
     statuses = resumption_of(first).restored() if first.run.steps else {}
     if runs.whole.was_stopped and statuses.get(Part.RATE) == "restored" and _has_one_rate(runs.whole):
         statuses[Part.RATE] = "not compared, as it never changed in this run"
@@ -72,14 +72,18 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
             f"not compared, as the effect of another {listed(untried)} could not be tried"
         )
     told: set[object] = set()
-    for restart in restarts:
+    for restart in sorted(restarts, key=lambda restart: restart is runs.from_zero):
         # A further restart is made for its variables, and loses again what the first did.
         new = [fault for fault in faults_of(runs, restart) if _subject_of(fault) not in told]
         told.update(map(_subject_of, new))
         for fault in new:
-            yield fault.finding
+            is_of_zero = restart is runs.from_zero and restart is not first
+            cause, fix = _NUMBER_ZERO if is_of_zero else (fault.finding.cause, fault.finding.fix)
+            yield replace(fault.finding, cause=cause, fix=fix)
             if loss := fault.loss:
-                yield CardRow(", ".join(loss.parts), "LOST", loss.detail or listed(loss.names), loss.line)
+                detail = loss.detail or listed([name for names in loss.parts.values() for name in names])
+                detail = "only from the checkpoint with the number 0" if is_of_zero else detail
+                yield CardRow(", ".join(loss.parts), "LOST", detail, loss.line)
         if runs.changed_options and (others := resumption_of(restart).losses):
             yield _with_other_options(runs, others)
     faults = [fault for restart in restarts for fault in faults_of(runs, restart)]
@@ -168,6 +172,13 @@ def goes_on(runs: ScriptRuns, restart: Restart) -> bool:
     )
 
 
+def takes_it_for_a_new_run(runs: ScriptRuns, restart: Restart) -> bool:
+    """Whether it may be the test `if step:` that has kept it from loading."""
+    kinds = {fault.kind for fault in faults_of(runs, restart)}
+    is_zero = set(number_in(restart.checkpoint)) == {"0"} and restart.run.launch.ok
+    return is_zero and (not goes_on(runs, restart) or bool(kinds & {Part.WEIGHTS, Part.OPTIMIZER}))
+
+
 def faults_of(runs: ScriptRuns, restart: Restart) -> list[RestartFault]:
     """All that is wrong with a restart, by the experiments that were made so far.
 
@@ -175,6 +186,8 @@ def faults_of(runs: ScriptRuns, restart: Restart) -> list[RestartFault]:
     """
     faults = _faults(runs, restart)
     plain = [each for each in runs.restarts if not each.aftermath] if restart.aftermath else []
+    if plain and runs.from_zero and started_from(restart) > runs.from_zero.saved_step:
+        plain.remove(runs.from_zero)
     if usual := {fault.kind for each in plain for fault in _faults(runs, each)}:
         certain = [fault for fault in faults if not (fault.loss and not fault.loss.at_load)]
         return [fault for fault in certain if fault.kind not in {*usual, "files", "count", "noise"}]
@@ -197,8 +210,6 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         message = f"the restart {what}, though the checkpoint of step {restart.saved_step} was finished"
         if _has_read_its_checkpoint(runs, restart) and not restart.aftermath:
             lost = Finding("work-lost", [], message, *_REPEATED)
-        elif restart.number == "0" and not restart.aftermath:
-            lost = Finding("work-lost", [], message, *_NUMBER_ZERO)
         else:
             lost = unless_only_exported(runs.whole, Finding("work-lost", [], message, *PASSED_OVER))
         return [RestartFault(f"began {bool(start)}", lost)]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import PurePath
 
 from pytest_ckpt.checks.resume import Timeline
 from pytest_ckpt.core.events import FileOperation, Launch
@@ -154,8 +155,6 @@ class Restart:
     checkpoint: str | None = None
     aftermath: Aftermath | None = None
     began_with: Snapshot = field(default_factory=dict, repr=False)
-    number: str = ""
-    """What it was given for `{number}`, if the resume arguments have that."""
     same_start: Run | None = None
     """The restart with the reference's entropy and hash seed."""
     same_entropy: Run | None = None
@@ -190,6 +189,8 @@ class ScriptRuns:
     leaves_resume_to_its_test: bool = False
     """Whether another test of this run reports what a plain restart loses."""
     restarts: list[Restart] = field(default_factory=list)
+    from_zero: Restart | None = None
+    """One from a first checkpoint with the number 0, which lost so much that later ones were tried too."""
     control: Run | None = None
     missing_on_node: MissingOnNode | None = None
     is_named_by_hand: bool = False
@@ -222,6 +223,11 @@ def optimizer_prefixes(contents: Contents) -> set[str]:
 def unnumbered(text: str) -> str:
     """What the names of one series of files have in common, as `last.ckpt` and `last-v1.ckpt` do."""
     return re.sub(r"-v\d+|\d+", "", text)
+
+
+def number_in(checkpoint: str | None) -> str:
+    """The last one in its name, as it is written there."""
+    return ["", *re.findall(r"\d+", PurePath(checkpoint or "").stem)][-1]
 
 
 def is_in(name: str, path: str) -> bool:

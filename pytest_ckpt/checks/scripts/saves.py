@@ -13,9 +13,11 @@ from pathlib import PurePath
 
 import torch
 
+from pytest_ckpt.checks.resume import differing
 from pytest_ckpt.checks.scripts.runs import Run, Save, is_in, optimizer_prefixes, twins, unnumbered
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.script import names_a_checkpoint
+from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.events import CopyOfWeights
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.trained import owner_of
@@ -232,10 +234,15 @@ def path_in(ours: Save, theirs: Save, path: str) -> str | None:
 
 
 def as_named_by(run: Run, whole: Run, sandbox: Sandbox, path: str) -> str:
-    """A path of the reference's in another run, which may have made a folder of its own for all its saves."""
+    """A path of the reference's in another run, which may put its own time into the name of a folder."""
     found = checkpoints_of(whole, sandbox)
     if run is whole or not found:
         return path
+    is_new = run.steps and not differing(run.steps[0], whole.steps[0], Part.WEIGHTS)
+    for save in run.saves if is_new else ():
+        theirs = whole.save_after(save.step)
+        if theirs and (own_path := path_in(save, theirs, path)) and unnumbered(own_path) == unnumbered(path):
+            return own_path
     shared = os.path.commonpath(list(found.values())) if len(found) > 1 else os.path.dirname(*found.values())
     for save in run.saves:
         for name, twin in twins(save, whole.save_after(save.step) or whole.saves[-1]).items():

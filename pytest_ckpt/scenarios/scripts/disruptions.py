@@ -10,11 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_ckpt.checks.scripts.disruptions import a_killed_save_can_be_restarted
 from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in
 from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpoints_of
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.order import FILLS, is_log
+from pytest_ckpt.core.result import Finding
 from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Handles, Phase, disruptions_of
 from pytest_ckpt.scenarios.scripts import resume
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
@@ -23,6 +25,7 @@ from pytest_ckpt.scripts.snapshots import Entry, Snapshot, written
 from pytest_ckpt.scripts.spec import Experiment
 
 _MOST_SAVES, _MOST_FULL_DISKS = 3, 12
+_MANY_KILLS = 36  # With more, a test that fails anyway interrupts no further save.
 _FAR, _MOST_FAR = 24, 2  # Only so many runs of a test take more steps than that to reach a save.
 _SHOWING = 3  # The steps that the others take, which show what they have loaded.
 _ONE_WRITE = 4096  # A smaller file is written by one system call, so it is empty or whole.
@@ -35,10 +38,16 @@ def interrupt(trial: ScriptTrial) -> None:
         return
     trial.runs.tried_to_cut = Blow.KILL
     steps, whole = resume.sample(list(found), _MOST_SAVES), trial.runs.whole
-    if len(steps) < len(found):
-        trial.record.notes.append(f"of {len(found)} saves, those after steps {steps} were interrupted")
-    for step in steps:
-        _restart_from_each(trial, step, [(kill, left, whole) for kill, left in _kills(trial, step)])
+    kills = {step: [(kill, left, whole) for kill, left in _kills(trial, step)] for step in steps}
+    is_long, done = sum(map(len, kills.values())) > _MANY_KILLS, list[int]()
+    # The second save says the most, as it has a checkpoint before it.
+    for step in [*steps[1:], *steps[:1]] if is_long else steps:
+        _restart_from_each(trial, step, kills[step])
+        done.append(step)
+        if is_long and any(isinstance(each, Finding) for each in a_killed_save_can_be_restarted(trial.runs)):
+            break
+    if len(done) < len(found):
+        trial.record.notes.append(f"of {len(found)} saves, those after steps {sorted(done)} were interrupted")
     first = min(found) if trial.runs.is_named_by_hand else 0
     trial.runs.second = trial.run_again(Experiment(), whole.saves[-1].on_disks, most_steps=first)
 
@@ -46,7 +55,7 @@ def interrupt(trial: ScriptTrial) -> None:
 def disk_full(trial: ScriptTrial) -> None:
     """The disk fills in the second save, at each of its writes in turn, and stays full."""
     found = resume.checkpoints(trial)
-    if not resume.chain(trial, resume.first_of(found)):
+    if not resume.chain(trial, found, only_first=True):
         return
     trial.runs.tried_to_cut = Blow.FULL_DISK
     step, whole = list(found)[:2][-1], trial.runs.whole
@@ -175,7 +184,7 @@ def preempt(trial: ScriptTrial) -> None:
     if not (handled and whole.launch.ok and step < len(whole.steps)):
         return
     if min(found, default=len(whole.steps)) < len(whole.steps) and not resume.chain(
-        trial, resume.first_of(found)
+        trial, found, only_first=True
     ):
         return
     grace = min([each for each in found if each >= step] + [len(whole.steps)]) + 1

@@ -14,6 +14,7 @@ from pytest_ckpt.checks.scripts.restarts import (
     goes_on,
     is_unexplained,
     resumption_of,
+    takes_it_for_a_new_run,
 )
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, path_in
@@ -28,9 +29,8 @@ _BEYOND = 4  # The steps that a restart with other options takes past the refere
 
 def run(trial: ScriptTrial) -> None:
     found = checkpoints(trial)
+    chain(trial, found)
     runs, tried = trial.runs, set[str]()
-    if not chain(trial, found) and len(runs.restarts) == 1 and runs.restarts[0].run.launch.ok:
-        chain(trial, dict(list(found.items())[1:2]))  # Only the first save may have been passed over.
     for restart in [
         restart for restart in runs.restarts if restart.run.launch.ok and not runs.changed_options
     ]:
@@ -44,9 +44,9 @@ def run(trial: ScriptTrial) -> None:
 def reshard(trial: ScriptTrial) -> None:
     """Restart from the first checkpoint on one rank fewer, and on one more."""
     found = checkpoints(trial)
-    if not chain(trial, first_of(found)):
+    if not chain(trial, found, only_first=True):
         return
-    restart, placement = trial.runs.restarts[0], trial.runs.whole.launch.placement
+    restart, placement = trial.runs.restarts[-1], trial.runs.whole.launch.placement
     spec = replace(
         trial.spec_of(restart.run),
         most_steps=1,
@@ -67,10 +67,6 @@ def checkpoints(trial: ScriptTrial) -> dict[int, str]:
     return checkpoints_of(whole, trial.sandbox) if whole.launch.ok else {}
 
 
-def first_of(found: dict[int, str]) -> dict[int, str]:
-    return dict(list(found.items())[:1])
-
-
 def sample(steps: Sequence[int], most: int) -> list[int]:
     """The first two, the last, and others in between. If only two are wanted, the middle one and the last.
 
@@ -84,18 +80,15 @@ def sample(steps: Sequence[int], most: int) -> list[int]:
     return sorted({*steps[:2], *between, steps[-1]})
 
 
-def chain(trial: ScriptTrial, found: dict[int, str]) -> bool:
+def chain(trial: ScriptTrial, found: dict[int, str], only_first: bool = False) -> bool:
     """Each restart begins with the folders that the one before it left. It ends at the first fault.
 
     The first runs to the end, and past it if it can. The others stop after the next one's save. Returns
     whether the script goes on from its checkpoints at all.
     """
     runs, last = trial.runs, len(trial.runs.whole.steps)
-    is_only = len(found) == 1 and not runs.restarts
-    every = [step for step in found if step < last or (runs.changed_options and is_only)]
-    steps = sample(every, _MOST_RESTARTS)
-    if steps != every:
-        trial.record.notes.append(f"of {len(found)} saves, those after steps {steps} were resumed")
+    every = [step for step in found if step < last or (runs.changed_options and len(found) == 1)]
+    steps = every[:1] if only_first else sample(every, _MOST_RESTARTS)
     earlier: Restart | None = None
     for step, following in zip(steps, [*steps[1:], last], strict=False):
         save, path = runs.whole.save_after(step), found[step]
@@ -109,8 +102,13 @@ def chain(trial: ScriptTrial, found: dict[int, str]) -> bool:
             last - step + beyond if earlier is None else following - step + (following < last or bool(beyond))
         )
         earlier = trial.restart(save.on_disks, path, step, most)
+        if every[1:] and len(runs.restarts) == 1 and takes_it_for_a_new_run(runs, earlier):
+            runs.from_zero = earlier
+            return chain(trial, {later: found[later] for later in every[1:]}, only_first)
         if faults_of(runs, earlier):
             return goes_on(runs, earlier)
+    if steps != every and not only_first:
+        trial.record.notes.append(f"of {len(found)} saves, those after steps {steps} were resumed")
     return bool(steps)
 
 

@@ -9,7 +9,6 @@ import fcntl
 import itertools
 import os
 import pickle
-import re
 import shutil
 import time
 import uuid
@@ -21,7 +20,15 @@ from pathlib import Path
 
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
-from pytest_ckpt.checks.scripts.runs import Aftermath, MissingOnNode, Restart, Run, Save, ScriptRuns
+from pytest_ckpt.checks.scripts.runs import (
+    Aftermath,
+    MissingOnNode,
+    Restart,
+    Run,
+    Save,
+    ScriptRuns,
+    number_in,
+)
 from pytest_ckpt.checks.scripts.saves import changed_options, holds_weights
 from pytest_ckpt.core.events import Launch, Returned
 from pytest_ckpt.core.job import Job, Placement, Settings
@@ -250,7 +257,7 @@ class ScriptTrial:
             "out": self.sandbox.out,
             "checkpoint": self.sandbox.root / (checkpoint or ""),
         }
-        values["number"] = [saved_step, *re.findall(r"\d+", Path(checkpoint or "").stem)][-1]
+        values["number"] = number_in(checkpoint) or saved_step
         worsens = reference and self._specs[reference].experiment.worsens_after
         spec = replace(
             self._spec,
@@ -264,8 +271,6 @@ class ScriptTrial:
         )
         run = self._experiment(snapshot, spec)
         restart = Restart(run, reference or self.runs.whole, saved_step, checkpoint, aftermath, snapshot)
-        if any("{number}" in word for word in self.script.resume_words):
-            restart.number = str(int(str(values["number"])))
         if self.sandbox.node and (fault := fault_of(self.runs, restart)):
             restart = self._with_copies(restart, fault)
         self.runs.restarts.append(restart)
