@@ -386,6 +386,14 @@ class Resumption:
                 found[key] = replace(loss, ranks=[*loss.ranks, rank])
         yield from found.values()
 
+    @property
+    def has_refilled_a_copy(self) -> bool:
+        """As a spare model is by each evaluation, and the best one for as long as the scores improve."""
+        return any(
+            theirs.part is Part.AVERAGE and unlike(ours.values, theirs.values) and self._heals(key, theirs)
+            for _, key, ours, theirs in self._objects_at((self.first if self.numbers else -1, False))
+        )
+
     def _is_excused(self, key: str, ours: Stateful) -> bool:
         """Whether it may have been loaded rightly, though it differs as the first step is taken."""
         first = self.reference.held[self.first, False][0].objects.get(key)

@@ -94,6 +94,8 @@ class Background:
         self._spent: dict[int, tuple[float, float]] = {}
         self._done: defaultdict[int, set[FileOperation]] = defaultdict(set)
         self._forking: set[int] = set()
+        self._childless: set[int | None] = set()
+        """To look for a process's children takes a scan of all processes, which is too slow for each step."""
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -170,7 +172,11 @@ class Background:
     def _is_at_work(self, worker: int, thread: threading.Thread | None, seconds: float) -> bool:
         frame = sys._current_frames().get(thread.ident or 0) if thread else None
         module = frame.f_globals.get("__name__", "") if frame else ""
-        runs = process.is_thread_running(worker) if thread else process.is_running(worker)
+        runs = (
+            process.is_thread_running(worker)
+            if thread
+            else process.is_running(worker, worker not in self._childless)
+        )
         if (
             thread
             and not runs
@@ -248,17 +254,20 @@ class Background:
         finally:
             self._forking.remove(this_thread())
             del vars(child)["run"]
-        relay, end = self._hand_over(partial(self._relay, ours), child.daemon)
+        relay, end = self._hand_over(partial(self._relay, ours, child.pid), child.daemon)
         self._relays[child] = thread = threading.Thread(target=relay, daemon=True)
         self._ends[child] = self._ends[thread] = end
         thread.start()
 
-    def _relay(self, child: Connection) -> None:
+    def _relay(self, child: Connection, pid: int | None) -> None:
+        self._childless.add(pid)
         with child, suppress(EOFError, OSError):
             while True:
                 # `interrupt` cuts a write short by this limit.
                 child.send(resource.getrlimit(resource.RLIMIT_FSIZE))
-                self._log(replace(child.recv(), thread=this_thread()))
+                if (operation := child.recv()).verb == "spawn":
+                    self._childless.discard(pid)
+                self._log(replace(operation, thread=this_thread()))
 
 
 def _is_data_loader(child: BaseProcess) -> bool:

@@ -50,7 +50,7 @@ _ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save wa
 _MEASURED_STEPS = 6
 _INTERVAL = re.compile(
     r"(save|saving|ckpt|checkpoint|snapshot|eval|val)\w*?(step|iter|epoch|every|freq|interval|period)"
-    r"|^(max|num|total|n|train)_\w*(step|iter|epoch)|^epochs$",
+    r"|^(max|num|total|n|train)_\w*(step|iter|epoch)|^epochs$|_per_epoch$|^epoch_\w*(steps|len)",
     re.IGNORECASE,
 )
 _POSITION = re.compile(r"state_dict|start|offset|consumed|skip|resum|posit|cursor")

@@ -32,9 +32,11 @@ _LOOPS = "__pytest_ckpt_loops__"
 _SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
 _PERIOD = re.compile(r"every|interval|freq|period|^(eval|val|valid|validation|test)_steps?$", re.IGNORECASE)
 _EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE)
+_EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
 _COPYING = re.compile(r"load_state_dict|copy|sync|target|polyak", re.IGNORECASE)
-_MAY_HAVE_ONE = re.compile(rb"%[^\n]*[=!]=|if [^\n]*%|_every")
+_MAY_HAVE_ONE = re.compile(rb"%[^\n]*[=!]=|if [^\n]*%|_every|_per_epoch|epoch_\w*(steps|len)")
 _EVALUATED_BATCHES = 2
+_LONG_EPOCH = 1000  # A shorter one is reached as it is, so nothing that counts on its length can go wrong.
 
 Counters = tuple[str, ...]
 """The variables that an interval is counted in. There are none for the length of an evaluation."""
@@ -142,6 +144,8 @@ class Loops:
         interval = value if of_saves is None else of_saves
         if not (type(value) is type(interval) is int and value > 0) or interval % value:
             return value
+        if _EPOCH.search(name) and counters and value < _LONG_EPOCH:
+            return value
         if (lowered := self._lowered(interval, counters)) % value == 0:
             return value
         lowered = lowered if of_saves is None else math.gcd(lowered, value)
@@ -183,8 +187,18 @@ class _Lowering(ast.NodeTransformer):
             match node:
                 case ast.Call(ast.Name("range"), [length]) if _EVALUATION.search(_name_of(length)):
                     self._settings.setdefault(_name_of(length), ())
+                case ast.For(counter, ast.Call(ast.Name("range" | "trange"), [length])) if _is_epoch(length):
+                    self._settings[_name_of(length)] = tuple(_names_in(counter))
+                case ast.While(test):
+                    self._notice_epoch(test)
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
             self._notice_periods([node for node in ast.walk(loop) if isinstance(node, ast.If)], saves)
+
+    def _notice_epoch(self, test: ast.expr) -> None:
+        for node in ast.walk(test):
+            match node:
+                case ast.Compare(counter, [ast.Lt() | ast.LtE()], [length]) if _is_epoch(length):
+                    self._settings[_name_of(length)] = tuple(_names_in(counter))
 
     def _notice_periods(self, branches: list[ast.If], saves: list[ast.If]) -> None:
         """A target network that is synchronized just before each save need not be saved."""
@@ -249,6 +263,10 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
 
 def _divisions_in(branches: Iterable[ast.If]) -> list[tuple[ast.expr, ast.expr]]:
     return [division for each in branches for division in map(_division_in, ast.walk(each.test)) if division]
+
+
+def _is_epoch(length: ast.expr) -> bool:
+    return bool(_EPOCH.search(_name_of(length)))
 
 
 def _is_true_between(node: ast.AST) -> bool:

@@ -157,7 +157,9 @@ class Steps:
         self._random_state: dict[str, str] = {}
         self._entered: dict[Optimizer, Parts] = {}
         self._numbers: dict[Optimizer, int] = {}
-        self._made: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._made: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """With the count of steps when each was made."""
+        self._last_steps: dict[Optimizer, int] = {}
         self._step = Step(0, {})
         self._is_in_an_engine = self._has_optimizer = False
         self._by_hand: _ByHand | None = None
@@ -210,7 +212,7 @@ class Steps:
     def _notice_optimizer(self, construct: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         construct(optimizer, *args, **kwargs)
         self._has_optimizer, self._by_hand = True, None
-        self._made[optimizer] = None
+        self._made[optimizer] = self.count
 
     def _notice_module(self, construct: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         construct(module, *args, **kwargs)
@@ -242,8 +244,7 @@ class Steps:
     ) -> None:
         self.notice_a_step_by_hand()
         if (calls := [call for call in self._calls if call.is_trained]) and not self._entered:
-            groups = owner.param_groups if isinstance(owner, Optimizer) else [{"params": owner.parameters()}]
-            own = {id(tensor) for group in groups for tensor in group["params"]}
+            own = _weights_of(owner) if isinstance(owner, Optimizer) else {*map(id, owner.parameters())}
             if all(
                 id(each) in own for call in calls for each in call.module.parameters() if each.requires_grad
             ):
@@ -308,7 +309,7 @@ class Steps:
         if self._is_in_an_engine:
             return
         with own_work():
-            number = self._numbers.setdefault(optimizer, len(self._numbers))
+            number = self._number_of(optimizer)
             self.trained.find(optimizer, [call.module for call in self._calls if call.is_trained], self._made)
             state, parameters = self.trained.state(), self.trained.parameters()
             weights = {name: tensor for name, tensor in state.tensors.items() if name in parameters}
@@ -334,6 +335,16 @@ class Steps:
             state = self.trained.state()
             parts[RESULT] = fingerprints(state.without(state.transient).tensors)
         self._listener.after_step(self._step, state)
+
+    def _number_of(self, optimizer: Optimizer) -> int:
+        """One that takes over another's weights, as for a new stage, is the only one that a restart uses."""
+        if optimizer not in self._numbers:
+            made, weights = self._made.get(optimizer, 0), _weights_of(optimizer)
+            idle = (other for other, step in self._last_steps.items() if step <= made)
+            earlier = next((other for other in idle if weights & _weights_of(other)), None)
+            self._numbers[optimizer] = self._numbers[earlier] if earlier else len({*self._numbers.values()})
+        self._last_steps[optimizer] = self.count + 1
+        return self._numbers[optimizer]
 
     def _new_step(self, entered: Parts) -> Step:
         calls = [call for call in self._calls if call.is_trained]
@@ -364,6 +375,10 @@ def is_in_the_loop() -> bool:
     """Gradient checkpointing calls modules in the backward pass too, and so may a loader's workers."""
     is_main = threading.current_thread() is threading.main_thread() and get_worker_info() is None
     return is_main and torch._C._current_graph_task_id() == -1
+
+
+def _weights_of(optimizer: Optimizer) -> set[int]:
+    return {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
 
 
 def _buffers_of(module: nn.Module) -> dict[str, Fingerprint]:

@@ -144,10 +144,13 @@ def leaving_no_process() -> Iterator[None]:
             psutil.wait_procs(left, timeout=1)
 
 
-def is_running(pid: int) -> bool:
+def is_running(pid: int, has_children: bool = True) -> bool:
     """Whether a thread of the process, or of a descendant, computes or waits for a core or the disk."""
     try:
-        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        family = [
+            psutil.Process(pid),
+            *(psutil.Process(pid).children(recursive=True) if has_children else ()),
+        ]
         return any(is_thread_running(thread.id) for each in family for thread in each.threads())
     except psutil.Error:
         return False

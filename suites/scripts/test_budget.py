@@ -456,3 +456,19 @@ def test_a_test_that_has_many_kills_and_fails_anyway_interrupts_one_save(play):
     result = play(EPOCHS, "python train.py", "interrupt", resume="auto", edits=BY_THE_TIME | {"MORE": "6"})
     assert codes(result) == ["torn-checkpoint"], describe(result)
     assert "of 4 saves, those after steps [6] were interrupted" in result.notes
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for turn in range(steps_per_epoch):\n        batch = torch.ones(1)",
+        "turn = 0\n    while turn < steps_per_epoch:\n        turn, batch = turn + 1, torch.ones(1)",
+    ],
+    ids=["for", "while"],
+)
+def test_an_epoch_that_is_a_large_count_of_steps_is_shortened(play, loop):
+    edits = {"for batch in torch.arange(3.0).view(3, 1):": loop, "epoch % 500 == 499": "True"}
+    edits["if os.path"] = "steps_per_epoch = 30_000\nif os.path"
+    result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
+    assert result.outcome == "passed", describe(result)
+    assert "steps_per_epoch was lowered from 30,000 to 2 (see --ckpt-steps)" in result.notes

@@ -134,6 +134,49 @@ LOST = {
         "average: averages[0]",
         "such as an EMA",
     ),
+    "the best weights, kept in memory for the end": (
+        loop(
+            make="best, kept = 1e9, copy.deepcopy(model.state_dict())",
+            each_save="if score() < best:\n    best, kept = score(), copy.deepcopy(model.state_dict())\n"
+            "more |= {'best': best, 'kept': kept}",
+            load="best, kept = saved['best'], saved['kept']",
+            wrongly="best = saved['best']",
+        ),
+        "average: kept",
+        "It was saved",
+    ),
+    "a weight of the loss that is annealed, beside a best model": (
+        loop(
+            batch="data[step]).mul(1 + beta",
+            make="beta, best = 0.0, 1e9",
+            each_step="beta += 0.1",
+            each_save="if score() < best:\n    torch.save(model.state_dict(), out / 'best.pt')\n"
+            "more['best'] = best = min(best, score())\nmore['beta'] = beta",
+            load="best, beta = saved['best'], saved['beta']",
+            wrongly="best = saved['best']",
+        ),
+        "variable: beta",
+        "it decides how the model is trained",
+    ),
+    "a schedule that is put at its position by hand": (
+        loop(
+            make="plan = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 99)",
+            each_step="plan.step()",
+            each_save="more['plan'] = plan.state_dict()",
+            load="plan.last_epoch = start",
+        ),
+        "learning rate",
+        "LambdaLR.last_epoch: 2 became 0",
+    ),
+    "the optimizer of a second stage": (
+        loop(
+            make="global optimizer",
+            each_step="if step == 1:\n    optimizer = torch.optim.AdamW(model.parameters(), lr=0.001)",
+            wrongly="optimizer.state.clear()",
+        ),
+        "optimizer: 0.weight",
+        "no state after the load",
+    ),
     "an average that is only evaluated, beside a model that each evaluation fills": (
         loop(
             make="average, spare = torch.optim.swa_utils.AveragedModel(model), copy.deepcopy(model)",

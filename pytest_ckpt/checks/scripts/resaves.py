@@ -39,6 +39,7 @@ _NO_STATE = {
     r"loops\.": "Lightning counts what it has begun, which a restart begins again.",
     r"callbacks\.ModelCheckpoint": "Lightning keeps these by folder, and a restart may have its own.",
     r"log_history|total_flos|stateful_callbacks\.TrainerControl": "Trainer only logs these.",
+    r".*\._step_count$": "A scheduler that is put at its position by hand has counted other calls.",
     r"(python|numpy|random_state|numpy_random_seed)\b": "Trainer and Accelerate keep the random state here.",
 }
 _NO_STATE_KEY = re.compile("|".join(_NO_STATE))
@@ -49,15 +50,12 @@ def depends_on(extremes: Extremes, with_weights: bool) -> str | None:
     high, low = extremes.high, extremes.low
     if not (high.launch.ok and low.launch.ok and high.steps and low.steps):
         return None
+    last = min(len(high.steps), len(low.steps)) - 1
+    if with_weights and differing(high.steps[last], low.steps[last], RESULT):
+        return "how the model is trained"
     if len(high.steps) != len(low.steps):
         return "when training ends"
-    if saved_files(high) != saved_files(low):
-        return WHAT_IS_SAVED
-    return (
-        "how the model is trained"
-        if with_weights and differing(high.steps[-1], low.steps[-1], RESULT)
-        else None
-    )
+    return WHAT_IS_SAVED if saved_files(high) != saved_files(low) else None
 
 
 def saved_files(run: Run) -> dict[int, int]:

@@ -93,6 +93,8 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
     why = "the restart has other options" if runs.changed_options else "two uninterrupted runs differ"
     if any(fault.kind == "count" for fault in faults):
         why = "the restart repeats finished steps"
+    elif lost and statuses.get(Part.WEIGHTS) == "lost" and not runs.changed_options:
+        statuses[Part.WEIGHTS] = "restored"  # They went otherwise only by what was lost, or are in `lost`.
     for part, status in statuses.items():
         yield Restored(
             part, "lost" if part in lost else f"not compared, as {why}" if status == "lost" else status

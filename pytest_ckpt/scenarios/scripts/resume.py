@@ -39,6 +39,7 @@ def run(trial: ScriptTrial) -> None:
     if runs.restarts and all(restart.run.launch.ok for restart in runs.restarts) and not runs.changed_options:
         _try_a_later_save(trial, found, tried)
         _try_getting_worse(trial, found, tried)
+        _try_the_best_weights(trial, found)
 
 
 def reshard(trial: ScriptTrial) -> None:
@@ -218,6 +219,17 @@ def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str
             if restart.run.launch.ok:
                 _try_variables(trial, restart, tried)
             return
+
+
+def _try_the_best_weights(trial: ScriptTrial, found: dict[int, str]) -> None:
+    """A lost copy of them is missed only once the scores get worse."""
+    first = trial.runs.restarts[0]
+    if faults_of(trial.runs, first) or not resumption_of(first).has_refilled_a_copy:
+        return
+    step, worse = first.saved_step, trial.run_again(Experiment(worsens_after=0))
+    own, theirs = worse.save_after(step), trial.runs.whole.save_after(step)
+    if worse.launch.ok and own and theirs and (path := path_in(own, theirs, found[step])):
+        trial.restart(own.on_disks, path, step, len(worse.steps) - step, reference=worse)
 
 
 def _counters(run: Run, step: int) -> dict[str, object]:
