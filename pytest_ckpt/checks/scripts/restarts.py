@@ -215,19 +215,21 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         else:
             lost = unless_only_exported(runs.whole, Finding("work-lost", [], message, *PASSED_OVER))
         return [RestartFault(f"began {bool(start)}", lost)]
-    losses = _with_variables(runs, restart)
+    losses, resumed = _with_variables(runs, restart), resumption_of(restart)
+
+    def with_its_cause(loss: Loss) -> RestartFault:
+        """A variable has had an experiment of its own."""
+        return _fault(explained(runs, restart, resumed, loss) if loss in resumed.losses else loss, start)
+
     if runs.changed_options:
         return [_fault(loss, start) for loss in losses if _is_of_the_model(loss)]
     if restart.reference is not runs.whole:  # It was made to get worse, which shows only its counters.
-        return [_fault(loss, start) for loss in losses if loss.at_load]
+        return [with_its_cause(loss) for loss in losses if loss.at_load]
     counted = _miscounted(restart, losses)
     if counted and counted.finding.code == "work-lost":
         losses = [loss for loss in losses if loss.at_load]
     counted = counted or _miscounted_by_its_loop(restart)
-    resumed = resumption_of(restart)
-    # A variable has had an experiment of its own.
-    losses = [explained(runs, restart, resumed, loss) if loss in resumed.losses else loss for loss in losses]
-    faults = [*filter(None, [counted]), *(_fault(loss, start) for loss in losses)]
+    faults = [*filter(None, [counted]), *map(with_its_cause, losses)]
     if not faults and (files := files_that_differ(runs, restart, resumed, start)):
         faults = [_fault(files, start) if isinstance(files, Loss) else RestartFault("files", files)]
     if faults and runs.control and (noise := Resumption(runs.control.timeline, runs.whole.timeline).noise):
