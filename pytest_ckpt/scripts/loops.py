@@ -101,7 +101,7 @@ class Loops:
 
     def compiled(self, source: bytes, file: str) -> CodeType:
         tree = ast.parse(source, file)
-        tree = _Lowering(tree).visit(tree)
+        tree = _Lowering(tree, self._pace).visit(tree)
         saves = {branch: f"{file}:{branch.lineno}" for branch in _branches_that_save(tree) if self._ends}
         for branch, line in saves.items():
             branch.test = ast.copy_location(_call("notice", [ast.Constant(line), branch.test]), branch.test)
@@ -173,7 +173,8 @@ def compiled(source: bytes, file: str) -> CodeType:
 class _Lowering(ast.NodeTransformer):
     """Finds a file's intervals, which are settings or plain numbers, and wraps each read of them."""
 
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, pace: Pace) -> None:
+        self._pace = pace
         self._settings: dict[str, Counters] = {}
         self._numbers: dict[ast.expr, Counters] = {}
         self._periods: dict[ast.expr, tuple[Counters, ast.expr]] = {}
@@ -213,7 +214,10 @@ class _Lowering(ast.NodeTransformer):
 
     def _notice(self, divisor: ast.expr, counters: Counters, is_guard: bool) -> None:
         name = _name_of(divisor)
-        if _SAVING.search(name) or (is_guard and _PERIOD.search(name)):
+        is_counted = any(
+            self._pace.strides.get(counter) or "epoch" in counter.lower() for counter in counters
+        )
+        if _SAVING.search(name) or (is_guard and name and (is_counted or _PERIOD.search(name))):
             self._settings[name] = (*self._settings.get(name, ()), *counters)
         elif is_guard and isinstance(divisor, ast.Constant):
             self._numbers[divisor] = counters

@@ -175,8 +175,12 @@ def test_a_run_that_reaches_no_save_names_the_option_to_lower(play):
             {"write(batch + 1)": "write((batch + 1) // save_every)", '"done"]': '"done"] * save_every'},
             "save_every was lowered from 5,000 to 8",
         ),
+        (
+            {"save_every, accumulated": "i_weights, accumulated", "% save_every": "% i_weights"},
+            "i_weights was lowered from 5,000 to 8",
+        ),
     ],
-    ids=["a setting", "a number", "in an evaluation", "in the name of the save"],
+    ids=["a setting", "a number", "in an evaluation", "in the name of the save", "of any name"],
 )
 def test_a_distant_save_is_brought_forward_and_a_sound_loop_still_passes(play, edits, note):
     result = play(ENDLESS, "python train.py", "resume", resume="auto", edits=edits)
