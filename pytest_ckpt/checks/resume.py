@@ -175,6 +175,8 @@ class Loss:
     line: str = ""
     at_load: bool = False
     values: Differing = field(default_factory=dict, compare=False, repr=False)
+    along: Sequence[str] = ()
+    """The parts that differ only because this one does, and have no finding of their own."""
 
     @property
     def names(self) -> list[str]:
@@ -350,7 +352,7 @@ class Resumption:
         rates = self.differing(loss.step, Part.RATE)
         if not rates or any(Part.RATE in other.parts for other in self._lost_objects()):
             return loss
-        return replace(loss, parts={**loss.parts, Part.RATE: list(rates)})
+        return replace(loss, detail=f"{loss.detail}, and {how_far(rates)}", along=(Part.RATE,))
 
     def _lost_rate(self, is_explained: bool) -> Iterator[Loss]:
         """The rate is lost along with an optimizer that was not loaded at all, and may follow the loss."""
@@ -605,7 +607,7 @@ class Resumption:
             statuses[Part.RATE] = f"not compared, as {listed(idle)} never moved in this run"
         for part in self._parted_later():
             statuses[part] = "not compared, as it differs only once training has gone otherwise"
-        return statuses | {str(part): "lost" for loss in self.losses for part in loss.parts}
+        return statuses | {str(part): "lost" for loss in self.losses for part in (*loss.parts, *loss.along)}
 
     def _parted_later(self) -> Iterator[Part]:
         """A rate may follow the loss, and a batch the weights."""

@@ -111,6 +111,10 @@ def _row(result: Result, finding: Finding, status: str) -> CardRow:
     topic = _TOPICS_OF_CODES.get(finding.code) or _TOPICS.get(result.scenario, result.scenario)
     if result.scenario == "roundtrip" and finding.code in ("raised", "crashed", "hung"):
         topic = "the whole run"
+    elif finding.code == "work-lost" and any(
+        (row.topic, row.status) == (topic, "survives") for row in result.card
+    ):
+        topic = "finished work"
     headline = textwrap.shorten(finding.message.partition("\n")[0], _WIDEST, placeholder=" ...")
     return CardRow(topic, status, headline if status == "UNVERIFIED" else f"{finding.code}: {headline}")
 

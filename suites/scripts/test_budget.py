@@ -476,3 +476,22 @@ def test_an_epoch_that_is_a_large_count_of_steps_is_shortened(play, loop):
     result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
     assert result.outcome == "passed", describe(result)
     assert "steps_per_epoch was lowered from 30,000 to 2 (see --ckpt-steps)" in result.notes
+
+
+def test_a_restart_that_swallows_a_torn_file_and_ends_does_not_survive(play):
+    swallowing = 'try:\n        state = torch.load("last.pt")\n    except Exception:\n        sys.exit()'
+    edits = {
+        'state = torch.load("last.pt")': swallowing,
+        'optimizer.load_state_dict(state["optimizer"])': "pass",
+    }
+    result = play(EPOCHS, "python train.py", "interrupt", resume="auto", edits=edits)
+    assert [each for each in result.findings if "ends well without a step" in each.message], describe(result)
+
+
+def test_a_kill_between_the_old_link_and_the_new_one_has_that_for_its_cause(play):
+    relinking = """torch.save(state, f"{epoch}.pt")
+        os.path.lexists("last.pt") and os.unlink("last.pt")
+        os.symlink(f"{epoch}.pt", "last.pt")"""
+    edits = {'torch.save(state, "last.pt")': relinking}
+    (finding,) = play(EPOCHS, "python train.py", "interrupt", resume="auto", edits=edits).findings
+    assert "removes the link" in finding.cause

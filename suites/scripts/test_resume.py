@@ -556,3 +556,14 @@ def test_an_error_in_a_loaders_worker_has_its_own_words_in_the_headline(play):
     loader = "next(iter(torch.utils.data.DataLoader('ab', num_workers=1, collate_fn=lambda _: int('x'))))"
     headline = play(loop(make=loader)).findings[0].message.splitlines()[0]
     assert headline.endswith("process 0. ValueError: invalid literal for int() with base 10: 'x'")
+
+
+def test_a_count_that_is_saved_before_its_update_is_not_said_to_be_unsaved(play):
+    source = loop(
+        COUNTER,
+        make="tokens = Tokens()",
+        each_step="more['tokens'] = tokens.state_dict()\ntokens.seen += 32",
+        wrongly="tokens.seen = saved['tokens']['seen']",
+    )
+    (finding,) = play(source, scenario="resume", resume="auto").findings
+    assert finding.cause == "{out}/last.pt holds the value from before the last update."

@@ -15,6 +15,7 @@ _SEED = (
     "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
     "numpy.random.seed, or the generator's own argument. Or save what was drawn."
 )
+_NO_STATE = "The optimizer has no state after the load."
 _LOAD = "Load it on a restart, into the object that training uses, and do not make that anew afterwards."
 
 
@@ -62,13 +63,18 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
 def _by_the_files(runs: ScriptRuns, save: Save, held: Held, loss: Loss) -> Loss:
     """Whether it is the save or the load that has left the part out."""
     if file := _file_with(save, held, loss):
-        what = "The optimizer has no state after the load." if loss.advice == NO_OPTIMIZER else loss.advice[0]
+        what = _NO_STATE if loss.advice == NO_OPTIMIZER else loss.advice[0]
         cause = f"{what} It was saved, in {runs.shown(file)}, so the restart does not load it or resets it."
         return replace(loss, advice=(cause, _LOAD))
+    loaded = _by_last_name({name: now for name, (now, _) in loss.values.items()})
+    for file, contents in save.contents.items() if Part.VARIABLE in loss.parts else ():
+        if all(each in _by_last_name(contents.values) for each in loaded):
+            cause = f"{runs.shown(file)} holds the value from before the last update."
+            return replace(loss, advice=(cause, "Save after the update, or make up for it in the load."))
     is_readable = not (unread(runs.whole, save) or any(each.is_opaque for each in save.contents.values()))
     is_alone = len(runs.whole.launch.ranks) == 1 or not save.with_optimizer  # Shards have other values.
     if loss.advice == NO_OPTIMIZER and is_readable and is_alone:
-        return replace(loss, advice=("No file of the save holds this optimizer's state.", loss.advice[1]))
+        return replace(loss, advice=(f"{_NO_STATE} No file of the save holds it.", loss.advice[1]))
     return loss
 
 

@@ -38,6 +38,10 @@ _UNFINISHED = (
     "Write each checkpoint under a name that the restart does not look for, in the same folder, close its "
     "files, and rename it once it is whole.",
 )
+_UNLINKED = (
+    "The save removes the link to the newest checkpoint before it makes the new one, and {} come in between.",
+    "Make the link under another name, and os.replace it into place.",
+)
 _LEFT_BEHIND = (
     "After {} training goes on alike, but a file that the save had yet to write is stale or missing.",
     "Write the checkpoint that a restart takes last, after the best model and any other file.",
@@ -177,11 +181,22 @@ def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Restar
         return _LEFT_BEHIND
     if any(aftermath.damaged for aftermath, _ in group):
         return _DELETED
+    if any(_has_lost_a_link(runs, aftermath) for aftermath, _ in group):
+        return _UNLINKED
     if code != "work-lost" and not any(aftermath.is_unfinished for aftermath, _ in group):
         return _BESIDE_IT
     if any(name.endswith("/trainer_state.json") for save in runs.whole.saves for name in save.written):
         return _TRAINERS_FOLDER
     return PASSED_OVER if code == "work-lost" else _UNFINISHED
+
+
+def _has_lost_a_link(runs: ScriptRuns, aftermath: Aftermath) -> bool:
+    restart = next(restart for restart in runs.restarts if restart.aftermath is aftermath)
+    before, after = (runs.whole.save_after(step) for step in (restart.saved_step, max(aftermath.steps)))
+    links = (
+        [name for name, entry in before.on_disks.items() if entry and entry.kind == "link"] if before else []
+    )
+    return any(after and after.on_disks.get(name) and not restart.began_with.get(name) for name in links)
 
 
 def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:

@@ -132,7 +132,7 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
             yield Finding(
                 "nothing-written",
                 [],
-                f"the script ended without an optimizer step{_output(whole)}",
+                f"the script ended without an optimizer step{last_output(whole)}",
                 *_NO_STEP,
             )
     for restart in runs.restarts:
@@ -178,7 +178,7 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
     if run is runs.whole and finding.ranks:
         finding = _not_the_scripts_fault(run, finding) or finding
     if any(error.kind in (*_EXITS, NoProgram.__name__) for error in errors):
-        return replace(finding, message=finding.message + _output(run))
+        return replace(finding, message=finding.message + last_output(run))
     return finding
 
 
@@ -225,7 +225,7 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
     return replace(finding, code="unverified", cause=cause, fix=fix)
 
 
-def _output(run: Run) -> str:
+def last_output(run: Run) -> str:
     text = run.launch.ranks[0].text
     lines = (text.get("stdout", "") + text.get("stderr", "")).splitlines()[-10:]
     return "\nlast output:" * bool(lines) + "".join(f"\n  {line[:300]}" for line in lines)

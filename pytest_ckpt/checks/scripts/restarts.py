@@ -6,7 +6,7 @@ from functools import cache
 
 from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, not_deterministic
 from pytest_ckpt.checks.scripts.causes import explained
-from pytest_ckpt.checks.scripts.endings import endings, unless_only_exported
+from pytest_ckpt.checks.scripts.endings import endings, last_output, unless_only_exported
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.resaves import (
     depends_on,
@@ -28,6 +28,10 @@ PASSED_OVER = (
 _REPEATED = (
     "The checkpoint was loaded, and then the loop began too early, so an epoch or a step is repeated.",
     "Save the number of finished epochs or steps, and go on with the one after them.",
+)
+_NO_STEP = (
+    "It catches an error of its load, or takes the job for finished, and so a scheduler sees a success.",
+    "Let a failed load end the job with a status other than 0, and go on to the step at which it would end.",
 )
 _NUMBER_ZERO = (
     "This happens only with the first checkpoint, whose number 0 the restart takes for a new run.",
@@ -83,11 +87,11 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
             if loss := fault.loss:
                 detail = loss.detail or listed([name for names in loss.parts.values() for name in names])
                 detail = "only from the checkpoint with the number 0" if is_of_zero else detail
-                yield CardRow(", ".join(loss.parts), "LOST", detail, loss.line)
+                yield CardRow(", ".join([*loss.parts, *loss.along]), "LOST", detail, loss.line)
         if runs.changed_options and (others := resumption_of(restart).losses):
             yield _with_other_options(runs, others)
     faults = [fault for restart in restarts for fault in faults_of(runs, restart)]
-    lost = {part for fault in faults if fault.loss for part in fault.loss.parts}
+    lost = {part for fault in faults if fault.loss for part in (*fault.loss.parts, *fault.loss.along)}
     if not goes_on(runs, first):
         statuses = dict.fromkeys(Part, "not compared, as the restart did not go on from the checkpoint")
     why = "the restart has other options" if runs.changed_options else "two uninterrupted runs differ"
@@ -207,6 +211,9 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     if failures := endings(runs, restart.run):
         return [RestartFault(unnumbered(failures[0].message.splitlines()[0]), failures[0])]
     start = started_from(restart)
+    if not restart.run.steps and (start < len(restart.reference.steps) or restart.reference.was_stopped):
+        message = f"the restart after step {start} ends well without a step{last_output(restart.run)}"
+        return [RestartFault("began nothing", Finding("work-lost", [], message, *_NO_STEP))]
     if start < restart.saved_step:
         what = f"went on from step {start}" if start else "began again from the start"
         message = f"the restart {what}, though the checkpoint of step {restart.saved_step} was finished"
