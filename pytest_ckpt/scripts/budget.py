@@ -14,6 +14,7 @@ import re
 import statistics
 import sys
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,7 @@ from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch, Note
 from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
 from pytest_ckpt.scripts.imports import is_framework
-from pytest_ckpt.scripts.loops import Loops, Pace
+from pytest_ckpt.scripts.loops import Loops, Pace, count_in
 from pytest_ckpt.scripts.own_work import own_work
 
 _CUT, _EARLY = "A long dataset is cut to a few batches.", "A long run has to end and save early."
@@ -134,13 +135,13 @@ def _options() -> dict[str, int]:
 
     def look(values: Mapping[Any, Any], prefix: str, depth: int) -> None:
         for name, value in list(values.items())[:500]:
-            if type(value) is int and value > 2 and _INTERVAL.search(str(name)):
-                found.setdefault(f"{prefix}{name}", value)
+            if count_in(value) > 2 and _INTERVAL.search(str(name)):
+                found.setdefault(f"{prefix}{name}", count_in(value))
             elif depth and isinstance(value, argparse.Namespace):
                 look(vars(value), "--", 0)
             elif depth and dataclasses.is_dataclass(value) and not isinstance(value, type):
                 look(getattr(value, "__dict__", {}), "", depth - 1)
-            elif depth and type(value) is dict:
+            elif depth and type(value) in (dict, OrderedDict):
                 look(value, "", depth - 1)
 
     for frame in _frames_of_the_loop():

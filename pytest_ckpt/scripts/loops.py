@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from types import CodeType
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import numpy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pytest_ckpt.compat.patches import patch
@@ -35,7 +36,7 @@ _EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batch
 _EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
 _COPYING = re.compile(r"load_state_dict|copy|sync|target|polyak", re.IGNORECASE)
 _MAY_HAVE_ONE = re.compile(rb"%[^\n]*[=!]=|if [^\n]*%|_every|_per_epoch|epoch_\w*(steps|len)")
-_EVALUATED_BATCHES = 2
+_EVALUATED_BATCHES, _MOST_EARLY_READS = 2, 16
 _LONG_EPOCH = 1000  # A shorter one is reached as it is, so nothing that counts on its length can go wrong.
 
 Counters = tuple[str, ...]
@@ -92,6 +93,7 @@ class Loops:
     ) -> None:
         self._steps, self._interval, self._pace, self._ends, self._say = steps, interval, pace, ends, say
         self._emit, self._taken = cache(emit), Counter[int]()
+        self._early_reads = Counter[str]()
 
     def install(self, bytecode: Path) -> None:
         """For the modules that this process imports from now on, and for what `compiled` returns."""
@@ -141,16 +143,21 @@ class Loops:
 
     def lower(self, value: Any, name: str, counters: Counters, of_saves: Any = None) -> Any:
         """A period that ends wherever the interval `of_saves` does has to go on doing so."""
-        interval = value if of_saves is None else of_saves
-        if not (type(value) is type(interval) is int and value > 0) or interval % value:
+        period, interval = count_in(value), count_in(value if of_saves is None else of_saves)
+        if not (period and interval) or interval % period or (counters and self._is_warming_up(name)):
             return value
-        if _EPOCH.search(name) and counters and value < _LONG_EPOCH:
+        if _EPOCH.search(name) and counters and period < _LONG_EPOCH:
             return value
-        if (lowered := self._lowered(interval, counters)) % value == 0:
+        if (lowered := self._lowered(interval, counters)) % period == 0:
             return value
-        lowered = lowered if of_saves is None else math.gcd(lowered, value)
-        self._say(f"{name} was lowered from {value:,} to {lowered}")
-        return lowered
+        lowered = lowered if of_saves is None else math.gcd(lowered, period)
+        self._say(f"{name} was lowered from {period:,} to {lowered}")
+        return type(value)(lowered)
+
+    def _is_warming_up(self, name: str) -> bool:
+        """An agent may act for thousands of turns before its first step, and would save in every other."""
+        self._early_reads[name] += not self._step
+        return not self._step and self._early_reads[name] > _MOST_EARLY_READS
 
     def _lowered(self, value: int, counters: Counters) -> int:
         if not counters:
@@ -162,6 +169,13 @@ class Loops:
         # A save that falls between two accumulated batches has to go on doing so, and no other may begin to.
         odd = math.gcd(value, stride) % stride
         return self._interval * stride + odd if value > self._steps * stride else value
+
+
+def count_in(value: object) -> int:
+    """A positive whole number, which a config may spell as `5e3`, or else 0."""
+    is_number = issubclass(type(value), int | float | numpy.integer) and type(value) is not bool
+    number = float(cast(float, value)) if is_number else 0.0
+    return int(number) if number > 0 and number.is_integer() else 0
 
 
 def compiled(source: bytes, file: str) -> CodeType:

@@ -179,8 +179,9 @@ def test_a_run_that_reaches_no_save_names_the_option_to_lower(play):
             {"save_every, accumulated": "i_weights, accumulated", "% save_every": "% i_weights"},
             "i_weights was lowered from 5,000 to 8",
         ),
+        ({"5000, 4": "5e3, 4"}, "save_every was lowered from 5,000 to 8"),
     ],
-    ids=["a setting", "a number", "in an evaluation", "in the name of the save", "of any name"],
+    ids=["a setting", "a number", "in an evaluation", "in the name of the save", "of any name", "a float"],
 )
 def test_a_distant_save_is_brought_forward_and_a_sound_loop_still_passes(play, edits, note):
     result = play(ENDLESS, "python train.py", "resume", resume="auto", edits=edits)
@@ -495,3 +496,26 @@ def test_a_kill_between_the_old_link_and_the_new_one_has_that_for_its_cause(play
     edits = {'torch.save(state, "last.pt")': relinking}
     (finding,) = play(EPOCHS, "python train.py", "interrupt", resume="auto", edits=edits).findings
     assert "removes the link" in finding.cause
+
+
+def test_a_loop_that_acts_long_before_its_first_step_does_not_save_all_that_time(play):
+    edits = {
+        "    model(data[batch % 1000])": "    batch < 4000 or model(data[batch % 1000])",
+        "% accumulated == 0": "% accumulated == 0 and batch > 4000",
+        "write(batch + 1)": "write(batch + 1)\n        assert not 99 < batch < 4000",
+    }
+    result = play(ENDLESS, "python train.py", edits=edits)
+    assert result.outcome == "passed", describe(result)
+
+
+def test_weights_with_their_epoch_are_the_checkpoint_though_an_export_is_saved_more_often(play):
+    edits = {
+        "AdamW(model.parameters())": "SGD(model.parameters())",
+        'os.path.exists("last.pt")': "sys.argv[1:]",
+    }
+    edits |= {'load("last.pt")': "load(sys.argv[1])", '"optimizer": optimizer.state_dict(), ': ""}
+    edits['optimizer.load_state_dict(state["optimizer"])'] = "pass"
+    edits['torch.save(state, "last.pt")'] = 'epoch and torch.save(state, "last.pt")\n        export()'
+    edits["for epoch"] = 'export = lambda: torch.save(model.state_dict(), "model.pt")\nfor epoch'
+    result = play(EPOCHS, "python train.py", "resume", resume="{checkpoint}", edits=edits)
+    assert (result.outcome, result.restored["weights"]) == ("passed", "restored"), describe(result)

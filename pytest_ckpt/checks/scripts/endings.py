@@ -140,6 +140,8 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
             message = f"the restart after step {restart.saved_step}: {finding.message}"
             finding = replace(finding, message=message)
             yield unless_only_exported(whole, finding) if finding.code == "load-raised" else finding
+            if runs.is_named_by_hand and restart.checkpoint:
+                yield Note(f"{{checkpoint}} stood for {runs.shown(restart.checkpoint)}")
     yield from notes_of_stops(whole.launch)
 
 

@@ -17,6 +17,7 @@ from pytest_ckpt.checks.resume import differing
 from pytest_ckpt.checks.scripts.runs import Run, Save, is_in, optimizer_prefixes, twins, unnumbered
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.script import names_a_checkpoint
+from pytest_ckpt.formats.training import STEP_NAMES
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.events import CopyOfWeights
 from pytest_ckpt.scripts.sandbox import Sandbox
@@ -182,13 +183,14 @@ def is_an_average(run: Run, step: int, name: str, saved: LazyTensor) -> bool:
 def checkpoints_of(whole: Run, sandbox: Sandbox) -> dict[int, str]:
     """What `{checkpoint}` stands for, by step.
 
-    Where some saves hold an optimizer's state, the others are exports. Of several series of files, such as
-    the last and the best, the one that is saved most often counts.
+    Where some saves hold an optimizer's state, or else their step, the others are exports. Of several series
+    of files, such as the last and the best, the one that is saved most often counts.
     """
     saves = [
         save for save in whole.saves if save.step and (save.with_optimizer or holds_weights(whole, save))
     ]
     files = {save: save.with_optimizer for save in saves if save.with_optimizer}
+    files = files or {save: names for save in saves if (names := _counted_files(whole, save))}
     files = files or {save: _weight_files(whole, save) for save in saves}
     counts = Counter(series for names in files.values() for series in set(map(unnumbered, names)))
     most = max(counts.values(), default=0)
@@ -272,6 +274,13 @@ def _numbers_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
         for option, value in pairs
         if _NUMBER.fullmatch(value) and not _NUMBER.fullmatch(option)
     )
+
+
+def _counted_files(whole: Run, save: Save) -> list[str]:
+    """The files of weights that say how far the run has come. The best one's epoch is only a remark."""
+    names = [name for name in _weight_files(whole, save) if name in save.contents]
+    counted = [name for name in names if save.contents[name].values.keys() & {*STEP_NAMES, "epoch"}]
+    return [name for name in counted if "best" not in PurePath(name).name]
 
 
 def _weight_files(whole: Run, save: Save) -> list[str]:
