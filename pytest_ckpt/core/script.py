@@ -36,8 +36,8 @@ class Script:
         name: Stands in test ids and reports.
         command: As text or as a list of words. It may have `{out}`, which is a new folder.
         resume: The arguments to add for a restart, where `{checkpoint}` is the newest folder or file that
-            a save made, and `{number}` the last number in its name. `"auto"` says that the command resumes
-            by itself.
+            a save made, `{folder}` the folder around it, and `{number}` the last number in its name. `"auto"`
+            says that the command resumes by itself.
         env: Environment variables for the script.
         derived: Patterns, as in a shell, for the files of weights that are computed on purpose, and so
             equal no live model.
@@ -67,7 +67,9 @@ class Script:
         if self.resume is not None and not split(self.resume):
             raise BadInput('the resume arguments are empty. Write "--resume {checkpoint}", or "auto"')
         _check_placeholders("the command", [*self.words, *self.environ.values()], "out")
-        _check_placeholders("the resume arguments", self.resume_words, "out", "checkpoint", "number")
+        _check_placeholders(
+            "the resume arguments", self.resume_words, "out", "checkpoint", "folder", "number"
+        )
 
     @property
     def words(self) -> list[str]:
@@ -237,6 +239,6 @@ def _check_placeholders(where: str, words: Sequence[str], *known: str) -> None:
         if match[2] and match[2] not in known:
             raise BadInput(
                 f"unknown placeholder {match[0]} in {where}. The command takes {{out}}, a new folder, and "
-                f"the resume arguments also take {{checkpoint}} and {{number}}. "
+                f"the resume arguments also take {{checkpoint}}, {{folder}} and {{number}}. "
                 f"For the text itself, write {{{match[0]}}}"
             )

@@ -62,6 +62,7 @@ class Shortened:
     """The run was made shorter than its command asks for."""
 
     what: str
+    is_of_data: bool = False
 
 
 @dataclass(frozen=True)
@@ -167,10 +168,10 @@ class Budget:
         self._adapted: set[tuple[type, str]] = set()
         self._said: set[str] = set()
 
-    def install(self, bytecode: Path) -> None:
+    def install(self, bytecode: Path, cuts_data: bool = True) -> None:
         """For the rest of this process. `bytecode` is the folder of `keep_bytecode`."""
         self._loops.install(bytecode)
-        for loader in _LOADERS:
+        for loader in _LOADERS if cuts_data else ():
             loader.around(_with_arguments(self._cut_loader))
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
         for trainer in _TRAINERS:
@@ -178,10 +179,10 @@ class Budget:
         for saver in _SAVERS:
             saver.around(_with_arguments(self._hasten_lightning))
 
-    def _say(self, what: str) -> None:
+    def _say(self, what: str, is_of_data: bool = False) -> None:
         if what not in self._said:
             self._said.add(what)
-            self._emit(Shortened(what))
+            self._emit(Shortened(what, is_of_data))
             self._emit(Note(f"{what} (see --ckpt-steps)"))
 
     def _cut_loader(self, given: dict[str, Any]) -> None:
@@ -207,7 +208,7 @@ class Budget:
         if id(dataset) not in self._lengths and len(dataset) > samples:
             is_first = not any("samples was cut" in said for said in self._said)
             cut = f"a dataset of {len(dataset):,} samples was cut to {samples}"
-            self._say(cut if is_first else "further datasets were cut too")
+            self._say(cut if is_first else "further datasets were cut too", is_of_data=True)
             if isinstance(dataset, list | tuple | range | torch.Tensor | numpy.ndarray):
                 given["dataset"] = dataset = dataset[:samples]
                 for name in vars(sampler).keys() & {"data_source", "dataset"} if sampler else ():
@@ -228,7 +229,7 @@ class Budget:
         ):
             return
         if hasattr(sampler, "__len__") and length < len(sampler) < _ENDLESS:
-            self._say(f"an epoch of {len(sampler):,} draws was cut to {length}")
+            self._say(f"an epoch of {len(sampler):,} draws was cut to {length}", is_of_data=True)
             self._limit(sampler, length)
             self._adapt(type(sampler), "__iter__", itertools.islice)
 
@@ -291,7 +292,10 @@ class Budget:
 
 def _follows(sampler: Any, dataset: object) -> bool:
     """Whether the sampler draws as many samples as the dataset has."""
+    is_torchs = getattr(getattr(type(sampler), "__iter__", None), "__module__", "").startswith("torch.")
     if isinstance(sampler, data.RandomSampler | data.SequentialSampler):
+        if not (is_torchs or any(map(_POSITION.search, dir(sampler)))):  # It may draw from a list of its own.
+            return False
         return getattr(sampler, "data_source", None) is dataset and not getattr(sampler, "_num_samples", None)
     return isinstance(sampler, data.DistributedSampler) and getattr(sampler, "dataset", None) is dataset
 

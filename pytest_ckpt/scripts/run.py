@@ -161,7 +161,9 @@ def _keep_to_the_budget(spec: RunSpec, rank: Rank, bytecode: Path) -> None:
     if spec.budget:
         # The datasets have to be cut alike when a restart has another number of ranks.
         ranks = spec.command.most_ranks if rank.placement.backend else 1
-        Budget(spec.budget, ranks, Pace.read(file), rank.emit, spec.ends_loops).install(bytecode)
+        Budget(spec.budget, ranks, Pace.read(file), rank.emit, spec.ends_loops).install(
+            bytecode, spec.cuts_data
+        )
 
 
 def _in_view(path: str, sandbox: Sandbox) -> str:

@@ -85,7 +85,8 @@ def shrink_pretrained(sandbox: Sandbox, note: Note) -> None:
         loaded = load(cls, str(folder), *args, config=small, **options)
         built = loaded[0] if isinstance(loaded, tuple) else loaded
         built.name_or_path = built.config.name_or_path = os.fspath(source)  # The tokenizer is found by it.
-        note(f"{source} was replaced by a tiny {cls.__name__} of its config (see --ckpt-real-weights)")
+        where = os.path.join(source, hub.get("subfolder") or "").rstrip("/")
+        note(f"{where} was replaced by a tiny {cls.__name__} of its config (see --ckpt-real-weights)")
         return loaded
 
     for row in _CONFIGS:

@@ -519,3 +519,37 @@ def test_weights_with_their_epoch_are_the_checkpoint_though_an_export_is_saved_m
     edits["for epoch"] = 'export = lambda: torch.save(model.state_dict(), "model.pt")\nfor epoch'
     result = play(EPOCHS, "python train.py", "resume", resume="{checkpoint}", edits=edits)
     assert (result.outcome, result.restored["weights"]) == ("passed", "restored"), describe(result)
+
+
+OWN_ORDER = """
+class Own(torch.utils.data.SequentialSampler):
+    def __iter__(self):
+        return reversed(range(10_000))
+    def __len__(self):
+        return {}
+class Samples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 10_000
+    def __getitem__(self, index):
+        return torch.ones(len(self))[index, None]
+samples = Samples()
+batches = iter(torch.utils.data.DataLoader(samples, 20, sampler=Own(samples)))
+"""
+
+
+@pytest.mark.parametrize("more", ["", "\n    start = 0"], ids=["the sampler is cut", "nothing is cut"])
+def test_a_sampler_with_indexes_of_its_own_is_not_broken_by_the_budget(play, more):
+    loader = OWN_ORDER.format(f"10_000{more}")
+    edits = {"def write": f"{loader}def write", "data[batch % 1000]": "next(batches, data[0])"}
+    result = play(ENDLESS, "python train.py", edits=edits)
+    assert result.outcome == "passed", describe(result)
+    assert any("was cut" in note for note in result.notes) == (not more)
+
+
+@pytest.mark.parametrize("resume", ["{folder}", "{checkpoint}"])
+def test_a_restart_can_be_told_the_folder_of_its_checkpoints_and_is_not_blamed_for_a_file(play, resume):
+    edits = {'os.path.exists("last.pt")': "sys.argv[1:]", 'state, "last.pt"': 'state, f"run/{epoch}.pt"'}
+    edits['load("last.pt")'] = 'load(sys.argv[1] + "/" + max(os.listdir(sys.argv[1])))'
+    edits["for epoch"] = 'os.makedirs("run", exist_ok=True)\nfor epoch'
+    result = play(EPOCHS, "python train.py", "resume", resume=resume, edits=edits)
+    assert ["pass {folder}" in each.fix for each in result.findings] == [True] * (resume == "{checkpoint}")

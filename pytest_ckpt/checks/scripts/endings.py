@@ -12,7 +12,7 @@ from pathlib import PurePath
 from pytest_ckpt.checks.errors import of_stage
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
-from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
+from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns
 from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
@@ -28,6 +28,10 @@ _NO_STEP = (
     "No optimizer.step() followed a backward pass. The data may be empty, the step limit 0, or a checkpoint "
     "that the script found may say that it is done.",
     "Pass arguments that make the script take a few steps, such as --max_steps 6.",
+)
+_MISNAMED = (
+    "The restart refused the path that it was given, before it had read any saved file.",
+    "If its option takes the folder around the checkpoint, pass {folder}. If it takes a step, pass {number}.",
 )
 _TOO_LONG = (
     "The run is longer than the timeout.",
@@ -139,10 +143,22 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
         for finding in () if restart.aftermath else endings(runs, restart.run):
             message = f"the restart after step {restart.saved_step}: {finding.message}"
             finding = replace(finding, message=message)
-            yield unless_only_exported(whole, finding) if finding.code == "load-raised" else finding
+            if finding.code != "load-raised":
+                yield finding
+                continue
+            yield unless_only_exported(whole, _unless_misnamed(runs, restart, finding))
             if runs.is_named_by_hand and restart.checkpoint:
-                yield Note(f"{{checkpoint}} stood for {runs.shown(restart.checkpoint)}")
+                yield Note(f"the checkpoint that was named is {runs.shown(restart.checkpoint)}")
     yield from notes_of_stops(whole.launch)
+
+
+def _unless_misnamed(runs: ScriptRuns, restart: Restart, finding: Finding) -> Finding:
+    errors = restart.run.launch.events(Raised)
+    is_plain = any((finding.cause, finding.fix) == of_stage(error, "load", None) for error in errors)
+    is_named = any(PurePath(restart.checkpoint or "?").name in error.text for error in errors)
+    if not (runs.is_named_by_hand and is_plain and is_named) or restart.has_read_a_saved_file:
+        return finding
+    return replace(finding, cause=_MISNAMED[0], fix=_MISNAMED[1])
 
 
 def unless_only_exported(run: Run, finding: Finding) -> Finding:

@@ -17,7 +17,6 @@ from pytest_ckpt.checks.resume import (
 )
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, Save, ScriptRuns, twins, unnumbered
 from pytest_ckpt.checks.scripts.saves import as_named_by, copies_of
-from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Contents, plain_values
@@ -85,8 +84,7 @@ def files_that_differ(
     runs: ScriptRuns, restart: Restart, resumed: Resumption, start: int
 ) -> Finding | Loss | None:
     """The first save of the restart that lacks a file, or has other values in one."""
-    reads = (event for event in restart.run.launch.events(FileOperation, "load") if event.verb == "read")
-    loaded = {unnumbered(PurePath(operation.path).name) for operation in reads}
+    loaded = {unnumbered(PurePath(path).name) for path in restart.reads}
     for save in restart.run.saves:
         theirs = runs.whole.save_after(start + save.step)
         if not (save.step and theirs):

@@ -16,7 +16,7 @@ from pytest_ckpt.checks.scripts.resaves import (
 )
 from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, number_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import holds_weights
-from pytest_ckpt.core.events import FileOperation, Note
+from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified
 from pytest_ckpt.recording.training import RESULT, Part, Step
@@ -281,7 +281,7 @@ def started_from(restart: Restart) -> int:
         return max(saved.intersection(exact) or exact)
     if saved.intersection(weights):
         return max(saved.intersection(weights))
-    if not any(operation.verb == "read" and _is_saved(restart, operation) for operation in _loads(restart)):
+    if not restart.has_read_a_saved_file:
         return max(weights, default=0)
     # Older weights with the right batch are a fault of the save or the load, and not an older checkpoint.
     is_whole = restart.aftermath and not restart.aftermath.is_unfinished
@@ -300,17 +300,9 @@ def _begins_at_the_end(first: Sequence[Step], whole: Run) -> bool:
     )
 
 
-def _loads(restart: Restart) -> list[FileOperation]:
-    return restart.run.launch.events(FileOperation, "load")
-
-
-def _is_saved(restart: Restart, operation: FileOperation) -> bool:
-    return any(operation.path.endswith(f"/{name}") for name in restart.began_with)
-
-
 def _has_read_its_checkpoint(runs: ScriptRuns, restart: Restart) -> bool:
     checkpoint = str(runs.sandbox.root / (restart.checkpoint or "?"))
-    return any(each.verb == "read" and is_in(each.path, checkpoint) for each in _loads(restart))
+    return any(is_in(path, checkpoint) for path in restart.reads)
 
 
 def _miscounted(restart: Restart, losses: list[Loss]) -> RestartFault | None:

@@ -161,6 +161,15 @@ class Restart:
     """The restart with the reference's entropy, and its own hash seed."""
     extremes: list[Extremes] = field(default_factory=list)
 
+    @property
+    def reads(self) -> list[str]:
+        """The paths that it has read before its first step."""
+        return [each.path for each in self.run.launch.events(FileOperation, "load") if each.verb == "read"]
+
+    @property
+    def has_read_a_saved_file(self) -> bool:
+        return any(path.endswith(f"/{name}") for path in self.reads for name in self.began_with)
+
 
 @dataclass(frozen=True)
 class MissingOnNode:

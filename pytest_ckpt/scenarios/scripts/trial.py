@@ -30,12 +30,13 @@ from pytest_ckpt.checks.scripts.runs import (
     number_in,
 )
 from pytest_ckpt.checks.scripts.saves import changed_options, holds_weights
-from pytest_ckpt.core.events import Launch, Returned
+from pytest_ckpt.core.events import Launch, Raised, Returned
 from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.script import Command, Script, ScriptJob, fill_in, names_a_checkpoint
 from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
+from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.launching import start_command
 from pytest_ckpt.scripts.loops import skips_a_save
@@ -166,6 +167,7 @@ class ScriptTrial:
     record: Record = field(default_factory=Record)
     _budget: int | None = None
     _ends_loops: bool = False
+    _cuts_data: bool = True
     _seconds: float = 0.0
     """How long the reference took."""
     _specs: dict[Run, RunSpec] = field(default_factory=dict)
@@ -190,6 +192,8 @@ class ScriptTrial:
         if _is_too_long(run.launch) or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
             self._budget = settings.steps
             run = self._reference()
+            if _cannot_bear_a_cut(run):
+                run = self._with_whole_datasets(run)
         if {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}:
             run = self._with_its_end(run)
         self.record.launches.append(run.launch)
@@ -205,6 +209,12 @@ class ScriptTrial:
             changed_options=changed_options(script.words, script.resume_words),
         )
         return run
+
+    def _with_whole_datasets(self, failed: Run) -> Run:
+        self._cuts_data = False
+        run = self._reference()
+        self._cuts_data = not run.launch.ok
+        return failed if self._cuts_data else run
 
     def _with_its_end(self, unsaved: Run) -> Run:
         """A loop that has not saved may do so once it is over, so leave it and see.
@@ -257,6 +267,7 @@ class ScriptTrial:
             "out": self.sandbox.out,
             "checkpoint": self.sandbox.root / (checkpoint or ""),
         }
+        values["folder"] = (self.sandbox.root / (checkpoint or "")).parent
         values["number"] = number_in(checkpoint) or saved_step
         worsens = reference and self._specs[reference].experiment.worsens_after
         spec = replace(
@@ -305,7 +316,8 @@ class ScriptTrial:
         spec = RunSpec(
             self.command, self.sandbox, self.snapshots, settings.real_weights, ends_loops=self._ends_loops
         )
-        return replace(spec, budget=self._budget, steps=settings.steps, timeout=settings.timeout)
+        spec = replace(spec, budget=self._budget, cuts_data=self._cuts_data)
+        return replace(spec, steps=settings.steps, timeout=settings.timeout)
 
     def _start(
         self, snapshot: Snapshot, spec: RunSpec, hold: Hold | None = None, placement: Placement | None = None
@@ -393,6 +405,12 @@ def _saves_only_at_its_end(run: Run) -> bool:
     return run.launch.ok and {save.step for save in run.saves if save.step and save.with_tensors} == {
         len(run.steps)
     }
+
+
+def _cannot_bear_a_cut(run: Run) -> bool:
+    """Whether it has raised as it made or loaded its data, which the first attempt did not."""
+    errors, is_cut = run.launch.events(Raised), any(each.is_of_data for each in run.launch.events(Shortened))
+    return is_cut and any(not run.steps or "_next_data" in error.functions for error in errors)
 
 
 def _is_too_long(launch: Launch) -> bool:

@@ -1,6 +1,7 @@
 """gloo plays NCCL. A group keeps the name that it was asked for, and refuses the CPU where NCCL would."""
 
 import functools
+import re
 import weakref
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
+from torch.utils import _pytree
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.compat.torch_distributed import METHODS
@@ -38,6 +40,7 @@ _MESH = patch(
 )
 _BATCH_NORM = patch("torch.nn.modules._functions:SyncBatchNorm.apply", "Its kernels exist only for GPUs.")
 
+_MOVES = re.compile("gather|scatter|all_?to_?all")
 _without_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
@@ -50,7 +53,7 @@ def install() -> None:
     for row in _HAS_NCCL:
         row.around(lambda _: True)
     for name, row in METHODS.items():
-        row.around(_barrier if name == "barrier" else _collective)
+        row.around(_barrier if name == "barrier" else _moving if _MOVES.search(name) else _collective)
 
 
 def _new_group(
@@ -96,6 +99,16 @@ def _collective(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any
     for result in tensors_in(args[:1]):
         result.div_(group.size(), rounding_mode="trunc")
     return work
+
+
+def _moving(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+    """NCCL moves bytes. gloo copies tensors, which autograd refuses if they have a gradient."""
+    args, kwargs = _pytree.tree_map_only(Tensor, _without_gradient, (args, kwargs))
+    return _collective(run, group, *args, **kwargs)
+
+
+def _without_gradient(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def _averages(options: Any) -> bool:

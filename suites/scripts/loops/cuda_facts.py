@@ -133,6 +133,10 @@ def collectives():
     dist.all_reduce(torch.ones(1), group=dist.new_group(backend="cpu:gloo,cuda:nccl"))
     dist.all_reduce(mean := torch.tensor(3 * rank, device=gpu), dist.ReduceOp.AVG)
     assert mean.item() == 1
+    dist.all_gather_into_tensor(
+        losses := torch.empty(2, device=gpu), nn.Parameter(torch.ones(1).cuda()) * rank
+    )
+    assert losses.tolist() == [0, 1]
     dist.all_gather_object(gathered := [None, None], torch.ones(1).cuda())
     assert [tensor.device.index for tensor in gathered] == [0, 1]
 
