@@ -588,7 +588,9 @@ class Resumption:
         ):
             used.add(Part.AVERAGE)
         if any(self.reference.varies(Part.RANDOM, name) for name in steps[0].parts.get(Part.RANDOM, ())):
-            used.update([] if self.drawn_otherwise(self.first) else [Part.RANDOM])
+            # A seed gives the right state for as long as nothing has been drawn, which proves nothing.
+            shown = self.numbers if self.losses else [self.first]
+            used.update([] if any(map(self.drawn_otherwise, shown)) else [Part.RANDOM])
         keys = {key for each in held for key in each.variables}
         if any(len({repr(each.value) for each in self.reference.history(key)}) > 1 for key in keys):
             used.add(Part.VARIABLE)

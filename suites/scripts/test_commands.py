@@ -100,11 +100,14 @@ def test_a_log_that_is_not_whole_json_is_no_fault_of_the_checkpoint(play):
     "starting",
     [
         "torch.multiprocessing.Process(target=print).start()",
+        "torch.multiprocessing.Process(target=print).start(); __import__('time').sleep(99)",
         "torch.distributed.init_process_group('gloo', rank=0, world_size=2)",
     ],
 )
 def test_ranks_that_cannot_be_watched_are_unverified(play, starting):
-    (finding,) = play(f"import subprocess, sys, torch\n{starting}").findings
+    (finding,) = play(
+        f"import subprocess, sys, torch\n{starting}", timeout=5 if "sleep" in starting else None
+    ).findings
     assert "starts its own ranks, at train.py:2" in finding.message
     assert finding.code == "unverified"
 

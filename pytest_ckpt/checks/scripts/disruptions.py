@@ -140,7 +140,8 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
         if runs.after_the_end
         else []
     )
-    for restart, aftermath in _restarts(runs, kinds):
+    # The first save makes a poor example, as it has no checkpoint before it.
+    for restart, aftermath in sorted(_restarts(runs, kinds), key=lambda pair: not pair[0].saved_step):
         if fault := fault_of(runs, restart):
             code = fault.finding.code
             key = (

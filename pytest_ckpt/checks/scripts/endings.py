@@ -44,6 +44,7 @@ _SLOW_START = (
     "Prepare its data by a run without the plugin, point it at less data or a smaller model, or raise "
     "--ckpt-timeout.",
 )
+_UNLESS_THEY_PREPARE = "If those processes only prepare its data, raise --ckpt-timeout."
 _EXITS = ("SystemExit", "CalledProcessError")
 _LACKS_A_PACKAGE = ("ModuleNotFoundError", "ImportError", "PackageNotFoundError", NoProgram.__name__)
 _NO_PACKAGE = (
@@ -187,6 +188,11 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
                 f"the script was still training after {runs.timeout:g} s, at optimizer step {len(run.steps)}"
             )
             return Finding("unverified", [], message, *_TOO_LONG, finding.ranks)
+        if run is runs.whole and not run.steps and (own := launch.events(OwnProcess)):
+            doubt = _own_ranks(own[0].line)
+            return replace(
+                doubt, cause=f"It took no step itself in {runs.timeout:g} s. {_UNLESS_THEY_PREPARE}"
+            )
         if run is runs.whole and not run.steps:
             message = f"the script did not reach its first step: {finding.message}"
             return Finding("unverified", [], message, *_SLOW_START, finding.ranks)
