@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of
+from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of, without_its_ways
 from pytest_ckpt.recording.variables import (
     Place,
     Position,
@@ -337,6 +337,7 @@ def _generator_in(value: Any) -> Any:
 
 def _is_collection(value: Any, trained: Mapping[str, Tensor]) -> bool:
     """Whether a list or a dict has tensors of the model's shapes, and nothing else."""
+    value = without_its_ways(value)
     if not issubclass(type(value), list | tuple | dict) or not min(2, len(trained)) <= len(value) <= len(
         trained
     ):

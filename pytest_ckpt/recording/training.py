@@ -108,9 +108,15 @@ def tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
         yield torch.func.debug_unwrap(value)
     elif depth and not isinstance(value, nn.Module | type):
         if isinstance(value, Mapping):
+            value = without_its_ways(value)
             value = [value[key] for key in sorted(value, key=str)]
         for item in value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values():
             yield from tensors_in(item, depth - 1)
+
+
+def without_its_ways(value: Any) -> Any:
+    """A subclass of dict may index and count the rows of its values, as a batch of observations does."""
+    return dict(dict.items(value)) if issubclass(type(value), dict) and type(value) is not dict else value
 
 
 def plain(value: Any) -> Any:

@@ -18,6 +18,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pytest_ckpt.recording.training import without_its_ways
 from pytest_ckpt.workers.pickling import is_library_file
 
 _DEPTH, _MOST_PLACES = 3, 3000
@@ -195,7 +196,7 @@ def _variables(holder: Any, variables: Mapping[str, Any], code: CodeType, scope:
 
 def _inside(place: Place) -> Iterator[Place]:
     value, kind = place.value, type(place.value)
-    if issubclass(kind, dict) and len(value) <= _MOST_ITEMS:
+    if issubclass(kind, dict) and dict.__len__(value) <= _MOST_ITEMS:
         holder, spell = value, "{}[{!r}]".format
     elif issubclass(kind, list | tuple) and len(value) <= _MOST_ITEMS:  # As of one average for each rate.
         holder, spell = {i: each for i, each in enumerate(value) if _has_tensors(each)}, "{}[{!r}]".format
@@ -204,7 +205,7 @@ def _inside(place: Place) -> Iterator[Place]:
     else:
         return
     if "param_groups" not in holder and not issubclass(kind, type):
-        for key, inner in list(holder.items()):
+        for key, inner in list(without_its_ways(holder).items()):
             if issubclass(kind, nn.Module) and (key in _OF_EVERY_MODULE or key == "_modules"):
                 continue
             if isinstance(key, str | int):
@@ -212,7 +213,7 @@ def _inside(place: Place) -> Iterator[Place]:
 
 
 def _has_tensors(value: Any) -> bool:
-    items = value.values() if issubclass(type(value), dict) else value if type(value) is list else ()
+    items = dict.values(value) if issubclass(type(value), dict) else value if type(value) is list else ()
     return bool(items) and all(issubclass(type(item), Tensor) for item in items)
 
 

@@ -34,8 +34,11 @@ _SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
 _PERIOD = re.compile(r"every|interval|freq|period|^(eval|val|valid|validation|test)_steps?$", re.IGNORECASE)
 _EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE)
 _EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
+_TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNORECASE)
 _COPYING = re.compile(r"load_state_dict|copy|sync|target|polyak", re.IGNORECASE)
-_MAY_HAVE_ONE = re.compile(rb"%[^\n]*[=!]=|if [^\n]*%|_every|_per_epoch|epoch_\w*(steps|len)")
+_MAY_HAVE_ONE = re.compile(
+    rb"%[^\n]*[=!]=|if [^\n]*%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
+)
 _EVALUATED_BATCHES, _MOST_EARLY_READS = 2, 16
 _LONG_EPOCH = 1000  # A shorter one is reached as it is, so nothing that counts on its length can go wrong.
 
@@ -154,6 +157,13 @@ class Loops:
         self._say(f"{name} was lowered from {period:,} to {lowered}")
         return type(value)(lowered)
 
+    def hasten(self, time: Any, name: str) -> Any:
+        """A save by the clock may come wherever the clock is read."""
+        if not self._step or not time or time == math.inf:
+            return time
+        self._say(f"the time between saves, {name}, was lowered to 0")
+        return time * 0
+
     def _is_warming_up(self, name: str) -> bool:
         """An agent may act for thousands of turns before its first step, and would save in every other."""
         self._early_reads[name] += not self._step
@@ -194,6 +204,7 @@ class _Lowering(ast.NodeTransformer):
         self._periods: dict[ast.expr, tuple[Counters, ast.expr]] = {}
         saves = list(_branches_that_save(tree))
         guards = {node for branch in saves for node in (branch, *ast.walk(branch.test))}
+        self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
         for node in ast.walk(tree):
             if node in guards and _is_true_between(node):  # It saves at nearly every step as it is.
                 continue
@@ -247,6 +258,9 @@ class _Lowering(ast.NodeTransformer):
             # As in `batch % 2000 == 1999`.
             node.comparators[0] = ast.BinOp(node.comparators[0], ast.Mod(), division[1])
         self.generic_visit(node)
+        if isinstance(node, ast.Compare) and node in self._clocks:
+            time = node.comparators[0]
+            node.comparators[0] = _call("hasten", [time, ast.Constant(self._clocks[node])])
         if isinstance(node, ast.expr) and node in self._periods:
             return _lowered(node, _name_of(node) or f"the period on line {node.lineno}", *self._periods[node])
         if isinstance(node, ast.Constant) and node in self._numbers:
@@ -281,6 +295,16 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
 
 def _divisions_in(branches: Iterable[ast.If]) -> list[tuple[ast.expr, ast.expr]]:
     return [division for each in branches for division in map(_division_in, ast.walk(each.test)) if division]
+
+
+def _time_between_saves(node: ast.AST) -> str:
+    """The setting in `time.time() - saved_at > 60 * args.save_minutes`."""
+    match node:
+        case ast.Compare(elapsed, [ast.Gt() | ast.GtE()], [time]) if _TIME.search(ast.unparse(elapsed)):
+            names = list(_names_in(time))
+            is_steps = re.search("step|iter", ast.unparse(elapsed), re.IGNORECASE)  # As in `timesteps`.
+            return names[0] if len(names) == 1 and _SAVING.search(names[0]) and not is_steps else ""
+    return ""
 
 
 def _is_epoch(length: ast.expr) -> bool:

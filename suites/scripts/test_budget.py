@@ -180,8 +180,13 @@ def test_a_run_that_reaches_no_save_names_the_option_to_lower(play):
             "i_weights was lowered from 5,000 to 8",
         ),
         ({"5000, 4": "5e3, 4"}, "save_every was lowered from 5,000 to 8"),
+        (
+            {"import os": "import os, time", "5000, 4": "5, 1\nbegan = time.time()"}
+            | {EVERY: "time.time() - began > 60 * save_every"},
+            "the time between saves, save_every, was lowered to 0",
+        ),
     ],
-    ids=["a setting", "a number", "in an evaluation", "in the name of the save", "of any name", "a float"],
+    ids=["setting", "number", "in an evaluation", "in the save's name", "of any name", "float", "time"],
 )
 def test_a_distant_save_is_brought_forward_and_a_sound_loop_still_passes(play, edits, note):
     result = play(ENDLESS, "python train.py", "resume", resume="auto", edits=edits)
@@ -553,3 +558,15 @@ def test_a_restart_can_be_told_the_folder_of_its_checkpoints_and_is_not_blamed_f
     edits["for epoch"] = 'os.makedirs("run", exist_ok=True)\nfor epoch'
     result = play(EPOCHS, "python train.py", "resume", resume=resume, edits=edits)
     assert ["pass {folder}" in each.fix for each in result.findings] == [True] * (resume == "{checkpoint}")
+
+
+def test_a_folder_for_the_best_checkpoint_is_not_the_one_to_resume_from(play):
+    edits = {
+        'os.path.exists("last.pt")': "sys.argv[1:]",
+        'load("last.pt")': 'load(sys.argv[1] + "/state.pt")',
+    }
+    edits['torch.save(state, "last.pt")'] = """for folder in (f"epoch_{epoch}", "best"):
+            os.makedirs(folder, exist_ok=True)
+            torch.save(state, folder + "/state.pt")"""
+    result = play(EPOCHS, "python train.py", "resume", resume="{checkpoint}", edits=edits)
+    assert result.outcome == "passed", describe(result)

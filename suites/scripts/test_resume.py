@@ -359,6 +359,24 @@ def test_a_stopper_that_is_lost_whole_is_found_among_many_attributes(play):
     assert set(codes(result)) == {"resume-diverged"}
 
 
+def test_a_batch_in_a_dict_with_ways_of_its_own_is_read_as_a_dict(play):
+    columns = """
+class Columns(dict):
+    __getattr__ = dict.__getitem__
+    def __len__(self):
+        return len(next(iter(dict.values(self))))
+    def __getitem__(self, rows):
+        return Columns({key: value[rows] for key, value in dict.items(self)})
+class Taking(nn.Module):
+    def forward(self, batch):
+        return batch.image
+empty = Columns()
+"""
+    source = loop(columns, batch="Columns(image=data)[step]")
+    result = play(source, scenario="resume", resume="auto", edits={"Sequential(": "Sequential(Taking(), "})
+    assert (result.outcome, result.restored["data"]) == ("passed", "restored"), describe(result)
+
+
 def test_training_that_changes_nothing_proves_nothing(play):
     result = play(loop(), edits={"lr=0.01": "lr=0.0"})
     assert codes(result) == ["unverified"], describe(result)
