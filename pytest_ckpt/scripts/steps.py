@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -148,6 +148,8 @@ class Steps:
         self.called: set[int] = set()
         """The id of each module that the loop has called, with or without a gradient."""
         self.count = 0
+        self.passes = Counter[int]()
+        """The backward passes after each step."""
         self.is_shared = False
         """Whether the last step needed every rank's gradients."""
         self._depth = 0
@@ -230,6 +232,7 @@ class Steps:
 
     @_hook
     def _note_loss(self, loss: Any) -> None:
+        self.passes[self.count] += 1
         self._listener.on_training()
         # Only now, since a loop may also clear its gradients in order to put others in their place.
         if any(call.is_cleared for call in self._calls):

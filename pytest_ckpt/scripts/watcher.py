@@ -38,6 +38,7 @@ from pytest_ckpt.state.wrappers import sharded_by
 from pytest_ckpt.workers.rank import Rank
 
 _SAVING = re.compile(r"(?<!maybe_log)(^|_)save(_|$)")
+_MOST_PASSES = 20
 _LOGGING = patch("logging:Logger.handle", "What a library says while it saves belongs in the report.")
 _LOADING = patch("torch.nn:Module.load_state_dict", "Weights that were loaded may be overwritten later.")
 _FETCHING = patch(
@@ -117,6 +118,9 @@ class Watcher:
         if self._is_a_fork:
             return
         count, has_stepped = self._steps.count, self._has_stepped
+        passes = self._steps.passes
+        if count and self._spec.experiment.variables and passes[count] > _MOST_PASSES + 4 * passes[0]:
+            raise SystemExit("with these values of its variables, the script takes no further step")
         if has_stepped:
             self._watch.before_step()
             self._rank.emit(Signalled(("step", count + 1)))

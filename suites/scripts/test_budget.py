@@ -570,3 +570,13 @@ def test_a_folder_for_the_best_checkpoint_is_not_the_one_to_resume_from(play):
             torch.save(state, folder + "/state.pt")"""
     result = play(EPOCHS, "python train.py", "resume", resume="{checkpoint}", edits=edits)
     assert result.outcome == "passed", describe(result)
+
+
+def test_an_experiment_that_keeps_the_loop_from_stepping_is_given_up(play):
+    edits = {
+        "for batch in range(done, 10**6):": "last = -1\nfor batch in range(done, 999):",
+        "5000, 4": "5000, 1",
+    }
+    edits["    if (batch + 1) % accumulated == 0:"] = "    if batch > last:\n        last -= 1"
+    result = play(ENDLESS, "python train.py", "resume", resume="auto", edits=edits)
+    assert result.restored["variable"] == "not compared, as the effect of another last could not be tried"
