@@ -134,6 +134,16 @@ LOST = {
         "average: averages[0]",
         "such as an EMA",
     ),
+    "an average so slow that it is the model in half precision": (
+        loop(
+            make="model[2].bias.data.fill_(64)\nslow = [each.data.clone() for each in model.parameters()]",
+            each_step="[a.lerp_(p.data, 1e-4) for a, p in zip(slow, model.parameters())]",
+            each_save="more['slow'] = slow\ntorch.save(dict(zip(model.state_dict(), slow)), out / 'slow.pt')",
+            load="slow = saved['slow']",
+        ),
+        "average: slow",
+        "such as an EMA",
+    ),
     "the best weights, kept in memory for the end": (
         loop(
             make="best, kept = 1e9, copy.deepcopy(model.state_dict())",

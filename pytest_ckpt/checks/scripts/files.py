@@ -368,7 +368,8 @@ class _Comparison:
             if self.wrong and source.has_all(tensors[name] for name in {*self.wrong, *self.trained}):
                 averaged = (is_an_average(whole, source.step, name, tensors[name]) for name in self.trained)
                 is_as_it_is = all(source.values.has(tensors[name]) for name in self.wrong)
-                is_right = source.is_module or (set(self.trained) <= set(self.wrong) and all(averaged))
+                is_live = (tensors[n].digest in self.now.digests(n, tensors[n].dtype) for n in self.trained)
+                is_right = source.is_module or (not any(is_live) and all(averaged))
                 if is_right and (is_as_it_is or source.is_all_in(every)):
                     return source
             elif not self.wrong and source.has_all(matrices) and source.is_all_in(every):

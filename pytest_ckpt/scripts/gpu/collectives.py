@@ -40,7 +40,7 @@ _MESH = patch(
 )
 _BATCH_NORM = patch("torch.nn.modules._functions:SyncBatchNorm.apply", "Its kernels exist only for GPUs.")
 
-_MOVES = re.compile("gather|scatter|all_?to_?all")
+_MOVES = re.compile("gather|scatter")
 _without_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
@@ -102,8 +102,10 @@ def _collective(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any
 
 
 def _moving(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
-    """NCCL moves bytes. gloo copies tensors, which autograd refuses if they have a gradient."""
+    """NCCL moves bytes. gloo copies tensors, whose shapes have to fit and which may have no gradient."""
     args, kwargs = _pytree.tree_map_only(Tensor, _without_gradient, (args, kwargs))
+    if len(args) > 1 and all(type(each) is Tensor and each.is_contiguous() for each in args[:2]):
+        args = (args[0].view(-1), args[1].view(-1), *args[2:])
     return _collective(run, group, *args, **kwargs)
 
 

@@ -134,7 +134,7 @@ def collectives():
     dist.all_reduce(mean := torch.tensor(3 * rank, device=gpu), dist.ReduceOp.AVG)
     assert mean.item() == 1
     dist.all_gather_into_tensor(
-        losses := torch.empty(2, device=gpu), nn.Parameter(torch.ones(1).cuda()) * rank
+        losses := torch.empty(2, device=gpu), nn.Parameter(torch.ones(1, 1).cuda()) * rank
     )
     assert losses.tolist() == [0, 1]
     dist.all_gather_object(gathered := [None, None], torch.ones(1).cuda())
