@@ -35,7 +35,7 @@ _PERIOD = re.compile(r"every|interval|freq|period|^(eval|val|valid|validation|te
 _EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE)
 _EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
 _TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNORECASE)
-_COPYING = re.compile(r"load_state_dict|copy|sync|target|polyak", re.IGNORECASE)
+_COPYING = re.compile(r"load_state_dict|^copy_$|target|polyak|(hard|soft)_update", re.IGNORECASE)
 _MAY_HAVE_ONE = re.compile(
     rb"%[^\n]*[=!]=|if [^\n]*%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
 )
@@ -149,7 +149,8 @@ class Loops:
         period, interval = count_in(value), count_in(value if of_saves is None else of_saves)
         if not (period and interval) or interval % period or (counters and self._is_warming_up(name)):
             return value
-        if _EPOCH.search(name) and counters and period < _LONG_EPOCH:
+        may_be_an_epoch = counters and of_saves is None and not (_SAVING.search(name) or _PERIOD.search(name))
+        if may_be_an_epoch and period < _LONG_EPOCH:
             return value
         if (lowered := self._lowered(interval, counters)) % period == 0:
             return value
@@ -167,7 +168,8 @@ class Loops:
     def _is_warming_up(self, name: str) -> bool:
         """An agent may act for thousands of turns before its first step, and would save in every other."""
         self._early_reads[name] += not self._step
-        return not self._step and self._early_reads[name] > _MOST_EARLY_READS
+        has_an_optimizer = bool(self._pace.stack)
+        return has_an_optimizer and not self._step and self._early_reads[name] > _MOST_EARLY_READS
 
     def _lowered(self, value: int, counters: Counters) -> int:
         if not counters:

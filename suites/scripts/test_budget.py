@@ -580,3 +580,15 @@ def test_an_experiment_that_keeps_the_loop_from_stepping_is_given_up(play):
     edits["    if (batch + 1) % accumulated == 0:"] = "    if batch > last:\n        last -= 1"
     result = play(ENDLESS, "python train.py", "resume", resume="auto", edits=edits)
     assert result.restored["variable"] == "not compared, as the effect of another last could not be tried"
+
+
+def test_a_save_at_the_end_of_each_epoch_is_not_moved_into_its_middle(play):
+    edits = {
+        "torch.arange(3.0).view(3, 1):": "torch.arange(30.0).view(30, 1):\n        step += 1",
+        "for epoch": "batches = 30\nstep = first * 30\nfor epoch",
+        "    if epoch % 500 == 499:": "        if step % batches == 0:",
+        "        state = {": "            state = {",
+        "        torch.save": "            torch.save",
+    }
+    result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
+    assert result.outcome == "passed", describe(result)
