@@ -167,6 +167,8 @@ def _of_save(runs: ScriptRuns, save: Save) -> Iterator[Remark]:
 
 def _refused_by_default(runs: ScriptRuns, save: Save, file: str) -> Iterator[Note]:
     """No restart shows how the file is loaded."""
+    if not save.contents[file].has_checksums:  # Only a zip archive has those.
+        return
     with suppress(
         ValueError, RuntimeError, UnpicklingError
     ):  # It is not what `torch.save` writes by default.
