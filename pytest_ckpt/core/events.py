@@ -172,6 +172,8 @@ class Raised:
     where: str
     users_line: str = ""
     functions: tuple[str, ...] = field(default=(), repr=False)
+    is_own: bool = False
+    """Whether the plugin's own work has raised it, as that of a hook."""
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,9 @@ class Command:
     rank_argument: str = ""
     starter: Starter = Starter.LAUNCHER
     calls: Sequence[str] = ()
-    """For each rank of `mp.spawn`, the file that has its pickled function and arguments."""
+    """For each rank that multiprocessing starts, the file that has its pickled call."""
+    own_ranks_at: str = ""
+    """The line at which the script starts its ranks one by one, once it is known to do so."""
     folder: str = ""
     """Where it is started, if another process of the command has chosen that."""
     input: str = ""

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -12,8 +13,8 @@ import torch.distributed as dist
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.file_log import users_line
+from pytest_ckpt.recording.variables import is_users_file
 from pytest_ckpt.scripts.events import OwnProcess, OwnRanks
-from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE, Rank
 
 _STARTS = [
@@ -57,8 +58,7 @@ def adapt_groups(rank: Rank, store: Path, before: Callable[[], None]) -> None:
         return created
 
     def start_process(start: Callable[[Any], None], process: Any) -> None:
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-        if not is_library_file(next(file for file in files if not file.startswith(PACKAGE))):
+        if is_started_by_the_script():
             rank.emit(OwnProcess(users_line()))
         start(process)
 
@@ -66,3 +66,12 @@ def adapt_groups(rank: Rank, store: Path, before: Callable[[], None]) -> None:
         row.around(init_process_group)
     _NEW_GROUP.around(new_group)
     _START_PROCESS.around(start_process)
+
+
+def is_started_by_the_script() -> bool:
+    """Inside `Process.start`: whether that was called by the user's code, and not by a pool or a loader."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    files = (
+        code.co_filename for code in codes if not code.co_qualname.endswith(("Process.start", "._Popen"))
+    )
+    return is_users_file(next(file for file in files if not file.startswith(PACKAGE)))

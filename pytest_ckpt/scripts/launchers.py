@@ -50,7 +50,7 @@ def check_command(script: Script, folders: Sequence[Path]) -> None:
 def read_words(words: Sequence[str], most: int) -> Command:
     """What these words would start from the working folder, in the environment of this process."""
     words = [os.path.expanduser(words[0]), *words[1:]]
-    with _as_bad_input(" ".join(words[: 1 + (words[1:2] == ["launch"])])):
+    with _as_bad_input(" ".join(words[: 1 + (words[1:2] in (["launch"], ["run"]))])):
         launcher = _launcher_of(words, LAUNCHERS)
         command = launcher(most) if launcher else _program(words, most)
     _require_target(command)
@@ -198,6 +198,28 @@ def _deepspeed(words: list[str], most: int) -> Command:
     return replace(command, environ=environ, rank_argument="" if options.no_local_rank else "--local_rank")
 
 
+def _fabric(words: list[str], most: int) -> Command:
+    """Its count of devices is not handed on, since `adapt_lightning` gives Fabric the ranks at hand."""
+    package = "lightning.fabric" if importlib.util.find_spec("lightning") else "lightning_fabric"
+    cli = importlib.import_module(f"{package}.cli")
+    options = argparse.Namespace(
+        **cli._run.make_context("fabric run", words).params, module=False, no_python=False
+    )
+    devices = "1" if options.devices == "auto" or options.strategy == "dp" else options.devices
+    asked = count_devices(devices) * options.num_nodes if devices != "-1" else None
+    command = _ranks(options, options.script, list(options.script_args), asked, options.num_nodes, most)
+    given = {name: getattr(options, name) for name in ("accelerator", "strategy", "precision")}
+    environ = {f"LT_{name.upper()}": value for name, value in given.items() if value}
+    return replace(command, environ=environ | {"LT_CLI_USED": "1"})
+
+
+def count_devices(devices: int | str | Sequence[int]) -> int:
+    """As Lightning reads them: a count, or a list of GPUs."""
+    if isinstance(devices, str):
+        return len(list(filter(None, devices.split(",")))) if "," in devices else int(devices)
+    return devices if isinstance(devices, int) else len(devices)
+
+
 def _accelerate(words: list[str], most: int) -> Command:
     from accelerate.commands import launch
 
@@ -267,6 +289,7 @@ _PARSED: dict[str, Launcher] = _MODULES | {
     "accelerate launch": _accelerate,
     "accelerate-launch": _accelerate,
     "deepspeed": _deepspeed,
+    "fabric run": _fabric,
 }
 """The launchers whose parser imports torch."""
 LAUNCHERS: dict[str, Launcher] = _PARSED | {

@@ -42,7 +42,7 @@ from pytest_ckpt.workers.process import leaving_no_process
 from pytest_ckpt.workers.scratch import shortest
 
 _MOST_PLAYS = 40
-_DECIDED_LATE = ("ranks", "asked", "nodes", "starter", "sees_every_gpu")
+_DECIDED_LATE = ("ranks", "asked", "nodes", "starter", "sees_every_gpu", "own_ranks_at")
 _READS_ARGUMENTS = re.compile(rb"^(?![^\n]*\bawk\b)[^#\n]*\$\{?[@*]", re.MULTILINE)
 
 
@@ -276,6 +276,9 @@ class _Callers:
             request = json.loads(caller.makefile("rb").readline() or "null")
             # What a process starts once it trains is part of its saves, and is watched as such.
             if request and not any(isinstance(event, Step) for event in events):
+                if line := request.get("own_ranks_at"):
+                    events += [StartOver(replace(self.parent, own_ranks_at=line, sees_every_gpu=True))]
+                    return True
                 answer = self._play(request)
         except BadInput as error:
             answer = {"status": 2, "stdout": "", "stderr": f"{error}\n"}

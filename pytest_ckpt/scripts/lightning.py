@@ -16,6 +16,7 @@ from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.script import Command, Starter
 from pytest_ckpt.scripts.children import StartOver
 from pytest_ckpt.scripts.events import StaleLast
+from pytest_ckpt.scripts.launchers import count_devices
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.workers.rank import Rank
 
@@ -108,9 +109,7 @@ def _asked(devices: Any, nodes: int, strategy: Any, is_launched: bool) -> int | 
     if str(devices) in ("auto", "-1"):
         is_parallel = strategy != "auto" and "single" not in str(strategy).lower()
         return None if is_launched or is_parallel or nodes > 1 or str(devices) == "-1" else 1
-    if isinstance(devices, str):
-        devices = list(filter(None, devices.split(","))) if "," in devices else int(devices)
-    return int(nodes) * (devices if isinstance(devices, int) else len(devices))
+    return nodes * count_devices(devices)
 
 
 def _watch_last(emit: Callable[[StaleLast], None]) -> None:

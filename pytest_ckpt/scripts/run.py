@@ -27,6 +27,7 @@ from pytest_ckpt.scripts.imports import keep_bytecode
 from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
 from pytest_ckpt.scripts.loops import Pace, compiled
 from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.scripts.spawning import Spawner
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
 from pytest_ckpt.scripts.watcher import Watcher, is_saving
@@ -58,7 +59,8 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     confine(sandbox)
     os.chdir(_in_view(command.folder or ".", sandbox))
     if attaching:
-        attach_children(attaching, command, rank, gpus)
+        attach_children(attaching, command, gpus)
+        Spawner(attaching, command, rank).install()
     rank.until_exit.enter_context(guarding_python(sandbox, watcher.upload))
     if command.kind is TargetKind.PROGRAM:
         return _run_program(spec, rank)
@@ -210,5 +212,4 @@ def _run_python(command: Command, sandbox: Sandbox, index: int, more_arguments: 
         main.__file__ = in_view(command.target)
         exec(compiled(Path(main.__file__).read_bytes(), main.__file__), vars(main))
     if command.calls:
-        function, arguments = pickle.loads(Path(command.calls[index]).read_bytes())
-        function(index, *arguments)
+        pickle.loads(Path(command.calls[index]).read_bytes())()

@@ -95,8 +95,8 @@ class Watcher:
         for source in map(os.path.realpath, sources):
             self._rank.emit(FileOperation("copy a folder to", destination, users_line(), source))
 
-    def refuse_own_ranks(self) -> NoReturn:
-        self._rank.emit(OwnRanks(users_line()))
+    def _refuse_own_ranks(self) -> NoReturn:
+        self._rank.emit(OwnRanks(self._spec.command.own_ranks_at or users_line()))
         raise SystemExit("pytest-ckpt cannot watch ranks that the script starts itself")
 
     def blame_the_save(self) -> None:
@@ -155,8 +155,10 @@ class Watcher:
         self._disruptor.reach(count + 1, Phase.GRADIENTS)
 
     def after_step(self, step: Step, state: State) -> None:
-        if self._is_a_fork:
-            self.refuse_own_ranks()
+        # Processes that are no group may share one model, which their parent saves.
+        is_apart = self._rank.placement.world_size > 1 and not torch.distributed.is_initialized()
+        if self._is_a_fork or (self._spec.command.own_ranks_at and is_apart):
+            self._refuse_own_ranks()
         if step.number == 1:
             self._loading.close()
             self._rank.stage("script")

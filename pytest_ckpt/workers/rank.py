@@ -44,6 +44,8 @@ STACK_SIGNAL = signal.SIGUSR2
 FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 LISTENER = "pytest-ckpt"
 PACKAGE = f"{Path(__file__).parents[1]}/"
+OWN_ERROR = "_is_pytest_ckpts"
+"""The attribute of an exception that came from the plugin's own work."""
 
 _PR_SET_PTRACER = 0x59616D61
 
@@ -224,4 +226,5 @@ def describe(error: BaseException) -> Raised:
     lines = [f"{frame.filename}:{frame.lineno}" for frame in frames]
     users = [line for line in lines if not is_library_file(line) and not line.startswith("<")]
     functions = tuple(frame.name for frame in frames)
-    return Raised(type(error).__name__, text, trace, lines[-1], users[-1] if users else "", functions)
+    is_own = any(hasattr(each, OWN_ERROR) for each in (error, error.__cause__, error.__context__))
+    return Raised(type(error).__name__, text, trace, lines[-1], users[-1] if users else "", functions, is_own)

@@ -45,6 +45,19 @@ def test_a_fabric_script_does_too(script):
     assert (result.topology, result.checks["training"]) == ("fsdp1", "passed")
 
 
+def test_fabric_run_gives_its_options_to_the_ranks(script):
+    command = "fabric run train.py --accelerator=cuda --devices=8 --strategy=fsdp {out}"
+    result = passed(
+        script(
+            "fabric",
+            command,
+            "auto",
+            edits={'accelerator="cuda", devices=4, strategy="fsdp"': "", "fabric.launch()": ""},
+        )
+    )
+    assert (result.topology, result.world_size) == ("fsdp1", 2)
+
+
 ONE_DEVICE = {"devices=8": "devices=1"}
 
 

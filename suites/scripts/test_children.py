@@ -48,6 +48,21 @@ if __name__ == "__main__":
     size, queue = torch.cuda.device_count(), torch.multiprocessing.get_context("spawn").SimpleQueue()
     torch.multiprocessing.spawn(work, (size, queue, sys.argv[1:]), nprocs=size)
 """
+STARTS = f"""{FIT}
+def work(rank, size, words):
+    torch.cuda.set_device(rank)
+    dist.init_process_group("gloo", init_method="tcp://127.0.0.1:1", rank=rank, world_size=size)
+    fit(*words)
+
+if __name__ == "__main__":
+    torch.multiprocessing.set_start_method("spawn")
+    size = torch.cuda.device_count()
+    ranks = [torch.multiprocessing.Process(target=work, args=(n, size, sys.argv[1:])) for n in range(size)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+"""
 TELLS = """
 import json, os, sys
 names = ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_NODEID", "LOCAL_RANK", "WORLD_SIZE", "NAME")
@@ -91,6 +106,47 @@ fit(*"""
 def test_spawn_starts_a_rank_for_each_gpu_and_its_parent_runs_once(play):
     result = play(SPAWNS, scenario="resume", resume="{checkpoint}")
     assert (result.outcome, result.topology) == ("passed", "ddp"), describe(result)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {},
+        {"process.join()": "pass", "    torch.cuda.set_device(rank)\n": ""},
+        pytest.param(
+            {"process.join()": "while process.is_alive(): os.sched_yield()"}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_ranks_that_are_started_one_by_one_are_watched(play, edits):
+    result = play(STARTS, scenario="resume", resume="{checkpoint}", edits=edits | FORGETS)
+    assert (codes(result), result.topology) == (["resume-diverged"], "ddp"), describe(result)
+
+
+def test_processes_that_train_and_join_no_group_are_unverified(play):
+    (finding,) = play(STARTS, edits={"    dist.init_process_group(": "    dict(backend="}).findings
+    assert (finding.code, "starts its own ranks" in finding.message) == ("unverified", True)
+
+
+def test_a_process_that_only_feeds_the_script_is_left_alone(play):
+    feeds = """
+def feed(queue):
+    queue.put(os.getppid())
+
+if __name__ == "__main__":
+    context = torch.multiprocessing.get_context("spawn")
+    context.Process(target=feed, args=(queue := context.SimpleQueue(),)).start()
+    assert queue.get() == os.getpid()
+    fit(sys.argv[1])
+"""
+    result = play(FIT + feeds)
+    assert (result.outcome, result.topology) == ("passed", "single"), describe(result)
+
+
+def test_an_error_in_a_hook_is_not_the_scripts(play):
+    fails = "from pytest_ckpt.scripts import steps\nsteps.random_state = lambda _: torch.ones(-1)\n"
+    (finding,) = play(f"{FIT}{fails}fit(sys.argv[1])").findings
+    assert (finding.code, "Your code is not at fault" in finding.cause) == ("unverified", True)
 
 
 def test_every_rank_of_spawn_is_watched(play):

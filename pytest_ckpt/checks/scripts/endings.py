@@ -17,6 +17,7 @@ from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sha
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
 from pytest_ckpt.inspection.weights import STANDARD
+from pytest_ckpt.recording.disruptions import Struck
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.children import NoProgram
 from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Weights
@@ -62,7 +63,7 @@ _NO_DATA = (
 )
 _OF_A_STAND_IN = ("AttributeError", "NotImplementedError")
 _OUR_FAULT = (
-    "One of pytest-ckpt's stand-ins raised. Your code is not at fault.",
+    "One of pytest-ckpt's hooks or stand-ins raised. Your code is not at fault.",
     "Report it as a bug of pytest-ckpt, with this traceback.",
 )
 _OTHER_VERSION = (
@@ -197,6 +198,8 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
             message = f"the script did not reach its first step: {finding.message}"
             return Finding("unverified", [], message, *_SLOW_START, finding.ranks)
         return replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
+    if any(error.is_own for error in errors) and not launch.events(Struck):
+        return replace(finding, code="unverified", cause=_OUR_FAULT[0], fix=_OUR_FAULT[1])
     if ours := stopped_by_us(launch, finding.message):
         return ours
     if run is runs.whole and finding.ranks:
@@ -216,8 +219,8 @@ def _was_still_training(run: Run, timeout: float) -> bool:
 def _own_ranks(line: str) -> Finding:
     return unverified(
         f"the script starts its own ranks, at {line}, where they cannot be watched",
-        "Start them by torch.multiprocessing.spawn. Or read RANK, LOCAL_RANK and WORLD_SIZE from the "
-        "environment, and begin the command with torchrun.",
+        "Have them join a process group, and start them by the method spawn. Or read RANK, LOCAL_RANK and "
+        "WORLD_SIZE from the environment, and begin the command with torchrun.",
     )
 
 
