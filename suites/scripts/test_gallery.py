@@ -250,7 +250,7 @@ MISTAKES = {
         "interrupt",
         {ATOMIC_SAVE: '    torch.save(state, out / f"step-{step}.pt")\n'},
         "torn-checkpoint",
-        "bytes into writing {out}/step-3.pt",
+        "bytes into writing {out}/step-6.pt",
     ),
     "a rename before the close": (
         "single",

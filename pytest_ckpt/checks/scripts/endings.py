@@ -198,10 +198,10 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
             message = f"the script did not reach its first step: {finding.message}"
             return Finding("unverified", [], message, *_SLOW_START, finding.ranks)
         return replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
-    if any(error.is_own for error in errors) and not launch.events(Struck):
-        return replace(finding, code="unverified", cause=_OUR_FAULT[0], fix=_OUR_FAULT[1])
     if ours := stopped_by_us(launch, finding.message):
         return ours
+    if any(error.is_own for error in errors) and not launch.events(Struck):
+        return replace(finding, code="unverified", cause=_OUR_FAULT[0], fix=_OUR_FAULT[1])
     if run is runs.whole and finding.ranks:
         finding = _not_the_scripts_fault(run, finding) or finding
     if any(error.kind in (*_EXITS, NoProgram.__name__) for error in errors):
