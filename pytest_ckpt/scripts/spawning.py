@@ -4,6 +4,7 @@ Those of `mp.spawn` are known for ranks at once. A `Process` may as well load da
 it is. If it turns out to be a rank, the run starts over, and the script's processes are played together.
 """
 
+import copy
 import io
 import os
 import sys
@@ -80,11 +81,13 @@ class Spawner:
         if not is_started_by_the_script():
             return start(process)
         if (line := users_line()) != self._parent.own_ranks_at:
-            process.run = partial(_run_unless_a_rank, process, line)
+            process.run = partial(_run_unless_a_rank, process.run, line)
             return start(process)
         if self._started is None or self._started.is_complete:
             self._started = _Processes(self._play)
-        self._started.add(_pickled_for_a_child(process.run))
+        rank = copy.copy(process)
+        vars(rank).pop("run", None)  # A rank has a watch of its own, and does not report to its parent's.
+        self._started.add(_pickled_for_a_child(rank.run))
         return self._started
 
     def _play(self, calls: Sequence[bytes]) -> None:
@@ -151,7 +154,7 @@ class _Processes:
     terminate = kill = close
 
 
-def _run_unless_a_rank(process: Any, line: str) -> None:
+def _run_unless_a_rank(run: Callable[[], None], line: str) -> None:
     """In a new interpreter, which is not watched and has no pretend GPU, so that a rank may raise at once."""
 
     def join_no_group(*_: Any, **__: Any) -> NoReturn:
@@ -159,7 +162,7 @@ def _run_unless_a_rank(process: Any, line: str) -> None:
 
     torch.distributed.init_process_group = join_no_group
     try:
-        type(process).run(process)
+        run()
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
             sitecustomize.ask(own_ranks_at=line)

@@ -123,6 +123,27 @@ def test_ranks_that_are_started_one_by_one_are_watched(play, edits):
     assert (codes(result), result.topology) == (["resume-diverged"], "ddp"), describe(result)
 
 
+def test_such_a_rank_does_not_wait_for_its_parent_at_a_write(play):
+    alone = "assert not any(frame.name == '_run_child' for frame in __import__('traceback').extract_stack())"
+    result = play(STARTS, edits={"    fit(*words)": f"    {alone}\n    fit(*words)"})
+    assert result.outcome == "passed", describe(result)
+
+
+def test_the_writes_of_a_spawned_process_that_saves_are_seen(play):
+    saves = """
+def save(*args):
+    process = torch.multiprocessing.get_context("spawn").Process(target=torch.save, args=args)
+    process.start()
+    process.join()
+
+if __name__ == "__main__":
+    fit(*sys.argv[1:])
+"""
+    edits = {"  torch.save(state": "  save(state"}
+    result = play(FIT + saves, scenario="interrupt", resume="{checkpoint}", edits=edits)
+    assert "torn-checkpoint" in [caution.code for caution in result.cautions], describe(result)
+
+
 def test_processes_that_train_and_join_no_group_are_unverified(play):
     (finding,) = play(STARTS, edits={"    dist.init_process_group(": "    dict(backend="}).findings
     assert (finding.code, "starts its own ranks" in finding.message) == ("unverified", True)

@@ -200,7 +200,9 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
         return replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
     if ours := stopped_by_us(launch, finding.message):
         return ours
-    if any(error.is_own and error.kind not in _LACKS_A_PACKAGE for error in errors) and not launch.events(Struck):
+    if any(error.is_own and error.kind not in _LACKS_A_PACKAGE for error in errors) and not launch.events(
+        Struck
+    ):
         return replace(finding, code="unverified", cause=_OUR_FAULT[0], fix=_OUR_FAULT[1])
     if run is runs.whole and finding.ranks:
         finding = _not_the_scripts_fault(run, finding) or finding

@@ -3,6 +3,7 @@
 import functools
 import re
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +41,6 @@ _MESH = patch(
 )
 _BATCH_NORM = patch("torch.nn.modules._functions:SyncBatchNorm.apply", "Its kernels exist only for GPUs.")
 
-_MOVES = re.compile("gather|scatter")
 _without_cpu: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
@@ -53,7 +53,15 @@ def install() -> None:
     for row in _HAS_NCCL:
         row.around(lambda _: True)
     for name, row in METHODS.items():
-        row.around(_barrier if name == "barrier" else _moving if _MOVES.search(name) else _collective)
+        row.around(_as_nccl(name))
+
+
+def _as_nccl(method: str) -> Callable[..., Any]:
+    if "reduce_scatter" in method:
+        return _scattering
+    return (
+        _barrier if method == "barrier" else _moving if re.search("gather|scatter", method) else _collective
+    )
 
 
 def _new_group(
@@ -91,30 +99,51 @@ def _collective(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any
     if any(map(memory.is_state, tensors)):
         for tensor in tensors:
             memory.count(storage_of(tensor))
-    averaging = [options for options in args if _averages(options)]
-    if not averaging or all(tensor.is_floating_point() for tensor in tensors):
+    options = next((each for each in args if hasattr(each, "reduceOp")), None)
+    if options is None or (scale := _scale_that_gloo_lacks(options.reduceOp, group, tensors)) is None:
         return run(group, *args, **kwargs)
-    averaging[0].reduceOp = dist.ReduceOp.SUM  # NCCL averages integers too, and gloo does not.
+    options.reduceOp = dist.ReduceOp.SUM
     (work := run(group, *args, **kwargs)).wait()
     for result in tensors_in(args[:1]):
-        result.div_(group.size(), rounding_mode="trunc")
+        scale(result)
     return work
 
 
+def _scale_that_gloo_lacks(
+    operation: Any, group: dist.ProcessGroup, tensors: Sequence[Tensor]
+) -> Callable[[Tensor], object] | None:
+    """What turns a sum into the result of a reduction that only NCCL has."""
+    if operation == dist.ReduceOp.AVG and not all(tensor.is_floating_point() for tensor in tensors):
+        return lambda total: total.div_(group.size(), rounding_mode="trunc")
+    if operation == dist.ReduceOp.PREMUL_SUM:
+        factor = operation.__getstate__()[1]
+        return lambda total: total.mul_(factor)
+    return None
+
+
+def _scattering(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The work of gloo's `reduce_scatter` has no future, and writes its result anew at each wait."""
+
+    def to_its_end(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+        run(group, *args, **kwargs).wait()
+        done = torch.futures.Future[list[Tensor]]()
+        done.set_result(tensors_in(args[:1]))
+        return torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
+
+    return _moving(to_its_end, *args, **kwargs)
+
+
 def _moving(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
-    """NCCL moves bytes. gloo copies tensors, whose shapes have to fit and which may have no gradient."""
-    args, kwargs = _pytree.tree_map_only(Tensor, _without_gradient, (args, kwargs))
+    """NCCL moves bytes. gloo copies tensors, whose shapes have to fit, with no gradient and no float8."""
+    args, kwargs = _pytree.tree_map_only(Tensor, _as_gloo_takes_it, (args, kwargs))
     if len(args) > 1 and all(type(each) is Tensor and each.is_contiguous() for each in args[:2]):
         args = (args[0].view(-1), args[1].view(-1), *args[2:])
     return _collective(run, group, *args, **kwargs)
 
 
-def _without_gradient(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
-def _averages(options: Any) -> bool:
-    return hasattr(options, "reduceOp") and bool(options.reduceOp == dist.ReduceOp.AVG)
+def _as_gloo_takes_it(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
 def _of_the_mesh(mesh: Any, name: str) -> Any:

@@ -137,6 +137,11 @@ def collectives():
         losses := torch.empty(2, device=gpu), nn.Parameter(torch.ones(1, 1).cuda()) * rank
     )
     assert losses.tolist() == [0, 1]
+    dist.all_gather_into_tensor(small := losses.to(torch.float8_e4m3fn), small[:1].clone())
+    assert small.float().tolist() == [0, 0]
+    halved = dist._make_nccl_premul_sum(0.5)
+    work = dist.reduce_scatter_tensor(torch.empty(1, device=gpu), losses + 3, halved, async_op=True)
+    assert work.get_future().wait()[0].item() == 3 + rank
     dist.all_gather_object(gathered := [None, None], torch.ones(1).cuda())
     assert [tensor.device.index for tensor in gathered] == [0, 1]
 
