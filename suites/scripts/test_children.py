@@ -170,6 +170,30 @@ def test_an_error_in_a_hook_is_not_the_scripts(play):
     assert (finding.code, "Your code is not at fault" in finding.cause) == ("unverified", True)
 
 
+@pytest.mark.parametrize("weights", ["model_{step}.pt", "model_{step}_{rank}.pt"])
+def test_the_number_of_a_checkpoint_is_never_that_of_the_runs_folder(play, weights):
+    source = f"""
+import os, sys, torch
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model, rank, step = torch.nn.Linear(3, 1), torch.distributed.get_rank(), int([0, *sys.argv[1:]][-1])
+optimizer = torch.optim.AdamW(model.parameters())
+os.makedirs("depth7", exist_ok=True)
+if step:
+    model.load_state_dict(torch.load(f"depth7/{weights}"))
+    optimizer.load_state_dict(torch.load(f"depth7/optimizer_{{step}}_{{rank}}.pt"))
+for step in range(step + 1, 4):
+    model(torch.ones(3)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if not rank or "rank" in "{weights}":
+        torch.save(model.state_dict(), f"depth7/{weights}")
+    torch.save(optimizer.state_dict(), f"depth7/optimizer_{{step}}_{{rank}}.pt")
+"""
+    result = play(source, "torchrun --nproc_per_node 2 train.py", "resume", resume="{number}")
+    assert result.outcome == "passed", describe(result)
+
+
 def test_every_rank_of_spawn_is_watched(play):
     result = play(
         SPAWNS, edits={"dist.get_rank() == 0": "True", "nprocs=size": "nprocs=size > 1 and 2 or exit()"}

@@ -305,7 +305,7 @@ def _path(whole: Run, save: Save, files: dict[Save, list[str]], sandbox: Sandbox
     if numbered := [each for each in own if re.search(r"\d", each.name) and not re.search(r"\d", main.name)]:
         return str(numbered[0])
     weights = _weight_files(whole, save)
-    by_rank = [name for name in files[save] if re.sub(r"\d+", "", name) == re.sub(r"\d+", "", str(main))]
+    by_rank = _like(str(main), files[save])
     if len(by_rank) > len(whole.launch.ranks) and str(main) in unread(whole, save):
         by_rank = [str(main)]  # They are several saves between two steps, as in reinforcement learning.
     if str(main) in weights and main.name != ".metadata" and len(by_rank) == 1:
@@ -318,4 +318,9 @@ def _path(whole: Run, save: Save, files: dict[Save, list[str]], sandbox: Sandbox
     folder = os.path.commonpath([main.parent, PurePath(nearest).parent])
     # Where saves lie side by side in one folder, only a file can tell them apart.
     is_shared = any(other.is_relative_to(folder) and str(other) not in save.written for other in others)
-    return nearest if is_shared and len(by_rank) == 1 else folder
+    return nearest if is_shared and 1 in (len(by_rank), len(_like(nearest, weights))) else folder
+
+
+def _like(file: str, files: Iterable[str]) -> list[str]:
+    """Those whose names differ only in their numbers, as the files of several ranks do."""
+    return [name for name in dict.fromkeys(files) if re.sub(r"\d+", "", name) == re.sub(r"\d+", "", file)]

@@ -29,7 +29,7 @@ from pytest_ckpt.checks.scripts.runs import (
     ScriptRuns,
     number_in,
 )
-from pytest_ckpt.checks.scripts.saves import changed_options, holds_weights
+from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, holds_weights
 from pytest_ckpt.core.events import Launch, Raised, Returned
 from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.script import Command, Script, ScriptJob, fill_in, names_a_checkpoint
@@ -268,7 +268,9 @@ class ScriptTrial:
             "checkpoint": self.sandbox.root / (checkpoint or ""),
         }
         values["folder"] = (self.sandbox.root / (checkpoint or "")).parent
-        values["number"] = number_in(checkpoint) or saved_step
+        # A number that every save has, as in `resnet18.pt`, is not theirs.
+        names = [*checkpoints_of(self.runs.whole, self.sandbox).values()]
+        values["number"] = (names.count(checkpoint or "") < 2 and number_in(checkpoint)) or saved_step
         worsens = reference and self._specs[reference].experiment.worsens_after
         spec = replace(
             self._spec,
