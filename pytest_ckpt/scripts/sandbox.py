@@ -15,6 +15,7 @@ import uuid
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pytest_ckpt.compat.patches import realpath
@@ -81,9 +82,12 @@ class Sandbox:
     def caches(self) -> Path:
         return self.shared / "caches"
 
-    @property
+    @cached_property
     def _top(self) -> Path:
-        return [self.project, *self.project.parents[:_PARENTS]][-1]
+        """An example deep in a repository may read any file of it, or one beside it."""
+        above = [self.project, *self.project.parents]
+        depth = next((depth for depth, folder in enumerate(above) if os.path.exists(folder / ".git")), 0)
+        return above[: max(_PARENTS, depth + 1) + 1][-1]
 
     def create(self) -> None:
         for folder in (self.out, self.home, self.temporary, self.records, self.caches):

@@ -250,6 +250,12 @@ def test_a_script_may_insist_on_making_its_folder(play):
         ("import flash_attention_9", "python train.py", "unverified", "Install it"),
         ("try: import flash_attention_9\nfinally: exit(1)", "python train.py", "unverified", "Install it"),
         ("open('data/train.bin')", "python train.py", "unverified", "small local copy"),
+        (
+            "def download(): raise RuntimeError\ndownload()",
+            "python train.py",
+            "unverified",
+            "small local copy",
+        ),
         ("", "true && no-such-program", "unverified", "Install it"),
         ("1 / 0", "true && python train.py", "raised", "Mend the line"),
     ],

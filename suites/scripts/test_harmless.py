@@ -110,6 +110,16 @@ def test_nothing_that_existed_is_changed(play, precious):
     assert fingerprint(precious) == before
 
 
+def test_an_example_deep_in_a_repository_reads_what_lies_beside_that(play, project, monkeypatch):
+    (project / ".git").mkdir()
+    (project.parent / "data.txt").write_text("real")
+    (example := project / "examples" / "vision" / "mnist").mkdir(parents=True)
+    monkeypatch.chdir(example)
+    uses = "data = Path('../../../../data.txt')\nassert data.read_text() == 'real'\ndata.write_text('tiny')"
+    result = play(TRAINING + uses, "python ../../../train.py {out}")
+    assert (result.outcome, (project.parent / "data.txt").read_text()) == ("passed", "real"), describe(result)
+
+
 def test_without_the_kernel_python_is_guarded_and_programs_are_refused(play, precious, server, monkeypatch):
     """A machine without openssl gets no monitor, like one without seccomp."""
     monkeypatch.setenv("PATH", str(precious / "bin"))

@@ -240,7 +240,7 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
         cause, fix = _NO_PACKAGE
     elif finding.code != "raised" or error.kind in _EXITS:
         return None
-    elif error.kind in _LACKS_DATA and not run.steps:
+    elif (error.kind in _LACKS_DATA or "download" in error.functions) and not run.steps:
         cause, fix = _NO_DATA
     elif error.where.startswith(PACKAGE) and error.kind in _OF_A_STAND_IN:
         cause, fix = _OUR_FAULT
