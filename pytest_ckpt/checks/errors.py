@@ -185,7 +185,8 @@ def recognized(text: str) -> Advice | None:
 def of_stage(error: Raised, stage: str, built_in_route: str | None) -> Advice:
     """For an exception that says nothing of its cause: whose code it was."""
     if error.users_line and stage not in _USERS:
-        return f"Your code raised, at {error.users_line}.", "Mend the line that the traceback ends in."
+        what = "the line that the traceback ends in" if error.where == error.users_line else "that call"
+        return f"Your code raised, at {error.users_line}.", f"Mend {what}, by what the error says."
     if built_in_route and stage in ("prepare", "wrap", "save", "load", "begin", "train"):
         return f"The built-in route {built_in_route} raised, and none of your code is in the traceback.", ""
     return (_OURS | _USERS).get(stage, ("", ""))

@@ -15,10 +15,10 @@ from pytest_ckpt.core.job import Job
 from pytest_ckpt.core.result import Result
 from pytest_ckpt.core.script import ScriptJob
 from pytest_ckpt.plan.limits import GPU_WORKER_MEMORY, SCRIPT_RANK_MEMORY
-from pytest_ckpt.plugin.runtime import ProgressLine, conclude, runtime_of
+from pytest_ckpt.plugin.runtime import ProgressLine, conclude, runtime_of, say
 from pytest_ckpt.plugin.settings import rerun_line
 from pytest_ckpt.reports.card import OUTPUT_IS_IN
-from pytest_ckpt.reports.text import describe_findings
+from pytest_ckpt.reports.text import describe_findings, headline
 from pytest_ckpt.workers.client import Call, Lookahead, Show, usable_cores
 from pytest_ckpt.workers.pickling import Shipped
 from pytest_ckpt.zoo.builders import Tiny
@@ -122,6 +122,8 @@ class GeneratedTest(pytest.Item):
             result = self._run(lambda text: progress.show(text and f"{job.case}, {job.scenario}: {text}"))
         if result.outcome != "failed":
             return result
+        if progress.was_shown:  # A job that is killed for its time prints no summary.
+            say(self.config, f"ckpt: {job.case}, {job.scenario} failed: {headline(result)}")
         if result.model is None:
             stuck[job.case] = self.name
         kept = [f"{OUTPUT_IS_IN} {self._log}"] if self._log.exists() else []

@@ -72,8 +72,12 @@ class ProgressLine:
             self._shown_at = now
             say(self._config, f"ckpt: {self._text} ({now - self._started:.0f} s)", rewrite=self._is_live)
 
+    @property
+    def was_shown(self) -> bool:
+        return self._shown_at is not None
+
     def close(self) -> None:
-        if self._is_live and self._shown_at is not None:
+        if self._is_live and self.was_shown:
             say(self._config, "", rewrite=True)
 
 

@@ -13,6 +13,7 @@ import math
 import re
 import statistics
 import sys
+import time
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -84,6 +85,7 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
     Of several optimizers, the steps of the first are counted.
     """
     batches, counts, optimizers = [0], dict[tuple[str, str], list[int]](), list[int]()
+    times: list[float] = []
 
     def count(next_batch: Callable[..., Any], iterator: Any) -> Any:
         batch = next_batch(iterator)
@@ -97,8 +99,11 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
         if file and id(optimizer) in optimizers and len(batches) <= _MEASURED_STEPS:
             for place in (place for place in (*places(), *loop_counters()) if type(place.value) is int):
                 counts.setdefault((str(place.key), place.key_in_run), []).append(place.value)
+            times.append(time.process_time())
+            pace = _pace_of(batches, counts)
+            pace.seconds = min((later - earlier for earlier, later in itertools.pairwise(times)), default=0.0)
             with own_work():
-                file.write_text(json.dumps(vars(_pace_of(batches, counts))))
+                file.write_text(json.dumps(vars(pace)))
             batches.append(0)
 
     if file:
@@ -259,7 +264,7 @@ class Budget:
         arguments.eval_delay = 0
         by_steps = getattr(arguments.save_strategy, "value", arguments.save_strategy) == "steps"
         self._say(
-            f"Trainer ended at step {arguments.max_steps}" + f", with save_steps={self._interval}" * by_steps
+            f"Trainer got max_steps={arguments.max_steps}" + f" and save_steps={self._interval}" * by_steps
         )
         validate(arguments)
 
@@ -281,7 +286,7 @@ class Budget:
             )
         if given.get("check_val_every_n_epoch"):
             given["check_val_every_n_epoch"] = 1
-        self._say(f"Lightning ended at step {given['max_steps']}, and its epochs after {self._epoch} steps")
+        self._say(f"Lightning got max_steps={given['max_steps']} and epochs of {self._epoch} steps")
 
     def _hasten_lightning(self, given: dict[str, Any]) -> None:
         if given.pop("train_time_interval", None) or given.get("every_n_train_steps"):

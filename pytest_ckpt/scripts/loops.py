@@ -40,7 +40,8 @@ _MAY_HAVE_ONE = re.compile(
     rb"%[^\n]*[=!]=|if [^\n]*%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
 )
 _EVALUATED_BATCHES, _MOST_EARLY_READS = 2, 16
-_LONG_EPOCH = 1000  # A shorter one is reached as it is, so nothing that counts on its length can go wrong.
+# A shorter epoch is reached as it is, so nothing that counts on its length can go wrong.
+_LONG_EPOCH, _LONG_EPOCH_SECONDS = 1000, 20.0
 
 Counters = tuple[str, ...]
 """The variables that an interval is counted in. There are none for the length of an evaluation."""
@@ -50,12 +51,13 @@ Counters = tuple[str, ...]
 class Pace:
     """What a step of the script takes, as its first attempt has shown.
 
-    It takes `batches` of a loader, and moves each counter by one of the `strides`. By file, `stack` has the
-    lines from which the step is called, less those of frameworks. `libraries` are the
-    installed packages among them.
+    It takes `batches` of a loader and `seconds` of a core, and moves each counter by one of the `strides`.
+    By file, `stack` has the lines from which the step is called, less those of frameworks. `libraries` are
+    the installed packages among them.
     """
 
     batches: int = 1
+    seconds: float = 0.0
     strides: dict[str, int] = field(default_factory=dict)
     stack: dict[str, list[int]] = field(default_factory=dict)
     libraries: list[str] = field(default_factory=list)
@@ -150,7 +152,7 @@ class Loops:
         if not (period and interval) or interval % period or (counters and self._is_warming_up(name)):
             return value
         may_be_an_epoch = counters and of_saves is None and not (_SAVING.search(name) or _PERIOD.search(name))
-        if may_be_an_epoch and period < _LONG_EPOCH:
+        if may_be_an_epoch and period < _LONG_EPOCH and not self._is_slow(period, counters):
             return value
         if (lowered := self._lowered(interval, counters)) % period == 0:
             return value
@@ -170,6 +172,10 @@ class Loops:
         self._early_reads[name] += not self._step
         has_an_optimizer = bool(self._pace.stack)
         return has_an_optimizer and not self._step and self._early_reads[name] > _MOST_EARLY_READS
+
+    def _is_slow(self, period: int, counters: Counters) -> bool:
+        stride = max(self._pace.strides.get(counter, 0) for counter in counters) or self._pace.batches
+        return period / stride * self._pace.seconds > _LONG_EPOCH_SECONDS
 
     def _lowered(self, value: int, counters: Counters) -> int:
         if not counters:

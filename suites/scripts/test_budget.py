@@ -484,6 +484,15 @@ def test_an_epoch_that_is_a_large_count_of_steps_is_shortened(play, loop):
     assert "steps_per_epoch was lowered from 30,000 to 2 (see --ckpt-steps)" in result.notes
 
 
+def test_so_is_one_of_few_steps_that_are_slow(play):
+    slow = "began = time.process_time()\n        while time.process_time() < began + 0.1: pass"
+    loop = f"for turn in range(steps_per_epoch):\n        {slow}\n        batch = torch.ones(1)"
+    edits = {"for batch in torch.arange(3.0).view(3, 1):": loop, "epoch % 500 == 499": "True"}
+    edits["if os.path"] = "import time\nsteps_per_epoch = 250\nif os.path"
+    result = play(EPOCHS, "python train.py", edits=edits)
+    assert "steps_per_epoch was lowered from 250 to 2 (see --ckpt-steps)" in result.notes, describe(result)
+
+
 def test_a_restart_that_swallows_a_torn_file_and_ends_does_not_survive(play):
     swallowing = 'try:\n        state = torch.load("last.pt")\n    except Exception:\n        sys.exit()'
     edits = {

@@ -272,6 +272,13 @@ def test_a_script_that_cannot_start_fails_once_and_its_output_is_kept(run, pytes
     assert "so far so good" in Path(done.results[0]["notes"][-1].split()[-1]).read_text()
 
 
+@pytest.mark.slow
+def test_a_slow_test_tells_its_failure_before_the_next_begins(run, pytester):
+    pytester.makepyfile(train="import time\ntime.sleep(9)\n1 / 0")
+    done = run("--ckpt-script=python train.py")
+    done.stdout.fnmatch_lines(["ckpt: train.py, roundtrip failed: raised: ZeroDivisionError*", "*FAILURES*"])
+
+
 def test_a_thread_that_only_logs_is_not_waited_for(play):
     logs = "def log():\n    while True:\n        open('load.csv', 'a').write('1')\n        time.sleep(0.2)\n"
     starts = "threading.Thread(target=log, daemon=True).start()\nfit(sys.argv[1])"
