@@ -159,11 +159,11 @@ class GeneratedTest(pytest.Item):
         runtime, planned = runtime_of(self.config), self.planned
         settings = runtime.settings
         if isinstance(planned, PlannedScript):  # It has a sandbox, and a model of any size.
+            ranks = planned.job.placement.world_size
             is_safe = planned.job.placement.device == "cpu" and not settings.real_weights
-            is_safe = (
-                is_safe
-                and width * planned.job.placement.world_size * SCRIPT_RANK_MEMORY <= runtime.machine.memory
-            )
+            # Where it fills the cores, a later test would only keep the one that is shown waiting.
+            is_safe = is_safe and 2 * ranks <= usable_cores()
+            is_safe = is_safe and width * ranks * SCRIPT_RANK_MEMORY <= runtime.machine.memory
             return (is_safe or settings.jobs is not None) and not any(self.iter_markers("skip"))
         fits = planned.job.placement.device == "cpu" or (
             isinstance(planned.case.spec.build, Tiny)

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
@@ -30,13 +31,22 @@ class Values:
 
     def names_of(self, saved: LazyTensor) -> Iterator[str]:
         """Those under which the models have this value."""
-        alike = {
-            name: None for model in self.models for name, t in model.tensors.items() if t.shape == saved.shape
-        }
-        return (name for name in alike if self.holds(name, saved))
+        return (name for name in self._by_shape[tuple(saved.shape)] if self.holds(name, saved))
 
     def has(self, saved: LazyTensor) -> bool:
-        return next(self.names_of(saved), None) is not None
+        """The digests are known already, while a cast has to read each tensor of that shape."""
+        as_it_is = any(
+            saved.digest in self.digests(n, saved.dtype) for n in self._by_shape[tuple(saved.shape)]
+        )
+        return as_it_is or next(self.names_of(saved), None) is not None
+
+    @cached_property
+    def _by_shape(self) -> dict[tuple[int, ...], dict[str, None]]:
+        names = defaultdict[tuple[int, ...], dict[str, None]](dict)
+        for model in self.models:
+            for name, tensor in model.tensors.items():
+                names[tuple(tensor.shape)][name] = None
+        return names
 
     def digests(self, name: str, dtype: str, through: str = "") -> set[str]:
         if (key := (name, dtype, through)) not in self._digests:

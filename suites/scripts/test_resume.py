@@ -491,6 +491,15 @@ def test_a_lost_place_in_the_data_does_not_hide_a_best_score_that_moves_later(pl
     assert sorted(each.names[0] for each in result.findings) == ["data", "variable: best"], describe(result)
 
 
+@pytest.mark.slow
+def test_a_slow_test_that_has_failed_leaves_its_variables_untried_and_says_so(play):
+    edits = {"if os.path": "__import__('time').sleep(4)\nturn = 0\nif os.path"}
+    edits["    model.zero_grad()"] = "    turn += 1\n    model.zero_grad()"
+    result = play(FORGETS_ITS_PLACE, scenario="resume", resume="auto", edits=edits, timeout=10)
+    assert [each.names[0] for each in result.findings] == ["data"], describe(result)
+    assert result.restored["variable"] == "not compared, as the other faults have to be fixed first"
+
+
 def test_a_module_that_follows_the_batch_is_not_said_to_be_lost_along_with_the_data(play):
     result = play(FORGETS_ITS_PLACE, scenario="resume", resume="auto")
     assert [part for part, status in result.restored.items() if status == "lost"] == ["data"], describe(

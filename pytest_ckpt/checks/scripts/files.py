@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import PurePath
 from pickle import UnpicklingError
 
@@ -141,7 +141,7 @@ def _exports_without_weights(run: Run) -> list[str]:
 def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
     """A file of weights is right if it equals the model, a live module, an average, or an earlier step."""
     whole = runs.whole
-    remarks = [remark for save in whole.saves for remark in _of_save(runs, save)]
+    remarks = _of_saves(runs)
     # Every save of a run tends to call for the same note.
     notes = {unnumbered(remark.text): remark for remark in reversed(remarks) if isinstance(remark, Note)}
     yield from (*(remark for remark in remarks if not isinstance(remark, Note)), *reversed(notes.values()))
@@ -155,6 +155,11 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
     if not any(isinstance(remark, Finding) for remark in remarks):
         right = CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
         yield next(_of_the_training(whole), right)
+
+
+@cache
+def _of_saves(runs: ScriptRuns) -> list[Remark]:
+    return [remark for save in runs.whole.saves for remark in _of_save(runs, save)]
 
 
 def _of_save(runs: ScriptRuns, save: Save) -> Iterator[Remark]:

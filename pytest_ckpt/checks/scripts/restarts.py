@@ -75,6 +75,9 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         statuses[Part.VARIABLE] = (
             f"not compared, as the effect of another {listed(untried)} could not be tried"
         )
+    if runs.left_untried:
+        statuses[Part.VARIABLE] = "not compared, as the other faults have to be fixed first"
+        yield Note("more variables may be lost, and will be tried once these faults are fixed")
     told: set[object] = set()
     for restart in sorted(restarts, key=lambda restart: restart is runs.from_zero):
         # A further restart is made for its variables, and loses again what the first did.

@@ -200,6 +200,8 @@ class ScriptRuns:
     restarts: list[Restart] = field(default_factory=list)
     from_zero: Restart | None = None
     """One from a first checkpoint with the number 0, which lost so much that later ones were tried too."""
+    left_untried: bool = False
+    """Whether the search for lost variables was given up, as the test was slow and had failed already."""
     control: Run | None = None
     missing_on_node: MissingOnNode | None = None
     is_named_by_hand: bool = False

@@ -10,7 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ckpt.checks.scripts.disruptions import a_killed_save_can_be_restarted
+from pytest_ckpt.checks.scripts.disruptions import (
+    a_full_disk_loses_no_checkpoint,
+    a_killed_save_can_be_restarted,
+)
 from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in
 from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpoints_of
@@ -44,7 +47,7 @@ def interrupt(trial: ScriptTrial) -> None:
     for step in [*steps[1:], *steps[:1]] if is_long else steps:
         _restart_from_each(trial, step, kills[step])
         done.append(step)
-        if is_long and any(isinstance(each, Finding) for each in a_killed_save_can_be_restarted(trial.runs)):
+        if (is_long or trial.is_late) and _has_failed(trial):
             break
     if len(done) < len(found):
         trial.record.notes.append(f"of {len(found)} saves, those after steps {sorted(done)} were interrupted")
@@ -69,6 +72,11 @@ def disk_full(trial: ScriptTrial) -> None:
     _restart_from_each(trial, step, [(point, run.left, run) for point, run in runs])
 
 
+def _has_failed(trial: ScriptTrial) -> bool:
+    checks = a_killed_save_can_be_restarted, a_full_disk_loses_no_checkpoint
+    return any(isinstance(remark, Finding) for check in checks for remark in check(trial.runs))
+
+
 def _restart_from_each(
     trial: ScriptTrial, step: int, states: Iterable[tuple[Disruption, Snapshot, Run]]
 ) -> None:
@@ -89,6 +97,9 @@ def _restart_from_each(
             f"as the saves lie far apart, only {_MOST_FAR} restarts went on to the next"
         )
     for index, (snapshot, run, disruptions) in enumerate(alike.values()):
+        if trial.is_late and _has_failed(trial):
+            trial.record.notes.append("as the script is slow, no further point of that save was tried")
+            return
         paths = [as_named_by(run, whole, trial.sandbox, path) for path in found.values()]
         present = [path for path in paths if any(e and is_in(name, path) for name, e in snapshot.items())]
         is_unfinished = bool(_changed(trial, step, run, snapshot))

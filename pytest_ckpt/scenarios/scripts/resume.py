@@ -23,7 +23,6 @@ from pytest_ckpt.scripts.spec import Experiment
 
 _MOST_RESTARTS = 4
 _ENOUGH = 8  # The experiments on variables after which a test that fails anyway looks no further.
-_LEFT_UNTRIED = "more variables differ in the restart, and will be tried once these faults are fixed"
 _BEYOND = 4  # The steps that a restart with other options takes past the reference's end.
 
 
@@ -38,7 +37,8 @@ def run(trial: ScriptTrial) -> None:
         _try_variables(trial, restart, tried)
     if runs.restarts and all(restart.run.launch.ok for restart in runs.restarts) and not runs.changed_options:
         _try_a_later_save(trial, found, tried)
-        _try_getting_worse(trial, found, tried)
+        if not _has_shown_enough(trial):
+            _try_getting_worse(trial, found, tried)
         _try_the_best_weights(trial, found)
 
 
@@ -113,6 +113,14 @@ def chain(trial: ScriptTrial, found: dict[int, str], only_first: bool = False) -
     return bool(steps)
 
 
+def _has_shown_enough(trial: ScriptTrial) -> bool:
+    """Whether a test that fails anyway has taken too long to try a further variable."""
+    runs = trial.runs
+    is_long = trial.is_late or sum(len(restart.extremes) for restart in runs.restarts) >= _ENOUGH
+    runs.left_untried = is_long and any(faults_of(runs, restart) for restart in runs.restarts)
+    return runs.left_untried
+
+
 def _try_the_same_chances(trial: ScriptTrial, restart: Restart) -> None:
     """If the restart goes on alike with the reference's entropy or hash seed, one of them is the cause."""
     if any(fault.loss for fault in faults_of(trial.runs, restart)):
@@ -136,14 +144,12 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
 
     def search(group: Sequence[str]) -> None:
         for half in (group[: len(group) // 2], group[len(group) // 2 :]) if len(group) > 1 else ():
-            if sum(len(restart.extremes) for restart in runs.restarts) >= _ENOUGH and faults_of(
-                runs, restart
-            ):
-                trial.record.notes.append(_LEFT_UNTRIED)
-            elif may_matter(half):
+            if not _has_shown_enough(trial) and may_matter(half):
                 search(half)
 
-    if not (keys and may_matter(keys)) or Resumption(trial.control().timeline, runs.whole.timeline).noise:
+    if not keys or _has_shown_enough(trial):
+        return
+    if not may_matter(keys) or Resumption(trial.control().timeline, runs.whole.timeline).noise:
         return
     times = [key for key in keys if varies_by_itself(runs, key)]
     if times and times != keys:
@@ -172,6 +178,8 @@ def _try_a_later_save(trial: ScriptTrial, found: dict[int, str], tried: set[str]
     for step in (step for step in found if reached < step < len(whole.steps)):
         now, save = _variables(whole, step + 1), whole.save_after(step)
         if save and any(not same(now.get(key), first[key]) for key in resting):
+            if _has_shown_enough(trial):
+                return
             restart = trial.restart(save.on_disks, found[step], step, 1)
             if restart.run.launch.ok:
                 _try_variables(trial, restart, tried)

@@ -7,6 +7,7 @@ take turns in as many workspaces as there are cores for, and make each run once 
 
 import fcntl
 import itertools
+import math
 import os
 import pickle
 import shutil
@@ -170,6 +171,7 @@ class ScriptTrial:
     _cuts_data: bool = True
     _seconds: float = 0.0
     """How long the reference took."""
+    _referenced_at: float = math.inf
     _specs: dict[Run, RunSpec] = field(default_factory=dict)
 
     @property
@@ -185,6 +187,11 @@ class ScriptTrial:
         assert self.record.script
         return self.record.script
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the experiments have together taken longer than one run may."""
+        return time.monotonic() - self._referenced_at > self.settings.timeout
+
     def run_whole(self) -> Run:
         """Make the reference: as the command is, if that is short and saves in time, or with a budget."""
         script, settings = self.script, self.settings
@@ -196,6 +203,7 @@ class ScriptTrial:
                 run = self._with_whole_datasets(run)
         if {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}:
             run = self._with_its_end(run)
+        self._referenced_at = time.monotonic()
         self.record.launches.append(run.launch)
         self.record.script = ScriptRuns(
             self.sandbox,
