@@ -121,10 +121,10 @@ class Disruptor:
         if is_due:
             self._has_struck = True
             self._emit(Struck())
-            _strike(planned)
+            strike(planned)
 
 
-def _strike(disruption: Disruption) -> None:
+def strike(disruption: Disruption) -> None:
     def die(*_: object) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -103,6 +103,14 @@ fit(*"""
     assert [caution.code for caution in result.cautions].count("many-writers") == cautions
 
 
+def test_hydra_is_given_a_checkpoint_whose_name_has_an_equals_sign(play):
+    pytest.importorskip("hydra")
+    main = "import hydra\nhydra.main(version_base=None)(lambda config: fit('.', config.get('ckpt_path')))()"
+    edits = {"{step}.pt": "epoch=0-step={step}.ckpt"}
+    result = play(FIT + main, "python train.py", "resume", resume="+ckpt_path={checkpoint}", edits=edits)
+    assert result.outcome == "passed", describe(result)
+
+
 def test_spawn_starts_a_rank_for_each_gpu_and_its_parent_runs_once(play):
     result = play(SPAWNS, scenario="resume", resume="{checkpoint}")
     assert (result.outcome, result.topology) == ("passed", "ddp"), describe(result)

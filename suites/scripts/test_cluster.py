@@ -185,6 +185,13 @@ for step, _ in enumerate(torch.utils.data.DataLoader(range(6)), 1):
 RANKS = "torchrun --nproc_per_node 8 train.py {out} "
 
 
+def test_a_handler_that_calls_a_collective_is_the_cause_of_its_deadlock(play):
+    edits = {"signals.append(number)": "(dist.broadcast(torch.ones(1).cuda(), 0), signals.append(number))"}
+    result = play(SURVIVOR, RANKS + "ddp", "preempt", resume="auto", edits=edits)
+    causes = {finding.code: finding.cause for finding in result.findings}
+    assert "handler calls a collective" in causes["hung"], describe(result)
+
+
 def test_ranks_that_stop_a_step_apart_are_found(play):
     result = play(
         SURVIVOR, RANKS + "ddp", "preempt", edits={"    dist.all_reduce(stop)\n": ""}, resume="auto"

@@ -12,14 +12,15 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from pytest_ckpt.checks.errors import Advice
+from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, fault_of, faults_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import checkpoints_of
-from pytest_ckpt.core.events import Note, Raised
+from pytest_ckpt.core.events import Note, Raised, Stalled
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified
-from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Phase, Struck
+from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Phase, Struck, strike
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.events import Discarded, Moment
 
@@ -63,6 +64,11 @@ _MID_STEP = (
 _APART = (
     "The ranks got the signal a step apart, and only some of them stopped to save.",
     "At the end of each step, all_reduce the flag that the handler sets, so that every rank stops together.",
+)
+_IN_THE_HANDLER = (
+    "The signal's handler calls a collective, while other ranks are elsewhere and call another.",
+    "In the handler, only set a flag, and all_reduce it at the end of each step. If the handler is a "
+    "library's, report this there.",
 )
 _ROTATION = (
     "Rotation does not order checkpoints by their step. As text, step 10 comes before step 8.",
@@ -223,6 +229,7 @@ def _of_signals(runs: ScriptRuns) -> Iterator[Finding | Caution]:
     for disruption, run in (pair for pair in runs.disrupted if pair[0].kind is Blow.SIGNAL):
         for finding in _failures_to_save(runs, run):
             advice = _APART if disruption.lag and finding.code == "hung" else (finding.cause, finding.fix)
+            advice = _IN_THE_HANDLER if _waits_in_its_handler(run) else advice
             found.setdefault(finding.code, _when(disruption, finding, advice))
     for restart, aftermath in _restarts(runs, [Blow.SIGNAL]):
         (disruption,), faults = aftermath.disruptions, faults_of(runs, restart)
@@ -244,6 +251,12 @@ def _of_signals(runs: ScriptRuns) -> Iterator[Finding | Caution]:
             else:
                 found.setdefault("mid-step" if is_mid_step else fault.kind, finding)
     yield from found.values()
+
+
+def _waits_in_its_handler(run: Run) -> bool:
+    """A handler runs on top of the call that has raised its signal."""
+    is_deadlock = any(event.deadlock for event in run.launch.events(Stalled))
+    return is_deadlock and any(f" in {strike.__name__}\n" in each.message for each in explain(run.launch))
 
 
 def _saves_at_one_moment(runs: ScriptRuns) -> bool:

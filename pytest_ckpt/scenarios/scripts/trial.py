@@ -10,10 +10,12 @@ import itertools
 import math
 import os
 import pickle
+import re
 import shutil
+import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -47,7 +49,7 @@ from pytest_ckpt.scripts.spec import Experiment, Halted, Purpose, RunSpec, Stop,
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.client import usable_cores
 from pytest_ckpt.workers.holding import Hold
-from pytest_ckpt.workers.launch import report_progress
+from pytest_ckpt.workers.launch import imported_by_ranks, report_progress
 
 _STATE = "workspace.pickle"
 
@@ -283,7 +285,7 @@ class ScriptTrial:
         spec = replace(
             self._spec,
             role=Purpose.RESTART,
-            resume=[fill_in(word, values) for word in self.script.resume_words] if checkpoint else [],
+            resume=[_filled(word, values) for word in self.script.resume_words] if checkpoint else [],
             # A restart that has nothing to load can be told from its reference only by the same chances.
             entropy=len(self.runs.restarts) + 1 if saved_step else 0,
             other_hash_seed=bool(saved_step),
@@ -408,6 +410,17 @@ class ScriptTrial:
     def _read(self, snapshot: Snapshot) -> Folder:
         self.snapshots.lay_out(snapshot, folder := self.sandbox.records / f"save-{time.monotonic_ns()}")
         return read_folder(folder)
+
+
+def _filled(word: str, values: Mapping[str, object]) -> str:
+    """Hydra takes a path with a `=` in it, as Lightning's have, only in quotes."""
+    filled = fill_in(word, values)
+    name, _, path = filled.partition("=")
+    is_an_override = re.fullmatch(r"\+*[\w.]+=\{\w+\}", word) and "hydra" in {
+        *sys.modules,
+        *imported_by_ranks(),
+    }
+    return f"{name}='{path}'" if is_an_override and "=" in path else filled
 
 
 def _saves_only_at_its_end(run: Run) -> bool:
