@@ -492,12 +492,19 @@ def test_a_lost_place_in_the_data_does_not_hide_a_best_score_that_moves_later(pl
 
 
 @pytest.mark.slow
-def test_a_slow_test_that_has_failed_leaves_its_variables_untried_and_says_so(play):
+@pytest.mark.parametrize(
+    ("xfail", "status"),
+    [
+        ({}, "not compared, as the other faults have to be fixed first"),
+        ({"resume-diverged": "we know"}, "restored"),
+    ],
+)
+def test_a_slow_test_that_has_failed_leaves_its_variables_untried_unless_it_is_excused(play, xfail, status):
     edits = {"if os.path": "__import__('time').sleep(4)\nturn = 0\nif os.path"}
     edits["    model.zero_grad()"] = "    turn += 1\n    model.zero_grad()"
-    result = play(FORGETS_ITS_PLACE, scenario="resume", resume="auto", edits=edits, timeout=10)
+    result = play(FORGETS_ITS_PLACE, scenario="resume", resume="auto", edits=edits, timeout=10, xfail=xfail)
     assert [each.names[0] for each in result.findings] == ["data"], describe(result)
-    assert result.restored["variable"] == "not compared, as the other faults have to be fixed first"
+    assert result.restored["variable"] == status
 
 
 def test_a_module_that_follows_the_batch_is_not_said_to_be_lost_along_with_the_data(play):

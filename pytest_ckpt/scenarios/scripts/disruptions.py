@@ -74,7 +74,8 @@ def disk_full(trial: ScriptTrial) -> None:
 
 def _has_failed(trial: ScriptTrial) -> bool:
     checks = a_killed_save_can_be_restarted, a_full_disk_loses_no_checkpoint
-    return any(isinstance(remark, Finding) for check in checks for remark in check(trial.runs))
+    remarks = (remark for check in checks for remark in check(trial.runs))
+    return not trial.excuses_findings and any(isinstance(remark, Finding) for remark in remarks)
 
 
 def _restart_from_each(

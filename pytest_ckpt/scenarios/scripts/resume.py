@@ -117,7 +117,8 @@ def _has_shown_enough(trial: ScriptTrial) -> bool:
     """Whether a test that fails anyway has taken too long to try a further variable."""
     runs = trial.runs
     is_long = trial.is_late or sum(len(restart.extremes) for restart in runs.restarts) >= _ENOUGH
-    runs.left_untried = is_long and any(faults_of(runs, restart) for restart in runs.restarts)
+    has_failed = not trial.excuses_findings and any(faults_of(runs, restart) for restart in runs.restarts)
+    runs.left_untried = is_long and has_failed
     return runs.left_untried
 
 

@@ -194,6 +194,11 @@ class ScriptTrial:
         """Whether the experiments have together taken longer than one run may."""
         return time.monotonic() - self._referenced_at > self.settings.timeout
 
+    @property
+    def excuses_findings(self) -> bool:
+        """Whether a fault that was found may be expected, so that only a further one would fail the test."""
+        return bool(self.settings.xfail or self.script.xfail or self.settings.baseline)
+
     def run_whole(self) -> Run:
         """Make the reference: as the command is, if that is short and saves in time, or with a budget."""
         script, settings = self.script, self.settings
@@ -416,10 +421,8 @@ def _filled(word: str, values: Mapping[str, object]) -> str:
     """Hydra takes a path with a `=` in it, as Lightning's have, only in quotes."""
     filled = fill_in(word, values)
     name, _, path = filled.partition("=")
-    is_an_override = re.fullmatch(r"\+*[\w.]+=\{\w+\}", word) and "hydra" in {
-        *sys.modules,
-        *imported_by_ranks(),
-    }
+    has_hydra = "hydra" in {*sys.modules, *imported_by_ranks()}
+    is_an_override = has_hydra and re.fullmatch(r"\+*[\w.]+=\{\w+\}", word)
     return f"{name}='{path}'" if is_an_override and "=" in path else filled
 
 
