@@ -66,6 +66,9 @@ class Pace:
     def read(cls, file: Path) -> Self:
         return cls(**json.loads(file.read_text() or "{}")) if file.exists() else cls()
 
+    def stride_of(self, counters: Counters) -> int:
+        return max(self.strides.get(counter, 0) for counter in counters)
+
 
 @dataclass(frozen=True)
 class SaveInLoop:
@@ -174,13 +177,13 @@ class Loops:
         return has_an_optimizer and not self._step and self._early_reads[name] > _MOST_EARLY_READS
 
     def _is_slow(self, period: int, counters: Counters) -> bool:
-        stride = max(self._pace.strides.get(counter, 0) for counter in counters) or self._pace.batches
+        stride = self._pace.stride_of(counters) or self._pace.batches
         return period / stride * self._pace.seconds > _LONG_EPOCH_SECONDS
 
     def _lowered(self, value: int, counters: Counters) -> int:
         if not counters:
             return _EVALUATED_BATCHES
-        stride = max(self._pace.strides.get(counter, 0) for counter in counters)
+        stride = self._pace.stride_of(counters)
         if not stride and any("epoch" in counter.lower() for counter in counters):
             return 1
         stride = stride or self._pace.batches

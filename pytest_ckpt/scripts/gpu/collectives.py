@@ -57,11 +57,11 @@ def install() -> None:
 
 
 def _as_nccl(method: str) -> Callable[..., Any]:
+    if method == "barrier":
+        return _barrier
     if "reduce_scatter" in method:
         return _scattering
-    return (
-        _barrier if method == "barrier" else _moving if re.search("gather|scatter", method) else _collective
-    )
+    return _gathering if re.search("gather|scatter", method) else _collective
 
 
 def _new_group(
@@ -133,16 +133,25 @@ def _scattering(run: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _moving(to_its_end, *args, **kwargs)
 
 
+def _gathering(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """gloo has no float8. Where nothing is summed, its bytes do as well."""
+    args, kwargs = _pytree.tree_map_only(Tensor, _without_float8, (args, kwargs))
+    return _moving(run, *args, **kwargs)
+
+
 def _moving(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
-    """NCCL moves bytes. gloo copies tensors, whose shapes have to fit, with no gradient and no float8."""
-    args, kwargs = _pytree.tree_map_only(Tensor, _as_gloo_takes_it, (args, kwargs))
+    """NCCL moves bytes. gloo copies tensors, whose shapes have to fit and which may have no gradient."""
+    args, kwargs = _pytree.tree_map_only(Tensor, _without_gradient, (args, kwargs))
     if len(args) > 1 and all(type(each) is Tensor and each.is_contiguous() for each in args[:2]):
         args = (args[0].view(-1), args[1].view(-1), *args[2:])
     return _collective(run, group, *args, **kwargs)
 
 
-def _as_gloo_takes_it(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach() if tensor.requires_grad else tensor
+def _without_gradient(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _without_float8(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
