@@ -203,7 +203,7 @@ class _Run:
             replace(self.spec, command=command),
             (self.settings.timeout, self.settings.native_stack),
         )
-        for stale in spec.sandbox.temporary.glob("group-*"):  # Where earlier ranks of this run have met.
+        for stale in spec.sandbox.temporary.glob(f"{spec.sandbox.meetings.name}-*"):
             stale.unlink()
         if placement.backend:
             return launch(partial(run_script, spec, None), placement, spec.sandbox.folder, *limits, hold=hold)

@@ -66,7 +66,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
         return _run_program(spec, rank)
     keep_bytecode(bytecode := sandbox.records / "bytecode")
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
-    adapt_groups(rank, sandbox.temporary / "group", later_ranks.start)
+    adapt_groups(rank, sandbox.meetings, later_ranks.start)
     if not spec.real_weights:
         shrink_pretrained(sandbox, watcher.note)
     if placement.device == "cpu":

@@ -69,6 +69,11 @@ class Sandbox:
         return self.folder / "tmp"
 
     @property
+    def meetings(self) -> Path:
+        """How the names begin of the files by which the ranks of one launch meet."""
+        return self.temporary / "group"
+
+    @property
     def records(self) -> Path:
         """The plugin's own files."""
         return self.folder / "records"

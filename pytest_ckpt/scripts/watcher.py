@@ -28,6 +28,7 @@ from pytest_ckpt.recording.training import Step
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
 from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks, WeightsLoaded
+from pytest_ckpt.scripts.lockstep import Lockstep
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.snapshots import Snapshot, written
 from pytest_ckpt.scripts.spec import Halted, Purpose, RunSpec, Stop, Stopper
@@ -65,6 +66,7 @@ class Watcher:
         self._weights = WeightLog(spec.sandbox.records, rank) if spec.keeps_weights else None
         self._stopper = Stopper(spec, rank.placement.world_size) if spec.most_steps is None else None
         self._last_snapshot: Snapshot = {}
+        self._lockstep = Lockstep(spec.sandbox.meetings, rank)
         self._disruptor = Disruptor(spec.experiment.disruption, spec.sandbox.root, rank.index, rank.emit)
         self._handles, self._fetched = Handles(()), Discarded(0, "")
 
@@ -174,6 +176,8 @@ class Watcher:
         if (handles := Handles.now()) != self._handles:
             self._handles = handles
             self._rank.emit(handles)
+        with own_work():
+            self._lockstep.meet(step.number)
         self._disruptor.reach(step.number, Phase.UPDATED)
 
     @property

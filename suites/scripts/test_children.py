@@ -178,27 +178,47 @@ def test_an_error_in_a_hook_is_not_the_scripts(play):
     assert (finding.code, "Your code is not at fault" in finding.cause) == ("unverified", True)
 
 
-@pytest.mark.parametrize("weights", ["model_{step}.pt", "model_{step}_{rank}.pt"])
-def test_the_number_of_a_checkpoint_is_never_that_of_the_runs_folder(play, weights):
-    source = f"""
-import os, sys, torch
+APART = """
+import os, sys, time, torch
 torch.distributed.init_process_group("gloo")
 torch.manual_seed(0)
 model, rank, step = torch.nn.Linear(3, 1), torch.distributed.get_rank(), int([0, *sys.argv[1:]][-1])
 optimizer = torch.optim.AdamW(model.parameters())
 os.makedirs("depth7", exist_ok=True)
 if step:
-    model.load_state_dict(torch.load(f"depth7/{weights}"))
-    optimizer.load_state_dict(torch.load(f"depth7/optimizer_{{step}}_{{rank}}.pt"))
+    model.load_state_dict(torch.load(f"depth7/model_{step}_{rank}.pt"))
+    optimizer.load_state_dict(torch.load(f"depth7/optimizer_{step}_{rank}.pt"))
 for step in range(step + 1, 4):
     model(torch.ones(3)).backward()
     optimizer.step()
     optimizer.zero_grad()
-    if not rank or "rank" in "{weights}":
-        torch.save(model.state_dict(), f"depth7/{weights}")
-    torch.save(optimizer.state_dict(), f"depth7/optimizer_{{step}}_{{rank}}.pt")
+    torch.save(model.state_dict(), f"depth7/model_{step}_{rank}.pt")
+    torch.save(optimizer.state_dict(), f"depth7/optimizer_{step}_{rank}.pt")
 """
-    result = play(source, "torchrun --nproc_per_node 2 train.py", "resume", resume="{number}")
+ONE_MODEL = {
+    '_{rank}.pt"))\n    optimizer': '.pt"))\n    optimizer',
+    '_{rank}.pt")\n    torch': '.pt")\n    torch',
+    "torch.save(model": "rank or torch.save(model",
+}
+
+
+@pytest.mark.parametrize("edits", [ONE_MODEL, {}])
+def test_the_number_of_a_checkpoint_is_never_that_of_the_runs_folder(play, edits):
+    result = play(APART, "torchrun --nproc_per_node 2 train.py", "resume", resume="{number}", edits=edits)
+    assert result.outcome == "passed", describe(result)
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_save_holds_nothing_of_a_rank_that_could_run_ahead(play, slow):
+    edits = {"    model(": f"    time.sleep(0.2 * (rank == {slow}))\n    model("}
+    result = play(APART, "torchrun --nproc_per_node 2 train.py", "resume", resume="{number}", edits=edits)
+    assert result.outcome == "passed", describe(result)
+
+
+def test_a_rank_may_need_another_to_go_on_before_it_takes_its_step(play):
+    hands_on = "    rank == {} and torch.distributed.broadcast(torch.ones(1), 0)\n"
+    edits = {"    optimizer.step()\n": f"{hands_on.format(1)}    optimizer.step()\n{hands_on.format(0)}"}
+    result = play(APART, "torchrun --nproc_per_node 2 train.py", edits=edits)
     assert result.outcome == "passed", describe(result)
 
 
