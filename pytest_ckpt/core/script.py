@@ -104,6 +104,13 @@ class Starter(enum.StrEnum):
     SRUN = enum.auto()
     LIGHTNING = enum.auto()
     SPAWN = enum.auto()
+    LOOP = enum.auto()
+    """A shell or a script that runs a Python command for each rank."""
+
+    @property
+    def is_the_script(self) -> bool:
+        """Whether the user's own code tells each rank its place."""
+        return self in (Starter.SPAWN, Starter.LOOP)
 
 
 @dataclass(frozen=True)
@@ -126,6 +133,8 @@ class Command:
     starter: Starter = Starter.LAUNCHER
     calls: Sequence[str] = ()
     """For each rank that multiprocessing starts, the file that has its pickled call."""
+    each: Sequence["Command"] = ()
+    """For each rank that a loop starts, its own command."""
     own_ranks_at: str = ""
     """The line at which the script starts its ranks one by one, once it is known to do so."""
     folder: str = ""

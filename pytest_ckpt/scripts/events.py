@@ -81,9 +81,13 @@ class WeightsLoaded:
 
 @dataclass(frozen=True)
 class OwnRanks:
-    """The script was about to start its own ranks, which could not have been watched."""
+    """The script was about to start its own ranks, which could not have been watched.
+
+    With a `size`, it is a lone process that takes itself for one of so many ranks.
+    """
 
     line: str
+    size: int = 0
 
 
 @dataclass(frozen=True)

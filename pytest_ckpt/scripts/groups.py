@@ -30,19 +30,25 @@ _NEW_GROUP = patch(
 _START_PROCESS = patch("multiprocessing.process:BaseProcess.start", "Such a process may be a rank.")
 
 
-def adapt_groups(rank: Rank, store: Path, before: Callable[[], None]) -> None:
-    """Whatever address the script names, its ranks meet through a file. `before` is called ahead of that."""
+def adapt_groups(rank: Rank, store: Path, before: Callable[[], None], is_ordered_by_us: bool) -> None:
+    """Whatever address the script names, its ranks meet through a file. `before` is called ahead of that.
+
+    A rank that `is_ordered_by_us` got its index by a guess, which has to be the one that it asks for.
+    """
     placement, numbers, pid, groups = rank.placement, itertools.count(), os.getpid(), []
 
-    def refuse() -> NoReturn:
-        rank.emit(OwnRanks(users_line()))
+    def refuse(size: int = 0) -> NoReturn:
+        rank.emit(OwnRanks(users_line(), size))
         raise SystemExit("pytest-ckpt cannot watch ranks that the script starts in this way")
 
     def init_process_group(start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(start).bind(*args, **kwargs).arguments
         asked = max(given.get("world_size", -1), int(os.environ.get("WORLD_SIZE", 1)))
-        if os.getpid() != pid or (placement.backend is None and asked > 1):
+        index = given["rank"] if given.get("rank", -1) >= 0 else int(os.environ.get("RANK", 0))
+        if os.getpid() != pid or (is_ordered_by_us and index != rank.index):
             refuse()
+        if placement.backend is None and asked > 1:
+            refuse(asked)
         before()
         kept = ("timeout", "pg_options", "device_id") if placement.device == "cuda" else ("timeout",)
         start(

@@ -2,24 +2,18 @@
 
 A launcher is played: its ranks are forked from the warm server. A lone process is forked too, and may turn
 out to start others, as a shell file does. Each of those asks the conductor to play it, and waits (see
-`children.py`). The first processes that take an optimizer step are the run, and the command ends with them.
+`callers.py`). The first processes that take an optimizer step are the run, and the command ends with them.
 """
 
 import itertools
-import json
 import os
 import pickle
 import re
-import shutil
-import socket
-import tempfile
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from pytest_ckpt.core.errors import BadInput, CannotRun
 from pytest_ckpt.core.events import Launch, Note, Raised, RankLog, Returned, Skipped, Stalled
@@ -27,19 +21,18 @@ from pytest_ckpt.core.job import Placement, Settings, place
 from pytest_ckpt.core.result import CardRow
 from pytest_ckpt.core.script import Command, Starter, TargetKind, fill_in
 from pytest_ckpt.recording.training import Step
-from pytest_ckpt.scripts.children import StartOver, prepare_attaching
+from pytest_ckpt.scripts.callers import Fellows, listening
+from pytest_ckpt.scripts.children import StartOver
+from pytest_ckpt.scripts.events import OwnRanks
 from pytest_ckpt.scripts.guard import supervising
 from pytest_ckpt.scripts.imports import code_of, file_of, import_ahead, import_learnt, imported_by
-from pytest_ckpt.scripts.launchers import read_words
-from pytest_ckpt.scripts.outside import sitecustomize, slurm
 from pytest_ckpt.scripts.run import run_script
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
 from pytest_ckpt.workers.holding import Hold
 from pytest_ckpt.workers.launch import imported_by_ranks, launch, report_progress
 from pytest_ckpt.workers.other_seed import launch_there
-from pytest_ckpt.workers.pickling import claim, is_library_file
+from pytest_ckpt.workers.pickling import claim
 from pytest_ckpt.workers.process import leaving_no_process
-from pytest_ckpt.workers.scratch import shortest
 
 _MOST_PLAYS = 40
 _DECIDED_LATE = ("ranks", "asked", "nodes", "starter", "sees_every_gpu", "own_ranks_at")
@@ -112,6 +105,8 @@ def _start(spec: RunSpec, placement: Placement, settings: Settings, hold: Hold |
 
 def _may_object_to_out(done: Launch) -> bool:
     lacks = ("ModuleNotFoundError", "ImportError", "FileNotFoundError", "PermissionError", "NoProgram")
+    if done.events(OwnRanks):
+        return False
     return not done.events(Step) and any(error.kind not in lacks for error in done.events(Raised))
 
 
@@ -143,19 +138,20 @@ class _Run:
             done.ranks[0].events.append(CardRow("not tried", "", "what the command does after its training"))
         return done
 
-    def play(self, command: Command, entry: str) -> Launch:
+    def play(self, command: Command, entry: str, fellows: Fellows = lambda _: ()) -> Launch:
         """`entry` is the target of the outermost Python process above this one, if there is any."""
         self.plays += 1
-        number = self.plays
+        number, added = self.plays, list[str]()
         if not entry and command.kind is not TargetKind.PROGRAM:
             entry = command.target
-            if entry == self.learnt.entry:
-                command = replace(command, arguments=[*command.arguments, *self.spec.resume])
-        if command.ranks is None:
-            command = replace(command, **self.learnt.start_overs.get(command.target, {}))
+            added += self.spec.resume if entry == self.learnt.entry else ()
+        given = replace(command, arguments=[*command.arguments, *added])
+        command = _as_learnt(given, self.learnt, fellows, added)
         before = None if command.ranks or self.learnt.trains_at else self.spec.snapshots.take()
         done = self._launch(command, entry, self.hold if number == self.learnt.trains_at else None)
         wanted = [event.command for event in done.events(StartOver)]
+        if (size := max((own.size for own in done.events(OwnRanks)), default=0)) and fellows(size):
+            wanted = [replace(command, ranks=size, asked=size, starter=Starter.LOOP)]
         if not (wanted or self.plays > number or self.learnt.trains_at) and _may_want_gpus(command, done):
             wanted = [replace(command, sees_every_gpu=True)]
         if wanted:
@@ -163,7 +159,7 @@ class _Run:
             self.learnt.start_overs[command.target] = changes
             if before is not None:
                 self.spec.snapshots.restore(before)
-            done = self._launch(replace(command, **changes), entry, None)
+            done = self._launch(_as_learnt(given, self.learnt, fellows, added), entry, None)
         if not self.hold:
             self._keep_output(command, done)
         if self.result:
@@ -182,6 +178,12 @@ class _Run:
         elif self.plays == number and command.kind is not TargetKind.CODE:
             self.last = done
         return done
+
+    def _play_for_a_caller(self, entry: str, command: Command, fellows: Fellows) -> Launch | None:
+        if self.plays >= _MOST_PLAYS:
+            raise BadInput(f"pytest-ckpt has played {_MOST_PLAYS} Python processes, and none of them trained")
+        done = self.play(command, entry, fellows)
+        return None if self.result else done
 
     def _keep_output(self, command: Command, done: Launch) -> None:
         with open(self.spec.command.log or os.devnull, "a", encoding="utf-8") as log:
@@ -207,23 +209,28 @@ class _Run:
             stale.unlink()
         if placement.backend:
             return launch(partial(run_script, spec, None), placement, spec.sandbox.folder, *limits, hold=hold)
-        with _listening(spec.sandbox.folder) as (folder, listener):
-            task, callers = (
-                partial(run_script, spec, folder),
-                _Callers(self, command, entry, folder, listener),
-            )
+        with listening(command, partial(self._play_for_a_caller, entry), spec.sandbox.folder) as callers:
+            task = partial(run_script, spec, callers.folder)
             return launch(task, placement, spec.sandbox.folder, *limits, hold=hold, callers=callers)
 
     def _place(self, command: Command) -> Placement:
         device, given = self.settings.device, self.placement
         if command.ranks is None:
             return place(device, command.gpus, 1, distributed=False)
-        # The function that `mp.spawn` calls has its own count of the ranks, so there can be no other.
-        is_fixed = command.starter is Starter.SPAWN
+        is_fixed = command.starter.is_the_script  # It has its own count of the ranks.
         ranks = given.world_size if given.backend and not is_fixed else command.ranks
         nodes = given.nodes if ranks % given.nodes == 0 else 1
         device = given.device if given.backend and not is_fixed else device
         return replace(place(device, command.gpus, ranks, distributed=True), nodes=nodes)
+
+
+def _as_learnt(command: Command, learnt: _Learnt, fellows: Fellows, added: Sequence[str]) -> Command:
+    """What a lone process has turned out to be. `added` are the arguments that each of its fellows gets."""
+    known = command if command.ranks else replace(command, **learnt.start_overs.get(command.target, {}))
+    if known.starter is not Starter.LOOP:
+        return known
+    group = [replace(each, arguments=[*each.arguments, *added]) for each in fellows(known.ranks or 1)]
+    return replace(known, each=group) if group else command
 
 
 def _may_want_gpus(command: Command, done: Launch) -> bool:
@@ -241,109 +248,3 @@ def _hands_on_arguments(command: Command) -> bool:
             if not word.endswith(".py") and b"\0" not in text and _READS_ARGUMENTS.search(text):
                 return True
     return False
-
-
-@contextmanager
-def _listening(scratch: Path) -> Iterator[tuple[Path, socket.socket]]:
-    folder = Path(tempfile.mkdtemp(dir=shortest(scratch)))
-    prepare_attaching(folder)
-    try:
-        with socket.create_server(str(folder / "socket"), family=socket.AF_UNIX) as listener:
-            yield folder, listener
-    finally:
-        shutil.rmtree(folder)
-
-
-@dataclass(frozen=True)
-class _Callers:
-    """The Python processes below the lone process of `parent`."""
-
-    run: _Run
-    parent: Command
-    entry: str
-    folder: Path
-    listener: socket.socket
-    waiting: list[socket.socket] = field(default_factory=list)
-
-    def fileno(self) -> int:
-        return self.listener.fileno()
-
-    def answer(self, events: list[Any]) -> bool:
-        caller = self.listener.accept()[0]
-        self.waiting.append(caller)  # If the run ends here, it must not go on for lack of an answer.
-        answer: dict[str, object] | None = None
-        try:
-            request = json.loads(caller.makefile("rb").readline() or "null")
-            # What a process starts once it trains is part of its saves, and is watched as such.
-            if request and not any(isinstance(event, Step) for event in events):
-                if line := request.get("own_ranks_at"):
-                    events += [StartOver(replace(self.parent, own_ranks_at=line, sees_every_gpu=True))]
-                    return True
-                answer = self._play(request)
-        except BadInput as error:
-            answer = {"status": 2, "stdout": "", "stderr": f"{error}\n"}
-        if self.run.result:
-            return True
-        with self.waiting.pop(), suppress(ConnectionError):
-            caller.sendall(json.dumps(answer).encode() + b"\n")
-        return False
-
-    def _play(self, request: dict[str, Any]) -> dict[str, object] | None:
-        if self.run.plays >= _MOST_PLAYS:
-            raise BadInput(f"pytest-ckpt has played {_MOST_PLAYS} Python processes, and none of them trained")
-        if (command := self._command(request)) is None:
-            return None
-        done = self.run.play(command, self.entry)
-        output = {
-            name: "".join(rank.text.get(name, "") for rank in done.ranks) for name in ("stdout", "stderr")
-        }
-        errors = done.events(Raised)
-        exits = [int(error.text) for error in errors if error.kind == "SystemExit" and error.text.isdigit()]
-        output["stderr"] += "" if exits else "".join(error.trace for error in errors[:1])
-        return {"status": next(iter(exits), int(not done.ok)), **output}
-
-    def _command(self, request: dict[str, Any]) -> Command | None:
-        """What to play for a process, or None if it is better left to run as it is."""
-        parent, environ = self.parent, request["environ"]
-        tasks = environ.pop(slurm.TASKS, None)
-        environ.pop(sitecustomize.FOLDER, None)
-        for name in environ.keys() & {"PATH", "PYTHONPATH"}:
-            entries = environ[name].split(os.pathsep)
-            environ[name] = os.pathsep.join(path for path in entries if not path.startswith(str(self.folder)))
-        if given := request.get("command"):
-            command = Command(
-                **given | {"kind": TargetKind(given["kind"]), "starter": Starter(given["starter"])}
-            )
-        elif request["words"][1:2] in ([], ["-"]):  # It reads its code from its input.
-            return None
-        else:
-            with chdir(request["folder"]), mock.patch.dict(os.environ, environ):
-                command = read_words(request["words"], parent.most_ranks)
-            command = replace(command, input=request["input"])
-            if parent.kind is not TargetKind.PROGRAM and _is_a_helper(command, parent):
-                return None
-        if tasks:
-            count, nodes = map(int, tasks.split())
-            if command.ranks is None and command.kind is not TargetKind.CODE:
-                ranks = min(count, parent.most_ranks)
-                command = replace(command, ranks=ranks, asked=count, nodes=nodes, starter=Starter.SRUN)
-        return replace(
-            command,
-            project=parent.project,
-            folder=request["folder"],
-            environ={**environ, **command.environ},
-            most_ranks=parent.most_ranks,
-            gpus=parent.gpus,
-        )
-
-
-def _is_a_helper(command: Command, parent: Command) -> bool:
-    """Whether its parent may talk to it. The output of a process that is played comes only at its end.
-
-    A library's file is the program itself if it is handed the parent's arguments, as by `trl sft`.
-    """
-    if command.ranks:
-        return False
-    is_handed_on = any(len(word) > 2 and word in parent.arguments for word in command.arguments)
-    is_a_service = is_library_file(str(file_of(command))) and not is_handed_on
-    return bool(command.input) or command.kind is TargetKind.CODE or is_a_service

@@ -40,7 +40,7 @@ from pytest_ckpt.workers.rank import Rank
 def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     """`attaching` is the folder by which the processes that a lone one starts reach the conductor."""
     placement = rank.placement
-    spec = _on_its_node(spec, rank)
+    spec = _on_its_node(_with_its_own_words(spec, rank.index), rank)
     sandbox, command = spec.sandbox, spec.command
     if placement.backend:  # The script starts a group of its own.
         rank.barrier()
@@ -66,7 +66,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
         return _run_program(spec, rank)
     keep_bytecode(bytecode := sandbox.records / "bytecode")
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
-    adapt_groups(rank, sandbox.meetings, later_ranks.start)
+    adapt_groups(rank, sandbox.meetings, later_ranks.start, is_ordered_by_us=bool(command.each))
     if not spec.real_weights:
         shrink_pretrained(sandbox, watcher.note)
     if placement.device == "cpu":
@@ -94,6 +94,12 @@ def _behind_an_exit(error: BaseException) -> BaseException:
     if isinstance(error, SystemExit) and error.code == 1 and isinstance(error.__context__, Exception):
         return error.__context__
     return error
+
+
+def _with_its_own_words(spec: RunSpec, index: int) -> RunSpec:
+    own = spec.command.each[index] if spec.command.each else spec.command
+    command = replace(spec.command, arguments=own.arguments, environ=own.environ, folder=own.folder)
+    return replace(spec, command=command)
 
 
 def _on_its_node(spec: RunSpec, rank: Rank) -> RunSpec:
@@ -131,7 +137,7 @@ def _count_gpus(seen: Placement, command: Command) -> int:
 
 def _set_environment(command: Command, seen: Placement, index: int) -> None:
     told = torchrun_environment(seen, index, port=29500)
-    if command.starter is Starter.SPAWN:  # It tells a rank nothing but its number.
+    if command.starter.is_the_script:
         for name in told:
             os.environ.pop(name, None)
     # Some libraries write elsewhere, or skip work, if they find themselves under pytest.
@@ -140,7 +146,7 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
     sys.modules.pop("pytest", None)
     ignored = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
     os.environ.update({name: value for name, value in command.environ.items() if name not in ignored})
-    if command.ranks is None or command.starter is Starter.SPAWN:
+    if command.ranks is None or command.starter.is_the_script:
         return
     os.environ.update(told)
     if command.starter is Starter.SRUN:

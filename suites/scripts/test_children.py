@@ -131,6 +131,46 @@ def test_ranks_that_are_started_one_by_one_are_watched(play, edits):
     assert (codes(result), result.topology) == (["resume-diverged"], "ddp"), describe(result)
 
 
+POPENS = """
+import subprocess, sys
+words = [sys.executable, "train.py", *sys.argv[1:]]
+ranks = [subprocess.Popen(["env", f"RANK={rank}", "WORLD_SIZE=2", *words]) for rank in range(2)]
+sys.exit(max(rank.wait() for rank in ranks))
+"""
+RANK = "CUDA_VISIBLE_DEVICES={0} WORLD_SIZE=2 RANK={0} python train.py $1"
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "edits"),
+    [
+        ("run.sh", f"for n in 0 1; do {RANK.format('$n')} & sleep 0.3; done; wait", FORGETS),
+        ("run.sh", f"{RANK.format(1)} &\n{RANK.format(0)}", {}),
+        ("run.py", POPENS, {}),
+    ],
+    ids=["late", "first-last", "python"],
+)
+def test_ranks_that_a_loop_starts_are_watched(play, project, file, text, edits):
+    (project / file).write_text(text)
+    command = f"{'python' if text is POPENS else 'bash'} {file} {{out}}"
+    result = play(LAUNCHED, command, "resume", resume="{checkpoint}", edits=edits)
+    assert (codes(result), result.topology) == (["resume-diverged"] * len(edits), "ddp"), describe(result)
+
+
+def test_ranks_whose_order_was_guessed_wrongly_are_unverified(play, project):
+    (project / "run.sh").write_text(f"A=1 {RANK.format(0)} &\nA=0 {RANK.format(1)} &\nwait")
+    (finding,) = play(LAUNCHED, "bash run.sh {out}").findings
+    assert (finding.code, "starts its own ranks" in finding.message) == ("unverified", True)
+
+
+def test_of_trainings_that_start_at_once_the_same_is_tested_in_every_run(play, project):
+    (project / "run.sh").write_text("for n in $(shuf -i 1-5); do SEED=$n python train.py $1 & done; wait")
+    edits = {"manual_seed(0)": "manual_seed(0)\n    assert os.environ['SEED'] == '1'"}
+    result = play(
+        FIT + "fit(*sys.argv[1:])", "bash run.sh {out}", "resume", resume="{checkpoint}", edits=edits
+    )
+    assert (result.outcome, result.topology) == ("passed", "single"), describe(result)
+
+
 def test_such_a_rank_does_not_wait_for_its_parent_at_a_write(play):
     alone = "assert not any(frame.name == '_run_child' for frame in __import__('traceback').extract_stack())"
     result = play(STARTS, edits={"    fit(*words)": f"    {alone}\n    fit(*words)"})

@@ -24,7 +24,8 @@ def ask(**request: object) -> int | None:
     environ = {name: value for name, value in os.environ.items() if usual.get(name) != value}
     with socket.socket(socket.AF_UNIX) as conductor:
         conductor.connect(os.path.join(folder, "socket"))
-        conductor.sendall(json.dumps({**request, "folder": os.getcwd(), "environ": environ}).encode() + b"\n")
+        request.update(folder=os.getcwd(), environ=environ, pid=os.getpid())
+        conductor.sendall(json.dumps(request).encode() + b"\n")
         answer = json.loads(conductor.makefile("rb").readline())
     if answer is None:
         return None
