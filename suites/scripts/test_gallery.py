@@ -139,6 +139,16 @@ LOST = {
         4,
         "random",
     ),
+    "a random state that one rank saves": (
+        "ddp",
+        {
+            'args.resume / f"random-{rank}.pt"': 'args.resume / "random-0.pt"',
+            "torch.save(torch.cuda.get_rng": "rank or torch.save(torch.cuda.get_rng",
+        },
+        "random state",
+        4,
+        "the save writes no file on rank 1",
+    ),
     "epoch": (
         "ddp",
         {

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_ckpt.checks.resume import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss, Resumption
+from pytest_ckpt.checks.resume import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss, Resumption, differing
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.scripts.saves import unread
+from pytest_ckpt.core.order import FILLS
+from pytest_ckpt.core.phrasing import name_ranks
+from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Fingerprint, Part
 from pytest_ckpt.scripts.entropy import Unordered, Unseeded
@@ -16,6 +19,7 @@ _SEED = (
     "numpy.random.seed, or the generator's own argument. Or save what was drawn."
 )
 _NO_STATE = "The optimizer has no state after the load."
+_ON_EVERY_RANK = "If a library saves it, as Accelerate's save_state does, call that on every rank."
 _LOAD = "Load it on a restart, into the object that training uses, and do not make that anew afterwards."
 
 
@@ -54,10 +58,30 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         return replace(loss, advice=(f"{cause} {loss.advice[0]}", f"Seed the split. {loss.advice[1]}"))
     if loss.at_load and Part.WEIGHTS in loss.parts:
         return _of_weights(restart, resumed, loss)
+    if Part.RANDOM in loss.parts and not restart.aftermath:
+        return _by_the_ranks(restart, resumed, loss)
     save = restart.reference.save_after(start)
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
     held = resumed.reference.held.get((resumed.first, False))
     return _by_the_files(runs, save, held[0], loss) if save and held and is_plain else loss
+
+
+def _by_the_ranks(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
+    """Whether the random state is lost on just those ranks that take no part in the save."""
+    steps = zip(resumed.ours.steps[loss.step], resumed.reference.steps[loss.step], strict=True)
+    differs = [
+        differing([ours], [theirs], Part.RANDOM).keys() & loss.parts[Part.RANDOM] for ours, theirs in steps
+    ]
+    lost = [index for index, names in enumerate(differs) if names]
+    idle = [
+        rank.index
+        for rank in restart.reference.launch.ranks
+        if not any(each.step and each.operation.verb in FILLS for each in rank.of(FolderChange))
+    ]
+    if not lost or lost != idle or len(lost) == len(differs):
+        return loss
+    cause = f"Each rank has a random state of its own, and the save writes no file on {name_ranks(lost)}."
+    return replace(loss, advice=(f"{loss.advice[0]} {cause}", f"{_ON_EVERY_RANK} {loss.advice[1]}"))
 
 
 def _by_the_files(runs: ScriptRuns, save: Save, held: Held, loss: Loss) -> Loss:
