@@ -312,8 +312,8 @@ class Steps:
         if self._is_in_an_engine:
             return
         with own_work():
-            number = self._number_of(optimizer)
             self.trained.find(optimizer, [call.module for call in self._calls if call.is_trained], self._made)
+            number = self._number_of(optimizer)
             state, parameters = self.trained.state(), self.trained.parameters()
             weights = {name: tensor for name, tensor in state.tensors.items() if name in parameters}
             self._entered[optimizer] = {Part.WEIGHTS: fingerprints(weights)}
@@ -343,6 +343,7 @@ class Steps:
         """One that takes over another's weights, as for a new stage, is the only one that a restart uses."""
         if optimizer not in self._numbers:
             made, weights = self._made.get(optimizer, 0), _weights_of(optimizer)
+            weights |= {self.trained.forerunners.get(each, each) for each in weights}
             idle = (other for other, step in self._last_steps.items() if step <= made)
             earlier = next((other for other in idle if weights & _weights_of(other)), None)
             self._numbers[optimizer] = self._numbers[earlier] if earlier else len({*self._numbers.values()})

@@ -34,12 +34,19 @@ _MOST_STORED = 512 << 20  # Bytes of weights for each rank, beyond which only th
 
 
 class Trained:
-    """Each of several models has a prefix. A loose tensor, such as a soft prompt, goes by its number."""
+    """Each of several models has a prefix. A loose tensor, such as a soft prompt, goes by its number.
+
+    A new model of the kind of an idle one takes its place and its names, as in the next fold or trial.
+    """
 
     def __init__(self) -> None:
         self.models: list[nn.Module] = []
+        self.forerunners: dict[int, int] = {}
+        """For the id of each parameter of such a model, that of the one which had its name."""
         self._places: list[Place] = []
         self._searched: set[Optimizer] = set()
+        self._passed_through: list[nn.Module] = []
+        """The models that are not frozen and that no optimizer has, such as that of a perceptual loss."""
 
     def find(self, optimizer: Optimizer, called: Sequence[nn.Module], made: Iterable[Optimizer]) -> None:
         """The outermost modules around what is trained. The script may never call those themselves.
@@ -54,12 +61,32 @@ class Trained:
         gc.collect()  # A restart may have dropped the model and the optimizer that it first made.
         places = [place for each in dict.fromkeys([optimizer, *made]) for place in _places_of(each)]
         members = {model: _ids_in(model) for model in _outermost_modules()}
-        covered = set[int]().union(*map(_ids_in, self.models))
+        covered, retired = set[int]().union(*map(_ids_in, self.models)), {*self.forerunners.values()}
+        places = [place for place in places if place[0] is optimizer or id(_at(place)) not in retired]
+        in_use = {*map(id, called), *(id(_at(place)) for place in _places_of(optimizer))}
+        idle = [model for model in self.models if in_use.isdisjoint(_ids_in(model))]
         for seed in map(id, (*map(_at, _places_of(optimizer)), *called, *map(_at, places))):
             if seed not in covered and (holders := [member for member in members if seed in members[member]]):
-                self.models.append(holders[0])
+                self._add(holders[0], idle)
                 covered |= members[holders[0]]
         self._find_loose_tensors(places, covered)
+        stepped = {id(_at(place)) for place in places}
+        has_masters = not stepped <= covered | {*map(id, self._loose().values())}
+        self._passed_through = (
+            [] if has_masters else [m for m in self.models if stepped.isdisjoint(_ids_in(m))]
+        )
+
+    def _add(self, model: nn.Module, idle: list[nn.Module]) -> None:
+        new = dict(model.named_parameters())
+        for other in idle:
+            old = dict(other.named_parameters())
+            if type(unwrap(other)) is type(unwrap(model)) and old.keys() == new.keys():
+                self.models[self.models.index(other)] = model
+                self.forerunners |= {
+                    id(new[name]): id(old[name]) for name in new if new[name] is not old[name]
+                }
+                return idle.remove(other)
+        return self.models.append(model)
 
     def _find_loose_tensors(self, places: Sequence[Place], covered: set[int]) -> None:
         """A master copy is none. It stands in, alone or in a flat buffer, for a parameter of a model."""
@@ -90,7 +117,9 @@ class Trained:
         } | self._loose()
 
     def trainable(self) -> frozenset[str]:
-        return frozenset(name for name, tensor in self.tensors().items() if tensor.requires_grad)
+        others = tuple(prefix for prefix, model in self._prefixed().items() if model in self._passed_through)
+        names = (name for name, tensor in self.tensors().items() if tensor.requires_grad)
+        return frozenset(name for name in names if not (name.startswith(others) and owner_of(name) != name))
 
     def parameters(self) -> frozenset[str]:
         names = (name for name, tensor in self.tensors().items() if isinstance(tensor, nn.Parameter))

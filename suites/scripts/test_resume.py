@@ -611,3 +611,61 @@ def test_a_count_that_is_saved_before_its_update_is_not_said_to_be_unsaved(play)
     )
     (finding,) = play(source, scenario="resume", resume="auto").findings
     assert finding.cause == "{out}/last.pt holds the value from before the last update."
+
+
+FOLDS = """
+import os, sys, torch
+
+def make(fold):
+    torch.manual_seed(fold)
+    return torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 1))
+
+state = torch.load("last.pt") if os.path.exists("last.pt") else {"fold": 0, "done": 0}
+for fold in range(state["fold"], 3):
+    model = make(fold)
+    optimizer, done = torch.optim.AdamW(model.parameters()), 0
+    if fold == state["fold"] and state["done"]:
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        done = state["done"]
+    for step in range(done + 1, 4):
+        model(torch.full((3,), fold + step / 4)).square().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(saved | {"fold": fold, "done": step}, "last.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("edits", "found"),
+    [({}, []), ({"optimizer.load_": "fold or optimizer.load_"}, ["resume-diverged"])],
+)
+def test_each_fold_is_resumed_with_a_model_of_its_own(play, edits, found):
+    result = play(FOLDS, "python train.py", "resume", resume="auto", edits=edits)
+    assert codes(result) == found, describe(result)
+
+
+@pytest.mark.parametrize(
+    ("edits", "found"),
+    [
+        ({}, []),
+        ({"torch.nn.Linear(2, 1))": "*[torch.nn.Tanh()] * fold, torch.nn.Linear(2, 1))"}, []),
+        ({"model.state_dict()": "make(0).state_dict() if fold else model.state_dict()"}, ["bits-changed"]),
+    ],
+)
+def test_the_files_of_each_fold_are_held_against_its_own_model(play, edits, found):
+    result = play(FOLDS, "python train.py", edits=edits)
+    assert codes(result) == found, describe(result)
+
+
+def test_a_network_that_only_scores_the_output_need_not_be_saved(play):
+    edits = {
+        "state = torch.load": "critic = torch.nn.Linear(1, 4)\nstate = torch.load",
+        "model(torch.full((3,), fold + step / 4))": "critic(model(torch.full((3,), step / 4))).sum()",
+    }
+    assert codes(result := play(FOLDS, "python train.py", edits=edits)) == [], describe(result)
+    edits["AdamW(model.parameters())"] = "AdamW([*model.parameters(), *critic.parameters()])"
+    assert codes(result := play(FOLDS, "python train.py", edits=edits)) == ["tensor-missing"], describe(
+        result
+    )

@@ -237,7 +237,12 @@ def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
     saved = {
         owner_of(name) for save in whole.saves for copy in copies_of(whole, save) for name in copy.tensors
     }
-    names = sorted(name for name in whole.trainable if owner_of(name) and owner_of(name) not in saved)
+    if "" in saved:  # The first model had no prefix while it was the only one.
+        saved |= {owner for owner in map(owner_of, whole.trainable) if owner.endswith("#1")}
+    # One that began after the last save of a run that was stopped may be in the next.
+    last = max((save.step for save in whole.saves if save.with_tensors), default=0)
+    due = live(whole, last).models[0].tensors if last and whole.was_stopped else whole.trainable
+    names = sorted(name for name in whole.trainable if name in due and owner_of(name) not in {"", *saved})
     if not names or any(unread(whole, save) or lookalikes(whole, save) for save in whole.saves):
         return
     tensors, owner = live(whole, len(whole.steps)).models[0].tensors, owner_of(names[0])
