@@ -24,6 +24,7 @@ from pytest_ckpt.scripts.outside import slurm
 Launcher = Callable[[list[str], int], Command]
 """From the words after the launcher's name, and the most ranks that may be started."""
 
+_FINDS_ITS_OWN = re.compile(rb"meta_path|__path__|sys\.modules")  # A package may add modules as it is run.
 _MESH = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
 
 
@@ -125,6 +126,8 @@ def _require_target(command: Command) -> None:
         if (spec := spec or (None if depth or not name else importlib.util.find_spec(name))) is None:
             raise BadInput(f"there is no module {command.target} in {command.project}. Write {FORMS}")
         path = list(spec.submodule_search_locations or ())
+        if path and spec.origin and _FINDS_ITS_OWN.search(Path(spec.origin).read_bytes()):
+            return
 
 
 def _python(words: list[str], most: int) -> Command:

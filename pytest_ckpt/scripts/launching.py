@@ -34,8 +34,10 @@ from pytest_ckpt.workers.other_seed import launch_there
 from pytest_ckpt.workers.pickling import claim
 from pytest_ckpt.workers.process import leaving_no_process
 
-_MOST_PLAYS = 40
-_DECIDED_LATE = ("ranks", "asked", "nodes", "starter", "sees_every_gpu", "own_ranks_at")
+_MOST_PLAYS, _MOST_START_OVERS = 40, 3
+_GPUS_OF_A_NODE = 8
+_COUNTS_GPUS = re.compile(r"device_count|n(um)?_?(gpu|device)|\bgpus\b", re.IGNORECASE)
+_DECIDED_LATE = ("ranks", "asked", "nodes", "starter", "sees_every_gpu", "most_ranks", "own_ranks_at")
 _READS_ARGUMENTS = re.compile(rb"^(?![^\n]*\bawk\b)[^#\n]*\$\{?[@*]", re.MULTILINE)
 
 
@@ -149,22 +151,21 @@ class _Run:
         command = _as_learnt(given, self.learnt, fellows, added)
         before = None if command.ranks or self.learnt.trains_at else self.spec.snapshots.take()
         done = self._launch(command, entry, self.hold if number == self.learnt.trains_at else None)
-        wanted = [event.command for event in done.events(StartOver)]
-        if (size := max((own.size for own in done.events(OwnRanks)), default=0)) and fellows(size):
-            wanted = [replace(command, ranks=size, asked=size, starter=Starter.LOOP)]
-        if not (wanted or self.plays > number or self.learnt.trains_at) and _may_want_gpus(command, done):
-            wanted = [replace(command, sees_every_gpu=True)]
-        if wanted:
-            changes = {name: new for name, new in vars(wanted[0]).items() if name in _DECIDED_LATE}
+        for _ in range(_MOST_START_OVERS):
+            is_untried = self.plays == number and not self.learnt.trains_at
+            if not (wanted := _in_another_way(command, done, fellows, is_untried)):
+                break
+            changes = {name: new for name, new in vars(wanted).items() if name in _DECIDED_LATE}
             self.learnt.start_overs[command.target] = changes
             if before is not None:
                 self.spec.snapshots.restore(before)
-            done = self._launch(_as_learnt(given, self.learnt, fellows, added), entry, None)
+            command = _as_learnt(given, self.learnt, fellows, added)
+            done = self._launch(command, entry, None)
         if not self.hold:
             self._keep_output(command, done)
         if self.result:
             return done
-        name = command.target, command.starter
+        name = given.target, given.starter
         if done.events(Step):
             self.result = done
             if self.spec.role is Purpose.REFERENCE and not self.hold:
@@ -233,11 +234,21 @@ def _as_learnt(command: Command, learnt: _Learnt, fellows: Fellows, added: Seque
     return replace(known, each=group) if group else command
 
 
-def _may_want_gpus(command: Command, done: Launch) -> bool:
-    """Whether a script that could spawn ranks has given up, as it may have for seeing only one GPU."""
-    if command.ranks or command.sees_every_gpu or done.events(Step) or not file_of(command).is_file():
-        return False
-    return not done.events(Stalled) and b"spawn(" in file_of(command).read_bytes()
+def _in_another_way(command: Command, done: Launch, fellows: Fellows, is_untried: bool) -> Command | None:
+    """How a lone process has to be started over, if it has. One that `is_untried` may lack GPUs."""
+    if wanted := done.events(StartOver):
+        return wanted[0].command
+    if (size := max((own.size for own in done.events(OwnRanks)), default=0)) and fellows(size):
+        return replace(command, ranks=size, asked=size, starter=Starter.LOOP)
+    if not is_untried or command.ranks or done.events(Step) or any(done.events(Stalled)):
+        return None
+    has_counted = any(_COUNTS_GPUS.search(" ".join(e.trace.splitlines()[-3:])) for e in done.events(Raised))
+    may_spawn = file_of(command).is_file() and b"spawn(" in file_of(command).read_bytes()
+    if (has_counted or may_spawn) and not command.sees_every_gpu:
+        return replace(command, sees_every_gpu=True)
+    if has_counted and not command.gpus and command.most_ranks < _GPUS_OF_A_NODE:
+        return replace(command, most_ranks=_GPUS_OF_A_NODE)
+    return None
 
 
 def _hands_on_arguments(command: Command) -> bool:

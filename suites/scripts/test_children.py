@@ -262,6 +262,26 @@ def test_a_rank_may_need_another_to_go_on_before_it_takes_its_step(play):
     assert result.outcome == "passed", describe(result)
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_script_sees_as_many_gpus_as_it_insists_on(play, ranks):
+    edits = {
+        "size == 2": f"size == {ranks}",
+        "size, queue = torch.cuda.device_count(),": (
+            f"assert torch.cuda.device_count() >= {ranks}\n    size, queue = {ranks},"
+        ),
+        "multiprocessing.spawn(": "multiprocessing.start_processes(",
+    }
+    result = play(SPAWNS, edits=edits)
+    assert (result.outcome, result.world_size) == ("passed", ranks), describe(result)
+
+
+def test_a_package_may_find_its_own_modules(play, project):
+    (project / "tools").mkdir()
+    (project / "tools" / "__init__.py").write_text("__path__.append(__path__[0] + '/..')")
+    result = play(f"{FIT}fit(sys.argv[1])", "python -m tools.train {out}")
+    assert result.outcome == "passed", describe(result)
+
+
 def test_every_rank_of_spawn_is_watched(play):
     result = play(
         SPAWNS, edits={"dist.get_rank() == 0": "True", "nprocs=size": "nprocs=size > 1 and 2 or exit()"}
