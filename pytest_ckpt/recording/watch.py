@@ -88,6 +88,7 @@ class Background:
         self._in_pools: set[BaseProcess] = set()
         self._relays: dict[BaseProcess, threading.Thread] = {}
         self._commands: list[_Command] = []
+        self._excused = 0
         self._jobs: list[Future[Any]] = []
         self._lines: dict[int, str] = {}
         self._daemons: set[int] = set()
@@ -135,11 +136,15 @@ class Background:
             calm, pause = (calm + 1, _FIRST_PAUSE) if is_calm else (0, min(2 * pause, _LONGEST_PAUSE))
         self._rank.emit(Settled(frozenset(self._daemons)))
 
+    def excuse_commands(self) -> None:
+        """Those that were started so far are no part of a save."""
+        self._excused = len(self._commands)
+
     def abandoned(self) -> list[Abandoned]:
         """Only a wait sets `returncode`."""
         ended = [
             command
-            for command in self._commands
+            for command in self._commands[self._excused :]
             if command.popen.returncode is None and not _lives(command.popen.pid)
         ]
         return [Abandoned(_text(each.popen.args), each.line) for each in ended]
@@ -342,6 +347,9 @@ class Watch:
         """For a loop that is the user's own: there each real step plays that part."""
         self._rank.until_exit.enter_context(register_optimizer_step_pre_hook(self.before_step))
         self._rank.until_exit.enter_context(register_optimizer_step_post_hook(self.after_step))
+
+    def before_training(self) -> None:
+        self._background.excuse_commands()
 
     def before_step(self, *_: object) -> None:
         self._rank.emit(WentOn())

@@ -16,7 +16,7 @@ import sys
 import time
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -49,6 +49,7 @@ _SAVERS = [
 
 _EPOCHS = 3
 _ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
+_MOST_AHEAD = 200_000
 _MEASURED_STEPS = 6
 _INTERVAL = re.compile(
     r"(save|saving|ckpt|checkpoint|snapshot|eval|val)\w*?(step|iter|epoch|every|freq|interval|period)"
@@ -168,6 +169,8 @@ class Budget:
         self._loops = Loops(steps, self._interval, pace, ends_loops, self._say, emit)
         self._lengths: dict[int, tuple[object, int]] = {}
         """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
+        self._whole: dict[int, int] = {}
+        """By `id`, the length that each cut sampler had."""
         self._shuffled = 0
         """The samples of the first loader that shuffles, which is taken for the training's."""
         self._adapted: set[tuple[type, str]] = set()
@@ -235,14 +238,17 @@ class Budget:
             return
         if hasattr(sampler, "__len__") and length < len(sampler) < _ENDLESS:
             self._say(f"an epoch of {len(sampler):,} draws was cut to {length}", is_of_data=True)
+            self._whole[id(sampler)] = self._whole.get(id(sampler), len(sampler))
             self._limit(sampler, length)
-            self._adapt(type(sampler), "__iter__", itertools.islice)
+            self._adapt(
+                type(sampler), "__iter__", lambda owner, draws, n: _first(draws, n, self._whole[id(owner)])
+            )
 
     def _limit(self, owner: object, length: int) -> None:
         self._lengths[id(owner)] = owner, length
-        self._adapt(type(owner), "__len__", min)
+        self._adapt(type(owner), "__len__", lambda _, whole, cut: min(whole, cut))
 
-    def _adapt(self, kind: type, name: str, limit: Callable[[Any, int], Any]) -> None:
+    def _adapt(self, kind: type, name: str, limit: Callable[[object, Any, int], Any]) -> None:
         """Python looks for such a method on the class, so an instance cannot have its own."""
         if (kind, name) in self._adapted:
             return
@@ -251,7 +257,7 @@ class Budget:
 
         def limited(owner: object) -> Any:
             known = self._lengths.get(id(owner))
-            return limit(method(owner), known[1]) if known else method(owner)
+            return limit(owner, method(owner), known[1]) if known else method(owner)
 
         setattr(kind, name, limited)
 
@@ -293,6 +299,15 @@ class Budget:
             given["every_n_train_steps"] = self._interval
         if given.get("every_n_epochs"):
             given["every_n_epochs"] = 1
+
+
+def _first(sampler: Iterable[Any], count: int, whole: int) -> Iterator[Any]:
+    """A sampler that goes on far beyond its `whole` length is a stream, whose end a loop never expects."""
+    draws = iter(sampler)
+    yield from itertools.islice(draws, count)
+    ahead = list(itertools.islice(draws, 2 * whole if whole <= _MOST_AHEAD else 0))
+    if len(ahead) == 2 * whole:
+        yield from itertools.chain(ahead, draws)
 
 
 def _follows(sampler: Any, dataset: object) -> bool:

@@ -26,7 +26,7 @@ from pytest_ckpt.core.errors import BadInput
 from pytest_ckpt.core.events import Launch, Raised
 from pytest_ckpt.core.script import Command, Starter, TargetKind
 from pytest_ckpt.recording.training import Step
-from pytest_ckpt.scripts.children import StartOver, prepare_attaching
+from pytest_ckpt.scripts.children import StartOver, prepare_attaching, visibility_in
 from pytest_ckpt.scripts.imports import file_of
 from pytest_ckpt.scripts.launchers import read_words
 from pytest_ckpt.scripts.outside import sitecustomize, slurm
@@ -157,7 +157,7 @@ class Callers:
             command,
             project=parent.project,
             folder=request["folder"],
-            environ={**environ, **command.environ},
+            environ={**visibility_in(parent), **environ, **command.environ},
             most_ranks=parent.most_ranks,
             gpus=parent.gpus,
         )

@@ -13,13 +13,14 @@ from pathlib import Path
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.script import Command, TargetKind
 from pytest_ckpt.scripts.launchers import of_accelerate, of_torchrun
-from pytest_ckpt.scripts.outside import sitecustomize, slurm
+from pytest_ckpt.scripts.outside import nvidia_smi, sitecustomize, slurm
 from pytest_ckpt.scripts.own_work import own_work
 
 _PLAYED = "Its ranks are forked from the warm server and watched."
 _TORCHRUN = patch("torch.distributed.run:run", _PLAYED)
 _ACCELERATE = patch("accelerate.commands.launch:launch_command", _PLAYED)
 
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL.
 _PYTHONS = ("python", "python3", f"python3.{sys.version_info.minor}")
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "fabric")
 # The command runs in pytest's environment, whichever other it asks for.
@@ -54,23 +55,38 @@ def prepare_attaching(folder: Path) -> None:
     _write_programs(folder / "bin", programs)
 
 
-def attach_children(folder: Path, command: Command, gpus: int) -> None:
+def attach_children(folder: Path, command: Command) -> None:
     """For the rest of this process, which has to be in its sandbox by now."""
     if command.kind is TargetKind.PROGRAM:
         run = shlex.join([sys.executable, "-I", "-S", slurm.__file__])
         _write_programs(folder / "bin", {name: f'exec {run} {name} "$@"' for name in slurm.PROGRAMS})
-    if not shutil.which("nvidia-smi") and gpus:
-        names = "".join(f"GPU {index}: pretend GPU\\n" for index in range(gpus))
-        _write_programs(folder / "bin", {"nvidia-smi": f"printf '{names}'"})
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
     _put_first("PATH", folder / "bin")
     _put_first("PYTHONPATH", folder)
     os.environ[sitecustomize.FOLDER] = str(folder)
-    usual = {name: value for name, value in os.environ.items() if name not in command.environ}
+    given = command.environ.keys() - {
+        "CUDA_VISIBLE_DEVICES"
+    }  # This may have been changed, to hide real GPUs.
+    usual = {name: value for name, value in os.environ.items() if name not in given}
     (folder / "environ.json").write_text(json.dumps(usual), encoding="utf-8")
 
     _TORCHRUN.around(lambda _, args: have_played(of_torchrun(args, command.most_ranks)))
     _ACCELERATE.around(lambda _, args: have_played(of_accelerate(args, command.most_ranks)))
+
+
+def list_pretend_gpus(folder: Path, command: Command, count: int) -> None:
+    """For the rest of this process, which has `folder` to itself. Real GPUs stay hidden."""
+    if not any(map(os.path.exists, _DRIVERS)):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        os.environ.update(visibility_in(command))
+    if not shutil.which("nvidia-smi"):
+        run = shlex.join([sys.executable, "-I", "-S", nvidia_smi.__file__, str(count)])
+        _write_programs(folder, {"nvidia-smi": f'exec {run} "$@"'})
+        _put_first("PATH", folder)
+
+
+def visibility_in(command: Command) -> dict[str, str]:
+    return {name: value for name, value in command.environ.items() if name == "CUDA_VISIBLE_DEVICES"}
 
 
 def _write_programs(folder: Path, programs: dict[str, str]) -> None:

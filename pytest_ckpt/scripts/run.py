@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
 from pytest_ckpt.core.job import Placement, slurm_environment, torchrun_environment
 from pytest_ckpt.core.script import Command, Starter, TargetKind
 from pytest_ckpt.scripts.budget import Budget, measure_steps
-from pytest_ckpt.scripts.children import NoProgram, attach_children
+from pytest_ckpt.scripts.children import NoProgram, attach_children, list_pretend_gpus
 from pytest_ckpt.scripts.gpu import pretend_gpus
 from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import confine, guarding_python
@@ -58,8 +59,11 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
         os.set_blocking(0, True)
     confine(sandbox)
     os.chdir(_in_view(command.folder or ".", sandbox))
+    if gpus and placement.device == "cpu":
+        programs = (attaching / "bin") if attaching else Path(tempfile.mkdtemp())
+        list_pretend_gpus(programs, command, gpus)
     if attaching:
-        attach_children(attaching, command, gpus)
+        attach_children(attaching, command)
         Spawner(attaching, command, rank).install()
     rank.until_exit.enter_context(guarding_python(sandbox, watcher.upload))
     if command.kind is TargetKind.PROGRAM:

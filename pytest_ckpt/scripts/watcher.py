@@ -121,6 +121,8 @@ class Watcher:
             return
         count, has_stepped = self._steps.count, self._has_stepped
         passes = self._steps.passes
+        if not count:
+            self._watch.before_training()
         if count and self._spec.experiment.variables and passes[count] > _MOST_PASSES + 4 * passes[0]:
             raise SystemExit("with these values of its variables, the script takes no further step")
         if has_stepped:

@@ -1,5 +1,7 @@
 """A long run is shortened so that a restart still sees the same run."""
 
+import itertools
+
 import pytest
 import torch
 from torch.utils import data
@@ -87,6 +89,14 @@ class Resumable(data.Sampler):
         return 1000
 
 
+class Stream(data.Sampler):
+    def __iter__(self):
+        return itertools.cycle(range(1000))
+
+    def __len__(self):
+        return 1000
+
+
 def epochs_under_a_budget(folder):
     import lightning
     from accelerate import skip_first_batches
@@ -108,6 +118,8 @@ def epochs_under_a_budget(folder):
         "resumable": data.DataLoader(samples(), 4, sampler=Resumable()),
     }
     lengths = {name: (len(loader), len(list(loader))) for name, loader in loaders.items()}
+    stream = data.DataLoader(samples(), 4, sampler=Stream())
+    lengths["stream"] = len(stream), len(list(itertools.islice(stream, 600)))
     arguments = TrainingArguments(str(folder), num_train_epochs=9, save_steps=500, use_cpu=True)
     saver = ModelCheckpoint(every_n_train_steps=500)
     trainer = lightning.Trainer(max_epochs=1, val_check_interval=900, callbacks=[saver], accelerator="cpu")
@@ -122,6 +134,7 @@ def test_loaders_are_cut_and_trainers_end_and_save_early(ckpt_run, tmp_path):
     pytest.importorskip("lightning")
     lengths, trainer, lightning = ckpt_run(epochs_under_a_budget, tmp_path).values[0]
     expected = {"list": 5, "rank": 3, "subset": 5, "skipping": 3, "evaluation": 2, "resumable": 250}
+    assert lengths.pop("stream") == (5, 600)
     assert lengths == {name: (batches, batches) for name, batches in expected.items()}
     assert trainer == lightning == (12, 2)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -273,6 +274,36 @@ def test_a_script_sees_as_many_gpus_as_it_insists_on(play, ranks):
     }
     result = play(SPAWNS, edits=edits)
     assert (result.outcome, result.world_size) == ("passed", ranks), describe(result)
+
+
+@pytest.mark.parametrize(
+    ("command", "visible"),
+    [
+        ("python train.py {out}", None),
+        ("CUDA_VISIBLE_DEVICES=3 bash run.sh {out}", "3"),
+        ("torchrun --nproc_per_node 2 train.py {out}", None),
+    ],
+)
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="the machine has real GPUs")
+def test_a_script_may_ask_nvidia_smi_about_its_gpu(play, project, command, visible):
+    (project / "run.sh").write_text("python train.py $1")
+    asks = f"""
+assert torch.cuda.is_available() and os.environ.get("CUDA_VISIBLE_DEVICES") == {visible!r}
+rows = os.popen("nvidia-smi --query-gpu=memory.total,memory.used --format=csv,nounits,noheader").readlines()
+total, used = map(int, rows[{visible or 0}].split(","))
+assert total > used and os.popen("cat train.py").read()
+fit(sys.argv[1])
+os.popen("nvidia-smi --query-gpu=memory.used --format=csv").read()
+"""
+    result = play(
+        FIT + asks, command, edits={"step == 2 and": "step == 2 and not int(os.getenv('RANK', 0)) and"}
+    )
+    assert result.outcome == "passed", describe(result)
+
+
+def test_an_error_that_the_script_only_prints_is_not_taken_for_a_lack_of_data(play):
+    (finding,) = play("import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()").findings
+    assert (finding.code, "ZeroDivisionError" in finding.message) == ("unverified", True)
 
 
 def test_a_package_may_find_its_own_modules(play, project):

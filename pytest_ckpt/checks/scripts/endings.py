@@ -30,6 +30,12 @@ _NO_STEP = (
     "that the script found may say that it is done.",
     "Pass arguments that make the script take a few steps, such as --max_steps 6.",
 )
+_TRACEBACK = "Traceback (most recent call last)"
+_CAUGHT = (
+    "It may have caught that error itself, as a function under loguru's logger.catch does.",
+    "See the error in the script's output. If the command trains without the plugin, report this as a bug of "
+    "pytest-ckpt.",
+)
 _MISNAMED = (
     "The restart refused the path that it was given, before it had read any saved file.",
     "If its option takes the folder around the checkpoint, pass {folder}. If it takes a step, pass {number}.",
@@ -134,6 +140,9 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
                 "the script computes gradients, has no torch optimizer, and changes no weight of a module",
                 "Update the weights by a torch.optim.Optimizer, or test the save code as a route.",
             )
+        elif any(_TRACEBACK in text for text in whole.launch.ranks[0].text.values()):
+            what = f"the script printed an error, and ended without an optimizer step{last_output(whole)}"
+            yield unverified(what, _CAUGHT[1], cause=_CAUGHT[0])
         else:
             yield Finding(
                 "nothing-written",

@@ -205,6 +205,8 @@ def _prove_background(runs: _Runs, saved: Path, proof: Proof) -> None:
             event
             for event in rank.of(FileOperation)
             if event.verb == PASS and Path(event.path).is_relative_to(saved)
+            if event.size is not None
+            or os.path.lexists(event.path)  # Any word with a dot may be taken for one.
         ]
         for each in rank.of(Abandoned):
             if paths := [path.path for path in named if path.line == each.line]:

@@ -29,7 +29,7 @@ _OTHER_CACHES = (
 # Without these, programs use the home folder, which is scratch.
 _BELOW_HOME = (
     *("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "TRITON_CACHE_DIR"),
-    *("MPLCONFIGDIR", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH", "PIP_CACHE_DIR", "UV_CACHE_DIR"),
+    *("MPLCONFIGDIR", "CUDA_CACHE_PATH", "PIP_CACHE_DIR", "UV_CACHE_DIR"),
     *("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"),
 )
 _READ_AT_IMPORT = (
@@ -102,6 +102,7 @@ def confine(sandbox: Sandbox) -> None:
         TMPDIR=str(shortest(sandbox.temporary)),
         PATH=os.pathsep.join([str(rules.folder / "bin"), *path]),
         PYTHONDONTWRITEBYTECODE="1",
+        NUMBA_CACHE_DIR=str(sandbox.caches / "numba"),  # librosa would compile for a minute in each run.
         TORCHINDUCTOR_CACHE_DIR=str(sandbox.temporary / "inductor"),
     )
     sys.dont_write_bytecode = True

@@ -1,0 +1,37 @@
+"""Stand in for `nvidia-smi`: `python nvidia_smi.py COUNT ARGUMENTS...`. The GPUs are idle."""
+
+import argparse
+import os
+import re
+import sys
+
+
+def main(count: int, words: list[str]) -> None:
+    parser = argparse.ArgumentParser("nvidia-smi", allow_abbrev=False)
+    for names in (["--query-gpu"], ["--format"], ["-i", "--id"]):
+        parser.add_argument(*names, default="")
+    given = parser.parse_known_args(words)[0]
+    # It also lists those that a process does not see.
+    visible = re.findall(r"\b\d\b", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    every = range(max([count, *(int(index) + 1 for index in visible)]))
+    indexes = [int(index) for index in re.findall(r"\d+", given.id)] or every
+    if not (fields := re.findall(r"[\w.]+", given.query_gpu)):
+        print(*(f"GPU {index}: pretend GPU" for index in indexes), sep="\n")
+        return
+    if "noheader" not in given.format:
+        print(*fields, sep=", ")
+    for index in indexes:
+        print(*(_value(name, index, len(every), "nounits" not in given.format) for name in fields), sep=", ")
+
+
+def _value(field: str, index: int, count: int, has_unit: bool) -> object:
+    """A script may take all the memory that it is told of, so that is the host's."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    if field.startswith("memory."):
+        return f"{memory if field in ('memory.total', 'memory.free') else 0}{' MiB' * has_unit}"
+    names = {"name": "pretend GPU", "gpu_name": "pretend GPU", "compute_cap": "8.0"}
+    return {**names, "index": index, "count": count}.get(field, 0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:])
