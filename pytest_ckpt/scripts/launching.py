@@ -150,7 +150,8 @@ class _Run:
         given = replace(command, arguments=[*command.arguments, *added])
         command = _as_learnt(given, self.learnt, fellows, added)
         before = None if command.ranks or self.learnt.trains_at else self.spec.snapshots.take()
-        done = self._launch(command, entry, self.hold if number == self.learnt.trains_at else None)
+        is_judged = number == self.learnt.trains_at if self.learnt.trains_at else command.ranks
+        done = self._launch(command, entry, self.hold if is_judged else None)
         for _ in range(_MOST_START_OVERS):
             is_untried = self.plays == number and not self.learnt.trains_at
             if not (wanted := _in_another_way(command, done, fellows, is_untried)):

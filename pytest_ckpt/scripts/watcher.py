@@ -19,7 +19,7 @@ from torch.utils import _pytree
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Awaited, FileOperation, Note, Progress, Signalled, Stage, Warned
-from pytest_ckpt.core.order import is_log
+from pytest_ckpt.core.order import PASS, is_log
 from pytest_ckpt.formats.folder import is_text
 from pytest_ckpt.recording.disruptions import Disruptor, Handles, Phase
 from pytest_ckpt.recording.file_log import users_line
@@ -250,7 +250,9 @@ class Watcher:
                 # The script may have changed the model since the step. A sharded one may be in mid-gather.
                 if not (operation.thread or any(map(sharded_by, self._steps.trained.models))):
                     self._record_the_live_state()
-        if self._steps.count or not is_command:  # One before training, such as `git diff`, is no save.
+        # A command before training, such as `git diff .`, is no save.
+        is_on_all = operation.verb == PASS and self._spec.sandbox.work.is_relative_to(operation.path)
+        if self._steps.count or not (is_command or is_on_all):
             self._rank.emit(operation)
         if not is_log(operation.path):  # A thread may write one at any time.
             self._disruptor.before(operation, self._steps.count)

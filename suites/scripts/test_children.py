@@ -104,6 +104,12 @@ fit(*"""
     assert [caution.code for caution in result.cautions].count("many-writers") == cautions
 
 
+def test_a_command_that_looks_at_the_project_before_training_is_no_race(play):
+    looks = "\nos.system('ls *') if dist.get_rank() else open('notes.txt', 'a').close()\nfit(*"
+    result = play(LAUNCHED, "torchrun --nproc_per_node 2 train.py {out}", edits={"\nfit(*": looks})
+    assert result.outcome == "passed", describe(result)
+
+
 def test_hydra_is_given_a_checkpoint_whose_name_has_an_equals_sign(play):
     pytest.importorskip("hydra")
     main = "import hydra\nhydra.main(version_base=None)(lambda config: fit('.', config.get('ckpt_path')))()"
@@ -304,6 +310,15 @@ os.popen("nvidia-smi --query-gpu=memory.used --format=csv").read()
 def test_an_error_that_the_script_only_prints_is_not_taken_for_a_lack_of_data(play):
     (finding,) = play("import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()").findings
     assert (finding.code, "ZeroDivisionError" in finding.message) == ("unverified", True)
+
+
+@pytest.mark.parametrize(
+    "command", ["torchrun --nproc_per_node 2 train.py", "true && torchrun --nproc_per_node 2 train.py"]
+)
+def test_ranks_that_share_a_file_and_fail_before_their_first_step_get_a_verdict(play, command):
+    source = "import torch\ntorch.distributed.init_process_group('gloo')\ntorch.save(1, 'a.pt')\n"
+    result = play(f"{source}torch.distributed.barrier()\n1 / 0", command)
+    assert sorted(codes(result)) == ["many-writers", "raised"], describe(result)
 
 
 def test_a_package_may_find_its_own_modules(play, project):

@@ -163,8 +163,9 @@ def _prove_among(runs: _Runs, launch: Launch, found: list[Suspect], proof: Proof
             if runs.are_spent:
                 proof.unproved.append(suspect)
                 continue
-            with runs.again(Meeting(suspect, _patience(launch, suspect.first, suspect.second))) as again:
-                meeting: Meeting = again.hold
+            meeting = Meeting(suspect, _patience(launch, suspect.first, suspect.second))
+            with runs.again(meeting) as again:
+                meeting = again.hold or meeting  # A command may have ended before it started these ranks.
             # Unless another run shows an order, writes to one path are taken at their word.
             if meeting.shows_a_race or (both_write and not meeting.was_reached):
                 proof.races.extend([suspect, *(each for each in left if both_write)])

@@ -5,6 +5,8 @@ import os
 import re
 import sys
 
+_MEMORY = 1024  # MiB. A script may take all that it is told of, and that comes from the host.
+
 
 def main(count: int, words: list[str]) -> None:
     parser = argparse.ArgumentParser("nvidia-smi", allow_abbrev=False)
@@ -25,10 +27,8 @@ def main(count: int, words: list[str]) -> None:
 
 
 def _value(field: str, index: int, count: int, has_unit: bool) -> object:
-    """A script may take all the memory that it is told of, so that is the host's."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
     if field.startswith("memory."):
-        return f"{memory if field in ('memory.total', 'memory.free') else 0}{' MiB' * has_unit}"
+        return f"{_MEMORY if field in ('memory.total', 'memory.free') else 0}{' MiB' * has_unit}"
     names = {"name": "pretend GPU", "gpu_name": "pretend GPU", "compute_cap": "8.0"}
     return {**names, "index": index, "count": count}.get(field, 0)
 
