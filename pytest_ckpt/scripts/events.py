@@ -28,6 +28,13 @@ class NoOptimizer:
 
 
 @dataclass(frozen=True)
+class Passes:
+    """The script begins backward pass number `count`, and has yet to take a step."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Moment:
     """The script's folders at a monotonic time after `step` steps, just before any `operation`."""
 

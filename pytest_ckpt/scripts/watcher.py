@@ -27,7 +27,7 @@ from pytest_ckpt.recording.listening import listening_to_loaders
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
-from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks, WeightsLoaded
+from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks, Passes, WeightsLoaded
 from pytest_ckpt.scripts.lockstep import Lockstep
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.snapshots import Snapshot, written
@@ -123,6 +123,7 @@ class Watcher:
         passes = self._steps.passes
         if not count:
             self._watch.before_training()
+            self._rank.emit(Passes(passes[0]))
         if count and self._spec.experiment.variables and passes[count] > _MOST_PASSES + 4 * passes[0]:
             raise SystemExit("with these values of its variables, the script takes no further step")
         if has_stepped:

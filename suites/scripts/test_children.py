@@ -418,3 +418,10 @@ def test_a_thread_that_only_logs_is_not_waited_for(play):
     starts = "threading.Thread(target=log, daemon=True).start()\nfit(sys.argv[1])"
     result = play(f"{FIT}import threading, time\n{logs}{starts}", timeout=60)
     assert result.outcome == "passed", describe(result)
+
+
+@pytest.mark.slow
+def test_passes_that_never_come_to_a_step_are_not_taken_for_a_slow_start(play):
+    edits = {"        optimizer.step()": "        step > 2 and __import__('time').sleep(99)"}
+    (finding,) = play(f"{FIT}fit(sys.argv[1])", edits=edits, timeout=15).findings
+    assert (finding.code, "It had made 3 backward passes" in finding.cause) == ("unverified", True)

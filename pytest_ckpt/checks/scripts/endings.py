@@ -20,7 +20,7 @@ from pytest_ckpt.inspection.weights import STANDARD
 from pytest_ckpt.recording.disruptions import Struck
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.children import NoProgram
-from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Weights
+from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Passes, Weights
 from pytest_ckpt.scripts.guard.rules import Act, Stopped
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
@@ -50,6 +50,10 @@ _SLOW_START = (
     "step is too large for a CPU.",
     "Prepare its data by a run without the plugin, point it at less data or a smaller model, or raise "
     "--ckpt-timeout.",
+)
+_SLOW_PASSES = (
+    "It accumulates gradients, or its loss scaler skips steps until the scale is low enough.",
+    "Pass its options for less accumulation, no fp16 or a smaller model, or raise --ckpt-timeout.",
 )
 _UNLESS_THEY_PREPARE = "If those processes only prepare its data, raise --ckpt-timeout."
 _EXITS = ("SystemExit", "CalledProcessError")
@@ -205,7 +209,10 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
             )
         if run is runs.whole and not run.steps:
             message = f"the script did not reach its first step: {finding.message}"
-            return Finding("unverified", [], message, *_SLOW_START, finding.ranks)
+            cause, fix = _SLOW_START
+            if (passes := max((each.count for each in launch.events(Passes)), default=0)) > 1:
+                cause, fix = f"It had made {passes} backward passes. {_SLOW_PASSES[0]}", _SLOW_PASSES[1]
+            return Finding("unverified", [], message, cause, fix, finding.ranks)
         return replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
     if ours := stopped_by_us(launch, finding.message):
         return ours
