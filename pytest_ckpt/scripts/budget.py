@@ -238,11 +238,17 @@ class Budget:
             return
         if hasattr(sampler, "__len__") and length < len(sampler) < _ENDLESS:
             self._say(f"an epoch of {len(sampler):,} draws was cut to {length}", is_of_data=True)
-            self._whole[id(sampler)] = self._whole.get(id(sampler), len(sampler))
+            self._whole.setdefault(id(sampler), len(sampler))
             self._limit(sampler, length)
-            self._adapt(
-                type(sampler), "__iter__", lambda owner, draws, n: _first(draws, n, self._whole[id(owner)])
-            )
+            self._adapt(type(sampler), "__iter__", self._first_draws)
+
+    def _first_draws(self, sampler: object, draws: Iterable[Any], count: int) -> Iterator[Any]:
+        """A sampler that goes on far beyond its whole length is a stream, whose end a loop never expects."""
+        rest, whole = iter(draws), self._whole.get(id(sampler), count)
+        yield from itertools.islice(rest, count)
+        ahead = list(itertools.islice(rest, 2 * whole if whole <= _MOST_AHEAD else 0))
+        if len(ahead) == 2 * whole:
+            yield from itertools.chain(ahead, rest)
 
     def _limit(self, owner: object, length: int) -> None:
         self._lengths[id(owner)] = owner, length
@@ -299,15 +305,6 @@ class Budget:
             given["every_n_train_steps"] = self._interval
         if given.get("every_n_epochs"):
             given["every_n_epochs"] = 1
-
-
-def _first(sampler: Iterable[Any], count: int, whole: int) -> Iterator[Any]:
-    """A sampler that goes on far beyond its `whole` length is a stream, whose end a loop never expects."""
-    draws = iter(sampler)
-    yield from itertools.islice(draws, count)
-    ahead = list(itertools.islice(draws, 2 * whole if whole <= _MOST_AHEAD else 0))
-    if len(ahead) == 2 * whole:
-        yield from itertools.chain(ahead, draws)
 
 
 def _follows(sampler: Any, dataset: object) -> bool:

@@ -130,7 +130,7 @@ class Callers:
 
     def _command(self, request: dict[str, Any]) -> Command | None:
         """What to play for a process, or None if it is better left to run as it is."""
-        parent, environ = self._parent, request["environ"]
+        parent, environ = self._parent, visibility_in(self._parent) | request["environ"]
         tasks = environ.pop(slurm.TASKS, None)
         environ.pop(sitecustomize.FOLDER, None)
         for name in environ.keys() & {"PATH", "PYTHONPATH"}:
@@ -157,7 +157,7 @@ class Callers:
             command,
             project=parent.project,
             folder=request["folder"],
-            environ={**visibility_in(parent), **environ, **command.environ},
+            environ={**environ, **command.environ},
             most_ranks=parent.most_ranks,
             gpus=parent.gpus,
         )

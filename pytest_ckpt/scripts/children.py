@@ -64,9 +64,7 @@ def attach_children(folder: Path, command: Command) -> None:
     _put_first("PATH", folder / "bin")
     _put_first("PYTHONPATH", folder)
     os.environ[sitecustomize.FOLDER] = str(folder)
-    given = command.environ.keys() - {
-        "CUDA_VISIBLE_DEVICES"
-    }  # This may have been changed, to hide real GPUs.
+    given = command.environ.keys() - visibility_in(command)  # Ours may differ, so as to hide real GPUs.
     usual = {name: value for name, value in os.environ.items() if name not in given}
     (folder / "environ.json").write_text(json.dumps(usual), encoding="utf-8")
 

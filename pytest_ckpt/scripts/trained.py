@@ -59,34 +59,35 @@ class Trained:
             return
         self._searched.add(optimizer)
         gc.collect()  # A restart may have dropped the model and the optimizer that it first made.
+        own = {id(_at(place)) for place in _places_of(optimizer)}
+        is_back = not own.isdisjoint(self.forerunners.values())  # So its model was only taking turns.
+        self.forerunners = {} if is_back else self.forerunners
+        retired = {*self.forerunners.values()}
         places = [place for each in dict.fromkeys([optimizer, *made]) for place in _places_of(each)]
+        places = [place for place in places if id(_at(place)) not in retired]
+        stepped, in_use = {id(_at(place)) for place in places}, own | {*map(id, called)}
         members = {model: _ids_in(model) for model in _outermost_modules()}
-        covered, retired = set[int]().union(*map(_ids_in, self.models)), {*self.forerunners.values()}
-        places = [place for place in places if place[0] is optimizer or id(_at(place)) not in retired]
-        in_use = {*map(id, called), *(id(_at(place)) for place in _places_of(optimizer))}
-        idle = [model for model in self.models if in_use.isdisjoint(_ids_in(model))]
+        covered = set[int]().union(*map(_ids_in, self.models))
+        idle = [] if is_back else [model for model in self.models if in_use.isdisjoint(_ids_in(model))]
         for seed in map(id, (*map(_at, _places_of(optimizer)), *called, *map(_at, places))):
             if seed not in covered and (holders := [member for member in members if seed in members[member]]):
-                self._add(holders[0], idle)
+                self._add(holders[0], idle if stepped & members[holders[0]] else [])
                 covered |= members[holders[0]]
         self._find_loose_tensors(places, covered)
-        stepped = {id(_at(place)) for place in places}
         has_masters = not stepped <= covered | {*map(id, self._loose().values())}
-        self._passed_through = (
-            [] if has_masters else [m for m in self.models if stepped.isdisjoint(_ids_in(m))]
-        )
+        self._passed_through = [m for m in self.models if not has_masters and stepped.isdisjoint(_ids_in(m))]
 
     def _add(self, model: nn.Module, idle: list[nn.Module]) -> None:
+        """In the place of one that is `idle` and alike, if there is any."""
         new = dict(model.named_parameters())
         for other in idle:
             old = dict(other.named_parameters())
             if type(unwrap(other)) is type(unwrap(model)) and old.keys() == new.keys():
                 self.models[self.models.index(other)] = model
-                self.forerunners |= {
-                    id(new[name]): id(old[name]) for name in new if new[name] is not old[name]
-                }
-                return idle.remove(other)
-        return self.models.append(model)
+                self.forerunners |= {id(new[key]): id(old[key]) for key in new if new[key] is not old[key]}
+                idle.remove(other)
+                return
+        self.models.append(model)
 
     def _find_loose_tensors(self, places: Sequence[Place], covered: set[int]) -> None:
         """A master copy is none. It stands in, alone or in a flat buffer, for a parameter of a model."""

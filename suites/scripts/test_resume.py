@@ -669,3 +669,22 @@ def test_a_network_that_only_scores_the_output_need_not_be_saved(play):
     assert codes(result := play(FOLDS, "python train.py", edits=edits)) == ["tensor-missing"], describe(
         result
     )
+
+
+@pytest.mark.parametrize(
+    ("kept", "found"), [(":", []), (":1", ["tensor-missing"]), ("1:", ["tensor-missing"])]
+)
+def test_twins_that_take_turns_have_both_to_be_saved(play, kept, found):
+    source = f"""
+import torch
+twins, optimizers = [torch.nn.Linear(3, 1) for _ in range(2)], {{}}
+for step in range(3):
+    for twin in twins:
+        if twin not in optimizers:
+            optimizers[twin] = torch.optim.AdamW(twin.parameters())
+        twin(torch.ones(3)).backward()
+        optimizers[twin].step()
+        twin.zero_grad()
+    torch.save([(twin.state_dict(), optimizers[twin].state_dict()) for twin in twins[{kept}]], "last.pt")
+"""
+    assert codes(result := play(source, "python train.py")) == found, describe(result)

@@ -237,8 +237,9 @@ def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
     saved = {
         owner_of(name) for save in whole.saves for copy in copies_of(whole, save) for name in copy.tensors
     }
-    if "" in saved:  # The first model had no prefix while it was the only one.
-        saved |= {owner for owner in map(owner_of, whole.trainable) if owner.endswith("#1")}
+    first = [name for name in whole.trainable if owner_of(name).endswith("#1")]
+    if "" in saved and not any(_goes_on_changing(whole, name) for name in first):
+        saved |= {*map(owner_of, first)}  # It had no prefix while it was the only model.
     # One that began after the last save of a run that was stopped may be in the next.
     last = max((save.step for save in whole.saves if save.with_tensors), default=0)
     due = live(whole, last).models[0].tensors if last and whole.was_stopped else whole.trainable
@@ -253,6 +254,11 @@ def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
         yield Finding("tensor-missing", names, message, *_MODEL_LEFT_OUT)
     else:
         yield Note(message)
+
+
+def _goes_on_changing(run: Run, name: str) -> bool:
+    results = [step[0].parts["result"] for step in run.steps]
+    return len({repr(result[name]) for result in results if name in result}) > 1
 
 
 def _as_path(name: str) -> PurePath:
