@@ -124,6 +124,8 @@ class Watcher:
         if not count:
             self._watch.before_training()
             self._rank.emit(Passes(passes[0]))
+            if passes[0] > 1:
+                self._rank.emit(Progress(f"backward pass {passes[0]}, and no step yet"))
         if count and self._spec.experiment.variables and passes[count] > _MOST_PASSES + 4 * passes[0]:
             raise SystemExit("with these values of its variables, the script takes no further step")
         if has_stepped:
