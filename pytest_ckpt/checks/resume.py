@@ -636,10 +636,13 @@ class Resumption:
 
 
 def not_deterministic(noise: str) -> Finding:
+    fix = "Give every generator a fixed seed, and take none from the clock or the operating system."
+    if noise.endswith(Part.DATA):
+        fix += " If several processes or threads fill one queue with batches, test with one of them."
     return unverified(
         f"training is not deterministic: two uninterrupted runs differ {noise}\nThe state right after the "
         "load is right, and later steps cannot be compared.",
-        "Give every generator a fixed seed, and take none from the clock or the operating system.",
+        fix,
     )
 
 

@@ -688,3 +688,12 @@ for step in range(3):
     torch.save([(twin.state_dict(), optimizers[twin].state_dict()) for twin in twins[{kept}]], "last.pt")
 """
     assert codes(result := play(source, "python train.py")) == found, describe(result)
+
+
+def test_batches_that_come_by_chance_hide_no_lost_optimizer(play):
+    source = loop(batch="data[step] + random.SystemRandom().random()")
+    (unknown,) = play(source, scenario="resume", resume="auto").findings
+    assert (unknown.code, "fill one queue" in unknown.fix) == ("unverified", True)
+    result = play(source, scenario="resume", resume="auto", edits={"optimizer.load_state_dict": "len"})
+    assert result.restored["optimizer"] == "lost"
+    assert result.restored["data"] == "not compared, as two uninterrupted runs differ at step 1, in the data"

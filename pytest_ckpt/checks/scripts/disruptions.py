@@ -150,15 +150,19 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
     for restart, aftermath in sorted(_restarts(runs, kinds), key=lambda pair: not pair[0].saved_step):
         if fault := fault_of(runs, restart):
             code = fault.finding.code
-            key = (
-                _costs_only_a_manual_step(runs, restart, aftermath),
+            kind = (
                 fault.finding.message.splitlines()[0] in at_the_end,
                 code if code in ("work-lost", "unverified") else "torn-checkpoint",
             )
+            is_like_the_later_ones = not restart.saved_step and (False, *kind) in groups
+            key = _costs_only_a_manual_step(runs, restart, aftermath) and not is_like_the_later_ones, *kind
             groups.setdefault(key, []).append((aftermath, fault))
+
+    def share_of(group: Sequence[tuple[Aftermath, RestartFault]]) -> str:
+        return f"{sum(len(aftermath.disruptions) for aftermath, _ in group)} of {total} {what}"
+
     for (is_caution, is_of_the_end, code), group in groups.items():
-        disruptions = [disruption for aftermath, _ in group for disruption in aftermath.disruptions]
-        share = f"{len(disruptions)} of {total} {what}"
+        share = share_of(group)
         outcome = (
             "loses work" if code == "work-lost" else "needs the checkpoint before" if is_caution else "fails"
         )
@@ -175,9 +179,10 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
             ]
         cause, fix = _NOTHING_LEFT if is_of_the_end else _advice(runs, code, group)
         names = list(dict.fromkeys(name for _, fault in group for name in fault.finding.names))
-        found = Finding(
-            code, names, "\n".join(lines), cause.format(share), fix, sorted({e.rank for e in disruptions})
-        )
+        if (cause, fix) == _DELETED:
+            share = share_of([pair for pair in group if pair[0].damaged])
+        ranks = sorted({each.rank for aftermath, _ in group for each in aftermath.disruptions})
+        found = Finding(code, names, "\n".join(lines), cause.format(share), fix, ranks)
         yield Caution(found) if is_caution else group[0][1].finding if code == "unverified" else found
     if not groups:
         yield CardRow(topic, "survives", f"{total} of {total} points")

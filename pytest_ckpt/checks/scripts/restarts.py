@@ -97,7 +97,8 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
     lost = {part for fault in faults if fault.loss for part in (*fault.loss.parts, *fault.loss.along)}
     if not goes_on(runs, first):
         statuses = dict.fromkeys(Part, "not compared, as the restart did not go on from the checkpoint")
-    why = "the restart has other options" if runs.changed_options else "two uninterrupted runs differ"
+    why = f"two uninterrupted runs differ {_noise(runs)}".rstrip()
+    why = "the restart has other options" if runs.changed_options else why
     if any(fault.kind == "count" for fault in faults):
         why = "the restart repeats finished steps"
     elif lost and statuses.get(Part.WEIGHTS) == "lost" and not runs.changed_options:
@@ -242,10 +243,14 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     faults = [*filter(None, [counted]), *map(with_its_cause, losses)]
     if not faults and (files := files_that_differ(runs, restart, resumed, start)):
         faults = [_fault(files, start) if isinstance(files, Loss) else RestartFault("files", files)]
-    if faults and runs.control and (noise := Resumption(runs.control.timeline, runs.whole.timeline).noise):
+    if faults and (noise := _noise(runs)):
         certain = [fault for fault in faults if fault.loss and fault.loss.at_load]
         return certain or [RestartFault("noise", not_deterministic(noise))]
     return faults
+
+
+def _noise(runs: ScriptRuns) -> str:
+    return Resumption(runs.control.timeline, runs.whole.timeline).noise if runs.control else ""
 
 
 def _fault(loss: Loss, start: int) -> RestartFault:
