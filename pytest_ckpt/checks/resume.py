@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import Any, Self
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.core.events import Launch
@@ -185,6 +186,15 @@ class Loss:
             for part, names in self.parts.items()
             for name in names or [""]
         ]
+
+    @property
+    def tensors(self) -> set[Fingerprint]:
+        """As the reference had them."""
+        return {
+            each
+            for each in tree_leaves([was for _, was in self.values.values()])
+            if isinstance(each, Fingerprint)
+        }
 
     def finding(self, first: int) -> Finding:
         """`first` is the step with which the restart began."""
@@ -385,7 +395,10 @@ class Resumption:
                 values = {name: pair for name, pair in values.items() if self._is_kept_up(rank, key, name)}
             if values and (every or not (self._heals(key, theirs) or self._is_excused(key, ours))):
                 loss = found.get(key) or _of_object(self.first, theirs, values)
-                found[key] = replace(loss, ranks=[*loss.ranks, rank])
+                # The tensors inside an object of the user's are also read by themselves.
+                others = (each for name, each in found.items() if name != key and each.line == loss.line)
+                if not (loss.line and loss.tensors and any(loss.tensors <= each.tensors for each in others)):
+                    found[key] = replace(loss, ranks=[*loss.ranks, rank])
         yield from found.values()
 
     @property

@@ -72,6 +72,8 @@ class Held:
     at_save: bool = False
     position: Position | None = None
     """The epoch or the step, as the training loop counts it."""
+    samples: dict[str, tuple[float, ...]] = field(default_factory=dict, repr=False)
+    """Of each tensor that a variable has and no gradient reaches, such as a queue of features."""
 
 
 def read_schedule(scheduler: Any) -> dict[str, Any]:
@@ -204,7 +206,8 @@ class Holdings:
             for place in every
             if place.value is None or _number(place.value) is not None
         }
-        return Held(step, objects, variables, at_save, position())
+        samples = {place.name: sample_of(place.value) for place in every if _is_plain_data(place.value)}
+        return Held(step, objects, variables, at_save, position(), samples)
 
     def find_generators(self, among: Iterable[Place] | None = None) -> None:
         found = [(place, _generator_in(place.value)) for place in (places() if among is None else among)]
@@ -348,6 +351,12 @@ def _is_collection(value: Any, trained: Mapping[str, Tensor]) -> bool:
     ours, theirs = {item.shape for item in items}, {tensor.shape for tensor in trained.values()}
     # Numbers alone are losses or scores, though the model may have a temperature or a count of batches.
     return ours <= theirs and (ours == theirs or any(shape.numel() > 1 for shape in ours))
+
+
+def _is_plain_data(value: Any) -> bool:
+    if type(value) is not Tensor or value.requires_grad or not is_dense(value) or is_hollow(value):
+        return False
+    return value.dim() > 0 and value.is_contiguous()  # A sample of any other would need a copy.
 
 
 def _by_key(collection: Any) -> dict[str, Tensor]:

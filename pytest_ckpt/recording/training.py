@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from pytest_ckpt.compat.deepspeed_engine import inside_zero
 from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.state import State, lazily
-from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest, local
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest, is_dense, local
 from pytest_ckpt.state.wrappers import Region, clean_name, unwrap
 
 _SAMPLE = 16
@@ -76,7 +76,7 @@ class Fingerprint:
 def sample_of(tensor: Tensor) -> tuple[float, ...]:
     if not tensor.is_floating_point() or tensor.itemsize < 2 or tensor.is_meta:
         return ()
-    values = dense(tensor).detach().view(-1)
+    values = (tensor.contiguous() if is_dense(tensor) else dense(tensor)).detach().view(-1)
     return tuple(values[:: len(values) // _SAMPLE | 1][:_SAMPLE].tolist())
 
 

@@ -215,7 +215,7 @@ class Watcher:
 
     def _notice_batch(self, fetch: Callable[..., Any], batches: Any) -> Any:
         batch = fetch(batches)
-        if not self._steps.count:
+        if not self._steps.count and is_in_the_loop():  # A thread fetches ahead, and discards nothing.
             self._fetched = Discarded(self._fetched.batches + 1, users_line())
         return batch
 

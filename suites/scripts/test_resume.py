@@ -144,6 +144,28 @@ LOST = {
         "average: slow",
         "such as an EMA",
     ),
+    "an average inside an object with a state dict": (
+        loop(
+            "class Average:\n    def state_dict(self):\n        return {'shadow': self.shadow}\n",
+            make="ema = Average()\nema.shadow = [each.data.clone() for each in model.parameters()]",
+            each_step="[a.lerp_(p.data, 0.1) for a, p in zip(ema.shadow, model.parameters())]",
+            each_save="more |= ema.state_dict()",
+            load="ema.shadow = saved['shadow']",
+        ),
+        "average: Average.shadow",
+        "It was saved",
+    ),
+    "a queue of earlier outputs": (
+        loop(
+            make="queue = torch.zeros(8, 1)",
+            batch="data[step]).add(queue.mean()",
+            each_step="queue = torch.cat([queue[4:], model(data[step]).detach()])",
+            each_save="more['queue'] = queue",
+            load="queue = saved['queue']",
+        ),
+        "weights",
+        "has other values in queue",
+    ),
     "the best weights, kept in memory for the end": (
         loop(
             make="best, kept = 1e9, copy.deepcopy(model.state_dict())",
@@ -688,6 +710,25 @@ for step in range(3):
     torch.save([(twin.state_dict(), optimizers[twin].state_dict()) for twin in twins[{kept}]], "last.pt")
 """
     assert codes(result := play(source, "python train.py")) == found, describe(result)
+
+
+def test_a_question_is_no_fault_and_can_be_answered(play):
+    source = loop("if path.exists():\n    assert input('Go on? ') == 'y'\n")
+    (unknown,) = play(source, scenario="resume", resume="auto").findings
+    assert (unknown.code, unknown.cause.startswith("The script asks")) == ("unverified", True)
+    passed(play(source, "yes | python train.py {out}", "resume", resume="auto"))
+
+
+def test_a_thread_that_fetches_ahead_discards_nothing(play):
+    before = """
+from concurrent.futures import ThreadPoolExecutor
+def fetch(count):
+    batches = iter(torch.utils.data.DataLoader(range(9)))
+    return [next(batches) for _ in range(count)]
+"""
+    source = loop(before, wrongly="ThreadPoolExecutor().submit(fetch, 5).result()")
+    cautions = passed(play(source, scenario="resume", resume="auto")).cautions
+    assert "slow-restart" not in [each.code for each in cautions]
 
 
 def test_batches_that_come_by_chance_hide_no_lost_optimizer(play):

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_ckpt.checks.resume import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss, Resumption, differing
+from pytest_ckpt.checks.resume import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss, Resumption, differing, unlike
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.scripts.saves import unread
 from pytest_ckpt.core.order import FILLS
-from pytest_ckpt.core.phrasing import name_ranks
+from pytest_ckpt.core.phrasing import listed, name_ranks
 from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.held import Held
-from pytest_ckpt.recording.training import Fingerprint, Part
+from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.entropy import Unordered, Unseeded
 from pytest_ckpt.scripts.events import WeightsLoaded
 
@@ -56,6 +56,8 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     if Part.DATA in loss.parts and (splits := [draw.line for draw in draws if draw.splits]):
         cause = f"The split at {splits[0]} has no seed, so a restart trains on what was held out."
         return replace(loss, advice=(f"{cause} {loss.advice[0]}", f"Seed the split. {loss.advice[1]}"))
+    if loss.advice == UNSEEN:
+        return _with_a_lead(resumed, loss)
     if loss.at_load and Part.WEIGHTS in loss.parts:
         return _of_weights(restart, resumed, loss)
     if Part.RANDOM in loss.parts and not restart.aftermath:
@@ -64,6 +66,17 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
     held = resumed.reference.held.get((resumed.first, False))
     return _by_the_files(runs, save, held[0], loss) if save and held and is_plain else loss
+
+
+def _with_a_lead(resumed: Resumption, loss: Loss) -> Loss:
+    """No experiment shows that a tensor matters, so it is named and not blamed."""
+    ours, theirs = (
+        run.held.get((resumed.first, False), [Held(0)])[0] for run in (resumed.ours, resumed.reference)
+    )
+    if not (names := sorted(unlike(ours.samples, theirs.samples).keys() & ours.samples.keys())):
+        return loss
+    lead = f"Of the script's own tensors, the restart has other values in {listed(names)}."
+    return replace(loss, advice=(f"{UNSEEN[0]} {lead}", UNSEEN[1]))
 
 
 def _by_the_ranks(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
@@ -105,7 +118,7 @@ def _by_the_files(runs: ScriptRuns, save: Save, held: Held, loss: Loss) -> Loss:
 def _file_with(save: Save, held: Held, loss: Loss) -> str | None:
     """A tensor is known by its value, unless that is one number all over, and a number by its name too."""
     lost = {name: was for name, (_, was) in loss.values.items()}
-    digests = {was.digest for was in lost.values() if isinstance(was, Fingerprint) and len({*was.sample}) > 1}
+    digests = {was.digest for was in loss.tensors if len({*was.sample}) > 1}
     # Two schedulers have the same position, and only one of them may have been saved.
     live = [each for state in held.objects.values() for each in _by_last_name(state.values)]
     for file, contents in save.contents.items():

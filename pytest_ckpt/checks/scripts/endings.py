@@ -71,6 +71,11 @@ _NO_DATA = (
     "Before its first step, the script needs a file or a download that this machine lacks.",
     "Point it at a small local copy of its data or its model.",
 )
+_UNANSWERED = "EOF when reading a line"
+_ASKS = (
+    "The script asks a question, and has no terminal here, as in a batch job.",
+    "Pass its option for asking nothing, or pipe the answer into it, as in: yes | python train.py",
+)
 _OF_A_STAND_IN = ("AttributeError", "NotImplementedError")
 _OUR_FAULT = (
     "One of pytest-ckpt's hooks or stand-ins raised. Your code is not at fault.",
@@ -220,6 +225,8 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
         Struck
     ):
         return replace(finding, code="unverified", cause=_OUR_FAULT[0], fix=_OUR_FAULT[1])
+    if any(error.text == _UNANSWERED for error in errors):
+        return replace(finding, code="unverified", cause=_ASKS[0], fix=_ASKS[1])
     if run is runs.whole and finding.ranks:
         finding = _not_the_scripts_fault(run, finding) or finding
     if any(error.kind in (*_EXITS, NoProgram.__name__) for error in errors):
