@@ -157,6 +157,11 @@ class Timeline:
             step: held[rank].objects.get(key) for (step, at_save), held in self.held.items() if not at_save
         }
 
+    def variables(self, step: int, at_save: bool = False) -> dict[str, float | None]:
+        """The values that the first rank has."""
+        held = self.held.get((step, at_save), [Held(step)])[0]
+        return {key: each.value for key, each in held.variables.items()}
+
     def history(self, key: str, rank: int = 0) -> list[Variable]:
         return [held[rank].variables[key] for held in self.held.values() if key in held[rank].variables]
 

@@ -35,7 +35,7 @@ from pytest_ckpt.scripts.imports import is_framework
 from pytest_ckpt.scripts.loops import Loops, Pace, count_in
 from pytest_ckpt.scripts.own_work import own_work
 
-_CUT, _EARLY = "A long dataset is cut to a few batches.", "A long run has to end and save early."
+_CUT, _EARLY = "A loader gets few workers and a short dataset.", "A long run has to end and save early."
 _LOADERS = [
     patch("torch.utils.data.dataloader:DataLoader.__init__", _CUT),
     patch("torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.__init__", _CUT),
@@ -48,6 +48,7 @@ _SAVERS = [
 ]
 
 _EPOCHS = 3
+_WORKERS = 2
 _ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
 _MOST_AHEAD = 200_000
 _MEASURED_STEPS = 6
@@ -154,6 +155,19 @@ def _options() -> dict[str, int]:
     for frame in _frames_of_the_loop():
         look(frame.f_globals | frame.f_locals | getattr(frame.f_locals.get("self"), "__dict__", {}), "", 2)
     return {name: value for name, value in found.items() if f"--{name}" not in found}
+
+
+def limit_workers(note: Callable[[str], None]) -> None:
+    """Those of a node would take minutes to start and fill the memory. A stream may be split among them."""
+
+    def limit(given: dict[str, Any]) -> None:
+        asked = given.get("num_workers") or 0
+        if asked > _WORKERS and not isinstance(given["dataset"], data.IterableDataset):
+            given["num_workers"] = _WORKERS
+            note(f"{_WORKERS} workers stood for a loader's {asked}")
+
+    for loader in _LOADERS:
+        loader.around(_with_arguments(limit))
 
 
 class Budget:

@@ -19,7 +19,7 @@ from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
 from pytest_ckpt.core.job import Placement, slurm_environment, torchrun_environment
 from pytest_ckpt.core.script import Command, Starter, TargetKind
-from pytest_ckpt.scripts.budget import Budget, measure_steps
+from pytest_ckpt.scripts.budget import Budget, limit_workers, measure_steps
 from pytest_ckpt.scripts.children import NoProgram, attach_children, list_pretend_gpus
 from pytest_ckpt.scripts.gpu import pretend_gpus
 from pytest_ckpt.scripts.groups import adapt_groups
@@ -78,6 +78,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     else:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
+    limit_workers(watcher.note)
     _keep_to_the_budget(spec, rank, bytecode)
     watcher.install()
     rank.stage("load" if spec.role is Purpose.RESTART else "script")

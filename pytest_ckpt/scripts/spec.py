@@ -29,6 +29,13 @@ class Purpose(enum.Enum):
     RESTART = enum.auto()
 
 
+class Batches(enum.Enum):
+    UNWEIGHED = enum.auto()
+    """They are whole, and a reference gives up if they are too heavy."""
+    THIN = enum.auto()
+    WHOLE = enum.auto()
+
+
 @dataclass(frozen=True)
 class Experiment:
     """What a run does differently, so as to show why another went as it did.
@@ -73,6 +80,7 @@ class RunSpec:
     budget: int | None = None
     ends_loops: bool = False
     cuts_data: bool = True
+    batches: Batches = Batches.UNWEIGHED
     steps: int = Settings.steps
     timeout: float = Settings.timeout
     experiment: Experiment = field(default_factory=Experiment)
@@ -81,6 +89,8 @@ class RunSpec:
 class Stop(enum.Enum):
     TOO_LONG = enum.auto()
     """The command needs a budget."""
+    TOO_HEAVY = enum.auto()
+    """Its batches have to be thinned."""
     ENOUGH = enum.auto()
     NO_SAVE = enum.auto()
     NO_TIME = enum.auto()

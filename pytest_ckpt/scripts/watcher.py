@@ -31,8 +31,9 @@ from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks,
 from pytest_ckpt.scripts.lockstep import Lockstep
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.snapshots import Snapshot, written
-from pytest_ckpt.scripts.spec import Halted, Purpose, RunSpec, Stop, Stopper
+from pytest_ckpt.scripts.spec import Batches, Halted, Purpose, RunSpec, Stop, Stopper
 from pytest_ckpt.scripts.steps import Steps, is_in_the_loop
+from pytest_ckpt.scripts.thinning import Scales, thin_batches
 from pytest_ckpt.scripts.trained import WeightLog
 from pytest_ckpt.state.state import State, digests_of
 from pytest_ckpt.state.wrappers import sharded_by
@@ -78,6 +79,10 @@ class Watcher:
         _FETCHING.around(self._notice_batch)
         if spec.role is Purpose.RESTART:
             _LOADING.around(self._notice_load)
+        if spec.batches is Batches.THIN:
+            thin_batches(self._rank.emit)
+        elif spec.batches is Batches.UNWEIGHED and self._stopper and self._rank.placement.device == "cpu":
+            self._loading.callback(Scales(lambda: self._give_up(Stop.TOO_HEAVY)).put_away)
         if experiment.worsens_after is not None:
             _DESCENDING.around(self._climb)
         self._rank.until_exit.callback(self._finish)  # After the watch has seen the background work end.
@@ -101,6 +106,11 @@ class Watcher:
         self._rank.emit(OwnRanks(self._spec.command.own_ranks_at or users_line()))
         raise SystemExit("pytest-ckpt cannot watch ranks that the script starts itself")
 
+    def _give_up(self, why: Stop) -> None:
+        if not self._is_a_fork:
+            self._rank.emit(Halted(why))
+            self._rank.give_up()
+
     def blame_the_save(self) -> None:
         if self._steps.count:
             self._rank.stage("save")
@@ -112,8 +122,7 @@ class Watcher:
             self._rank.emit(self._fetched)
         self._fetched = Discarded(0, "")
         if self._stopper and self._stopper.is_overdue():
-            self._rank.emit(Halted(Stop.TOO_LONG))
-            self._rank.stop_early()
+            self._give_up(Stop.TOO_LONG)
 
     def on_training(self) -> None:
         """The script has done whatever it does after a step, such as a save."""

@@ -126,6 +126,11 @@ class Rank:
         self._end(Finished())
         threading.Event().wait()
 
+    def give_up(self) -> None:
+        """As `stop_early`, in a launch that is thrown away. The other ranks are not waited for."""
+        self._end(Skipped("the launch was given up"))
+        threading.Event().wait()
+
     def _end(self, ending: Finished | Skipped | Raised) -> None:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):

@@ -22,6 +22,7 @@ from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.children import NoProgram
 from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Passes, Weights
 from pytest_ckpt.scripts.guard.rules import Act, Stopped
+from pytest_ckpt.scripts.thinning import Thinned
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
 
@@ -267,8 +268,8 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
         cause, fix = _NO_DATA
     elif error.where.startswith(PACKAGE) and error.kind in _OF_A_STAND_IN:
         cause, fix = _OUR_FAULT
-    elif shortened := run.launch.events(Shortened):
-        cause = f"The error may be its own, or it may not bear being shortened: {shortened[0].what}."
+    elif shortened := rank.last(Thinned) or next(iter(run.launch.events(Shortened)), None):
+        cause = f"The error may be its own, or it may not bear being shortened: {shortened.what}."
         fix = "If it runs without the plugin, pass its own options for a short run, or raise --ckpt-steps."
     elif not run.steps and is_library_file(error.where) and not error.where.startswith(PACKAGE):
         cause, fix = _IN_A_LIBRARY

@@ -154,7 +154,7 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
         yield from _refused_by_default(runs, *max(files, key=lambda pair: (pair[0].step, pair[1])))
     if not any(isinstance(remark, Finding) for remark in remarks):
         right = CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
-        yield next(_of_the_training(whole), right)
+        yield next(of_the_training(whole), right)
 
 
 @cache
@@ -206,7 +206,7 @@ def _without_a_readable_file(runs: ScriptRuns) -> Iterator[Remark]:
         yield NotRun("no weights were saved")
 
 
-def _of_the_training(run: Run) -> Iterator[Remark]:
+def of_the_training(run: Run) -> Iterator[Remark]:
     """What would let a wrong file pass."""
     last = live(run, len(run.steps)).models
     is_changed = not run.steps[0][0].parts["weights"].items() <= run.steps[-1][0].parts["result"].items()

@@ -174,10 +174,10 @@ def _try_a_later_save(trial: ScriptTrial, found: dict[int, str], tried: set[str]
     if not goes_on(runs, runs.restarts[-1]):
         return
     reached = runs.restarts[-1].saved_step
-    first, then = _variables(whole, 1), _variables(whole, reached + 1)
+    first, then = whole.timeline.variables(1), whole.timeline.variables(reached + 1)
     resting = [key for key, value in first.items() if same(then.get(key), value)]
     for step in (step for step in found if reached < step < len(whole.steps)):
-        now, save = _variables(whole, step + 1), whole.save_after(step)
+        now, save = whole.timeline.variables(step + 1), whole.save_after(step)
         if save and any(not same(now.get(key), first[key]) for key in resting):
             if _has_shown_enough(trial):
                 return
@@ -185,14 +185,6 @@ def _try_a_later_save(trial: ScriptTrial, found: dict[int, str], tried: set[str]
             if restart.run.launch.ok:
                 _try_variables(trial, restart, tried)
             return
-
-
-def _variables(run: Run, step: int) -> dict[str, float | None]:
-    return {
-        key: each.value
-        for held in run.timeline.held.get((step, False), [])[:1]
-        for key, each in held.variables.items()
-    }
 
 
 def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str]) -> None:

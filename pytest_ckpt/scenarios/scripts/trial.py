@@ -33,7 +33,8 @@ from pytest_ckpt.checks.scripts.runs import (
     number_in,
 )
 from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, holds_weights
-from pytest_ckpt.core.events import Launch, Raised, Returned
+from pytest_ckpt.checks.scripts.thinning import bears_thinning
+from pytest_ckpt.core.events import Launch, Raised, Returned, Stalled
 from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.script import Command, Script, ScriptJob, fill_in, names_a_checkpoint
 from pytest_ckpt.formats import Folder, read_folder
@@ -45,7 +46,7 @@ from pytest_ckpt.scripts.launching import start_command
 from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
-from pytest_ckpt.scripts.spec import Experiment, Halted, Purpose, RunSpec, Stop, Stopper
+from pytest_ckpt.scripts.spec import Batches, Experiment, Halted, Purpose, RunSpec, Stop, Stopper
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.client import usable_cores
 from pytest_ckpt.workers.holding import Hold
@@ -155,7 +156,7 @@ def _first_free(folders: list[Path]) -> Iterator[Path]:
 
 
 class _TooLong(Exception):
-    """The command has to be started again, with a budget."""
+    """The command has to be started again, with a budget or with thin batches."""
 
 
 @dataclass
@@ -171,6 +172,7 @@ class ScriptTrial:
     _budget: int | None = None
     _ends_loops: bool = False
     _cuts_data: bool = True
+    _batches: Batches = Batches.UNWEIGHED
     _seconds: float = 0.0
     """How long the reference took."""
     _referenced_at: float = math.inf
@@ -202,14 +204,9 @@ class ScriptTrial:
     def run_whole(self) -> Run:
         """Make the reference: as the command is, if that is short and saves in time, or with a budget."""
         script, settings = self.script, self.settings
-        run = self._reference()
-        if _is_too_long(run.launch) or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
-            self._budget = settings.steps
-            run = self._reference()
-            if _cannot_bear_a_cut(run):
-                run = self._with_whole_datasets(run)
-        if {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}:
-            run = self._with_its_end(run)
+        run = self._short_enough()
+        if self._batches is Batches.THIN and not bears_thinning(run, script.resume is not None):
+            run = self._with_whole_batches(run)
         self._referenced_at = time.monotonic()
         self.record.launches.append(run.launch)
         self.record.script = ScriptRuns(
@@ -224,6 +221,24 @@ class ScriptTrial:
             changed_options=changed_options(script.words, script.resume_words),
         )
         return run
+
+    def _short_enough(self) -> Run:
+        self._budget, self._ends_loops, self._cuts_data = None, False, True
+        run = self._reference()
+        if _is_too_long(run.launch) or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
+            self._budget = self.settings.steps
+            run = self._reference()
+            if _cannot_bear_a_cut(run):
+                run = self._with_whole_datasets(run)
+        if {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}:
+            run = self._with_its_end(run)
+        return run
+
+    def _with_whole_batches(self, thin: Run) -> Run:
+        """If they outlast the timeout, an error of the `thin` run says more."""
+        self._batches = Batches.WHOLE
+        run = self._short_enough()
+        return thin if thin.launch.failed and run.launch.events(Stalled) else run
 
     def _with_whole_datasets(self, failed: Run) -> Run:
         self._cuts_data = False
@@ -333,7 +348,7 @@ class ScriptTrial:
         spec = RunSpec(
             self.command, self.sandbox, self.snapshots, settings.real_weights, ends_loops=self._ends_loops
         )
-        spec = replace(spec, budget=self._budget, cuts_data=self._cuts_data)
+        spec = replace(spec, budget=self._budget, cuts_data=self._cuts_data, batches=self._batches)
         return replace(spec, steps=settings.steps, timeout=settings.timeout)
 
     def _start(
@@ -366,6 +381,9 @@ class ScriptTrial:
         is_killed = self.script.resume is not None and "interrupt" in (self.job.scenario, *self.job.beside)
         spec = replace(self._spec, keeps_weights=True, every_operation=is_killed)
         attempt = self.workspace.once(_key(spec, {}), partial(self._run_and_prove, spec), self.command.log)
+        if Halted(Stop.TOO_HEAVY) in attempt.launch.events(Halted):
+            self._batches = Batches.THIN
+            return self._reference()
         self._seconds = attempt.seconds
         return self._run_of(attempt, {})
 
@@ -440,7 +458,7 @@ def _cannot_bear_a_cut(run: Run) -> bool:
 
 
 def _is_too_long(launch: Launch) -> bool:
-    return Halted(Stop.TOO_LONG) in launch.events(Halted)
+    return any(each.why in (Stop.TOO_LONG, Stop.TOO_HEAVY) for each in launch.events(Halted))
 
 
 def _key(spec: RunSpec, snapshot: Snapshot, placement: Placement | None = None) -> str:

@@ -1,0 +1,39 @@
+"""Whether a run with thin batches can stand for the command."""
+
+from pytest_ckpt.checks.scripts.files import of_the_training
+from pytest_ckpt.checks.scripts.runs import Run
+from pytest_ckpt.checks.scripts.saves import holds_weights
+from pytest_ckpt.core.events import Stalled
+from pytest_ckpt.recording.training import LOSS
+from pytest_ckpt.scripts.events import Passes
+from pytest_ckpt.scripts.thinning import SAMPLES
+
+
+def bears_thinning(run: Run, can_resume: bool) -> bool:
+    """It may have the size of a batch written into it, or need more samples for a gradient or a score."""
+    if run.launch.events(Stalled):  # Whole batches would be slower still, unless it waits for one.
+        return bool(run.launch.events(Passes))
+    if not (run.launch.ok and run.steps) or any(of_the_training(run)):
+        return False
+    has_saved = any(holds_weights(run, save) for save in run.saves)
+    return (has_saved or run.was_stopped) and not (can_resume and _saves_a_count_of_samples(run))
+
+
+def _saves_a_count_of_samples(run: Run) -> bool:
+    """Or of tokens. A restart that skips so many would begin too early."""
+    samples = SAMPLES * max(len(run.steps[0][0].parts[LOSS][LOSS]), 1)
+    first, second = _integers(run, 1), _integers(run, 2)
+    growth = {key: second[key] - first[key] for key in first.keys() & second.keys()}
+    counts = [key for key, more in growth.items() if more > 0 and more % samples == 0]
+    for save in run.saves:
+        values = (value for contents in save.contents.values() for value in contents.values.values())
+        saved = {value for value in values if type(value) is int and value}
+        now = _integers(run, save.step, at_save=True) or _integers(run, save.step + 1)
+        if any(now.get(key) in saved for key in counts):
+            return True
+    return False
+
+
+def _integers(run: Run, step: int, at_save: bool = False) -> dict[str, int]:
+    values = run.timeline.variables(step, at_save)
+    return {key: int(value or 0) for key, value in values.items() if type(value) is int}

@@ -1,0 +1,82 @@
+"""Take only the first samples of each batch, where a whole one is too much for a CPU.
+
+The loader keeps its length and its order, and the script its `batch_size`. So a restart that skips batches,
+or samples by that size, skips the right ones.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.data import IterableDataset
+
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.events import Note
+
+_NEXT_DRAW = patch(
+    "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index", "A heavy batch is thinned before it loads."
+)
+SAMPLES = 2  # Batch norm needs two, and mixup an even number.
+_HEAVY = 1 << 25  # The values that a pass's modules put out. So many take a core about a third of a second.
+_MANY = 256  # Samples that need workers are slow to load, and those load several batches at once.
+
+
+@dataclass(frozen=True)
+class Thinned:
+    """The run's batches are thinner than its command asks for."""
+
+    what: str
+
+
+def thin_batches(emit: Callable[[object], None]) -> None:
+    """For the rest of this process."""
+    thinned = None
+
+    def draw(next_draw: Callable[[Any], Any], batches: Any) -> Any:
+        nonlocal thinned
+        if not _can_be_thinned(batches, indexes := next_draw(batches)):
+            return indexes
+        if not thinned:
+            emit(thinned := Thinned(f"batches of {len(indexes)} samples were thinned to {SAMPLES}"))
+            emit(Note(f"{thinned.what}, as whole ones are slow on a CPU"))
+        return indexes[:SAMPLES]
+
+    _NEXT_DRAW.around(draw)
+
+
+class Scales:
+    """Weighs each batch and its passes, and calls `too_heavy` before they have filled the memory."""
+
+    def __init__(self, too_heavy: Callable[[], None]) -> None:
+        self._too_heavy, self._values = too_heavy, 0
+        self._is_weighing, self._may_thin = True, False
+        _NEXT_DRAW.around(self._notice_draw)
+        self._hook = register_module_forward_hook(self._weigh)
+
+    def put_away(self) -> None:
+        self._is_weighing = False
+        self._hook.remove()
+
+    def _notice_draw(self, next_draw: Callable[[Any], Any], batches: Any) -> Any:
+        indexes = next_draw(batches)
+        self._values = 0
+        if self._is_weighing and _can_be_thinned(batches, indexes):
+            self._may_thin = True
+            if batches._num_workers and len(indexes) > _MANY:
+                self._too_heavy()
+        return indexes
+
+    def _weigh(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        is_real = isinstance(output, torch.Tensor) and not (output.is_meta or torch.compiler.is_compiling())
+        if self._may_thin and is_real and output.requires_grad and not torch.jit.is_tracing():
+            self._values += output.numel()
+            if self._values > _HEAVY:
+                self._too_heavy()
+
+
+def _can_be_thinned(batches: Any, indexes: Any) -> bool:
+    """A stream would go on with the samples that were left out."""
+    is_batched = batches._auto_collation and not isinstance(batches._dataset, IterableDataset)
+    return is_batched and isinstance(indexes, list | tuple) and len(indexes) > SAMPLES

@@ -1,0 +1,85 @@
+"""Batches that are too heavy for a CPU are thinned, unless that would change the verdict."""
+
+import pytest
+
+from pytest_ckpt.reports.text import describe
+from suites.subjects import codes, passed
+
+THINNED = "batches of 16 samples were thinned to 2, as whole ones are slow on a CPU"
+HEAVY = """
+import os, torch
+
+class Widen(torch.nn.Module):
+    def forward(self, values):
+        return values.expand(-1, 1 << 22)
+
+torch.manual_seed(0)
+model, step, seen = torch.nn.Sequential(torch.nn.Linear(1, 1), Widen()), 0, 0
+optimizer = torch.optim.Adam(model.parameters())
+if os.path.exists("last.pt"):
+    state = torch.load("last.pt")
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    step, seen = state["step"], state.get("seen", 0)
+samples = torch.linspace(0, 1, 64)[16 * step :, None]
+for batch in torch.utils.data.DataLoader(samples, 16, generator=torch.Generator()):
+    loss = model(batch)[:, 0].square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    step, seen = step + 1, seen + len(batch)
+    if step % 2 == 0:
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+        torch.save(state, "last.pt")
+"""
+LOSS = "model(batch)[:, 0].square().mean()"
+
+
+def test_a_sound_restart_passes_with_thin_batches(play):
+    assert THINNED in passed(play(HEAVY, "python train.py", "resume", resume="auto")).notes
+
+
+def test_lost_data_shows_in_thin_batches(play):
+    result = play(HEAVY, "python train.py", "resume", edits={"16 * step": "17 * step"}, resume="auto")
+    assert (codes(result), result.restored["data"]) == (["resume-diverged"], "lost"), describe(result)
+    assert THINNED in result.notes
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        pytest.param({"1 << 22": "1 << 19"}, id="light enough"),
+        pytest.param({LOSS: "model(batch)[:, 0].dot(torch.ones(16))"}, id="a size that is written in"),
+        pytest.param(
+            {"    loss =": "    if len(batch) < 16:\n        break\n    loss ="}, id="no short batch"
+        ),
+        pytest.param({LOSS: "model(batch)[2:, 0].square().sum()"}, id="no gradient"),
+        pytest.param({LOSS: "model(batch)[:, 0].sum() / (len(batch) - 2.0)"}, id="no finite loss"),
+        pytest.param({"step % 2 == 0": "step % 2 == 0 and batch.std() > 0.05"}, id="no score to save for"),
+    ],
+)
+def test_batches_stay_whole(play, edits):
+    assert THINNED not in passed(play(HEAVY, "python train.py", edits=edits)).notes
+
+
+def test_a_restart_may_skip_the_samples_that_it_has_counted(play):
+    edits = {"16 * step": "seen", '"step": step}': '"step": step, "seen": seen}'}
+    assert THINNED not in passed(play(HEAVY, "python train.py", "resume", edits=edits, resume="auto")).notes
+
+
+def test_the_other_ranks_give_up_with_the_one_whose_batch_is_heavy(play):
+    edits = {
+        "1 << 22": "1 << (22 * rank)",
+        "torch.manual_seed(0)": "torch.distributed.init_process_group()\n"
+        "rank = torch.distributed.get_rank()\ntorch.manual_seed(0)",
+        "optimizer = ": "model = torch.nn.parallel.DistributedDataParallel(model)\noptimizer = ",
+        'if os.path.exists("last.pt")': "if False",
+        "step % 2 == 0": "step % 2 == rank == 0",
+    }
+    assert THINNED in passed(play(HEAVY, "torchrun --nproc_per_node 2 train.py", edits=edits)).notes
+
+
+def test_large_batches_are_thinned_before_a_few_workers_load_them(play):
+    edits = {"1 << 22": "1", "64)[16": "2048)[512", "samples, 16,": "samples, 512, num_workers=32,"}
+    notes = passed(play(HEAVY, "python train.py", edits=edits)).notes
+    assert {THINNED.replace("16", "512"), "2 workers stood for a loader's 32"} <= {*notes}
