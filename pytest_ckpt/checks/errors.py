@@ -77,6 +77,10 @@ _ERRORS: dict[str, Advice] = {
         "map_location put the random state on the GPU, and a generator takes its state only from the host.",
         'Load with map_location="cpu", or call .cpu() on the state.',
     ),
+    r"Attempting to unscale FP16 gradients": (
+        "The loss scaler got weights that are trained in float16. It refuses those on a GPU too.",
+        "Keep the trainable weights in float32, and leave the casts to autocast.",
+    ),
     r"No backend type associated with device type cpu|A CPU backend must be enabled": (
         'A plain "nccl" group cannot communicate tensors that are on the host, as an offloaded or '
         "asynchronous save has to.",

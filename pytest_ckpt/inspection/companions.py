@@ -6,7 +6,7 @@ is not at hand.
 
 import importlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -22,6 +22,7 @@ from pytest_ckpt.formats.text import load_json
 from pytest_ckpt.inspection.layout import invalid_files
 from pytest_ckpt.inspection.values import wrapper_in
 from pytest_ckpt.inspection.weights import STANDARD, TensorSet, common_prefixes, models_by_home, weights_in
+from pytest_ckpt.state.tensors import LazyTensor
 
 _MADE_UP = "from_pretrained would give it random values, and only warn."
 _LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(encoder|decoder)_layers")
@@ -241,11 +242,20 @@ def _judge_adapter(weights: TensorSet, config: dict[str, Any], config_name: str)
             key
             for key, shape in shapes.items()
             if len(shape) < 2 or (shape[0] != rank and "experts" not in key)
+            if not _has_a_full_rank(key, tensors, rank)
         ]:
             message = (
                 f"{wrong[0]} is {shapes[wrong[0]]}, but {config_name} says r={rank}{more(len(wrong) - 1)}"
             )
             yield Finding("shape-changed", wrong, message)
+
+
+def _has_a_full_rank(key: str, tensors: Mapping[str, LazyTensor], asked: int) -> bool:
+    """An adapter that begins as a decomposition, as OLoRA's does, has no higher rank than its layer."""
+    match [each.shape for each in map(tensors.get, (key, key.replace("lora_A", "lora_B"))) if each]:
+        case [[rank, inputs], [outputs, same]]:
+            return min(inputs, outputs) <= rank == same < asked
+    return False
 
 
 @dataclass(frozen=True)

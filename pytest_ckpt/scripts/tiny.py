@@ -6,6 +6,7 @@ The tiny weights go through the library's own loader, so that a sharded or cast 
 import copy
 import functools
 import hashlib
+import inspect
 import json
 import os
 import sys
@@ -34,6 +35,11 @@ _CONFIGS = [
 ]
 _MODEL = patch("transformers:PreTrainedModel.from_pretrained", _TINY)
 _DOWNLOAD = patch("huggingface_hub:snapshot_download", "A script may download its model's folder first.")
+_LENGTH = patch(
+    "transformers.generation.utils:GenerationMixin._prepare_generated_length",
+    "An untrained model never ends its text.",
+)
+_NEW_TOKENS = 16
 
 # What the script's data has to fit, beside its vocabulary and context length.
 _OF_THE_DATA = ("image_size", "num_frames", "frames_per_clip", "mm_tokens_per_image", "num_query_tokens")
@@ -93,6 +99,16 @@ def shrink_pretrained(sandbox: Sandbox, note: Note) -> None:
         row.around(_by_position(config))
     _MODEL.around(_by_position(model))
     _DOWNLOAD.replace(lambda download: functools.partial(_leave_weights_on_the_hub, download))
+    _LENGTH.around(functools.partial(_generate_little, note))
+
+
+def _generate_little(note: Note, prepare: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    config = prepare(*args, **options)
+    prompt = inspect.signature(prepare).bind(*args, **options).arguments["input_ids_length"]
+    if (config.max_length or 0) > (most := max(prompt + _NEW_TOKENS, config.min_length or 0)):
+        config.max_length = most
+        note(f"a generated text ended after {_NEW_TOKENS} tokens (see --ckpt-real-weights)")
+    return config
 
 
 def _leave_weights_on_the_hub(download: Callable[..., Any], /, *args: Any, **options: Any) -> Any:

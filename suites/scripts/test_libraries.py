@@ -12,7 +12,7 @@ import pytest
 
 from pytest_ckpt import Script
 from pytest_ckpt.reports.text import describe
-from suites.subjects import codes
+from suites.subjects import codes, passed
 
 LLAMA = {"model_type": "llama", "vocab_size": 1000, "hidden_size": 5120, "num_attention_heads": 40}
 FSDP2 = (
@@ -155,6 +155,20 @@ def test_a_merge_passes_and_the_bare_base_does_not(play, export, found):
     }
     result = play(TRAINER, edits=edits | {EXPORT: f"model.{export}().save_pretrained(sys.argv[1])"})
     assert codes(result) == found, describe(result)
+
+
+def test_a_rank_that_the_tiny_layers_cannot_have_is_no_fault(play):
+    lora = LORA["data = ["].replace("modules_to_save=['norm']", "r=256, init_lora_weights='olora'")
+    passed(play(TRAINER, edits={"data = [": lora, "max_steps=5": "max_steps=2"}))
+
+
+def test_a_tiny_model_generates_little_unless_more_is_demanded(play):
+    generating = """
+for least, length in ((0, 4 + 16), (30, 4 + 30)):
+    text = model.generate(ids, max_new_tokens=512, min_new_tokens=least, suppress_tokens=[2])
+    assert text.shape == (2, length), text.shape
+"""
+    assert any("ended after 16 tokens" in note for note in passed(play(EXPORTING + generating)).notes)
 
 
 @pytest.mark.parametrize(("folder", "found"), [("final", ["bits-changed"]), ("base", [])])

@@ -47,10 +47,14 @@ _TOO_LONG = (
     "--ckpt-timeout.",
 )
 _SLOW_START = (
-    "It may still have been fetching or preparing its data, which it does anew in each run. Or its first "
-    "step is too large for a CPU.",
+    "It had yet to call a model with a gradient. It may still have been fetching or preparing its data, "
+    "which it does anew in each run.",
     "Prepare its data by a run without the plugin, point it at less data or a smaller model, or raise "
     "--ckpt-timeout.",
+)
+_SLOW_STEP = (
+    "It had begun its first step, which may be too large for a CPU.",
+    "Pass its options for a smaller batch, shorter inputs or a smaller model, or raise --ckpt-timeout.",
 )
 _SLOW_PASSES = (
     "It accumulates gradients, or its loss scaler skips steps until the scale is low enough.",
@@ -215,7 +219,7 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
             )
         if run is runs.whole and not run.steps:
             message = f"the script did not reach its first step: {finding.message}"
-            cause, fix = _SLOW_START
+            cause, fix = _SLOW_STEP if launch.events(Passes) else _SLOW_START
             if (passes := max((each.count for each in launch.events(Passes)), default=0)) > 1:
                 cause, fix = f"It had made {passes} backward passes. {_SLOW_PASSES[0]}", _SLOW_PASSES[1]
             return Finding("unverified", [], message, cause, fix, finding.ranks)
