@@ -185,6 +185,11 @@ class Loss:
     """The parts that differ only because this one does, and have no finding of their own."""
 
     @property
+    def is_unseen(self) -> bool:
+        """Whether the weights of a later step show only that something was lost, and not what."""
+        return self.advice[0].startswith(UNSEEN[0])
+
+    @property
     def names(self) -> list[str]:
         return [
             f"{part}: {name}" if name else part

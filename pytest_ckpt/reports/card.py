@@ -18,7 +18,6 @@ _TOPICS = {
     "disk-full": "a full disk",
     "reshard": "another number of ranks",
 }
-_AFTER_A_RESTART = list(_TOPICS.values())[2:]
 _TOPICS_OF_CODES = {
     "memory-grew": "memory",
     "slow-restart": "finding its place",
@@ -49,10 +48,9 @@ def _card(results: Sequence[Result]) -> list[str]:
     wrong = {row.topic for row in rows if row.status in ("FAILED", "UNVERIFIED")}
     rows = [row for row in rows if not (row.status == "right" and row.topic in wrong)]
     rows.sort(key=lambda row: row.topic in ("not tried", "note"))
-    failed = [_TOPICS.get(result.scenario, "") for result in results[1:] if result.outcome == "failed"]
-    if unshown := [
-        topic for topic in failed if topic in _AFTER_A_RESTART and all(row.topic != topic for row in rows)
-    ]:
+    failed = [result for result in results[1:] if result.outcome == "failed" and result.scenario in _TOPICS]
+    topics = [_TOPICS[each.scenario] for each in failed if not (each.scenario == "resume" and each.restored)]
+    if unshown := [topic for topic in topics if all(row.topic != topic for row in rows)]:
         rows.append(CardRow("not tried", "", f"{', '.join(unshown)}: see the failure above"))
     rows += _not_tried(results)
     notes = [note for result in results for note in result.notes if note != result.reason]

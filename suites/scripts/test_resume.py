@@ -359,6 +359,18 @@ def test_every_lost_part_is_reported_in_one_run_and_stands_on_the_card(run, pyte
     assert run(*options, "--ckpt-xfail=resume-diverged").ret == 0
 
 
+def test_the_card_takes_no_weights_for_lost_that_only_go_otherwise(play):
+    result = play(LOST["a queue of earlier outputs"][0], "python train.py {out}", "resume", resume="auto")
+    assert result.restored["weights"] == "restored"
+    assert [row.topic for row in result.card if row.status == "LOST"] == ["other state"]
+
+
+def test_the_card_says_that_no_restart_was_tried_after_a_save_that_raises(run, pytester):
+    pytester.makepyfile(train=loop(each_save="1 / 0"))
+    options = "--ckpt-script=python train.py {out}", "--ckpt-resume=auto", "--ckpt-scenario=roundtrip,resume"
+    run(*options).stdout.fnmatch_lines(["not tried * a restart: see the failure above"])
+
+
 def test_a_restart_with_more_steps_has_only_to_load_and_run_on(play):
     source = loop(
         make="scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / int(sys.argv[-1]))",

@@ -35,7 +35,7 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
 
     control = runs.control.launch if runs.control else restart.run.launch
     own = restart.run.launch.events(Unseeded)
-    if own and loss.advice == UNSEEN:
+    if own and loss.is_unseen:
         cause = f"The generator {own[0].generator} has no seed, so each start draws other numbers."
         return Loss(loss.step, {Part.RANDOM: [own[0].generator]}, "", (cause, _SEED), loss.ranks, own[0].line)
     draws = [event for event in control.events(Unseeded) if Part.WEIGHTS in loss.parts or not event.builds]
@@ -56,7 +56,7 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     if Part.DATA in loss.parts and (splits := [draw.line for draw in draws if draw.splits]):
         cause = f"The split at {splits[0]} has no seed, so a restart trains on what was held out."
         return replace(loss, advice=(f"{cause} {loss.advice[0]}", f"Seed the split. {loss.advice[1]}"))
-    if loss.advice == UNSEEN:
+    if loss.is_unseen:
         return _with_a_lead(resumed, loss)
     if loss.at_load and Part.WEIGHTS in loss.parts:
         return _of_weights(restart, resumed, loss)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from pytest_ckpt.checks.resume import UNSEEN, Loss, Resumption, differing, not_deterministic
+from pytest_ckpt.checks.resume import Loss, Resumption, differing, not_deterministic
 from pytest_ckpt.checks.scripts.causes import explained
 from pytest_ckpt.checks.scripts.endings import endings, last_output, unless_only_exported
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
@@ -87,21 +87,25 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
             is_of_zero = restart is runs.from_zero and restart is not first
             cause, fix = _NUMBER_ZERO if is_of_zero else (fault.finding.cause, fault.finding.fix)
             yield replace(fault.finding, cause=cause, fix=fix)
-            if loss := fault.loss:
+            if (loss := fault.loss) and loss.is_unseen:
+                detail = f"step {loss.step} goes otherwise, though all that is compared came back"
+                yield CardRow("other state", "LOST", detail)
+            elif loss:
                 detail = loss.detail or listed([name for names in loss.parts.values() for name in names])
                 detail = "only from the checkpoint with the number 0" if is_of_zero else detail
                 yield CardRow(", ".join([*loss.parts, *loss.along]), "LOST", detail, loss.line)
         if runs.changed_options and (others := resumption_of(restart).losses):
             yield _with_other_options(runs, others)
     faults = [fault for restart in restarts for fault in faults_of(runs, restart)]
-    lost = {part for fault in faults if fault.loss for part in (*fault.loss.parts, *fault.loss.along)}
+    losses = [fault.loss for fault in faults if fault.loss]
+    lost = {part for loss in losses if not loss.is_unseen for part in (*loss.parts, *loss.along)}
     if not goes_on(runs, first):
         statuses = dict.fromkeys(Part, "not compared, as the restart did not go on from the checkpoint")
     why = f"two uninterrupted runs differ {_noise(runs)}".rstrip()
     why = "the restart has other options" if runs.changed_options else why
     if any(fault.kind == "count" for fault in faults):
         why = "the restart repeats finished steps"
-    elif lost and statuses.get(Part.WEIGHTS) == "lost" and not runs.changed_options:
+    elif losses and statuses.get(Part.WEIGHTS) == "lost" and not runs.changed_options:
         statuses[Part.WEIGHTS] = "restored"  # They went otherwise only by what was lost, or are in `lost`.
     for part, status in statuses.items():
         yield Restored(
@@ -349,7 +353,7 @@ def _miscounted_by_its_loop(restart: Restart) -> RestartFault | None:
 
 
 def is_unexplained(restart: Restart) -> bool:
-    return any(loss.advice == UNSEEN for loss in resumption_of(restart).losses)
+    return any(loss.is_unseen for loss in resumption_of(restart).losses)
 
 
 def _with_variables(runs: ScriptRuns, restart: Restart) -> list[Loss]:
@@ -361,7 +365,7 @@ def _with_variables(runs: ScriptRuns, restart: Restart) -> list[Loss]:
         (key,) = extremes.keys
         if not varies_by_itself(runs, key) and (what := depends_on(extremes, is_unexplained(restart))):
             variables.append(resumed.lost_variable(key, what))
-    kept = [loss for loss in resumed.losses if not (variables and loss.advice == UNSEEN)]
+    kept = [loss for loss in resumed.losses if not (variables and loss.is_unseen)]
     return [*(loss for loss in kept if not _is_a_time(runs, loss)), *variables]
 
 
