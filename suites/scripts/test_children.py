@@ -425,3 +425,10 @@ def test_passes_that_never_come_to_a_step_are_not_taken_for_a_slow_start(play):
     edits = {"        optimizer.step()": "        step > 2 and __import__('time').sleep(99)"}
     (finding,) = play(f"{FIT}fit(sys.argv[1])", edits=edits, timeout=15).findings
     assert (finding.code, "It had made 3 backward passes" in finding.cause) == ("unverified", True)
+
+
+@pytest.mark.slow
+def test_a_first_pass_that_outlasts_the_timeout_is_not_taken_for_slow_data(play):
+    source = "import time, torch\ntorch.nn.Linear(2, 2)(torch.ones(2))\ntime.sleep(99)"
+    (finding,) = play(source, timeout=15).findings
+    assert (finding.code, "It had begun its first step" in finding.cause) == ("unverified", True)

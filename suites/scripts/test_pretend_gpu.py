@@ -41,6 +41,11 @@ MISTAKES = {
         "load-raised",
         "on the same device",
     ),
+    "the weights are in float16": (
+        {"net.to(device)": "net.to(device, torch.float16)"},
+        "raised",
+        "in float32",
+    ),
 }
 
 pretends = pytest.mark.skipif(torch.cuda.is_available(), reason="scripts run on the real GPU")
