@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pytest_ckpt.core.job import Placement
@@ -106,6 +107,10 @@ class FileOperation(Timed):
         """Whether it makes, alters or removes a file. Each file of a folder has an operation of its own."""
         verbs = ("write", "create", "update", "append to", "rename to", "link", "remove", "copy a folder to")
         return self.verb in verbs
+
+    def moves_into(self, folder: Path) -> bool:
+        """On a cluster the temporary folder is on another disk than the run's, so such a move is a copy."""
+        return self.verb == "rename to" and not Path(self.source).is_relative_to(folder)
 
 
 @dataclass(frozen=True)

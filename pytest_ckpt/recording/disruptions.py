@@ -6,6 +6,7 @@ disruption names one of them or a moment of a step, and a `Disruptor` in the ran
 
 import ctypes
 import enum
+import errno
 import os
 import resource
 import signal
@@ -105,6 +106,8 @@ class Disruptor:
             if self._disruption is None:
                 self._emit(FolderChange(operation, step))
             self.reach(step, self._changes - 1)
+            if self.has_filled_the_disk and operation.moves_into(self._folder):
+                raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))  # `shutil.move` then copies.
 
     def reach(self, step: int, point: int | Phase) -> None:
         if (planned := self._disruption) is None or self._has_struck:
@@ -143,9 +146,16 @@ def strike(disruption: Disruption) -> None:
 
 
 def disruptions_of(
-    rehearsal: Launch, name_of: Callable[[str], str], size_of: Callable[[str], int], step: int = 0
+    rehearsal: Launch,
+    name_of: Callable[[str], str],
+    size_of: Callable[[str], int],
+    step: int = 0,
+    disk: Path | None = None,
 ) -> Iterator[Disruption]:
-    """Every kill and every full disk in the save after `step`. `size_of` gives that of a finished file."""
+    """Every kill and every full disk in the save after `step`.
+
+    `size_of` gives that of a finished file. A move into `disk` can fill it too.
+    """
     for rank in rehearsal.ranks:
         log = [change.operation for change in rank.of(FolderChange) if change.step == step]
         killed = f"rank {rank.index} is killed"
@@ -155,6 +165,8 @@ def disruptions_of(
             )
             at = rank.index, index, step
             yield Disruption(Blow.KILL, f"{killed} as it is about to {operation.verb} {name}", *at)
+            if disk and operation.moves_into(disk):
+                yield Disruption(Blow.FULL_DISK, f"the disk fills in copying across disks to {name}", *at)
             if operation.verb in FILLS:
                 limit = size_of(final_path(operation.path, log[index + 1 :])) // 2
                 yield Disruption(

@@ -50,6 +50,10 @@ ATOMIC = (
     '    torch.save(state, out / "unfinished")\n    os.replace(out / "unfinished", out / f"step-{step}.pt")\n'
 )
 IN_PLACE = {ATOMIC: '    torch.save(state, out / f"step-{step}.pt")\n'}
+MOVED = {
+    ATOMIC: "    torch.save(state, local := tempfile.mktemp())\n"
+    '    shutil.move(local, out / f"step-{step}.pt")\n'
+}
 SAVE = '    torch.save(state, out / "unfinished")\n'
 SWALLOWED = f"    try:\n    {SAVE}    except (OSError, RuntimeError):\n        {{}}\n"
 HARM = {
@@ -77,15 +81,8 @@ HARM = {
         "work-lost",
         "only if the save has succeeded",
     ),
-    "a move from another disk": (
-        "interrupt",
-        {
-            ATOMIC: "    torch.save(state, local := tempfile.mktemp())\n"
-            '    shutil.move(local, out / f"step-{step}.pt")\n'
-        },
-        "torn-checkpoint",
-        "copying across disks",
-    ),
+    "a move from another disk": ("interrupt", MOVED, "torn-checkpoint", "copying across disks"),
+    "a move onto a full disk": ("disk-full", MOVED, "torn-checkpoint", "copying across disks"),
     "rotation that sorts as text": (
         "roundtrip",
         {"step + 1, 7": "step + 1, 13", "in checkpoints()[:-2]": "in sorted(checkpoints())[:-2]"},

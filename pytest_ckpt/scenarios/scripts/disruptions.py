@@ -62,7 +62,7 @@ def disk_full(trial: ScriptTrial) -> None:
         return
     trial.runs.tried_to_cut = Blow.FULL_DISK
     step, whole = list(found)[:2][-1], trial.runs.whole
-    every = disruptions_of(whole.launch, trial.sandbox.shown, lambda _: 0, step)
+    every = disruptions_of(whole.launch, trial.sandbox.shown, lambda _: 0, step, trial.sandbox.root)
     points = [point for point in every if point.kind is Blow.FULL_DISK]
     chosen = resume.sample(range(len(points)), _MOST_FULL_DISKS if step <= _FAR else _MOST_FAR)
     if len(chosen) < len(points):
@@ -146,8 +146,7 @@ def _kills(trial: ScriptTrial, step: int) -> Iterator[tuple[Disruption, Snapshot
             Disruption(Blow.KILL, f"{who} as it is about to {operation.verb} {what}", rank, step=step),
             snapshot,
         )
-        # The temporary folder is on another disk than the run's, and a move from there is a copy.
-        is_moved_in = operation.verb == "rename to" and not Path(operation.source).is_relative_to(root)
+        is_moved_in = operation.moves_into(root)
         if is_moved_in or (operation.verb in FILLS and not operation.is_atomic):
             for file, entry in list(_when_written(name, snapshot, later).items())[:1]:
                 size = entry.size // 2 if entry.size > _ONE_WRITE else 0
