@@ -1,5 +1,6 @@
 """Plan the generated tests and add them to the run."""
 
+import os
 import pickle
 from collections import Counter
 from collections.abc import Generator, Sequence
@@ -149,6 +150,15 @@ class Collection:
             if self._runtime.settings.models and (self._generates or self._config.getoption("ckpt_model")):
                 self._runtime.named_cases  # noqa: B018
         return (yield)
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_report_header")
+    def pytest_report_no_config_file(self) -> Generator[None, list[Any], list[Any]]:
+        """The command `run` names the null device for one, which pytest would show as a relative path."""
+        parts = yield
+        if self._config.inipath != Path(os.devnull):
+            return parts
+        lists = ([part] if isinstance(part, str) else part for part in parts)
+        return [[line for line in lines if not line.startswith("configfile:")] for lines in lists]
 
     def pytest_report_header(self) -> list[str]:
         if not self._generates:

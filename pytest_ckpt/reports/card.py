@@ -52,7 +52,7 @@ def _card(results: Sequence[Result]) -> list[str]:
     topics = [_TOPICS[each.scenario] for each in failed if not (each.scenario == "resume" and each.restored)]
     if unshown := [topic for topic in topics if all(row.topic != topic for row in rows)]:
         rows.append(CardRow("not tried", "", f"{', '.join(unshown)}: see the failure above"))
-    rows += _not_tried(results)
+    rows += _not_tried(results, {row.topic for row in rows})
     notes = [note for result in results for note in result.notes if note != result.reason]
     rows += [CardRow("note", "", note) for note in dict.fromkeys(notes) if not note.startswith(OUTPUT_IS_IN)]
     left, middle = (
@@ -117,10 +117,12 @@ def _row(result: Result, finding: Finding, status: str) -> CardRow:
     return CardRow(topic, status, headline if status == "UNVERIFIED" else f"{finding.code}: {headline}")
 
 
-def _not_tried(results: Sequence[Result]) -> Iterator[CardRow]:
+def _not_tried(results: Sequence[Result], shown: set[str]) -> Iterator[CardRow]:
+    """A test that is skipped in the end may have `shown` a caution all the same."""
     by_reason: dict[str, list[str]] = {}
     for result in (result for result in results if result.outcome == "skipped"):
-        by_reason.setdefault(result.reason, []).append(_TOPICS.get(result.scenario, result.scenario))
+        if (topic := _TOPICS.get(result.scenario, result.scenario)) not in shown:
+            by_reason.setdefault(result.reason, []).append(topic)
     yield from (CardRow("not tried", "", f"{', '.join(topics)}: {why}") for why, topics in by_reason.items())
     is_alone = all(result.world_size == 1 for result in results)
     ran = {result.scenario for result in results} | ({"reshard"} if is_alone else set())

@@ -27,6 +27,7 @@ from pytest_ckpt.scripts.guard import confine, guarding_python
 from pytest_ckpt.scripts.imports import keep_bytecode
 from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
 from pytest_ckpt.scripts.loops import Pace, compiled
+from pytest_ckpt.scripts.nudging import nudge_gradients
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spawning import Spawner
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
@@ -79,6 +80,8 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
     limit_workers(watcher.note)
+    if spec.nudges:
+        nudge_gradients(watcher.note)
     _keep_to_the_budget(spec, rank, bytecode)
     watcher.install()
     rank.stage("load" if spec.role is Purpose.RESTART else "script")

@@ -60,7 +60,7 @@ class RunSpec:
     Whatever has no seed begins with `entropy`, which is 0 for the reference. The run is stopped once it has
     taken `most_steps`, and without those as `Stopper` decides. With a `budget` it is shortened to about that
     many steps, after which one that `ends_loops` goes on to what follows them. Its epochs are short too,
-    if it `cuts_data`.
+    if it `cuts_data`. One that `nudges` gets gradients that its loss does not give.
 
     It `keeps_weights` to hold its files against, and with `every_operation` takes a snapshot
     before each file operation as well as between steps.
@@ -81,6 +81,7 @@ class RunSpec:
     ends_loops: bool = False
     cuts_data: bool = True
     batches: Batches = Batches.UNWEIGHED
+    nudges: bool = False
     steps: int = Settings.steps
     timeout: float = Settings.timeout
     experiment: Experiment = field(default_factory=Experiment)

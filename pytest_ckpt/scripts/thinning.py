@@ -40,7 +40,7 @@ def thin_batches(emit: Callable[[object], None]) -> None:
             return indexes
         if not thinned:
             emit(thinned := Thinned(f"batches of {len(indexes)} samples were thinned to {SAMPLES}"))
-            emit(Note(f"{thinned.what}, as whole ones are slow on a CPU"))
+            emit(Note(f"batches were thinned to {SAMPLES} samples, as whole ones are slow on a CPU"))
         return indexes[:SAMPLES]
 
     _NEXT_DRAW.around(draw)

@@ -130,6 +130,16 @@ def test_the_flag_alone_makes_two_tests_and_resume_shows_its_flag(run, pytester)
     assert "Landlock" in done.text
 
 
+def test_the_command_run_needs_no_quoting_and_ignores_the_projects_settings(pytester):
+    pytester.makepyfile(train=f"{SOUND}\nassert sys.argv[2] == 'a b'", conftest="1 / 0", test_own="1 / 0")
+    pytester.makeini("[pytest]\naddopts = --no-such-option")
+    options = "--resume", "--from {checkpoint}", "--ckpt-scenario=roundtrip"
+    command = "python", "train.py", "{out}", "a b"
+    done = pytester.run(sys.executable, "-m", "pytest_ckpt", "run", *options, "--", *command)
+    done.assert_outcomes(passed=1)
+    done.stdout.no_fnmatch_line("configfile: *")
+
+
 @pytest.mark.parametrize(
     ("option", "text"),
     [

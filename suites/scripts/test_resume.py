@@ -371,6 +371,23 @@ def test_the_card_says_that_no_restart_was_tried_after_a_save_that_raises(run, p
     run(*options).stdout.fnmatch_lines(["not tried * a restart: see the failure above"])
 
 
+def test_the_card_takes_no_kill_for_untried_that_it_warns_of(run, pytester):
+    source = (
+        loop()
+        .replace("lr=0.01", "lr=0.0")
+        .replace("torch.save(state | more, path)", "torch.save(state, out / f'{step}.pt')")
+    )
+    pytester.makepyfile(train=source.replace('path = out / "last.pt"', "path = Path(sys.argv[-1])"))
+    done = run(
+        "--ckpt-script=python train.py {out} none",
+        "--ckpt-resume={checkpoint}",
+        "--ckpt-scenario=resume,interrupt",
+    )
+    assert [result["outcome"] for result in done.results] == ["failed", "skipped"]
+    done.stdout.fnmatch_lines(["killed in a save * caution *"])
+    done.stdout.no_fnmatch_line("not tried * killed in a save*")
+
+
 def test_a_restart_with_more_steps_has_only_to_load_and_run_on(play):
     source = loop(
         make="scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / int(sys.argv[-1]))",
@@ -425,6 +442,30 @@ def test_training_that_changes_nothing_proves_nothing(play):
     result = play(loop(), edits={"lr=0.01": "lr=0.0"})
     assert codes(result) == ["unverified"], describe(result)
     assert "training changed no weight" in result.findings[0].message
+
+
+NO_REWARD = {
+    "lr=0.01": "lr=0.01, weight_decay=0",
+    ".square().mean()\n        loss": ".mean() * 0\n        loss",
+}
+
+
+@pytest.mark.parametrize(
+    ("edits", "found"),
+    [
+        pytest.param({}, [], id="sound"),
+        pytest.param(
+            {'optimizer.load_state_dict(saved["optimizer"])': "pass"}, ["resume-diverged"], id="lost"
+        ),
+        pytest.param({'{"model": model.state_dict()': '{"model": first'}, ["bits-changed"], id="untrained"),
+    ],
+)
+def test_a_loss_without_a_gradient_is_given_one(play, edits, found):
+    source = loop(make="first = copy.deepcopy(model.state_dict())")
+    scenario = "roundtrip" if found == ["bits-changed"] else "resume"
+    result = play(source, scenario=scenario, resume="auto", edits=NO_REWARD | edits)
+    assert codes(result) == found, describe(result)
+    assert any("added to its gradients" in note for note in result.notes)
 
 
 BY_HAND = """

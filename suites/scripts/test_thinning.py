@@ -5,7 +5,7 @@ import pytest
 from pytest_ckpt.reports.text import describe
 from suites.subjects import codes, passed
 
-THINNED = "batches of 16 samples were thinned to 2, as whole ones are slow on a CPU"
+THINNED = "batches were thinned to 2 samples, as whole ones are slow on a CPU"
 HEAVY = """
 import os, torch
 
@@ -82,4 +82,4 @@ def test_the_other_ranks_give_up_with_the_one_whose_batch_is_heavy(play):
 def test_large_batches_are_thinned_before_a_few_workers_load_them(play):
     edits = {"1 << 22": "1", "64)[16": "2048)[512", "samples, 16,": "samples, 512, num_workers=32,"}
     notes = passed(play(HEAVY, "python train.py", edits=edits)).notes
-    assert {THINNED.replace("16", "512"), "2 workers stood for a loader's 32"} <= {*notes}
+    assert {THINNED, "2 workers stood for a loader's 32"} <= {*notes}

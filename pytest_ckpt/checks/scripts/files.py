@@ -209,16 +209,20 @@ def _without_a_readable_file(runs: ScriptRuns) -> Iterator[Remark]:
 def of_the_training(run: Run) -> Iterator[Remark]:
     """What would let a wrong file pass."""
     last = live(run, len(run.steps)).models
-    is_changed = not run.steps[0][0].parts["weights"].items() <= run.steps[-1][0].parts["result"].items()
-    # Master copies are written back to the model only after the step.
-    is_changed_later = any(model.digests() != last[0].digests() for model in last)
     if name := _first_nan({name: t for name, t in last[0].tensors.items() if name in run.trainable}):
         yield unverified(f"training made {name} NaN after the last save, which hides any difference", _NAN[1])
-    elif not (is_changed or is_changed_later):
+    elif changes_no_weight(run):
         yield unverified(
             "training changed no weight, so a save of the untrained model would have passed",
             "See that the loss has a gradient, and that the learning rate is above 0 in the first steps.",
         )
+
+
+def changes_no_weight(run: Run) -> bool:
+    last = live(run, len(run.steps)).models
+    is_changed = not run.steps[0][0].parts["weights"].items() <= run.steps[-1][0].parts["result"].items()
+    # Master copies are written back to the model only after the step.
+    return not is_changed and all(model.digests() == last[0].digests() for model in last)
 
 
 def _first_nan(tensors: Mapping[str, LazyTensor]) -> str | None:

@@ -22,6 +22,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_ckpt.checks.record import Record
+from pytest_ckpt.checks.scripts.files import changes_no_weight
 from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
 from pytest_ckpt.checks.scripts.runs import (
     Aftermath,
@@ -173,6 +174,7 @@ class ScriptTrial:
     _ends_loops: bool = False
     _cuts_data: bool = True
     _batches: Batches = Batches.UNWEIGHED
+    _nudges: bool = False
     _seconds: float = 0.0
     """How long the reference took."""
     _referenced_at: float = math.inf
@@ -207,6 +209,8 @@ class ScriptTrial:
         run = self._short_enough()
         if self._batches is Batches.THIN and not bears_thinning(run, script.resume is not None):
             run = self._with_whole_batches(run)
+        if run.launch.ok and run.steps and changes_no_weight(run):
+            run = self._with_a_gradient(run)
         self._referenced_at = time.monotonic()
         self.record.launches.append(run.launch)
         self.record.script = ScriptRuns(
@@ -239,6 +243,12 @@ class ScriptTrial:
         self._batches = Batches.WHOLE
         run = self._short_enough()
         return thin if thin.launch.failed and run.launch.events(Stalled) else run
+
+    def _with_a_gradient(self, unchanged: Run) -> Run:
+        self._nudges = True
+        run = self._reference()
+        self._nudges = run.launch.ok and bool(run.steps) and not changes_no_weight(run)
+        return run if self._nudges else unchanged
 
     def _with_whole_datasets(self, failed: Run) -> Run:
         self._cuts_data = False
@@ -349,7 +359,7 @@ class ScriptTrial:
             self.command, self.sandbox, self.snapshots, settings.real_weights, ends_loops=self._ends_loops
         )
         spec = replace(spec, budget=self._budget, cuts_data=self._cuts_data, batches=self._batches)
-        return replace(spec, steps=settings.steps, timeout=settings.timeout)
+        return replace(spec, nudges=self._nudges, steps=settings.steps, timeout=settings.timeout)
 
     def _start(
         self, snapshot: Snapshot, spec: RunSpec, hold: Hold | None = None, placement: Placement | None = None
