@@ -23,8 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "run",
         help="test the checkpoints of a training command",
         usage="%(prog)s [--resume ARGUMENTS] [OPTIONS] -- COMMAND...",
-        description="Do what pytest --ckpt-script does, with none of the project's pytest settings. OPTIONS "
-        "are the --ckpt- options of pytest --help.",
+        description="Do what pytest --ckpt-script does, with none of the project's pytest settings and no "
+        "other plugin. OPTIONS are the --ckpt- options of pytest --help.",
         allow_abbrev=False,
     )
     run.add_argument("--resume", metavar="ARGUMENTS", help="what a restart from {checkpoint} adds, or auto")
@@ -48,8 +48,8 @@ def _run(parser: argparse.ArgumentParser, words: list[str]) -> NoReturn:
     # A single word with a space in it is a whole command line, which may have a pipe.
     script = command[0] if len(command) == 1 and " " in command[0] else shlex.join(command)
     others += [f"--ckpt-script={script}", *[f"--ckpt-resume={options.resume}"] * (options.resume is not None)]
-    for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
-        os.environ.pop(variable, None)
+    os.environ.pop("PYTEST_ADDOPTS", None)
+    os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_PLUGINS="pytest_ckpt.plugin")
     alone = ["-c", os.devnull, f"--rootdir={os.getcwd()}", "--noconftest", "-p", "no:cacheprovider"]
     os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest", *alone, *others])
 

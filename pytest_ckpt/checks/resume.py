@@ -66,6 +66,11 @@ _ACCUMULATED = (
     "Gradients that were accumulated before the save are lost.",
     "Save only right after an optimizer step.",
 )
+_MORE_PASSES = (
+    "The restart makes more passes before this step. It may count its accumulation from another batch, or "
+    "keep the gradients of a pass that only warms up.",
+    "Restore the count by which it accumulates, and clear the gradients after a warm-up.",
+)
 _BUFFERS = "Buffers were not restored.", "Save and load the whole state_dict(), and not only the parameters."
 _BUFFERS_BY_RANK = (
     "Each rank has buffers of its own, such as the statistics of a batch norm, and the checkpoint "
@@ -528,7 +533,7 @@ class Resumption:
             drawn = {name: pair for name, pair in drawn.items() if name in moved and name not in still}
         elif len(ours) != len(theirs):
             detail = f"the step has {len(ours)} batches, and had {len(theirs)}"
-            (cause, fix), drawn = _ACCUMULATED, {}
+            (cause, fix), drawn = _ACCUMULATED if len(ours) < len(theirs) else _MORE_PASSES, {}
         elif late := _late_start(ours, theirs):
             detail = f"the step begins with batch {late + 1} of its {len(theirs)}"
             (cause, fix), drawn = _ACCUMULATED, {}

@@ -26,6 +26,7 @@ import numpy
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import data
+from torch.utils._pytree import tree_leaves
 
 from pytest_ckpt.compat.lightning_cpu import TRAINERS
 from pytest_ckpt.compat.patches import patch
@@ -46,8 +47,10 @@ _TRAINERS = [patch(f"{package}.trainer.trainer:Trainer.__init__", _EARLY) for pa
 _SAVERS = [
     patch(f"{package}.callbacks.model_checkpoint:ModelCheckpoint.__init__", _EARLY) for package in TRAINERS
 ]
+_SCALER = patch("torch.amp:GradScaler.__init__", "Steps that it skips would use up the budget.")
 
 _EPOCHS = 3
+_HIGH_SCALE = 1024
 _WORKERS = 2
 _ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
 _MOST_AHEAD = 200_000
@@ -157,14 +160,20 @@ def _options() -> dict[str, int]:
     return {name: value for name, value in found.items() if f"--{name}" not in found}
 
 
-def limit_workers(note: Callable[[str], None]) -> None:
-    """Those of a node would take minutes to start and fill the memory. A stream may be split among them."""
+def limit_workers(note: Callable[[str], None], forks: bool) -> None:
+    """Those of a node would take minutes to start and fill the memory. A stream may be split among them.
+
+    A program sets the start method `spawn` for CUDA's sake, and each short epoch would then import torch
+    anew. So a run without CUDA `forks` them, unless the loader names a method itself.
+    """
 
     def limit(given: dict[str, Any]) -> None:
         asked = given.get("num_workers") or 0
         if asked > _WORKERS and not isinstance(given["dataset"], data.IterableDataset):
             given["num_workers"] = _WORKERS
             note(f"{_WORKERS} workers stood for a loader's {asked}")
+        if asked and forks:
+            given["multiprocessing_context"] = given.get("multiprocessing_context") or "fork"
 
     for loader in _LOADERS:
         loader.around(_with_arguments(limit))
@@ -176,7 +185,7 @@ class Budget:
     def __init__(
         self, steps: int, ranks: int, pace: Pace, emit: Callable[[object], None], ends_loops: bool = False
     ) -> None:
-        self._steps, self._ranks, self._emit = steps, ranks, emit
+        self._steps, self._ranks, self._emit, self._ends_loops = steps, ranks, emit, ends_loops
         # With 12 steps, epochs end at 5 and 10. So there is a restart from a step of two digits.
         self._epoch, self._interval = max(steps * 5 // 12, 2), max(steps // 6, 1)
         self._accumulation = pace.batches
@@ -195,6 +204,7 @@ class Budget:
         self._loops.install(bytecode)
         for loader in _LOADERS if cuts_data else ():
             loader.around(_with_arguments(self._cut_loader))
+        _SCALER.around(_with_arguments(self._lower_the_scale))
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
         for trainer in _TRAINERS:
             trainer.around(_with_arguments(self._shorten_lightning))
@@ -281,6 +291,12 @@ class Budget:
 
         setattr(kind, name, limited)
 
+    def _lower_the_scale(self, given: dict[str, Any]) -> None:
+        """A low one may come from a checkpoint."""
+        if given.get("enabled", True) and given.get("init_scale", _HIGH_SCALE) >= _HIGH_SCALE:
+            given["init_scale"] = 1.0
+            self._emit(Note("the loss scale began at 1, so that no step is skipped"))
+
     def _shorten_trainer(self, validate: Callable[[Any], None], arguments: Any) -> None:
         self._accumulation = max(arguments.gradient_accumulation_steps, 1)
         if not 0 < arguments.max_steps <= self._steps:
@@ -296,7 +312,8 @@ class Budget:
 
     def _shorten_lightning(self, given: dict[str, Any]) -> None:
         self._accumulation = given.get("accumulate_grad_batches") or 1
-        if not 0 < (given.get("max_steps") or -1) <= self._steps:
+        is_stopped = _is_endless(given) and not self._ends_loops  # What follows it has never been run.
+        if not (is_stopped or 0 < (given.get("max_steps") or -1) <= self._steps):
             given["max_steps"] = self._steps
         if 0 < (given.get("max_epochs") or -1) < _EPOCHS:
             given["max_epochs"] = _EPOCHS
@@ -312,13 +329,22 @@ class Budget:
             )
         if given.get("check_val_every_n_epoch"):
             given["check_val_every_n_epoch"] = 1
-        self._say(f"Lightning got max_steps={given['max_steps']} and epochs of {self._epoch} steps")
+        end = "" if is_stopped else f"max_steps={given['max_steps']} and "
+        self._say(f"Lightning got {end}epochs of {self._epoch} steps")
 
     def _hasten_lightning(self, given: dict[str, Any]) -> None:
         if given.pop("train_time_interval", None) or given.get("every_n_train_steps"):
             given["every_n_train_steps"] = self._interval
         if given.get("every_n_epochs"):
             given["every_n_epochs"] = 1
+
+
+def _is_endless(trainer: Mapping[str, Any]) -> bool:
+    """By the arguments of Lightning's Trainer."""
+    callbacks = tree_leaves(trainer.get("callbacks"))
+    stops_early = any(base.__name__ == "EarlyStopping" for each in callbacks for base in type(each).__mro__)
+    limits = trainer.get("max_epochs"), trainer.get("max_steps", -1), trainer.get("max_time")
+    return limits == (-1, -1, None) and not stops_early
 
 
 def _follows(sampler: Any, dataset: object) -> bool:

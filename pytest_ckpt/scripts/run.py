@@ -79,7 +79,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     else:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
-    limit_workers(watcher.note)
+    limit_workers(watcher.note, forks=placement.device == "cpu")
     if spec.nudges:
         nudge_gradients(watcher.note)
     _keep_to_the_budget(spec, rank, bytecode)
@@ -149,7 +149,7 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
         for name in told:
             os.environ.pop(name, None)
     # Some libraries write elsewhere, or skip work, if they find themselves under pytest.
-    for name in ("PYTEST_CURRENT_TEST", "PYTEST_VERSION"):
+    for name in ("PYTEST_CURRENT_TEST", "PYTEST_VERSION", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
     sys.modules.pop("pytest", None)
     ignored = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")

@@ -54,6 +54,7 @@ _ZERO_GRAD = [
     patch(f"{owner}.zero_grad", "A pass that only warms up is no part of a step.")
     for owner in ("torch.optim:Optimizer", "torch.nn:Module")
 ]
+_LOADING = patch("torch.nn:Module.load_state_dict", "A pass that only builds lazy layers may come before it.")
 _SCALER_UPDATE = patch("torch.amp:GradScaler.update", "The scaler may have skipped the step.")
 _ENGINE_STEP = patch(
     "deepspeed.runtime.engine:DeepSpeedEngine._take_model_step",
@@ -179,6 +180,7 @@ class Steps:
             row.around(self._notice_gradients)
         for row in _ZERO_GRAD:
             row.around(self._notice_clearing)
+        _LOADING.around(self._notice_loading)
         _SCALER_UPDATE.around(self._forget_a_skipped_step)
         _ENGINE_STEP.around(self._step_as_one)
         _REBUILD_BUCKETS.replace(lambda _: lambda reducer: False)
@@ -254,6 +256,14 @@ class Steps:
                 for call in calls:
                     call.is_cleared = True
         clear(owner, *args, **kwargs)
+
+    def _notice_loading(self, load: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Gradients of weights that are then replaced are no part of the step."""
+        calls, own = [call for call in self._calls if call.is_trained], {*map(id, module.parameters())}
+        if any(id(each) in own for call in calls for each in call.module.parameters()):
+            for call in calls:
+                call.is_cleared = True
+        return load(module, *args, **kwargs)
 
     def _forget_a_skipped_step(self, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self._skipped += [call.batch for call in self._calls if call.is_trained][:1]

@@ -614,3 +614,50 @@ def test_a_save_at_the_end_of_each_epoch_is_not_moved_into_its_middle(play):
     }
     result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
     assert result.outcome == "passed", describe(result)
+
+
+OVERFLOWING = """
+import sys, lightning, torch
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        return 8000 * self.layer(batch).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+trainer = lightning.Trainer(devices=1, precision="16-mixed", max_epochs=EPOCHS, logger=False)
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(900, 4)), ckpt_path=(sys.argv[1:] or [None])[0])
+assert trainer.max_epochs > 0, "an endless fit has ended"
+"""
+
+
+@pytest.mark.parametrize("epochs", [pytest.param("9", marks=pytest.mark.slow), "-1"])
+def test_neither_skipped_steps_nor_an_endless_fit_spoil_lightnings_budget(play, epochs):
+    pytest.importorskip("lightning")
+    result = play(OVERFLOWING, "python train.py", edits={"EPOCHS": epochs})
+    assert result.outcome == "passed", describe(result)
+    assert "the loss scale began at 1, so that no step is skipped" in result.notes
+
+
+def test_a_lost_loss_scale_shows_though_it_began_at_one(play):
+    edits = {
+        "model, step =": "scaler = torch.amp.GradScaler('cpu')\nmodel, step =",
+        "model(batch).square().mean().backward()": "scaler.scale(model(batch).square().mean()).backward()",
+        "optimizer.step()": "scaler.step(optimizer), scaler.update()",
+    }
+    result = play(LONG_EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
+    assert [part for part, status in result.restored.items() if status == "lost"] == ["loss scale"]
+
+
+def test_workers_are_forked_whatever_the_programs_start_method(play):
+    edits = {
+        "model, step =": "torch.multiprocessing.set_start_method('spawn', force=True)\nmodel, step =",
+        "generator=order": "generator=order, num_workers=1, collate_fn=lambda rows: rows[0]",
+    }
+    result = play(LONG_EPOCHS, "python train.py", edits=edits)
+    assert result.outcome == "passed", describe(result)

@@ -133,6 +133,15 @@ def test_a_script_that_makes_a_folder_for_each_start_is_given_its_own_checkpoint
     assert {caution.code for caution in result.cautions} <= {"torn-checkpoint"}
 
 
+def test_no_kill_is_blamed_for_what_only_a_later_restart_loses(play):
+    edits = {
+        'if "optimizer" in saved': "if False",
+        "step, warned =": "schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)\nstep, warned =",
+        "    if step % 2 == 0 or": "    step == 3 and schedule.step()\n    if step % 2 == 0 or",
+    }
+    assert set(codes(play(ALONE, scenario="interrupt", edits=edits, resume="auto"))) == {"resume-diverged"}
+
+
 def test_a_kill_is_judged_though_every_restart_loses_something(play):
     forgets = {'if "optimizer" in saved': "if False"}
     assert codes(play(ALONE, scenario="interrupt", edits=forgets, resume="auto")) == ["resume-diverged"]

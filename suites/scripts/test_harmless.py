@@ -187,6 +187,12 @@ def test_a_stop_that_the_script_survives_is_not_blamed_for_its_own_error(play, p
     assert any("model.pt was refused, in touch, and the script went on" in note for note in result.notes)
 
 
+def test_no_refused_write_is_blamed_for_a_download_that_fails(play, precious):
+    source = f"import os\nos.system('touch {precious}/beside/model.pt')\nraise ConnectionError"
+    (finding,) = play(source).findings
+    assert (finding.code, "a download that this machine lacks" in finding.cause) == ("unverified", True)
+
+
 def test_libraries_use_the_caches_and_change_nothing_in_them(play, precious, monkeypatch):
     datasets = pytest.importorskip("datasets")
     datasets.Dataset.from_dict({"id": range(100)}).save_to_disk(precious / "volume" / "rows")

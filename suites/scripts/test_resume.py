@@ -438,6 +438,14 @@ empty = Columns()
     assert (result.outcome, result.restored["data"]) == ("passed", "restored"), describe(result)
 
 
+def test_a_pass_before_the_load_is_no_part_of_the_first_step(play):
+    source = loop(
+        make="fixed = nn.Linear(8, 8)\nmodel(fixed(data[0])).sum().backward()", batch="fixed(data[step])"
+    )
+    edits = {"        loss.backward()": "        optimizer.zero_grad()\n        loss.backward()"}
+    passed(play(source, scenario="resume", resume="auto", edits=edits))
+
+
 def test_training_that_changes_nothing_proves_nothing(play):
     result = play(loop(), edits={"lr=0.01": "lr=0.0"})
     assert codes(result) == ["unverified"], describe(result)

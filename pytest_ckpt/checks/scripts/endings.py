@@ -67,10 +67,11 @@ _NO_PACKAGE = (
     "The command needs a package or a program that pytest's environment lacks, or has in another version.",
     "Install it there.",
 )
+_OFFLINE = ("ConnectionError", "URLError", "HTTPError", "HfHubHTTPError")
 _LACKS_DATA = (
     *("FileNotFoundError", "NotADirectoryError", "DatasetNotFoundError", "DataFilesNotFoundError"),
     *("LocalEntryNotFoundError", "RepositoryNotFoundError", "GatedRepoError", "OfflineModeIsEnabled"),
-    *("ConnectionError", "URLError", "HTTPError", "HfHubHTTPError"),
+    *_OFFLINE,
 )
 _NO_DATA = (
     "Before its first step, the script needs a file or a download that this machine lacks.",
@@ -345,12 +346,14 @@ def the_restart_loads_every_key(runs: ScriptRuns) -> Iterator[Remark]:
 def stopped_by_us(launch: Launch, ending: str) -> Finding | None:
     """The finding for a run that failed with the message `ending`, if the plugin may have caused that.
 
-    It may have if the error names a place that was refused, or if the script has not trained since.
+    It may have if the error names a place that was refused, or if the script has not trained since. No
+    refused write is to blame for an error of the network.
     """
     stops = sorted(launch.events(Stopped), key=lambda stop: stop.at)
     traces = [error.trace for error in launch.events(Raised)]
     named = [stop for stop in stops if stop.act != "hold" and any(stop.place in trace for trace in traces)]
-    recent = [stop for stop in stops if not stop.was_survived]
+    is_offline = any(error.kind in _OFFLINE for error in launch.events(Raised))
+    recent = [stop for stop in stops if not (stop.was_survived or (is_offline and stop.act == "write"))]
     if not (suspects := named or recent):
         return None
     _, cause, fix = _WORDING[(stop := suspects[-1]).act]

@@ -108,10 +108,21 @@ def _restart_from_each(
         aftermath = Aftermath(disruptions, [step], damaged, is_unfinished)
         steps = step - saved_step + 1 if index in to_the_save else _SHOWING
         restart = trial.restart(snapshot, present[-1] if present else None, saved_step, steps, aftermath)
+        if saved_step and any(fault.loss for fault in faults_of(trial.runs, restart)):
+            _restart_undisturbed(trial, saved_step, steps)
         is_at_the_end = step == len(whole.steps) and not (whole.was_stopped or is_unfinished)
         if is_at_the_end and restart.run.launch.failed and run is whole and not trial.runs.after_the_end:
             finished = replace(restart, began_with=new.on_disks)
             trial.runs.after_the_end = trial.repeat(finished, trial.spec_of(restart.run))
+
+
+def _restart_undisturbed(trial: ScriptTrial, step: int, most_steps: int) -> None:
+    """A fault has ended the chain before this save, and a later restart may lose more without any blow."""
+    runs = trial.runs
+    plain = [restart for restart in runs.restarts if not restart.aftermath]
+    is_new = all(restart.saved_step != step for restart in plain)
+    if is_new and any(faults_of(runs, each) for each in plain) and (save := runs.whole.save_after(step)):
+        trial.restart(save.on_disks, checkpoints_of(runs.whole, trial.sandbox)[step], step, most_steps)
 
 
 def _changed(trial: ScriptTrial, step: int, run: Run, left: Snapshot, cut: int = 0) -> list[str]:

@@ -233,7 +233,7 @@ class _Monitor:
     def _refuse_write(self, call: SystemCall, path: str, creates: bool) -> None:
         if not creates:
             os.lstat(path)  # `rm -f` has nothing to do.
-        if "/__pycache__" in path:
+        if "/__pycache__" in path or path.startswith("/var/lib/libuuid/"):  # Their writers do without them.
             raise PermissionError(errno.EACCES, path)
         raise self._stop(call, "write", path)
 
