@@ -4,7 +4,8 @@ import threading
 import time
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from fnmatch import fnmatch
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from pytest_ckpt.core.job import Placement
@@ -92,7 +93,8 @@ class FileOperation(Timed):
     """What `line` is about to do to the file system. For `spawn`, `path` is the command.
 
     `size` is that of the path so far, or None if there is no such path. A write `is_atomic` if its writer
-    renames the file into place by itself.
+    renames the file into place by itself. A copy of a folder takes what matches a pattern of `only` and none
+    of `but`.
     """
 
     verb: str
@@ -101,12 +103,22 @@ class FileOperation(Timed):
     source: str = ""
     size: int | None = field(default=None, compare=False)
     is_atomic: bool = field(default=False, compare=False)
+    only: tuple[str, ...] = ("*",)
+    but: tuple[str, ...] = ()
 
     @property
     def changes(self) -> bool:
         """Whether it makes, alters or removes a file. Each file of a folder has an operation of its own."""
         verbs = ("write", "create", "update", "append to", "rename to", "link", "remove", "copy a folder to")
         return self.verb in verbs
+
+    def leaves_out(self, path: PurePath) -> bool:
+        if not self.source or PurePath(self.source) not in path.parents:
+            return False
+        name = str(path.relative_to(self.source))
+        return not any(fnmatch(name, each) for each in self.only) or any(
+            fnmatch(name, each) for each in self.but
+        )
 
     def moves_into(self, folder: Path) -> bool:
         """On a cluster the temporary folder is on another disk than the run's, so such a move is a copy."""

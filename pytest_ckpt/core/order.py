@@ -194,6 +194,8 @@ def suspects(launch: Launch, sizes: Mapping[str, int | None]) -> list[Suspect]:
 
 def _are_compatible(outer: _Use, inner: _Use, makes: list[Access]) -> bool:
     one, other = outer.access.event, inner.access.event
+    if one.leaves_out(inner.path):
+        return True
     # Folders may be merged into one, so two copies clash only if they have one source.
     is_merge = one.verb == "copy a folder to" and one.source != other.source
     if (one.verb, one.path) == (other.verb, other.path) and (one.verb in ADDITIONS or is_merge):

@@ -97,10 +97,10 @@ class Watcher:
             self._notes.add(text)
             self._rank.emit(Note(text))
 
-    def upload(self, destination: str, sources: Sequence[str]) -> None:
+    def upload(self, destination: str, sources: Sequence[str], **patterns: Any) -> None:
         self.note(f"nothing was sent to {destination}")
         for source in map(os.path.realpath, sources):
-            self._rank.emit(FileOperation("copy a folder to", destination, users_line(), source))
+            self._rank.emit(FileOperation("copy a folder to", destination, users_line(), source, **patterns))
 
     def _refuse_own_ranks(self) -> NoReturn:
         self._rank.emit(OwnRanks(self._spec.command.own_ranks_at or users_line()))

@@ -329,6 +329,27 @@ HfApi().delete_repo("user/model")
     assert {"trainer", "model", "folder", "file"} <= sent
 
 
+@pytest.mark.parametrize(
+    ("patterns", "found"),
+    [
+        ("ignore_patterns=['_*', 'checkpoint-*']", []),
+        pytest.param("allow_patterns='*.pt'", [], marks=pytest.mark.slow),
+        ("ignore_patterns='logs/'", ["race"]),
+    ],
+)
+def test_an_upload_races_only_with_the_files_that_it_takes(play, patterns, found):
+    source = f"""{TRAINING}
+import huggingface_hub
+if os.environ["RANK"] == "0":
+    huggingface_hub.upload_folder(repo_id="user/model", folder_path=out, {patterns})
+else:
+    torch.save(torch.get_rng_state(), f"{{out}}/checkpoint-1.rng")
+"""
+    edits = {"torch.save(state": 'os.environ["RANK"] == "0" and torch.save(state'}
+    result = play(source, "torchrun --nproc_per_node 2 train.py {out}", edits=edits)
+    assert [finding.code for finding in result.findings] == found, describe(result)
+
+
 def test_any_other_request_that_sends_is_refused(play, server):
     result = play(f"""{TRAINING}
 import urllib.error, urllib.request, huggingface_hub

@@ -7,13 +7,13 @@ holds for all descendants. Each Python process that is watched adds `guarding_py
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from pytest_ckpt.compat import landlock, seccomp
 from pytest_ckpt.scripts.guard import monitor, programs, relay
-from pytest_ckpt.scripts.guard.rules import Rules, Stopped
+from pytest_ckpt.scripts.guard.rules import Record, Rules, Stopped
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.workers.scratch import shortest
 
@@ -118,11 +118,8 @@ def confine(sandbox: Sandbox) -> None:
 
 
 @contextmanager
-def guarding_python(sandbox: Sandbox, uploaded: Callable[[str, Sequence[str]], None]) -> Iterator[None]:
-    """Add the hooks and stand-ins of a confined Python process. They stay for the rest of its life.
-
-    `uploaded` is told each destination, and the local paths that would have been sent there.
-    """
+def guarding_python(sandbox: Sandbox, uploaded: Record) -> Iterator[None]:
+    """Add the hooks and stand-ins of a confined Python process. They stay for the rest of its life."""
     # These import torch, and pytest's own process imports this module for the header.
     from pytest_ckpt.scripts.guard.hooks import Hooks
     from pytest_ckpt.scripts.guard.uploads import hold_back_uploads

@@ -11,11 +11,11 @@ import re
 import socket
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import psutil
 
@@ -28,6 +28,11 @@ _OF_A_PROCESS = re.compile(r"/proc/(\d+|self)/|.* \(deleted\)$")
 # The Hub lists files by POST, and git fetches by it.
 _READS_BY_POST = re.compile(r"/paths-info/|/git-upload-pack$|/info/lfs/objects/batch$")
 _LISTENING = "0A"
+
+
+class Record(Protocol):
+    def __call__(self, destination: str, sources: Sequence[str], **patterns: tuple[str, ...]) -> None:
+        """`sources` are the local paths that would have been sent, with the patterns of a `FileOperation`."""
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,8 @@ from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.scripts.guard.programs import held_back
 from pytest_ckpt.scripts.guard.relay import authority
-from pytest_ckpt.scripts.guard.rules import Rules, Stopped, only_reads
+from pytest_ckpt.scripts.guard.rules import Record, Rules, Stopped, only_reads
 from pytest_ckpt.scripts.own_work import own_work
-
-Record = Callable[[str, Sequence[str]], None]
-"""Takes a destination, and the local paths that would have been sent there."""
 
 _POPEN = patch("subprocess:Popen.__init__", "A command that uploads is recorded with its files, and not run.")
 _SYSTEM = patch("os:system", "A command that uploads is recorded with its files, and not run.")
@@ -65,6 +62,7 @@ _HUB_CHANGES = (
     "batch_",
 )
 _HUB_SOURCES = ("folder_path", "path_or_fileobj", "source")
+_HUB_PATTERNS = {"allow_patterns": "only", "ignore_patterns": "but"}
 
 
 def hold_back_uploads(rules: Rules, record: Record) -> None:
@@ -131,13 +129,13 @@ def _hold_back_pushes(record: Record) -> None:
             sources = [given.get(key) for key in _HUB_SOURCES]
             sources += [getattr(change, "path_or_fileobj", None) for change in given.get("operations", ())]
             if paths := [os.fspath(path) for path in sources if isinstance(path, str | os.PathLike)]:
-                record(f"hf://{repository}/{given.get('path_in_repo') or ''}".rstrip("/"), paths)
+                patterns = {
+                    ours: _patterns(given[key]) for key, ours in _HUB_PATTERNS.items() if given.get(key)
+                }
+                record(f"hf://{repository}/{given.get('path_in_repo') or ''}".rstrip("/"), paths, **patterns)
             url = f"{huggingface_hub.constants.ENDPOINT}/{repository}"
-            answer = (
-                hf_api.RepoUrl(url)
-                if name == "create_repo"
-                else hf_api.CommitInfo(f"{url}/commit/0", "", "", "0")
-            )
+            with own_work():
+                answer = hf_api.RepoUrl(url) if name == "create_repo" else _commit_in(url)
             future: Future[Any] = Future()
             future.set_result(answer)
             return future if run_as_future else answer
@@ -150,6 +148,16 @@ def _hold_back_pushes(record: Record) -> None:
         if name.startswith(_HUB_CHANGES):
             setattr(hf_api.HfApi, name, pretend := stand_in(name, inspect.signature(method)))
             _exchange(inspect.unwrap(method), pretend)
+
+
+def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
+    """To the Hub, one that ends in a slash stands for all in that folder."""
+    return tuple(each + "*" * each.endswith("/") for each in _listed(given))
+
+
+def _commit_in(url: str) -> hf_api.CommitInfo:
+    """Before huggingface_hub 1, the address has to be given by name."""
+    return hf_api.CommitInfo(commit_url=f"{url}/commit/0", commit_message="", commit_description="", oid="0")
 
 
 def _exchange(function: Any, other: Callable[..., Any]) -> None:
