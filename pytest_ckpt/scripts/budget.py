@@ -295,7 +295,7 @@ class Budget:
         """A low one may come from a checkpoint."""
         if given.get("enabled", True) and given.get("init_scale", _HIGH_SCALE) >= _HIGH_SCALE:
             given["init_scale"] = 1.0
-            self._emit(Note("the loss scale began at 1, so that no step is skipped"))
+            self._emit(Note("the loss scale began at 1, as a high one skips steps"))
 
     def _shorten_trainer(self, validate: Callable[[Any], None], arguments: Any) -> None:
         self._accumulation = max(arguments.gradient_accumulation_steps, 1)

@@ -641,7 +641,7 @@ def test_neither_skipped_steps_nor_an_endless_fit_spoil_lightnings_budget(play, 
     pytest.importorskip("lightning")
     result = play(OVERFLOWING, "python train.py", edits={"EPOCHS": epochs})
     assert result.outcome == "passed", describe(result)
-    assert "the loss scale began at 1, so that no step is skipped" in result.notes
+    assert "the loss scale began at 1, as a high one skips steps" in result.notes
 
 
 def test_a_lost_loss_scale_shows_though_it_began_at_one(play):

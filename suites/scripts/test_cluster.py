@@ -142,6 +142,16 @@ def test_no_kill_is_blamed_for_what_only_a_later_restart_loses(play):
     assert set(codes(play(ALONE, scenario="interrupt", edits=edits, resume="auto"))) == {"resume-diverged"}
 
 
+@pytest.mark.parametrize("scenario", ["resume", "interrupt"])
+def test_a_later_checkpoint_that_cannot_be_loaded_is_found_behind_a_loss(play, scenario):
+    edits = {
+        'if "optimizer" in saved': "if False",
+        '"step": step}': '"step": step, "best": step > 2 and out}',
+    }
+    result = play(ALONE, scenario=scenario, edits=edits, resume="auto")
+    assert set(codes(result)) == {"load-raised", "resume-diverged"}, describe(result)
+
+
 def test_a_kill_is_judged_though_every_restart_loses_something(play):
     forgets = {'if "optimizer" in saved': "if False"}
     assert codes(play(ALONE, scenario="interrupt", edits=forgets, resume="auto")) == ["resume-diverged"]

@@ -108,7 +108,7 @@ def _restart_from_each(
         aftermath = Aftermath(disruptions, [step], damaged, is_unfinished)
         steps = step - saved_step + 1 if index in to_the_save else _SHOWING
         restart = trial.restart(snapshot, present[-1] if present else None, saved_step, steps, aftermath)
-        if saved_step and any(fault.loss for fault in faults_of(trial.runs, restart)):
+        if saved_step and faults_of(trial.runs, restart):
             _restart_undisturbed(trial, saved_step, steps)
         is_at_the_end = step == len(whole.steps) and not (whole.was_stopped or is_unfinished)
         if is_at_the_end and restart.run.launch.failed and run is whole and not trial.runs.after_the_end:
@@ -117,7 +117,7 @@ def _restart_from_each(
 
 
 def _restart_undisturbed(trial: ScriptTrial, step: int, most_steps: int) -> None:
-    """A fault has ended the chain before this save, and a later restart may lose more without any blow."""
+    """A fault has ended the chain before this save, and a later restart may do worse without any blow."""
     runs = trial.runs
     plain = [restart for restart in runs.restarts if not restart.aftermath]
     is_new = all(restart.saved_step != step for restart in plain)

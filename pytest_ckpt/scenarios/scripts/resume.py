@@ -40,6 +40,7 @@ def run(trial: ScriptTrial) -> None:
         if not _has_shown_enough(trial):
             _try_getting_worse(trial, found, tried)
         _try_the_best_weights(trial, found)
+        _try_the_last_save(trial, found)
 
 
 def reshard(trial: ScriptTrial) -> None:
@@ -185,6 +186,14 @@ def _try_a_later_save(trial: ScriptTrial, found: dict[int, str], tried: set[str]
             if restart.run.launch.ok:
                 _try_variables(trial, restart, tried)
             return
+
+
+def _try_the_last_save(trial: ScriptTrial, found: dict[int, str]) -> None:
+    """A loss has ended the chain, and a later checkpoint may not load at all, as with a score of NumPy's."""
+    runs, step = trial.runs, max(step for step in found if step < len(trial.runs.whole.steps))
+    is_new = all(goes_on(runs, restart) and restart.saved_step != step for restart in runs.restarts)
+    if is_new and (save := runs.whole.save_after(step)):
+        trial.restart(save.on_disks, found[step], step, 1)
 
 
 def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str]) -> None:
