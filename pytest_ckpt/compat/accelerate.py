@@ -5,14 +5,18 @@ import os
 from contextlib import suppress
 from typing import Any
 
+import accelerate
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import PartialState
 from accelerate.utils import parse_flag_from_env
+from packaging.specifiers import SpecifierSet
 from torch import nn
 
 from pytest_ckpt.compat.patches import patch
 
 HAS_FSDP2 = any(field.name == "fsdp_version" for field in dataclasses.fields(FullyShardedDataParallelPlugin))
+FORGETS_THE_EPOCH = SpecifierSet(">=1.7,<1.15").contains(accelerate.__version__, prereleases=True)
+"""Whether the loader that `skip_first_batches` returns has the first epoch's order."""
 
 _GROUP = patch(
     "accelerate.state:PartialState.__init__",

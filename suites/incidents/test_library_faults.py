@@ -25,6 +25,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from pytest_ckpt import strategies, tiny_model
+from pytest_ckpt.compat.accelerate import FORGETS_THE_EPOCH
 from pytest_ckpt.compat.transformers import allow_own_checkpoints
 from pytest_ckpt.plan.faults.libraries import FAULTS
 from pytest_ckpt.zoo.catalog import model_types
@@ -408,3 +409,23 @@ def test_lightning_renews_its_last_checkpoint_only_with_a_better_one(ckpt_run, t
         return torch.load(tmp_path / "last.ckpt")["epoch"]
 
     assert ckpt_run(epoch_of_last).values == [0]
+
+
+def order_after_a_skip():
+    from accelerate import PartialState, skip_first_batches
+    from accelerate.data_loader import prepare_data_loader
+
+    PartialState(cpu=True)
+    whole = torch.utils.data.DataLoader(range(40), 2, shuffle=True)
+    loader = prepare_data_loader(whole, num_processes=2, process_index=0, use_seedable_sampler=True)
+
+    def second_epoch(skipped):
+        loader.set_epoch(1)
+        return [batch.tolist() for batch in (skip_first_batches(loader, skipped) if skipped else loader)]
+
+    return second_epoch(0)[3:], second_epoch(3)
+
+
+def test_an_older_accelerate_forgets_the_epoch_as_it_skips_batches(ckpt_run):
+    expected, got = ckpt_run(order_after_a_skip).values[0]
+    assert (got != expected) == FORGETS_THE_EPOCH

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_ckpt.compat.accelerate import FORGETS_THE_EPOCH
 from pytest_ckpt.reports.text import describe
 from suites.incidents.versions import installed
 from suites.subjects import codes, finding
@@ -153,3 +154,19 @@ def test_5_corrected(copying):
         "trainer.accelerator.wait_for_everyone()\nif trainer.is_world_process_zero():\n    subprocess.run"
     )
     assert_passes(copying({"subprocess.run": guarded}), "ddp")
+
+
+THREE_EPOCHS = """
+import sys, transformers
+transformers.set_seed(0)
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=32))
+data = [dict(input_ids=[token, 1], labels=[token, 1]) for token in range(12)]
+args = transformers.TrainingArguments(sys.argv[1], per_device_train_batch_size=2, save_steps=2, report_to=[])
+transformers.Trainer(model, args, train_dataset=data).train(*sys.argv[2:])
+"""
+
+
+@pytest.mark.slow
+def test_a_later_epochs_order_is_blamed_on_the_accelerate_that_forgets_it(play):
+    result = play(THREE_EPOCHS, "torchrun --nproc_per_node 2 train.py {out}", "resume", resume="{checkpoint}")
+    assert ("Upgrade Accelerate" in describe(result)) == FORGETS_THE_EPOCH

@@ -197,7 +197,7 @@ def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Restar
         return _UNLINKED
     if code != "work-lost" and not any(aftermath.is_unfinished for aftermath, _ in group):
         return _BESIDE_IT
-    if any(name.endswith("/trainer_state.json") for save in runs.whole.saves for name in save.written):
+    if runs.whole.is_trainers:
         return _TRAINERS_FOLDER
     return PASSED_OVER if code == "work-lost" else _UNFINISHED
 

@@ -71,6 +71,10 @@ class Run:
         """Each step that every rank took, by rank."""
         return list(self.timeline.steps.values())
 
+    @property
+    def is_trainers(self) -> bool:
+        return any(name.endswith("/trainer_state.json") for save in self.saves for name in save.written)
+
     @cached_property
     def trainable(self) -> frozenset[str]:
         return frozenset(name for event in self.launch.events(Weights) for name in event.trainable)
