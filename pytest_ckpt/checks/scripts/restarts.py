@@ -80,8 +80,9 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         yield Note("more variables may be lost, and will be tried once these faults are fixed")
     told: set[object] = set()
     for restart in sorted(restarts, key=lambda restart: restart is runs.from_zero):
-        # A further restart is made for its variables, and loses again what the first did.
+        # A further restart loses again what the first did, and no experiment may have explained it there.
         new = [fault for fault in faults_of(runs, restart) if _subject_of(fault) not in told]
+        new = [fault for fault in new if not (told and fault.loss and fault.loss.is_unseen)]
         told.update(map(_subject_of, new))
         for fault in new:
             is_of_zero = restart is runs.from_zero and restart is not first
