@@ -319,7 +319,9 @@ class Steps:
 
     @_hook
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._is_in_an_engine:
+        has_gradients = bool(self._losses or any(args[1:]) or kwargs.get("closure"))
+        # A call that only makes the optimizer's state would show its master weights, and no model.
+        if self._is_in_an_engine or not (has_gradients or self.count):
             return
         with own_work():
             self.trained.find(optimizer, [call.module for call in self._calls if call.is_trained], self._made)
@@ -329,7 +331,7 @@ class Steps:
             self._entered[optimizer] = {Part.WEIGHTS: fingerprints(weights)}
             prefix = f"#{number + 1} " if number else ""
             self._entered[optimizer] |= read_optimizer(optimizer, self.trained.tensors(), prefix)
-        if self._losses or any(args[1:]) or kwargs.get("closure"):
+        if has_gradients:
             self._listener.before_step(optimizer, state)
 
     @_hook

@@ -54,6 +54,12 @@ def is_saving(stack: Iterable[tuple[FrameType, int]]) -> bool:
     return any(_SAVING.search(frame.f_code.co_name) for frame, _ in stack)
 
 
+def _is_building_a_dataset() -> bool:
+    """`datasets` keeps order in its cache by locks, wherever that lies."""
+    stack = traceback.walk_stack(None)
+    return any(frame.f_globals.get("__name__") in ("datasets.load", "datasets.builder") for frame, _ in stack)
+
+
 class Watcher:
     """Turns what the hooks see into events, and carries out what the run's spec asks for."""
 
@@ -264,7 +270,7 @@ class Watcher:
                     self._record_the_live_state()
         # A command before training, such as `git diff .`, is no save.
         is_on_all = operation.verb == PASS and self._spec.sandbox.work.is_relative_to(operation.path)
-        if self._steps.count or not (is_command or is_on_all):
+        if self._steps.count or not (is_command or is_on_all or _is_building_a_dataset()):
             self._rank.emit(operation)
         if not is_log(operation.path):  # A thread may write one at any time.
             self._disruptor.before(operation, self._steps.count)

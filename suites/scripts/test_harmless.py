@@ -193,6 +193,16 @@ def test_no_refused_write_is_blamed_for_a_download_that_fails(play, precious):
     assert (finding.code, "a download that this machine lacks" in finding.cause) == ("unverified", True)
 
 
+def test_ranks_that_build_one_dataset_do_not_race(play, project):
+    pytest.importorskip("datasets")
+    (project / "rows.json").write_text('{"id": 1}')
+    builds = "import datasets\nfor name in 'abcdef':\n"
+    builds += "    datasets.load_dataset('json', data_files='rows.json', cache_dir=name)"
+    edits = {"torch.save(state": 'os.environ["RANK"] == "0" and torch.save(state'}
+    result = play(builds + TRAINING, "torchrun --nproc_per_node 2 train.py {out}", edits=edits)
+    assert (result.outcome, result.cautions) == ("passed", []), describe(result)
+
+
 def test_libraries_use_the_caches_and_change_nothing_in_them(play, precious, monkeypatch):
     datasets = pytest.importorskip("datasets")
     datasets.Dataset.from_dict({"id": range(100)}).save_to_disk(precious / "volume" / "rows")

@@ -446,6 +446,27 @@ def test_a_pass_before_the_load_is_no_part_of_the_first_step(play):
     passed(play(source, scenario="resume", resume="auto", edits=edits))
 
 
+PRIMED = """
+import sys, torch
+model = torch.nn.Linear(4, 4).half()
+masters = [each.detach().float().requires_grad_() for each in model.parameters()]
+optimizer = torch.optim.AdamW(masters, lr=0.01)
+optimizer.step()
+for step in range(2):
+    model(torch.ones(4).half()).sum().backward()
+    for each, master in zip(model.parameters(), masters):
+        master.grad = each.grad.float()
+    optimizer.step()
+    for each, master in zip(model.parameters(), masters):
+        each.data.copy_(master)
+torch.save(model.state_dict(), f"{sys.argv[1]}/last.pt")
+"""
+
+
+def test_master_weights_of_an_optimizer_that_is_primed_are_no_loose_tensors(play):
+    assert [note for note in passed(play(PRIMED)).notes if "outside any module" in note] == []
+
+
 def test_training_that_changes_nothing_proves_nothing(play):
     result = play(loop(), edits={"lr=0.01": "lr=0.0"})
     assert codes(result) == ["unverified"], describe(result)
