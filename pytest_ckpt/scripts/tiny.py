@@ -11,12 +11,13 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from transformers import PretrainedConfig
+from transformers import GenerationConfig, PretrainedConfig
 
 from pytest_ckpt.compat.patches import Around, patch
 from pytest_ckpt.compat.transformers import silence, stored_settings
@@ -42,7 +43,10 @@ _LENGTH = patch(
 _NEW_TOKENS = 16
 
 # What the script's data has to fit, beside its vocabulary and context length.
-_OF_THE_DATA = ("image_size", "num_frames", "frames_per_clip", "mm_tokens_per_image", "num_query_tokens")
+_OF_THE_DATA = (
+    *("image_size", "input_size", "patch_size", "num_frames", "frames_per_clip"),
+    *("mm_tokens_per_image", "image_seq_length", "num_query_tokens", "num_mel_bins", "speaker_embedding_dim"),
+)
 _CARRIED_OVER = ("architectures", "dtype", "torch_dtype", "_name_or_path", "_attn_implementation_internal")
 _OF_THE_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.onnx*")
@@ -91,6 +95,9 @@ def shrink_pretrained(sandbox: Sandbox, note: Note) -> None:
         loaded = load(cls, str(folder), *args, config=small, **options)
         built = loaded[0] if isinstance(loaded, tuple) else loaded
         built.name_or_path = built.config.name_or_path = os.fspath(source)  # The tokenizer is found by it.
+        if built.can_generate() and not options.get("generation_config"):
+            with suppress(OSError):  # Many a model has no such file.
+                built.generation_config = GenerationConfig.from_pretrained(source, **hub)
         where = os.path.join(source, hub.get("subfolder") or "").rstrip("/")
         note(f"{where} was replaced by a tiny {cls.__name__} of its config (see --ckpt-real-weights)")
         return loaded

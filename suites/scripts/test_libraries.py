@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 
 from pytest_ckpt import Script
 from pytest_ckpt.reports.text import describe
+from pytest_ckpt.scripts.tiny import _tiny
 from suites.subjects import codes, passed
 
 LLAMA = {"model_type": "llama", "vocab_size": 1000, "hidden_size": 5120, "num_attention_heads": 40}
@@ -160,6 +162,22 @@ def test_a_merge_passes_and_the_bare_base_does_not(play, export, found):
 def test_a_rank_that_the_tiny_layers_cannot_have_is_no_fault(play):
     lora = LORA["data = ["].replace("modules_to_save=['norm']", "r=256, init_lora_weights='olora'")
     passed(play(TRAINER, edits={"data = [": lora, "max_steps=5": "max_steps=2"}))
+
+
+def test_a_tiny_model_has_the_generation_config_of_the_real_one(play, project):
+    (project / "base" / "generation_config.json").write_text('{"is_multilingual": true}')
+    passed(play(EXPORTING + "assert model.generation_config.is_multilingual"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [("whisper", ["num_mel_bins", "max_source_positions"]), ("vit", ["image_size", "patch_size"])],
+)
+def test_a_tiny_model_takes_the_inputs_of_the_real_one(kind, names):
+    real = transformers.AutoConfig.for_model(kind)
+    small = _tiny(real)
+    assert small.hidden_size < real.hidden_size
+    assert [getattr(small, name) for name in names] == [getattr(real, name) for name in names]
 
 
 def test_a_tiny_model_generates_little_unless_more_is_demanded(play):
