@@ -79,9 +79,10 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
 def _is_a_later_one_of_trainers(runs: ScriptRuns, restart: Restart) -> bool:
     """Whether it is Trainer's, on several ranks, and an earlier restart has had the right data."""
     first = next(iter(runs.restarts), restart)
+    if first is restart or not runs.whole.is_trainers or len(runs.whole.launch.ranks) == 1:
+        return False
     losses = Resumption(first.run.timeline.shifted(first.saved_step), runs.whole.timeline).losses
-    had_the_data = first is not restart and all(Part.DATA not in loss.parts for loss in losses)
-    return runs.whole.is_trainers and len(runs.whole.launch.ranks) > 1 and had_the_data
+    return all(Part.DATA not in loss.parts for loss in losses)
 
 
 def _with_a_lead(resumed: Resumption, loss: Loss) -> Loss:

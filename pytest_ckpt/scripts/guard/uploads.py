@@ -15,6 +15,7 @@ import huggingface_hub
 from huggingface_hub import hf_api
 
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.declared import texts
 from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.scripts.guard.programs import held_back
 from pytest_ckpt.scripts.guard.relay import authority
@@ -152,7 +153,7 @@ def _hold_back_pushes(record: Record) -> None:
 
 def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
     """To the Hub, one that ends in a slash stands for all in that folder."""
-    return tuple(each + "*" * each.endswith("/") for each in _listed(given))
+    return tuple(each + "*" * each.endswith("/") for each in texts("patterns", given))
 
 
 def _commit_in(url: str) -> hf_api.CommitInfo:
