@@ -8,15 +8,18 @@ from typing import Any
 from pytest_ckpt.compat.patches import patch
 
 TRAINERS = ("lightning.pytorch", "pytorch_lightning")
-_FABRICS = ("lightning.fabric", "lightning_fabric")
-CONNECTORS = (
-    *(f"{package}.trainer.connectors.accelerator_connector:_AcceleratorConnector" for package in TRAINERS),
-    *(f"{package}.connector:_Connector" for package in _FABRICS),
-)
-"""The classes by which a Trainer or Fabric chooses its devices and its strategy."""
+FABRICS = ("lightning.fabric", "lightning_fabric")
+NEW_TRAINERS = [
+    patch(f"{package}.trainer.trainer:Trainer.__init__", "It is told its devices and how long to train.")
+    for package in TRAINERS
+]
 
-_FSDP = [patch(f"{target}._check_strategy_and_fallback", "It refuses FSDP on CPU.") for target in CONNECTORS]
-_DEEPSPEED = [f"{package}.strategies.deepspeed" for package in (*TRAINERS, *_FABRICS)]
+_CONNECTORS = (
+    *(f"{package}.trainer.connectors.accelerator_connector:_AcceleratorConnector" for package in TRAINERS),
+    *(f"{package}.connector:_Connector" for package in FABRICS),
+)
+_FSDP = [patch(f"{target}._check_strategy_and_fallback", "It refuses FSDP on CPU.") for target in _CONNECTORS]
+_DEEPSPEED = [f"{package}.strategies.deepspeed" for package in (*TRAINERS, *FABRICS)]
 _INDICES = [
     patch(f"{module}:_validate_device_index_selection", "CPUs have no index.") for module in _DEEPSPEED
 ]
@@ -29,14 +32,16 @@ _RANKS = [
         f"{package}.utilities.rank_zero:rank_zero_only.rank",
         "Lightning reads the rank when it is imported, which may have been in the server.",
     )
-    for package in _FABRICS
+    for package in FABRICS
 ]
 _SIGNALS = [
     patch(
-        f"{package}.trainer.connectors.signal_connector:_SignalConnector._register_signal",
+        f"{package}.trainer.connectors.signal_connector:{name}._register_signal",
         "After a fit, Lightning sets every signal's handler anew, which drops those that print our stacks.",
+        versions,
     )
     for package in TRAINERS
+    for name, versions in (("SignalConnector", "<2"), ("_SignalConnector", ">=2"))
 ]
 
 

@@ -121,6 +121,16 @@ class Patch:
         """Have every call go to `around(original, *args, **kwargs)`, as soon as the module is imported."""
         self.replace(lambda found: _wrapped(inspect.getattr_static(*self.locate(), found), around))
 
+    def with_arguments(self, change: Callable[[dict[str, Any]], None]) -> None:
+        """Around a constructor: `change` gets the arguments that were given, by name."""
+
+        def construct(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(original).bind(*args, **kwargs).arguments
+            change(given)
+            return original(given.pop("self"), **given)
+
+        self.around(construct)
+
     def in_place(self, around: Around) -> None:
         """As `around`, for a plain function that libraries have already bound to names of their own."""
 

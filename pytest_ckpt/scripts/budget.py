@@ -6,7 +6,6 @@ all see the same short epoch, and a restart that skips some batches of it skips 
 
 import argparse
 import dataclasses
-import inspect
 import itertools
 import json
 import math
@@ -28,7 +27,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import data
 from torch.utils._pytree import tree_leaves
 
-from pytest_ckpt.compat.lightning_cpu import TRAINERS
+from pytest_ckpt.compat.lightning_cpu import NEW_TRAINERS, TRAINERS
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch, Note
 from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
@@ -43,9 +42,16 @@ _LOADERS = [
 ]
 _NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
 _TRAINING_ARGUMENTS = patch("transformers.training_args:TrainingArguments.__post_init__", _EARLY)
-_TRAINERS = [patch(f"{package}.trainer.trainer:Trainer.__init__", _EARLY) for package in TRAINERS]
 _SAVERS = [
     patch(f"{package}.callbacks.model_checkpoint:ModelCheckpoint.__init__", _EARLY) for package in TRAINERS
+]
+_BY_STEPS = [
+    patch(
+        f"{package}.loops.fit_loop:_FitLoop._iteration_based_training",
+        "A fit with max_steps resumes in another way, and ours must not make it do so.",
+        ">=2",
+    )
+    for package in TRAINERS
 ]
 _SCALER = patch("torch.amp:GradScaler.__init__", "Steps that it skips would use up the budget.")
 
@@ -176,7 +182,7 @@ def limit_workers(note: Callable[[str], None], forks: bool) -> None:
             given["multiprocessing_context"] = given.get("multiprocessing_context") or "fork"
 
     for loader in _LOADERS:
-        loader.around(_with_arguments(limit))
+        loader.with_arguments(limit)
 
 
 class Budget:
@@ -198,18 +204,22 @@ class Budget:
         """The samples of the first loader that shuffles, which is taken for the training's."""
         self._adapted: set[tuple[type, str]] = set()
         self._said: set[str] = set()
+        self._has_max_steps = True
+        """Whether the script has given them to Lightning itself."""
 
     def install(self, bytecode: Path, cuts_data: bool = True) -> None:
         """For the rest of this process. `bytecode` is the folder of `keep_bytecode`."""
         self._loops.install(bytecode)
         for loader in _LOADERS if cuts_data else ():
-            loader.around(_with_arguments(self._cut_loader))
-        _SCALER.around(_with_arguments(self._lower_the_scale))
+            loader.with_arguments(self._cut_loader)
+        _SCALER.with_arguments(self._lower_the_scale)
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
-        for trainer in _TRAINERS:
-            trainer.around(_with_arguments(self._shorten_lightning))
+        for trainer in NEW_TRAINERS:
+            trainer.with_arguments(self._shorten_lightning)
+        for row in _BY_STEPS:
+            row.around(lambda is_by_steps, loop: self._has_max_steps and is_by_steps(loop))
         for saver in _SAVERS:
-            saver.around(_with_arguments(self._hasten_lightning))
+            saver.with_arguments(self._hasten_lightning)
 
     def _say(self, what: str, is_of_data: bool = False) -> None:
         if what not in self._said:
@@ -312,6 +322,7 @@ class Budget:
 
     def _shorten_lightning(self, given: dict[str, Any]) -> None:
         self._accumulation = given.get("accumulate_grad_batches") or 1
+        self._has_max_steps = (given.get("max_steps") or -1) > 0
         is_stopped = _is_endless(given) and not self._ends_loops  # What follows it has never been run.
         if not (is_stopped or 0 < (given.get("max_steps") or -1) <= self._steps):
             given["max_steps"] = self._steps
@@ -355,14 +366,3 @@ def _follows(sampler: Any, dataset: object) -> bool:
             return False
         return getattr(sampler, "data_source", None) is dataset and not getattr(sampler, "_num_samples", None)
     return isinstance(sampler, data.DistributedSampler) and getattr(sampler, "dataset", None) is dataset
-
-
-def _with_arguments(change: Callable[[dict[str, Any]], None]) -> Callable[..., Any]:
-    """Around a constructor: `change` gets the arguments that were given, by name."""
-
-    def construct(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        change(given)
-        return original(given.pop("self"), **given)
-
-    return construct

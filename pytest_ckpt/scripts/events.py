@@ -108,6 +108,11 @@ class StaleLast:
 
 
 @dataclass(frozen=True)
+class EpochOverrun:
+    """Lightning has trained a batch in an epoch that had none left."""
+
+
+@dataclass(frozen=True)
 class OwnProcess:
     """The script starts a process by multiprocessing. If it takes no step itself, that one trains."""
 

@@ -1,7 +1,6 @@
 """Lightning is its own launcher and asks for GPUs by name. Fit Trainer and Fabric to the ranks at hand."""
 
 import functools
-import inspect
 import json
 import os
 import sys
@@ -10,25 +9,35 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.compat.lightning_cpu import CONNECTORS, TRAINERS
+from pytest_ckpt.compat.lightning_cpu import FABRICS, NEW_TRAINERS, TRAINERS
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.job import Placement
 from pytest_ckpt.core.script import Command, Starter
 from pytest_ckpt.scripts.children import StartOver
-from pytest_ckpt.scripts.events import StaleLast
+from pytest_ckpt.scripts.events import EpochOverrun, StaleLast
 from pytest_ckpt.scripts.launchers import count_devices
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.workers.rank import Rank
 
-_FABRICS = ("lightning.fabric", "lightning_fabric")
-_CONNECTORS = [
-    patch(f"{target}.__init__", "It chooses the devices, and so how many ranks Lightning starts.")
-    for target in CONNECTORS
+_NEW_FABRICS = [
+    patch(f"{package}.connector:_Connector.__init__", "It chooses the devices, and so the count of ranks.")
+    for package in FABRICS
+]
+_SPAWNING = ("ddp_spawn", "ddp_fork")
+_BATCHES = [
+    patch(
+        f"{package}.loops.training_epoch_loop:_TrainingEpochLoop.advance", "It may overrun its epoch.", ">=2"
+    )
+    for package in TRAINERS
 ]
 _SAVING_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end")
 _SAVERS = {
     method: [
-        patch(f"{name}.callbacks.model_checkpoint:ModelCheckpoint.{method}", "It may leave last.ckpt stale.")
+        patch(
+            f"{name}.callbacks.model_checkpoint:ModelCheckpoint.{method}",
+            "It may leave last.ckpt stale.",
+            ">=1.6",
+        )
         for name in TRAINERS
     ]
     for method in ("_save_checkpoint", "_save_topk_checkpoint", *_SAVING_HOOKS)
@@ -38,14 +47,14 @@ _SAVERS = {
 def adapt_lightning(rank: Rank, command: Command, placement: Placement) -> None:
     """For the rest of this process, and only once Lightning is imported."""
 
-    def construct_here(construct: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(construct).bind(*args, **kwargs)
-        call.apply_defaults()
-        given = call.arguments
-        if given["strategy"] in ("ddp_spawn", "ddp_fork"):
-            given["strategy"] = "ddp"
-        nodes = int(given["num_nodes"])
-        asked = _asked(given["devices"], nodes, given["strategy"], bool(placement.backend))
+    def fit_to_the_ranks(given: dict[str, Any]) -> None:
+        # Lightning 1 also takes its devices as `gpus`, and its strategy as the `accelerator`.
+        devices = "gpus" if given.get("gpus") else "devices"
+        strategy = "accelerator" if str(given.get("accelerator")).startswith("ddp") else "strategy"
+        if given.get(strategy) in _SPAWNING:
+            given[strategy] = "ddp"
+        nodes = int(given.get("num_nodes", 1))
+        asked = _asked(given.get(devices), nodes, given.get(strategy), bool(placement.backend))
         if asked is None and command.visible_gpus is not None and not placement.backend:
             asked = max(command.visible_gpus, 1) * nodes
         if asked != 1 and placement.backend is None:
@@ -54,13 +63,14 @@ def adapt_lightning(rank: Rank, command: Command, placement: Placement) -> None:
             rank.emit(StartOver(wanted))
             rank.stop_early()
         if asked != 1:
-            given |= {"devices": placement.ranks_per_node, "num_nodes": placement.nodes}
-        elif placement.device == "cpu":
-            given["devices"] = 1  # And not the number of a GPU.
-        construct(*call.args, **call.kwargs)
+            given |= {devices: placement.ranks_per_node, "num_nodes": placement.nodes}
+        elif placement.device == "cpu" and given.get(devices):
+            given[devices] = 1  # And not the number of a GPU.
 
-    for connector in _CONNECTORS:
-        connector.around(construct_here)
+    for row in (*NEW_TRAINERS, *_NEW_FABRICS):
+        row.with_arguments(fit_to_the_ranks)
+    for row in _BATCHES:
+        row.around(functools.partial(_notice_an_overrun, rank.emit))
     _watch_last(rank.emit)
 
 
@@ -97,7 +107,7 @@ class LaterRanks:
 
 def _hydra_arguments(index: int) -> list[str]:
     hydra = sys.modules.get("hydra.core.hydra_config")
-    for name in _FABRICS if hydra and hydra.HydraConfig.initialized() else ():
+    for name in FABRICS if hydra and hydra.HydraConfig.initialized() else ():
         if launcher := sys.modules.get(f"{name}.strategies.launchers.subprocess_script"):
             words = launcher._hydra_subprocess_cmd(index)[0]
             return [word for word in words if word.startswith("hydra.") and word not in sys.argv]
@@ -106,10 +116,17 @@ def _hydra_arguments(index: int) -> list[str]:
 
 def _asked(devices: Any, nodes: int, strategy: Any, is_launched: bool) -> int | None:
     """How many ranks Lightning would start. None stands for one on each GPU."""
-    if str(devices) in ("auto", "-1"):
-        is_parallel = strategy != "auto" and "single" not in str(strategy).lower()
+    if str(devices) in ("None", "auto", "-1"):
+        is_parallel = strategy not in (None, "auto") and "single" not in str(strategy).lower()
         return None if is_launched or is_parallel or nodes > 1 or str(devices) == "-1" else 1
     return nodes * count_devices(devices)
+
+
+def _notice_an_overrun(emit: Callable[[EpochOverrun], None], advance: Any, loop: Any, /, *args: Any) -> None:
+    was_finished, batches = loop._num_ready_batches_reached(), loop.batch_progress.total.ready
+    advance(loop, *args)
+    if was_finished and loop.batch_progress.total.ready > batches:
+        emit(EpochOverrun())
 
 
 def _watch_last(emit: Callable[[StaleLast], None]) -> None:

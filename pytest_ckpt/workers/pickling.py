@@ -32,7 +32,15 @@ from pytest_ckpt.workers.process import Filter, filtered
 T = TypeVar("T")
 Declared = TypeVar("Declared", Case, Route)
 
-_LIBRARY_ROOTS = (sysconfig.get_path("stdlib") + "/", f"{Path(__file__).parents[1]}/")
+# As `pip install --target` makes them. The project itself may have a wheel's metadata lying about.
+_INSTALL_FOLDERS = [
+    folder
+    for folder in map(Path.absolute, map(Path, sys.path))
+    if any(folder.glob("*.dist-info/INSTALLER")) and not Path.cwd().is_relative_to(folder)
+]
+_LIBRARY_ROOTS = tuple(
+    f"{root}/" for root in (sysconfig.get_path("stdlib"), Path(__file__).parents[1], *_INSTALL_FOLDERS)
+)
 _shadowed: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
 _claimed: set[str] = set()
 _imported: dict[str, types.ModuleType] = {}

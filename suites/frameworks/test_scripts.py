@@ -40,6 +40,18 @@ def test_a_lightning_script_gets_the_ranks_that_it_would_start(script, strategy,
     assert (result.topology, result.world_size, result.checks["training"]) == (topology, 2, "passed")
 
 
+@pytest.mark.skipif(not installed("pytorch-lightning", "<2"), reason=".ci/run puts Lightning 1 on PYTHONPATH")
+def test_lightning_1_takes_its_devices_as_gpus_and_is_a_library_wherever_it_is_installed(script):
+    edits = {
+        "import lightning\n": "import pytorch_lightning as lightning\n",
+        "from lightning.pytorch": "from pytorch_lightning",
+        'accelerator="gpu", devices=8': "gpus=8",
+        "(self, batch)": "(self, batch, index)",
+    }
+    result = passed(script("fit", "python train.py {out} ddp_spawn", "{checkpoint}", edits))
+    assert (result.topology, result.world_size, result.checks["training"]) == ("ddp", 2, "passed")
+
+
 def test_a_fabric_script_does_too(script):
     result = passed(script("fabric", "python train.py {out}", "auto"))
     assert (result.topology, result.checks["training"]) == ("fsdp1", "passed")

@@ -411,6 +411,30 @@ def test_lightning_renews_its_last_checkpoint_only_with_a_better_one(ckpt_run, t
     assert ckpt_run(epoch_of_last).values == [0]
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+def test_lightning_with_max_steps_resumes_by_one_more_batch_of_a_finished_epoch(ckpt_run, tmp_path):
+    def batches_of_a_restart(**limit):
+        import lightning
+
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                seen.append(batch)
+                return weight.sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD([weight])
+
+        weight, folder = torch.zeros(1, requires_grad=True), tmp_path / str(limit)
+        for checkpoint in (None, folder / "epoch=0-step=3.ckpt"):
+            seen, saver = [], lightning.pytorch.callbacks.ModelCheckpoint(folder, save_top_k=-1)
+            trainer = lightning.Trainer(accelerator="cpu", callbacks=[saver], logger=False, **limit)
+            trainer.fit(Model(), torch.utils.data.DataLoader([0, 1, 2], None), ckpt_path=checkpoint)
+        return seen
+
+    both = ckpt_run(lambda: (batches_of_a_restart(max_epochs=2), batches_of_a_restart(max_steps=6)))
+    assert both.values == [([0, 1, 2], [0, 0, 1])]
+
+
 def order_after_a_skip():
     from accelerate import PartialState, skip_first_batches
     from accelerate.data_loader import prepare_data_loader

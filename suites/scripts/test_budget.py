@@ -644,6 +644,16 @@ def test_neither_skipped_steps_nor_an_endless_fit_spoil_lightnings_budget(play, 
     assert "the loss scale began at 1, as a high one skips steps" in result.notes
 
 
+@pytest.mark.parametrize(("limit", "found"), [("max_epochs=9", []), ("max_steps=9000", ["resume-diverged"])])
+def test_lightnings_fault_with_max_steps_is_found_only_if_they_are_the_scripts_own(play, limit, found):
+    pytest.importorskip("lightning")
+    edits = {'precision="16-mixed", max_epochs=EPOCHS': limit, "torch.ones(900, 4)": "torch.eye(900, 4)"}
+    edits |= {'assert trainer.max_epochs > 0, "an endless fit has ended"': ""}
+    result = play(OVERFLOWING, "python train.py", "resume", resume="{checkpoint}", edits=edits)
+    assert codes(result) == found, describe(result)
+    assert all("one more batch" in finding.cause for finding in result.findings)
+
+
 def test_a_lost_loss_scale_shows_though_it_began_at_one(play):
     edits = {
         "model, step =": "scaler = torch.amp.GradScaler('cpu')\nmodel, step =",

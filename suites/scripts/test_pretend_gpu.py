@@ -120,6 +120,22 @@ def test_a_save_that_gathers_on_the_gpu_is_a_caution(play, offloads, cautions):
     assert len(growth(play(FSDP, ON_TWO, edits=edits))) == cautions
 
 
+COPIES = "copies = [weight.clone() for weight in [*net.parameters()] * 2]; del copies"
+
+
+@pretends
+@pytest.mark.parametrize(
+    ("ending", "cautions"),
+    [
+        (f"{COPIES}; torch.save(net.state_dict(), path + '.final')", 1),
+        (f"torch.save(net.state_dict(), path + '.final'); {COPIES}", 0),
+    ],
+    ids=["before the save", "after it"],
+)
+def test_a_save_is_not_blamed_for_the_memory_of_what_follows_it(play, ending, cautions):
+    assert len(growth(play(f"{FP16}\n{ending}"))) == cautions
+
+
 @pretends
 def test_a_command_that_hides_the_gpus_sees_none(play):
     source = FP16.replace("path, rank =", "assert not torch.cuda.is_available()\npath, rank =")

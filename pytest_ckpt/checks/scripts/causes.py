@@ -13,7 +13,7 @@ from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.entropy import Unordered, Unseeded
-from pytest_ckpt.scripts.events import WeightsLoaded
+from pytest_ckpt.scripts.events import EpochOverrun, WeightsLoaded
 
 _SEED = (
     "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
@@ -23,6 +23,10 @@ _FIRST_EPOCH = (
     "Trainer skips the trained batches with Accelerate, and in this version that goes back to the first "
     "epoch's order on several ranks.",
     "Upgrade Accelerate to 1.15 or later. Until then, resume only from the end of an epoch.",
+)
+_OVERRUN = (
+    "After a restart with max_steps, Lightning trains one more batch in the epoch that was finished.",
+    "End the run by max_epochs, and leave max_steps out.",
 )
 _NO_STATE = "The optimizer has no state after the load."
 _ON_EVERY_RANK = "If a library saves it, as Accelerate's save_state does, call that on every rank."
@@ -64,6 +68,9 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         return replace(loss, advice=(f"{cause} {loss.advice[0]}", f"Seed the split. {loss.advice[1]}"))
     if [*loss.parts] == [Part.DATA] and FORGETS_THE_EPOCH and _is_a_later_one_of_trainers(runs, restart):
         return replace(loss, advice=_FIRST_EPOCH)
+    if Part.DATA in loss.parts and restart.run.launch.events(EpochOverrun):
+        both = f"{_OVERRUN[0]} {loss.advice[0]}", f"{_OVERRUN[1]} {loss.advice[1]}"
+        return replace(loss, advice=both if Part.RANDOM in loss.parts else _OVERRUN)
     if loss.is_unseen:
         return _with_a_lead(resumed, loss)
     if loss.at_load and Part.WEIGHTS in loss.parts:

@@ -54,7 +54,7 @@ def _in_saves(rank: RankLog) -> Iterator[_Growth]:
     training = None
     for event in rank.events:
         training = event if isinstance(event, Footprint) else training
-        if isinstance(event, Peak) and event.is_save and training:
+        if isinstance(event, Peak) and event.is_save and not event.is_loaded and training:
             more = event.size - training.sizes.get(event.place, 0)
             if _is_a_copy(more, training) and event.tensors >= _A_COPY * training.tensors:
                 yield _Growth(

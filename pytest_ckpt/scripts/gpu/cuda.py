@@ -252,6 +252,7 @@ def install(count: int) -> None:
     _DEFAULT_TYPE.around(_set_default_type)
     _ATTENTION.around(lambda allow, _: allow(True))
     torch.get_device_module.cache_clear()
+    vars(torch._C)["_cuda_clearCublasWorkspaces"] = _NOTHING  # Lightning calls it, and a CPU build has none.
 
 
 def _on_the_cpu_too(set_autocast: Callable[..., None], *args: Any) -> None:

@@ -48,7 +48,7 @@ def install(emit: Callable[[UnfinishedCopy], None]) -> None:
     emit_once = functools.cache(emit)
 
     def saving(storage: Storage) -> None:
-        memory.ledger.is_saving = True
+        memory.ledger.notice_save()
         waits, line = getattr(storage, "arrives", (None, ""))
         if waits == process.waits:
             emit_once(UnfinishedCopy(line, users_line()))

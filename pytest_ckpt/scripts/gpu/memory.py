@@ -37,6 +37,10 @@ class _Block:
     is_trained: bool = False
 
 
+Peaks = dict[int, tuple[int, list[_Block]]]
+"""By GPU, the size of its peak and the blocks in it that are new."""
+
+
 class _Ledger:
     """The live blocks, and for each GPU those that it held at its peak since `begin`."""
 
@@ -44,7 +48,6 @@ class _Ledger:
         self.blocks: dict[int, _Block] = {}
         self.sizes: Counter[int] = Counter()
         self.most: Counter[int] = Counter()
-        self.is_saving = False
         self._numbers = itertools.count()
         self.begin()
 
@@ -52,7 +55,12 @@ class _Ledger:
         self._first = next(self._numbers)
         self._highest = self.sizes.copy()
         self._rising: set[int] = set()
-        self._peaks: dict[int, tuple[int, list[_Block]]] = {}
+        self._peaks: Peaks = {}
+        self.until_the_save: Peaks = {}
+
+    def notice_save(self) -> None:
+        """What comes after the last write, such as a model for sampling, is no part of the save."""
+        self.until_the_save = self.peaks()
 
     def add(self, storage: Storage, size: int, is_loaded: bool) -> None:
         place = HOST if (marked := place_at(storage)) is None else marked
@@ -65,8 +73,7 @@ class _Ledger:
             self._rising.add(place)
         weakref.finalize(storage, self._remove, block).atexit = False
 
-    def peaks(self) -> dict[int, tuple[int, list[_Block]]]:
-        """By GPU, the size of its peak and the blocks in it that are new since `begin`."""
+    def peaks(self) -> Peaks:
         for place in list(self._rising):
             self._note_peak(place)
         return dict(self._peaks)
@@ -111,7 +118,7 @@ class Phases:
     def __init__(self, emit: Callable[[Footprint | Peak], None]) -> None:
         self._emit = emit
         self._is_paused = True
-        self._peaks: dict[int, tuple[int, list[_Block]]] = {}
+        self._peaks: Peaks = {}
         self._held: Footprint | None = None
         self._owners: weakref.WeakSet[nn.Module | Optimizer] = weakref.WeakSet()
 
@@ -149,7 +156,7 @@ class Phases:
         self._emit_peaks()
         if held != self._held and held.weights:
             self._emit(held)
-        self._held, self._is_paused, ledger.is_saving = held, True, False
+        self._held, self._is_paused = held, True
         ledger.begin()
 
     def _take_stock(self) -> Footprint:
@@ -182,11 +189,13 @@ class Phases:
         return Footprint(place, weights.total(), tensors, dict(+ledger.sizes), loaded)
 
     def _emit_peaks(self) -> None:
-        for place, (size, new) in self._peaks.items():
+        saved = ledger.until_the_save if self._held else self._peaks
+        for place in self._peaks.keys() & saved.keys():
+            # A save in the background may write after the pause.
+            size, new = min(self._peaks[place], saved[place], key=lambda peak: peak[0])
             extra = [block for block in new if not block.is_trained]
             is_loaded = 2 * _size([block for block in extra if block.is_loaded]) > _size(extra)
-            if ledger.is_saving or self._held is None:
-                self._emit(Peak(place, size, len(extra), _line_of_most(extra), is_loaded, bool(self._held)))
+            self._emit(Peak(place, size, len(extra), _line_of_most(extra), is_loaded, bool(self._held)))
         self._peaks = {}
 
 
