@@ -73,6 +73,10 @@ _ERRORS: dict[str, Advice] = {
         GATHER,
     ),
     r'Unexpected key.*"(module|_orig_mod)\.': PREFIXED,
+    r"'(Distributed)?DataParallel' object has no attribute '(?P<name>\w+)'": (
+        "The wrapper for several GPUs does not hand on the model's {name}.",
+        "Take it from the model inside: model.module, or accelerator.unwrap_model(model).",
+    ),
     r"RNG state must be a torch.ByteTensor": (
         "map_location put the random state on the GPU, and a generator takes its state only from the host.",
         'Load with map_location="cpu", or call .cpu() on the state.',

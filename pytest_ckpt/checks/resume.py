@@ -195,6 +195,11 @@ class Loss:
         return self.advice[0].startswith(UNSEEN[0])
 
     @property
+    def is_of_the_order(self) -> bool:
+        """Whether the batches are others, and as many and as large as they were."""
+        return self.advice[1].startswith(_SAVE_POSITION)
+
+    @property
     def names(self) -> list[str]:
         return [
             f"{part}: {name}" if name else part

@@ -26,11 +26,15 @@ REMOVALS = ("remove", "remove the folder")
 MAKE, LOOK, PASS, FINISH = "make the folder", "look for", "run a command on", "finish writing"
 _OBSERVATIONS = ("read", "list", LOOK, PASS)
 _ALL_BELOW = 1 << 16
+_SAMPLES = (
+    *(".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".svg", ".pdf", ".html"),
+    *(".wav", ".mp3", ".flac", ".ogg", ".mp4", ".avi", ".webm"),
+)
 
 
 def is_log(path: str) -> bool:
-    """Whether a file is of a format that only takes notes, and holds nothing that a restart would load."""
-    return path.endswith((".log", ".csv", ".jsonl")) or "tfevents" in path
+    """Whether a file is a log, a plot or a sample by its format, and holds nothing that a restart loads."""
+    return path.lower().endswith((".log", ".csv", ".jsonl", ".wandb", *_SAMPLES)) or "tfevents" in path
 
 
 @dataclass(frozen=True, eq=False)

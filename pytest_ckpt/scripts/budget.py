@@ -25,15 +25,15 @@ import numpy
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import data
-from torch.utils._pytree import tree_leaves
 
-from pytest_ckpt.compat.lightning_cpu import NEW_TRAINERS, TRAINERS
+from pytest_ckpt.compat.lightning_cpu import NEW_TRAINERS
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch, Note
 from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
 from pytest_ckpt.scripts.imports import is_framework
 from pytest_ckpt.scripts.loops import Loops, Pace, count_in
 from pytest_ckpt.scripts.own_work import own_work
+from pytest_ckpt.scripts.short_fit import ShortFit, accumulation_in
 
 _CUT, _EARLY = "A loader gets few workers and a short dataset.", "A long run has to end and save early."
 _LOADERS = [
@@ -42,20 +42,8 @@ _LOADERS = [
 ]
 _NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
 _TRAINING_ARGUMENTS = patch("transformers.training_args:TrainingArguments.__post_init__", _EARLY)
-_SAVERS = [
-    patch(f"{package}.callbacks.model_checkpoint:ModelCheckpoint.__init__", _EARLY) for package in TRAINERS
-]
-_BY_STEPS = [
-    patch(
-        f"{package}.loops.fit_loop:_FitLoop._iteration_based_training",
-        "A fit with max_steps resumes in another way, and ours must not make it do so.",
-        ">=2",
-    )
-    for package in TRAINERS
-]
 _SCALER = patch("torch.amp:GradScaler.__init__", "Steps that it skips would use up the budget.")
 
-_EPOCHS = 3
 _HIGH_SCALE = 1024
 _WORKERS = 2
 _ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
@@ -204,22 +192,22 @@ class Budget:
         """The samples of the first loader that shuffles, which is taken for the training's."""
         self._adapted: set[tuple[type, str]] = set()
         self._said: set[str] = set()
-        self._has_max_steps = True
-        """Whether the script has given them to Lightning itself."""
 
-    def install(self, bytecode: Path, cuts_data: bool = True) -> None:
-        """For the rest of this process. `bytecode` is the folder of `keep_bytecode`."""
+    def install(
+        self, bytecode: Path, cuts_data: bool = True, ends_at: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """For the rest of this process. `bytecode` is the folder of `keep_bytecode`.
+
+        `ends_at` hears of a step at which the run is known to end by itself.
+        """
         self._loops.install(bytecode)
         for loader in _LOADERS if cuts_data else ():
             loader.with_arguments(self._cut_loader)
         _SCALER.with_arguments(self._lower_the_scale)
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
         for trainer in NEW_TRAINERS:
-            trainer.with_arguments(self._shorten_lightning)
-        for row in _BY_STEPS:
-            row.around(lambda is_by_steps, loop: self._has_max_steps and is_by_steps(loop))
-        for saver in _SAVERS:
-            saver.with_arguments(self._hasten_lightning)
+            trainer.with_arguments(self._notice_accumulation)
+        ShortFit(self._steps, self._epoch, self._interval, self._ends_loops, self._say, ends_at).install()
 
     def _say(self, what: str, is_of_data: bool = False) -> None:
         if what not in self._said:
@@ -307,6 +295,9 @@ class Budget:
             given["init_scale"] = 1.0
             self._emit(Note("the loss scale began at 1, as a high one skips steps"))
 
+    def _notice_accumulation(self, given: dict[str, Any]) -> None:
+        self._accumulation = accumulation_in(given)
+
     def _shorten_trainer(self, validate: Callable[[Any], None], arguments: Any) -> None:
         self._accumulation = max(arguments.gradient_accumulation_steps, 1)
         if not 0 < arguments.max_steps <= self._steps:
@@ -319,43 +310,6 @@ class Budget:
             f"Trainer got max_steps={arguments.max_steps}" + f" and save_steps={self._interval}" * by_steps
         )
         validate(arguments)
-
-    def _shorten_lightning(self, given: dict[str, Any]) -> None:
-        self._accumulation = given.get("accumulate_grad_batches") or 1
-        self._has_max_steps = (given.get("max_steps") or -1) > 0
-        is_stopped = _is_endless(given) and not self._ends_loops  # What follows it has never been run.
-        if not (is_stopped or 0 < (given.get("max_steps") or -1) <= self._steps):
-            given["max_steps"] = self._steps
-        if 0 < (given.get("max_epochs") or -1) < _EPOCHS:
-            given["max_epochs"] = _EPOCHS
-        for name, most in (
-            ("limit_train_batches", self._epoch * self._accumulation),
-            ("limit_val_batches", 2),
-        ):
-            if (limit := given.get(name)) != 0:
-                given[name] = min(limit, most) if type(limit) is int else most
-        if given.get("val_check_interval") not in (None, 1.0):
-            given["val_check_interval"] = min(
-                self._interval * self._accumulation, given["limit_train_batches"]
-            )
-        if given.get("check_val_every_n_epoch"):
-            given["check_val_every_n_epoch"] = 1
-        end = "" if is_stopped else f"max_steps={given['max_steps']} and "
-        self._say(f"Lightning got {end}epochs of {self._epoch} steps")
-
-    def _hasten_lightning(self, given: dict[str, Any]) -> None:
-        if given.pop("train_time_interval", None) or given.get("every_n_train_steps"):
-            given["every_n_train_steps"] = self._interval
-        if given.get("every_n_epochs"):
-            given["every_n_epochs"] = 1
-
-
-def _is_endless(trainer: Mapping[str, Any]) -> bool:
-    """By the arguments of Lightning's Trainer."""
-    callbacks = tree_leaves(trainer.get("callbacks"))
-    stops_early = any(base.__name__ == "EarlyStopping" for each in callbacks for base in type(each).__mro__)
-    limits = trainer.get("max_epochs"), trainer.get("max_steps", -1), trainer.get("max_time")
-    return limits == (-1, -1, None) and not stops_early
 
 
 def _follows(sampler: Any, dataset: object) -> bool:

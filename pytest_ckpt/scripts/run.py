@@ -82,7 +82,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     limit_workers(watcher.note, forks=placement.device == "cpu")
     if spec.nudges:
         nudge_gradients(watcher.note)
-    _keep_to_the_budget(spec, rank, bytecode)
+    _keep_to_the_budget(spec, rank, bytecode, watcher.await_the_end)
     watcher.install()
     rank.stage("load" if spec.role is Purpose.RESTART else "script")
     try:
@@ -170,7 +170,7 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
         os.environ.update({name: told[same] for name, same in names.items()})
 
 
-def _keep_to_the_budget(spec: RunSpec, rank: Rank, bytecode: Path) -> None:
+def _keep_to_the_budget(spec: RunSpec, rank: Rank, bytecode: Path, ends_at: Callable[[int], None]) -> None:
     file = spec.sandbox.records / "pace.json"
     is_measuring = spec.budget is None and spec.role is Purpose.REFERENCE and rank.index == 0
     measure_steps(file if is_measuring else None, rank.emit)
@@ -178,7 +178,7 @@ def _keep_to_the_budget(spec: RunSpec, rank: Rank, bytecode: Path) -> None:
         # The datasets have to be cut alike when a restart has another number of ranks.
         ranks = spec.command.most_ranks if rank.placement.backend else 1
         Budget(spec.budget, ranks, Pace.read(file), rank.emit, spec.ends_loops).install(
-            bytecode, spec.cuts_data
+            bytecode, spec.cuts_data, ends_at
         )
 
 

@@ -114,6 +114,8 @@ class Stopper:
         self._began_at, self._training_since = time.monotonic(), 0.0
         self._saves: set[int] = set()
         self._last: int | None = None
+        self.known_end = 0
+        """A step at which the run ends by itself, a little past its budget."""
 
     @staticmethod
     def file_in(records: Path) -> Path:
@@ -154,7 +156,7 @@ class Stopper:
             is_slow = is_late or (steps > spec.budget and seconds > spec.timeout / 2)
             return Stop.NO_SAVE if is_far else Stop.NO_TIME if is_slow else None
         has_enough = len(saves) >= _ENOUGH_SAVES or seconds > _SHORT_SECONDS * (1 if len(saves) > 1 else 3)
-        is_over = steps >= spec.budget + 2 and steps >= sorted(saves)[:2][-1] + 2
+        is_over = steps >= max(spec.budget, self.known_end, sorted(saves)[:2][-1]) + 2
         return (
             Stop.ENOUGH if (has_enough and is_over) or ((is_late or is_far) and steps > min(saves)) else None
         )

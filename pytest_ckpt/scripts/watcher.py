@@ -108,6 +108,10 @@ class Watcher:
         for source in map(os.path.realpath, sources):
             self._rank.emit(FileOperation("copy a folder to", destination, users_line(), source, **patterns))
 
+    def await_the_end(self, step: int) -> None:
+        if self._stopper:
+            self._stopper.known_end = step
+
     def _refuse_own_ranks(self) -> NoReturn:
         self._rank.emit(OwnRanks(self._spec.command.own_ranks_at or users_line()))
         raise SystemExit("pytest-ckpt cannot watch ranks that the script starts itself")

@@ -435,6 +435,28 @@ def test_lightning_with_max_steps_resumes_by_one_more_batch_of_a_finished_epoch(
     assert both.values == [([0, 1, 2], [0, 0, 1])]
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+def test_lightning_saves_before_it_steps_a_scheduler_that_follows_a_score(ckpt_run, tmp_path):
+    def epochs_of_the_scheduler():
+        import lightning
+
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                self.log("score", 0.0)
+
+            def configure_optimizers(self):
+                return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "score"}
+
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=[saver], logger=False)
+        trainer.fit(Model(), [0])
+        return scheduler.last_epoch, torch.load(saver.best_model_path)["lr_schedulers"][0]["last_epoch"]
+
+    assert ckpt_run(epochs_of_the_scheduler).values == [(2, 1)]
+
+
 def order_after_a_skip():
     from accelerate import PartialState, skip_first_batches
     from accelerate.data_loader import prepare_data_loader

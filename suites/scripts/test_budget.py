@@ -122,7 +122,7 @@ def epochs_under_a_budget(folder):
     lengths["stream"] = len(stream), len(list(itertools.islice(stream, 600)))
     arguments = TrainingArguments(str(folder), num_train_epochs=9, save_steps=500, use_cpu=True)
     saver = ModelCheckpoint(every_n_train_steps=500)
-    trainer = lightning.Trainer(max_epochs=1, val_check_interval=900, callbacks=[saver], accelerator="cpu")
+    trainer = lightning.Trainer(max_steps=9000, val_check_interval=900, callbacks=[saver], accelerator="cpu")
     return (
         lengths,
         (arguments.max_steps, arguments.save_steps),
@@ -642,16 +642,6 @@ def test_neither_skipped_steps_nor_an_endless_fit_spoil_lightnings_budget(play, 
     result = play(OVERFLOWING, "python train.py", edits={"EPOCHS": epochs})
     assert result.outcome == "passed", describe(result)
     assert "the loss scale began at 1, as a high one skips steps" in result.notes
-
-
-@pytest.mark.parametrize(("limit", "found"), [("max_epochs=9", []), ("max_steps=9000", ["resume-diverged"])])
-def test_lightnings_fault_with_max_steps_is_found_only_if_they_are_the_scripts_own(play, limit, found):
-    pytest.importorskip("lightning")
-    edits = {'precision="16-mixed", max_epochs=EPOCHS': limit, "torch.ones(900, 4)": "torch.eye(900, 4)"}
-    edits |= {'assert trainer.max_epochs > 0, "an endless fit has ended"': ""}
-    result = play(OVERFLOWING, "python train.py", "resume", resume="{checkpoint}", edits=edits)
-    assert codes(result) == found, describe(result)
-    assert all("one more batch" in finding.cause for finding in result.findings)
 
 
 def test_a_lost_loss_scale_shows_though_it_began_at_one(play):

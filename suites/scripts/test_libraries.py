@@ -138,6 +138,7 @@ def test_trainer_that_ignores_its_place_in_the_data_loses_it(play):
     edits = {"bf16=True": "ignore_data_skip=True", "dataloader_num_workers=1, ": ""}
     (finding,) = play(TRAINER, scenario="resume", resume="{checkpoint}", edits=edits).findings
     assert (finding.code, finding.names) == ("resume-diverged", ["data"])
+    assert "ignore_data_skip" in finding.fix
 
 
 def test_trainers_unfinished_folder_is_named_with_its_fix(play):

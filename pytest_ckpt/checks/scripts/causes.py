@@ -6,27 +6,18 @@ from dataclasses import replace
 from pytest_ckpt.checks.resume import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss, Resumption, differing, unlike
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.scripts.saves import unread
-from pytest_ckpt.compat.accelerate import FORGETS_THE_EPOCH
+from pytest_ckpt.checks.scripts.trainers import of_its_trainer
 from pytest_ckpt.core.order import FILLS
 from pytest_ckpt.core.phrasing import listed, name_ranks
 from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.entropy import Unordered, Unseeded
-from pytest_ckpt.scripts.events import EpochOverrun, WeightsLoaded
+from pytest_ckpt.scripts.events import WeightsLoaded
 
 _SEED = (
     "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
     "numpy.random.seed, or the generator's own argument. Or save what was drawn."
-)
-_FIRST_EPOCH = (
-    "Trainer skips the trained batches with Accelerate, and in this version that goes back to the first "
-    "epoch's order on several ranks.",
-    "Upgrade Accelerate to 1.15 or later. Until then, resume only from the end of an epoch.",
-)
-_OVERRUN = (
-    "After a restart with max_steps, Lightning trains one more batch in the epoch that was finished.",
-    "End the run by max_epochs, and leave max_steps out.",
 )
 _NO_STATE = "The optimizer has no state after the load."
 _ON_EVERY_RANK = "If a library saves it, as Accelerate's save_state does, call that on every rank."
@@ -66,11 +57,8 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     if Part.DATA in loss.parts and (splits := [draw.line for draw in draws if draw.splits]):
         cause = f"The split at {splits[0]} has no seed, so a restart trains on what was held out."
         return replace(loss, advice=(f"{cause} {loss.advice[0]}", f"Seed the split. {loss.advice[1]}"))
-    if [*loss.parts] == [Part.DATA] and FORGETS_THE_EPOCH and _is_a_later_one_of_trainers(runs, restart):
-        return replace(loss, advice=_FIRST_EPOCH)
-    if Part.DATA in loss.parts and restart.run.launch.events(EpochOverrun):
-        both = f"{_OVERRUN[0]} {loss.advice[0]}", f"{_OVERRUN[1]} {loss.advice[1]}"
-        return replace(loss, advice=both if Part.RANDOM in loss.parts else _OVERRUN)
+    if advice := of_its_trainer(runs, restart, loss):
+        return replace(loss, advice=advice)
     if loss.is_unseen:
         return _with_a_lead(resumed, loss)
     if loss.at_load and Part.WEIGHTS in loss.parts:
@@ -81,15 +69,6 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
     held = resumed.reference.held.get((resumed.first, False))
     return _by_the_files(runs, save, held[0], loss) if save and held and is_plain else loss
-
-
-def _is_a_later_one_of_trainers(runs: ScriptRuns, restart: Restart) -> bool:
-    """Whether it is Trainer's, on several ranks, and an earlier restart has had the right data."""
-    first = next(iter(runs.restarts), restart)
-    if first is restart or not runs.whole.is_trainers or len(runs.whole.launch.ranks) == 1:
-        return False
-    losses = Resumption(first.run.timeline.shifted(first.saved_step), runs.whole.timeline).losses
-    return all(Part.DATA not in loss.parts for loss in losses)
 
 
 def _with_a_lead(resumed: Resumption, loss: Loss) -> Loss:

@@ -75,6 +75,11 @@ class Run:
     def is_trainers(self) -> bool:
         return any(name.endswith("/trainer_state.json") for save in self.saves for name in save.written)
 
+    @property
+    def is_lightnings(self) -> bool:
+        files = (contents for save in self.saves for contents in save.contents.values())
+        return any("pytorch-lightning_version" in contents.others for contents in files)
+
     @cached_property
     def trainable(self) -> frozenset[str]:
         return frozenset(name for event in self.launch.events(Weights) for name in event.trainable)

@@ -1,7 +1,6 @@
 """What a script's saves hold, where those values can have come from, and which save a restart is given."""
 
 import itertools
-import mimetypes
 import os
 import re
 from collections import Counter
@@ -26,7 +25,6 @@ from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged,
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor, dense
 
-_MEDIA = ("image/", "audio/", "video/")
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}")
 
 _NUMBER = re.compile(r"\d+(\.\d*)?(e-?\d+)?")
@@ -91,7 +89,6 @@ def unread(run: Run, save: Save) -> list[str]:
     least = sum(tensor.numel for name, tensor in tensors.items() if name in run.trainable)
     opaque = [name for name, contents in save.contents.items() if contents.is_opaque]
     files = [name for name in save.written if name in (*save.folder.unknown, *opaque) and not is_log(name)]
-    files = [name for name in files if not (mimetypes.guess_type(name)[0] or "").startswith(_MEDIA)]
     return [name for name in files if least and getattr(save.snapshot[name], "size", 0) >= 2 * least]
 
 

@@ -1,0 +1,66 @@
+"""Why a restart by the Trainer of transformers or of Lightning loses a part, and what its user can do.
+
+The usual fixes are for a loop of one's own, and such a user writes no line of the save or the load.
+"""
+
+from pytest_ckpt.checks.errors import Advice
+from pytest_ckpt.checks.resume import Loss, Resumption
+from pytest_ckpt.checks.scripts.runs import Restart, ScriptRuns
+from pytest_ckpt.compat.accelerate import FORGETS_THE_EPOCH
+from pytest_ckpt.recording.training import Part
+from pytest_ckpt.scripts.events import EpochOverrun
+
+_FIRST_EPOCH = (
+    "Trainer skips the trained batches with Accelerate, and in this version that goes back to the first "
+    "epoch's order on several ranks.",
+    "Upgrade Accelerate to 1.15 or later. Until then, resume only from the end of an epoch.",
+)
+_OVERRUN = (
+    "After a restart with max_steps, Lightning trains one more batch in the epoch that was finished.",
+    "End the run by max_epochs, and leave max_steps out.",
+)
+_SKIPS = (
+    "Trainer finds its place by skipping batches, unless ignore_data_skip is set. That gives the right ones "
+    "only if they follow from the seed and the epoch, and not if they are grouped by length or if the "
+    "dataset draws random numbers.",
+    "Leave out ignore_data_skip and the grouping by length, and seed each sample's draws by its index and "
+    "the epoch.",
+)
+_KEEP_THE_POSITION = (
+    "Lightning does not save a DataLoader's position or its shuffle. Use torchdata's StatefulDataLoader, or "
+    "save at the end of an epoch and draw each order from the seed and the epoch."
+)
+_KEEP_THE_RANDOM_STATE = (
+    "Lightning saves no random state. Add each rank's in on_save_checkpoint, and set it again as the restart "
+    "begins to train. Give a DataLoader a generator of its own, since it draws a seed."
+)
+_PLATEAU = (
+    "Lightning saves before it steps a scheduler that follows a score, and a restart leaves that step out.",
+    "Step the scheduler yourself in on_validation_epoch_end, and let lr_scheduler_step do nothing.",
+)
+
+
+def of_its_trainer(runs: ScriptRuns, restart: Restart, loss: Loss) -> Advice | None:
+    if runs.whole.is_trainers and [*loss.parts] == [Part.DATA] and loss.is_of_the_order:
+        return _FIRST_EPOCH if FORGETS_THE_EPOCH and _is_a_later_one_on_ranks(runs, restart) else _SKIPS
+    return _of_lightning(restart, loss) if runs.whole.is_lightnings and not restart.aftermath else None
+
+
+def _of_lightning(restart: Restart, loss: Loss) -> Advice | None:
+    now, was = loss.values.get("last_epoch", (0, 0))
+    if f"{Part.RATE}: ReduceLROnPlateau.last_epoch" in loss.names and now == was - 1:
+        return _PLATEAU
+    cause, fixes = loss.advice[0], [_KEEP_THE_POSITION] * loss.is_of_the_order
+    if loss.is_of_the_order and restart.run.launch.events(EpochOverrun):
+        cause, fixes = f"{cause} {_OVERRUN[0]}", [_OVERRUN[1]]
+    fixes += [_KEEP_THE_RANDOM_STATE] * (Part.RANDOM in loss.parts)
+    return (cause, " ".join(fixes)) if fixes else None
+
+
+def _is_a_later_one_on_ranks(runs: ScriptRuns, restart: Restart) -> bool:
+    """Whether there are several, and an earlier restart has had the right data."""
+    first = next(iter(runs.restarts), restart)
+    if first is restart or len(runs.whole.launch.ranks) == 1:
+        return False
+    losses = Resumption(first.run.timeline.shifted(first.saved_step), runs.whole.timeline).losses
+    return all(Part.DATA not in loss.parts for loss in losses)
