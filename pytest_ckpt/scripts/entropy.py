@@ -4,7 +4,9 @@ A control run repeats the reference's entropy, and a restart gets its own, as a 
 """
 
 import ast
+import functools
 import linecache
+import os
 import random
 import sys
 from collections.abc import Callable
@@ -87,6 +89,7 @@ class ChanceTracer:
         self._emit, self._lines, self._count = emit, set[str](), 0
         self._states = random_state()
         self._line, self._builds, self._splits = "", False, False
+        self._is_users = functools.cache(is_users_file)
 
     def install(self) -> None:
         def seeding(generator: str) -> Callable[..., Any]:
@@ -101,9 +104,10 @@ class ChanceTracer:
             row.around(seeding(generator))
         register_module_parameter_registration_hook(lambda *_: setattr(self, "_builds", True))
         sys.settrace(self._trace)
+        os.register_at_fork(after_in_child=lambda: sys.settrace(None))  # A loader's worker is not heard.
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if not is_users_file(frame.f_code.co_filename):
+        if not self._is_users(frame.f_code.co_filename):
             self._splits |= frame.f_code.co_name in _SPLITS
             return None
         if event == "line":

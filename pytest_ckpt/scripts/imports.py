@@ -22,7 +22,10 @@ from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.workers.client import FORK_SAFE
 from pytest_ckpt.workers.preloading import get_ahead, preload
 
-_LIBRARIES = FORK_SAFE | {"datasets", "sentence_transformers", "trl"}
+_LIBRARIES = FORK_SAFE | {
+    *("datasets", "sentence_transformers", "trl", "torchaudio", "torchmetrics"),
+    *("omegaconf", "pandas", "scipy", "sklearn", "tensorboard", "wandb"),
+}
 # They bind a launcher by name, which in the server would be the real one.
 _PROGRAMS = ("trl.cli", "accelerate.commands.accelerate_cli")
 _TRITON = patch(

@@ -65,7 +65,7 @@ class ShortFit:
             given["val_check_interval"] = min(self.interval * accumulation, given["limit_train_batches"])
         if given.get("check_val_every_n_epoch"):
             given["check_val_every_n_epoch"] = 1
-        self.say(f"Lightning got epochs of {self.epoch} steps")
+        self.say(f"Lightning got epochs of at most {self.epoch} steps")
 
     def _hasten(self, given: dict[str, Any]) -> None:
         if given.pop("train_time_interval", None) or given.get("every_n_train_steps"):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy
 import torch
 
 from pytest_ckpt.state.state import State
@@ -14,7 +15,7 @@ from pytest_ckpt.state.wrappers import clean_name
 
 FLOATS = ("float64", "float32", "bfloat16", "float16")
 _ADAPTER = re.compile(r"\.(?:lora_\w+|modules_to_save)\.(?!weight$|bias$)(\w+)|\bpeft_config\.([^.]+)")
-_MOST_SPELLINGS = 64
+_MOST_SPELLINGS, _FIRST_LOOK = 64, 64
 
 
 class Values:
@@ -190,10 +191,30 @@ def match_values(copy: ModelCopy, values: Values, alone: Iterable[str] = ()) -> 
             copy.tensors[name], copy.keys[name] = copy.unmatched.pop(key), key
 
 
+class Elements:
+    """The numbers in some tensors, among which others are found however they were split, joined or turned."""
+
+    def __init__(self, saved: Iterable[LazyTensor]) -> None:
+        self._saved = [each for each in saved if each.dtype in FLOATS and each.numel]
+
+    def has(self, live: LazyTensor) -> bool:
+        if not self._saved:
+            return False
+        wanted = _numbers(dense(live.read()).to(getattr(torch, self._saved[0].dtype)))
+        return self._has_all(wanted[:_FIRST_LOOK]) and self._has_all(numpy.sort(wanted))
+
+    def _has_all(self, wanted: numpy.ndarray) -> bool:
+        return numpy.array_equal(self._sorted.take(self._sorted.searchsorted(wanted), mode="clip"), wanted)
+
+    @cached_property
+    def _sorted(self) -> numpy.ndarray:
+        return numpy.sort(numpy.concatenate([_numbers(dense(each.read())) for each in self._saved]))
+
+
+def _numbers(tensor: torch.Tensor) -> numpy.ndarray:
+    return tensor.flatten().double().numpy(force=True)
+
+
 def is_rearranged(saved: Iterable[LazyTensor], live: Iterable[LazyTensor]) -> bool:
-    """Whether every live value is among the saved ones, however they were split, joined or turned."""
-    tensors = [dense(each.read()) for each in saved if each.dtype in FLOATS]
-    if not tensors:
-        return False
-    values = torch.cat([tensor.flatten().double() for tensor in tensors])
-    return all(torch.isin(dense(each.read()).to(tensors[0].dtype).double(), values).all() for each in live)
+    """Whether every live value is among the saved ones."""
+    return all(map(Elements(saved).has, live))

@@ -35,6 +35,8 @@ _ENVIRONMENT = {
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # The server may import it, outside any sandbox.
+    "WANDB_ERROR_REPORTING": "false",
     # Lets `torch.cuda.is_available()` answer without initializing the driver.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # glibc would otherwise keep freed tensors of up to 32 MB, and so half a copy of a real model.

@@ -164,6 +164,14 @@ def test_only_some_runs_go_on_to_a_distant_save_and_a_torn_file_is_still_found(p
     assert [note for note in result.notes if "only 2 restarts" in note or "2 were made to fail" in note]
 
 
+@pytest.mark.slow
+def test_an_attribute_that_a_wrapper_lacks_is_not_put_down_to_the_budget(play):
+    edits = {'torch.save(state, "last.pt")': "torch.nn.DataParallel(model).save_pretrained('.')"}
+    edits |= {"default=4": "default=5000"}
+    (finding,) = play(LONG_EPOCHS, "python train.py", edits=edits).findings
+    assert (finding.code, "model.module" in finding.fix) == ("raised", True)
+
+
 def test_a_slow_start_says_nothing_of_the_checkpoints(play):
     (finding,) = play("import time\ntime.sleep(99)", timeout=2).findings
     assert (finding.code, "did not reach its first step" in finding.message) == ("unverified", True)

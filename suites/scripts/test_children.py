@@ -420,6 +420,13 @@ def test_a_thread_that_only_logs_is_not_waited_for(play):
     assert result.outcome == "passed", describe(result)
 
 
+def test_a_thread_that_draws_pictures_is_no_save(play):
+    draws = "threading.Thread(target=Path(f'{step}.png').write_bytes, args=[bytes(999)], daemon=True).start()"
+    edits = {"        optimizer.step()": f"        optimizer.step(), {draws}"}
+    result = play(f"{FIT}import threading\nfrom pathlib import Path\nfit(sys.argv[1])", edits=edits)
+    assert result.outcome == "passed", describe(result)
+
+
 @pytest.mark.slow
 def test_passes_that_never_come_to_a_step_are_not_taken_for_a_slow_start(play):
     edits = {"        optimizer.step()": "        step > 2 and __import__('time').sleep(99)"}

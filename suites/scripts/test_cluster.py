@@ -117,7 +117,7 @@ def test_a_torn_checkpoint_is_a_caution_only_for_a_person_who_can_name_the_one_b
     assert "torn-checkpoint" in [caution.code for caution in result.cautions]
     only_one = {ATOMIC: '    torch.save(state, out / "last.pt")\n'}
     result = play(ALONE, scenario="interrupt", edits=only_one | by_hand, resume="{checkpoint}")
-    assert "so 2 of 6 kills lose both" in finding(result, "torn-checkpoint").cause
+    assert "After 2 of 6 kills the save has changed" in finding(result, "torn-checkpoint").cause
     assert result.findings[0].message.startswith("3 of 6 kills")  # The first save has no checkpoint to lose.
     assert "torn-checkpoint" not in [caution.code for caution in result.cautions]
 

@@ -21,6 +21,7 @@ from pytest_ckpt.core.events import (
 from pytest_ckpt.formats import Contents, Folder
 from pytest_ckpt.recording.events import Loaded, Reference
 from pytest_ckpt.recording.training import Step, fingerprints
+from pytest_ckpt.state.matching import Elements
 from pytest_ckpt.state.state import State, assemble, lazily, read_module
 from pytest_ckpt.state.wrappers import Region
 
@@ -142,3 +143,12 @@ def test_ranks_that_make_one_folder_are_told_of_their_race():
     ranks = [RankLog(0, [make, Finished()]), RankLog(1, [make, error])]
     (finding,) = judge(Record(launches=[Launch(ranks)])).findings
     assert (finding.code, finding.fix, finding.ranks) == ("race", "Pass exist_ok=True.", [0, 1])
+
+
+def test_a_tensor_is_found_among_others_only_with_every_one_of_its_values():
+    weight = torch.randn(30, 20)
+    saved = Elements(lazily({"top": weight[:9].T.half(), "rest": weight[9:].half()}).values())
+    others = {
+        value: weight.flatten().index_fill(0, torch.tensor(599), value) for value in (-99, 99, torch.nan)
+    }
+    assert [saved.has(each) for each in lazily({"same": weight, **others}).values()] == [True, *[False] * 3]

@@ -30,7 +30,7 @@ _UNSEEN = NotRun(
     "the writes of a save cannot be seen, as those of a subprocess or native code cannot", skips=True
 )
 _DELETED = (
-    "The save changes or removes the old checkpoint before the new one is whole, so {} lose both.",
+    "After {} the save has changed or removed the old checkpoint, and the new one is not yet whole.",
     "Write to a temporary name, close the file, and os.replace it into place. Delete older checkpoints last, "
     "and only if the save has succeeded.",
 )

@@ -35,7 +35,7 @@ from pytest_ckpt.scripts.budget import Shortened, options_to_lower
 from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.spec import Halted, Stop
 from pytest_ckpt.scripts.trained import owner_of
-from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged
+from pytest_ckpt.state.matching import FLOATS, Elements, ModelCopy, Values, is_rearranged
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor, dense, difference
 
@@ -336,12 +336,12 @@ class _Comparison:
                 f"{self.name} holds the weights of step {step}, and was written after step {self.save.step}"
             )
             yield from self._lacking()
-        elif tensors and not wrong and not self._absent():
+        elif tensors and not wrong and not self.absent:
             return
         elif source := self._source():
             if self.copy.file not in self.save.with_optimizer:
                 yield Note(f"{self.name} holds {source.name}, as it was after step {source.step}")
-            absent = [name for name in self._absent() if self._is_trained(name)]
+            absent = [name for name in self.absent if self._is_trained(name)]
             if absent and not (cut or self.copy.unmatched):
                 yield left_out(absent, blame.LEFT_OUT, self.where)
         elif self._is_partly_right():
@@ -515,13 +515,14 @@ class _Comparison:
         message = f"{names[0]}: {found}{more(len(names) - 1)}\n{self.where}"
         return Finding("bits-changed", names, message, *advice, maps=[found.map])
 
-    def _absent(self) -> list[str]:
+    @cached_property
+    def absent(self) -> list[str]:
         """What is missing, and is not in the file in another arrangement either."""
-        unmatched = self.copy.unmatched.values()
-        return [name for name in self._missing() if not is_rearranged(unmatched, [self.model.tensors[name]])]
+        unmatched = Elements(self.copy.unmatched.values())
+        return [name for name in self._missing() if not unmatched.has(self.model.tensors[name])]
 
     def _lacking(self) -> Iterator[Finding]:
-        absent = self._absent()
+        absent = self.absent
         if absent and (all(map(self._is_converted, absent)) or self._may_be_a_merge()):
             yield self._unverified(f"lacks {listed(absent)}, and holds other tensors in their place")
         elif absent:

@@ -65,11 +65,15 @@ def disk_full(trial: ScriptTrial) -> None:
     every = disruptions_of(whole.launch, trial.sandbox.shown, lambda _: 0, step, trial.sandbox.root)
     points = [point for point in every if point.kind is Blow.FULL_DISK]
     chosen = resume.sample(range(len(points)), _MOST_FULL_DISKS if step <= _FAR else _MOST_FAR)
-    if len(chosen) < len(points):
-        trial.record.notes.append(f"of {len(points)} writes in the save, {len(chosen)} were made to fail")
-    runs = [(points[index], trial.run_again(Experiment(disruption=points[index]))) for index in chosen]
-    trial.runs.disrupted += runs
-    _restart_from_each(trial, step, [(point, run.left, run) for point, run in runs])
+    # A slow script may fail on the first that are tried, and then needs no more.
+    first = resume.sample(chosen, _MOST_FAR) if trial.is_late else chosen
+    for indexes in (first, [index for index in chosen if index not in first]):
+        if not _has_failed(trial):
+            runs = [(points[each], trial.run_again(Experiment(disruption=points[each]))) for each in indexes]
+            trial.runs.disrupted += runs
+            _restart_from_each(trial, step, [(point, run.left, run) for point, run in runs])
+    if (tried := len(trial.runs.disrupted)) < len(points):
+        trial.record.notes.append(f"of {len(points)} writes in the save, {tried} were made to fail")
 
 
 def _has_failed(trial: ScriptTrial) -> bool:

@@ -7,7 +7,6 @@ take turns in as many workspaces as there are cores for, and make each run once 
 
 import fcntl
 import itertools
-import math
 import os
 import pickle
 import re
@@ -71,10 +70,11 @@ class Attempt:
 
 @dataclass
 class Workspace:
-    """`sandbox` is that of the first node."""
+    """`sandbox` is that of the first node. The experiments of all tests so far have taken `seconds`."""
 
     sandbox: Sandbox
     snapshots: Snapshots
+    seconds: float = 0.0
     _earlier: dict[str, Attempt] = field(default_factory=dict)
     _new: dict[str, Attempt] = field(default_factory=dict)
 
@@ -177,7 +177,6 @@ class ScriptTrial:
     _nudges: bool = False
     _seconds: float = 0.0
     """How long the reference took."""
-    _referenced_at: float = math.inf
     _specs: dict[Run, RunSpec] = field(default_factory=dict)
 
     @property
@@ -195,8 +194,8 @@ class ScriptTrial:
 
     @property
     def is_late(self) -> bool:
-        """Whether the experiments have together taken longer than one run may."""
-        return time.monotonic() - self._referenced_at > self.settings.timeout
+        """Whether the script's experiments have together taken longer than one run may."""
+        return self.workspace.seconds > self.settings.timeout
 
     @property
     def excuses_findings(self) -> bool:
@@ -211,7 +210,6 @@ class ScriptTrial:
             run = self._with_whole_batches(run)
         if run.launch.ok and run.steps and changes_no_weight(run):
             run = self._with_a_gradient(run)
-        self._referenced_at = time.monotonic()
         self.record.launches.append(run.launch)
         self.record.script = ScriptRuns(
             self.sandbox,
@@ -377,6 +375,7 @@ class ScriptTrial:
         def start() -> Attempt:
             started_at = time.monotonic()
             launch = self._start(snapshot, spec, placement=placement)
+            self.workspace.seconds += time.monotonic() - started_at
             left = self.snapshots.take() if spec.experiment.disruption else None
             return Attempt(launch, started_at, left=left)
 
