@@ -110,7 +110,7 @@ def _row(result: Result, finding: Finding, status: str) -> CardRow:
     if result.scenario == "roundtrip" and finding.code in ("raised", "crashed", "hung"):
         topic = "the whole run"
     elif finding.code == "work-lost" and any(
-        (row.topic, row.status) == (topic, "survives") for row in result.card
+        row.topic == topic and row.status in ("survives", "right") for row in result.card
     ):
         topic = "finished work"
     headline = textwrap.shorten(finding.message.partition("\n")[0], _WIDEST, placeholder=" ...")

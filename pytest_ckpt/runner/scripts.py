@@ -22,6 +22,7 @@ from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.runner.execute import result_of
 from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial, workspace_for
+from pytest_ckpt.workers.launch import report_progress
 from pytest_ckpt.workers.scratch import new_folder
 
 _REPRO = '''\
@@ -51,6 +52,7 @@ def execute_script(planned: ScriptJob, settings: Settings, scratch: Path) -> Res
         started = time.monotonic()
         trial = ScriptTrial(job, planned.script, planned.command, settings, workspace)
         SCRIPT_SCENARIOS[job.scenario](trial)
+        report_progress("judging the runs")
         judgement, shown = judge(trial.record), trial.sandbox.shown
         judgement = _as_shown(judgement.strictly() if settings.strict else judgement, shown)
         findings, about = judgement.findings, list(_about_the_run(trial.runs.whole))

@@ -216,14 +216,17 @@ class Budget:
             self._emit(Note(f"{what} (see --ckpt-steps)"))
 
     def _cut_loader(self, given: dict[str, Any]) -> None:
-        dataset, batcher = given["dataset"], given.get("batch_sampler")
+        dataset = given["dataset"]
+        batcher: Any = given.get("batch_sampler")
         if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
             return
-        if type(batcher).__module__.startswith("accelerate."):  # It wraps those of an earlier loader.
-            return
+        while type(batcher).__module__.startswith("accelerate."):
+            batcher = batcher.batch_sampler
         batches = self._epoch * self._accumulation * self._ranks
         if batcher is not None and not isinstance(batcher, data.BatchSampler):
             return self._cut_sampler(batcher, batches)
+        if batcher is not given.get("batch_sampler") and id(dataset) in self._lengths:  # An earlier loader's.
+            return None
         sampler = given.get("sampler") if batcher is None else getattr(batcher, "sampler", batcher)
         size = given.get("batch_size", 1) if batcher is None else getattr(batcher, "batch_size", 1)
         samples = batches * (size or 1)

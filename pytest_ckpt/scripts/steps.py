@@ -54,7 +54,7 @@ _ZERO_GRAD = [
     patch(f"{owner}.zero_grad", "A pass that only warms up is no part of a step.")
     for owner in ("torch.optim:Optimizer", "torch.nn:Module")
 ]
-_LOADING = patch("torch.nn:Module.load_state_dict", "A pass that only builds lazy layers may come before it.")
+_LOADING = patch("torch.nn:Module.load_state_dict", "What comes before or after a load may undo it.")
 _SCALER_UPDATE = patch("torch.amp:GradScaler.update", "The scaler may have skipped the step.")
 _ENGINE_STEP = patch(
     "deepspeed.runtime.engine:DeepSpeedEngine._take_model_step",
@@ -71,6 +71,9 @@ _SMALL_BUFFER = 1 << 16
 class Listener(Protocol):
     def on_call(self) -> None:
         """The script calls a model, with or without a gradient."""
+
+    def on_load(self, module: nn.Module) -> None:
+        """The script has loaded a state dict into the module."""
 
     def on_training(self) -> None:
         """The script computes towards the next step."""
@@ -263,7 +266,9 @@ class Steps:
         if any(id(each) in own for call in calls for each in call.module.parameters()):
             for call in calls:
                 call.is_cleared = True
-        return load(module, *args, **kwargs)
+        result = load(module, *args, **kwargs)
+        self._listener.on_load(module)
+        return result
 
     def _forget_a_skipped_step(self, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self._skipped += [call.batch for call in self._calls if call.is_trained][:1]

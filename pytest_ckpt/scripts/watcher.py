@@ -42,7 +42,6 @@ from pytest_ckpt.workers.rank import Rank
 _SAVING = re.compile(r"(?<!maybe_log)(^|_)save(_|$)")
 _MOST_PASSES = 20
 _LOGGING = patch("logging:Logger.handle", "What a library says while it saves belongs in the report.")
-_LOADING = patch("torch.nn:Module.load_state_dict", "Weights that were loaded may be overwritten later.")
 _FETCHING = patch(
     "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
     "A restart may load batches only to skip them.",
@@ -83,8 +82,6 @@ class Watcher:
         self._steps.install()
         _LOGGING.around(self._overhear)
         _FETCHING.around(self._notice_batch)
-        if spec.role is Purpose.RESTART:
-            _LOADING.around(self._notice_load)
         if spec.batches is Batches.THIN:
             thin_batches(self._rank.emit)
         elif spec.batches is Batches.UNWEIGHED and self._stopper and self._rank.placement.device == "cpu":
@@ -133,6 +130,11 @@ class Watcher:
         self._fetched = Discarded(0, "")
         if self._stopper and self._stopper.is_overdue():
             self._give_up(Stop.TOO_LONG)
+
+    def on_load(self, module: nn.Module) -> None:
+        if self._spec.role is Purpose.RESTART and not (self._steps.count or sharded_by(module)):
+            with own_work():
+                self._rank.emit(WeightsLoaded(frozenset(digests_of(module).values()), users_line()))
 
     def on_training(self) -> None:
         """The script has done whatever it does after a step, such as a save."""
@@ -224,13 +226,6 @@ class Watcher:
             for event in (Stage("save"), Warned(str(record.msg)), Stage("script")):
                 self._rank.emit(event)
         handle(logger, record)
-
-    def _notice_load(self, load: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        result = load(module, *args, **kwargs)
-        if not (self._steps.count or sharded_by(module)):
-            with own_work():
-                self._rank.emit(WeightsLoaded(frozenset(digests_of(module).values()), users_line()))
-        return result
 
     def _notice_batch(self, fetch: Callable[..., Any], batches: Any) -> Any:
         batch = fetch(batches)

@@ -89,6 +89,14 @@ class Resumable(data.Sampler):
         return 1000
 
 
+class Batches:
+    def __iter__(self):
+        return ([index] for index in range(1000))
+
+    def __len__(self):
+        return 1000
+
+
 class Stream(data.Sampler):
     def __iter__(self):
         return itertools.cycle(range(1000))
@@ -100,6 +108,7 @@ class Stream(data.Sampler):
 def epochs_under_a_budget(folder):
     import lightning
     from accelerate import skip_first_batches
+    from accelerate.data_loader import SkipBatchSampler
     from lightning.pytorch.callbacks import ModelCheckpoint
     from transformers import TrainingArguments
 
@@ -114,6 +123,7 @@ def epochs_under_a_budget(folder):
         "rank": data.DataLoader(shared, 4, sampler=data.DistributedSampler(shared, 2, 0)),
         "subset": data.DataLoader(samples(), 4, sampler=data.SubsetRandomSampler(range(900))),
         "skipping": skip_first_batches(data.DataLoader(samples(), 4), 2),
+        "skipping anew": data.DataLoader(samples(), batch_sampler=SkipBatchSampler(Batches(), 2)),
         "evaluation": data.DataLoader(samples(), 100),
         "resumable": data.DataLoader(samples(), 4, sampler=Resumable()),
     }
@@ -134,6 +144,7 @@ def test_loaders_are_cut_and_trainers_end_and_save_early(ckpt_run, tmp_path):
     pytest.importorskip("lightning")
     lengths, trainer, lightning = ckpt_run(epochs_under_a_budget, tmp_path).values[0]
     expected = {"list": 5, "rank": 3, "subset": 5, "skipping": 3, "evaluation": 2, "resumable": 250}
+    expected["skipping anew"] = 3
     assert lengths.pop("stream") == (5, 600)
     assert lengths == {name: (batches, batches) for name, batches in expected.items()}
     assert trainer == lightning == (12, 2)

@@ -185,7 +185,12 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
         found = Finding(code, names, "\n".join(lines), cause.format(share), fix, ranks)
         yield Caution(found) if is_caution else group[0][1].finding if code == "unverified" else found
     if not groups:
-        yield CardRow(topic, "survives", f"{total} of {total} points")
+        yield _survives(runs, topic, f"{total} of {total} points")
+
+
+def _survives(runs: ScriptRuns, topic: str, points: str) -> CardRow:
+    loses_anyway = any(faults_of(runs, restart) for restart in runs.restarts if not restart.aftermath)
+    return CardRow(topic, "survives", points + ", but for what any restart loses" * loses_anyway)
 
 
 def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, RestartFault]]) -> Advice:
@@ -225,7 +230,7 @@ def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:
     elif remarks := list(_of_signals(runs)):
         yield from remarks
     elif total := _count(runs, [Blow.SIGNAL]):
-        yield CardRow("preempted", "survives", f"{names} at {total} of {total} points")
+        yield _survives(runs, "preempted", f"{names} at {total} of {total} points")
 
 
 def _of_signals(runs: ScriptRuns) -> Iterator[Finding | Caution]:
