@@ -25,7 +25,7 @@ READ_BY_A_RESUME = re.compile(
 
 INNER_FOLDER = re.compile(r"global_step\d+|pytorch_model(_fsdp_\d+)?|optimizer(_\d+)?|checkpoint")
 RANK_FILE = re.compile(r"(.*(?:rng_state_|random_states_|rank[-_]?))(\d+)((?:-of-(\d+))?(?:\.\w+))")
-MOMENT = re.compile(r"\.(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg)$")
+MOMENT = re.compile(r"[./](exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg)$")
 
 _SECTION = re.compile(
     r"(.*[-_])?((?P<optimizer>opt|optim|optimizer)|scheduler|sched|scaler|rng|random|sampler|callback|loop"

@@ -183,6 +183,22 @@ def test_an_attribute_that_a_wrapper_lacks_is_not_put_down_to_the_budget(play):
     assert (finding.code, "model.module" in finding.fix) == ("raised", True)
 
 
+@pytest.mark.slow
+def test_a_download_that_fails_after_some_steps_is_not_put_down_to_the_budget(play):
+    edits = {'torch.save(state, "last.pt")': "raise __import__('urllib.error').error.URLError('no network')"}
+    (finding,) = play(LONG_EPOCHS, "python train.py --save_every 5000", edits=edits).findings
+    assert (finding.code, "a download" in finding.cause) == ("unverified", True)
+
+
+def test_an_optimizers_tensors_in_a_file_of_their_own_are_not_taken_for_weights(play):
+    moments = (
+        "{f'state/{n}/{k}': v for n, each in state['optimizer']['state'].items() for k, v in each.items()}"
+    )
+    saves = f"torch.save(state['model'], 'last.pt'), torch.save({moments}, 'moments.pt')"
+    result = play(LONG_EPOCHS, "python train.py", edits={'torch.save(state, "last.pt")': saves})
+    assert result.outcome == "passed", describe(result)
+
+
 def test_a_slow_start_says_nothing_of_the_checkpoints(play):
     (finding,) = play("import time\ntime.sleep(99)", timeout=2).findings
     assert (finding.code, "did not reach its first step" in finding.message) == ("unverified", True)

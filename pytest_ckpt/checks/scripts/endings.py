@@ -71,10 +71,9 @@ _OFFLINE = ("ConnectionError", "URLError", "HTTPError", "HfHubHTTPError")
 _LACKS_DATA = (
     *("FileNotFoundError", "NotADirectoryError", "DatasetNotFoundError", "DataFilesNotFoundError"),
     *("LocalEntryNotFoundError", "RepositoryNotFoundError", "GatedRepoError", "OfflineModeIsEnabled"),
-    *_OFFLINE,
 )
 _NO_DATA = (
-    "Before its first step, the script needs a file or a download that this machine lacks.",
+    "The script needs a file or a download that this machine lacks.",
     "Point it at a small local copy of its data or its model.",
 )
 _UNANSWERED = "EOF when reading a line"
@@ -269,7 +268,7 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
         cause, fix = _NO_PACKAGE
     elif finding.code != "raised" or error.kind in _EXITS:
         return None
-    elif (error.kind in _LACKS_DATA or "download" in error.functions) and not run.steps:
+    elif error.kind in _OFFLINE or (_lacks_data(error) and not run.steps):
         cause, fix = _NO_DATA
     elif error.where.startswith(PACKAGE) and error.kind in _OF_A_STAND_IN:
         cause, fix = _OUR_FAULT
@@ -281,6 +280,15 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
     else:
         return None
     return replace(finding, code="unverified", cause=cause, fix=fix)
+
+
+def _lacks_data(error: Raised) -> bool:
+    return error.kind in _LACKS_DATA or "download" in error.functions
+
+
+def is_of_the_machine(error: Raised) -> bool:
+    """Whether a package or the network is missing, which no other way to shorten the run would bring."""
+    return error.kind in (*_LACKS_A_PACKAGE, *_OFFLINE)
 
 
 def last_output(run: Run) -> str:

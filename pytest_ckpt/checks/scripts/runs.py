@@ -10,6 +10,7 @@ from pytest_ckpt.checks.resume import Timeline
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Contents, Folder
+from pytest_ckpt.inspection.weights import MOMENT
 from pytest_ckpt.recording.disruptions import Blow, Disruption
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scripts.events import CopyOfWeights, Weights
@@ -47,7 +48,12 @@ class Save:
 
     @cached_property
     def with_optimizer(self) -> list[str]:
-        return [name for name, contents in self.contents.items() if optimizer_prefixes(contents)]
+        """A file of tensors alone has the optimizer's settings in another."""
+        return [
+            name
+            for name, contents in self.contents.items()
+            if optimizer_prefixes(contents) or any(map(MOMENT.search, contents.tensors))
+        ]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,10 @@
 """Whether a run with thin batches can stand for the command."""
 
+from pytest_ckpt.checks.scripts.endings import is_of_the_machine
 from pytest_ckpt.checks.scripts.files import of_the_training
 from pytest_ckpt.checks.scripts.runs import Run
 from pytest_ckpt.checks.scripts.saves import holds_weights
-from pytest_ckpt.core.events import Stalled
+from pytest_ckpt.core.events import Raised, Stalled
 from pytest_ckpt.recording.training import LOSS
 from pytest_ckpt.scripts.events import Passes
 from pytest_ckpt.scripts.thinning import SAMPLES
@@ -13,6 +14,8 @@ def bears_thinning(run: Run, can_resume: bool) -> bool:
     """It may have the size of a batch written into it, or need more samples for a gradient or a score."""
     if run.launch.events(Stalled):  # Whole batches would be slower still, unless it waits for one.
         return bool(run.launch.events(Passes))
+    if any(map(is_of_the_machine, run.launch.events(Raised))):
+        return True
     if not (run.launch.ok and run.steps) or any(of_the_training(run)):
         return False
     has_saved = any(holds_weights(run, save) for save in run.saves)

@@ -125,11 +125,14 @@ def _has_shown_enough(trial: ScriptTrial) -> bool:
 
 def _try_the_same_chances(trial: ScriptTrial, restart: Restart) -> None:
     """If the restart goes on alike with the reference's entropy or hash seed, one of them is the cause."""
-    if any(fault.loss for fault in faults_of(trial.runs, restart)):
-        spec = replace(trial.spec_of(restart.run), entropy=0)
+    resumed = resumption_of(restart)
+    if any(fault.loss for fault in faults_of(trial.runs, restart)) and resumed.losses:
+        showing = max(loss.step for loss in resumed.losses) - resumed.first + 2
+        spec = trial.spec_of(restart.run)
+        spec = replace(spec, entropy=0, most_steps=min(showing, spec.most_steps or showing))
         restart.same_start = trial.repeat(restart, replace(spec, other_hash_seed=False))
         again = replace(restart, run=restart.same_start)
-        if len(resumption_of(again).losses) < len(resumption_of(restart).losses):
+        if len(resumption_of(again).losses) < len(resumed.losses):
             restart.same_entropy = trial.repeat(restart, spec)
 
 
