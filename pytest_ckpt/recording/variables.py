@@ -119,9 +119,9 @@ class Position:
 
 
 def position() -> Position | None:
-    """The outermost running `for` loop, if its counter says how much of training is left.
+    """The outermost running loop that counts, if its counter says how much of training is left.
 
-    It does in a range with a variable start, and in any other range that nothing breaks off.
+    It does in `while epoch < end`, in a range with a variable start, and in one that nothing breaks off.
     """
     for frame in users_frames():
         code = frame.f_code
@@ -131,12 +131,16 @@ def position() -> Position | None:
     return None
 
 
-def _position_in(loop: ast.For, frame: FrameType) -> Position | None:
-    name, variables = ast.unparse(loop.target), frame.f_globals | _locals_of(frame)
+def _position_in(loop: ast.For | ast.While, frame: FrameType) -> Position | None:
+    variables, line = frame.f_globals | _locals_of(frame), f"{frame.f_code.co_filename}:{loop.lineno}"
+    if isinstance(loop, ast.While):
+        value = variables.get(name := _counter_of(loop))
+        return Position(name, value, line, may_break=True) if type(value) is int else None
+    name = ast.unparse(loop.target)
     if not (bounds := _bounds_of(loop.iter)) or type(variables.get(name)) is not int:
         return None
     leaves = any(map(_leaves, ast.walk(loop)))
-    found = Position(name, variables[name], f"{frame.f_code.co_filename}:{loop.lineno}", may_break=leaves)
+    found = Position(name, variables[name], line, may_break=leaves)
     if len(bounds) == 2 and not isinstance(bounds[0], ast.Constant):
         return found
     if not (leaves or any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(bounds[-1]))):
@@ -151,11 +155,19 @@ def _leaves(node: ast.AST) -> bool:
 
 
 @functools.cache
-def _loops_in(file: str) -> list[ast.For]:
+def _loops_in(file: str) -> list[ast.For | ast.While]:
     """The outermost first."""
     with suppress(OSError, SyntaxError, ValueError):
-        return [node for node in ast.walk(ast.parse(Path(file).read_bytes())) if isinstance(node, ast.For)]
+        nodes = ast.walk(ast.parse(Path(file).read_bytes()))
+        return [n for n in nodes if isinstance(n, ast.For) or (isinstance(n, ast.While) and _counter_of(n))]
     return []
+
+
+def _counter_of(loop: ast.While) -> str:
+    match loop.test:
+        case ast.Compare(ast.Name(name), [ast.Lt() | ast.LtE()]):
+            return name
+    return ""
 
 
 def _bounds_of(values: ast.expr) -> list[ast.expr]:

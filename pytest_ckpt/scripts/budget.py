@@ -1,28 +1,25 @@
 """Shorten a long run, so that within its budget of steps it ends an epoch and saves several times.
 
-It is the dataset that is cut, and not the loop over it. So samplers, schedules and the script's arithmetic
-all see the same short epoch, and a restart that skips some batches of it skips the right ones.
+The first attempt measures the script's pace. Later ones get short epochs, short fits and lower intervals.
 """
 
 import argparse
 import dataclasses
 import itertools
 import json
-import math
 import re
 import statistics
 import sys
 import time
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import numpy
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import data
 
@@ -33,28 +30,23 @@ from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
 from pytest_ckpt.scripts.imports import is_framework
 from pytest_ckpt.scripts.loops import Loops, Pace, count_in
 from pytest_ckpt.scripts.own_work import own_work
+from pytest_ckpt.scripts.short_epochs import LOADERS, ShortEpochs, batch_size_of
 from pytest_ckpt.scripts.short_fit import ShortFit, accumulation_in
 
-_CUT, _EARLY = "A loader gets few workers and a short dataset.", "A long run has to end and save early."
-_LOADERS = [
-    patch("torch.utils.data.dataloader:DataLoader.__init__", _CUT),
-    patch("torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.__init__", _CUT),
-]
 _NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
-_TRAINING_ARGUMENTS = patch("transformers.training_args:TrainingArguments.__post_init__", _EARLY)
+_TRAINING_ARGUMENTS = patch(
+    "transformers.training_args:TrainingArguments.__post_init__", "A long run has to end and save early."
+)
 _SCALER = patch("torch.amp:GradScaler.__init__", "Steps that it skips would use up the budget.")
 
 _HIGH_SCALE = 1024
 _WORKERS = 2
-_ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
-_MOST_AHEAD = 200_000
 _MEASURED_STEPS = 6
 _INTERVAL = re.compile(
     r"(save|saving|ckpt|checkpoint|snapshot|eval|val)\w*?(step|iter|epoch|every|freq|interval|period)"
     r"|^(max|num|total|n|train)_\w*(step|iter|epoch)|^epochs$|_per_epoch$|^epoch_\w*(steps|len)",
     re.IGNORECASE,
 )
-_POSITION = re.compile(r"state_dict|start|offset|consumed|skip|resum|posit|cursor")
 
 
 @dataclass(frozen=True)
@@ -85,10 +77,17 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
     """
     batches, counts, optimizers = [0], dict[tuple[str, str], list[int]](), list[int]()
     times: list[float] = []
+    sizes, epoch = dict[int, tuple[int, int]](), [0, 0]
+
+    def notice_loader(given: dict[str, Any]) -> None:
+        if size := batch_size_of(given):
+            sizes[id(given["dataset"])] = len(given["dataset"]), size
 
     def count(next_batch: Callable[..., Any], iterator: Any) -> Any:
         batch = next_batch(iterator)
         batches[-1] += 1
+        if not optimizers:
+            epoch[:] = sizes.get(id(iterator._dataset), (0, 0))
         return batch
 
     def after_step(optimizer: object, *_: object) -> None:
@@ -100,6 +99,7 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
                 counts.setdefault((str(place.key), place.key_in_run), []).append(place.value)
             times.append(time.process_time())
             pace = _pace_of(batches, counts)
+            pace.samples, pace.batch_size = epoch
             pace.seconds = min((later - earlier for earlier, later in itertools.pairwise(times)), default=0.0)
             with own_work():
                 file.write_text(json.dumps(vars(pace)))
@@ -107,6 +107,8 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
 
     if file:
         _NEXT_BATCH.around(count)
+        for loader in LOADERS:
+            loader.with_arguments(notice_loader)
     register_optimizer_step_post_hook(after_step)
 
 
@@ -169,7 +171,7 @@ def limit_workers(note: Callable[[str], None], forks: bool) -> None:
         if asked and forks:
             given["multiprocessing_context"] = given.get("multiprocessing_context") or "fork"
 
-    for loader in _LOADERS:
+    for loader in LOADERS:
         loader.with_arguments(limit)
 
 
@@ -179,18 +181,11 @@ class Budget:
     def __init__(
         self, steps: int, ranks: int, pace: Pace, emit: Callable[[object], None], ends_loops: bool = False
     ) -> None:
-        self._steps, self._ranks, self._emit, self._ends_loops = steps, ranks, emit, ends_loops
+        self._steps, self._emit, self._ends_loops = steps, emit, ends_loops
         # With 12 steps, epochs end at 5 and 10. So there is a restart from a step of two digits.
         self._epoch, self._interval = max(steps * 5 // 12, 2), max(steps // 6, 1)
-        self._accumulation = pace.batches
+        self._epochs = ShortEpochs(self._epoch, ranks, pace, partial(self._say, is_of_data=True))
         self._loops = Loops(steps, self._interval, pace, ends_loops, self._say, emit)
-        self._lengths: dict[int, tuple[object, int]] = {}
-        """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
-        self._whole: dict[int, int] = {}
-        """By `id`, the length that each cut sampler had."""
-        self._shuffled = 0
-        """The samples of the first loader that shuffles, which is taken for the training's."""
-        self._adapted: set[tuple[type, str]] = set()
         self._said: set[str] = set()
 
     def install(
@@ -201,8 +196,9 @@ class Budget:
         `ends_at` hears of a step at which the run is known to end by itself.
         """
         self._loops.install(bytecode)
-        for loader in _LOADERS if cuts_data else ():
-            loader.with_arguments(self._cut_loader)
+        if cuts_data:
+            self._epochs.install()
+            self._loops.length = self._epochs.length
         _SCALER.with_arguments(self._lower_the_scale)
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
         for trainer in NEW_TRAINERS:
@@ -215,83 +211,6 @@ class Budget:
             self._emit(Shortened(what, is_of_data))
             self._emit(Note(f"{what} (see --ckpt-steps)"))
 
-    def _cut_loader(self, given: dict[str, Any]) -> None:
-        dataset = given["dataset"]
-        batcher: Any = given.get("batch_sampler")
-        if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
-            return
-        while type(batcher).__module__.startswith("accelerate."):
-            batcher = batcher.batch_sampler
-        batches = self._epoch * self._accumulation * self._ranks
-        if batcher is not None and not isinstance(batcher, data.BatchSampler):
-            return self._cut_sampler(batcher, batches)
-        if batcher is not given.get("batch_sampler") and id(dataset) in self._lengths:  # An earlier loader's.
-            return None
-        sampler = given.get("sampler") if batcher is None else getattr(batcher, "sampler", batcher)
-        size = given.get("batch_size", 1) if batcher is None else getattr(batcher, "batch_size", 1)
-        samples = batches * (size or 1)
-        if sampler is not None and not _follows(sampler, dataset):
-            own = getattr(sampler, "num_replicas", 1) > 1  # Its length is one rank's already.
-            samples = batches if sampler is batcher else samples
-            return self._cut_sampler(sampler, samples // self._ranks if own else samples)
-        if self._shuffled:  # An evaluation in large batches would take far longer than the epoch before it.
-            samples = min(samples, max(self._shuffled, 2 * self._accumulation * self._ranks * (size or 1)))
-        elif given.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)):
-            self._shuffled = samples
-        if id(dataset) not in self._lengths and len(dataset) > samples:
-            is_first = not any("samples was cut" in said for said in self._said)
-            cut = f"a dataset of {len(dataset):,} samples was cut to {samples}"
-            self._say(cut if is_first else "further datasets were cut too", is_of_data=True)
-            if isinstance(dataset, list | tuple | range | torch.Tensor | numpy.ndarray):
-                given["dataset"] = dataset = dataset[:samples]
-                for name in vars(sampler).keys() & {"data_source", "dataset"} if sampler else ():
-                    setattr(sampler, name, dataset)
-            else:
-                self._limit(dataset, samples)
-        self._lengths.setdefault(id(dataset), (dataset, len(dataset)))
-        if isinstance(sampler, data.DistributedSampler):  # It has counted the samples already.
-            rounded = math.floor if sampler.drop_last else math.ceil
-            sampler.num_samples = min(sampler.num_samples, rounded(len(dataset) / sampler.num_replicas))
-            sampler.total_size = sampler.num_samples * sampler.num_replicas
-        return None
-
-    def _cut_sampler(self, sampler: Any, length: int) -> None:
-        """One that starts at a saved position would run on beyond the end of the cut epoch, and is left."""
-        if isinstance(sampler, list | tuple | range | torch.Tensor) or any(
-            map(_POSITION.search, dir(sampler))
-        ):
-            return
-        if hasattr(sampler, "__len__") and length < len(sampler) < _ENDLESS:
-            self._say(f"an epoch of {len(sampler):,} draws was cut to {length}", is_of_data=True)
-            self._whole.setdefault(id(sampler), len(sampler))
-            self._limit(sampler, length)
-            self._adapt(type(sampler), "__iter__", self._first_draws)
-
-    def _first_draws(self, sampler: object, draws: Iterable[Any], count: int) -> Iterator[Any]:
-        """A sampler that goes on far beyond its whole length is a stream, whose end a loop never expects."""
-        rest, whole = iter(draws), self._whole.get(id(sampler), count)
-        yield from itertools.islice(rest, count)
-        ahead = list(itertools.islice(rest, 2 * whole if whole <= _MOST_AHEAD else 0))
-        if len(ahead) == 2 * whole:
-            yield from itertools.chain(ahead, rest)
-
-    def _limit(self, owner: object, length: int) -> None:
-        self._lengths[id(owner)] = owner, length
-        self._adapt(type(owner), "__len__", lambda _, whole, cut: min(whole, cut))
-
-    def _adapt(self, kind: type, name: str, limit: Callable[[object, Any, int], Any]) -> None:
-        """Python looks for such a method on the class, so an instance cannot have its own."""
-        if (kind, name) in self._adapted:
-            return
-        self._adapted.add((kind, name))
-        method = getattr(kind, name)
-
-        def limited(owner: object) -> Any:
-            known = self._lengths.get(id(owner))
-            return limit(owner, method(owner), known[1]) if known else method(owner)
-
-        setattr(kind, name, limited)
-
     def _lower_the_scale(self, given: dict[str, Any]) -> None:
         """A low one may come from a checkpoint."""
         if given.get("enabled", True) and given.get("init_scale", _HIGH_SCALE) >= _HIGH_SCALE:
@@ -299,10 +218,10 @@ class Budget:
             self._emit(Note("the loss scale began at 1, as a high one skips steps"))
 
     def _notice_accumulation(self, given: dict[str, Any]) -> None:
-        self._accumulation = accumulation_in(given)
+        self._epochs.accumulation = accumulation_in(given)
 
     def _shorten_trainer(self, validate: Callable[[Any], None], arguments: Any) -> None:
-        self._accumulation = max(arguments.gradient_accumulation_steps, 1)
+        self._epochs.accumulation = max(arguments.gradient_accumulation_steps, 1)
         if not 0 < arguments.max_steps <= self._steps:
             arguments.max_steps = self._steps
         # Both alike, as `load_best_model_at_end` demands.
@@ -313,13 +232,3 @@ class Budget:
             f"Trainer got max_steps={arguments.max_steps}" + f" and save_steps={self._interval}" * by_steps
         )
         validate(arguments)
-
-
-def _follows(sampler: Any, dataset: object) -> bool:
-    """Whether the sampler draws as many samples as the dataset has."""
-    is_torchs = getattr(getattr(type(sampler), "__iter__", None), "__module__", "").startswith("torch.")
-    if isinstance(sampler, data.RandomSampler | data.SequentialSampler):
-        if not (is_torchs or any(map(_POSITION.search, dir(sampler)))):  # It may draw from a list of its own.
-            return False
-        return getattr(sampler, "data_source", None) is dataset and not getattr(sampler, "_num_samples", None)
-    return isinstance(sampler, data.DistributedSampler) and getattr(sampler, "dataset", None) is dataset

@@ -38,13 +38,16 @@ _TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNO
 _COPYING = re.compile(r"load_state_dict|^copy_$|target|polyak|(hard|soft)_update", re.IGNORECASE)
 _MAY_HAVE_ONE = re.compile(
     rb"%[^\n]*[=!]=|if [^\n]*%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
+    rb"|len\([\w.]*(data|set|ds|train)"
 )
+_DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
 _EVALUATED_BATCHES, _MOST_EARLY_READS = 2, 16
 # A shorter epoch is reached as it is, so nothing that counts on its length can go wrong.
 _LONG_EPOCH, _LONG_EPOCH_SECONDS = 1000, 20.0
 
 Counters = tuple[str, ...]
 """The variables that an interval is counted in. There are none for the length of an evaluation."""
+_IN_EPOCHS = ("whole epochs",)
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Pace:
 
     It takes `batches` of a loader and `seconds` of a core, and moves each counter by one of the `strides`.
     By file, `stack` has the lines from which the step is called, less those of frameworks. `libraries` are
-    the installed packages among them.
+    the installed packages among them. Its dataset has `samples`, and is drawn from by `batch_size`.
     """
 
     batches: int = 1
@@ -61,6 +64,8 @@ class Pace:
     strides: dict[str, int] = field(default_factory=dict)
     stack: dict[str, list[int]] = field(default_factory=dict)
     libraries: list[str] = field(default_factory=list)
+    samples: int = 0
+    batch_size: int = 0
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -102,6 +107,8 @@ class Loops:
         self._steps, self._interval, self._pace, self._ends, self._say = steps, interval, pace, ends, say
         self._emit, self._taken = cache(emit), Counter[int]()
         self._early_reads = Counter[str]()
+        self.length: Callable[[Any], int] = len
+        """Stands for the script's `len` of what may be a dataset."""
 
     def install(self, bytecode: Path) -> None:
         """For the modules that this process imports from now on, and for what `compiled` returns."""
@@ -154,7 +161,8 @@ class Loops:
         period, interval = count_in(value), count_in(value if of_saves is None else of_saves)
         if not (period and interval) or interval % period or (counters and self._is_warming_up(name)):
             return value
-        may_be_an_epoch = counters and of_saves is None and not (_SAVING.search(name) or _PERIOD.search(name))
+        is_an_interval = counters == _IN_EPOCHS or _SAVING.search(name) or _PERIOD.search(name)
+        may_be_an_epoch = counters and of_saves is None and not is_an_interval
         if may_be_an_epoch and period < _LONG_EPOCH and not self._is_slow(period, counters):
             return value
         if (lowered := self._lowered(interval, counters)) % period == 0:
@@ -213,6 +221,10 @@ class _Lowering(ast.NodeTransformer):
         self._settings: dict[str, Counters] = {}
         self._numbers: dict[ast.expr, Counters] = {}
         self._periods: dict[ast.expr, tuple[Counters, ast.expr]] = {}
+        self._values = {
+            _name_of(node.targets[0]): node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)
+        }
+        self._functions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
         saves = list(_branches_that_save(tree))
         guards = {node for branch in saves for node in (branch, *ast.walk(branch.test))}
         self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
@@ -238,13 +250,20 @@ class _Lowering(ast.NodeTransformer):
                     self._settings[_name_of(length)] = tuple(_names_in(counter))
 
     def _notice_periods(self, branches: list[ast.If], saves: list[ast.If]) -> None:
-        """A target network that is synchronized just before each save need not be saved."""
-        copies = [
-            each for each in branches if each not in saves and any(map(_COPYING.search, _calls_in(each.body)))
+        """What comes just before each save may synchronize a target network, or compute a score for it."""
+        bodies = [statement for each in branches if each in saves for statement in each.body]
+        bodies += [self._functions[name] for name in _calls_in(bodies) & self._functions.keys()]
+        saved = {_name_of(node) for statement in bodies for node in ast.walk(statement)}
+        saved -= {"", *_assigned_in(bodies)}
+        others = [
+            each
+            for each in branches
+            if each not in saves
+            if any(map(_COPYING.search, _calls_in(each.body))) or saved & _assigned_in(each.body)
         ]
         for _, interval in _divisions_in(each for each in branches if each in saves):
             counters = self._numbers.get(interval) or self._settings.get(_name_of(interval), ())
-            for counter, period in _divisions_in(copies):
+            for counter, period in _divisions_in(others):
                 if _name_of(period) not in self._settings and {*_names_in(counter)} & {*counters}:
                     self._periods[period] = counters, copy.deepcopy(interval)
 
@@ -253,7 +272,10 @@ class _Lowering(ast.NodeTransformer):
         is_counted = any(
             self._pace.strides.get(counter) or "epoch" in counter.lower() for counter in counters
         )
-        if _SAVING.search(name) or (is_guard and name and (is_counted or _PERIOD.search(name))):
+        epochs = _count_of_epochs(self._values.get(name, divisor) if name else divisor)
+        if epochs and (is_guard or _SAVING.search(name)):  # Its saves have to stay at the ends of epochs.
+            self._numbers[epochs] = _IN_EPOCHS
+        elif _SAVING.search(name) or (is_guard and name and (is_counted or _PERIOD.search(name))):
             self._settings[name] = (*self._settings.get(name, ()), *counters)
         elif is_guard and isinstance(divisor, ast.Constant):
             self._numbers[divisor] = counters
@@ -269,13 +291,18 @@ class _Lowering(ast.NodeTransformer):
             # As in `batch % 2000 == 1999`.
             node.comparators[0] = ast.BinOp(node.comparators[0], ast.Mod(), division[1])
         self.generic_visit(node)
+        match node:
+            case ast.Call(ast.Name("len"), [data]) if _may_be_a_dataset(data):
+                return ast.copy_location(_call("length", [data]), node)
         if isinstance(node, ast.Compare) and node in self._clocks:
             time = node.comparators[0]
             node.comparators[0] = _call("hasten", [time, ast.Constant(self._clocks[node])])
         if isinstance(node, ast.expr) and node in self._periods:
             return _lowered(node, _name_of(node) or f"the period on line {node.lineno}", *self._periods[node])
-        if isinstance(node, ast.Constant) and node in self._numbers:
-            return _lowered(node, f"the interval on line {node.lineno}", self._numbers[node])
+        if isinstance(node, ast.expr) and node in self._numbers:
+            return _lowered(
+                node, _name_of(node) or f"the interval on line {node.lineno}", self._numbers[node]
+            )
         if isinstance(getattr(node, "ctx", None), ast.Load) and (name := _name_of(node)) in self._settings:
             return _lowered(node, name, self._settings[name])
         return node
@@ -318,6 +345,23 @@ def _time_between_saves(node: ast.AST) -> str:
     return ""
 
 
+def _may_be_a_dataset(node: ast.expr) -> bool:
+    return any(_DATASET.search(_name_of(each)) for each in ast.walk(node))
+
+
+def _count_of_epochs(interval: ast.expr) -> ast.expr | None:
+    """The first factor of `save_epochs * len(loader)`, or of `5 * steps_per_epoch`."""
+
+    def is_a_length(factor: ast.expr) -> bool:
+        return _is_epoch(factor) or (isinstance(factor, ast.Call) and _name_of(factor.func) == "len")
+
+    for node in ast.walk(interval):
+        match node:
+            case ast.BinOp(left, ast.Mult(), right) if is_a_length(left) != is_a_length(right):
+                return right if is_a_length(left) else left
+    return None
+
+
 def _is_epoch(length: ast.expr) -> bool:
     return bool(_EPOCH.search(_name_of(length)))
 
@@ -346,6 +390,15 @@ def _is_of_a_log(function: str) -> bool:
 def _calls_in(body: list[ast.stmt]) -> set[str]:
     nodes = (node for statement in body for node in ast.walk(statement))
     return {_name_of(node.func) for node in nodes if isinstance(node, ast.Call)}
+
+
+def _assigned_in(body: list[ast.stmt]) -> set[str]:
+    """The variables, attributes and keys that get a value, and the lists that get one more."""
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    lists = {
+        _name_of(node.value) for node in nodes if isinstance(node, ast.Attribute) and node.attr == "append"
+    }
+    return lists | {_name_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
 
 
 def _names_in(expression: ast.expr) -> Iterator[str]:

@@ -19,6 +19,11 @@ _SEED = (
     "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
     "numpy.random.seed, or the generator's own argument. Or save what was drawn."
 )
+_SWAPPED = (
+    "For its save the script puts other weights into the model, such as an average. The restart trains "
+    "those, and not the ones that training went on with.",
+    "Save the model before the exchange, and the average beside it.",
+)
 _NO_STATE = "The optimizer has no state after the load."
 _ON_EVERY_RANK = "If a library saves it, as Accelerate's save_state does, call that on every rank."
 _LOAD = "Load it on a restart, into the object that training uses, and do not make that anew afterwards."
@@ -149,4 +154,7 @@ def _of_weights(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
             )
             fix = "Initialize the model, and load any pretrained weights, before the checkpoint is loaded."
             return replace(loss, advice=(f"{cause}.", fix), line=loaded.line)
-    return loss
+    restored = {name: now.digest for name, (now, _) in values.items() if now}
+    at_the_save = restart.reference.models(resumed.first - 1)[1:]
+    is_swapped = restored and any(restored.items() <= model.digests().items() for model in at_the_save)
+    return replace(loss, advice=_SWAPPED) if is_swapped else loss

@@ -320,4 +320,4 @@ def _path(whole: Run, save: Save, files: dict[Save, list[str]], sandbox: Sandbox
 
 def _like(file: str, files: Iterable[str]) -> list[str]:
     """Those whose names differ only in their numbers, as the files of several ranks do."""
-    return [name for name in dict.fromkeys(files) if re.sub(r"\d+", "", name) == re.sub(r"\d+", "", file)]
+    return [name for name in dict.fromkeys(files) if re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", file)]

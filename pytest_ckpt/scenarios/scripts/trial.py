@@ -461,9 +461,12 @@ def _saves_only_at_its_end(run: Run) -> bool:
 
 
 def _cannot_bear_a_cut(run: Run) -> bool:
-    """Whether it has raised as it made or loaded its data, which the first attempt did not."""
+    """Whether it has raised as it made or loaded its data, or divided by a tenth of a short epoch."""
     errors, is_cut = run.launch.events(Raised), any(each.is_of_data for each in run.launch.events(Shortened))
-    return is_cut and any(not run.steps or "_next_data" in error.functions for error in errors)
+    return is_cut and any(
+        not run.steps or "_next_data" in error.functions or error.kind == "ZeroDivisionError"
+        for error in errors
+    )
 
 
 def _is_too_long(launch: Launch) -> bool:

@@ -1,0 +1,175 @@
+"""Cut each epoch to a few steps.
+
+It is the dataset that is cut, and not the loop over it. So samplers, schedules and the script's arithmetic
+all see the same short epoch, and a restart that skips some batches of it skips the right ones.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch.utils import data
+
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.scripts.loops import Pace
+
+LOADERS = [
+    patch(target, "A loader gets few workers and a short dataset.")
+    for target in (
+        "torch.utils.data.dataloader:DataLoader.__init__",
+        "torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.__init__",
+    )
+]
+_ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
+_MOST_AHEAD = 200_000
+_POSITION = re.compile(r"state_dict|start|offset|consumed|skip|resum|posit|cursor")
+
+
+class ShortEpochs:
+    """Of `steps` optimizer steps on each of the `ranks`."""
+
+    def __init__(self, steps: int, ranks: int, pace: Pace, say: Callable[[str], None]) -> None:
+        self._steps, self._ranks, self._pace, self._say = steps, ranks, pace, say
+        self.accumulation = pace.batches
+        self._lengths: dict[int, tuple[object, int]] = {}
+        """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
+        self._whole: dict[int, int] = {}
+        """By `id`, the length that each cut sampler had."""
+        self._shuffled = 0
+        """The samples of the first loader that shuffles, which is taken for the training's."""
+        self._first_cut = ""
+        self._adapted: set[tuple[type, str]] = set()
+
+    def install(self) -> None:
+        for loader in LOADERS:
+            loader.with_arguments(self._cut_loader)
+
+    def length(self, dataset: Any) -> int:
+        """The script's own `len`, by which it may count an epoch's steps before it has made a loader."""
+        whole, samples = len(dataset), self._batches * self._pace.batch_size
+        is_a_dataset = isinstance(dataset, data.Dataset) or type(dataset).__module__.startswith("datasets.")
+        if not (is_a_dataset and whole == self._pace.samples > samples):
+            return whole
+        self._tell_of_a_cut(whole, samples)
+        return samples
+
+    @property
+    def _batches(self) -> int:
+        return self._steps * self.accumulation * self._ranks
+
+    def _cut_loader(self, given: dict[str, Any]) -> None:
+        dataset, (batcher, sampler, size) = given["dataset"], _draws_of(given)
+        if not _has_a_length(dataset):
+            return
+        if batcher is not None and not isinstance(batcher, data.BatchSampler):
+            self._cut_sampler(batcher, self._batches)
+        elif batcher is not given.get("batch_sampler") and id(dataset) in self._lengths:
+            return  # Accelerate has wrapped those of an earlier loader.
+        elif batch_size_of(given):
+            self._cut_dataset(given, sampler, size)
+        else:
+            is_a_ranks = getattr(sampler, "num_replicas", 1) > 1
+            samples = self._batches * (1 if sampler is batcher else size)
+            self._cut_sampler(sampler, samples // self._ranks if is_a_ranks else samples)
+
+    def _cut_dataset(self, given: dict[str, Any], sampler: Any, size: int) -> None:
+        dataset, samples = given["dataset"], self._batches * size
+        skipped = self._pace.samples - len(dataset)
+        if size == self._pace.batch_size and 0 < skipped <= samples < len(dataset) and skipped % size == 0:
+            samples -= skipped  # A restart makes it of what is left of the epoch.
+        elif self._shuffled and skipped:  # An evaluation in large batches would take longer than its epoch.
+            samples = min(samples, max(self._shuffled, 2 * self.accumulation * self._ranks * size))
+        elif given.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)):
+            self._shuffled = self._shuffled or samples
+        if id(dataset) not in self._lengths and len(dataset) > samples:
+            self._tell_of_a_cut(len(dataset), samples)
+            if isinstance(dataset, list | tuple | range | torch.Tensor | numpy.ndarray):
+                given["dataset"] = dataset = dataset[:samples]
+                for name in vars(sampler).keys() & {"data_source", "dataset"} if sampler else ():
+                    setattr(sampler, name, dataset)
+            else:
+                self._limit(dataset, samples)
+        self._lengths.setdefault(id(dataset), (dataset, len(dataset)))
+        if isinstance(sampler, data.DistributedSampler):  # It has counted the samples already.
+            rounded = math.floor if sampler.drop_last else math.ceil
+            sampler.num_samples = min(sampler.num_samples, rounded(len(dataset) / sampler.num_replicas))
+            sampler.total_size = sampler.num_samples * sampler.num_replicas
+
+    def _tell_of_a_cut(self, whole: int, samples: int) -> None:
+        cut = f"a dataset of {whole:,} samples was cut to {samples}"
+        self._first_cut = self._first_cut or cut
+        self._say(cut if cut == self._first_cut else "further datasets were cut too")
+
+    def _cut_sampler(self, sampler: Any, length: int) -> None:
+        """One that starts at a saved position would run on beyond the end of the cut epoch, and is left."""
+        if isinstance(sampler, list | tuple | range | torch.Tensor) or any(
+            map(_POSITION.search, dir(sampler))
+        ):
+            return
+        if hasattr(sampler, "__len__") and length < len(sampler) < _ENDLESS:
+            self._say(f"an epoch of {len(sampler):,} draws was cut to {length}")
+            self._whole.setdefault(id(sampler), len(sampler))
+            self._limit(sampler, length)
+            self._adapt(type(sampler), "__iter__", self._first_draws)
+
+    def _first_draws(self, sampler: object, draws: Iterable[Any], count: int) -> Iterator[Any]:
+        """A sampler that goes on far beyond its whole length is a stream, whose end a loop never expects."""
+        rest, whole = iter(draws), self._whole.get(id(sampler), count)
+        yield from itertools.islice(rest, count)
+        ahead = list(itertools.islice(rest, 2 * whole if whole <= _MOST_AHEAD else 0))
+        if len(ahead) == 2 * whole:
+            yield from itertools.chain(ahead, rest)
+
+    def _limit(self, owner: object, length: int) -> None:
+        self._lengths[id(owner)] = owner, length
+        self._adapt(type(owner), "__len__", lambda _, whole, cut: min(whole, cut))
+
+    def _adapt(self, kind: type, name: str, limit: Callable[[object, Any, int], Any]) -> None:
+        """Python looks for such a method on the class, so an instance cannot have its own."""
+        if (kind, name) in self._adapted:
+            return
+        self._adapted.add((kind, name))
+        method = getattr(kind, name)
+
+        def limited(owner: object) -> Any:
+            known = self._lengths.get(id(owner))
+            return limit(owner, method(owner), known[1]) if known else method(owner)
+
+        setattr(kind, name, limited)
+
+
+def batch_size_of(loader: Mapping[str, Any]) -> int:
+    """By its arguments. It is 0 unless an epoch takes each sample of the dataset once."""
+    dataset, (batcher, sampler, size) = loader["dataset"], _draws_of(loader)
+    is_plain = batcher is None or isinstance(batcher, data.BatchSampler)
+    return (
+        size if is_plain and _has_a_length(dataset) and (sampler is None or _follows(sampler, dataset)) else 0
+    )
+
+
+def _has_a_length(dataset: object) -> bool:
+    return hasattr(dataset, "__len__") and not isinstance(dataset, data.IterableDataset)
+
+
+def _draws_of(loader: Mapping[str, Any]) -> tuple[Any, Any, int]:
+    """Its batch sampler, less Accelerate's wrappers, and its sampler and the size of its batches."""
+    batcher: Any = loader.get("batch_sampler")
+    while type(batcher).__module__.startswith("accelerate."):
+        batcher = batcher.batch_sampler
+    if batcher is None:
+        return None, loader.get("sampler"), loader.get("batch_size") or 1
+    return batcher, getattr(batcher, "sampler", batcher), getattr(batcher, "batch_size", 1) or 1
+
+
+def _follows(sampler: Any, dataset: object) -> bool:
+    """Whether the sampler draws as many samples as the dataset has."""
+    is_torchs = getattr(getattr(type(sampler), "__iter__", None), "__module__", "").startswith("torch.")
+    if isinstance(sampler, data.RandomSampler | data.SequentialSampler):
+        if not (is_torchs or any(map(_POSITION.search, dir(sampler)))):  # It may draw from a list of its own.
+            return False
+        return getattr(sampler, "data_source", None) is dataset and not getattr(sampler, "_num_samples", None)
+    return isinstance(sampler, data.DistributedSampler) and getattr(sampler, "dataset", None) is dataset

@@ -1,0 +1,84 @@
+"""A long loop that is sound stays so when it is shortened, and one that is not is still found out."""
+
+import pytest
+
+from pytest_ckpt.reports.text import describe
+from suites.subjects import codes, finding, passed
+
+LOOP = """
+import itertools, sys, torch
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+torch.manual_seed(0)
+model, step, save_every = torch.nn.Linear(1, 1), 0, 500
+optimizer = torch.optim.AdamW(model.parameters())
+dataset = TensorDataset(torch.randn(4800, 1))
+steps_per_epoch = len(dataset) // 8
+if sys.argv[2:]:
+    state = torch.load(sys.argv[2])
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    step = state["step"]
+epoch, done = divmod(step, steps_per_epoch)
+while epoch < 90:
+    loader = DataLoader(dataset, 8)
+    for (batch,) in itertools.islice(loader, done, None):
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step += 1
+        if step % save_every == 0:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+            torch.save(state, f"{sys.argv[1]}/last.pt")
+    epoch, done = epoch + 1, 0
+"""
+SAVES = "        if step % save_every == 0:\n"
+SOUND = {
+    "an epoch that is counted before its loader is made": {},
+    "a loader of what is left of the epoch": {
+        "DataLoader(dataset, 8)": "DataLoader(Subset(dataset, range(8 * done, 4800)), 8)",
+        "itertools.islice(loader, done, None)": "loader",
+    },
+    "an interval of whole epochs": {
+        "epoch, done = divmod": "save_every = 5 * steps_per_epoch\nepoch, done = divmod",
+        "itertools.islice(loader, done, None)": "loader",
+    },
+    "a score that a shorter period computes": {
+        SAVES: f"        if step % 250 == 0:\n            score = model.bias.item()\n{SAVES}",
+        '"step": step}': '"step": step, "score": score}',
+    },
+    "a numbered copy of the last checkpoint": {
+        '/last.pt")': '/last.pt"), torch.save(state, f"{sys.argv[1]}/last{step}.pt")'
+    },
+}
+
+
+@pytest.fixture
+def resumed(play):
+    return lambda edits: play(LOOP, scenario="resume", resume="{checkpoint}", edits=edits)
+
+
+@pytest.mark.parametrize("style", SOUND)
+def test_a_sound_loop_passes(resumed, style):
+    assert passed(resumed(SOUND[style])).restored["data"] == "restored"
+
+
+@pytest.mark.slow
+def test_a_lost_place_is_found_though_the_epoch_was_counted_early(resumed):
+    result = resumed({"itertools.islice(loader, done, None)": "loader"})
+    assert result.restored["data"] == "lost", describe(result)
+
+
+def test_a_while_loop_that_repeats_an_epoch_loses_work(resumed):
+    result = resumed({"while epoch": "epoch -= epoch > 1\nwhile epoch"})
+    assert "work-lost" in codes(result), describe(result)
+    assert "epoch is 1, and was 2" in describe(result)
+
+
+@pytest.mark.slow
+def test_a_save_of_exchanged_weights_is_named_as_the_cause(resumed):
+    edits = {
+        SAVES: f"{SAVES}            model.bias.data.neg_()\n",
+        '/last.pt")': '/last.pt"), model.bias.data.neg_()',
+    }
+    assert "puts other weights into the model" in finding(resumed(edits), "resume-diverged").cause
