@@ -28,6 +28,7 @@ from pytest_ckpt.scripts.imports import keep_bytecode
 from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
 from pytest_ckpt.scripts.loops import Pace, compiled
 from pytest_ckpt.scripts.nudging import nudge_gradients
+from pytest_ckpt.scripts.sampling import Sampling
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spawning import Spawner
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
@@ -76,6 +77,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
         shrink_pretrained(sandbox, watcher.note)
     if placement.device == "cpu":
         pretend_gpus(gpus, rank, watcher.note)
+        Sampling(watcher.note).install()
     else:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.

@@ -83,3 +83,33 @@ def test_large_batches_are_thinned_before_a_few_workers_load_them(play):
     edits = {"1 << 22": "1", "64)[16": "2048)[512", "samples, 16,": "samples, 512, num_workers=32,"}
     notes = passed(play(HEAVY, "python train.py", edits=edits)).notes
     assert {THINNED, "2 workers stood for a loader's 32"} <= {*notes}
+
+
+DENOISER = """
+class Denoiser(torch.nn.Module):
+    calls = 0
+
+    def forward(self, values, time):
+        Denoiser.calls += 1
+        return values.sin() * time.sum()
+
+@torch.no_grad()
+def sample(times, denoiser=Denoiser()):
+    values, Denoiser.calls = torch.ones(2, 1), 0
+    for time in times:
+        values = values - denoiser(values, torch.tensor(time)).div_(9999)
+    return values, Denoiser.calls
+"""
+
+
+def test_sampling_computes_only_its_first_calls_and_a_restart_gets_the_same(play):
+    edits = {
+        "torch.manual_seed(0)": f"""{DENOISER}
+assert sample(range(999, 0, -1))[1] == 4
+assert sample([*[time // 2 for time in range(1, 50)], *range(50)])[1] == 8  # Two trajectories.
+assert sample([7] * 20)[1] == sample([3, 9] * 10)[1] == sample([[time, 0] for time in range(20)])[1] == 20
+torch.manual_seed(0)""",
+        "model(batch)": "model(batch + sample(range(50))[0].sum())",
+    }
+    result = passed(play(HEAVY, "python train.py", "resume", edits=edits, resume="auto"))
+    assert [note for note in result.notes if note.startswith("in sampling")]
