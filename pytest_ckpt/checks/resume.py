@@ -422,12 +422,13 @@ class Resumption:
         yield from found.values()
 
     @property
-    def has_refilled_a_copy(self) -> bool:
+    def refilled(self) -> set[str]:
         """As a spare model is by each evaluation, and the best one for as long as the scores improve."""
-        return any(
-            theirs.part is Part.AVERAGE and unlike(ours.values, theirs.values) and self._heals(key, theirs)
+        return {
+            key
             for _, key, ours, theirs in self._objects_at((self.first if self.numbers else -1, False))
-        )
+            if theirs.part is Part.AVERAGE and unlike(ours.values, theirs.values) and self._heals(key, theirs)
+        }
 
     def _is_excused(self, key: str, ours: Stateful) -> bool:
         """Whether it may have been loaded rightly, though it differs as the first step is taken."""
@@ -630,6 +631,8 @@ class Resumption:
         statuses = {str(part): "restored" if part in used else "unused" for part in Part}
         has_data = any(step.parts.get(Part.DATA, {}).get("batches") for step in steps)
         statuses[Part.DATA] = "restored" if has_data else "not compared, as no module was called with a batch"
+        if why := self._doubt_of_averages(held):
+            statuses[Part.AVERAGE] = f"not compared, as {why}"
         if fed := [state.label for state in self._fed_otherwise.values()]:
             statuses[Part.AVERAGE] = f"not compared, as {listed(fed)} follows the batch, which is another"
         if over := [
@@ -654,6 +657,20 @@ class Resumption:
         )
         if self.losses and ours != theirs and not any(Part.SCALE in loss.parts for loss in self.losses):
             yield Part.DATA
+
+    def _doubt_of_averages(self, held: Sequence[Held]) -> str:
+        """One may begin only later, or be overwritten for as long as a warm-up lasts."""
+        states = dict(self._averages(held))
+        moved = {key for key in states if any(self._is_kept_up(0, key, name) for name in states[key].values)}
+        if idle := [
+            state.label for key, state in states.items() if key not in moved and "n_averaged" in state.values
+        ]:
+            return f"{listed(idle)} never moved in this run"
+        if moved and moved <= self.refilled:
+            return (
+                f"{listed(sorted(states[key].label for key in moved))} is right only once it is overwritten"
+            )
+        return ""
 
     def _idle_schedules(self, held: Sequence[Held]) -> list[str]:
         """Such as one that follows a validation which the run has not reached."""

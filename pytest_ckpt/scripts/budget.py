@@ -77,7 +77,7 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
     """
     batches, counts, optimizers = [0], dict[tuple[str, str], list[int]](), list[int]()
     times: list[float] = []
-    sizes, epoch = dict[int, tuple[int, int]](), [0, 0]
+    sizes, datasets = dict[int, tuple[int, int]](), list[object]([None])
 
     def notice_loader(given: dict[str, Any]) -> None:
         if size := batch_size_of(given):
@@ -87,7 +87,7 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
         batch = next_batch(iterator)
         batches[-1] += 1
         if not optimizers:
-            epoch[:] = sizes.get(id(iterator._dataset), (0, 0))
+            datasets[0] = iterator._dataset
         return batch
 
     def after_step(optimizer: object, *_: object) -> None:
@@ -99,7 +99,8 @@ def measure_steps(file: Path | None, emit: Callable[[object], None]) -> None:
                 counts.setdefault((str(place.key), place.key_in_run), []).append(place.value)
             times.append(time.process_time())
             pace = _pace_of(batches, counts)
-            pace.samples, pace.batch_size = epoch
+            pace.samples, pace.batch_size = sizes.get(id(datasets[0]), (0, 0))
+            pace.is_a_stream = isinstance(datasets[0], data.IterableDataset)
             pace.seconds = min((later - earlier for earlier, later in itertools.pairwise(times)), default=0.0)
             with own_work():
                 file.write_text(json.dumps(vars(pace)))
@@ -181,7 +182,7 @@ class Budget:
     def __init__(
         self, steps: int, ranks: int, pace: Pace, emit: Callable[[object], None], ends_loops: bool = False
     ) -> None:
-        self._steps, self._emit, self._ends_loops = steps, emit, ends_loops
+        self._steps, self._pace, self._emit, self._ends_loops = steps, pace, emit, ends_loops
         # With 12 steps, epochs end at 5 and 10. So there is a restart from a step of two digits.
         self._epoch, self._interval = max(steps * 5 // 12, 2), max(steps // 6, 1)
         self._epochs = ShortEpochs(self._epoch, ranks, pace, partial(self._say, is_of_data=True))
@@ -199,6 +200,8 @@ class Budget:
         if cuts_data:
             self._epochs.install()
             self._loops.length = self._epochs.length
+        if self._pace.is_a_stream:
+            self._emit(Note("a stream is not cut, so the run may have reached no end of an epoch"))
         _SCALER.with_arguments(self._lower_the_scale)
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
         for trainer in NEW_TRAINERS:

@@ -40,6 +40,7 @@ _MAY_HAVE_ONE = re.compile(
     rb"%[^\n]*[=!]=|if [^\n]*%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
     rb"|len\([\w.]*(data|set|ds|train)"
 )
+_WHETHER = re.compile(r"should_(save|checkpoint)")
 _DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
 _EVALUATED_BATCHES, _MOST_EARLY_READS = 2, 16
 # A shorter epoch is reached as it is, so nothing that counts on its length can go wrong.
@@ -66,6 +67,7 @@ class Pace:
     libraries: list[str] = field(default_factory=list)
     samples: int = 0
     batch_size: int = 0
+    is_a_stream: bool = False
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -227,6 +229,7 @@ class _Lowering(ast.NodeTransformer):
         self._functions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
         saves = list(_branches_that_save(tree))
         guards = {node for branch in saves for node in (branch, *ast.walk(branch.test))}
+        guards |= {node for test in self._tests_behind(guards) for node in ast.walk(test)}
         self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
         for node in ast.walk(tree):
             if node in guards and _is_true_between(node):  # It saves at nearly every step as it is.
@@ -242,6 +245,15 @@ class _Lowering(ast.NodeTransformer):
                     self._notice_epoch(test)
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
             self._notice_periods([node for node in ast.walk(loop) if isinstance(node, ast.If)], saves)
+
+    def _tests_behind(self, guards: set[ast.AST]) -> Iterator[ast.AST]:
+        """What a function returns to the test of a save, and all of one such as `should_save`."""
+        asked = {_name_of(node.func) for node in guards if isinstance(node, ast.Call)}
+        for name, function in self._functions.items():
+            if _WHETHER.search(name):
+                yield function
+            elif name in asked:
+                yield from (node for node in ast.walk(function) if isinstance(node, ast.Return))
 
     def _notice_epoch(self, test: ast.expr) -> None:
         for node in ast.walk(test):

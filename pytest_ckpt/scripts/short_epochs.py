@@ -50,7 +50,7 @@ class ShortEpochs:
 
     def length(self, dataset: Any) -> int:
         """The script's own `len`, by which it may count an epoch's steps before it has made a loader."""
-        whole, samples = len(dataset), self._batches * self._pace.batch_size
+        whole, samples = len(dataset), self._samples_of(self._pace.samples, self._pace.batch_size or 1)
         is_a_dataset = isinstance(dataset, data.Dataset) or type(dataset).__module__.startswith("datasets.")
         if not (is_a_dataset and whole == self._pace.samples > samples):
             return whole
@@ -60,6 +60,12 @@ class ShortEpochs:
     @property
     def _batches(self) -> int:
         return self._steps * self.accumulation * self._ranks
+
+    def _samples_of(self, whole: int, size: int) -> int:
+        """An epoch that ends between two accumulated batches has to go on doing so."""
+        step = self.accumulation * self._ranks * size
+        odd = whole % step if self.accumulation > 1 else 0
+        return (self._steps - bool(odd)) * step + odd
 
     def _cut_loader(self, given: dict[str, Any]) -> None:
         dataset, (batcher, sampler, size) = given["dataset"], _draws_of(given)
@@ -77,10 +83,10 @@ class ShortEpochs:
             self._cut_sampler(sampler, samples // self._ranks if is_a_ranks else samples)
 
     def _cut_dataset(self, given: dict[str, Any], sampler: Any, size: int) -> None:
-        dataset, samples = given["dataset"], self._batches * size
-        skipped = self._pace.samples - len(dataset)
-        if size == self._pace.batch_size and 0 < skipped <= samples < len(dataset) and skipped % size == 0:
-            samples -= skipped  # A restart makes it of what is left of the epoch.
+        dataset, epoch = given["dataset"], self._samples_of(self._pace.samples, size)
+        samples, skipped = self._samples_of(len(dataset), size), self._pace.samples - len(dataset)
+        if size == self._pace.batch_size and 0 < skipped <= epoch < len(dataset) and skipped % size == 0:
+            samples = epoch - skipped  # A restart makes it of what is left of the epoch.
         elif self._shuffled and skipped:  # An evaluation in large batches would take longer than its epoch.
             samples = min(samples, max(self._shuffled, 2 * self.accumulation * self._ranks * size))
         elif given.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)):

@@ -47,6 +47,10 @@ SOUND = {
         SAVES: f"        if step % 250 == 0:\n            score = model.bias.item()\n{SAVES}",
         '"step": step}': '"step": step, "score": score}',
     },
+    "an interval behind a function": {
+        "while epoch": "interval = 50_000\ndef is_due(step):\n    return step % interval == 0\nwhile epoch",
+        "if step % save_every == 0": "if is_due(step)",
+    },
     "a numbered copy of the last checkpoint": {
         '/last.pt")': '/last.pt"), torch.save(state, f"{sys.argv[1]}/last{step}.pt")'
     },
@@ -59,6 +63,7 @@ def resumed(play):
 
 
 @pytest.mark.parametrize("style", SOUND)
+@pytest.mark.sampled
 def test_a_sound_loop_passes(resumed, style):
     assert passed(resumed(SOUND[style])).restored["data"] == "restored"
 
@@ -82,3 +87,31 @@ def test_a_save_of_exchanged_weights_is_named_as_the_cause(resumed):
         '/last.pt")': '/last.pt"), model.bias.data.neg_()',
     }
     assert "puts other weights into the model" in finding(resumed(edits), "resume-diverged").cause
+
+
+@pytest.mark.parametrize(
+    ("samples", "found"), [pytest.param(4800, [], marks=pytest.mark.slow), (4808, ["resume-diverged"])]
+)
+def test_an_epoch_that_ends_between_accumulated_batches_still_does(resumed, samples, found):
+    edits = {
+        "4800": str(samples),
+        "len(dataset) // 8": "len(dataset) // 16",
+        "step, save_every = torch.nn.Linear(1, 1), 0, 500": "step, passes = torch.nn.Linear(1, 1), 0, 0",
+        "(loader, done, None)": "(loader, 2 * done, None)",
+        ".backward()": ".backward()\n        if (passes := passes + 1) % 2:\n            continue",
+        "step % save_every": "step % 500",
+    }
+    assert codes(result := resumed(edits))[-1:] == found, describe(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("update", "why"),
+    [
+        ("epoch > 9 and average.update_parameters(model)", "never moved"),
+        ("average.update_parameters(model), epoch > 9 or average.n_averaged.zero_()", "overwritten"),
+    ],
+)
+def test_an_average_that_begins_late_is_not_said_to_be_restored(resumed, update, why):
+    edits = {"dataset = ": "average = torch.optim.swa_utils.AveragedModel(model)\ndataset = "}
+    assert why in passed(resumed(edits | {SAVES: f"        {update}\n{SAVES}"})).restored["average"]

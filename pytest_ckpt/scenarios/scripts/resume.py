@@ -237,7 +237,7 @@ def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str
 def _try_the_best_weights(trial: ScriptTrial, found: dict[int, str]) -> None:
     """A lost copy of them is missed only once the scores get worse."""
     first = trial.runs.restarts[0]
-    if faults_of(trial.runs, first) or not resumption_of(first).has_refilled_a_copy:
+    if faults_of(trial.runs, first) or not resumption_of(first).refilled:
         return
     step, worse = first.saved_step, trial.run_again(Experiment(worsens_after=0))
     own, theirs = worse.save_after(step), trial.runs.whole.save_after(step)
