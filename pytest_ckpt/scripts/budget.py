@@ -32,6 +32,7 @@ from pytest_ckpt.scripts.loops import Loops, Pace, count_in
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.short_epochs import LOADERS, ShortEpochs, batch_size_of
 from pytest_ckpt.scripts.short_fit import ShortFit, accumulation_in
+from pytest_ckpt.scripts.spec import epoch_within
 
 _NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
 _TRAINING_ARGUMENTS = patch(
@@ -183,8 +184,7 @@ class Budget:
         self, steps: int, ranks: int, pace: Pace, emit: Callable[[object], None], ends_loops: bool = False
     ) -> None:
         self._steps, self._pace, self._emit, self._ends_loops = steps, pace, emit, ends_loops
-        # With 12 steps, epochs end at 5 and 10. So there is a restart from a step of two digits.
-        self._epoch, self._interval = max(steps * 5 // 12, 2), max(steps // 6, 1)
+        self._epoch, self._interval = epoch_within(steps), max(steps // 6, 1)
         self._epochs = ShortEpochs(self._epoch, ranks, pace, partial(self._say, is_of_data=True))
         self._loops = Loops(steps, self._interval, pace, ends_loops, self._say, emit)
         self._said: set[str] = set()

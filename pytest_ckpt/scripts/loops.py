@@ -244,7 +244,7 @@ class _Lowering(ast.NodeTransformer):
                 case ast.While(test):
                     self._notice_epoch(test)
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
-            self._notice_periods([node for node in ast.walk(loop) if isinstance(node, ast.If)], saves)
+            self._notice_periods(loop, saves)
 
     def _tests_behind(self, guards: set[ast.AST]) -> Iterator[ast.AST]:
         """What a function returns to the test of a save, and all of one such as `should_save`."""
@@ -261,8 +261,11 @@ class _Lowering(ast.NodeTransformer):
                 case ast.Compare(counter, [ast.Lt() | ast.LtE()], [length]) if _is_epoch(length):
                     self._settings[_name_of(length)] = tuple(_names_in(counter))
 
-    def _notice_periods(self, branches: list[ast.If], saves: list[ast.If]) -> None:
-        """What comes just before each save may synchronize a target network, or compute a score for it."""
+    def _notice_periods(self, loop: ast.stmt, saves: list[ast.If]) -> None:
+        """What comes along with each save may update a target network, or compute what is needed next."""
+        branches = [node for node in ast.walk(loop) if isinstance(node, ast.If)]
+        if not any(each in saves for each in branches):
+            return
         bodies = [statement for each in branches if each in saves for statement in each.body]
         bodies += [self._functions[name] for name in _calls_in(bodies) & self._functions.keys()]
         saved = {_name_of(node) for statement in bodies for node in ast.walk(statement)}
@@ -270,8 +273,9 @@ class _Lowering(ast.NodeTransformer):
         others = [
             each
             for each in branches
-            if each not in saves
-            if any(map(_COPYING.search, _calls_in(each.body))) or saved & _assigned_in(each.body)
+            if each not in saves and _divisions_in([each])
+            if any(map(_COPYING.search, _calls_in(each.body)))
+            or (saved | _only_read_around(each, loop)) & _assigned_in(each.body)
         ]
         for _, interval in _divisions_in(each for each in branches if each in saves):
             counters = self._numbers.get(interval) or self._settings.get(_name_of(interval), ())
@@ -411,6 +415,12 @@ def _assigned_in(body: list[ast.stmt]) -> set[str]:
         _name_of(node.value) for node in nodes if isinstance(node, ast.Attribute) and node.attr == "append"
     }
     return lists | {_name_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
+
+
+def _only_read_around(branch: ast.If, loop: ast.stmt) -> set[str]:
+    """The variables that the rest of the loop reads, and does not assign."""
+    rest = [node for node in {*ast.walk(loop)} - {*ast.walk(branch)} if isinstance(node, ast.Name)]
+    return {node.id for node in rest} - {node.id for node in rest if isinstance(node.ctx, ast.Store)}
 
 
 def _names_in(expression: ast.expr) -> Iterator[str]:

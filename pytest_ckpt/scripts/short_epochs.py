@@ -72,7 +72,7 @@ class ShortEpochs:
         if not _has_a_length(dataset):
             return
         if batcher is not None and not isinstance(batcher, data.BatchSampler):
-            self._cut_sampler(batcher, self._batches)
+            self._cut_sampler(batcher, self._batches, self._pace.batch_size)
         elif batcher is not given.get("batch_sampler") and id(dataset) in self._lengths:
             return  # Accelerate has wrapped those of an earlier loader.
         elif batch_size_of(given):
@@ -110,13 +110,19 @@ class ShortEpochs:
         self._first_cut = self._first_cut or cut
         self._say(cut if cut == self._first_cut else "further datasets were cut too")
 
-    def _cut_sampler(self, sampler: Any, length: int) -> None:
-        """One that starts at a saved position would run on beyond the end of the cut epoch, and is left."""
-        if isinstance(sampler, list | tuple | range | torch.Tensor) or any(
-            map(_POSITION.search, dir(sampler))
-        ):
+    def _cut_sampler(self, sampler: Any, length: int, size: int = 1) -> None:
+        """Each of its draws is `size` samples.
+
+        One that starts at a saved position is left, unless its length shows how many draws it skips.
+        """
+        if isinstance(sampler, list | tuple | range | torch.Tensor) or not hasattr(sampler, "__len__"):
             return
-        if hasattr(sampler, "__len__") and length < len(sampler) < _ENDLESS:
+        skipped = math.ceil(self._pace.samples / size) - len(sampler) if self._pace.samples else 0
+        if 0 < skipped <= length:
+            length -= skipped
+        elif _keeps_a_position(sampler):
+            return
+        if length < len(sampler) < _ENDLESS:
             self._say(f"an epoch of {len(sampler):,} draws was cut to {length}")
             self._whole.setdefault(id(sampler), len(sampler))
             self._limit(sampler, length)
@@ -157,6 +163,10 @@ def batch_size_of(loader: Mapping[str, Any]) -> int:
     )
 
 
+def _keeps_a_position(sampler: object) -> bool:
+    return any(map(_POSITION.search, [type(sampler).__name__.lower(), *dir(sampler)]))
+
+
 def _has_a_length(dataset: object) -> bool:
     return hasattr(dataset, "__len__") and not isinstance(dataset, data.IterableDataset)
 
@@ -175,7 +185,7 @@ def _follows(sampler: Any, dataset: object) -> bool:
     """Whether the sampler draws as many samples as the dataset has."""
     is_torchs = getattr(getattr(type(sampler), "__iter__", None), "__module__", "").startswith("torch.")
     if isinstance(sampler, data.RandomSampler | data.SequentialSampler):
-        if not (is_torchs or any(map(_POSITION.search, dir(sampler)))):  # It may draw from a list of its own.
+        if not (is_torchs or _keeps_a_position(sampler)):  # It may draw from a list of its own.
             return False
         return getattr(sampler, "data_source", None) is dataset and not getattr(sampler, "_num_samples", None)
     return isinstance(sampler, data.DistributedSampler) and getattr(sampler, "dataset", None) is dataset

@@ -21,6 +21,11 @@ _ENOUGH_SAVES = 3
 _MOST_STEPS = 1100  # A loop that saves every thousand steps is still followed to its first save.
 
 
+def epoch_within(budget: int) -> int:
+    """Its steps. With 12, epochs end at 5 and 10, so there is a restart from a step of two digits."""
+    return max(budget * 5 // 12, 2)
+
+
 class Purpose(enum.Enum):
     REFERENCE = enum.auto()
     """The uninterrupted run, against which the others are held."""

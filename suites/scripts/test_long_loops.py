@@ -33,6 +33,14 @@ while epoch < 90:
     epoch, done = epoch + 1, 0
 """
 SAVES = "        if step % save_every == 0:\n"
+SKIPPING = """
+class Rest:
+    def __iter__(self):
+        return (range(8 * index, 8 * index + 8) for index in range(done, 600))
+
+    def __len__(self):
+        return 600 - done
+"""
 SOUND = {
     "an epoch that is counted before its loader is made": {},
     "a loader of what is left of the epoch": {
@@ -50,6 +58,14 @@ SOUND = {
     "an interval behind a function": {
         "while epoch": "interval = 50_000\ndef is_due(step):\n    return step % interval == 0\nwhile epoch",
         "if step % save_every == 0": "if is_due(step)",
+    },
+    "a sampler that skips, made only by a restart": {
+        "while epoch": SKIPPING + "while epoch",
+        "loader = ": "loader = DataLoader(dataset, batch_sampler=Rest()) if done else ",
+        "itertools.islice(loader, done, None)": "loader",
+    },
+    "data that a shorter period renews": {
+        "model(batch)": "if step % 100 == 0:\n            shift = step\n        model(batch + shift)"
     },
     "a numbered copy of the last checkpoint": {
         '/last.pt")': '/last.pt"), torch.save(state, f"{sys.argv[1]}/last{step}.pt")'
@@ -72,6 +88,13 @@ def test_a_sound_loop_passes(resumed, style):
 def test_a_lost_place_is_found_though_the_epoch_was_counted_early(resumed):
     result = resumed({"itertools.islice(loader, done, None)": "loader"})
     assert result.restored["data"] == "lost", describe(result)
+
+
+def test_a_save_on_an_epochs_last_batch_is_resumed(resumed):
+    result = resumed(
+        {"    epoch, done = epoch + 1, 0": "    epoch, done = epoch + 1, 0\n    model.bias.data += 1"}
+    )
+    assert "step 11 (right after the load), in the weights" in finding(result, "resume-diverged").message
 
 
 def test_a_while_loop_that_repeats_an_epoch_loses_work(resumed):

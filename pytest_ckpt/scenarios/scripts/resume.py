@@ -19,7 +19,7 @@ from pytest_ckpt.checks.scripts.restarts import (
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, path_in
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
-from pytest_ckpt.scripts.spec import Experiment
+from pytest_ckpt.scripts.spec import Experiment, epoch_within
 
 _MOST_RESTARTS = 4
 _ENOUGH = 8  # The experiments on variables after which a test that fails anyway looks no further.
@@ -82,6 +82,12 @@ def sample(steps: Sequence[int], most: int) -> list[int]:
     return sorted({*steps[:2], *between, steps[-1]})
 
 
+def _with_an_epochs_end(steps: Sequence[int], epoch: int) -> list[int]:
+    """A restart from an epoch's last batch may leave out what follows it, such as a schedule's step."""
+    chosen, ends = sample(steps, _MOST_RESTARTS), [step for step in steps if step % epoch == 0]
+    return sorted([*chosen[:2], ends[-1], chosen[-1]]) if ends and {*ends}.isdisjoint(chosen) else chosen
+
+
 def chain(trial: ScriptTrial, found: dict[int, str], only_first: bool = False) -> bool:
     """Each restart begins with the folders that the one before it left. It ends at the first fault.
 
@@ -90,7 +96,7 @@ def chain(trial: ScriptTrial, found: dict[int, str], only_first: bool = False) -
     """
     runs, last = trial.runs, len(trial.runs.whole.steps)
     every = [step for step in found if step < last or (runs.changed_options and len(found) == 1)]
-    steps = every[:1] if only_first else sample(every, _MOST_RESTARTS)
+    steps = every[:1] if only_first else _with_an_epochs_end(every, epoch_within(trial.settings.steps))
     earlier: Restart | None = None
     for step, following in zip(steps, [*steps[1:], last], strict=False):
         save, path = runs.whole.save_after(step), found[step]
