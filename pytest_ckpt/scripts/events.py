@@ -99,7 +99,10 @@ class OwnRanks:
 
 @dataclass(frozen=True)
 class StaleLast:
-    """Lightning's `last.ckpt` was left with step `held`, when it was due to be written at `step`."""
+    """Lightning's `last.ckpt` was left with step `held`, when it was due to be written at `step`.
+
+    If the two are equal, that is only because each score so far was the best.
+    """
 
     path: str
     held: int

@@ -141,7 +141,7 @@ def _watch_last(emit: Callable[[StaleLast], None]) -> None:
 
     def compare(saver: Any, step: int, *_: Any) -> None:
         held = written.get(os.path.realpath(saver.last_model_path), step)
-        if saver.save_last and turns.get(id(saver)) == step and held < step:
+        if saver.save_last and turns.get(id(saver)) == step and (held < step or _follows_the_best(saver)):
             emit(StaleLast(saver.last_model_path, held, step, saver.monitor))
 
     functions: dict[str, Callable[..., None]] = {
@@ -151,3 +151,12 @@ def _watch_last(emit: Callable[[StaleLast], None]) -> None:
     for method, rows in _SAVERS.items():
         for row in rows:
             row.around(functools.partial(after, functions.get(method, compare)))
+
+
+def _follows_the_best(saver: Any) -> bool:
+    """Whether its `last.ckpt` will be stale after the first epoch whose score is not among the best."""
+    packages = (sys.modules[name] for name in TRAINERS if name in sys.modules)
+    version = next(each.__version__ for each in packages if isinstance(saver, each.callbacks.ModelCheckpoint))
+    return bool(
+        version.startswith("2.6.") and saver.monitor and saver.save_top_k > 0 and saver.every_n_epochs
+    )

@@ -89,6 +89,12 @@ def test_a_last_checkpoint_that_follows_the_best_one_loses_work(script, apart):
         assert "best by score" in result.findings[0].cause
 
 
+def test_such_a_last_checkpoint_is_a_caution_while_every_score_is_the_best(script):
+    edits = {"save_last=True": "monitor='score', mode='max', save_last=True", **ONE_DEVICE}
+    (caution,) = passed(script("fit", "python train.py {out} auto", edits=edits)).cautions
+    assert (caution.code, caution.names) == ("work-lost", ["{out}/last.ckpt"])
+
+
 def test_load_from_checkpoint_restores_only_the_weights(script):
     """Lightning-AI/pytorch-lightning#2576"""
     edits = {

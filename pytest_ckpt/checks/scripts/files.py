@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import cache, cached_property
 from pathlib import PurePath
@@ -30,7 +30,7 @@ from pytest_ckpt.checks.scripts.saves import (
 )
 from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
-from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, unverified
+from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified
 from pytest_ckpt.scripts.budget import Shortened, options_to_lower
 from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.spec import Halted, Stop
@@ -68,7 +68,7 @@ _DERIVE = "If it is computed on purpose, say so: --ckpt-derived={0}, or Script(d
 
 def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
     whole = runs.whole
-    for stale in whole.launch.ranks[0].of(StaleLast)[-1:]:
+    for stale in sorted(whole.launch.ranks[0].of(StaleLast), key=lambda each: each.held < each.step)[-1:]:
         yield _stale_last(runs, stale)
     for save in whole.saves:
         invalid = {
@@ -111,7 +111,7 @@ def how_to_save_sooner(run: Run) -> str:
     return f"Pass the option that makes it save sooner, such as --save_steps 2.{more_time}"
 
 
-def _stale_last(runs: ScriptRuns, stale: StaleLast) -> Finding:
+def _stale_last(runs: ScriptRuns, stale: StaleLast) -> Finding | Caution:
     name = runs.sandbox.shown(stale.path)
     message = f"{name} still holds step {stale.held} after step {stale.step}, so a restart from it loses work"
     cause = (
@@ -120,7 +120,9 @@ def _stale_last(runs: ScriptRuns, stale: StaleLast) -> Finding:
     fix = (
         "Take save_last from this callback, and add a second ModelCheckpoint(save_last=True) with no monitor."
     )
-    return Finding("work-lost", [name], message, cause if stale.monitor else "", fix)
+    finding = Finding("work-lost", [name], message, cause if stale.monitor else "", fix)
+    later = f"{name} will keep an earlier step as soon as the score does not improve"
+    return finding if stale.held < stale.step else Caution(replace(finding, message=later))
 
 
 def _gathers(run: Run) -> bool:
