@@ -19,15 +19,17 @@ from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
 from pytest_ckpt.core.job import Placement, slurm_environment, torchrun_environment
 from pytest_ckpt.core.script import Command, Starter, TargetKind
-from pytest_ckpt.scripts.budget import Budget, limit_workers, measure_steps
+from pytest_ckpt.scripts.budget import Budget
 from pytest_ckpt.scripts.children import NoProgram, attach_children, list_pretend_gpus
 from pytest_ckpt.scripts.gpu import pretend_gpus
 from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import confine, guarding_python
 from pytest_ckpt.scripts.imports import keep_bytecode
 from pytest_ckpt.scripts.lightning import LaterRanks, adapt_lightning
-from pytest_ckpt.scripts.loops import Pace, compiled
+from pytest_ckpt.scripts.loaders import limit_workers
+from pytest_ckpt.scripts.loops import compiled
 from pytest_ckpt.scripts.nudging import nudge_gradients
+from pytest_ckpt.scripts.pace import Meter, Pace
 from pytest_ckpt.scripts.sampling import Sampling
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spawning import Spawner
@@ -175,7 +177,7 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
 def _keep_to_the_budget(spec: RunSpec, rank: Rank, bytecode: Path, ends_at: Callable[[int], None]) -> None:
     file = spec.sandbox.records / "pace.json"
     is_measuring = spec.budget is None and spec.role is Purpose.REFERENCE and rank.index == 0
-    measure_steps(file if is_measuring else None, rank.emit)
+    Meter(file if is_measuring else None, rank.emit).install()
     if spec.budget:
         # The datasets have to be cut alike when a restart has another number of ranks.
         ranks = spec.command.most_ranks if rank.placement.backend else 1

@@ -6,27 +6,18 @@ all see the same short epoch, and a restart that skips some batches of it skips 
 
 import itertools
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy
 import torch
 from torch.utils import data
 
-from pytest_ckpt.compat.patches import patch
-from pytest_ckpt.scripts.loops import Pace
+from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, draws_of, has_a_length, keeps_a_position
+from pytest_ckpt.scripts.pace import Pace
 
-LOADERS = [
-    patch(target, "A loader gets few workers and a short dataset.")
-    for target in (
-        "torch.utils.data.dataloader:DataLoader.__init__",
-        "torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.__init__",
-    )
-]
 _ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
 _MOST_AHEAD = 200_000
-_POSITION = re.compile(r"state_dict|start|offset|consumed|skip|resum|posit|cursor")
 
 
 class ShortEpochs:
@@ -68,8 +59,8 @@ class ShortEpochs:
         return (self._steps - bool(odd)) * step + odd
 
     def _cut_loader(self, given: dict[str, Any]) -> None:
-        dataset, (batcher, sampler, size) = given["dataset"], _draws_of(given)
-        if not _has_a_length(dataset):
+        dataset, (batcher, sampler, size) = given["dataset"], draws_of(given)
+        if not has_a_length(dataset):
             return
         if batcher is not None and not isinstance(batcher, data.BatchSampler):
             self._cut_sampler(batcher, self._batches, self._pace.batch_size)
@@ -120,7 +111,7 @@ class ShortEpochs:
         skipped = math.ceil(self._pace.samples / size) - len(sampler) if self._pace.samples else 0
         if 0 < skipped <= length:
             length -= skipped
-        elif _keeps_a_position(sampler):
+        elif keeps_a_position(sampler):
             return
         if length < len(sampler) < _ENDLESS:
             self._say(f"an epoch of {len(sampler):,} draws was cut to {length}")
@@ -152,40 +143,3 @@ class ShortEpochs:
             return limit(owner, method(owner), known[1]) if known else method(owner)
 
         setattr(kind, name, limited)
-
-
-def batch_size_of(loader: Mapping[str, Any]) -> int:
-    """By its arguments. It is 0 unless an epoch takes each sample of the dataset once."""
-    dataset, (batcher, sampler, size) = loader["dataset"], _draws_of(loader)
-    is_plain = batcher is None or isinstance(batcher, data.BatchSampler)
-    return (
-        size if is_plain and _has_a_length(dataset) and (sampler is None or _follows(sampler, dataset)) else 0
-    )
-
-
-def _keeps_a_position(sampler: object) -> bool:
-    return any(map(_POSITION.search, [type(sampler).__name__.lower(), *dir(sampler)]))
-
-
-def _has_a_length(dataset: object) -> bool:
-    return hasattr(dataset, "__len__") and not isinstance(dataset, data.IterableDataset)
-
-
-def _draws_of(loader: Mapping[str, Any]) -> tuple[Any, Any, int]:
-    """Its batch sampler, less Accelerate's wrappers, and its sampler and the size of its batches."""
-    batcher: Any = loader.get("batch_sampler")
-    while type(batcher).__module__.startswith("accelerate."):
-        batcher = batcher.batch_sampler
-    if batcher is None:
-        return None, loader.get("sampler"), loader.get("batch_size") or 1
-    return batcher, getattr(batcher, "sampler", batcher), getattr(batcher, "batch_size", 1) or 1
-
-
-def _follows(sampler: Any, dataset: object) -> bool:
-    """Whether the sampler draws as many samples as the dataset has."""
-    is_torchs = getattr(getattr(type(sampler), "__iter__", None), "__module__", "").startswith("torch.")
-    if isinstance(sampler, data.RandomSampler | data.SequentialSampler):
-        if not (is_torchs or _keeps_a_position(sampler)):  # It may draw from a list of its own.
-            return False
-        return getattr(sampler, "data_source", None) is dataset and not getattr(sampler, "_num_samples", None)
-    return isinstance(sampler, data.DistributedSampler) and getattr(sampler, "dataset", None) is dataset

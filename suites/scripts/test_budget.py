@@ -8,7 +8,7 @@ from torch.utils import data
 
 from pytest_ckpt.reports.text import describe
 from pytest_ckpt.scripts.budget import Budget
-from pytest_ckpt.scripts.loops import Pace
+from pytest_ckpt.scripts.pace import Pace
 from suites.subjects import codes
 
 LONG_EPOCHS = """

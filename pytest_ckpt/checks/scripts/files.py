@@ -31,8 +31,9 @@ from pytest_ckpt.checks.scripts.saves import (
 from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified
-from pytest_ckpt.scripts.budget import Shortened, options_to_lower
+from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import StaleLast
+from pytest_ckpt.scripts.pace import options_to_lower
 from pytest_ckpt.scripts.spec import Halted, Stop
 from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.matching import FLOATS, Elements, ModelCopy, Values, is_rearranged

@@ -1,0 +1,252 @@
+"""Find the intervals of a training loop in its source, and hand each read of one to `Loops`.
+
+Names only decide what is tried: no verdict rests on them, and a loop that they miss runs as it is.
+"""
+
+import ast
+import copy
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pytest_ckpt.scripts.pace import Counters, Pace
+
+LOOPS = "__pytest_ckpt_loops__"
+SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
+PERIOD = re.compile(r"every|interval|freq|period|^(eval|val|valid|validation|test)_steps?$", re.IGNORECASE)
+_EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE)
+_EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
+_TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNORECASE)
+_COPYING = re.compile(r"load_state_dict|^copy_$|target|polyak|(hard|soft)_update", re.IGNORECASE)
+MAY_HAVE_ONE = re.compile(
+    rb"%[^\n]*[=!]=|if [^\n]*%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
+    rb"|len\([\w.]*(data|set|ds|train)"
+)
+_WHETHER = re.compile(r"should_(save|checkpoint)")
+_DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
+IN_EPOCHS = ("whole epochs",)
+
+
+class Lowering(ast.NodeTransformer):
+    """Finds a file's intervals, which are settings or plain numbers, and wraps each read of them."""
+
+    def __init__(self, tree: ast.Module, pace: Pace) -> None:
+        self._pace = pace
+        self._settings: dict[str, Counters] = {}
+        self._numbers: dict[ast.expr, Counters] = {}
+        self._periods: dict[ast.expr, tuple[Counters, ast.expr]] = {}
+        self._values = {
+            _name_of(node.targets[0]): node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)
+        }
+        self._functions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+        saves = list(branches_that_save(tree))
+        guards = {node for branch in saves for node in (branch, *ast.walk(branch.test))}
+        guards |= {node for test in self._tests_behind(guards) for node in ast.walk(test)}
+        self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
+        for node in ast.walk(tree):
+            if node in guards and _is_true_between(node):  # It saves at nearly every step as it is.
+                continue
+            if (division := _division_in(node)) and (counters := tuple(_names_in(division[0]))):
+                self._notice(division[1], counters, is_guard=node in guards)
+            match node:
+                case ast.Call(ast.Name("range"), [length]) if _EVALUATION.search(_name_of(length)):
+                    self._settings.setdefault(_name_of(length), ())
+                case ast.For(counter, ast.Call(ast.Name("range" | "trange"), [length])) if _is_epoch(length):
+                    self._settings[_name_of(length)] = tuple(_names_in(counter))
+                case ast.While(test):
+                    self._notice_epoch(test)
+        for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
+            self._notice_periods(loop, saves)
+
+    def _tests_behind(self, guards: set[ast.AST]) -> Iterator[ast.AST]:
+        """What a function returns to the test of a save, and all of one such as `should_save`."""
+        asked = {_name_of(node.func) for node in guards if isinstance(node, ast.Call)}
+        for name, function in self._functions.items():
+            if _WHETHER.search(name):
+                yield function
+            elif name in asked:
+                yield from (node for node in ast.walk(function) if isinstance(node, ast.Return))
+
+    def _notice_epoch(self, test: ast.expr) -> None:
+        for node in ast.walk(test):
+            match node:
+                case ast.Compare(counter, [ast.Lt() | ast.LtE()], [length]) if _is_epoch(length):
+                    self._settings[_name_of(length)] = tuple(_names_in(counter))
+
+    def _notice_periods(self, loop: ast.stmt, saves: list[ast.If]) -> None:
+        """What comes along with each save may update a target network, or compute what is needed next."""
+        branches = [node for node in ast.walk(loop) if isinstance(node, ast.If)]
+        if not any(each in saves for each in branches):
+            return
+        bodies = [statement for each in branches if each in saves for statement in each.body]
+        bodies += [self._functions[name] for name in _calls_in(bodies) & self._functions.keys()]
+        saved = {_name_of(node) for statement in bodies for node in ast.walk(statement)}
+        saved -= {"", *_assigned_in(bodies)}
+        others = [
+            each
+            for each in branches
+            if each not in saves and _divisions_in([each])
+            if any(map(_COPYING.search, _calls_in(each.body)))
+            or (saved | _only_read_around(each, loop)) & _assigned_in(each.body)
+        ]
+        for _, interval in _divisions_in(each for each in branches if each in saves):
+            counters = self._numbers.get(interval) or self._settings.get(_name_of(interval), ())
+            for counter, period in _divisions_in(others):
+                if _name_of(period) not in self._settings and {*_names_in(counter)} & {*counters}:
+                    self._periods[period] = counters, copy.deepcopy(interval)
+
+    def _notice(self, divisor: ast.expr, counters: Counters, is_guard: bool) -> None:
+        name = _name_of(divisor)
+        is_counted = any(
+            self._pace.strides.get(counter) or "epoch" in counter.lower() for counter in counters
+        )
+        epochs = _count_of_epochs(self._values.get(name, divisor) if name else divisor)
+        if epochs and (is_guard or SAVING.search(name)):  # Its saves have to stay at the ends of epochs.
+            self._numbers[epochs] = IN_EPOCHS
+        elif SAVING.search(name) or (is_guard and name and (is_counted or PERIOD.search(name))):
+            self._settings[name] = (*self._settings.get(name, ()), *counters)
+        elif is_guard and isinstance(divisor, ast.Constant):
+            self._numbers[divisor] = counters
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.pattern):  # It may have no call in it.
+            return node
+        if (
+            isinstance(node, ast.Compare)
+            and (division := _division_in(node))
+            and division[1] in self._numbers | self._periods
+        ):
+            # As in `batch % 2000 == 1999`.
+            node.comparators[0] = ast.BinOp(node.comparators[0], ast.Mod(), division[1])
+        self.generic_visit(node)
+        match node:
+            case ast.Call(ast.Name("len"), [data]) if _may_be_a_dataset(data):
+                return ast.copy_location(call_of_loops("length", [data]), node)
+        if isinstance(node, ast.Compare) and node in self._clocks:
+            time = node.comparators[0]
+            node.comparators[0] = call_of_loops("hasten", [time, ast.Constant(self._clocks[node])])
+        if isinstance(node, ast.expr) and node in self._periods:
+            return _lowered(node, _name_of(node) or f"the period on line {node.lineno}", *self._periods[node])
+        if isinstance(node, ast.expr) and node in self._numbers:
+            return _lowered(
+                node, _name_of(node) or f"the interval on line {node.lineno}", self._numbers[node]
+            )
+        if isinstance(getattr(node, "ctx", None), ast.Load) and (name := _name_of(node)) in self._settings:
+            return _lowered(node, name, self._settings[name])
+        return node
+
+
+def _lowered(node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
+    names = ast.Tuple([ast.Constant(counter) for counter in counters], ast.Load())
+    return ast.copy_location(call_of_loops("lower", [node, ast.Constant(name), names, *of_saves]), node)
+
+
+def call_of_loops(method: str, arguments: list[ast.expr]) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Name(LOOPS, ast.Load()), method, ast.Load()), arguments, [])
+
+
+def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
+    """The counter and the divisor of `a % b == c`, `not a % b`, `if a % b` or `divides(a, save_every)`."""
+    match node:
+        case (
+            ast.Compare(left=ast.BinOp(counter, ast.Mod(), divisor), ops=[ast.Eq() | ast.NotEq()])
+            | ast.UnaryOp(ast.Not(), ast.BinOp(counter, ast.Mod(), divisor))
+            | ast.If(test=ast.BinOp(counter, ast.Mod(), divisor))
+        ):
+            return counter, divisor
+        case ast.Call(args=[counter, divisor]) if PERIOD.search(_name_of(divisor)):
+            return counter, divisor
+    return None
+
+
+def _divisions_in(branches: Iterable[ast.If]) -> list[tuple[ast.expr, ast.expr]]:
+    return [division for each in branches for division in map(_division_in, ast.walk(each.test)) if division]
+
+
+def _time_between_saves(node: ast.AST) -> str:
+    """The setting in `time.time() - saved_at > 60 * args.save_minutes`."""
+    match node:
+        case ast.Compare(elapsed, [ast.Gt() | ast.GtE()], [time]) if _TIME.search(ast.unparse(elapsed)):
+            names = list(_names_in(time))
+            is_steps = re.search("step|iter", ast.unparse(elapsed), re.IGNORECASE)  # As in `timesteps`.
+            return names[0] if len(names) == 1 and SAVING.search(names[0]) and not is_steps else ""
+    return ""
+
+
+def _may_be_a_dataset(node: ast.expr) -> bool:
+    return any(_DATASET.search(_name_of(each)) for each in ast.walk(node))
+
+
+def _count_of_epochs(interval: ast.expr) -> ast.expr | None:
+    """The first factor of `save_epochs * len(loader)`, or of `5 * steps_per_epoch`."""
+
+    def is_a_length(factor: ast.expr) -> bool:
+        return _is_epoch(factor) or (isinstance(factor, ast.Call) and _name_of(factor.func) == "len")
+
+    for node in ast.walk(interval):
+        match node:
+            case ast.BinOp(left, ast.Mult(), right) if is_a_length(left) != is_a_length(right):
+                return right if is_a_length(left) else left
+    return None
+
+
+def _is_epoch(length: ast.expr) -> bool:
+    return bool(_EPOCH.search(_name_of(length)))
+
+
+def _is_true_between(node: ast.AST) -> bool:
+    """Whether a division is tested for having a remainder."""
+    return isinstance(node, ast.If) or (isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotEq))
+
+
+def branches_that_save(tree: ast.Module) -> Iterator[ast.If]:
+    """Every `if` that calls a save, itself or through a function of this file."""
+    calls = {node.name: _calls_in(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    saving = {name for name in _calls_in(tree.body) if SAVING.search(name) and not _is_of_a_log(name)}
+    while more := {name for name, called in calls.items() if called & saving} - saving:
+        saving |= more
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and _calls_in(node.body) & saving:
+            yield node
+
+
+def _is_of_a_log(function: str) -> bool:
+    """Drawing samples for a picture can take far longer than a step."""
+    return function == "dumps" or bool(re.search("im(age|g|save)|fig|plot|sample|txt|audio|video", function))
+
+
+def _calls_in(body: list[ast.stmt]) -> set[str]:
+    nodes = (node for statement in body for node in ast.walk(statement))
+    return {_name_of(node.func) for node in nodes if isinstance(node, ast.Call)}
+
+
+def _assigned_in(body: list[ast.stmt]) -> set[str]:
+    """The variables, attributes and keys that get a value, and the lists that get one more."""
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    lists = {
+        _name_of(node.value) for node in nodes if isinstance(node, ast.Attribute) and node.attr == "append"
+    }
+    return lists | {_name_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
+
+
+def _only_read_around(branch: ast.If, loop: ast.stmt) -> set[str]:
+    """The variables that the rest of the loop reads, and does not assign."""
+    rest = [node for node in {*ast.walk(loop)} - {*ast.walk(branch)} if isinstance(node, ast.Name)]
+    return {node.id for node in rest} - {node.id for node in rest if isinstance(node.ctx, ast.Store)}
+
+
+def _names_in(expression: ast.expr) -> Iterator[str]:
+    """Of `(self.step + 1)`, that is `step`."""
+    if name := _name_of(expression):
+        yield name
+    else:
+        for child in ast.iter_child_nodes(expression):
+            yield from _names_in(child) if isinstance(child, ast.expr) else ()
+
+
+def _name_of(node: ast.AST) -> str:
+    """The last name in `every`, `args.every` or `config["every"]`."""
+    match node:
+        case ast.Name(name) | ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(str(name))):
+            return name
+    return ""

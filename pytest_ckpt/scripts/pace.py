@@ -1,0 +1,180 @@
+"""What the first attempt shows of a script's loop, by which later runs are shortened."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import re
+import statistics
+import sys
+import time
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, Self, cast
+
+import numpy
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils import data
+
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.core.events import Launch
+from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
+from pytest_ckpt.scripts.imports import is_framework
+from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of
+from pytest_ckpt.scripts.own_work import own_work
+
+_NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
+_MEASURED_STEPS = 6
+_INTERVAL = re.compile(
+    r"(save|saving|ckpt|checkpoint|snapshot|eval|val)\w*?(step|iter|epoch|every|freq|interval|period)"
+    r"|^(max|num|total|n|train)_\w*(step|iter|epoch)|^epochs$|_per_epoch$|^epoch_\w*(steps|len)",
+    re.IGNORECASE,
+)
+
+Counters = tuple[str, ...]
+"""The variables that an interval is counted in. There are none for the length of an evaluation."""
+
+
+@dataclass
+class Pace:
+    """What a step of the script takes, as its first attempt has shown.
+
+    It takes `batches` of a loader and `seconds` of a core, and moves each counter by one of the `strides`.
+    By file, `stack` has the lines from which the step is called, less those of frameworks. `libraries` are
+    the installed packages among them. Its dataset has `samples`, and is drawn from by `batch_size`.
+    """
+
+    batches: int = 1
+    seconds: float = 0.0
+    strides: dict[str, int] = field(default_factory=dict)
+    stack: dict[str, list[int]] = field(default_factory=dict)
+    libraries: list[str] = field(default_factory=list)
+    samples: int = 0
+    batch_size: int = 0
+    is_a_stream: bool = False
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        return cls(**json.loads(file.read_text() or "{}")) if file.exists() else cls()
+
+    def stride_of(self, counters: Counters) -> int:
+        return max(self.strides.get(counter, 0) for counter in counters)
+
+
+def count_in(value: object) -> int:
+    """A positive whole number, which a config may spell as `5e3`, or else 0."""
+    is_number = issubclass(type(value), int | float | numpy.integer) and type(value) is not bool
+    number = float(cast(float, value)) if is_number else 0.0
+    return int(number) if number > 0 and number.is_integer() else 0
+
+
+@dataclass(frozen=True)
+class Options:
+    """The script's settings that look as if they say when it saves or ends, with their values."""
+
+    values: Mapping[str, int]
+
+
+def options_to_lower(launch: Launch) -> list[str]:
+    """The script's own names for them, each with its value. This is advice, and no verdict rests on it."""
+    values = {name: value for event in launch.events(Options) for name, value in event.values.items()}
+    return [f"{name} (now {value})" for name, value in values.items()]
+
+
+class Meter:
+    """Emits the script's `Options` at its first step, and writes its `Pace` to `file`.
+
+    Of several optimizers, the steps of the first are counted.
+    """
+
+    def __init__(self, file: Path | None, emit: Callable[[object], None]) -> None:
+        self._file, self._emit = file, emit
+        self._optimizer: int | None = None
+        self._batches, self._times = [0], list[float]()
+        self._counts: dict[tuple[str, str], list[int]] = {}
+        """Each counter's values, by its name and its place."""
+        self._sizes: dict[int, tuple[int, int]] = {}
+        """By a dataset's `id`, its length and the size of its batches."""
+        self._dataset: object = None
+
+    def install(self) -> None:
+        if self._file:
+            _NEXT_BATCH.around(self._notice_batch)
+            for loader in LOADERS:
+                loader.with_arguments(self._notice_loader)
+        register_optimizer_step_post_hook(self._after_step)
+
+    def _notice_loader(self, given: dict[str, Any]) -> None:
+        if size := batch_size_of(given):
+            self._sizes[id(given["dataset"])] = len(given["dataset"]), size
+
+    def _notice_batch(self, next_batch: Callable[..., Any], iterator: Any) -> Any:
+        batch = next_batch(iterator)
+        self._batches[-1] += 1
+        if self._optimizer is None:
+            self._dataset = iterator._dataset
+        return batch
+
+    def _after_step(self, optimizer: object, *_: object) -> None:
+        if self._optimizer is None:
+            self._optimizer = id(optimizer)
+            self._emit(Options(_options()))
+        if self._file and id(optimizer) == self._optimizer and len(self._batches) <= _MEASURED_STEPS:
+            for place in (place for place in (*places(), *loop_counters()) if type(place.value) is int):
+                self._counts.setdefault((str(place.key), place.key_in_run), []).append(place.value)
+            self._times.append(time.process_time())
+            with own_work():
+                self._file.write_text(json.dumps(vars(self._pace())))
+            self._batches.append(0)
+
+    def _pace(self) -> Pace:
+        # The first step may have fetched ahead, and an evaluation may come between any two.
+        batches = statistics.median_low([*filter(None, self._batches[1:])] or self._batches[:1])
+        pace = Pace(batches or 1, min(_moves(self._times), default=0.0))
+        pace.samples, pace.batch_size = self._sizes.get(id(self._dataset), (0, 0))
+        pace.is_a_stream = isinstance(self._dataset, data.IterableDataset)
+        for (name, _), values in self._counts.items():
+            pace.strides[name] = max(statistics.median_high(_moves(values) or [0]), pace.strides.get(name, 0))
+        for frame in _frames_of_the_loop():
+            pace.stack.setdefault(frame.f_code.co_filename, []).append(frame.f_lineno)
+            if not is_users_file(frame.f_code.co_filename):
+                pace.libraries.append(_package_of(frame))
+        return pace
+
+
+def _moves(values: Sequence[Any]) -> list[Any]:
+    return [later - earlier for earlier, later in itertools.pairwise(values)]
+
+
+def _frames_of_the_loop() -> Iterator[FrameType]:
+    """The user's, and those of a library that has a training loop of its own."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if is_users_file(frame.f_code.co_filename) or not is_framework(_package_of(frame)):
+            yield frame
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _options() -> dict[str, int]:
+    found: dict[str, int] = {}
+
+    def look(values: Mapping[Any, Any], prefix: str, depth: int) -> None:
+        for name, value in list(values.items())[:500]:
+            if count_in(value) > 2 and _INTERVAL.search(str(name)):
+                found.setdefault(f"{prefix}{name}", count_in(value))
+            elif depth and isinstance(value, argparse.Namespace):
+                look(vars(value), "--", 0)
+            elif depth and dataclasses.is_dataclass(value) and not isinstance(value, type):
+                look(getattr(value, "__dict__", {}), "", depth - 1)
+            elif depth and type(value) in (dict, OrderedDict):
+                look(value, "", depth - 1)
+
+    for frame in _frames_of_the_loop():
+        look(frame.f_globals | frame.f_locals | getattr(frame.f_locals.get("self"), "__dict__", {}), "", 2)
+    return {name: value for name, value in found.items() if f"--{name}" not in found}
