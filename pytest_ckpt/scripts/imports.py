@@ -24,7 +24,7 @@ from pytest_ckpt.workers.preloading import get_ahead, preload
 
 _LIBRARIES = FORK_SAFE | {
     *("datasets", "sentence_transformers", "trl", "torchaudio", "torchmetrics"),
-    *("omegaconf", "pandas", "scipy", "sklearn", "tensorboard", "wandb"),
+    *("omegaconf", "pandas", "scipy", "sklearn", "tensorboard"),
 }
 # They bind a launcher by name, which in the server would be the real one.
 _PROGRAMS = ("trl.cli", "accelerate.commands.accelerate_cli")

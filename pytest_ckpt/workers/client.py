@@ -35,7 +35,7 @@ _ENVIRONMENT = {
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
-    # The server may import it, outside any sandbox.
+    # A library that the server imports, outside any sandbox, may import it.
     "WANDB_ERROR_REPORTING": "false",
     # Lets `torch.cuda.is_available()` answer without initializing the driver.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
