@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -42,6 +43,9 @@ _AUTHORITIES = patch(
 )
 _WANDB_INIT = patch("wandb:init", "Its `mode` would override the variable that switches it off.")
 _WANDB_LOGIN = patch("wandb:login", "It would ask for a key, and send it.")
+_WANDB_MEDIA = patch(
+    "wandb.sdk.data_types._private:MEDIA_TMP.name", "The server may have made it, outside the sandbox."
+)
 _TRAINERS_TRACKERS = patch(
     "transformers.trainer:get_reporting_integration_callbacks", "Only local trackers run."
 )
@@ -199,6 +203,7 @@ def _refuse_other_requests(rules: Rules) -> None:
 
 def _switch_trackers_off() -> None:
     _WANDB_INIT.around(lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
+    _WANDB_MEDIA.replace(lambda _: tempfile.mkdtemp())
     _WANDB_LOGIN.around(lambda *_, **__: True)
     _TRAINERS_TRACKERS.around(lambda choose, names: choose([name for name in _listed(names) if _runs(name)]))
     _ACCELERATES_TRACKERS.around(_with_stand_ins)
