@@ -25,7 +25,7 @@ if os.path.exists("last.pt"):
     model.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
     step = state["step"]
-samples = torch.utils.data.TensorDataset(torch.linspace(0, 1, 100_000)[:, None])
+samples = torch.utils.data.TensorDataset(torch.linspace(0, 1, 120_000)[:, None])
 order = torch.Generator()
 loader = torch.utils.data.DataLoader(samples, batch_size=2, shuffle=True, generator=order)
 first, skipped = divmod(step, len(loader) // 3)
@@ -153,7 +153,7 @@ def test_loaders_are_cut_and_trainers_end_and_save_early(ckpt_run, tmp_path):
 @pytest.mark.parametrize(("edits", "found"), [({}, []), ({"3 * skipped": "0"}, ["resume-diverged"])])
 def test_a_restart_in_the_middle_of_a_cut_epoch_is_judged(play, edits, found):
     result = play(LONG_EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
-    assert "a dataset of 100,000 samples was cut to 30 (see --ckpt-steps)" in result.notes
+    assert "a dataset of 120,000 samples was cut to 30 (see --ckpt-steps)" in result.notes
     assert (result.outcome, codes(result)) == ("failed" if found else "passed", found), describe(result)
 
 
