@@ -617,9 +617,8 @@ class Resumption:
         held = [each for moment in self.reference.held.values() for each in moment]
         kept = {state.part for each in held for state in each.objects.values()}
         used = {Part.WEIGHTS, Part.OPTIMIZER, Part.RATE, *(kept & {Part.SCALE})}
-        if any(
-            self._is_kept_up(0, key, name) for key, state in self._averages(held) for name in state.values
-        ):
+        averages = dict(self._averages(held))
+        if moved := self._moved(averages):
             used.add(Part.AVERAGE)
         if any(self.reference.varies(Part.RANDOM, name) for name in steps[0].parts.get(Part.RANDOM, ())):
             # A seed gives the right state for as long as nothing has been drawn, which proves nothing.
@@ -631,7 +630,7 @@ class Resumption:
         statuses = {str(part): "restored" if part in used else "unused" for part in Part}
         has_data = any(step.parts.get(Part.DATA, {}).get("batches") for step in steps)
         statuses[Part.DATA] = "restored" if has_data else "not compared, as no module was called with a batch"
-        if why := self._doubt_of_averages(held):
+        if why := self._doubt_of_averages(averages, moved):
             statuses[Part.AVERAGE] = f"not compared, as {why}"
         if fed := [state.label for state in self._fed_otherwise.values()]:
             statuses[Part.AVERAGE] = f"not compared, as {listed(fed)} follows the batch, which is another"
@@ -658,10 +657,8 @@ class Resumption:
         if self.losses and ours != theirs and not any(Part.SCALE in loss.parts for loss in self.losses):
             yield Part.DATA
 
-    def _doubt_of_averages(self, held: Sequence[Held]) -> str:
+    def _doubt_of_averages(self, states: Mapping[str, Stateful], moved: set[str]) -> str:
         """One may begin only later, or be overwritten for as long as a warm-up lasts."""
-        states = dict(self._averages(held))
-        moved = {key for key in states if any(self._is_kept_up(0, key, name) for name in states[key].values)}
         if idle := [
             state.label for key, state in states.items() if key not in moved and "n_averaged" in state.values
         ]:
@@ -677,8 +674,11 @@ class Resumption:
         states = {
             key: state for each in held for key, state in each.objects.items() if state.part is Part.RATE
         }
-        moved = [key for key in states if any(self._is_kept_up(0, key, name) for name in states[key].values)]
-        return [] if moved else [state.label for state in states.values() if "last_epoch" in state.values]
+        labels = [state.label for state in states.values() if "last_epoch" in state.values]
+        return [] if self._moved(states) else labels
+
+    def _moved(self, states: Mapping[str, Stateful]) -> set[str]:
+        return {key for key in states if any(self._is_kept_up(0, key, name) for name in states[key].values)}
 
     @staticmethod
     def _averages(held: Sequence[Held]) -> Iterable[tuple[str, Stateful]]:

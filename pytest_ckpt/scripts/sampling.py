@@ -74,9 +74,11 @@ def _state_and_time(arguments: list[Any]) -> tuple[Tensor | None, float | None]:
     with own_work():
         tensors = [each for each in arguments if type(each) is Tensor and is_dense(each) and not each.is_meta]
         state = next((each for each in tensors if each.dim() > 1), None)
-        values = [{*each.reshape(-1).tolist()} for each in tensors if each.dim() < 2]
-    times = next(iter(values), None) or {*[each for each in arguments if type(each) in (int, float)][:1]}
-    return state, times.pop().real if state is not None and len(times) == 1 else None
+        if state is None:
+            return None, None
+        times = next(({*each.reshape(-1).tolist()} for each in tensors if each.dim() < 2), None)
+    times = times or {*[each for each in arguments if type(each) in (int, float)][:1]}
+    return state, times.pop().real if len(times) == 1 else None
 
 
 def _is_like(answer: Any, state: Tensor) -> bool:

@@ -373,9 +373,10 @@ def notes_of_stops(launch: Launch) -> Iterator[Note]:
     stops = list(dict.fromkeys(launch.events(Stopped)))
     for place in dict.fromkeys(stop.place for stop in stops if stop.act == "hold"):
         yield Note(f"nothing was sent to {place}")
+    if not launch.ok:
+        return
     # Even `git diff` tries to refresh the index.
     refused = [stop for stop in stops if stop.act != "hold" and not stop.place.endswith(".git/index.lock")]
-    refused = refused if launch.ok else []
     for stop in refused[:_MOST_NOTES]:
         yield Note(f"{_told(stop)}, and the script went on")
     if len(refused) > _MOST_NOTES:

@@ -68,7 +68,7 @@ def disk_full(trial: ScriptTrial) -> None:
     # A slow script may fail on the first that are tried, and then needs no more.
     first = resume.sample(chosen, _MOST_FAR) if trial.is_late else chosen
     for indexes in (first, [index for index in chosen if index not in first]):
-        if not _has_failed(trial):
+        if indexes and not _has_failed(trial):
             runs = [(points[each], trial.run_again(Experiment(disruption=points[each]))) for each in indexes]
             trial.runs.disrupted += runs
             _restart_from_each(trial, step, [(point, run.left, run) for point, run in runs])
