@@ -23,6 +23,13 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Shrunk:
+    """A pretrained model of transformers has got a tiny config."""
+
+    is_narrower: bool
+
+
+@dataclass(frozen=True)
 class NoOptimizer:
     """The script has computed gradients, and never made an optimizer."""
 

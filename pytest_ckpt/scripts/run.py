@@ -35,6 +35,7 @@ from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.spawning import Spawner
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
+from pytest_ckpt.scripts.tiny_diffusers import shrink_diffusers
 from pytest_ckpt.scripts.watcher import Watcher, is_saving
 from pytest_ckpt.topologies.environment import prepare_process
 from pytest_ckpt.topologies.nodes import node_names
@@ -76,7 +77,8 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
     adapt_groups(rank, sandbox.meetings, later_ranks.start, is_ordered_by_us=bool(command.each))
     if not spec.real_weights:
-        shrink_pretrained(sandbox, watcher.note)
+        shrink_pretrained(sandbox, spec.kept, watcher.note, rank.emit)
+        shrink_diffusers(sandbox, watcher.note)
     if placement.device == "cpu":
         pretend_gpus(gpus, rank, watcher.note)
         Sampling(watcher.note).install()

@@ -41,6 +41,14 @@ class Batches(enum.Enum):
     WHOLE = enum.auto()
 
 
+class Kept(enum.Flag):
+    """The sizes that a tiny model keeps, as the script has them written into it."""
+
+    NOTHING = 0
+    WIDTH = enum.auto()
+    DEPTH = enum.auto()
+
+
 @dataclass(frozen=True)
 class Experiment:
     """What a run does differently, so as to show why another went as it did.
@@ -86,6 +94,7 @@ class RunSpec:
     ends_loops: bool = False
     cuts_data: bool = True
     batches: Batches = Batches.UNWEIGHED
+    kept: Kept = Kept.NOTHING
     nudges: bool = False
     steps: int = Settings.steps
     timeout: float = Settings.timeout

@@ -295,3 +295,58 @@ torch.save({name: p for name, p in model.named_parameters() if p.requires_grad},
 def test_a_merge_by_hand_under_other_names_is_not_said_to_lack_tensors(play, derived, found):
     result = play(MERGED_BY_HAND, derived=derived)
     assert set(codes(result)) == found, describe(result)
+
+
+OWN_HEAD = """
+import sys, torch, transformers
+body = transformers.AutoModel.from_pretrained("base")
+model = torch.nn.ModuleList([body, torch.nn.Linear(WIDTH, 2)])
+states = body(torch.arange(8).view(2, 4), output_hidden_states=True).hidden_states
+model[1](states[-4]).sum().backward()
+torch.optim.AdamW(model.parameters()).step()
+torch.save(model.state_dict(), "model.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("width", "vocabulary", "found"),
+    [
+        (96, 1000, []),
+        pytest.param(95, 1000, ["raised"], marks=pytest.mark.slow),
+        pytest.param(96, 3_000_000, ["unverified"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_tiny_model_keeps_the_sizes_that_the_script_has_written_into_it(
+    play, base, width, vocabulary, found
+):
+    sizes = {"hidden_size": 96, "num_attention_heads": 12, "num_hidden_layers": 4, "vocab_size": vocabulary}
+    base.write_text(json.dumps({"model_type": "bert"} | sizes))
+    assert codes(result := play(OWN_HEAD, edits={"WIDTH": str(width)})) == found, describe(result)
+
+
+PIPELINE = """
+import sys, diffusers, torch, transformers
+text = transformers.CLIPTextModel.from_pretrained("base", subfolder="text_encoder")
+vae = diffusers.AutoencoderKL.from_pretrained("base", subfolder="vae", variant="fp16")
+unet = diffusers.UNet2DConditionModel.from_pretrained("base/unet")
+assert unet.num_parameters() < 10**6 and unet.config._name_or_path == "base/unet"
+with torch.no_grad():
+    latents, words = vae.encode(torch.rand(1, 3, 128, 128)).latent_dist.mean, text(torch.arange(7)[None])[0]
+unet(latents, 5, words).sample.square().mean().backward()
+torch.optim.AdamW(unet.parameters()).step()
+unet.save_pretrained(sys.argv[1])
+assert torch.equal(type(unet).from_pretrained(sys.argv[1]).conv_out.bias, unet.conv_out.bias)
+"""
+
+
+def test_the_parts_of_a_diffusers_pipeline_are_tiny_and_still_fit_each_other(play, base):
+    pytest.importorskip("diffusers")
+    vae = {"block_out_channels": [128, 256, 512], "norm_num_groups": 32}
+    vae |= {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
+    unet = {"block_out_channels": [320, 1280], "norm_num_groups": 32, "cross_attention_dim": 768}
+    unet |= {"down_block_types": ["CrossAttnDownBlock2D"] * 2, "up_block_types": ["CrossAttnUpBlock2D"] * 2}
+    text = {"model_type": "clip_text_model", "hidden_size": 768, "vocab_size": 1000}
+    for name, settings in {"vae": vae, "unet": unet, "text_encoder": text}.items():
+        (base.parent / name).mkdir()
+        (base.parent / name / "config.json").write_text(json.dumps(settings))
+    passed(play(PIPELINE))

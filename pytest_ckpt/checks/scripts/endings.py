@@ -20,8 +20,9 @@ from pytest_ckpt.inspection.weights import STANDARD
 from pytest_ckpt.recording.disruptions import Struck
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.children import NoProgram
-from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Passes, Weights
+from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Passes, Shrunk, Weights
 from pytest_ckpt.scripts.guard.rules import Act, Stopped
+from pytest_ckpt.scripts.spec import Kept
 from pytest_ckpt.scripts.thinning import Thinned
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
@@ -95,6 +96,11 @@ _IN_A_LIBRARY = (
     "the notes name.",
     "If the command starts without the plugin, try --ckpt-real-weights, and report this as a bug of "
     "pytest-ckpt.",
+)
+_OF_SHAPES = re.compile(r"shape|\bsizes?\b|dimension|channels", re.IGNORECASE)
+_TOO_NARROW = (
+    "The script may have the width of its pretrained model written into it, and the tiny one is narrower.",
+    "Take the width from the model's config, or pass --ckpt-real-weights.",
 )
 _OUR_FRAME = re.compile(rf'\n( +)File "(<frozen runpy>|{re.escape(PACKAGE)}).*(\n\1 .*)*')
 _TOPOLOGIES = {
@@ -272,6 +278,8 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
         cause, fix = _NO_DATA
     elif error.where.startswith(PACKAGE) and error.kind in _OF_A_STAND_IN:
         cause, fix = _OUR_FAULT
+    elif Kept.WIDTH in sizes_it_may_need(run):
+        cause, fix = _TOO_NARROW
     elif shortened := rank.last(Thinned) or next(iter(run.launch.events(Shortened)), None):
         cause = f"The error may be its own, or it may not bear being shortened: {shortened.what}."
         fix = "If it runs without the plugin, pass its own options for a short run, or raise --ckpt-steps."
@@ -280,6 +288,15 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
     else:
         return None
     return replace(finding, code="unverified", cause=cause, fix=fix)
+
+
+def sizes_it_may_need(run: Run) -> Kept:
+    """By the error with which a tiny model has met the script's own layers or indexes."""
+    shrunk, errors = run.launch.events(Shrunk), [] if run.steps else run.launch.events(Raised)
+    if shrunk and any(error.kind == "IndexError" for error in errors):
+        return Kept.DEPTH
+    is_of_shapes = any(_OF_SHAPES.search(error.text) for error in errors)
+    return Kept.WIDTH if is_of_shapes and any(each.is_narrower for each in shrunk) else Kept.NOTHING
 
 
 def _lacks_data(error: Raised) -> bool:

@@ -21,6 +21,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_ckpt.checks.record import Record
+from pytest_ckpt.checks.scripts.endings import sizes_it_may_need
 from pytest_ckpt.checks.scripts.files import changes_no_weight
 from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
 from pytest_ckpt.checks.scripts.runs import (
@@ -46,7 +47,7 @@ from pytest_ckpt.scripts.launching import start_command
 from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
-from pytest_ckpt.scripts.spec import Batches, Experiment, Halted, Purpose, RunSpec, Stop, Stopper
+from pytest_ckpt.scripts.spec import Batches, Experiment, Halted, Kept, Purpose, RunSpec, Stop, Stopper
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.client import usable_cores
 from pytest_ckpt.workers.holding import Hold
@@ -174,6 +175,7 @@ class ScriptTrial:
     _ends_loops: bool = False
     _cuts_data: bool = True
     _batches: Batches = Batches.UNWEIGHED
+    _kept: Kept = Kept.NOTHING
     _nudges: bool = False
     _seconds: float = 0.0
     """How long the reference took."""
@@ -206,6 +208,9 @@ class ScriptTrial:
         """Make the reference: as the command is, if that is short and saves in time, or with a budget."""
         script, settings = self.script, self.settings
         run = self._short_enough()
+        while (sizes := sizes_it_may_need(run)) not in self._kept:
+            self._kept |= sizes
+            run = self._short_enough()
         if self._batches is Batches.THIN and not bears_thinning(run, script.resume is not None):
             run = self._with_whole_batches(run)
         if run.launch.ok and run.steps and changes_no_weight(run):
@@ -357,7 +362,9 @@ class ScriptTrial:
             self.command, self.sandbox, self.snapshots, settings.real_weights, ends_loops=self._ends_loops
         )
         spec = replace(spec, budget=self._budget, cuts_data=self._cuts_data, batches=self._batches)
-        return replace(spec, nudges=self._nudges, steps=settings.steps, timeout=settings.timeout)
+        return replace(
+            spec, kept=self._kept, nudges=self._nudges, steps=settings.steps, timeout=settings.timeout
+        )
 
     def _start(
         self, snapshot: Snapshot, spec: RunSpec, hold: Hold | None = None, placement: Placement | None = None
