@@ -26,7 +26,8 @@ from pytest_ckpt.zoo.builders import Unbuildable
 _USUAL_TOPOLOGIES = ("single", "fsdp2")
 
 _NO_RESUME = (
-    'say how the script resumes: --ckpt-resume="--resume_from_checkpoint {checkpoint}", or '
+    "if the script can resume, give its own option for that, "
+    'as in --ckpt-resume="--resume {checkpoint}", or '
     "--ckpt-resume=auto if it does so by itself (in a hook, Script(resume=...))"
 )
 

@@ -70,12 +70,13 @@ class Handles:
     signals: tuple[int, ...]
 
     @classmethod
-    def now(cls) -> "Handles":
+    def now(cls, catches_interrupts: bool = False) -> "Handles":
+        """Python's own handler of SIGINT counts if the run `catches_interrupts`."""
         handlers = {number: signal.getsignal(number) for number in _HANDLED}
         own = (
             n
             for n, handler in handlers.items()
-            if callable(handler) and handler is not signal.default_int_handler
+            if callable(handler) and (catches_interrupts or handler is not signal.default_int_handler)
         )
         return cls(tuple(map(int, own)))
 

@@ -163,6 +163,8 @@ def _find_kind(cls: type) -> _Kind | None:
     for kind in _KINDS:
         if any((package, name) in ancestors for package in kind.packages for name in kind.names):
             return kind
+    if any(name == "ModelCheckpoint" for _, name in ancestors):  # Lightning keeps its state by folder.
+        return None
     has_state = isinstance(getattr(cls, "state_dict", None), FunctionType) and is_users_class(cls)
     return _WITH_A_STATE_DICT if has_state and not issubclass(cls, nn.Module | Optimizer) else None
 

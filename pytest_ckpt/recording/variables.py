@@ -156,11 +156,27 @@ def _leaves(node: ast.AST) -> bool:
 
 @functools.cache
 def _loops_in(file: str) -> list[ast.For | ast.While]:
-    """The outermost first."""
+    """The outermost first. One over a variable, such as a progress bar, is over that variable's value."""
+    nodes = nodes_of(file)
+    for loop in (node for node in nodes if isinstance(node, ast.For) and isinstance(node.iter, ast.Name)):
+        values = (_value_given(node, ast.unparse(loop.iter)) for node in nodes)
+        earlier = [value for value in values if value and value.lineno < loop.lineno]
+        loop.iter = max(earlier, key=lambda value: value.lineno, default=loop.iter)
+    return [n for n in nodes if isinstance(n, ast.For) or (isinstance(n, ast.While) and _counter_of(n))]
+
+
+def nodes_of(file: str) -> list[ast.AST]:
+    """Those of a source file, the module first."""
     with suppress(OSError, SyntaxError, ValueError):
-        nodes = ast.walk(ast.parse(Path(file).read_bytes()))
-        return [n for n in nodes if isinstance(n, ast.For) or (isinstance(n, ast.While) and _counter_of(n))]
+        return list(ast.walk(ast.parse(Path(file).read_bytes())))
     return []
+
+
+def _value_given(node: ast.AST, name: str) -> ast.expr | None:
+    match node:
+        case ast.Assign([ast.Name(target)], value) | ast.withitem(value, ast.Name(target)) if target == name:
+            return value
+    return None
 
 
 def _counter_of(loop: ast.While) -> str:

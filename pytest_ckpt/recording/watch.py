@@ -362,6 +362,10 @@ class Watch:
             self._let_go()
             self._settle()
 
+    def before_stop(self) -> None:
+        """Work that is held until a step has passed would otherwise never be done."""
+        self.after_step()
+
     def _hear(self, operation: FileOperation) -> None:
         if not self._background.is_followed(operation):
             operation = self._background.noticed(operation)

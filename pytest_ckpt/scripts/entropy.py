@@ -34,6 +34,10 @@ _SEEDING = {
         "torch.random:manual_seed": "torch",
     }.items()
 }
+_IMPORT = patch(
+    "importlib.machinery:SourceFileLoader.exec_module",
+    "A library may draw as it is imported, which in some runs the server has done ahead.",
+)
 _SPLITS = ("random_split", "train_test_split")
 _MOST_LINES = 5000
 
@@ -80,6 +84,26 @@ def give_entropy(seed: int, emit: Callable[[Unseeded], None]) -> None:
     seed_everything(seed)
     _NUMPYS_ENTROPY.around(for_numpy)
     _PYTHONS_SEED.around(for_python)
+    _undo_draws_of_imports()
+
+
+def _undo_draws_of_imports() -> None:
+    """Those of a library, such as rich, from Python's global generator. A seed that it sets stays."""
+    seeds = 0
+
+    def seed(original: Callable[..., None], *args: Any, **options: Any) -> None:
+        nonlocal seeds
+        seeds += 1
+        original(*args, **options)
+
+    def execute(original: Callable[..., None], loader: Any, module: Any) -> None:
+        state, count = random.getstate(), seeds
+        original(loader, module)
+        if count == seeds and not is_users_file(loader.path):
+            random.setstate(state)
+
+    next(row for row, generator in _SEEDING.items() if generator == "python").around(seed)
+    _IMPORT.around(execute)
 
 
 class ChanceTracer:

@@ -6,10 +6,11 @@ Names only decide what is tried: no verdict rests on them, and a loop that they 
 import ast
 import copy
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
 
-from pytest_ckpt.scripts.pace import Counters, Pace
+from pytest_ckpt.recording.variables import nodes_of, users_frames
+from pytest_ckpt.scripts.pace import Counters, Pace, count_in
 
 LOOPS = "__pytest_ckpt_loops__"
 SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
@@ -18,19 +19,25 @@ _EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batch
 _EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
 _TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNORECASE)
 _COPYING = re.compile(r"load_state_dict|^copy_$|target|polyak|(hard|soft)_update", re.IGNORECASE)
+NAMES_AN_INTERVAL = re.compile(rb"(sav|ckpt|checkpoint|snapshot)\w*(every|interval|freq|period|steps|iters)")
 MAY_HAVE_ONE = re.compile(
     rb"%[^\n]*[=!]=|if [^\n]*%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
-    rb"|len\([\w.]*(data|set|ds|train)"
+    rb"|len\([\w.]*(data|set|ds|train)|" + NAMES_AN_INTERVAL.pattern
 )
+_LENGTH = re.compile(r"every|interval|freq|period|steps|iters", re.IGNORECASE)
+_OF_A_SCORE = re.compile(r"(^|_)(eval|val|test|log|print)", re.IGNORECASE)
 _WHETHER = re.compile(r"should_(save|checkpoint)")
 _DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
 IN_EPOCHS = ("whole epochs",)
 
 
 class Lowering(ast.NodeTransformer):
-    """Finds a file's intervals, which are settings or plain numbers, and wraps each read of them."""
+    """Finds a file's intervals, which are settings or plain numbers, and wraps each read of them.
 
-    def __init__(self, tree: ast.Module, pace: Pace) -> None:
+    It also wraps the reads of the `shared` settings, which other files have as their intervals.
+    """
+
+    def __init__(self, tree: ast.Module, pace: Pace, shared: Mapping[str, Counters] = {}) -> None:
         self._pace = pace
         self._settings: dict[str, Counters] = {}
         self._numbers: dict[ast.expr, Counters] = {}
@@ -39,13 +46,14 @@ class Lowering(ast.NodeTransformer):
             _name_of(node.targets[0]): node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)
         }
         self._functions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-        saves = list(branches_that_save(tree))
-        guards = {node for branch in saves for node in (branch, *ast.walk(branch.test))}
+        saves, exits = list(branches_that_save(tree)), list(_exits_before_a_save(tree))
+        guards = {node for branch in (*saves, *exits) for node in (branch, *ast.walk(branch.test))}
+        leaving = {node for branch in exits for node in (branch, *ast.walk(branch.test))}
         guards |= {node for test in self._tests_behind(guards) for node in ast.walk(test)}
         self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
         for node in ast.walk(tree):
-            if node in guards and _is_true_between(node):  # It saves at nearly every step as it is.
-                continue
+            if node in guards and node not in leaving and _is_true_between(node):
+                continue  # It saves at nearly every step as it is.
             if (division := _division_in(node)) and (counters := tuple(_names_in(division[0]))):
                 self._notice(division[1], counters, is_guard=node in guards)
             match node:
@@ -57,9 +65,54 @@ class Lowering(ast.NodeTransformer):
                     self._notice_epoch(test)
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
             self._notice_periods(loop, saves)
+        for branch in saves:
+            self._notice_next_save(branch)
+        self._shortest = self._shortest_of(saves)
+        self._settings = {**shared, **self._settings}
+        self._unchanged = {node for check in self._checks_of_settings(tree) for node in ast.walk(check)}
+
+    @property
+    def save_intervals(self) -> dict[str, Counters]:
+        """The settings whose names are so clear that they mean the same in any file."""
+        return {
+            name: each for name, each in self._settings.items() if NAMES_AN_INTERVAL.search(name.encode())
+        }
+
+    def _notice_next_save(self, branch: ast.If) -> None:
+        """As in `if step >= next_save:`, with `next_save += save_every` in its body."""
+        match branch.test:
+            case ast.Compare(counter, [ast.GtE() | ast.Gt() | ast.Eq()], [due]) if not _is_a_time(counter):
+                for each in (each for each in branch.body if _name_of(due) in _assigned_in([each])):
+                    for name in {*_names_in(getattr(each, "value", due))} - {_name_of(due)}:
+                        if PERIOD.search(name):
+                            self._settings[name] = (*self._settings.get(name, ()), *_names_in(counter))
+
+    def _shortest_of(self, saves: list[ast.If]) -> dict[str | ast.expr, int]:
+        """For each save's interval, the shortest one in the same counter. A best model's does not count."""
+        known: dict[str | ast.expr, tuple[set[str], int]] = {}
+        for counter, interval in _divisions_in(saves):
+            name = _name_of(interval)
+            value = self._pace.constants.get(name) if name else getattr(interval, "value", None)
+            is_of_saves = SAVING.search(name) or not _OF_A_SCORE.search(name)
+            if is_of_saves and (name in self._settings or interval in self._numbers) and count_in(value):
+                known[name or interval] = set(_names_in(counter)), count_in(value)
+        return {
+            key: min(value for others, value in known.values() if others & counters)
+            for key, (counters, _) in known.items()
+        }
+
+    def _checks_of_settings(self, tree: ast.Module) -> Iterator[ast.expr]:
+        """Such as `assert save_every % log_every == 0`, which only the real values pass."""
+        counters = {counter for each in self._settings.values() for counter in each} - self._settings.keys()
+        for node in ast.walk(tree):
+            match node:
+                case ast.Assert(test) | ast.If(test, [ast.Raise()]) if counters.isdisjoint(_names_in(test)):
+                    yield test
 
     def _tests_behind(self, guards: set[ast.AST]) -> Iterator[ast.AST]:
-        """What a function returns to the test of a save, and all of one such as `should_save`."""
+        """What a function or a flag gives to the test of a save, and all of one such as `should_save`."""
+        flags = (self._values.get(node.id) for node in guards if isinstance(node, ast.Name))
+        yield from (flag for flag in flags if isinstance(flag, ast.Compare | ast.BoolOp | ast.UnaryOp))
         asked = {_name_of(node.func) for node in guards if isinstance(node, ast.Call)}
         for name, function in self._functions.items():
             if _WHETHER.search(name):
@@ -109,15 +162,17 @@ class Lowering(ast.NodeTransformer):
             self._numbers[divisor] = counters
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.pattern):  # It may have no call in it.
+        if isinstance(node, ast.pattern) or node in self._unchanged:  # A pattern may have no call in it.
             return node
         if (
             isinstance(node, ast.Compare)
+            and isinstance(node.ops[0], ast.Eq | ast.NotEq)
             and (division := _division_in(node))
             and division[1] in self._numbers | self._periods
         ):
             # As in `batch % 2000 == 1999`.
             node.comparators[0] = ast.BinOp(node.comparators[0], ast.Mod(), division[1])
+        name = _name_of(node)
         self.generic_visit(node)
         match node:
             case ast.Call(ast.Name("len"), [data]) if _may_be_a_dataset(data):
@@ -126,19 +181,19 @@ class Lowering(ast.NodeTransformer):
             time = node.comparators[0]
             node.comparators[0] = call_of_loops("hasten", [time, ast.Constant(self._clocks[node])])
         if isinstance(node, ast.expr) and node in self._periods:
-            return _lowered(node, _name_of(node) or f"the period on line {node.lineno}", *self._periods[node])
+            counters, of_saves = self._periods[node]
+            return self._lowered(node, name or f"the period on line {node.lineno}", counters, of_saves)
         if isinstance(node, ast.expr) and node in self._numbers:
-            return _lowered(
-                node, _name_of(node) or f"the interval on line {node.lineno}", self._numbers[node]
-            )
-        if isinstance(getattr(node, "ctx", None), ast.Load) and (name := _name_of(node)) in self._settings:
-            return _lowered(node, name, self._settings[name])
+            return self._lowered(node, name or f"the interval on line {node.lineno}", self._numbers[node])
+        if name in self._settings and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            return self._lowered(node, name, self._settings[name])
         return node
 
-
-def _lowered(node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
-    names = ast.Tuple([ast.Constant(counter) for counter in counters], ast.Load())
-    return ast.copy_location(call_of_loops("lower", [node, ast.Constant(name), names, *of_saves]), node)
+    def _lowered(self, node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
+        names = ast.Tuple([ast.Constant(counter) for counter in counters], ast.Load())
+        shortest = ast.Constant(self._shortest.get(name) or self._shortest.get(node, 0))
+        arguments = [node, ast.Constant(name), names, shortest, *of_saves]
+        return ast.copy_location(call_of_loops("lower", arguments), node)
 
 
 def call_of_loops(method: str, arguments: list[ast.expr]) -> ast.Call:
@@ -146,7 +201,10 @@ def call_of_loops(method: str, arguments: list[ast.expr]) -> ast.Call:
 
 
 def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
-    """The counter and the divisor of `a % b == c`, `not a % b`, `if a % b` or `divides(a, save_every)`."""
+    """The counter and the divisor of `a % b == c`, `not a % b`, `if a % b` or `divides(a, save_every)`.
+
+    `step - last >= save_every` comes to the same.
+    """
     match node:
         case (
             ast.Compare(left=ast.BinOp(counter, ast.Mod(), divisor), ops=[ast.Eq() | ast.NotEq()])
@@ -156,7 +214,16 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
             return counter, divisor
         case ast.Call(args=[counter, divisor]) if PERIOD.search(_name_of(divisor)):
             return counter, divisor
+        case ast.Compare(ast.BinOp(counter, ast.Sub()) as since, [ast.Gt() | ast.GtE()], [divisor]):
+            name = _name_of(divisor)
+            if _LENGTH.search(name) and not (_is_a_time(since) or _TIME.search(name)):
+                return counter, divisor
     return None
+
+
+def _is_a_time(value: ast.expr) -> bool:
+    is_steps = re.search("step|iter", ast.unparse(value), re.IGNORECASE)  # As in `timesteps`.
+    return bool(_TIME.search(ast.unparse(value))) and not is_steps
 
 
 def _divisions_in(branches: Iterable[ast.If]) -> list[tuple[ast.expr, ast.expr]]:
@@ -166,10 +233,9 @@ def _divisions_in(branches: Iterable[ast.If]) -> list[tuple[ast.expr, ast.expr]]
 def _time_between_saves(node: ast.AST) -> str:
     """The setting in `time.time() - saved_at > 60 * args.save_minutes`."""
     match node:
-        case ast.Compare(elapsed, [ast.Gt() | ast.GtE()], [time]) if _TIME.search(ast.unparse(elapsed)):
+        case ast.Compare(elapsed, [ast.Gt() | ast.GtE()], [time]) if _is_a_time(elapsed):
             names = list(_names_in(time))
-            is_steps = re.search("step|iter", ast.unparse(elapsed), re.IGNORECASE)  # As in `timesteps`.
-            return names[0] if len(names) == 1 and SAVING.search(names[0]) and not is_steps else ""
+            return names[0] if len(names) == 1 and SAVING.search(names[0]) else ""
     return ""
 
 
@@ -200,14 +266,43 @@ def _is_true_between(node: ast.AST) -> bool:
 
 
 def branches_that_save(tree: ast.Module) -> Iterator[ast.If]:
-    """Every `if` that calls a save, itself or through a function of this file."""
+    """Every `if` that calls a save."""
+    saving = _functions_that_save(tree)
+    return (node for node in ast.walk(tree) if isinstance(node, ast.If) and _calls_in(node.body) & saving)
+
+
+def _exits_before_a_save(tree: ast.Module) -> Iterator[ast.If]:
+    """Every `if` that only returns or continues, and so leaves out a save and no training."""
+    saving = _functions_that_save(tree)
+    for block in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.For | ast.While)):
+        for index, statement in enumerate(block.body):
+            match statement:
+                case ast.If(body=[ast.Return() | ast.Continue()]):
+                    later = _calls_in(block.body[index:])
+                    if later & saving and later.isdisjoint({"step", "backward"}):
+                        yield statement
+
+
+def saves_on_an_interrupt() -> bool:
+    """Whether the running code of the user's is inside a `try` that saves on `KeyboardInterrupt`."""
+    for frame in users_frames():
+        for node in (nodes := nodes_of(frame.f_code.co_filename)):
+            if isinstance(node, ast.Try) and node.lineno < frame.f_lineno <= (node.body[-1].end_lineno or 0):
+                saving = _functions_that_save(cast(ast.Module, nodes[0]))
+                for handler in node.handlers:
+                    caught = set(_names_in(handler.type)) if handler.type else {"BaseException"}
+                    if caught & {"KeyboardInterrupt", "BaseException"} and _calls_in(handler.body) & saving:
+                        return True
+    return False
+
+
+def _functions_that_save(tree: ast.Module) -> set[str]:
+    """Those that the file calls and that save, themselves or through another function of the file."""
     calls = {node.name: _calls_in(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     saving = {name for name in _calls_in(tree.body) if SAVING.search(name) and not _is_of_a_log(name)}
     while more := {name for name, called in calls.items() if called & saving} - saving:
         saving |= more
-    for node in ast.walk(tree):
-        if isinstance(node, ast.If) and _calls_in(node.body) & saving:
-            yield node
+    return saving
 
 
 def _is_of_a_log(function: str) -> bool:
@@ -245,8 +340,14 @@ def _names_in(expression: ast.expr) -> Iterator[str]:
 
 
 def _name_of(node: ast.AST) -> str:
-    """The last name in `every`, `args.every` or `config["every"]`."""
+    """The last name in `every`, `args.every`, `config["every"]` or `int(config.get("every"))`."""
     match node:
         case ast.Name(name) | ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(str(name))):
             return name
+        case ast.Call(ast.Attribute(attr="get"), [ast.Constant(str(name)), *_]):
+            return name
+        case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name)), *_]):
+            return name
+        case ast.Call(ast.Name("int"), [inner]):
+            return _name_of(inner)
     return ""

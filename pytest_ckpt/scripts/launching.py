@@ -38,7 +38,7 @@ _MOST_PLAYS, _MOST_START_OVERS = 40, 3
 _GPUS_OF_A_NODE = 8
 _COUNTS_GPUS = re.compile(r"device_count|n(um)?_?(gpu|device)|\bgpus\b", re.IGNORECASE)
 _DECIDED_LATE = ("ranks", "asked", "nodes", "starter", "sees_every_gpu", "most_ranks", "own_ranks_at")
-_READS_ARGUMENTS = re.compile(rb"^(?![^\n]*\bawk\b)[^#\n]*\$\{?[@*]", re.MULTILINE)
+_READS_ARGUMENTS = re.compile(rb"^(?![^\n]*\bawk\b)([^#\n]|(?<=\S)#)*\$\{?[@*]", re.MULTILINE)
 
 
 def start_command(spec: RunSpec, placement: Placement, settings: Settings, hold: Hold | None) -> Launch:

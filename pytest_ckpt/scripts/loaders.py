@@ -47,6 +47,10 @@ def batch_size_of(loader: Mapping[str, Any]) -> int:
     )
 
 
+def drops_last(loader: Mapping[str, Any]) -> bool:
+    return bool(loader.get("drop_last") or getattr(draws_of(loader)[0], "drop_last", False))
+
+
 def keeps_a_position(sampler: object) -> bool:
     return any(map(_POSITION.search, [type(sampler).__name__.lower(), *dir(sampler)]))
 

@@ -1,7 +1,7 @@
 """Change a training loop as it is compiled, so that it saves early or ends early.
 
-A loop says when it saves by a test such as `step % args.save_every == 0`. Each read of `save_every` in that
-file is passed through `Loops.lower`, so all of its arithmetic agrees, as if the option had been lowered.
+A loop says when it saves by a test such as `step % args.save_every == 0`. Each read of `save_every` is
+passed through `Loops.lower`, so all of the script's arithmetic agrees, as if the option had been lowered.
 """
 
 import ast
@@ -9,8 +9,9 @@ import builtins
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -25,12 +26,14 @@ from pytest_ckpt.scripts.intervals import (
     IN_EPOCHS,
     LOOPS,
     MAY_HAVE_ONE,
+    NAMES_AN_INTERVAL,
     PERIOD,
     SAVING,
     Lowering,
     branches_that_save,
     call_of_loops,
 )
+from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.pace import Counters, Pace, count_in
 
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
@@ -83,7 +86,7 @@ class Loops:
 
     def compiled(self, source: bytes, file: str) -> CodeType:
         tree = ast.parse(source, file)
-        tree = Lowering(tree, self._pace).visit(tree)
+        tree = Lowering(tree, self._pace, self._shared if is_users_file(file) else {}).visit(tree)
         saves = {branch: f"{file}:{branch.lineno}" for branch in branches_that_save(tree) if self._ends}
         for branch, line in saves.items():
             branch.test = ast.copy_location(
@@ -100,6 +103,16 @@ class Loops:
                     0, ast.copy_location(ast.If(call_of_loops("is_spent", []), [ast.Break()], []), loop)
                 )
         return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+
+    @cached_property
+    def _shared(self) -> dict[str, Counters]:
+        """The save intervals of the user's files. Another of them may compute by one which save to remove."""
+        shared: dict[str, Counters] = {}
+        for file in self._pace.files:
+            with suppress(OSError, SyntaxError), own_work():  # The script may have made it for one run.
+                if NAMES_AN_INTERVAL.search(source := Path(file).read_bytes()):
+                    shared |= Lowering(ast.parse(source), self._pace).save_intervals
+        return shared
 
     def _lines_to_leave(self, file: str) -> list[int]:
         return self._pace.stack.get(file, []) if self._ends else []
@@ -127,8 +140,11 @@ class Loops:
             self._emit(SaveInLoop(line, is_taken))
         return is_taken
 
-    def lower(self, value: Any, name: str, counters: Counters, of_saves: Any = None) -> Any:
-        """A period that ends wherever the interval `of_saves` does has to go on doing so."""
+    def lower(self, value: Any, name: str, counters: Counters, shortest: int, of_saves: Any = None) -> Any:
+        """A period that ends wherever the interval `of_saves` does has to go on doing so.
+
+        An interval stays longer than the `shortest` of another save, which it would otherwise hide.
+        """
         period, interval = count_in(value), count_in(value if of_saves is None else of_saves)
         if not (period and interval) or interval % period or (counters and self._is_warming_up(name)):
             return value
@@ -136,7 +152,8 @@ class Loops:
         may_be_an_epoch = counters and of_saves is None and not is_an_interval
         if may_be_an_epoch and period < _LONG_EPOCH and not self._is_slow(period, counters):
             return value
-        if (lowered := self._lowered(interval, counters)) % period == 0:
+        is_longer = interval > shortest > 0 and self._lowered(shortest, counters) != shortest
+        if (lowered := self._lowered(interval, counters, 2 if is_longer else 1)) % period == 0:
             return value
         lowered = lowered if of_saves is None else math.gcd(lowered, period)
         self._say(f"{name} was lowered from {period:,} to {lowered}")
@@ -159,7 +176,7 @@ class Loops:
         stride = self._pace.stride_of(counters) or self._pace.batches
         return period / stride * self._pace.seconds > _LONG_EPOCH_SECONDS
 
-    def _lowered(self, value: int, counters: Counters) -> int:
+    def _lowered(self, value: int, counters: Counters, times: int = 1) -> int:
         if not counters:
             return _EVALUATED_BATCHES
         stride = self._pace.stride_of(counters)
@@ -168,7 +185,7 @@ class Loops:
         stride = stride or self._pace.batches
         # A save that falls between two accumulated batches has to go on doing so, and no other may begin to.
         odd = math.gcd(value, stride) % stride
-        return self._interval * stride + odd if value > self._steps * stride else value
+        return times * self._interval * stride + odd if value > self._steps * stride else value
 
 
 def compiled(source: bytes, file: str) -> CodeType:

@@ -12,6 +12,7 @@ import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self, cast
@@ -24,7 +25,7 @@ from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
 from pytest_ckpt.scripts.imports import is_framework
-from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of
+from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, drops_last
 from pytest_ckpt.scripts.own_work import own_work
 
 _NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
@@ -44,8 +45,10 @@ class Pace:
     """What a step of the script takes, as its first attempt has shown.
 
     It takes `batches` of a loader and `seconds` of a core, and moves each counter by one of the `strides`.
+    The other numbers are `constants`, and the user's code is in the `files`.
     By file, `stack` has the lines from which the step is called, less those of frameworks. `libraries` are
     the installed packages among them. Its dataset has `samples`, and is drawn from by `batch_size`.
+    A loader that `drops_last` gives no short batch.
     """
 
     batches: int = 1
@@ -55,7 +58,10 @@ class Pace:
     libraries: list[str] = field(default_factory=list)
     samples: int = 0
     batch_size: int = 0
+    drops_last: bool = False
     is_a_stream: bool = False
+    constants: dict[str, int] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -97,8 +103,8 @@ class Meter:
         self._batches, self._times = [0], list[float]()
         self._counts: dict[tuple[str, str], list[int]] = {}
         """Each counter's values, by its name and its place."""
-        self._sizes: dict[int, tuple[int, int]] = {}
-        """By a dataset's `id`, its length and the size of its batches."""
+        self._sizes: dict[int, tuple[int, int, bool]] = {}
+        """By a dataset's `id`, its length, the size of its batches, and whether a short one is dropped."""
         self._dataset: object = None
 
     def install(self) -> None:
@@ -110,7 +116,7 @@ class Meter:
 
     def _notice_loader(self, given: dict[str, Any]) -> None:
         if size := batch_size_of(given):
-            self._sizes[id(given["dataset"])] = len(given["dataset"]), size
+            self._sizes[id(given["dataset"])] = len(given["dataset"]), size, drops_last(given)
 
     def _notice_batch(self, next_batch: Callable[..., Any], iterator: Any) -> Any:
         batch = next_batch(iterator)
@@ -131,14 +137,21 @@ class Meter:
                 self._file.write_text(json.dumps(vars(self._pace())))
             self._batches.append(0)
 
+    @cached_property
+    def _files(self) -> list[str]:
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        return sorted({file for file in files if isinstance(file, str) and is_users_file(file)})
+
     def _pace(self) -> Pace:
         # The first step may have fetched ahead, and an evaluation may come between any two.
         batches = statistics.median_low([*filter(None, self._batches[1:])] or self._batches[:1])
         pace = Pace(batches or 1, min(_moves(self._times), default=0.0))
-        pace.samples, pace.batch_size = self._sizes.get(id(self._dataset), (0, 0))
+        pace.samples, pace.batch_size, pace.drops_last = self._sizes.get(id(self._dataset), (0, 0, False))
         pace.is_a_stream = isinstance(self._dataset, data.IterableDataset)
         for (name, _), values in self._counts.items():
             pace.strides[name] = max(statistics.median_high(_moves(values) or [0]), pace.strides.get(name, 0))
+            pace.constants |= {name: values[0]} if len(set(values)) == 1 else {}
+        pace.files = self._files
         for frame in _frames_of_the_loop():
             pace.stack.setdefault(frame.f_code.co_filename, []).append(frame.f_lineno)
             if not is_users_file(frame.f_code.co_filename):

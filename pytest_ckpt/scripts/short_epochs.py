@@ -30,6 +30,8 @@ class ShortEpochs:
         """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
         self._whole: dict[int, int] = {}
         """By `id`, the length that each cut sampler had."""
+        self._last_sizes: dict[int, int] = {}
+        """By `id`, the size of the short batch with which a sampler's epoch ends."""
         self._shuffled = 0
         """The samples of the first loader that shuffles, which is taken for the training's."""
         self._first_cut = ""
@@ -53,10 +55,15 @@ class ShortEpochs:
         return self._steps * self.accumulation * self._ranks
 
     def _samples_of(self, whole: int, size: int) -> int:
-        """An epoch that ends between two accumulated batches has to go on doing so."""
+        """An epoch that ends in a short batch, or between two accumulated ones, has to go on doing so."""
         step = self.accumulation * self._ranks * size
-        odd = whole % step if self.accumulation > 1 else 0
-        return (self._steps - bool(odd)) * step + odd
+        odd = whole % step
+        if self.accumulation > 1:
+            return (self._steps - bool(odd)) * step + odd
+        if not odd or whole != self._pace.samples or self._pace.drops_last:
+            return self._steps * step
+        # On the real number of ranks none may get a lone sample, which batch norm refuses.
+        return (self._steps - 1) * step + min(max(odd, 2 * self._ranks), step)
 
     def _cut_loader(self, given: dict[str, Any]) -> None:
         dataset, (batcher, sampler, size) = given["dataset"], draws_of(given)
@@ -70,7 +77,7 @@ class ShortEpochs:
             self._cut_dataset(given, sampler, size)
         else:
             is_a_ranks = getattr(sampler, "num_replicas", 1) > 1
-            samples = self._batches * (1 if sampler is batcher else size)
+            samples = self._batches if sampler is batcher else self._samples_of(self._pace.samples, size)
             self._cut_sampler(sampler, samples // self._ranks if is_a_ranks else samples)
 
     def _cut_dataset(self, given: dict[str, Any], sampler: Any, size: int) -> None:
@@ -111,6 +118,8 @@ class ShortEpochs:
         skipped = math.ceil(self._pace.samples / size) - len(sampler) if self._pace.samples else 0
         if 0 < skipped <= length:
             length -= skipped
+            if size > 1 and (short := self._samples_of(self._pace.samples, size) // self._ranks % size):
+                self._last_sizes[id(sampler)] = short
         elif keeps_a_position(sampler):
             return
         if length < len(sampler) < _ENDLESS:
@@ -122,7 +131,9 @@ class ShortEpochs:
     def _first_draws(self, sampler: object, draws: Iterable[Any], count: int) -> Iterator[Any]:
         """A sampler that goes on far beyond its whole length is a stream, whose end a loop never expects."""
         rest, whole = iter(draws), self._whole.get(id(sampler), count)
-        yield from itertools.islice(rest, count)
+        short = self._last_sizes.get(id(sampler))
+        for number, draw in enumerate(itertools.islice(rest, count), 1):
+            yield draw[:short] if short and number == count else draw
         ahead = list(itertools.islice(rest, 2 * whole if whole <= _MOST_AHEAD else 0))
         if len(ahead) == 2 * whole:
             yield from itertools.chain(ahead, rest)

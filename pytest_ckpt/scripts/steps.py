@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -100,14 +101,15 @@ class _Call:
 
 
 def _hook(method: Callable[..., None]) -> Callable[..., None]:
-    """A trace, as by `torch.export` or `torch.jit.trace`, would record the hook too.
+    """A trace, as by `torch.export`, `make_fx` or `torch.jit.trace`, would record the hook too.
 
     Under `torch.func`, even a new tensor is wrapped.
     """
 
     @functools.wraps(method)
     def plain_hook(*args: Any) -> None:
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_own_work()):
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode()
+        if not (is_traced or is_own_work()):
             with torch._C._DisableFuncTorch():
                 method(*args)
 

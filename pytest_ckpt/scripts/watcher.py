@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -28,6 +29,7 @@ from pytest_ckpt.recording.training import Step
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
 from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks, Passes, WeightsLoaded
+from pytest_ckpt.scripts.intervals import saves_on_an_interrupt
 from pytest_ckpt.scripts.lockstep import Lockstep
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.snapshots import Snapshot, written
@@ -156,6 +158,7 @@ class Watcher:
             self._snapshot()
         self._has_stepped = self._has_written = False
         if count == self._spec.most_steps or (has_stepped and self._has_shown_enough()):
+            self._watch.before_stop()
             self._rank.stop_early()
         self._disruptor.reach(count + 1, Phase.FORWARD)
 
@@ -199,12 +202,17 @@ class Watcher:
         self._has_stepped = True
         self._rank.emit(step)
         self._rank.emit(Progress(f"step {step.number} of the {self._spec.role.name.lower()} run"))
-        if (handles := Handles.now()) != self._handles:
+        if (handles := Handles.now(self._catches_interrupts)) != self._handles:
             self._handles = handles
             self._rank.emit(handles)
         with own_work():
             self._lockstep.meet(step.number)
         self._disruptor.reach(step.number, Phase.UPDATED)
+
+    @cached_property
+    def _catches_interrupts(self) -> bool:
+        with own_work():
+            return self._spec.role is Purpose.REFERENCE and saves_on_an_interrupt()
 
     @property
     def _is_a_fork(self) -> bool:

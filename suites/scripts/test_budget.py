@@ -287,12 +287,13 @@ def test_an_epoch_that_is_repeated_or_left_out_shows_in_a_run_that_was_stopped(p
     ("loop", "found"),
     [
         ("for epoch in range(1000):", ["work-lost"]),
+        ("bar = list(range(1000))\nfor epoch in bar:", ["work-lost"]),
         ("for epoch in range(1000):\n    if epoch < first:\n        continue", []),
         ("for more in range(1000 - first):\n    epoch = first + more", []),
         ("zero = 0\nfor i in range(zero, 9999):\n    if (epoch := first + i) == 1000:\n        break", []),
         ("for i in range(9999):\n    (epoch := first + i) == 1000 and sys.exit()", []),
     ],
-    ids=["begins again", "passes over", "counts what is left", "breaks off", "exits"],
+    ids=["begins again", "over a variable", "passes over", "counts what is left", "breaks off", "exits"],
 )
 def test_a_loop_that_always_counts_from_zero_is_judged_by_what_is_left(play, loop, found):
     edits = {"for epoch in range(first, 1000):": loop}
@@ -384,6 +385,28 @@ def test_a_target_that_is_synchronized_at_every_real_save_is_so_at_the_lowered_o
 def test_a_model_can_be_traced_as_for_a_graph_in_tensorboard(play):
     edits = {"step = 0": "step = 998\ntorch.jit.trace(model, torch.randn(4, 2))", "range(1000)": "[0]"}
     assert play(SAVES_AT_ITS_END, "python train.py", edits=edits).outcome == "passed"
+
+
+def test_a_gradient_can_be_traced_symbolically(play):
+    tracing = """step = 998
+from torch.fx.experimental.proxy_tensor import make_fx
+forces = lambda x: torch.autograd.grad(x.requires_grad_().square().sum(), x)[0]
+make_fx(forces, tracing_mode="symbolic")(torch.ones(2, 3))"""
+    result = play(SAVES_AT_ITS_END, "python train.py", edits={"step = 0": tracing, "range(1000)": "[0]"})
+    assert result.outcome == "passed", describe(result)
+
+
+@pytest.mark.slow
+def test_points_that_a_later_save_repeats_are_left_out_and_its_own_are_not(play):
+    saves = """for name in range(7):
+            torch.save(state, f"part{name}")
+        epoch > 2 and os.remove("last.pt")
+        torch.save(state, "unfinished"), os.replace("unfinished", "last.pt")"""
+    result = play(
+        EPOCHS, "python train.py", "interrupt", resume="auto", edits={'torch.save(state, "last.pt")': saves}
+    )
+    assert codes(result) == ["work-lost"], describe(result)
+    assert [note for note in result.notes if "12 points of the save after step 12 were left out" in note]
 
 
 def test_an_interval_is_lowered_in_an_installed_library_that_has_the_loop(play, project):

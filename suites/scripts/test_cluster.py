@@ -69,6 +69,51 @@ HARM = {
         "resume-diverged",
         "only set a flag",
     ),
+    "a handler whose flag is read only now and then": (
+        "preempt",
+        {
+            "step + 1, 7": "step + 1, 12",
+            "or warned:": "or step == 9 and warned:",
+            "    if warned:": "    if step == 9 and warned:",
+        }
+        | {'"step": step}': '"step": step - step % 2}'},
+        "resume-diverged",
+        "when SIGUSR1 comes",
+    ),
+    "a save on KeyboardInterrupt, in the middle of a step": (
+        "preempt",
+        {
+            "for step in": "try:\n  for step in",
+            "        break\n": "        break\nexcept KeyboardInterrupt:\n    checkpoint()",
+        },
+        "resume-diverged",
+        "when SIGINT comes",
+    ),
+    "a signal's checkpoint that is preferred to later ones": (
+        "preempt",
+        {
+            "sys.argv[2:] or": "[*out.glob('warned.pt')] or",
+            "    if warned:\n": "    if warned:\n        shutil.copy(checkpoints()[-1], out / 'warned.pt')\n",
+        },
+        "work-lost",
+        "the restart is killed after its own save of step 4",
+    ),
+    "a temporary folder that a kill leaves in the way": (
+        "interrupt",
+        {ATOMIC: f"    (out / 'lock').mkdir()\n{ATOMIC}    (out / 'lock').rmdir()\n"},
+        "torn-checkpoint",
+        "its next save trips over",
+    ),
+    "a pointer that comes before its checkpoint": (
+        "interrupt",
+        {
+            "checkpoints()[-1:]": "[out / each.read_text() for each in out.glob('latest')]",
+            SAVE: f"    (out / 'new').write_text(f'step-{{step}}.pt')\n"
+            f"    os.replace(out / 'new', out / 'latest')\n{SAVE}",
+        },
+        "torn-checkpoint",
+        "already names the new checkpoint",
+    ),
     "a link that the second preemption cannot make": (
         "preempt",
         {"    if warned:\n": '    if warned:\n        os.symlink(f"step-{step}.pt", out / "preempted")\n'},
@@ -109,6 +154,46 @@ def test_harm_is_a_finding(play, scenario, edits, code, words):
 def test_the_sound_loop_survives(play, scenario):
     result = passed(play(ALONE, scenario=scenario, resume="auto"))
     assert (result.cautions, "survives" in [row.status for row in result.card]) == ([], True)
+
+
+@pytest.mark.slow
+def test_a_signal_that_leads_to_nothing_is_not_said_to_be_survived(play):
+    result = passed(play(ALONE, scenario="preempt", resume="auto", edits={"warned.append(True)": "None"}))
+    assert [row.status for row in result.card if row.topic == "preempted"] == ["as a kill"]
+
+
+@pytest.mark.slow
+def test_a_torn_file_that_becomes_the_backup_is_a_caution(play):
+    edits = {
+        "sys.argv[2:] or checkpoints()[-1:]": "[*filter(zipfile.is_zipfile, sorted(out.glob('last*')))][:1]",
+        "import os": "import zipfile, os",
+        ATOMIC: "    (last := out / 'last.pt').exists() and last.rename(out / 'last.pt.bak')\n"
+        "    torch.save(state, last)\n",
+    }
+    result = passed(play(ALONE, scenario="interrupt", resume="auto", edits=edits))
+    assert ["as the backup" in each.cause for each in result.cautions] == [True]
+
+
+@pytest.mark.slow
+def test_a_library_that_draws_as_it_is_imported_changes_no_chance(play, project):
+    (folder := project.parent / "site-packages").mkdir()
+    (folder / "draws.py").write_text("import random\nrandom.random()")
+    (folder / "seeds.py").write_text("import random\nrandom.seed(1)")
+    checks = """import random
+state = random.getstate()
+import draws
+assert random.getstate() == state
+import seeds
+assert random.random() == random.Random(1).random()"""
+    passed(play(checks + SHORT, env={"PYTHONPATH": str(folder)}))
+
+
+@pytest.mark.slow
+def test_a_shell_file_that_counts_its_arguments_gets_those_of_a_restart(play, project):
+    (project / "run.sh").write_text(
+        'if [ $# = 0 ]; then python train.py .; else python train.py . "${@:2}"; fi'
+    )
+    passed(play(SHORT, "bash run.sh", "resume", resume="resume {checkpoint}"))
 
 
 def test_a_torn_checkpoint_is_a_caution_only_for_a_person_who_can_name_the_one_before(play):

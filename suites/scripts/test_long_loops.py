@@ -67,6 +67,33 @@ SOUND = {
     "data that a shorter period renews": {
         "model(batch)": "if step % 100 == 0:\n            shift = step\n        model(batch + shift)"
     },
+    "an interval with a default": {"step % save_every": "step % int(vars().get('save_every', 9))"},
+    "an interval behind a flag": {SAVES: "        is_due = step % save_every == 0\n        if is_due:\n"},
+    "steps since the last save": {
+        "while epoch": "last = step\nwhile epoch",
+        SAVES: "        if step - last >= save_every:\n            last = step\n",
+    },
+    "the step of the next save": {
+        "while epoch": "due = step + save_every\nwhile epoch",
+        SAVES: "        if step >= due:\n            due += save_every\n",
+    },
+    "a test that leaves before the save": {
+        SAVES: "        if step % save_every != 0:\n            continue\n        if step:\n"
+    },
+    "a check of the real interval": {"while epoch": "assert save_every % 100 == 0\nwhile epoch"},
+    "a short last batch": {"4800": "4803", "len(dataset) // 8": "-(-len(dataset) // 8)"},
+    "a short last batch of a sampler that only a restart makes": {
+        "4800": "4803",
+        "len(dataset) // 8": "-(-len(dataset) // 8)",
+        "while epoch": SKIPPING.replace("600", "601") + "while epoch",
+        "loader = ": "loader = DataLoader(dataset, batch_sampler=Rest()) if done else ",
+        "itertools.islice(loader, done, None)": "loader",
+    },
+    "a copy that a thread saves": {
+        "import itertools": "import copy, threading, itertools",
+        'torch.save(state, f"{sys.argv[1]}/last.pt")': "made = copy.deepcopy(state), f'{step}.pt'\n"
+        "            threading.Thread(target=torch.save, args=made).start()",
+    },
     "a numbered copy of the last checkpoint": {
         '/last.pt")': '/last.pt"), torch.save(state, f"{sys.argv[1]}/last{step}.pt")'
     },
@@ -81,7 +108,9 @@ def resumed(play):
 @pytest.mark.parametrize("style", SOUND)
 @pytest.mark.sampled
 def test_a_sound_loop_passes(resumed, style):
-    assert passed(resumed(SOUND[style])).restored["data"] == "restored"
+    result = passed(resumed(SOUND[style]))
+    assert result.restored["data"] == "restored"
+    assert [note for note in result.notes if "was lowered" in note]
 
 
 @pytest.mark.slow
@@ -138,3 +167,30 @@ def test_an_epoch_that_ends_between_accumulated_batches_still_does(resumed, samp
 def test_an_average_that_begins_late_is_not_said_to_be_restored(resumed, update, why):
     edits = {"dataset = ": "average = torch.optim.swa_utils.AveragedModel(model)\ndataset = "}
     assert why in passed(resumed(edits | {SAVES: f"        {update}\n{SAVES}"})).restored["average"]
+
+
+def test_an_epoch_that_is_counted_without_its_short_last_batch_is_found(resumed):
+    assert resumed({"4800": "4803"}).outcome == "failed"
+
+
+def test_a_rolling_checkpoint_is_not_hidden_by_a_rarer_one(resumed):
+    rolling = """last.pt")
+        elif step % latest_every == 0:
+            blank = torch.optim.AdamW(model.parameters()).state_dict()
+            state = {"model": model.state_dict(), "optimizer": blank, "step": step}
+            torch.save(state, f"{sys.argv[1]}/last.pt")"""
+    result = resumed({'last.pt")': rolling, "while epoch": "latest_every = 100\nwhile epoch"})
+    assert result.restored["optimizer"] == "lost", describe(result)
+    assert "save_every was lowered from 500 to 4 (see --ckpt-steps)" in result.notes
+
+
+@pytest.mark.slow
+def test_another_file_computes_with_the_lowered_interval(resumed, project):
+    (project / "rotation.py").write_text(
+        "def check(options, step):\n    assert step - options['save_every'] == step - 2"
+    )
+    edits = {
+        SAVES: f"{SAVES}            rotation.check(vars(), step)\n",
+        "import itertools": "import rotation, itertools",
+    }
+    passed(resumed(edits))

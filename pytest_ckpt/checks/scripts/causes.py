@@ -101,6 +101,12 @@ def _by_the_ranks(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
     ]
     if not lost or lost != idle or len(lost) == len(differs):
         return loss
+    ours = resumed.ours.steps[loss.step]
+    if not any(differing([ours[index]], [ours[0]], Part.RANDOM).keys() & differs[index] for index in lost):
+        cause = (
+            f"Each rank has a random state of its own, and the restart gives rank 0's to {name_ranks(lost)}."
+        )
+        return replace(loss, advice=(cause, "Save the state of every rank, and let each load its own."))
     cause = f"Each rank has a random state of its own, and the save writes no file on {name_ranks(lost)}."
     return replace(loss, advice=(f"{loss.advice[0]} {cause}", f"{_ON_EVERY_RANK} {loss.advice[1]}"))
 

@@ -14,6 +14,7 @@ from pathlib import PurePath
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.endings import endings
+from pytest_ckpt.checks.scripts.resaves import saved_files
 from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, fault_of, faults_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import checkpoints_of
@@ -42,6 +43,19 @@ _UNFINISHED = (
 _UNLINKED = (
     "The save removes the link to the newest checkpoint before it makes the new one, and {} come in between.",
     "Make the link under another name, and os.replace it into place.",
+)
+_ANNOUNCED = (
+    "After {} a file or a link already names the new checkpoint, which is not there yet.",
+    "Update what names the newest checkpoint last, once that checkpoint is whole.",
+)
+_IN_THE_WAY = (
+    "After {} the restart trains well, and its next save trips over what the last one has left.",
+    "Remove or overwrite an unfinished save's folder, temporary file or link before making it again.",
+)
+_KEPT = (
+    "After {} the restart falls back rightly, and its next save keeps the torn file as the backup. A second "
+    "blow in that save would leave nothing.",
+    "Write to a temporary name and os.replace it into place, so that no torn file has a final name.",
 )
 _LEFT_BEHIND = (
     "After {} training goes on alike, but a file that the save had yet to write is stale or missing.",
@@ -155,7 +169,8 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
                 code if code in ("work-lost", "unverified") else "torn-checkpoint",
             )
             is_like_the_later_ones = not restart.saved_step and (False, *kind) in groups
-            key = _costs_only_a_manual_step(runs, restart, aftermath) and not is_like_the_later_ones, *kind
+            is_mild = _costs_only_a_manual_step(runs, restart, aftermath) and not is_like_the_later_ones
+            key = is_mild or _keeps_a_torn_file(runs, aftermath, fault), *kind
             groups.setdefault(key, []).append((aftermath, fault))
 
     def share_of(group: Sequence[tuple[Aftermath, RestartFault]]) -> str:
@@ -166,7 +181,9 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
         outcome = (
             "loses work" if code == "work-lost" else "needs the checkpoint before" if is_caution else "fails"
         )
-        if outcome == "fails" and any(silent := [fault.loss for _, fault in group]):
+        if all(fault.kind == "files" for _, fault in group):
+            outcome = "comes to other files"
+        elif outcome == "fails" and any(silent := [fault.loss for _, fault in group]):
             outcome = "fails or " * (not all(silent)) + "silently goes on otherwise"
         lines = [f"{share} leave folders from which the restart {outcome}"]
         by_kind: dict[str, tuple[Finding, list[Disruption]]] = {}
@@ -194,12 +211,17 @@ def _survives(runs: ScriptRuns, topic: str, points: str) -> CardRow:
 
 
 def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, RestartFault]]) -> Advice:
+    restarts = [_restart_after(runs, aftermath) for aftermath, _ in group]
     if all(fault.kind == "files" for _, fault in group):
-        return _LEFT_BEHIND
+        return _KEPT if all(_keeps_a_torn_file(runs, *pair) for pair in group) else _LEFT_BEHIND
+    if all(each.run.steps and _has_raised(each.run, OSError) for each in restarts):
+        return _IN_THE_WAY
     if any(aftermath.damaged for aftermath, _ in group):
         return _DELETED
     if any(_has_lost_a_link(runs, aftermath) for aftermath, _ in group):
         return _UNLINKED
+    if all(_misses_the_new_one(runs, aftermath) for aftermath, _ in group):
+        return _ANNOUNCED
     if code != "work-lost" and not any(aftermath.is_unfinished for aftermath, _ in group):
         return _BESIDE_IT
     if runs.whole.is_trainers:
@@ -207,8 +229,46 @@ def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Restar
     return PASSED_OVER if code == "work-lost" else _UNFINISHED
 
 
+def _restart_after(runs: ScriptRuns, aftermath: Aftermath) -> Restart:
+    return next(restart for restart in runs.restarts if restart.aftermath is aftermath)
+
+
+def _errors_of(run: Run) -> list[type]:
+    """One that is not Python's own stands as an exit."""
+    return [getattr(builtins, error.kind, SystemExit) for error in run.launch.events(Raised)]
+
+
+def _has_raised(run: Run, kind: type) -> bool:
+    return any(issubclass(each, kind) for each in _errors_of(run))
+
+
+def _misses_the_new_one(runs: ScriptRuns, aftermath: Aftermath) -> bool:
+    restart, new = (
+        _restart_after(runs, aftermath),
+        checkpoints_of(runs.whole, runs.sandbox)[max(aftermath.steps)],
+    )
+    is_absent = not any(entry and is_in(name, new) for name, entry in restart.began_with.items())
+    return is_absent and any(PurePath(new).name in each.text for each in restart.run.launch.events(Raised))
+
+
+def _keeps_a_torn_file(runs: ScriptRuns, aftermath: Aftermath, fault: RestartFault) -> bool:
+    """Whether the files that differ are only what the blow has left, moved aside by the restart's save."""
+    restart = _restart_after(runs, aftermath)
+    left = {entry: name for name, entry in restart.began_with.items() if entry and entry.kind == "file"}
+    moved = {
+        runs.shown(name)
+        for save in restart.run.saves
+        for name, entry in save.snapshot.items()
+        if entry in left
+        and name.startswith(PurePath(left[entry]).with_suffix("").as_posix())
+        and name != left[entry]
+    }
+    differing = {name.partition(": ")[0] for name in fault.finding.names}
+    return fault.kind == "files" and aftermath.is_unfinished and differing <= moved
+
+
 def _has_lost_a_link(runs: ScriptRuns, aftermath: Aftermath) -> bool:
-    restart = next(restart for restart in runs.restarts if restart.aftermath is aftermath)
+    restart = _restart_after(runs, aftermath)
     before, after = (runs.whole.save_after(step) for step in (restart.saved_step, max(aftermath.steps)))
     links = (
         [name for name, entry in before.on_disks.items() if entry and entry.kind == "link"] if before else []
@@ -221,6 +281,7 @@ def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:
         yield NotRun("no signal was sent")
         return
     names = listed([signal.Signals(number).name for number in runs.handled_signals])
+    signalled = [run for disruption, run in runs.disrupted if disruption.step > 1]
     if not runs.handled_signals:
         yield CardRow("preempted", "as a kill", "the script handles no signal")
     elif not _count(runs, [Blow.SIGNAL]) and not any(faults_of(runs, restart) for restart in runs.restarts):
@@ -229,8 +290,18 @@ def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:
         )
     elif remarks := list(_of_signals(runs)):
         yield from remarks
+    elif signalled and not any(heeds_its_signal(runs, run) for run in signalled):
+        most = max(len(run.steps) for run in signalled)
+        yield CardRow("preempted", "as a kill", f"by step {most}, {names} had led to no save and no exit")
     elif total := _count(runs, [Blow.SIGNAL]):
         yield _survives(runs, "preempted", f"{names} at {total} of {total} points")
+
+
+def heeds_its_signal(runs: ScriptRuns, run: Run) -> bool:
+    """Whether it has ended early, or saved what the whole run did not."""
+    usual = {step: count for step, count in saved_files(runs.whole).items() if step <= len(run.steps)}
+    has_gone_on = run.was_stopped or len(run.steps) == len(runs.whole.steps)
+    return not has_gone_on or saved_files(run) != usual
 
 
 def _of_signals(runs: ScriptRuns) -> Iterator[Finding | Caution]:
@@ -283,8 +354,9 @@ def _saves_at_one_moment(runs: ScriptRuns) -> bool:
 def _failures_to_save(runs: ScriptRuns, run: Run) -> list[Finding]:
     """A job may exit or raise on purpose after its signal. It may not hang unsaved, or fail by a mistake."""
     is_saved = any(save.with_tensors and save.step >= len(run.steps) for save in run.saves)
-    kinds = [getattr(builtins, error.kind, SystemExit) for error in run.launch.events(Raised)]
-    is_mistake = any(issubclass(kind, _MISTAKES) and not issubclass(kind, ConnectionError) for kind in kinds)
+    is_mistake = any(
+        issubclass(kind, _MISTAKES) and not issubclass(kind, ConnectionError) for kind in _errors_of(run)
+    )
     is_at_fault = {"hung": not is_saved, "raised": is_mistake, "save-raised": is_mistake}
     return [finding for finding in endings(runs, run) if is_at_fault.get(finding.code)]
 

@@ -4,18 +4,21 @@ A kill needs no run of its own: the reference has a snapshot before each change 
 death of a process, and not loss of power.
 """
 
+import itertools
+import operator
 import os
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_ckpt.checks.scripts.disruptions import (
     a_full_disk_loses_no_checkpoint,
     a_killed_save_can_be_restarted,
+    heeds_its_signal,
 )
 from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
-from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in
+from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpoints_of
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.order import FILLS, is_log
@@ -33,6 +36,9 @@ _FAR, _MOST_FAR = 24, 2  # Only so many runs of a test take more steps than that
 _SHOWING = 3  # The steps that the others take, which show what they have loaded.
 _ONE_WRITE = 4096  # A smaller file is written by one system call, so it is empty or whole.
 
+_State = tuple[Disruption, Snapshot, Run]
+"""The folders that a disruption of a run has left."""
+
 
 def interrupt(trial: ScriptTrial) -> None:
     found = resume.checkpoints(trial)
@@ -45,7 +51,8 @@ def interrupt(trial: ScriptTrial) -> None:
     is_long, done = sum(map(len, kills.values())) > _MANY_KILLS, list[int]()
     # The second save says the most, as it has a checkpoint before it.
     for step in [*steps[1:], *steps[:1]] if is_long else steps:
-        _restart_from_each(trial, step, kills[step])
+        untried = _less_repeats(trial, kills[step], kills[done[0]]) if is_long and done else kills[step]
+        _restart_from_each(trial, step, untried)
         done.append(step)
         if (is_long or trial.is_late) and _has_failed(trial):
             break
@@ -53,6 +60,21 @@ def interrupt(trial: ScriptTrial) -> None:
         trial.record.notes.append(f"of {len(found)} saves, those after steps {sorted(done)} were interrupted")
     first = min(found) if trial.runs.is_named_by_hand else 0
     trial.runs.second = trial.run_again(Experiment(), whole.saves[-1].on_disks, most_steps=first)
+
+
+def _less_repeats(trial: ScriptTrial, kills: Sequence[_State], tried: Sequence[_State]) -> Sequence[_State]:
+    """Of the points in which a save begins as the one that was `tried`, only a few. All later ones stay.
+
+    A first save has no checkpoint before it, which matters to a restart that chooses its own.
+    """
+    if not (kills and tried) or (not trial.runs.is_named_by_hand and kills[0][0].step < tried[0][0].step):
+        return kills
+    ours, theirs = ([unnumbered(kill.description) for kill, *_ in each] for each in (kills, tried))
+    alike = sum(itertools.takewhile(bool, map(operator.eq, ours, theirs)))
+    if (left_out := alike - len(chosen := resume.sample(range(alike), _MOST_FAR))) > 0:
+        points = f"{left_out} points of the save after step {kills[0][0].step}"
+        trial.record.notes.append(f"{points} were left out, as another save had them")
+    return [*(kills[index] for index in chosen), *kills[alike:]]
 
 
 def disk_full(trial: ScriptTrial) -> None:
@@ -82,9 +104,7 @@ def _has_failed(trial: ScriptTrial) -> bool:
     return not trial.excuses_findings and any(isinstance(remark, Finding) for remark in remarks)
 
 
-def _restart_from_each(
-    trial: ScriptTrial, step: int, states: Iterable[tuple[Disruption, Snapshot, Run]]
-) -> None:
+def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[_State]) -> None:
     """Of the states in which the save after `step` was cut short, restart from each that differs."""
     whole = trial.runs.whole
     found, new = checkpoints_of(whole, trial.sandbox), whole.save_after(step)
@@ -213,35 +233,51 @@ def preempt(trial: ScriptTrial) -> None:
         trial, found, only_first=True
     ):
         return
-    grace = min([each for each in found if each >= step] + [len(whole.steps)]) + 1
     for number in handled:
-        tried: list[Snapshot] = []
-        sound = []
-        for disruption in _signals(trial, number, step):
-            run = trial.run_again(Experiment(disruption=disruption), most_steps=grace, keeps_weights=True)
-            if (restart := _restart_after(trial, disruption, run, 0, tried)) and not faults_of(
-                trial.runs, restart
-            ):
-                sound.append(restart)
-        for restart in sound[:1]:
-            start = started_from(restart)
-            if start + 1 < len(whole.steps):
-                name = signal.Signals(number).name
-                again = Disruption(
-                    Blow.SIGNAL,
-                    f"{name} comes again in the restart, in step {start + 1}",
-                    0,
-                    Phase.UPDATED,
-                    1,
-                    signal=number,
-                )
-                spec = replace(
-                    trial.spec_of(restart.run),
-                    experiment=Experiment(disruption=again),
-                    most_steps=grace,
-                    keeps_weights=True,
-                )
-                _restart_after(trial, again, trial.repeat(restart, spec), start, tried, restart)
+        _preempt_by(trial, number, step, found)
+
+
+def _preempt_by(trial: ScriptTrial, number: int, step: int, found: Mapping[int, str]) -> None:
+    runs, last = trial.runs, len(trial.runs.whole.steps)
+    grace, tried, sound = min([each for each in found if each >= step] + [last]) + 1, list[Snapshot](), []
+
+    def signalled(disruption: Disruption, steps: int) -> Run:
+        return trial.run_again(Experiment(disruption=disruption), most_steps=steps, keeps_weights=True)
+
+    for index, disruption in enumerate(_signals(trial, number, step)):
+        run = signalled(disruption, grace)
+        # A loop may look at its flag only every few steps.
+        if not index and run.was_stopped and grace < last - 1 and not heeds_its_signal(runs, run):
+            if heeds_its_signal(runs, longer := signalled(disruption, last - 1)):
+                grace = last - 1
+            run = longer
+        if (restart := _restart_after(trial, disruption, run, 0, tried)) and not faults_of(runs, restart):
+            sound.append(restart)
+    for restart in sound[:1]:
+        if (start := started_from(restart)) + 1 < last:
+            what = f"{signal.Signals(number).name} comes again in the restart, in step {start + 1}"
+            again = Disruption(Blow.SIGNAL, what, 0, Phase.UPDATED, 1, signal=number)
+            steps = min(grace, last - start - 1) if runs.whole.was_stopped else grace
+            spec = replace(trial.spec_of(restart.run), most_steps=steps, keeps_weights=True)
+            run = trial.repeat(restart, replace(spec, experiment=Experiment(disruption=again)))
+            _restart_after(trial, again, run, start, tried, restart)
+        if not runs.is_named_by_hand:
+            _kill_after_its_next_save(trial, restart, found)
+
+
+def _kill_after_its_next_save(trial: ScriptTrial, restart: Restart, found: Mapping[int, str]) -> None:
+    """What the signal has saved is then no longer the newest checkpoint, though it may still be preferred."""
+    start, run = started_from(restart), restart.run
+    if not (step := min((each for each in found if start < each < len(trial.runs.whole.steps)), default=0)):
+        return
+    if len(run.steps) < step - start:
+        run = trial.repeat(restart, replace(trial.spec_of(run), most_steps=step - start))
+    if restart.aftermath and (save := run.save_after(step - start)):
+        (first,) = restart.aftermath.disruptions
+        what = f"{first.description}, and the restart is killed after its own save of step {step}"
+        trial.restart(
+            save.on_disks, found[step], step, 1, Aftermath([replace(first, description=what)], [step])
+        )
 
 
 def _signals(trial: ScriptTrial, number: int, step: int) -> Iterator[Disruption]:

@@ -184,9 +184,13 @@ def _sync_batch_norm(
     group: Any,
     world_size: int,
 ) -> Tensor:
-    values = batch.movedim(1, -1).double()
-    rows = values.flatten(0, -2)
-    sums = torch.stack([rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))])
+    """Only the statistics are in float64, as a pass over the activations in it is slow."""
+    values = batch.to(torch.promote_types(batch.dtype, torch.float32))
+    others, own = [0, *range(2, batch.dim())], batch.numel() // batch.shape[1]
+    spread, middle = (
+        (each if own else each.nan_to_num()).double() for each in torch.var_mean(values, others, correction=0)
+    )
+    sums = own * torch.stack([middle, spread + middle.square(), torch.ones_like(middle)])
     total, squares, count = _SumOverRanks.apply(sums, group)
     mean = total / count
     variance = squares / count - mean.square()
@@ -194,7 +198,7 @@ def _sync_batch_norm(
         with torch.no_grad():
             running_mean.lerp_(mean.to(running_mean.dtype), momentum)
             running_var.lerp_((variance * count / (count - 1)).to(running_var.dtype), momentum)
-    values = (values - mean) * (variance + eps).rsqrt()
-    values = values if weight is None else values * weight
-    values = values if bias is None else values + bias
-    return torch.movedim(values, -1, 1).to(batch.dtype).contiguous()
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    scale, shift = (each.to(values.dtype).view(-1, *[1] * (batch.dim() - 2)) for each in (scale, shift))
+    return torch.addcmul(shift, values, scale).to(batch.dtype)
