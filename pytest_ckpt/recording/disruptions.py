@@ -42,7 +42,7 @@ class Disruption:
     """It strikes `rank` at the `point`: a phase of `step`, or the number of a change in the save after it.
 
     A write is stopped once it has written `limit` bytes. A signal goes to every rank, and reaches all but
-    `rank` as many steps later as its `lag` says.
+    `rank` as many steps later as its `lag` says. A kill with a `lag` ends the others later too.
     """
 
     kind: Blow

@@ -96,7 +96,10 @@ class Snapshots:
         if entry.kind == "folder":
             path.mkdir()
         elif name in self._copies and entry.kind == "link" and entry == self._start[name]:
-            shutil.copy2(entry.content, path)
+            try:
+                shutil.copy2(entry.content, path)
+            except FileNotFoundError:  # A real run in the same project may have rotated it away.
+                path.symlink_to(entry.content)
         elif entry.kind == "link":
             path.symlink_to(entry.content)
         else:

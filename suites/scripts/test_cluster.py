@@ -295,6 +295,44 @@ def test_a_handler_that_calls_a_collective_is_the_cause_of_its_deadlock(play):
     assert "handler calls a collective" in causes["hung"], describe(result)
 
 
+MARKED = {
+    'out.glob("step-*"), key': '(each.parent for each in out.glob("step-*/DONE")), key',
+    "    done = int(": '    (newest / f"own-{rank}").read_text()\n    done = int(',
+    'checkpoint_id=out / "unfinished")': """checkpoint_id=(new := out / f"step-{step}"))
+        (new / f"own-{rank}").write_text("state")
+        WAIT""",
+    '(out / "unfinished").rename(out / f"step-{step}")': '(new / "DONE").touch()',
+    "done + 1, 6": "done + 1, 4",
+}
+
+
+@pytest.mark.parametrize(
+    ("wait", "is_found"),
+    [
+        ("pass", True),
+        pytest.param("dist.barrier()", False, marks=pytest.mark.slow),
+        pytest.param("while not (new / 'own-1').exists(): pass", False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_marker_has_to_wait_for_the_files_of_every_rank(play, wait, is_found):
+    edits = MARKED | {"WAIT": wait}
+    result = play(SURVIVOR, RANKS + "ddp", "interrupt", resume="auto", edits=edits)
+    assert any("without waiting for the others" in each.cause for each in result.findings) == is_found, (
+        describe(result)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_late", [True, False])
+def test_a_best_model_that_is_written_after_the_checkpoint_is_a_caution(play, is_late):
+    best = "    torch.save(state['model'], out / 'new'), os.replace(out / 'new', out / 'best.pt')\n"
+    edits = {ATOMIC: ATOMIC + best if is_late else best + ATOMIC, "step + 1, 7": "step + 1, 10**6"}
+    result = passed(
+        play(ALONE, scenario="interrupt", resume="auto", edits=edits | {"data[step - 1]": "data[step % 9]"})
+    )
+    assert [each.names for each in result.cautions] == [["{out}/best.pt"]] * is_late
+
+
 def test_ranks_that_stop_a_step_apart_are_found(play):
     result = play(
         SURVIVOR, RANKS + "ddp", "preempt", edits={"    dist.all_reduce(stop)\n": ""}, resume="auto"

@@ -4,7 +4,6 @@ It is a finding if work is lost, a result is silently wrong, or a restart that c
 cannot start. It is a caution if a person only has to name the checkpoint before.
 """
 
-import builtins
 import os
 import signal
 from collections.abc import Iterator, Sequence
@@ -15,9 +14,10 @@ from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.resaves import saved_files
-from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, fault_of, faults_of
+from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of, faults_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import checkpoints_of
+from pytest_ckpt.checks.scripts.torn import DELETED, advice_for, errors_of, keeps_a_torn_file, stale_best
 from pytest_ckpt.core.events import Note, Raised, Stalled
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified
@@ -29,43 +29,6 @@ _KILLS = (Blow.KILL, Blow.KILL_WHILE_WRITING, Blow.KILL_AFTER)
 _MISTAKES = (OSError, LookupError, AttributeError, NameError, TypeError)
 _UNSEEN = NotRun(
     "the writes of a save cannot be seen, as those of a subprocess or native code cannot", skips=True
-)
-_DELETED = (
-    "After {} the save has changed or removed the old checkpoint, and the new one is not yet whole.",
-    "Write to a temporary name, close the file, and os.replace it into place. Delete older checkpoints last, "
-    "and only if the save has succeeded.",
-)
-_UNFINISHED = (
-    "After {} the newest checkpoint is not finished, and has the name of one that is.",
-    "Write each checkpoint under a name that the restart does not look for, in the same folder, close its "
-    "files, and rename it once it is whole.",
-)
-_UNLINKED = (
-    "The save removes the link to the newest checkpoint before it makes the new one, and {} come in between.",
-    "Make the link under another name, and os.replace it into place.",
-)
-_ANNOUNCED = (
-    "After {} a file or a link already names the new checkpoint, which is not there yet.",
-    "Update what names the newest checkpoint last, once that checkpoint is whole.",
-)
-_IN_THE_WAY = (
-    "After {} the restart trains well, and its next save trips over what the last one has left.",
-    "Remove or overwrite an unfinished save's folder, temporary file or link before making it again.",
-)
-_KEPT = (
-    "After {} the restart falls back rightly, and its next save keeps the torn file as the backup. A second "
-    "blow in that save would leave nothing.",
-    "Write to a temporary name and os.replace it into place, so that no torn file has a final name.",
-)
-_LEFT_BEHIND = (
-    "After {} training goes on alike, but a file that the save had yet to write is stale or missing.",
-    "Write the checkpoint that a restart takes last, after the best model and any other file.",
-)
-_TRAINERS_FOLDER = (
-    "Trainer writes straight into checkpoint-N, and after {} that newest folder is unfinished.",
-    "In a TrainerCallback's on_save, call wait_for_everyone() and then write an empty file into the folder "
-    "on the main process. Resume from the newest folder that has this file, and keep "
-    "save_total_limit above 1.",
 )
 _SWALLOWED = (
     "The error of the save is caught, and the job goes on and reports success with nothing saved.",
@@ -87,10 +50,6 @@ _IN_THE_HANDLER = (
 _ROTATION = (
     "Rotation does not order checkpoints by their step. As text, step 10 comes before step 8.",
     "Sort them by their step as a number, and never remove the newest.",
-)
-_BESIDE_IT = (
-    "After {} the checkpoint is whole, but another file that the restart reads is not.",
-    "Write that file under another name and rename it once it is whole, or let the restart do without it.",
 )
 _NOTHING_LEFT = (
     "After {} the last checkpoint is whole. A restart with no step left fails, even after a clean end.",
@@ -170,7 +129,7 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
             )
             is_like_the_later_ones = not restart.saved_step and (False, *kind) in groups
             is_mild = _costs_only_a_manual_step(runs, restart, aftermath) and not is_like_the_later_ones
-            key = is_mild or _keeps_a_torn_file(runs, aftermath, fault), *kind
+            key = is_mild or keeps_a_torn_file(runs, aftermath, fault), *kind
             groups.setdefault(key, []).append((aftermath, fault))
 
     def share_of(group: Sequence[tuple[Aftermath, RestartFault]]) -> str:
@@ -194,86 +153,21 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
                 f"{points[0].description}{more(len(points) - 1)}",
                 f"  {finding.message.splitlines()[0]}",
             ]
-        cause, fix = _NOTHING_LEFT if is_of_the_end else _advice(runs, code, group)
+        cause, fix = _NOTHING_LEFT if is_of_the_end else advice_for(runs, code, group)
         names = list(dict.fromkeys(name for _, fault in group for name in fault.finding.names))
-        if (cause, fix) == _DELETED:
+        if (cause, fix) == DELETED:
             share = share_of([pair for pair in group if pair[0].damaged])
         ranks = sorted({each.rank for aftermath, _ in group for each in aftermath.disruptions})
         found = Finding(code, names, "\n".join(lines), cause.format(share), fix, ranks)
         yield Caution(found) if is_caution else group[0][1].finding if code == "unverified" else found
     if not groups:
-        yield _survives(runs, topic, f"{total} of {total} points")
+        stale = next(filter(None, (stale_best(runs, *pair) for pair in _restarts(runs, kinds))), None)
+        yield stale or _survives(runs, topic, f"{total} of {total} points")
 
 
 def _survives(runs: ScriptRuns, topic: str, points: str) -> CardRow:
     loses_anyway = any(faults_of(runs, restart) for restart in runs.restarts if not restart.aftermath)
     return CardRow(topic, "survives", points + ", but for what any restart loses" * loses_anyway)
-
-
-def _advice(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, RestartFault]]) -> Advice:
-    restarts = [_restart_after(runs, aftermath) for aftermath, _ in group]
-    if all(fault.kind == "files" for _, fault in group):
-        return _KEPT if all(_keeps_a_torn_file(runs, *pair) for pair in group) else _LEFT_BEHIND
-    if all(each.run.steps and _has_raised(each.run, OSError) for each in restarts):
-        return _IN_THE_WAY
-    if any(aftermath.damaged for aftermath, _ in group):
-        return _DELETED
-    if any(_has_lost_a_link(runs, aftermath) for aftermath, _ in group):
-        return _UNLINKED
-    if all(_misses_the_new_one(runs, aftermath) for aftermath, _ in group):
-        return _ANNOUNCED
-    if code != "work-lost" and not any(aftermath.is_unfinished for aftermath, _ in group):
-        return _BESIDE_IT
-    if runs.whole.is_trainers:
-        return _TRAINERS_FOLDER
-    return PASSED_OVER if code == "work-lost" else _UNFINISHED
-
-
-def _restart_after(runs: ScriptRuns, aftermath: Aftermath) -> Restart:
-    return next(restart for restart in runs.restarts if restart.aftermath is aftermath)
-
-
-def _errors_of(run: Run) -> list[type]:
-    """One that is not Python's own stands as an exit."""
-    return [getattr(builtins, error.kind, SystemExit) for error in run.launch.events(Raised)]
-
-
-def _has_raised(run: Run, kind: type) -> bool:
-    return any(issubclass(each, kind) for each in _errors_of(run))
-
-
-def _misses_the_new_one(runs: ScriptRuns, aftermath: Aftermath) -> bool:
-    restart, new = (
-        _restart_after(runs, aftermath),
-        checkpoints_of(runs.whole, runs.sandbox)[max(aftermath.steps)],
-    )
-    is_absent = not any(entry and is_in(name, new) for name, entry in restart.began_with.items())
-    return is_absent and any(PurePath(new).name in each.text for each in restart.run.launch.events(Raised))
-
-
-def _keeps_a_torn_file(runs: ScriptRuns, aftermath: Aftermath, fault: RestartFault) -> bool:
-    """Whether the files that differ are only what the blow has left, moved aside by the restart's save."""
-    restart = _restart_after(runs, aftermath)
-    left = {entry: name for name, entry in restart.began_with.items() if entry and entry.kind == "file"}
-    moved = {
-        runs.shown(name)
-        for save in restart.run.saves
-        for name, entry in save.snapshot.items()
-        if entry in left
-        and name.startswith(PurePath(left[entry]).with_suffix("").as_posix())
-        and name != left[entry]
-    }
-    differing = {name.partition(": ")[0] for name in fault.finding.names}
-    return fault.kind == "files" and aftermath.is_unfinished and differing <= moved
-
-
-def _has_lost_a_link(runs: ScriptRuns, aftermath: Aftermath) -> bool:
-    restart = _restart_after(runs, aftermath)
-    before, after = (runs.whole.save_after(step) for step in (restart.saved_step, max(aftermath.steps)))
-    links = (
-        [name for name, entry in before.on_disks.items() if entry and entry.kind == "link"] if before else []
-    )
-    return any(after and after.on_disks.get(name) and not restart.began_with.get(name) for name in links)
 
 
 def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:
@@ -355,7 +249,7 @@ def _failures_to_save(runs: ScriptRuns, run: Run) -> list[Finding]:
     """A job may exit or raise on purpose after its signal. It may not hang unsaved, or fail by a mistake."""
     is_saved = any(save.with_tensors and save.step >= len(run.steps) for save in run.saves)
     is_mistake = any(
-        issubclass(kind, _MISTAKES) and not issubclass(kind, ConnectionError) for kind in _errors_of(run)
+        issubclass(kind, _MISTAKES) and not issubclass(kind, ConnectionError) for kind in errors_of(run)
     )
     is_at_fault = {"hung": not is_saved, "raised": is_mistake, "save-raised": is_mistake}
     return [finding for finding in endings(runs, run) if is_at_fault.get(finding.code)]

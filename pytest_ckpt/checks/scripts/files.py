@@ -319,6 +319,10 @@ class _Comparison:
         """The copy's tensors that training has changed."""
         return [name for name, tensor in self.copy.tensors.items() if self._is_trained(name, tensor.dtype)]
 
+    def _was_only_moved(self) -> bool:
+        earlier = (save.snapshot.values() for save in self.runs.whole.saves if save.step < self.save.step)
+        return any(self.save.snapshot[self.copy.file] in entries for entries in earlier)
+
     def remarks(self) -> Iterator[Remark]:
         tensors, wrong = self.copy.tensors, self.wrong
         cut = [name for name, tensor in tensors.items() if tensor.shape != self.model.tensors[name].shape]
@@ -335,9 +339,9 @@ class _Comparison:
         elif self._is_untrained():
             yield from self._untrained()
         elif wrong and (step := self._earlier_step()):
-            yield Note(
-                f"{self.name} holds the weights of step {step}, and was written after step {self.save.step}"
-            )
+            if not self._was_only_moved():
+                when = f"was written after step {self.save.step}"
+                yield Note(f"{self.name} holds the weights of step {step}, and {when}")
             yield from self._lacking()
         elif tensors and not wrong and not self.absent:
             return

@@ -195,8 +195,8 @@ def checkpoints_of(whole: Run, sandbox: Sandbox) -> dict[int, str]:
         save: [name for name in names if counts[unnumbered(name)] == most] for save, names in files.items()
     }
     # Where every score was the best so far, the best is saved as often as the last, and holds the same.
-    if any(not _is_the_best(name) for names in files.values() for name in names):
-        files = {save: [name for name in names if not _is_the_best(name)] for save, names in files.items()}
+    if any(not is_the_best(name) for names in files.values() for name in names):
+        files = {save: [name for name in names if not is_the_best(name)] for save, names in files.items()}
     return {save.step: _path(whole, save, files, sandbox) for save, names in files.items() if names}
 
 
@@ -270,7 +270,7 @@ def _numbers_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     )
 
 
-def _is_the_best(name: str) -> bool:
+def is_the_best(name: str) -> bool:
     """By its own name or by its folder's."""
     return "best" in name.lower()
 
@@ -279,7 +279,7 @@ def _counted_files(whole: Run, save: Save) -> list[str]:
     """The files of weights that say how far the run has come. The best one's epoch is only a remark."""
     names = [name for name in _weight_files(whole, save) if name in save.contents]
     counted = [name for name in names if save.contents[name].values.keys() & {*STEP_NAMES, "epoch"}]
-    return [name for name in counted if not _is_the_best(name)]
+    return [name for name in counted if not is_the_best(name)]
 
 
 def _weight_files(whole: Run, save: Save) -> list[str]:

@@ -1,16 +1,10 @@
-"""Do to a script what a cluster does, and start it again from whatever that leaves.
-
-A kill needs no run of its own: the reference has a snapshot before each change of a save. This tests the
-death of a process, and not loss of power.
-"""
+"""Do to a script what a cluster does, and start it again from whatever that leaves."""
 
 import itertools
 import operator
-import os
 import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from pytest_ckpt.checks.scripts.disruptions import (
     a_full_disk_loses_no_checkpoint,
@@ -20,21 +14,19 @@ from pytest_ckpt.checks.scripts.disruptions import (
 from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpoints_of
-from pytest_ckpt.core.events import FileOperation
-from pytest_ckpt.core.order import FILLS, is_log
+from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Handles, Phase, disruptions_of
 from pytest_ckpt.scenarios.scripts import resume
+from pytest_ckpt.scenarios.scripts.kills import left_by_kills
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
-from pytest_ckpt.scripts.events import Moment
-from pytest_ckpt.scripts.snapshots import Entry, Snapshot, written
+from pytest_ckpt.scripts.snapshots import Entry, Snapshot
 from pytest_ckpt.scripts.spec import Experiment
 
 _MOST_SAVES, _MOST_FULL_DISKS = 3, 12
 _MANY_KILLS = 36  # With more, a test that fails anyway interrupts no further save.
 _FAR, _MOST_FAR = 24, 2  # Only so many runs of a test take more steps than that to reach a save.
 _SHOWING = 3  # The steps that the others take, which show what they have loaded.
-_ONE_WRITE = 4096  # A smaller file is written by one system call, so it is empty or whole.
 
 _State = tuple[Disruption, Snapshot, Run]
 """The folders that a disruption of a run has left."""
@@ -47,7 +39,7 @@ def interrupt(trial: ScriptTrial) -> None:
         return
     trial.runs.tried_to_cut = Blow.KILL
     steps, whole = resume.sample(list(found), _MOST_SAVES), trial.runs.whole
-    kills = {step: [(kill, left, whole) for kill, left in _kills(trial, step)] for step in steps}
+    kills = {step: [(kill, left, whole) for kill, left in left_by_kills(trial, step)] for step in steps}
     is_long, done = sum(map(len, kills.values())) > _MANY_KILLS, list[int]()
     # The second save says the most, as it has a checkpoint before it.
     for step in [*steps[1:], *steps[:1]] if is_long else steps:
@@ -164,60 +156,6 @@ def _changed(trial: ScriptTrial, step: int, run: Run, left: Snapshot, cut: int =
         for name, ours in names.items()
         if left.get(ours) != ((own and own.snapshot.get(ours)) or save.snapshot[name])
     ]
-
-
-def _kills(trial: ScriptTrial, step: int) -> Iterator[tuple[Disruption, Snapshot]]:
-    ranks, root = trial.runs.whole.launch.ranks, trial.sandbox.root
-    moments = [(rank.index, moment) for rank in ranks for moment in rank.of(Moment) if moment.step == step]
-    moments.sort(key=lambda pair: pair[1].at)
-    for index, (rank, moment) in enumerate(moments):
-        if not (operation := moment.operation):
-            continue
-        name, snapshot = os.path.relpath(operation.path, root), moment.snapshot
-        who = f"rank {rank} is killed" if len(ranks) > 1 else "killed"
-        what = trial.runs.shown(name) + (f" at {operation.line}" if operation.line != "library code" else "")
-        later = [each for _, each in moments[index + 1 :]]
-        yield (
-            Disruption(Blow.KILL, f"{who} as it is about to {operation.verb} {what}", rank, step=step),
-            snapshot,
-        )
-        is_moved_in = operation.moves_into(root)
-        if is_moved_in or (operation.verb in FILLS and not operation.is_atomic):
-            for file, entry in list(_when_written(name, snapshot, later).items())[:1]:
-                size = entry.size // 2 if entry.size > _ONE_WRITE else 0
-                description = (
-                    f"{who} {size} bytes into {'copying across disks to' if is_moved_in else 'writing'} "
-                    f"{what}"
-                )
-                folders = {str(parent): later[-1].snapshot.get(str(parent)) for parent in Path(file).parents}
-                cut = {
-                    **snapshot,
-                    **{k: v for k, v in folders.items() if v},
-                    file: trial.snapshots.cut(entry, size),
-                }
-                yield Disruption(Blow.KILL_WHILE_WRITING, description, rank, step=step), cut
-        elif operation.verb == "rename to":  # The next moment may be after a close that makes the file whole.
-            description = f"{who} just after the rename to {what}"
-            yield (
-                Disruption(Blow.KILL_AFTER, description, rank, step=step),
-                _renamed(root, snapshot, operation),
-            )
-
-
-def _renamed(root: Path, snapshot: Snapshot, operation: FileOperation) -> Snapshot:
-    source, target = (Path(os.path.relpath(each, root)) for each in (operation.source, operation.path))
-    moved = {name: entry for name, entry in snapshot.items() if Path(name).is_relative_to(source)}
-    rest = {name: entry for name, entry in snapshot.items() if name not in moved}
-    return rest | {str(target / Path(name).relative_to(source)): entry for name, entry in moved.items()}
-
-
-def _when_written(path: str, before: Snapshot, later: Sequence[Moment]) -> dict[str, Entry]:
-    """The largest that each file at or below the path becomes in this save, the largest first."""
-    files = [
-        (name, m.snapshot[name]) for m in later for name in written(m.snapshot, before) if is_in(name, path)
-    ]
-    by_size = sorted(((name, entry) for name, entry in files if entry), key=lambda pair: pair[1].size)
-    return dict(sorted(dict(by_size).items(), key=lambda pair: -pair[1].size))
 
 
 def preempt(trial: ScriptTrial) -> None:

@@ -1,0 +1,152 @@
+"""Why a save that was cut short harms a restart, by what it has left and by how the restart fails."""
+
+import builtins
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from pytest_ckpt.checks.errors import Advice
+from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, started_from
+from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in
+from pytest_ckpt.checks.scripts.saves import checkpoints_of, is_the_best
+from pytest_ckpt.core.events import Raised
+from pytest_ckpt.core.result import Caution, Finding
+from pytest_ckpt.recording.disruptions import Blow
+
+DELETED = (
+    "After {} the save has changed or removed the old checkpoint, and the new one is not yet whole.",
+    "Write to a temporary name, close the file, and os.replace it into place. Delete older checkpoints last, "
+    "and only if the save has succeeded.",
+)
+_UNFINISHED = (
+    "After {} the newest checkpoint is not finished, and has the name of one that is.",
+    "Write each checkpoint under a name that the restart does not look for, in the same folder, close its "
+    "files, and rename it once it is whole.",
+)
+_UNLINKED = (
+    "The save removes the link to the newest checkpoint before it makes the new one, and {} come in between.",
+    "Make the link under another name, and os.replace it into place.",
+)
+_ANNOUNCED = (
+    "After {} a file or a link already names the new checkpoint, which is not there yet.",
+    "Update what names the newest checkpoint last, once that checkpoint is whole.",
+)
+_IN_THE_WAY = (
+    "After {} the restart trains well, and its next save trips over what the last one has left.",
+    "Remove or overwrite an unfinished save's folder, temporary file or link before making it again.",
+)
+_UNAWAITED = (
+    "One rank declares the checkpoint finished without waiting for the others, so after {} it lacks a file.",
+    "Call a barrier once every rank has written its files, and only then write the marker or rename.",
+)
+_OUT_OF_STEP = (
+    "After {} the restart has the new checkpoint, and takes its count from a file that is still the old one.",
+    "Keep the step or the epoch in the checkpoint itself.",
+)
+_STALE_BEST = (
+    "The checkpoint is finished before the best model is. If it holds the new best score, the restart keeps "
+    "the older file until a still better score comes.",
+    "Write the best model first, under a temporary name, and the checkpoint that a restart takes last.",
+)
+_KEPT = (
+    "After {} the restart falls back rightly, and its next save keeps the torn file as the backup. A second "
+    "blow in that save would leave nothing.",
+    "Write to a temporary name and os.replace it into place, so that no torn file has a final name.",
+)
+_LEFT_BEHIND = (
+    "After {} training goes on alike, but a file that the save had yet to write is stale or missing.",
+    "Write the checkpoint that a restart takes last, after the best model and any other file.",
+)
+_TRAINERS_FOLDER = (
+    "Trainer writes straight into checkpoint-N, and after {} that newest folder is unfinished.",
+    "In a TrainerCallback's on_save, call wait_for_everyone() and then write an empty file into the folder "
+    "on the main process. Resume from the newest folder that has this file, and keep "
+    "save_total_limit above 1.",
+)
+_BESIDE_IT = (
+    "After {} the checkpoint is whole, but another file that the restart reads is not.",
+    "Write that file under another name and rename it once it is whole, or let the restart do without it.",
+)
+
+
+def advice_for(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, RestartFault]]) -> Advice:
+    restarts = [_restart_after(runs, aftermath) for aftermath, _ in group]
+    if all(fault.kind == "files" for _, fault in group):
+        return _KEPT if all(keeps_a_torn_file(runs, *pair) for pair in group) else _LEFT_BEHIND
+    if all(each.run.steps and _has_raised(each.run, OSError) for each in restarts):
+        return _IN_THE_WAY
+    if all(each.lag for aftermath, _ in group for each in aftermath.disruptions[:1]):
+        return _UNAWAITED
+    if any(aftermath.damaged for aftermath, _ in group):
+        return DELETED
+    if any(_has_lost_a_link(runs, aftermath) for aftermath, _ in group):
+        return _UNLINKED
+    if all(_misses_the_new_one(runs, aftermath) for aftermath, _ in group):
+        return _ANNOUNCED
+    if code != "work-lost" and not any(aftermath.is_unfinished for aftermath, _ in group):
+        return _BESIDE_IT
+    if all(fault.kind == "count" for _, fault in group):
+        return _OUT_OF_STEP
+    if runs.whole.is_trainers:
+        return _TRAINERS_FOLDER
+    return PASSED_OVER if code == "work-lost" else _UNFINISHED
+
+
+def stale_best(runs: ScriptRuns, restart: Restart, aftermath: Aftermath) -> Caution | None:
+    """A short run soon has a better score, which hides this. A real one may never have."""
+    save, anew = runs.whole.save_after(max(aftermath.steps)), restart.run.save_after(0)
+    if not (save and restart.run.steps and started_from(restart) == save.step):
+        return None
+    for name in save.with_tensors:
+        is_stale = restart.began_with.get(name) != save.snapshot[name] and not (anew and name in anew.written)
+        if is_the_best(name) and is_stale and aftermath.disruptions[0].kind is not Blow.FULL_DISK:
+            what = f"the restart goes on from step {save.step} without that step's {runs.shown(name)}"
+            message = f"{what}\n{aftermath.disruptions[0].description}"
+            return Caution(Finding("torn-checkpoint", [runs.shown(name)], message, *_STALE_BEST))
+    return None
+
+
+def _restart_after(runs: ScriptRuns, aftermath: Aftermath) -> Restart:
+    return next(restart for restart in runs.restarts if restart.aftermath is aftermath)
+
+
+def errors_of(run: Run) -> list[type]:
+    """One that is not Python's own stands as an exit."""
+    return [getattr(builtins, error.kind, SystemExit) for error in run.launch.events(Raised)]
+
+
+def _has_raised(run: Run, kind: type) -> bool:
+    return any(issubclass(each, kind) for each in errors_of(run))
+
+
+def _misses_the_new_one(runs: ScriptRuns, aftermath: Aftermath) -> bool:
+    restart, new = (
+        _restart_after(runs, aftermath),
+        checkpoints_of(runs.whole, runs.sandbox)[max(aftermath.steps)],
+    )
+    is_absent = not any(entry and is_in(name, new) for name, entry in restart.began_with.items())
+    return is_absent and any(PurePath(new).name in each.text for each in restart.run.launch.events(Raised))
+
+
+def keeps_a_torn_file(runs: ScriptRuns, aftermath: Aftermath, fault: RestartFault) -> bool:
+    """Whether the files that differ are only what the blow has left, moved aside by the restart's save."""
+    restart = _restart_after(runs, aftermath)
+    left = {entry: name for name, entry in restart.began_with.items() if entry and entry.kind == "file"}
+    moved = {
+        runs.shown(name)
+        for save in restart.run.saves
+        for name, entry in save.snapshot.items()
+        if entry in left
+        and name.startswith(PurePath(left[entry]).with_suffix("").as_posix())
+        and name != left[entry]
+    }
+    differing = {name.partition(": ")[0] for name in fault.finding.names}
+    return fault.kind == "files" and aftermath.is_unfinished and differing <= moved
+
+
+def _has_lost_a_link(runs: ScriptRuns, aftermath: Aftermath) -> bool:
+    restart = _restart_after(runs, aftermath)
+    before, after = (runs.whole.save_after(step) for step in (restart.saved_step, max(aftermath.steps)))
+    links = (
+        [name for name, entry in before.on_disks.items() if entry and entry.kind == "link"] if before else []
+    )
+    return any(after and after.on_disks.get(name) and not restart.began_with.get(name) for name in links)
