@@ -3,6 +3,8 @@
 The first attempt measures the script's pace. Later ones get short epochs, short fits and lower intervals.
 """
 
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +25,7 @@ _TRAINING_ARGUMENTS = patch(
 )
 _SCALER = patch("torch.amp:GradScaler.__init__", "Steps that it skips would use up the budget.")
 
-_HIGH_SCALE = 1024
+_HIGH_SCALE, _ACCUMULATED = 1024, 2
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Budget:
         self._epochs = ShortEpochs(self._epoch, ranks, pace, partial(self._say, is_of_data=True))
         self._loops = Loops(steps, self._interval, pace, ends_loops, self._say, emit)
         self._said: set[str] = set()
+        self._cuts_data = False
 
     def install(
         self, bytecode: Path, cuts_data: bool = True, ends_at: Callable[[int], None] = lambda _: None
@@ -54,6 +57,7 @@ class Budget:
         `ends_at` hears of a step at which the run is known to end by itself.
         """
         self._loops.install(bytecode)
+        self._cuts_data = cuts_data
         if cuts_data:
             self._epochs.install()
             self._loops.length = self._epochs.length
@@ -81,6 +85,10 @@ class Budget:
         self._epochs.accumulation = accumulation_in(given)
 
     def _shorten_trainer(self, validate: Callable[[Any], None], arguments: Any) -> None:
+        real = max(arguments.gradient_accumulation_steps, 1)
+        if self._cuts_data and real > _ACCUMULATED and not _counts_on_its_accumulation(arguments):
+            arguments.gradient_accumulation_steps, self._epochs.real_accumulation = _ACCUMULATED, real
+            self._say(f"Trainer accumulated {_ACCUMULATED} batches in place of {real}", is_of_data=True)
         self._epochs.accumulation = max(arguments.gradient_accumulation_steps, 1)
         if not 0 < arguments.max_steps <= self._steps:
             arguments.max_steps = self._steps
@@ -92,3 +100,11 @@ class Budget:
             f"Trainer got max_steps={arguments.max_steps}" + f" and save_steps={self._interval}" * by_steps
         )
         validate(arguments)
+
+
+def _counts_on_its_accumulation(arguments: Any) -> bool:
+    """As TRL's groups of generations do, and a config of DeepSpeed that does not say `auto`."""
+    config = arguments.deepspeed or {}
+    text = str(config) if isinstance(config, dict) or not os.path.isfile(config) else Path(config).read_text()
+    is_fixed = re.search(r"(gradient_accumulation_steps|train_batch_size)\W+\d", text)
+    return bool(is_fixed) or any(hasattr(arguments, name) for name in ("num_generations", "num_mini_batches"))

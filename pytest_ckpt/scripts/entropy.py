@@ -39,7 +39,7 @@ _IMPORT = patch(
     "A library may draw as it is imported, which in some runs the server has done ahead.",
 )
 _SPLITS = ("random_split", "train_test_split")
-_MOST_LINES = 5000
+_MOST_LINES, _MOST_CALLS = 5000, 500_000
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,8 @@ def _undo_draws_of_imports() -> None:
 class ChanceTracer:
     """Follows the script line by line, for a while, and emits the lines that depend on chance."""
 
-    def __init__(self, emit: Callable[[Unseeded | Unordered], None]) -> None:
+    def __init__(self, emit: Callable[[Unseeded | Unordered], None], steps: Callable[[], int]) -> None:
+        self._steps, self._calls = steps, 0
         self._emit, self._lines, self._count = emit, set[str](), 0
         self._states = random_state()
         self._line, self._builds, self._splits = "", False, False
@@ -132,13 +133,14 @@ class ChanceTracer:
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         if not self._is_users(frame.f_code.co_filename):
+            self._calls += 1
             self._splits |= frame.f_code.co_name in _SPLITS
             return None
         if event == "line":
             self._count += 1
             with own_work():
                 self._next_line(frame.f_code.co_filename, frame.f_lineno)
-            if self._count > _MOST_LINES:
+            if self._count > _MOST_LINES or (self._calls > _MOST_CALLS and self._steps() > 1):
                 sys.settrace(None)
         return self._trace
 

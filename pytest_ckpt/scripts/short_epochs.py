@@ -26,6 +26,8 @@ class ShortEpochs:
     def __init__(self, steps: int, ranks: int, pace: Pace, say: Callable[[str], None]) -> None:
         self._steps, self._ranks, self._pace, self._say = steps, ranks, pace, say
         self.accumulation = pace.batches
+        self.real_accumulation = 0
+        """What the command asks for, if that has been lowered."""
         self._lengths: dict[int, tuple[object, int]] = {}
         """By `id`, each dataset or sampler that has been seen, and the length that it was given."""
         self._whole: dict[int, int] = {}
@@ -58,6 +60,8 @@ class ShortEpochs:
         """An epoch that ends in a short batch, or between two accumulated ones, has to go on doing so."""
         step = self.accumulation * self._ranks * size
         odd = whole % step
+        if not odd and self.real_accumulation and whole % (self.real_accumulation * self._ranks * size):
+            odd = self._ranks * size
         if self.accumulation > 1:
             return (self._steps - bool(odd)) * step + odd
         if not odd or whole != self._pace.samples or self._pace.drops_last:

@@ -24,7 +24,7 @@ _DOWNLOAD = patch(
     "diffusers.pipelines.pipeline_utils:snapshot_download", "A pipeline fetches its whole folder."
 )
 
-_CHANNELS = 16
+_CHANNELS = 8
 _OF_CONVOLUTIONS = {
     **dict.fromkeys(("block_out_channels", "conditioning_embedding_out_channels"), _CHANNELS),
     **dict.fromkeys(("norm_num_groups", "attn_norm_num_groups"), 4),
@@ -64,8 +64,8 @@ def tiny_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     small = {name: value for name, value in settings.items() if name != "quantization_config"}
     if "down_block_types" in settings and "norm_num_groups" in settings:
         # In a UNet with cross-attention, `attention_head_dim` is the number of heads.
-        head = 2 if "cross_attention_dim" in settings else _CHANNELS
-        return _within(small, _OF_CONVOLUTIONS | {"attention_head_dim": head, "num_attention_heads": 2})
+        head = 1 if "cross_attention_dim" in settings else _CHANNELS
+        return _within(small, _OF_CONVOLUTIONS | {"attention_head_dim": head, "num_attention_heads": 1})
     heads, size = settings.get("num_attention_heads"), settings.get("attention_head_dim")
     if type(heads) is not int or type(size) is not int or "num_layers" not in settings:
         return small

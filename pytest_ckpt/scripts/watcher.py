@@ -95,7 +95,7 @@ class Watcher:
         self._loading.enter_context(listening_to_loaders(self._rank.emit))
         give_entropy(1000 * spec.entropy + self._rank.index, self._rank.emit)
         if experiment.traces_chance:
-            ChanceTracer(self._rank.emit).install()
+            ChanceTracer(self._rank.emit, lambda: self._steps.count).install()
 
     def note(self, text: str) -> None:
         if text not in self._notes:

@@ -350,3 +350,14 @@ def test_the_parts_of_a_diffusers_pipeline_are_tiny_and_still_fit_each_other(pla
         (base.parent / name).mkdir()
         (base.parent / name / "config.json").write_text(json.dumps(settings))
     passed(play(PIPELINE))
+
+
+@pytest.mark.slow
+def test_a_long_run_of_trainer_accumulates_less_and_still_resumes(play):
+    edits = {
+        "max_steps=5, save_steps=2": "max_steps=900",
+        "steps=2,\n": "steps=16,\n",
+        "(24, 200)": "(640, 8)",
+    }
+    result = passed(play(TRAINER, scenario="resume", resume="{checkpoint}", edits=edits))
+    assert "Trainer accumulated 2 batches in place of 16 (see --ckpt-steps)" in result.notes

@@ -116,13 +116,15 @@ def _multiply_in_float32() -> None:
             product = getattr(torch, name)(*(matrix.float() for matrix in args), **options)
             return product.to(args[0].dtype) if out is None else out.resize_(product.shape).copy_(product)
 
-    def convolving(kernel: Any, keys: Any, *args: Any) -> Any:
+    def widened_whole(kernel: Any, keys: Any, *args: Any, **options: Any) -> Any:
+        """Its first three arguments are its operands, and have one dtype unless it is about to raise."""
         with torch._C.DisableTorchFunction():
-            dtypes = {each.dtype for each in args if isinstance(each, torch.Tensor)}
+            dtypes = {each.dtype for each in args[:3] if isinstance(each, torch.Tensor)}
             if len(dtypes) > 1 or (dtype := dtypes.pop()) not in _HALF:
-                return kernel.call_boxed(keys, *args)
-            wide = tree_map_only(torch.Tensor, torch.Tensor.float, args)
-            return tree_map_only(torch.Tensor, lambda each: each.to(dtype), kernel.call_boxed(keys, *wide))
+                return kernel.call_boxed(keys, *args, **options)
+            args, options = tree_map_only(torch.Tensor, torch.Tensor.float, (args, options))
+            results = kernel.call_boxed(keys, *args, **options)
+            return tree_map_only(torch.Tensor, lambda each: each.to(dtype), results)
 
     def into_another_dtype(name: str, *args: Any, out: Any = None, **options: Any) -> Any:
         *matrices, dtype = args
@@ -137,9 +139,13 @@ def _multiply_in_float32() -> None:
                 _KERNELS.impl(overload, functools.partial(widened, name, kernel), "CPU", with_keyset=True)
             for overload in (f"{name}.dtype", f"{name}.dtype_out"):  # Only a GPU has these.
                 _KERNELS.impl(overload, functools.partial(into_another_dtype, name), "CPU")
-        for name in ("convolution", "convolution_backward"):
+        for name in (
+            "convolution",
+            "convolution_backward",
+            "_scaled_dot_product_flash_attention_for_cpu_backward",
+        ):
             kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
-            _KERNELS.impl(name, functools.partial(convolving, kernel), "CPU", with_keyset=True)
+            _KERNELS.impl(name, functools.partial(widened_whole, kernel), "CPU", with_keyset=True)
 
 
 def _load_without_kernels(note: Note, load: Callable[..., Any], /, *args: Any, **options: Any) -> Any:

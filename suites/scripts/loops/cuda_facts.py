@@ -85,6 +85,11 @@ def generators():
         recomputed = gradient(lambda *args, kind=reentrant: checkpoint(*args, use_reentrant=kind))
         assert recomputed.equal(gradient(nn.Module.__call__))
 
+    words, mask = torch.randn(1, 1, 5, 8).cuda().half(), torch.randn(5, 5).cuda().half()
+    narrow, wide = words.clone().requires_grad_(), words.float().requires_grad_()
+    for each in (narrow, wide):
+        nn.functional.scaled_dot_product_attention(each, each, each, mask.to(each.dtype)).sum().backward()
+    torch.testing.assert_close(narrow.grad, wide.grad.half(), atol=0.02, rtol=0.02)
     image, convolution = torch.ones(1, 2, 4, 4).cuda().half(), nn.Conv2d(2, 2, 3).cuda().half()
     (features := convolution(image)).sum().backward()
     assert (features.dtype, features.is_cuda) == (torch.float16, True)
