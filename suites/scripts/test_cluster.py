@@ -237,6 +237,24 @@ def test_a_later_checkpoint_that_cannot_be_loaded_is_found_behind_a_loss(play, s
     assert set(codes(result)) == {"load-raised", "resume-diverged"}, describe(result)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["disk-full", "preempt"])
+def test_no_blow_is_blamed_where_no_two_runs_train_alike(play, scenario):
+    noisy = {"model = torch": "data += int.from_bytes(os.urandom(2)) / 9999\nmodel = torch"}
+    assert set(codes(play(ALONE, scenario=scenario, edits=noisy, resume="auto"))) == {"unverified"}
+
+
+@pytest.mark.slow
+def test_nor_is_a_best_score_then_said_to_be_restored(play):
+    edits = {
+        "step, warned =": "data, best = data + int.from_bytes(os.urandom(2)) / 9999, 1e9\nstep, warned =",
+        "    if warned:\n": "    if (score := model.bias.item() - step) < best:\n        best = score\n"
+        "        torch.save(model.state_dict(), out / 'best.pt')\n    if warned:\n",
+    }
+    result = play(ALONE, scenario="resume", edits=edits, resume="auto")
+    assert result.restored["variable"].startswith("not compared"), describe(result)
+
+
 def test_a_kill_is_judged_though_every_restart_loses_something(play):
     forgets = {'if "optimizer" in saved': "if False"}
     assert codes(play(ALONE, scenario="interrupt", edits=forgets, resume="auto")) == ["resume-diverged"]
@@ -389,8 +407,9 @@ def test_a_restart_that_fails_for_having_no_step_left_is_not_blamed_on_the_kill(
     assert ["no step left" in each.cause for each in result.findings] == [True], describe(result)
 
 
-def test_the_last_checkpoint_is_preferred_to_a_best_one_that_is_saved_as_often(play):
-    best = '"last.pt")\n    save((step, model.state_dict(), optimizer.state_dict()), "best.pt")'
+@pytest.mark.parametrize("name", ["best", pytest.param("{step}-{loss:.3f}", marks=pytest.mark.slow)])
+def test_the_last_checkpoint_is_preferred_to_a_best_one_that_is_saved_as_often(play, name):
+    best = f'"last.pt")\n    save((step, model.state_dict(), optimizer.state_dict()), f"{name}.pt")'
     edits = {'"last.pt")': best, "    start, weights": '    assert "last" in sys.argv[2]\n    start, weights'}
     passed(play(SHORT, scenario="resume", resume="{checkpoint}", edits=edits))
 

@@ -93,6 +93,7 @@ def _by_the_ranks(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
     differs = [
         differing([ours], [theirs], Part.RANDOM).keys() & loss.parts[Part.RANDOM] for ours, theirs in steps
     ]
+    differs = [names - differs[0] for names in differs]  # Every rank may lose a further generator.
     lost = [index for index, names in enumerate(differs) if names]
     idle = [
         rank.index

@@ -76,7 +76,9 @@ _SLOW = (
 def a_killed_save_can_be_restarted(runs: ScriptRuns) -> Iterator[Remark]:
     if total := _count(runs, _KILLS):
         yield from _of_unfinished_saves(runs, _KILLS, "killed in a save", "kills")
-        yield Note(f"the saves were cut short at {total} points; loss of power is not tested")
+        yield Note(
+            f"the saves were cut short at {total} point{'s' * (total > 1)}; loss of power is not tested"
+        )
     else:
         yield _UNSEEN if runs.tried_to_cut is Blow.KILL else NotRun("no save was interrupted")
 

@@ -37,6 +37,7 @@ _NUMBER_ZERO = (
     "This happens only with the first checkpoint, whose number 0 the restart takes for a new run.",
     "Number each checkpoint by the epochs or steps that are finished, or let the option's default be None.",
 )
+_SEED_ALL = "Two uninterrupted runs have to train alike. Give every generator a fixed seed."
 _COUNT = (
     "The restart does not count its steps from where the save left off.",
     "Save the step, and go on from it.",
@@ -130,7 +131,9 @@ def _untried_variables(runs: ScriptRuns, restarts: Sequence[Restart]) -> list[st
         for key in each.keys
     }
     suspects = {key: was for each in restarts for key, (_, was) in resumption_of(each).suspects.items()}
-    return [was.name for key, was in suspects.items() if not (key in harmless or varies_by_itself(runs, key))]
+    # Where training itself differs from run to run, so does a score.
+    times = set() if _noise(runs) else {key for key in suspects if varies_by_itself(runs, key)}
+    return [was.name for key, was in suspects.items() if key not in harmless | times]
 
 
 def _has_one_rate(run: Run) -> bool:
@@ -231,6 +234,8 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         else:
             lost = unless_only_exported(runs.whole, Finding("work-lost", [], message, *PASSED_OVER))
         return [RestartFault(f"began {bool(start)}", lost)]
+    if restart.aftermath and (noise := restart.aftermath.noise):
+        return [RestartFault("noise", unverified(f"before its blow, the run differed {noise}", _SEED_ALL))]
     losses, resumed = _with_variables(runs, restart), resumption_of(restart)
 
     def with_its_cause(loss: Loss) -> RestartFault:

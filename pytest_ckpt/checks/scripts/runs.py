@@ -139,12 +139,14 @@ class Aftermath:
     """The `disruptions` all leave the same folders, in which the saves after the `steps` may be found.
 
     They have `damaged` these files of the last finished checkpoint. `is_unfinished` is said of the newest.
+    `noise` says where the disrupted run had already differed from the reference, if it had.
     """
 
     disruptions: Sequence[Disruption]
     steps: Sequence[int]
     damaged: Sequence[str] = ()
     is_unfinished: bool = False
+    noise: str = ""
 
 
 @dataclass(frozen=True)

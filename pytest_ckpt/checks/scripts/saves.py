@@ -195,8 +195,9 @@ def checkpoints_of(whole: Run, sandbox: Sandbox) -> dict[int, str]:
         save: [name for name in names if counts[unnumbered(name)] == most] for save, names in files.items()
     }
     # Where every score was the best so far, the best is saved as often as the last, and holds the same.
-    if any(not is_the_best(name) for names in files.values() for name in names):
-        files = {save: [name for name in names if not is_the_best(name)] for save, names in files.items()}
+    for is_picked in (is_the_best, _has_a_score):
+        if any(not is_picked(name) for names in files.values() for name in names):
+            files = {save: [name for name in names if not is_picked(name)] for save, names in files.items()}
     return {save.step: _path(whole, save, files, sandbox) for save, names in files.items() if names}
 
 
@@ -273,6 +274,10 @@ def _numbers_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 def is_the_best(name: str) -> bool:
     """By its own name or by its folder's."""
     return "best" in name.lower()
+
+
+def _has_a_score(name: str) -> bool:
+    return bool(re.search(r"\d\.\d\d", PurePath(name).name))
 
 
 def _counted_files(whole: Run, save: Save) -> list[str]:

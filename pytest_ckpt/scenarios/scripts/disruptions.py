@@ -6,6 +6,7 @@ import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from pytest_ckpt.checks.resume import differing
 from pytest_ckpt.checks.scripts.disruptions import (
     a_full_disk_loses_no_checkpoint,
     a_killed_save_can_be_restarted,
@@ -17,6 +18,7 @@ from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpo
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Handles, Phase, disruptions_of
+from pytest_ckpt.recording.training import RESULT
 from pytest_ckpt.scenarios.scripts import resume
 from pytest_ckpt.scenarios.scripts.kills import left_by_kills
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
@@ -121,7 +123,7 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[_State]) 
         present = [path for path in paths if any(e and is_in(name, path) for name, e in snapshot.items())]
         is_unfinished = bool(_changed(trial, step, run, snapshot))
         damaged = _changed(trial, saved_step, run, snapshot, step) if is_unfinished else []
-        aftermath = Aftermath(disruptions, [step], damaged, is_unfinished)
+        aftermath = Aftermath(disruptions, [step], damaged, is_unfinished, _noise(trial, run, step))
         steps = step - saved_step + 1 if index in to_the_save else _SHOWING
         restart = trial.restart(snapshot, present[-1] if present else None, saved_step, steps, aftermath)
         if saved_step and faults_of(trial.runs, restart):
@@ -130,6 +132,12 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[_State]) 
         if is_at_the_end and restart.run.launch.failed and run is whole and not trial.runs.after_the_end:
             finished = replace(restart, began_with=new.on_disks)
             trial.runs.after_the_end = trial.repeat(finished, trial.spec_of(restart.run))
+
+
+def _noise(trial: ScriptTrial, run: Run, steps: int) -> str:
+    """Where the first `steps` of a disrupted run differ from the reference's, which then is no measure."""
+    pairs = enumerate(zip(run.steps[:steps], trial.runs.whole.steps, strict=False), 1)
+    return next((f"at step {number}" for number, pair in pairs if differing(*pair, RESULT)), "")
 
 
 def _restart_undisturbed(trial: ScriptTrial, step: int, most_steps: int) -> None:
@@ -277,7 +285,8 @@ def _restart_after(
         if is_unfinished and saved_step in found
         else []
     )
-    aftermath = Aftermath([disruption], list(own), damaged, is_unfinished)
+    noise = "" if start else _noise(trial, run, disruption.step - (not is_in_a_save))
+    aftermath = Aftermath([disruption], list(own), damaged, is_unfinished, noise)
     return trial.restart(left, path, saved_step, max([saved_step, *own]) - saved_step + 2, aftermath)
 
 
