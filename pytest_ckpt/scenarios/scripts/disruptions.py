@@ -44,7 +44,7 @@ def interrupt(trial: ScriptTrial) -> None:
     kills = {step: [(kill, left, whole) for kill, left in left_by_kills(trial, step)] for step in steps}
     is_long, done = sum(map(len, kills.values())) > _MANY_KILLS, list[int]()
     # The second save says the most, as it has a checkpoint before it.
-    for step in [*steps[1:], *steps[:1]] if is_long else steps:
+    for step in [*steps[1:], *steps[:1]] if is_long or trial.is_late else steps:
         untried = _less_repeats(trial, kills[step], kills[done[0]]) if is_long and done else kills[step]
         _restart_from_each(trial, step, untried)
         done.append(step)
@@ -134,9 +134,9 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[_State]) 
             trial.runs.after_the_end = trial.repeat(finished, trial.spec_of(restart.run))
 
 
-def _noise(trial: ScriptTrial, run: Run, steps: int) -> str:
+def _noise(trial: ScriptTrial, run: Run, steps: int, start: int = 0) -> str:
     """Where the first `steps` of a disrupted run differ from the reference's, which then is no measure."""
-    pairs = enumerate(zip(run.steps[:steps], trial.runs.whole.steps, strict=False), 1)
+    pairs = enumerate(zip(run.steps[:steps], trial.runs.whole.steps[start:], strict=False), start + 1)
     return next((f"at step {number}" for number, pair in pairs if differing(*pair, RESULT)), "")
 
 
@@ -221,9 +221,9 @@ def _kill_after_its_next_save(trial: ScriptTrial, restart: Restart, found: Mappi
     if restart.aftermath and (save := run.save_after(step - start)):
         (first,) = restart.aftermath.disruptions
         what = f"{first.description}, and the restart is killed after its own save of step {step}"
-        trial.restart(
-            save.on_disks, found[step], step, 1, Aftermath([replace(first, description=what)], [step])
-        )
+        noise = _noise(trial, run, step - start, start)
+        aftermath = Aftermath([replace(first, description=what)], [step], noise=noise)
+        trial.restart(save.on_disks, found[step], step, 1, aftermath)
 
 
 def _signals(trial: ScriptTrial, number: int, step: int) -> Iterator[Disruption]:
@@ -285,7 +285,7 @@ def _restart_after(
         if is_unfinished and saved_step in found
         else []
     )
-    noise = "" if start else _noise(trial, run, disruption.step - (not is_in_a_save))
+    noise = _noise(trial, run, disruption.step - (not is_in_a_save), start)
     aftermath = Aftermath([disruption], list(own), damaged, is_unfinished, noise)
     return trial.restart(left, path, saved_step, max([saved_step, *own]) - saved_step + 2, aftermath)
 
