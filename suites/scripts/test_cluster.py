@@ -241,7 +241,8 @@ def test_a_later_checkpoint_that_cannot_be_loaded_is_found_behind_a_loss(play, s
 @pytest.mark.parametrize("scenario", ["disk-full", "preempt"])
 def test_no_blow_is_blamed_where_no_two_runs_train_alike(play, scenario):
     noisy = {"model = torch": "data += int.from_bytes(os.urandom(2)) / 9999\nmodel = torch"}
-    assert set(codes(play(ALONE, scenario=scenario, edits=noisy, resume="auto"))) == {"unverified"}
+    result = play(ALONE, scenario=scenario, edits=noisy, resume="auto")
+    assert set(codes(result)) == {"unverified"}, describe(result)
 
 
 @pytest.mark.slow

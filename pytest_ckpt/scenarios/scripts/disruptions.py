@@ -285,7 +285,8 @@ def _restart_after(
         if is_unfinished and saved_step in found
         else []
     )
-    noise = _noise(trial, run, disruption.step - (not is_in_a_save), start)
+    is_early = not is_in_a_save and disruption.point is not Phase.UPDATED
+    noise = _noise(trial, run, disruption.step - is_early, start)
     aftermath = Aftermath([disruption], list(own), damaged, is_unfinished, noise)
     return trial.restart(left, path, saved_step, max([saved_step, *own]) - saved_step + 2, aftermath)
 
