@@ -11,7 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.seeded import OF_THE_FILES, OF_THE_HUB, by_position, seeded_folder, without_weights
 from pytest_ckpt.zoo.sizes import capped
@@ -25,6 +28,7 @@ _DOWNLOAD = patch(
 )
 
 _CHANNELS = 8
+_MOST_SEEDED = 400_000_000  # A larger model would fill the memory in float32, and its own files are mapped.
 _OF_CONVOLUTIONS = {
     **dict.fromkeys(("block_out_channels", "conditioning_embedding_out_channels"), _CHANNELS),
     **dict.fromkeys(("norm_num_groups", "attn_norm_num_groups"), 4),
@@ -42,6 +46,10 @@ def shrink_diffusers(sandbox: Sandbox, note: Callable[[str], None]) -> None:
             return load(cls, source, **options)
         hub = {name: options.pop(name) for name in OF_THE_HUB if name in options}
         small = tiny_settings(cls.load_config(source, **hub))
+        with own_work(), torch.device("meta"):
+            is_too_large = cls.from_config(small).num_parameters() > _MOST_SEEDED
+        if is_too_large:
+            return load(cls, source, **hub, **options)
         folder = seeded_folder(
             sandbox.records / "tiny",
             json.dumps(small | {"_class_name": cls.__name__}),

@@ -361,3 +361,11 @@ def test_a_long_run_of_trainer_accumulates_less_and_still_resumes(play):
     }
     result = passed(play(TRAINER, scenario="resume", resume="{checkpoint}", edits=edits))
     assert "Trainer accumulated 2 batches in place of 16 (see --ckpt-steps)" in result.notes
+
+
+@pytest.mark.slow
+def test_a_large_diffusers_model_that_cannot_be_shrunk_is_not_built(play, base):
+    pytest.importorskip("diffusers")
+    base.write_text("{}")
+    result = play("import diffusers\ndiffusers.AuraFlowTransformer2DModel.from_pretrained('base')")
+    assert (codes(result), "no file named" in describe(result)) == (["unverified"], True), describe(result)
