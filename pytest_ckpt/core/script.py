@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import operator
 import os
 import re
 import shlex
@@ -37,7 +38,7 @@ class Script:
         command: As text or as a list of words. It may have `{out}`, which is a new folder.
         resume: The arguments to add for a restart, where `{checkpoint}` is the newest folder or file that
             a save made, `{folder}` the folder around it, and `{number}` the last number in its name. `"auto"`
-            says that the command resumes by itself.
+            says that the command resumes by itself. It may also be the whole command of a restart.
         env: Environment variables for the script.
         derived: Patterns, as in a shell, for the files of weights that are computed on purpose, and so
             equal no live model.
@@ -170,6 +171,17 @@ class ScriptJob:
     command: Command
     batch: str
     imports: tuple[str, ...] = ()
+
+
+def restart_of(script: Script, command: Command) -> tuple[list[str], int | None]:
+    """The arguments of a restart. If they are those of a whole command, also how many they replace."""
+    words, resume = script.words, _after_assignments(script.resume_words)[1]
+    if resume[:1] != words[:1]:
+        return script.resume_words, None
+    own = sum(itertools.takewhile(bool, map(operator.eq, reversed(words), reversed(command.arguments))))
+    if resume[: len(head := words[: len(words) - own])] != head:
+        raise BadInput(f"a whole command for the restart has to begin with {shlex.join(head)}")
+    return resume[len(head) :], own
 
 
 def named_after(command: str) -> str:

@@ -129,8 +129,10 @@ class _Run:
     """The last launch that ended well and started no other."""
 
     def play_all(self, command: Command) -> Launch:
-        if command.kind is not TargetKind.PROGRAM or _hands_on_arguments(command):
-            command = replace(command, arguments=[*command.arguments, *self.spec.resume])
+        replaced = self.spec.replaced
+        if command.kind is not TargetKind.PROGRAM or replaced is not None or _hands_on_arguments(command):
+            kept = command.arguments[: len(command.arguments) - (replaced or 0)]
+            command = replace(command, arguments=[*kept, *self.spec.resume])
             self.spec = replace(self.spec, resume=())
         outer = self.play(command, entry="")
         done = self.result or next(iter(self.failures.values()), None) or self.last or outer

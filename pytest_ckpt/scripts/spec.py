@@ -68,7 +68,7 @@ class Experiment:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """One start of a script, with `resume` added to its arguments.
+    """One start of a script, with `resume` added to its arguments, or in place of the last `replaced` ones.
 
     Whatever has no seed begins with `entropy`, which is 0 for the reference. The run is stopped once it has
     taken `most_steps`, and without those as `Stopper` decides. With a `budget` it is shortened to about that
@@ -85,6 +85,7 @@ class RunSpec:
     real_weights: bool = False
     role: Purpose = Purpose.REFERENCE
     resume: Sequence[str] = ()
+    replaced: int | None = None
     entropy: int = 0
     most_steps: int | None = None
     keeps_weights: bool = False

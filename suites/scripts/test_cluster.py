@@ -415,5 +415,21 @@ def test_the_last_checkpoint_is_preferred_to_a_best_one_that_is_saved_as_often(p
     passed(play(SHORT, scenario="resume", resume="{checkpoint}", edits=edits))
 
 
+@pytest.mark.parametrize(
+    "launcher", ["python", pytest.param("torchrun --standalone", marks=pytest.mark.slow)]
+)
+def test_a_restart_may_be_a_whole_command(play, launcher):
+    edits = {"if sys.argv[2:]:": 'if sys.argv[2] == "continue":', "load(sys.argv[2])": "load(sys.argv[3])"}
+    begin, go_on = (
+        f"A=1 {launcher} train.py {{out}} {words}" for words in ("begin", "continue {checkpoint}")
+    )
+    assert passed(play(SHORT, begin, "resume", resume=go_on, edits=edits)).restored["weights"] == "restored"
+
+
+def test_a_whole_command_cannot_be_another_program(play):
+    with pytest.raises(ValueError, match=r"has to begin with python train\.py"):
+        play(SHORT, scenario="resume", resume="python other.py {checkpoint}")
+
+
 def test_a_script_cannot_tell_that_it_runs_under_pytest(play):
     passed(play(SHORT + 'assert "pytest" not in sys.modules and "PYTEST_CURRENT_TEST" not in os.environ'))

@@ -37,7 +37,7 @@ from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, ho
 from pytest_ckpt.checks.scripts.thinning import bears_thinning
 from pytest_ckpt.core.events import Launch, Raised, Returned, Stalled
 from pytest_ckpt.core.job import Job, Placement, Settings
-from pytest_ckpt.core.script import Command, Script, ScriptJob, fill_in, names_a_checkpoint
+from pytest_ckpt.core.script import Command, Script, ScriptJob, fill_in, names_a_checkpoint, restart_of
 from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
@@ -207,6 +207,7 @@ class ScriptTrial:
     def run_whole(self) -> Run:
         """Make the reference: as the command is, if that is short and saves in time, or with a budget."""
         script, settings = self.script, self.settings
+        restart_of(script, self.command)  # One that cannot work is refused before the first run.
         run = self._short_enough()
         while (sizes := sizes_it_may_need(run)) not in self._kept:
             self._kept |= sizes
@@ -315,10 +316,12 @@ class ScriptTrial:
         names = [*checkpoints_of(self.runs.whole, self.sandbox).values()]
         values["number"] = (names.count(checkpoint or "") < 2 and number_in(checkpoint)) or saved_step
         worsens = reference and self._specs[reference].experiment.worsens_after
+        words, replaced = restart_of(self.script, self.command) if checkpoint else ([], None)
         spec = replace(
             self._spec,
             role=Purpose.RESTART,
-            resume=[_filled(word, values) for word in self.script.resume_words] if checkpoint else [],
+            resume=[_filled(word, values) for word in words],
+            replaced=replaced,
             # A restart that has nothing to load can be told from its reference only by the same chances.
             entropy=len(self.runs.restarts) + 1 if saved_step else 0,
             other_hash_seed=bool(saved_step),
