@@ -18,6 +18,7 @@ from pathlib import Path
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.order import FILLS
 
+ACROSS_DISKS = "copying across disks to"
 _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU)
 
 
@@ -167,7 +168,7 @@ def disruptions_of(
             at = rank.index, index, step
             yield Disruption(Blow.KILL, f"{killed} as it is about to {operation.verb} {name}", *at)
             if disk and operation.moves_into(disk):
-                yield Disruption(Blow.FULL_DISK, f"the disk fills in copying across disks to {name}", *at)
+                yield Disruption(Blow.FULL_DISK, f"the disk fills in {ACROSS_DISKS} {name}", *at)
             if operation.verb in FILLS:
                 limit = size_of(final_path(operation.path, log[index + 1 :])) // 2
                 yield Disruption(

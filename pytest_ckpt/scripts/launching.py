@@ -9,6 +9,7 @@ import itertools
 import os
 import pickle
 import re
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -191,6 +192,8 @@ class _Run:
 
     def _keep_output(self, command: Command, done: Launch) -> None:
         with open(self.spec.command.log or os.devnull, "a", encoding="utf-8") as log:
+            if self.spec.role is Purpose.RESTART:
+                print("==== restart:", shlex.join([command.target, *command.arguments]), file=log)
             for rank, stream in itertools.product(done.ranks, ("stdout", "stderr")):
                 if text := rank.text.get(stream):
                     title = (

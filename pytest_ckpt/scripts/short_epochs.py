@@ -85,6 +85,8 @@ class ShortEpochs:
             self._cut_sampler(sampler, samples // self._ranks if is_a_ranks else samples)
 
     def _cut_dataset(self, given: dict[str, Any], sampler: Any, size: int) -> None:
+        if len(given["dataset"]) == self._pace.samples:  # Another loader may go through it first.
+            size = self._pace.batch_size
         dataset, epoch = given["dataset"], self._samples_of(self._pace.samples, size)
         samples, skipped = self._samples_of(len(dataset), size), self._pace.samples - len(dataset)
         if size == self._pace.batch_size and 0 < skipped <= epoch < len(dataset) and skipped % size == 0:

@@ -426,6 +426,14 @@ def test_a_restart_may_be_a_whole_command(play, launcher):
     assert passed(play(SHORT, begin, "resume", resume=go_on, edits=edits)).restored["weights"] == "restored"
 
 
+@pytest.mark.slow
+def test_the_output_has_the_command_of_each_restart(run, pytester):
+    pytester.makepyfile(train=SHORT.replace("optimizer.load_state_dict(moments)", "pass"))
+    done = run("--ckpt-script=python train.py .", "--ckpt-resume={checkpoint}", "--ckpt-scenario=resume")
+    log = Path(re.search(r"output is in (\S+)", done.text)[1]).read_text()
+    assert re.search(r"restart: train.py \. \S+/last.pt", log)
+
+
 def test_a_whole_command_cannot_be_another_program(play):
     with pytest.raises(ValueError, match=r"has to begin with python train\.py"):
         play(SHORT, scenario="resume", resume="python other.py {checkpoint}")

@@ -193,6 +193,12 @@ def test_no_refused_write_is_blamed_for_a_download_that_fails(play, precious):
     assert (finding.code, "a download that this machine lacks" in finding.cause) == ("unverified", True)
 
 
+@pytest.mark.slow
+def test_nor_is_one_blamed_for_a_wrong_argument(play, precious):
+    (finding,) = play(f"import os\nos.system('touch {precious}/beside/model.pt')\nlen(size=1)").findings
+    assert finding.code == "raised"
+
+
 def test_ranks_that_build_one_dataset_do_not_race(play, project):
     pytest.importorskip("datasets")
     (project / "rows.json").write_text('{"id": 1}')

@@ -80,6 +80,7 @@ SOUND = {
     "a test that leaves before the save": {
         SAVES: "        if step % save_every != 0:\n            continue\n        if step:\n"
     },
+    "a pass over the samples before training": {"while epoch": "list(DataLoader(dataset))\nwhile epoch"},
     "a check of the real interval": {"while epoch": "assert save_every % 100 == 0\nwhile epoch"},
     "a short last batch": {"4800": "4803", "len(dataset) // 8": "-(-len(dataset) // 8)"},
     "a short last batch of a sampler that only a restart makes": {

@@ -103,7 +103,7 @@ def test_a_copy_to_the_host_is_saved_only_after_a_synchronize(play, then, found)
         (
             ALONE,
             {LOAD: "torch.load(path); again = torch.load(path)", "del saved": "del saved, again"},
-            "the restart needs 3.0 copies of the weights more",
+            "the restart needs 3.0 copies of its rank's weights more",
         ),
     ],
     ids=["no map_location", "kept on the host", "kept on the GPU", "loaded twice"],

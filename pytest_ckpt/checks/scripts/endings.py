@@ -82,6 +82,7 @@ _ASKS = (
     "The script asks a question, and has no terminal here, as in a batch job.",
     "Pass its option for asking nothing, or pipe the answer into it, as in: yes | python train.py",
 )
+_OF_THE_CODE = ("TypeError", "NameError", "AttributeError", "SyntaxError")
 _OF_A_STAND_IN = ("AttributeError", "NotImplementedError")
 _OUR_FAULT = (
     "One of pytest-ckpt's hooks or stand-ins raised. Your code is not at fault.",
@@ -372,13 +373,13 @@ def stopped_by_us(launch: Launch, ending: str) -> Finding | None:
     """The finding for a run that failed with the message `ending`, if the plugin may have caused that.
 
     It may have if the error names a place that was refused, or if the script has not trained since. No
-    refused write is to blame for an error of the network.
+    refused write is to blame for an error of the network, of a package or of the code's own names and types.
     """
     stops = sorted(launch.events(Stopped), key=lambda stop: stop.at)
     traces = [error.trace for error in launch.events(Raised)]
     named = [stop for stop in stops if stop.act != "hold" and any(stop.place in trace for trace in traces)]
-    is_offline = any(error.kind in _OFFLINE for error in launch.events(Raised))
-    recent = [stop for stop in stops if not (stop.was_survived or (is_offline and stop.act == "write"))]
+    is_apart = any(is_of_the_machine(error) or error.kind in _OF_THE_CODE for error in launch.events(Raised))
+    recent = [stop for stop in stops if not (stop.was_survived or (is_apart and stop.act == "write"))]
     if not (suspects := named or recent):
         return None
     _, cause, fix = _WORDING[(stop := suspects[-1]).act]

@@ -110,7 +110,7 @@ def _is_a_copy(size: int, training: Footprint) -> bool:
 
 
 def _copies(size: int, training: Footprint) -> str:
-    return f"{size / training.weights:.1f} copies of the weights"
+    return f"{size / training.weights:.1f} copies of its rank's weights"
 
 
 def copies_arrive_before_they_are_saved(record: Record) -> Iterator[Remark]:

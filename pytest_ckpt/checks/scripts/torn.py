@@ -10,7 +10,7 @@ from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns,
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, is_the_best
 from pytest_ckpt.core.events import Raised
 from pytest_ckpt.core.result import Caution, Finding
-from pytest_ckpt.recording.disruptions import Blow
+from pytest_ckpt.recording.disruptions import ACROSS_DISKS, Blow
 
 DELETED = (
     "After {} the save has changed or removed the old checkpoint, and the new one is not yet whole.",
@@ -62,6 +62,12 @@ _TRAINERS_FOLDER = (
     "on the main process. Resume from the newest folder that has this file, and keep "
     "save_total_limit above 1.",
 )
+_LIGHTNINGS_MOVE = (
+    "Lightning writes a checkpoint in the temporary folder and then moves it. Between two disks that is a "
+    "copy in place, so after {} the file is torn.",
+    "Give Trainer a CheckpointIO that writes beside the checkpoint and calls os.replace. A TMPDIR on the "
+    "checkpoint's disk cures it too, but this test cannot see that.",
+)
 _BESIDE_IT = (
     "After {} the checkpoint is whole, but another file that the restart reads is not.",
     "Write that file under another name and rename it once it is whole, or let the restart do without it.",
@@ -76,6 +82,9 @@ def advice_for(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Res
         return _IN_THE_WAY
     if all(each.lag for aftermath, _ in group for each in aftermath.disruptions[:1]):
         return _UNAWAITED
+    points = [each.description for aftermath, _ in group for each in aftermath.disruptions]
+    if runs.whole.is_lightnings and all(ACROSS_DISKS in each for each in points):
+        return _LIGHTNINGS_MOVE
     if any(aftermath.damaged for aftermath, _ in group):
         return DELETED
     if any(_has_lost_a_link(runs, aftermath) for aftermath, _ in group):

@@ -12,7 +12,7 @@ from pytest_ckpt.checks.scripts.runs import is_in
 from pytest_ckpt.core.events import FileOperation
 from pytest_ckpt.core.order import FILLS, LOOK, Access
 from pytest_ckpt.core.order import moments as clocked
-from pytest_ckpt.recording.disruptions import Blow, Disruption
+from pytest_ckpt.recording.disruptions import ACROSS_DISKS, Blow, Disruption
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.snapshots import Entry, Snapshot, written
@@ -52,10 +52,7 @@ def _of_the_whole_job(
         if is_moved_in or (operation.verb in FILLS and not operation.is_atomic):
             for file, entry in list(_when_written(name, snapshot, later).items())[:1]:
                 size = entry.size // 2 if entry.size > _ONE_WRITE else 0
-                description = (
-                    f"{who} {size} bytes into {'copying across disks to' if is_moved_in else 'writing'} "
-                    f"{what}"
-                )
+                description = f"{who} {size} bytes into {ACROSS_DISKS if is_moved_in else 'writing'} {what}"
                 folders = {str(parent): later[-1].snapshot.get(str(parent)) for parent in Path(file).parents}
                 cut = {
                     **snapshot,
