@@ -24,7 +24,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Shrunk:
-    """A pretrained model of transformers has got a tiny config."""
+    """A pretrained model has got a tiny config."""
 
     is_narrower: bool
 

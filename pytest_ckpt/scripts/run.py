@@ -4,6 +4,7 @@ import os
 import pickle
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -78,7 +79,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     adapt_groups(rank, sandbox.meetings, later_ranks.start, is_ordered_by_us=bool(command.each))
     if not spec.real_weights:
         shrink_pretrained(sandbox, spec.kept, watcher.note, rank.emit)
-        shrink_diffusers(sandbox, watcher.note)
+        shrink_diffusers(sandbox, watcher.note, rank.emit)
     if placement.device == "cpu":
         pretend_gpus(gpus, rank, watcher.note)
         Sampling(watcher.note).install()
@@ -90,15 +91,18 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
         nudge_gradients(watcher.note)
     _keep_to_the_budget(spec, rank, bytecode, watcher.await_the_end)
     watcher.install()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
     rank.stage("load" if spec.role is Purpose.RESTART else "script")
+    cause = None
     try:
         _run_python(command, sandbox, rank.index, later_ranks.wait())
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
             cause = _behind_an_exit(error)
-            if is_saving(traceback.walk_tb(cause.__traceback__)):
-                watcher.blame_the_save()
-            raise cause  # noqa: B904
+    if cause is not None:  # In the handler it would seem to follow from the exit that it has caused.
+        if is_saving(traceback.walk_tb(cause.__traceback__)):
+            watcher.blame_the_save()
+        raise cause
     later_ranks.start()
     return None
 

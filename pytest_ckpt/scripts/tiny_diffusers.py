@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.scripts.events import Shrunk
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.seeded import OF_THE_FILES, OF_THE_HUB, by_position, seeded_folder, without_weights
@@ -37,7 +38,7 @@ _OF_CONVOLUTIONS = {
 _OF_TRANSFORMERS = {"num_layers": 2, "num_single_layers": 1, "num_attention_heads": 1, "ffn_dim": 64}
 
 
-def shrink_diffusers(sandbox: Sandbox, note: Callable[[str], None]) -> None:
+def shrink_diffusers(sandbox: Sandbox, note: Callable[[str], None], emit: Callable[[object], None]) -> None:
     """For the rest of this process. What the script has saved itself loads as it is."""
 
     def model(load: Callable[..., Any], cls: Any, source: Any, /, **options: Any) -> Any:
@@ -45,11 +46,12 @@ def shrink_diffusers(sandbox: Sandbox, note: Callable[[str], None]) -> None:
         if sandbox.is_new(Path(where, "config.json")):
             return load(cls, source, **options)
         hub = {name: options.pop(name) for name in OF_THE_HUB if name in options}
-        small = tiny_settings(cls.load_config(source, **hub))
+        small = tiny_settings(real := cls.load_config(source, **hub))
         with own_work(), torch.device("meta"):
             is_too_large = cls.from_config(small).num_parameters() > _MOST_SEEDED
         if is_too_large:
             return load(cls, source, **hub, **options)
+        emit(Shrunk(is_narrower=small != real))
         folder = seeded_folder(
             sandbox.records / "tiny",
             json.dumps(small | {"_class_name": cls.__name__}),

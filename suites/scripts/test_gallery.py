@@ -147,7 +147,7 @@ LOST = {
         },
         "random state",
         4,
-        "the save writes no file on rank 1",
+        "the restart gives rank 0's to rank 1",
     ),
     "epoch": (
         "ddp",

@@ -339,7 +339,8 @@ assert torch.equal(type(unet).from_pretrained(sys.argv[1]).conv_out.bias, unet.c
 """
 
 
-def test_the_parts_of_a_diffusers_pipeline_are_tiny_and_still_fit_each_other(play, base):
+@pytest.fixture
+def pipeline(base):
     pytest.importorskip("diffusers")
     vae = {"block_out_channels": [128, 256, 512], "norm_num_groups": 32}
     vae |= {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
@@ -349,7 +350,17 @@ def test_the_parts_of_a_diffusers_pipeline_are_tiny_and_still_fit_each_other(pla
     for name, settings in {"vae": vae, "unet": unet, "text_encoder": text}.items():
         (base.parent / name).mkdir()
         (base.parent / name / "config.json").write_text(json.dumps(settings))
+
+
+def test_the_parts_of_a_diffusers_pipeline_are_tiny_and_still_fit_each_other(play, pipeline):
     passed(play(PIPELINE))
+
+
+@pytest.mark.slow
+def test_a_script_is_not_blamed_for_the_width_of_a_tiny_unet(play, pipeline):
+    edits = {"unet(latents, 5": "unet.conv_in(latents) + torch.ones(320, 1, 1)\nunet(latents, 5"}
+    (finding,) = play(PIPELINE, edits=edits).findings
+    assert (finding.code, "the tiny one is narrower" in finding.cause) == ("unverified", True)
 
 
 @pytest.mark.slow

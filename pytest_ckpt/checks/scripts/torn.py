@@ -80,7 +80,8 @@ def advice_for(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Res
         return _KEPT if all(keeps_a_torn_file(runs, *pair) for pair in group) else _LEFT_BEHIND
     if all(each.run.steps and _has_raised(each.run, OSError) for each in restarts):
         return _IN_THE_WAY
-    if all(each.lag for aftermath, _ in group for each in aftermath.disruptions[:1]):
+    together = [aftermath for aftermath, _ in group if not any(each.lag for each in aftermath.disruptions)]
+    if len(together) < len(group) and not any(aftermath.damaged for aftermath in together):
         return _UNAWAITED
     points = [each.description for aftermath, _ in group for each in aftermath.disruptions]
     if runs.whole.is_lightnings and all(ACROSS_DISKS in each for each in points):
