@@ -249,12 +249,15 @@ def _in_another_way(command: Command, done: Launch, fellows: Fellows, is_untried
     if not is_untried or command.ranks or done.events(Step) or any(done.events(Stalled)):
         return None
     has_counted = any(_COUNTS_GPUS.search(" ".join(e.trace.splitlines()[-3:])) for e in done.events(Raised))
-    may_spawn = file_of(command).is_file() and b"spawn(" in file_of(command).read_bytes()
-    if (has_counted or may_spawn) and not command.sees_every_gpu:
+    if (has_counted or may_spawn(command)) and not command.sees_every_gpu:
         return replace(command, sees_every_gpu=True)
     if has_counted and not command.gpus and command.most_ranks < _GPUS_OF_A_NODE:
         return replace(command, most_ranks=_GPUS_OF_A_NODE)
     return None
+
+
+def may_spawn(command: Command) -> bool:
+    return file_of(command).is_file() and b"spawn(" in file_of(command).read_bytes()
 
 
 def _hands_on_arguments(command: Command) -> bool:

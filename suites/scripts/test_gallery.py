@@ -149,6 +149,16 @@ LOST = {
         4,
         "the restart gives rank 0's to rank 1",
     ),
+    "a random state that one rank saves and loads": (
+        "ddp",
+        {
+            "torch.cuda.set_rng": "rank or torch.cuda.set_rng",
+            "torch.save(torch.cuda.get_rng": "rank or torch.save(torch.cuda.get_rng",
+        },
+        "random state",
+        4,
+        "the save writes no file on rank 1",
+    ),
     "epoch": (
         "ddp",
         {

@@ -43,7 +43,7 @@ from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import Moment
-from pytest_ckpt.scripts.launching import start_command
+from pytest_ckpt.scripts.launching import may_spawn, start_command
 from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
@@ -120,7 +120,8 @@ def workspace_for(planned: ScriptJob, scratch: Path) -> Iterator[Workspace]:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         return
-    count = max(usable_cores() // job.placement.world_size, 1)
+    ranks = planned.command.most_ranks if may_spawn(planned.command) else job.placement.world_size
+    count = max(usable_cores() // ranks, 1)
     folders = [scratch / f"{name}-{number}" for number in range(count)]
     with _first_free(folders) as folder:
         workspace = _take_over(folder) or Workspace.create(folder, project, job.placement.nodes)
