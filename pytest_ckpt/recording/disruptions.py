@@ -66,20 +66,21 @@ class FolderChange:
 
 @dataclass(frozen=True)
 class Handles:
-    """The signals for which the run has set a handler."""
+    """The signals for which the run has set a handler. It may handle SIGINT `by_except` instead."""
 
     signals: tuple[int, ...]
+    by_except: bool = False
 
     @classmethod
     def now(cls, catches_interrupts: bool = False) -> "Handles":
-        """Python's own handler of SIGINT counts if the run `catches_interrupts`."""
-        handlers = {number: signal.getsignal(number) for number in _HANDLED}
+        handlers = {int(number): signal.getsignal(number) for number in _HANDLED}
+        by_except = catches_interrupts and handlers[signal.SIGINT] is signal.default_int_handler
         own = (
-            n
-            for n, handler in handlers.items()
-            if callable(handler) and (catches_interrupts or handler is not signal.default_int_handler)
+            number
+            for number, handler in handlers.items()
+            if callable(handler) and (by_except or handler is not signal.default_int_handler)
         )
-        return cls(tuple(map(int, own)))
+        return cls(tuple(own), by_except)
 
 
 @dataclass(frozen=True)

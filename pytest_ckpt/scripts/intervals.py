@@ -28,6 +28,7 @@ _LENGTH = re.compile(r"every|interval|freq|period|steps|iters", re.IGNORECASE)
 _OF_A_SCORE = re.compile(r"(^|_)(eval|val|test|log|print)", re.IGNORECASE)
 _WHETHER = re.compile(r"should_(save|checkpoint)")
 _DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
+_OF_SIZES = ast.Mod | ast.Lt | ast.LtE | ast.Gt | ast.GtE
 IN_EPOCHS = ("whole epochs",)
 
 
@@ -102,12 +103,16 @@ class Lowering(ast.NodeTransformer):
         }
 
     def _checks_of_settings(self, tree: ast.Module) -> Iterator[ast.expr]:
-        """Such as `assert save_every % log_every == 0`, which only the real values pass."""
+        """Such as `assert save_every % log_every == 0`, which only the real values pass.
+
+        One of equality may compare a setting with its own lowered value, as a checkpoint has it.
+        """
         counters = {counter for each in self._settings.values() for counter in each} - self._settings.keys()
         for node in ast.walk(tree):
             match node:
                 case ast.Assert(test) | ast.If(test, [ast.Raise()]) if counters.isdisjoint(_names_in(test)):
-                    yield test
+                    if any(isinstance(each, _OF_SIZES) for each in ast.walk(test)):
+                        yield test
 
     def _tests_behind(self, guards: set[ast.AST]) -> Iterator[ast.AST]:
         """What a function or a flag gives to the test of a save, and all of one such as `should_save`."""
@@ -162,7 +167,7 @@ class Lowering(ast.NodeTransformer):
             self._numbers[divisor] = counters
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.pattern) or node in self._unchanged:  # A pattern may have no call in it.
+        if isinstance(node, ast.pattern):  # It may have no call in it.
             return node
         if (
             isinstance(node, ast.Compare)
@@ -185,7 +190,8 @@ class Lowering(ast.NodeTransformer):
             return self._lowered(node, name or f"the period on line {node.lineno}", counters, of_saves)
         if isinstance(node, ast.expr) and node in self._numbers:
             return self._lowered(node, name or f"the interval on line {node.lineno}", self._numbers[node])
-        if name in self._settings and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+        is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+        if name in self._settings and is_read and node not in self._unchanged:
             return self._lowered(node, name, self._settings[name])
         return node
 

@@ -196,6 +196,14 @@ def test_a_shell_file_that_counts_its_arguments_gets_those_of_a_restart(play, pr
     passed(play(SHORT, "bash run.sh", "resume", resume="resume {checkpoint}"))
 
 
+@pytest.mark.slow
+def test_a_model_that_is_exported_on_ctrl_c_is_not_taken_for_the_checkpoint(play):
+    export = "except KeyboardInterrupt:\n    torch.save(model.state_dict(), out / 'interrupted.pt')"
+    edits = {"for step in": "try:\n  for step in", "        break\n": f"        break\n{export}"}
+    result = passed(play(ALONE, scenario="preempt", resume="{checkpoint}", edits=edits))
+    assert ["SIGINT" in row.detail for row in result.card if row.topic == "preempted"] == [True]
+
+
 def test_a_torn_checkpoint_is_a_caution_only_for_a_person_who_can_name_the_one_before(play):
     by_hand = {"sys.argv[2:] or checkpoints()[-1:]": "sys.argv[2:]"}
     result = passed(play(ALONE, scenario="interrupt", edits=IN_PLACE | by_hand, resume="{checkpoint}"))

@@ -82,6 +82,11 @@ SOUND = {
     },
     "a pass over the samples before training": {"while epoch": "list(DataLoader(dataset))\nwhile epoch"},
     "a check of the real interval": {"while epoch": "assert save_every % 100 == 0\nwhile epoch"},
+    "a check that the interval and the data have not changed": {
+        '"step": step}': '"step": step, "every": save_every, "samples": len(dataset)}',
+        '    step = state["step"]': '    step = state["step"]\n'
+        '    assert (state["every"], state["samples"]) == (save_every, len(dataset))',
+    },
     "a short last batch": {"4800": "4803", "len(dataset) // 8": "-(-len(dataset) // 8)"},
     "a short last batch of a sampler that only a restart makes": {
         "4800": "4803",

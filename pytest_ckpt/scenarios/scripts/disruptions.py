@@ -1,7 +1,6 @@
 """Do to a script what a cluster does, and start it again from whatever that leaves."""
 
 import itertools
-import operator
 import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -63,8 +62,14 @@ def _less_repeats(trial: ScriptTrial, kills: Sequence[_State], tried: Sequence[_
     """
     if not (kills and tried) or (not trial.runs.is_named_by_hand and kills[0][0].step < tried[0][0].step):
         return kills
-    ours, theirs = ([unnumbered(kill.description) for kill, *_ in each] for each in (kills, tried))
-    alike = sum(itertools.takewhile(bool, map(operator.eq, ours, theirs)))
+    # The ranks may take turns in another order.
+    theirs = {kill.rank: iter([each for each, *_ in tried if each.rank == kill.rank]) for kill, *_ in kills}
+
+    def repeats(state: _State) -> bool:
+        twin = next(theirs[state[0].rank], None)
+        return twin is not None and unnumbered(twin.description) == unnumbered(state[0].description)
+
+    alike = len(list(itertools.takewhile(repeats, kills)))
     if (left_out := alike - len(chosen := resume.sample(range(alike), _MOST_FAR))) > 0:
         points = f"{left_out} points of the save after step {kills[0][0].step}"
         trial.record.notes.append(f"{points} were left out, as another save had them")
@@ -226,12 +231,17 @@ def _kill_after_its_next_save(trial: ScriptTrial, restart: Restart, found: Mappi
         trial.restart(save.on_disks, found[step], step, 1, aftermath)
 
 
+def _is_caught(trial: ScriptTrial, number: int) -> bool:
+    """Whether it is Ctrl-C, which ends every rank at once, and on which a script may merely export."""
+    return number == signal.SIGINT and any(each.by_except for each in trial.runs.whole.launch.events(Handles))
+
+
 def _signals(trial: ScriptTrial, number: int, step: int) -> Iterator[Disruption]:
     """In each phase of a step, with the ranks a step apart, and at the start and the end of a save."""
     launch, name = trial.runs.whole.launch, signal.Signals(number).name
     for phase in Phase:
         yield Disruption(Blow.SIGNAL, f"{name} comes {phase} step {step}", 0, phase, step, signal=number)
-    for rank in (0, len(launch.ranks) - 1) if len(launch.ranks) > 1 else ():
+    for rank in (0, len(launch.ranks) - 1) if len(launch.ranks) > 1 and not _is_caught(trial, number) else ():
         description = f"{name} reaches rank {rank} in step {step}, and the others a step later"
         yield Disruption(Blow.SIGNAL, description, rank, Phase.FORWARD, step, signal=number, lag=1)
     saves = [
@@ -271,11 +281,13 @@ def _restart_after(
     own = {
         start + save.step: (save, path)
         for save in run.saves
-        if (path := checkpoint_in(run, save, runs.whole, trial.sandbox))
+        if (path := checkpoint_in(run, save, runs.whole, trial.sandbox)) and not _is_temporary(trial, path)
     }
     is_in_a_save = not isinstance(disruption.point, Phase)
     has_optimizer = any(save.with_optimizer for save in runs.whole.saves)
     finished = [step for step, (save, _) in own.items() if save.with_optimizer or not has_optimizer]
+    if _is_caught(trial, disruption.signal):
+        own = {step: own[step] for step in finished}
     finished = [step for step in finished if not (is_in_a_save and step == disruption.step)]
     saved_step = max([start, *finished])
     path = own[max(own)][1] if own else parent.checkpoint if parent else None
@@ -289,6 +301,15 @@ def _restart_after(
     noise = _noise(trial, run, disruption.step - is_early, start)
     aftermath = Aftermath([disruption], list(own), damaged, is_unfinished, noise)
     return trial.restart(left, path, saved_step, max([saved_step, *own]) - saved_step + 2, aftermath)
+
+
+def _is_temporary(trial: ScriptTrial, path: str) -> bool:
+    """Whether every save renames it away, so that nobody would name it."""
+    whole = trial.runs.whole
+    renamed = {change.operation.source for change in whole.launch.events(FolderChange)}
+    return str(trial.sandbox.root / path) in renamed and not any(
+        save.snapshot.get(path) for save in whole.saves
+    )
 
 
 def _files(snapshot: Snapshot) -> dict[str, Entry | None]:
