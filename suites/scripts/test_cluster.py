@@ -226,6 +226,15 @@ def test_a_script_that_makes_a_folder_for_each_start_is_given_its_own_checkpoint
     assert {caution.code for caution in result.cautions} <= {"torn-checkpoint"}
 
 
+@pytest.mark.slow
+def test_so_is_one_that_is_told_the_folder_after_a_preemption_and_a_kill(play):
+    edits = {
+        "sys.argv[2:] or checkpoints()[-1:]": "[max(Path(each).glob('step-*')) for each in sys.argv[2:]]",
+        "out = Path(sys.argv[1])": "(out := Path(sys.argv[1], f'run-{os.getpid()}')).mkdir()",
+    }
+    passed(play(ALONE, scenario="preempt", edits=edits, resume="{folder}"))
+
+
 def test_no_kill_is_blamed_for_what_only_a_later_restart_loses(play):
     edits = {
         'if "optimizer" in saved': "if False",

@@ -13,7 +13,7 @@ from pytest_ckpt.checks.scripts.disruptions import (
 )
 from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in, unnumbered
-from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpoints_of
+from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpoints_of, path_in
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Handles, Phase, disruptions_of
@@ -223,12 +223,13 @@ def _kill_after_its_next_save(trial: ScriptTrial, restart: Restart, found: Mappi
         return
     if len(run.steps) < step - start:
         run = trial.repeat(restart, replace(trial.spec_of(run), most_steps=step - start))
-    if restart.aftermath and (save := run.save_after(step - start)):
+    save, theirs = run.save_after(step - start), trial.runs.whole.save_after(step)
+    if restart.aftermath and save and theirs and (path := path_in(save, theirs, found[step])):
         (first,) = restart.aftermath.disruptions
         what = f"{first.description}, and the restart is killed after its own save of step {step}"
         noise = _noise(trial, run, step - start, start)
         aftermath = Aftermath([replace(first, description=what)], [step], noise=noise)
-        trial.restart(save.on_disks, found[step], step, 1, aftermath)
+        trial.restart(save.on_disks, path, step, 1, aftermath)
 
 
 def _is_caught(trial: ScriptTrial, number: int) -> bool:
