@@ -159,7 +159,8 @@ def _loops_in(file: str) -> list[ast.For | ast.While]:
     """The outermost first. One over a variable, such as a progress bar, is over that variable's value."""
     nodes = nodes_of(file)
     for loop in (node for node in nodes if isinstance(node, ast.For) and isinstance(node.iter, ast.Name)):
-        values = (_value_given(node, ast.unparse(loop.iter)) for node in nodes)
+        name = ast.unparse(loop.iter)
+        values = (_value_given(node, name) for node in nodes)
         earlier = [value for value in values if value and value.lineno < loop.lineno]
         loop.iter = max(earlier, key=lambda value: value.lineno, default=loop.iter)
     return [n for n in nodes if isinstance(n, ast.For) or (isinstance(n, ast.While) and _counter_of(n))]

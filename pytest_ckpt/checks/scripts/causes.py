@@ -100,7 +100,7 @@ def _by_the_ranks(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
         for rank in restart.reference.launch.ranks
         if not any(each.step and each.operation.verb in FILLS for each in rank.of(FolderChange))
     ]
-    if not lost or lost != idle or len(lost) == len(differs):
+    if not lost or lost != idle:
         return loss
     ours = resumed.ours.steps[loss.step]
     if not any(differing([ours[index]], [ours[0]], Part.RANDOM).keys() & differs[index] for index in lost):

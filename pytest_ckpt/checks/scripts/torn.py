@@ -139,6 +139,8 @@ def _misses_the_new_one(runs: ScriptRuns, aftermath: Aftermath) -> bool:
 
 def keeps_a_torn_file(runs: ScriptRuns, aftermath: Aftermath, fault: RestartFault) -> bool:
     """Whether the files that differ are only what the blow has left, moved aside by the restart's save."""
+    if fault.kind != "files" or not aftermath.is_unfinished:
+        return False
     restart = _restart_after(runs, aftermath)
     left = {entry: name for name, entry in restart.began_with.items() if entry and entry.kind == "file"}
     moved = {
@@ -149,8 +151,7 @@ def keeps_a_torn_file(runs: ScriptRuns, aftermath: Aftermath, fault: RestartFaul
         and name.startswith(PurePath(left[entry]).with_suffix("").as_posix())
         and name != left[entry]
     }
-    differing = {name.partition(": ")[0] for name in fault.finding.names}
-    return fault.kind == "files" and aftermath.is_unfinished and differing <= moved
+    return {name.partition(": ")[0] for name in fault.finding.names} <= moved
 
 
 def _has_lost_a_link(runs: ScriptRuns, aftermath: Aftermath) -> bool:
