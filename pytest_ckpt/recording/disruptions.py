@@ -26,6 +26,7 @@ class Blow(enum.Enum):
     KILL = enum.auto()
     KILL_WHILE_WRITING = enum.auto()
     KILL_AFTER = enum.auto()
+    KILL_OF_ONE = enum.auto()
     FULL_DISK = enum.auto()
     SIGNAL = enum.auto()
 
@@ -43,7 +44,7 @@ class Disruption:
     """It strikes `rank` at the `point`: a phase of `step`, or the number of a change in the save after it.
 
     A write is stopped once it has written `limit` bytes. A signal goes to every rank, and reaches all but
-    `rank` as many steps later as its `lag` says. A kill with a `lag` ends the others later too.
+    `rank` as many steps later as its `lag` says.
     """
 
     kind: Blow

@@ -32,6 +32,21 @@ class Delay:
         self.held, self._is_over = [], True
 
 
+@dataclass(kw_only=True)
+class Overtaking(Delay):
+    """Shows whether another rank comes to the operation at `goal` while one is held."""
+
+    goal: Place
+    has_happened: bool = False
+
+    def hear(self, rank: int, event: object) -> None:
+        place = self._places.hear(rank, event)
+        if place == self.goal and not self._is_over:
+            self.held, self._is_over, self.has_happened = [], True, True
+        elif place == self.place and not self._is_over:
+            self.held.append((rank, event))
+
+
 class Meeting:
     """Holds whichever operation of a suspect comes first, until the other comes too or its rank waits.
 

@@ -340,6 +340,8 @@ MARKED = {
     '(out / "unfinished").rename(out / f"step-{step}")': '(new / "DONE").touch()',
     "done + 1, 6": "done + 1, 4",
 }
+BY_THE_STORE = """store = dist.distributed_c10d._get_default_store()
+        store.set(str(step), "") if rank else store.wait([str(step)])"""
 
 
 @pytest.mark.parametrize(
@@ -348,6 +350,8 @@ MARKED = {
         ("pass", True),
         pytest.param("dist.barrier()", False, marks=pytest.mark.slow),
         pytest.param("while not (new / 'own-1').exists(): pass", False, marks=pytest.mark.slow),
+        pytest.param("(new / 'own-1').exists()", True, marks=pytest.mark.slow),
+        pytest.param(BY_THE_STORE, False, marks=pytest.mark.slow),
     ],
 )
 def test_a_marker_has_to_wait_for_the_files_of_every_rank(play, wait, is_found):

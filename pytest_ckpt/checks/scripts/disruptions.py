@@ -25,7 +25,7 @@ from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Ph
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.events import Discarded, Moment
 
-_KILLS = (Blow.KILL, Blow.KILL_WHILE_WRITING, Blow.KILL_AFTER)
+_KILLS = (Blow.KILL, Blow.KILL_WHILE_WRITING, Blow.KILL_AFTER, Blow.KILL_OF_ONE)
 _MISTAKES = (OSError, LookupError, AttributeError, NameError, TypeError)
 _UNSEEN = NotRun(
     "the writes of a save cannot be seen, as those of a subprocess or native code cannot", skips=True

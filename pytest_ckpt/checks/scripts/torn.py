@@ -80,7 +80,9 @@ def advice_for(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Res
         return _KEPT if all(keeps_a_torn_file(runs, *pair) for pair in group) else _LEFT_BEHIND
     if all(each.run.steps and _has_raised(each.run, OSError) for each in restarts):
         return _IN_THE_WAY
-    together = [aftermath for aftermath, _ in group if not any(each.lag for each in aftermath.disruptions)]
+    together = [
+        each for each, _ in group if all(one.kind is not Blow.KILL_OF_ONE for one in each.disruptions)
+    ]
     if len(together) < len(group) and not any(aftermath.damaged for aftermath in together):
         return _UNAWAITED
     points = [each.description for aftermath, _ in group for each in aftermath.disruptions]

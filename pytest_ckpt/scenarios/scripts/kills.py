@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_ckpt.checks.scripts.runs import is_in
 from pytest_ckpt.core.events import FileOperation
-from pytest_ckpt.core.order import FILLS, LOOK, Access
+from pytest_ckpt.core.order import FILLS, Access
 from pytest_ckpt.core.order import moments as clocked
 from pytest_ckpt.recording.disruptions import ACROSS_DISKS, Blow, Disruption
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
@@ -69,7 +69,7 @@ def _of_the_whole_job(
 
 
 def _of_one_rank(trial: ScriptTrial, step: int, moments: _Moments) -> Iterator[tuple[Disruption, Snapshot]]:
-    """Another goes on to declare the checkpoint finished, unless a collective or a look makes it wait."""
+    """Another goes on to declare the checkpoint finished, unless something makes it wait."""
     whole, root = trial.runs.whole, trial.sandbox.root
     times = {moment.operation.at for _, moment in moments if moment.operation}
     log = [each for each in clocked(whole.launch) if isinstance(each, Access)] if times else []
@@ -85,17 +85,12 @@ def _of_one_rank(trial: ScriptTrial, step: int, moments: _Moments) -> Iterator[t
         (after or [moments[-1][1]])[0].snapshot,
         next(m for _, m in moments if m.operation).snapshot,
     )
-    looks = [each.event for each in log if each.rank == commit.rank and changes[0].event.at < each.event.at]
-    looks = [each for each in looks if each.verb in (LOOK, "list", "read") and each.at < commit.event.at]
     for rank in sorted({each.rank for each in changes} - {commit.rank}):
-        unawaited = [each.event for each in changes if each.rank == rank and not each.precedes(commit)]
-        # A folder that it has merely looked for says nothing of the files in it.
-        is_polled = any(
-            look.path in (each.path, look.verb == "list" and os.path.dirname(each.path))
-            for look in looks
-            for each in unawaited
-        )
-        if unawaited and not is_polled:
+        unordered = [each for each in changes if each.rank == rank and not each.precedes(commit)]
+        # It may wait by other means, and then perhaps only for the first of the files.
+        tails = (tail for tail in (unordered, unordered[1:][-1:]) if tail)
+        tail = next((tail for tail in tails if trial.is_overtaken(tail[0], commit, step)), [])
+        if unawaited := [each.event for each in tail]:
             names = {os.path.relpath(each.path, root) for each in unawaited}
             unwritten = {name: entry for name, entry in left.items() if name not in names}
             what, goes_on = (trial.sandbox.shown(each.path) for each in (unawaited[0], commit.event))
@@ -104,7 +99,7 @@ def _of_one_rank(trial: ScriptTrial, step: int, moments: _Moments) -> Iterator[t
                 f"goes on to {commit.event.verb} {goes_on}"
             )
             yield (
-                Disruption(Blow.KILL, description, rank, step=step, lag=1),
+                Disruption(Blow.KILL_OF_ONE, description, rank, step=step),
                 unwritten | {name: before[name] for name in names & before.keys()},
             )
 

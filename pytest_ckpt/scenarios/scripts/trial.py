@@ -37,10 +37,12 @@ from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, ho
 from pytest_ckpt.checks.scripts.thinning import bears_thinning
 from pytest_ckpt.core.events import Launch, Raised, Returned, Stalled
 from pytest_ckpt.core.job import Job, Placement, Settings
+from pytest_ckpt.core.order import Access
 from pytest_ckpt.core.script import Command, Script, ScriptJob, fill_in, names_a_checkpoint, restart_of
 from pytest_ckpt.formats import Folder, read_folder
+from pytest_ckpt.recording.holds import Overtaking
 from pytest_ckpt.recording.training import Step
-from pytest_ckpt.scenarios.steps.proofs import launch_and_prove
+from pytest_ckpt.scenarios.steps.proofs import launch_and_prove, patience_between
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.launching import may_spawn, start_command
@@ -181,6 +183,7 @@ class ScriptTrial:
     _seconds: float = 0.0
     """How long the reference took."""
     _specs: dict[Run, RunSpec] = field(default_factory=dict)
+    _overtaken: dict[object, bool] = field(default_factory=dict)
 
     @property
     def sandbox(self) -> Sandbox:
@@ -294,6 +297,17 @@ class ScriptTrial:
     def control(self) -> Run:
         self.runs.control = self.runs.control or self.run_again(Experiment(traces_chance=True))
         return self.runs.control
+
+    def is_overtaken(self, held: Access, goal: Access, step: int) -> bool:
+        """Whether a rank comes to `goal` without waiting for `held`, in the reference's save after `step`."""
+        if (lines := (held.place[:3], goal.place[:3])) not in self._overtaken:
+            hold = Overtaking(
+                held.place, patience_between(self.runs.whole.launch, held, goal), goal=goal.place
+            )
+            launch = self._start({}, replace(self._spec, role=Purpose.CONTROL, most_steps=step), hold)
+            self.record.experiments.append(launch)
+            self._overtaken[lines] = bool(launch.hold and launch.hold.has_happened)
+        return self._overtaken[lines]
 
     def restart(
         self,

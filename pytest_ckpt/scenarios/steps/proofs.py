@@ -114,7 +114,7 @@ class _Runs:
         return shutil.move(path, os.path.join(tempfile.mkdtemp(dir=self.aside), "moved"))
 
 
-def _patience(launch: Launch, one: Clocked, other: Clocked) -> float:
+def patience_between(launch: Launch, one: Clocked, other: Clocked) -> float:
     """Longer than any rank took between its events when nothing was held, whatever it did in that time."""
     return min(_LEAST_PATIENCE + 1.5 * longest_pause(launch, one.event.at, other.event.at), _MOST_PATIENCE)
 
@@ -131,7 +131,7 @@ def _prove_races(runs: _Runs, proof: Proof) -> None:
         if proof.races or runs.are_spent:
             return
         with runs.again(
-            Delay(suspect.first.place, _patience(runs.first, suspect.first, suspect.second))
+            Delay(suspect.first.place, patience_between(runs.first, suspect.first, suspect.second))
         ) as other:
             more = _suspects(other)
         known = {_kind(each) for each in found}
@@ -163,7 +163,7 @@ def _prove_among(runs: _Runs, launch: Launch, found: list[Suspect], proof: Proof
             if runs.are_spent:
                 proof.unproved.append(suspect)
                 continue
-            meeting = Meeting(suspect, _patience(launch, suspect.first, suspect.second))
+            meeting = Meeting(suspect, patience_between(launch, suspect.first, suspect.second))
             with runs.again(meeting) as again:
                 meeting = again.hold or meeting  # A command may have ended before it started these ranks.
             # Unless another run shows an order, writes to one path are taken at their word.
@@ -226,7 +226,7 @@ def _prove_background(runs: _Runs, saved: Path, proof: Proof) -> None:
     ]
     write, went_on = next(iter(late.items()))
     lines = [each.event.line for each in starts if isinstance(each.event, Began)]
-    patience = _patience(first, min([write, *starts], key=lambda each: each.event.at), went_on)
+    patience = patience_between(first, min([write, *starts], key=lambda each: each.event.at), went_on)
     line, ranks = (lines or [write.event.line])[0], sorted({each.rank for each in late})
 
     def files_if_held(until: Until) -> tuple[dict[str, object], Launch]:
