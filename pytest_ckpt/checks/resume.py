@@ -598,9 +598,8 @@ class Resumption:
             self._loss(number, Part.WEIGHTS, self.differing(number, part), UNSEEN, part), at_load=False
         )
         drawn = next(((n, values) for n in span if (values := self.drawn_otherwise(n))), None)
-        if advice := _of_mode(
-            *([step for n in span for step in run.steps[n]] for run in (self.ours, self.reference))
-        ):
+        steps = [[step for n in span for step in run.steps[n]] for run in (self.ours, self.reference)]
+        if advice := _of_mode(*steps) or _of_freezing(*steps):
             yield replace(symptom, advice=advice)
         elif drawn:
             yield self._of_random_state(*drawn)
@@ -777,6 +776,17 @@ def _of_mode(resumed: Iterable[Step], whole: Iterable[Step]) -> Advice | None:
     return (
         f"Only the {run} run trains with {what} in eval mode, which changes dropout and batch norm.",
         "Call model.train() after a load, and after a save or an evaluation that calls model.eval().",
+    )
+
+
+def _of_freezing(resumed: Sequence[Step], whole: Sequence[Step]) -> Advice | None:
+    ours, theirs = resumed[-1].trainable, whole[-1].trainable
+    if ours == theirs:
+        return None
+    names, run = (theirs - ours, "resumed") if theirs - ours else (ours - theirs, "uninterrupted")
+    return (
+        f"Only the {run} run has frozen {listed(sorted(names))}. A checkpoint does not hold requires_grad.",
+        "After the load, freeze and unfreeze as the finished epochs or steps have done.",
     )
 
 

@@ -334,6 +334,9 @@ def _rank_among_its_class(holder: Any) -> str:
 
 
 def _generator_in(value: Any) -> Any:
+    """That of a loader which neither shuffles by it nor has workers only draws a seed that nothing uses."""
+    if issubclass(type(value), torch.utils.data.DataLoader) and not vars(value).get("num_workers"):
+        value = vars(value).get("sampler")
     if issubclass(type(value), torch.utils.data.DataLoader | torch.utils.data.Sampler):
         value = vars(value).get("generator")
     is_stateless = issubclass(type(value), random.SystemRandom)

@@ -47,14 +47,15 @@ SKIPPED = "skipped"
 class Step:
     """What an optimizer step starts from and yields: for each part, such as `weights`, its values by name.
 
-    A step may give its parts in several events. The modules `in_eval_mode` and the generators that were
-    `drawn` from within the step may explain a difference, and are none by themselves.
+    A step may give its parts in several events. The modules `in_eval_mode`, the `trainable` weights and the
+    generators that were `drawn` from within the step may explain a difference, and are none by themselves.
     """
 
     number: int
     parts: Parts = field(repr=False)
     in_eval_mode: frozenset[str] = field(default=frozenset(), repr=False)
     drawn: frozenset[str] = field(default=frozenset(), repr=False)
+    trainable: frozenset[str] = field(default=frozenset(), repr=False)
 
 
 @dataclass(frozen=True)

@@ -60,14 +60,16 @@ class Budget:
         self._cuts_data = cuts_data
         if cuts_data:
             self._epochs.install()
-            self._loops.length = self._epochs.length
+            self._loops.length, self._loops.samples = self._epochs.length, self._epochs.samples
+            self._loops.epoch = self._epochs.epoch
         if self._pace.is_a_stream:
             self._emit(Note("a stream is not cut, so the run may have reached no end of an epoch"))
         _SCALER.with_arguments(self._lower_the_scale)
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
         for trainer in NEW_TRAINERS:
             trainer.with_arguments(self._notice_accumulation)
-        ShortFit(self._steps, self._epoch, self._interval, self._ends_loops, self._say, ends_at).install()
+        sizes = self._steps, self._epoch, self._interval, self._pace.saved_epoch
+        ShortFit(*sizes, self._ends_loops, self._say, ends_at).install()
 
     def _say(self, what: str, is_of_data: bool = False) -> None:
         if what not in self._said:

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from pytest_ckpt.recording.variables import nodes_of, users_frames
 from pytest_ckpt.scripts.pace import Counters, Pace, count_in
+from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, is_a_stage
 
 LOOPS = "__pytest_ckpt_loops__"
 SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
@@ -19,15 +20,18 @@ _EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batch
 _EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
 _TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNORECASE)
 _COPYING = re.compile(r"load_state_dict|^copy_$|target|polyak|(hard|soft)_update", re.IGNORECASE)
-NAMES_AN_INTERVAL = re.compile(rb"(sav|ckpt|checkpoint|snapshot)\w*(every|interval|freq|period|steps|iters)")
+CLEAR_NAME = re.compile(
+    rb"(sav|ckpt|checkpoint|snapshot)\w*(every|interval|freq|period|steps|iters)|(steps|iters)_per_epoch"
+)
 MAY_HAVE_ONE = re.compile(
-    rb"%[^\n]*[=!]=|if [^\n]*%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
-    rb"|len\([\w.]*(data|set|ds|train)|" + NAMES_AN_INTERVAL.pattern
+    rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
+    rb"|len\([\w.]*(data|set|ds|train)|/[^\n]*(batch|\bbs)|%b|%b" % (CLEAR_NAME.pattern, MAY_NAME_A_STAGE)
 )
 _LENGTH = re.compile(r"every|interval|freq|period|steps|iters", re.IGNORECASE)
 _OF_A_SCORE = re.compile(r"(^|_)(eval|val|test|log|print)", re.IGNORECASE)
 _WHETHER = re.compile(r"should_(save|checkpoint)")
 _DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
+_BATCH = re.compile(r"batch|(^|_)bsz?$", re.IGNORECASE)
 _OF_SIZES = ast.Mod | ast.Lt | ast.LtE | ast.Gt | ast.GtE
 IN_EPOCHS = ("whole epochs",)
 
@@ -69,15 +73,25 @@ class Lowering(ast.NodeTransformer):
         for branch in saves:
             self._notice_next_save(branch)
         self._shortest = self._shortest_of(saves)
+        self._sizes = {size for node in ast.walk(tree) for size in _divided_into_batches(node)}
         self._settings = {**shared, **self._settings}
+        self._settings = {**dict(self._aliases()), **self._settings}
         self._unchanged = {node for check in self._checks_of_settings(tree) for node in ast.walk(check)}
 
     @property
-    def save_intervals(self) -> dict[str, Counters]:
-        """The settings whose names are so clear that they mean the same in any file."""
-        return {
-            name: each for name, each in self._settings.items() if NAMES_AN_INTERVAL.search(name.encode())
-        }
+    def clear_settings(self) -> dict[str, Counters]:
+        """Those whose names are so clear that they mean the same in any file."""
+        return {name: each for name, each in self._settings.items() if CLEAR_NAME.search(name.encode())}
+
+    def _aliases(self) -> Iterator[tuple[str, Counters]]:
+        """A setting may be passed on under another name, which is known by its value and its meaning."""
+        values = self._pace.constants
+        for name, counters in self._settings.items():
+            for other in (other for other in values if values[other] == values.get(name) and counters):
+                if CLEAR_NAME.search(other.encode()) and bool(_EPOCH.search(other)) == bool(
+                    _EPOCH.search(name)
+                ):
+                    yield other, counters
 
     def _notice_next_save(self, branch: ast.If) -> None:
         """As in `if step >= next_save:`, with `next_save += save_every` in its body."""
@@ -167,7 +181,7 @@ class Lowering(ast.NodeTransformer):
             self._numbers[divisor] = counters
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.pattern):  # It may have no call in it.
+        if isinstance(node, ast.pattern) or _is_compiled(node):  # Neither may have a call of ours in it.
             return node
         if (
             isinstance(node, ast.Compare)
@@ -181,7 +195,10 @@ class Lowering(ast.NodeTransformer):
         self.generic_visit(node)
         match node:
             case ast.Call(ast.Name("len"), [data]) if _may_be_a_dataset(data):
-                return ast.copy_location(call_of_loops("length", [data]), node)
+                length = ast.copy_location(call_of_loops("length", [data]), node)
+                return _through("samples", length) if node in self._sizes else length
+        if node in self._sizes:
+            return _through("samples", node)
         if isinstance(node, ast.Compare) and node in self._clocks:
             time = node.comparators[0]
             node.comparators[0] = call_of_loops("hasten", [time, ast.Constant(self._clocks[node])])
@@ -191,9 +208,13 @@ class Lowering(ast.NodeTransformer):
         if isinstance(node, ast.expr) and node in self._numbers:
             return self._lowered(node, name or f"the interval on line {node.lineno}", self._numbers[node])
         is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-        if name in self._settings and is_read and node not in self._unchanged:
+        if not (name and is_read) or node in self._unchanged:
+            return node
+        if name in self._settings:
             return self._lowered(node, name, self._settings[name])
-        return node
+        if is_a_stage(name):
+            return _through("stage", node, ast.Constant(name))
+        return _through("epoch", node) if _EPOCH.search(name) else node
 
     def _lowered(self, node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
         names = ast.Tuple([ast.Constant(counter) for counter in counters], ast.Load())
@@ -204,6 +225,26 @@ class Lowering(ast.NodeTransformer):
 
 def call_of_loops(method: str, arguments: list[ast.expr]) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name(LOOPS, ast.Load()), method, ast.Load()), arguments, [])
+
+
+def _through(method: str, node: Any, *arguments: ast.expr) -> ast.Call:
+    return ast.copy_location(call_of_loops(method, [node, *arguments]), node)
+
+
+def _is_compiled(node: ast.AST) -> bool:
+    """As a function is by Numba."""
+    return any("jit" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))
+
+
+def _divided_into_batches(node: ast.AST) -> Iterator[ast.expr]:
+    """The `size` of `size // batch_size`, or of `(size + batch_size - 1) // batch_size`."""
+
+    def terms(value: ast.expr) -> list[ast.expr]:
+        return [*terms(value.left), *terms(value.right)] if isinstance(value, ast.BinOp) else [value]
+
+    match node:
+        case ast.BinOp(left, ast.Div() | ast.FloorDiv(), right) if any(map(_BATCH.search, _names_in(right))):
+            yield from (each for each in terms(left) if not any(map(_BATCH.search, _names_in(each))))
 
 
 def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:

@@ -23,10 +23,10 @@ from pytest_ckpt.core.events import Launch
 from pytest_ckpt.recording.variables import is_users_file
 from pytest_ckpt.scripts.imports import compiled_once
 from pytest_ckpt.scripts.intervals import (
+    CLEAR_NAME,
     IN_EPOCHS,
     LOOPS,
     MAY_HAVE_ONE,
-    NAMES_AN_INTERVAL,
     PERIOD,
     SAVING,
     Lowering,
@@ -35,6 +35,7 @@ from pytest_ckpt.scripts.intervals import (
 )
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.pace import Counters, Pace, count_in
+from pytest_ckpt.scripts.stages import early_stages
 
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
 
@@ -77,6 +78,11 @@ class Loops:
         self._early_reads = Counter[str]()
         self.length: Callable[[Any], int] = len
         """Stands for the script's `len` of what may be a dataset."""
+        self.samples: Callable[[Any], Any] = lambda size: size
+        """Gets what may be the size of the dataset."""
+        self.epoch: Callable[[Any], Any] = lambda length: length
+        """Gets what may be the number of an epoch's batches or steps."""
+        self._stages = early_stages(pace.constants)
 
     def install(self, bytecode: Path) -> None:
         """For the modules that this process imports from now on, and for what `compiled` returns."""
@@ -106,12 +112,12 @@ class Loops:
 
     @cached_property
     def _shared(self) -> dict[str, Counters]:
-        """The save intervals of the user's files. Another of them may compute by one which save to remove."""
+        """The intervals of the user's files. Another of them may compute by one where a restart begins."""
         shared: dict[str, Counters] = {}
         for file in self._pace.files:
             with suppress(OSError, SyntaxError), own_work():  # The script may have made it for one run.
-                if NAMES_AN_INTERVAL.search(source := Path(file).read_bytes()):
-                    shared |= Lowering(ast.parse(source), self._pace).save_intervals
+                if CLEAR_NAME.search(source := Path(file).read_bytes()):
+                    shared |= Lowering(ast.parse(source), self._pace).clear_settings
         return shared
 
     def _lines_to_leave(self, file: str) -> list[int]:
@@ -158,6 +164,12 @@ class Loops:
         lowered = lowered if of_saves is None else math.gcd(lowered, period)
         self._say(f"{name} was lowered from {period:,} to {lowered}")
         return type(value)(lowered)
+
+    def stage(self, start: Any, name: str) -> Any:
+        if not (early := self._stages.get(count_in(start))) or early == start:
+            return start
+        self._say(f"{name} was lowered from {count_in(start):,} to {early}")
+        return type(start)(early)
 
     def hasten(self, time: Any, name: str) -> Any:
         """A save by the clock may come wherever the clock is read."""

@@ -27,6 +27,7 @@ from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
 from pytest_ckpt.scripts.imports import is_framework
 from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, drops_last
 from pytest_ckpt.scripts.own_work import own_work
+from pytest_ckpt.scripts.short_fit import FITS, saved_epoch
 
 _NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
 _MEASURED_STEPS = 6
@@ -48,7 +49,7 @@ class Pace:
     The other numbers are `constants`, and the user's code is in the `files`.
     By file, `stack` has the lines from which the step is called, less those of frameworks. `libraries` are
     the installed packages among them. Its dataset has `samples`, and is drawn from by `batch_size`.
-    A loader that `drops_last` gives no short batch.
+    A loader that `drops_last` gives no short batch. `saved_epoch` is that of a fit of Lightning.
     """
 
     batches: int = 1
@@ -60,6 +61,7 @@ class Pace:
     batch_size: int = 0
     drops_last: bool = False
     is_a_stream: bool = False
+    saved_epoch: int = 0
     constants: dict[str, int] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
 
@@ -106,17 +108,24 @@ class Meter:
         self._sizes: dict[int, tuple[int, int, bool]] = {}
         """By a dataset's `id`, its length, the size of its batches, and whether a short one is dropped."""
         self._dataset: object = None
+        self._saved_epoch = 0
 
     def install(self) -> None:
         if self._file:
             _NEXT_BATCH.around(self._notice_batch)
             for loader in LOADERS:
                 loader.with_arguments(self._notice_loader)
+            for fit in FITS:
+                fit.around(self._notice_fit)
         register_optimizer_step_post_hook(self._after_step)
 
     def _notice_loader(self, given: dict[str, Any]) -> None:
         if size := batch_size_of(given):
             self._sizes[id(given["dataset"])] = len(given["dataset"]), size, drops_last(given)
+
+    def _notice_fit(self, start: Callable[[Any], None], fit: Any) -> None:
+        start(fit)
+        self._saved_epoch = saved_epoch(fit.trainer)
 
     def _notice_batch(self, next_batch: Callable[..., Any], iterator: Any) -> Any:
         batch = next_batch(iterator)
@@ -151,7 +160,7 @@ class Meter:
         for (name, _), values in self._counts.items():
             pace.strides[name] = max(statistics.median_high(_moves(values) or [0]), pace.strides.get(name, 0))
             pace.constants |= {name: values[0]} if len(set(values)) == 1 else {}
-        pace.files = self._files
+        pace.files, pace.saved_epoch = self._files, self._saved_epoch
         for frame in _frames_of_the_loop():
             pace.stack.setdefault(frame.f_code.co_filename, []).append(frame.f_lineno)
             if not is_users_file(frame.f_code.co_filename):

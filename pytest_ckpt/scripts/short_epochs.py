@@ -14,7 +14,7 @@ import torch
 from torch.utils import data
 
 from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, draws_of, has_a_length, keeps_a_position
-from pytest_ckpt.scripts.pace import Pace
+from pytest_ckpt.scripts.pace import Pace, count_in
 
 _ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
 _MOST_AHEAD = 200_000
@@ -45,12 +45,26 @@ class ShortEpochs:
 
     def length(self, dataset: Any) -> int:
         """The script's own `len`, by which it may count an epoch's steps before it has made a loader."""
-        whole, samples = len(dataset), self._samples_of(self._pace.samples, self._pace.batch_size or 1)
         is_a_dataset = isinstance(dataset, data.Dataset) or type(dataset).__module__.startswith("datasets.")
-        if not (is_a_dataset and whole == self._pace.samples > samples):
-            return whole
-        self._tell_of_a_cut(whole, samples)
-        return samples
+        return int(self.samples(len(dataset))) if is_a_dataset else len(dataset)
+
+    def samples(self, size: Any) -> Any:
+        """The size of the cut dataset for that of the whole one, which a config may give too."""
+        return self._in_units_of(size, 1)
+
+    def epoch(self, length: Any) -> Any:
+        """The batches or steps of a cut epoch for those of a whole one."""
+        batch = (self._pace.batch_size or 1) * self._ranks
+        return self._in_units_of(length, batch, batch * self.accumulation)
+
+    def _in_units_of(self, value: Any, *units: int) -> Any:
+        whole = self._pace.samples
+        cut = self._samples_of(whole, self._pace.batch_size or 1)
+        for unit, rounded in itertools.product(units, (math.floor, math.ceil)):
+            if cut < whole and 0 < count_in(value) == rounded(whole / unit):
+                self._tell_of_a_cut(whole, cut)
+                return type(value)(rounded(cut / unit))
+        return value
 
     @property
     def _batches(self) -> int:
@@ -91,7 +105,8 @@ class ShortEpochs:
         samples, skipped = self._samples_of(len(dataset), size), self._pace.samples - len(dataset)
         if size == self._pace.batch_size and 0 < skipped <= epoch < len(dataset) and skipped % size == 0:
             samples = epoch - skipped  # A restart makes it of what is left of the epoch.
-        elif self._shuffled and skipped:  # An evaluation in large batches would take longer than its epoch.
+        elif self._shuffled and skipped and size != self._pace.batch_size:
+            # An evaluation in large batches would take longer than its epoch.
             samples = min(samples, max(self._shuffled, 2 * self.accumulation * self._ranks * size))
         elif given.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)):
             self._shuffled = self._shuffled or samples

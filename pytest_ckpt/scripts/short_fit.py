@@ -18,7 +18,7 @@ _SAVERS = [
     patch(f"{package}.callbacks.model_checkpoint:ModelCheckpoint.__init__", "A long run has to save early.")
     for package in TRAINERS
 ]
-_FITS = [
+FITS = [
     patch(f"{package}.loops.fit_loop:{name}.on_run_start", "Only here is an epoch's length known.", versions)
     for package in TRAINERS
     for name, versions in (("FitLoop", "<2"), ("_FitLoop", ">=2"))
@@ -30,12 +30,15 @@ _EPOCHS, _VALIDATED_BATCHES = 3, 2
 class ShortFit:
     """About `steps` steps, in epochs of `epoch` steps, with a save every `interval` steps or every epoch.
 
+    If its real saves all end an epoch, which has `saved_epoch` steps, they go on doing so.
+
     An endless fit is left to be stopped, unless the run `ends_loops`. What follows it has never been run.
     """
 
     steps: int
     epoch: int
     interval: int
+    saved_epoch: int
     ends_loops: bool
     say: Callable[[str], None]
     ends_at: Callable[[int], None]
@@ -45,7 +48,7 @@ class ShortFit:
             trainer.with_arguments(self._shorten)
         for saver in _SAVERS:
             saver.with_arguments(self._hasten)
-        for fit in _FITS:
+        for fit in FITS:
             fit.around(self._limit_epochs)
 
     def _shorten(self, given: dict[str, Any]) -> None:
@@ -69,7 +72,7 @@ class ShortFit:
 
     def _hasten(self, given: dict[str, Any]) -> None:
         if given.pop("train_time_interval", None) or given.get("every_n_train_steps"):
-            given["every_n_train_steps"] = self.interval
+            given["every_n_train_steps"] = min(self.saved_epoch, self.epoch) or self.interval
         if given.get("every_n_epochs"):
             given["every_n_epochs"] = 1
 
@@ -78,12 +81,25 @@ class ShortFit:
         trainer, has_a_limit = fit.trainer, (fit.max_epochs or 0) > 0
         if trainer.max_steps > 0 or not (has_a_limit or self.ends_loops or _stops_by_itself(trainer)):
             return
-        length = max(math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches), 1)
+        length = _steps_per_epoch(trainer)
         epochs = max(math.ceil(self.steps / length), _EPOCHS)
         if epochs < fit.max_epochs or not has_a_limit:
             fit.max_epochs = epochs
             self.say(f"Lightning got max_epochs={epochs}")
         self.ends_at(fit.max_epochs * length)
+
+
+def _steps_per_epoch(trainer: Any) -> int:
+    return max(math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches), 1)
+
+
+def saved_epoch(trainer: Any) -> int:
+    """The steps of an epoch, if each save that counts steps comes at the end of one, and else 0."""
+    savers = trainer.checkpoint_callbacks
+    if math.isinf(trainer.num_training_batches) or any(getattr(s, "_train_time_interval", 0) for s in savers):
+        return 0
+    length = _steps_per_epoch(trainer)
+    return 0 if any(getattr(saver, "_every_n_train_steps", 0) % length for saver in savers) else length
 
 
 def accumulation_in(trainer: Mapping[str, Any]) -> int:

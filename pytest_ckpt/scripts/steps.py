@@ -389,9 +389,8 @@ class Steps:
         }
         self._calls, self._skipped, self._losses, self._random_state = [], [], [], {}
         modes = frozenset(name for call in calls for name in call.in_eval_mode)
-        return Step(
-            self.count, parts, modes, frozenset(name for name in before if now.get(name) != before[name])
-        )
+        drawn = frozenset(name for name in before if now.get(name) != before[name])
+        return Step(self.count, parts, modes, drawn, self.trained.trainable())
 
 
 def is_in_the_loop() -> bool:

@@ -77,3 +77,11 @@ def test_what_lightning_does_not_save_gets_a_fix_in_its_terms(resumed, edits, wo
 def test_a_scheduler_that_follows_a_score_loses_a_step_until_the_module_steps_it(resumed):
     assert "on_validation_epoch_end" in finding(resumed(PLATEAU), "resume-diverged").fix
     passed(resumed(PLATEAU | {"\n    def configure": STEPS_IT_ITSELF}))
+
+
+@pytest.mark.slow
+def test_an_interval_of_whole_epochs_stays_at_their_ends(resumed):
+    edits = {"save_top_k=-1": "save_top_k=-1, every_n_train_steps=1800", 'EarlyStopping("score"), ': ""}
+    result = resumed(edits)
+    assert result.restored["data"] == "restored"
+    assert "every_n_epochs" in finding(result, "work-lost").fix

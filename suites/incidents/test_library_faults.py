@@ -435,6 +435,32 @@ def test_lightning_with_max_steps_resumes_by_one_more_batch_of_a_finished_epoch(
     assert both.values == [([0, 1, 2], [0, 0, 1])]
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+def test_lightning_repeats_an_epoch_after_two_restarts_from_a_last_batch(ckpt_run, tmp_path):
+    def last_steps():
+        import lightning
+
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                return weight.sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD([weight])
+
+        weight, ends = torch.zeros(1, requires_grad=True), []
+        for run, checkpoint in enumerate([None, tmp_path / "0/step=3.ckpt", tmp_path / "1/step=6.ckpt"]):
+            saver = lightning.pytorch.callbacks.ModelCheckpoint(
+                tmp_path / str(run), "{step}", every_n_train_steps=3, save_top_k=-1
+            )
+            trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[saver], logger=False)
+            trainer.fit(Model(), torch.utils.data.DataLoader([0, 1, 2], None), ckpt_path=checkpoint)
+            ends.append(trainer.global_step)
+        return ends
+
+    assert ckpt_run(last_steps).values == [[9, 9, 12]]
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
 def test_lightning_saves_before_it_steps_a_scheduler_that_follows_a_score(ckpt_run, tmp_path):
     def epochs_of_the_scheduler():

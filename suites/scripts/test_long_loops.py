@@ -103,6 +103,16 @@ SOUND = {
     "a numbered copy of the last checkpoint": {
         '/last.pt")': '/last.pt"), torch.save(state, f"{sys.argv[1]}/last{step}.pt")'
     },
+    "a size from a config": {
+        "steps_per_epoch = len(dataset) // 8": "size, bs = 4800, 8\nlength = size // bs",
+        "step, steps_per_epoch": "step, length",
+    },
+    "an epoch's length from a config": {"len(dataset) // 8": "600"},
+    "an interval under two names": {
+        "if sys.argv[2:]": "ckpt_interval = 500\nif sys.argv[2:]",
+        '"step": step}': '"number": step // ckpt_interval}',
+        'state["step"]': 'state["number"] * ckpt_interval',
+    },
 }
 
 
@@ -200,3 +210,40 @@ def test_another_file_computes_with_the_lowered_interval(resumed, project):
         "import itertools": "import rotation, itertools",
     }
     passed(resumed(edits))
+
+
+STAGED = {
+    "optimizer = ": "epochs, unfreeze_epoch = 90, 10\nmodel.bias.requires_grad_(False)\noptimizer = ",
+    "    loader = ": "    if epoch == unfreeze_epoch:\n        model.requires_grad_()\n    loader = ",
+}
+
+
+@pytest.mark.slow
+def test_layers_that_a_late_epoch_unfreezes_have_to_stay_so(resumed):
+    assert "resumed run has frozen bias" in finding(resumed(STAGED), "resume-diverged").cause
+    passed(resumed(STAGED | {"epoch == unfreeze_epoch": "epoch >= unfreeze_epoch"}))
+
+
+@pytest.mark.slow
+def test_a_stage_beyond_the_runs_end_is_not_brought_forward(resumed):
+    assert "unfreeze_epoch" not in str(passed(resumed(STAGED | {"90, 10": "90, 999"})).notes)
+
+
+@pytest.mark.slow
+def test_an_average_that_begins_at_a_late_step_has_to_be_restored(resumed):
+    edits = {
+        "dataset = ": "max_steps, ema_start = 54000, 1000\n"
+        "ema = torch.optim.swa_utils.AveragedModel(model)\ndataset = ",
+        SAVES: f"        if step >= ema_start:\n            ema.update_parameters(model)\n{SAVES}",
+    }
+    assert resumed(edits).restored["average"] == "lost"
+
+
+@pytest.mark.slow
+def test_a_loaders_generator_that_decides_nothing_is_not_blamed(resumed):
+    edits = {
+        "loader = DataLoader(dataset, 8)": "order.set_epoch(order.epoch + 1)",
+        "while epoch": "order = torch.utils.data.DistributedSampler(dataset, 1, 0)\n"
+        "loader = DataLoader(dataset, 8, generator=torch.Generator(), sampler=order)\nwhile epoch",
+    }
+    assert finding(resumed(edits), "resume-diverged").names == ["data"]

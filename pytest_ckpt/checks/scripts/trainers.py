@@ -19,6 +19,10 @@ _OVERRUN = (
     "After a restart with max_steps, Lightning trains one more batch in the epoch that was finished.",
     "End the run by max_epochs, and leave max_steps out.",
 )
+MISCOUNTED_EPOCH = (
+    "After a restart from an epoch's last batch, Lightning counts one epoch too few in its next checkpoints.",
+    "To save at the end of an epoch, give ModelCheckpoint every_n_epochs in place of every_n_train_steps.",
+)
 _SKIPS = (
     "Trainer finds its place by skipping batches, unless ignore_data_skip is set. That gives the right ones "
     "only if they follow from the seed and the epoch, and not if they are grouped by length or if the "
