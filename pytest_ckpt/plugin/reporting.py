@@ -1,5 +1,7 @@
 """Gather the results from the test reports, wherever the tests ran, and write them out."""
 
+import signal
+import threading
 from collections.abc import Iterable
 
 import pytest
@@ -17,6 +19,19 @@ from pytest_ckpt.reports.text import printable
 def register(config: pytest.Config) -> None:
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Reporting(config), "ckpt-reporting")
+        if config.option.ckpt_script:
+            _report_when_terminated(config)
+
+
+def _report_when_terminated(config: pytest.Config) -> None:
+    """A job's time limit then ends the run as Ctrl-C does, with the verdicts that there are."""
+
+    def restore() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    if threading.current_thread() is threading.main_thread() and not signal.getsignal(signal.SIGTERM):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        config.add_cleanup(restore)
 
 
 class Reporting:

@@ -68,6 +68,30 @@ def test_no_worker_and_no_file_outlives_pytest(pytester, monkeypatch, number):
     assert not list(temporary.glob("pytest-ckpt-*"))
 
 
+@pytest.mark.slow
+def test_a_scripts_finished_tests_are_reported_when_pytest_is_terminated(pytester):
+    pytester.makepyfile(
+        train="""
+        import sys, time, torch
+        time.sleep(600 * len(sys.argv[1:]))
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(3):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            torch.save(model.state_dict(), "last.pt")
+        """
+    )
+    options = "-v", "--ckpt-report=report.json", "--ckpt-script=python train.py", "--ckpt-resume={checkpoint}"
+    command = [sys.executable, "-u", "-m", "pytest", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as running:
+        assert any("PASSED" in line for line in running.stdout)
+        running.terminate()
+        assert "saved weights" in running.stdout.read()
+    assert running.returncode == pytest.ExitCode.INTERRUPTED
+    assert "roundtrip" in (pytester.path / "report.json").read_text()
+
+
 def test_a_server_that_dies_is_restarted_and_costs_one_test_at_most(run, pytester):
     pytester.makeconftest(
         """
