@@ -103,6 +103,11 @@ _ERRORS: dict[str, Advice] = {
         "The GPU is full. That is no fault of the checkpoint.",
         "Run fewer tests at once (-n, --ckpt-jobs), or run with --ckpt-device=cpu.",
     ),
+    r"Weights only load failed.*?GLOBAL (?P<name>numpy[\w.]+)": (
+        "The file holds a number or an array of NumPy's, by {name}, which torch.load refuses by default.",
+        "Save float(score) in place of a score, and a list or a tensor in place of an array. Or load your "
+        "own file with weights_only=False.",
+    ),
     r"Weights only load failed.*?GLOBAL (?P<name>[\w.]+)": (
         "The file holds objects other than tensors, such as {name}, which torch.load refuses by default.",
         "Save only tensors and plain values, such as vars(args) in place of args. Or load your own file "

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from torch.nn import init
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from pytest_ckpt.compat.patches import patch
@@ -135,6 +136,7 @@ class ChanceTracer:
         if not self._is_users(frame.f_code.co_filename):
             self._calls += 1
             self._splits |= frame.f_code.co_name in _SPLITS
+            self._builds |= frame.f_code.co_filename == init.__file__
             return None
         if event == "line":
             self._count += 1

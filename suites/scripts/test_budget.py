@@ -172,7 +172,7 @@ def test_only_some_runs_go_on_to_a_distant_save_and_a_torn_file_is_still_found(p
     command = "python train.py --save_every 30"
     result = play(LONG_EPOCHS, command, scenario, resume="auto", edits=edits | UNRECOGNIZED)
     assert "torn-checkpoint" in codes(result), describe(result)
-    assert [note for note in result.notes if "only 2 restarts" in note or "2 were made to fail" in note]
+    assert [note for note in result.notes if "only 2 restarts" in note or "was tried at 2 of" in note]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The faults of a GPU job are found without a GPU, and a real one is the reference."""
 
+import importlib.util
 from pathlib import Path
 
 import pytest
@@ -236,3 +237,45 @@ optimizer.step()
 torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
 """
     passed(play(source))
+
+
+TRITON = """
+import sys, torch, triton, triton.language as tl
+from triton.language.extra.libdevice import pow
+
+@triton.jit
+def raised(x, power):
+    return pow(x, power.to(x.dtype))
+
+@triton.autotune([triton.Config({"WIDTH": 8}), triton.Config({"WIDTH": 16})], key=[])
+@triton.jit
+def norms(rows, out, stride, power, WIDTH: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, WIDTH)
+    tl.store(out + row, tl.sum(raised(tl.load(rows + row * stride + columns, columns < 4, 0), power)))
+
+model = torch.nn.Linear(4, 1).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+for dtype in (torch.float32, torch.bfloat16):
+    rows = torch.arange(15, device="cuda").view(3, 5).to(dtype)[:, 1:]
+    out = rows.new_empty(3)
+    norms[lambda _: (3,)](rows, out, 5, 2.0)
+    assert out.is_cuda and out.equal(rows.float().square().sum(1).to(dtype))
+model(rows.float()).sum().backward()
+optimizer.step()
+torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
+"""
+has_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+@pretends
+@has_triton
+def test_a_triton_kernel_is_interpreted(play):
+    assert "Triton's kernels were run by its interpreter" in passed(play(TRITON)).notes
+
+
+@pretends
+@has_triton
+def test_a_triton_kernel_that_would_take_long_is_a_skip(play):
+    result = play(TRITON, edits={"(3,)": "(5000,)"})
+    assert result.outcome == "skipped"
+    assert "norms (its grid has over 4,096 programs)" in result.reason

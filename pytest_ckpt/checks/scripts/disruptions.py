@@ -74,7 +74,7 @@ _SLOW = (
 
 
 def a_killed_save_can_be_restarted(runs: ScriptRuns) -> Iterator[Remark]:
-    if total := _count(runs, _KILLS):
+    if total := count_of(runs, _KILLS):
         yield from _of_unfinished_saves(runs, _KILLS, "killed in a save", "kills")
         yield Note(
             f"the saves were cut short at {total} point{'s' * (total > 1)}; loss of power is not tested"
@@ -102,7 +102,7 @@ def _restarts(runs: ScriptRuns, kinds: Sequence[Blow]) -> list[tuple[Restart, Af
     return [(restart, aftermath) for restart, aftermath in pairs if aftermath.disruptions[0].kind in kinds]
 
 
-def _count(runs: ScriptRuns, kinds: Sequence[Blow]) -> int:
+def count_of(runs: ScriptRuns, kinds: Sequence[Blow]) -> int:
     harmless = sum(disruption.kind in kinds for disruption in runs.harmless)
     return harmless + sum(len(aftermath.disruptions) for _, aftermath in _restarts(runs, kinds))
 
@@ -115,7 +115,10 @@ def _costs_only_a_manual_step(runs: ScriptRuns, restart: Restart, aftermath: Aft
 
 def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, what: str) -> Iterator[Remark]:
     """One finding for each code, with a paragraph for each way in which restarts fail."""
-    total, groups = _count(runs, kinds), dict[tuple[bool, bool, str], list[tuple[Aftermath, RestartFault]]]()
+    total, groups = (
+        count_of(runs, kinds),
+        dict[tuple[bool, bool, str], list[tuple[Aftermath, RestartFault]]](),
+    )
     at_the_end = (
         [each.message.splitlines()[0] for each in endings(runs, runs.after_the_end)]
         if runs.after_the_end
@@ -180,7 +183,7 @@ def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:
     signalled = [run for disruption, run in runs.disrupted if disruption.step > 1]
     if not runs.handled_signals:
         yield CardRow("preempted", "as a kill", "the script handles no signal")
-    elif not _count(runs, [Blow.SIGNAL]) and not any(faults_of(runs, restart) for restart in runs.restarts):
+    elif not count_of(runs, [Blow.SIGNAL]) and not any(faults_of(runs, restart) for restart in runs.restarts):
         yield unverified(
             f"the run is too short to get {names} and go on", "Let it take at least three steps."
         )
@@ -189,7 +192,7 @@ def a_preempted_job_goes_on(runs: ScriptRuns) -> Iterator[Remark]:
     elif signalled and not any(heeds_its_signal(runs, run) for run in signalled):
         most = max(len(run.steps) for run in signalled)
         yield CardRow("preempted", "as a kill", f"by step {most}, {names} had led to no save and no exit")
-    elif total := _count(runs, [Blow.SIGNAL]):
+    elif total := count_of(runs, [Blow.SIGNAL]):
         yield _survives(runs, "preempted", f"{names} at {total} of {total} points")
 
 

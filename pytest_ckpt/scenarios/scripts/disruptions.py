@@ -9,6 +9,7 @@ from pytest_ckpt.checks.resume import differing
 from pytest_ckpt.checks.scripts.disruptions import (
     a_full_disk_loses_no_checkpoint,
     a_killed_save_can_be_restarted,
+    count_of,
     heeds_its_signal,
 )
 from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
@@ -93,8 +94,8 @@ def disk_full(trial: ScriptTrial) -> None:
             runs = [(points[each], trial.run_again(Experiment(disruption=points[each]))) for each in indexes]
             trial.runs.disrupted += runs
             _restart_from_each(trial, step, [(point, run.left, run) for point, run in runs])
-    if (tried := len(trial.runs.disrupted)) < len(points):
-        trial.record.notes.append(f"of {len(points)} writes in the save, {tried} were made to fail")
+    if (tried := count_of(trial.runs, [Blow.FULL_DISK])) < len(points):
+        trial.record.notes.append(f"a full disk was tried at {tried} of the save's {len(points)} writes")
 
 
 def _has_failed(trial: ScriptTrial) -> bool:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
 from pytest_ckpt.compat.patches import patch, when_imported
-from pytest_ckpt.core.errors import CannotRun
+from pytest_ckpt.scripts.gpu import triton
 
 _PRETRAINED = patch(
     "transformers.modeling_utils:PreTrainedModel.from_pretrained",
@@ -27,7 +27,6 @@ _SCATTER = patch(
     "torch.nn.parallel._functions:Scatter.apply",
     "DataParallel scatters in native code, and gathers the gradient only from a real GPU.",
 )
-_TRITON = patch("triton.runtime.jit:JITFunction.run", "It would fail as if by a fault of the script.")
 _FLEX = patch("torch.nn.attention.flex_attention:flex_attention", "The CPU's kernel has no backward pass.")
 
 Note = Callable[[str], None]
@@ -44,7 +43,7 @@ def install(note: Note) -> None:
     _ARGUMENTS.around(functools.partial(_train_without_kernels, note))
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
     _SCATTER.replace(lambda _: staticmethod(_scatter))
-    _TRITON.around(_refuse_triton)
+    triton.install(note)
     when_imported(_FLEX.module, lambda _: _FLEX.in_place(_attend_without_kernel))
     adapt_deepspeed_to_pretend_gpu(note)
     if hasattr(torch.library, "get_kernel"):  # Since torch 2.9.
@@ -58,12 +57,6 @@ def _forget_the_hardware(module: ModuleType) -> None:
     for name, function in vars(module).items():
         if any(word in name for word in ("cuda", "gpu", "16", "32", "accelerator")):
             getattr(function, "cache_clear", lambda: None)()
-
-
-def _refuse_triton(_: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
-    raise CannotRun(
-        f"the pretend GPU cannot run the Triton kernel {kernel.__name__}; turn it off for the test"
-    )
 
 
 def _scatter(gpus: Any, sizes: Any, dim: int, tensor: torch.Tensor) -> Any:
