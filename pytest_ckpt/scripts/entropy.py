@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+import torch
 from torch.nn import init
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -21,11 +22,13 @@ from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.recording.training import random_state
 from pytest_ckpt.recording.variables import is_users_file
+from pytest_ckpt.scripts import clock_seeds
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.state.fill import seed_everything
 
 _NUMPYS_ENTROPY = patch("numpy.random.bit_generator:randbits", "A generator without a seed draws one here.")
 _PYTHONS_SEED = patch("random:Random.seed", "A generator without a seed draws one here.")
+_TORCHS_SEED = patch("torch:seed", "It draws a seed from the operating system.")
 _SEEDING = {
     patch(target, "A generator that the script has seeded is no longer suspected."): generator
     for target, generator in {
@@ -39,6 +42,7 @@ _IMPORT = patch(
     "importlib.machinery:SourceFileLoader.exec_module",
     "A library may draw as it is imported, which in some runs the server has done ahead.",
 )
+CLOCK = "seeded by the clock"
 _SPLITS = ("random_split", "train_test_split")
 _MOST_LINES, _MOST_CALLS = 5000, 500_000
 
@@ -82,9 +86,15 @@ def give_entropy(seed: int, emit: Callable[[Unseeded], None]) -> None:
             a = source.getrandbits(128)
         seed_with(generator, a, *more, **options)
 
+    def for_torch(_: Any) -> int:
+        torch.random.manual_seed(drawn := source.getrandbits(63))
+        return drawn
+
     seed_everything(seed)
     _NUMPYS_ENTROPY.around(for_numpy)
     _PYTHONS_SEED.around(for_python)
+    _TORCHS_SEED.around(for_torch)
+    clock_seeds.install(source, lambda: emit(Unseeded(CLOCK, users_line())))
     _undo_draws_of_imports()
 
 

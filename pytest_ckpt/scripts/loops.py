@@ -21,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.recording.variables import is_users_file
+from pytest_ckpt.scripts.clock_seeds import MAY_HAVE_A_SEED, replace_clocks
 from pytest_ckpt.scripts.imports import compiled_once
 from pytest_ckpt.scripts.intervals import (
     CLEAR_NAME,
@@ -87,11 +88,16 @@ class Loops:
     def install(self, bytecode: Path) -> None:
         """For the modules that this process imports from now on, and for what `compiled` returns."""
         setattr(builtins, LOOPS, self)
-        _GET_CODE.around(partial(self._code_of_module, bytecode))
+        self._bytecode = bytecode
+        _GET_CODE.around(self._code_of_module)
         register_optimizer_step_post_hook(lambda optimizer, *_: self._taken.update([id(optimizer)]))
 
     def compiled(self, source: bytes, file: str) -> CodeType:
-        tree = ast.parse(source, file)
+        key = source, file, self._ends, self._lines_to_leave(file)
+        return compiled_once(self._bytecode, key, partial(self._compile, source, file))
+
+    def _compile(self, source: bytes, file: str) -> CodeType:
+        replace_clocks(tree := ast.parse(source, file))
         tree = Lowering(tree, self._pace, self._shared if is_users_file(file) else {}).visit(tree)
         saves = {branch: f"{file}:{branch.lineno}" for branch in branches_that_save(tree) if self._ends}
         for branch, line in saves.items():
@@ -123,14 +129,14 @@ class Loops:
     def _lines_to_leave(self, file: str) -> list[int]:
         return self._pace.stack.get(file, []) if self._ends else []
 
-    def _code_of_module(self, bytecode: Path, get_code: Callable[..., Any], loader: Any, name: str) -> Any:
+    def _code_of_module(self, get_code: Callable[..., Any], loader: Any, name: str) -> Any:
         file = loader.path
         is_of_the_loop = is_users_file(file) or name.partition(".")[0] in self._pace.libraries
         source = loader.get_data(file) if is_of_the_loop or file in self._pace.stack else b""
-        if not (file in self._pace.stack or MAY_HAVE_ONE.search(source) or (source and self._ends)):
-            return get_code(loader, name)
-        key = source, file, self._ends, self._lines_to_leave(file)
-        return compiled_once(bytecode, key, partial(self.compiled, source, file))
+        may_change = any(pattern.search(source) for pattern in (MAY_HAVE_ONE, MAY_HAVE_A_SEED))
+        if file in self._pace.stack or may_change or (source and self._ends):
+            return self.compiled(source, file)
+        return get_code(loader, name)
 
     @property
     def _step(self) -> int:

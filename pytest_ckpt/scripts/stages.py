@@ -1,4 +1,4 @@
-"""Bring forward what a long run begins late, such as training of layers that were frozen, or an average.
+"""Bring forward what a long run begins late, such as training of frozen layers, an average, or its saves.
 
 A stage is known by the name and the value of its setting, so every file and function gets the same number.
 """
@@ -11,7 +11,11 @@ _KINDS = (
     r"(^|_)(ema|swa)_\w*(start|begin|after)|(start|begin)_(ema|swa)",
     r"(lr|decay)_(every|interval|period)",
 )
-MAY_NAME_A_STAGE = rb"(?i:freez|(ema|swa)_|_(ema|swa)|(lr|decay)_(every|interval|period))"
+_FIRST_SAVE = r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav"
+_ANY = re.compile("|".join((*_KINDS, _FIRST_SAVE)), re.IGNORECASE)
+MAY_NAME_A_STAGE = (
+    rb"(?i:freez|(ema|swa)_|_(ema|swa|after|start|begin|sav)|(lr|decay)_(every|interval|period))"
+)
 _LENGTH = re.compile(
     r"((max|num|total|n|train)_)*(train_)?(?P<unit>epoch|step|iter)(s|ations)", re.IGNORECASE
 )
@@ -19,7 +23,7 @@ _EARLY_STEP = 3  # It lies between two saves.
 
 
 def is_a_stage(name: str) -> bool:
-    return any(re.search(kind, name, re.IGNORECASE) for kind in _KINDS)
+    return bool(_ANY.search(name))
 
 
 def early_stages(constants: Mapping[str, int]) -> dict[int, int]:
@@ -29,7 +33,7 @@ def early_stages(constants: Mapping[str, int]) -> dict[int, int]:
     """
     ends = {match["unit"].lower(): n for name, n in constants.items() if (match := _LENGTH.fullmatch(name))}
     epochs, steps = ends.pop("epoch", 0), max(ends.values(), default=0)
-    early: dict[int, int] = {}
+    early = {n: 1 for name, n in constants.items() if n > 0 and re.search(_FIRST_SAVE, name, re.IGNORECASE)}
     for kind in _KINDS:
         found = [(n, name.lower()) for name, n in constants.items() if n > 0 and re.search(kind, name, re.I)]
         for start, name in sorted(found)[:1]:

@@ -108,6 +108,10 @@ SOUND = {
         "step, steps_per_epoch": "step, length",
     },
     "an epoch's length from a config": {"len(dataset) // 8": "600"},
+    "saves that begin late": {
+        "while epoch": "save_after = 9000\nwhile epoch",
+        "if step % save_every": "if step >= save_after and step % save_every",
+    },
     "an interval under two names": {
         "if sys.argv[2:]": "ckpt_interval = 500\nif sys.argv[2:]",
         '"step": step}': '"number": step // ckpt_interval}',
@@ -247,3 +251,27 @@ def test_a_loaders_generator_that_decides_nothing_is_not_blamed(resumed):
         "loader = DataLoader(dataset, 8, generator=torch.Generator(), sampler=order)\nwhile epoch",
     }
     assert finding(resumed(edits), "resume-diverged").names == ["data"]
+
+
+@pytest.mark.slow
+def test_the_only_save_is_named_and_not_the_numbered_folder_of_its_run(resumed):
+    edits = {
+        "while epoch": "import os\nos.makedirs(run := f'{sys.argv[1]}/run-7', exist_ok=True)\nwhile epoch",
+        "step % save_every == 0": "step == 4",
+        "{sys.argv[1]}/last.pt": "{run}/last.pt",
+    }
+    passed(resumed(edits))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "seeding",
+    [
+        "seed = int(time.time() * 1000)\ntorch.manual_seed(seed)",
+        "torch.manual_seed(os.getpid() + datetime.now().microsecond + int.from_bytes(os.urandom(2)))",
+    ],
+)
+def test_a_seed_from_the_clock_is_named_and_does_not_keep_the_script_from_a_verdict(resumed, seeding):
+    edits = {"torch.manual_seed(0)": f"import os, time\nfrom datetime import datetime\n{seeding}"}
+    assert "seed comes from the clock" in finding(resumed(edits), "resume-diverged").cause
+    passed(resumed(edits | {"torch.randn(4800, 1)": "torch.arange(4800.0)[:, None]"}))

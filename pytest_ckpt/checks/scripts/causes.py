@@ -12,12 +12,16 @@ from pytest_ckpt.core.phrasing import listed, name_ranks
 from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Part
-from pytest_ckpt.scripts.entropy import Unordered, Unseeded
+from pytest_ckpt.scripts.entropy import CLOCK, Unordered, Unseeded
 from pytest_ckpt.scripts.events import WeightsLoaded
 
 _SEED = (
     "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
     "numpy.random.seed, or the generator's own argument. Or save what was drawn."
+)
+_BY_THE_CLOCK = (
+    "The seed comes from the clock or the process, so each start draws other numbers.",
+    "Pass a fixed seed, or save the seed and give it to the restart.",
 )
 _SWAPPED = (
     "For its save the script puts other weights into the model, such as an average. The restart trains "
@@ -41,10 +45,16 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
 
     control = runs.control.launch if runs.control else restart.run.launch
     own = restart.run.launch.events(Unseeded)
+    if (clocks := [each.line for each in own if each.generator == CLOCK]) and is_cured_in(
+        restart.same_entropy
+    ):
+        return replace(loss, advice=_BY_THE_CLOCK, line=clocks[0])
+    own = [each for each in own if each.generator != CLOCK]
     if own and loss.is_unseen:
         cause = f"The generator {own[0].generator} has no seed, so each start draws other numbers."
         return Loss(loss.step, {Part.RANDOM: [own[0].generator]}, "", (cause, _SEED), loss.ranks, own[0].line)
     draws = [event for event in control.events(Unseeded) if Part.WEIGHTS in loss.parts or not event.builds]
+    draws = [draw for draw in draws if draw.generator != CLOCK]
     if is_cured_in(restart.same_entropy):
         draws = [draw for draw in draws if draw.generator in loss.parts.get(Part.RANDOM, ())] or draws
         what = f"The generator {draws[0].generator} has" if draws else "A generator has"

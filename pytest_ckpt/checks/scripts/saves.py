@@ -18,7 +18,7 @@ from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.script import names_a_checkpoint
 from pytest_ckpt.formats.training import STEP_NAMES
 from pytest_ckpt.recording.training import Part
-from pytest_ckpt.scripts.events import CopyOfWeights
+from pytest_ckpt.scripts.events import CopyOfWeights, Moment
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged, match_names, match_values
@@ -304,6 +304,9 @@ def _path(whole: Run, save: Save, files: dict[Save, list[str]], sandbox: Sandbox
     own = [folder for folder in folders if not any(other.is_relative_to(folder) for other in others)]
     if own and others:
         return str(own[-1])
+    # A folder that was there before the save is the run's, and its number may be a time.
+    earlier = [moment.snapshot for moment in whole.launch.ranks[0].of(Moment) if moment.step < save.step]
+    own = [each for each in own if not (earlier and earlier[-1].get(str(each)))]
     if numbered := [each for each in own if re.search(r"\d", each.name) and not re.search(r"\d", main.name)]:
         return str(numbered[0])
     weights = _weight_files(whole, save)
