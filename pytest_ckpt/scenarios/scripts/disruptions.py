@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from pytest_ckpt.checks.resume import differing
+from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.disruptions import (
     a_full_disk_loses_no_checkpoint,
     a_killed_save_can_be_restarted,
@@ -18,7 +18,6 @@ from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpo
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Handles, Phase, disruptions_of
-from pytest_ckpt.recording.training import RESULT
 from pytest_ckpt.scenarios.scripts import resume
 from pytest_ckpt.scenarios.scripts.kills import left_by_kills
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
@@ -142,8 +141,7 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[_State]) 
 
 def _noise(trial: ScriptTrial, run: Run, steps: int, start: int = 0) -> str:
     """Where the first `steps` of a disrupted run differ from the reference's, which then is no measure."""
-    pairs = enumerate(zip(run.steps[:steps], trial.runs.whole.steps[start:], strict=False), start + 1)
-    return next((f"at step {number}" for number, pair in pairs if differing(*pair, RESULT)), "")
+    return Resumption(run.timeline.until(steps + 1).shifted(start), trial.runs.whole.timeline).noise
 
 
 def _restart_undisturbed(trial: ScriptTrial, step: int, most_steps: int) -> None:
