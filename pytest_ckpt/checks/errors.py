@@ -46,6 +46,10 @@ DISK_FULL = (
 )
 
 _REPORT = "Report it as a bug of pytest-ckpt, with this traceback."
+_TRUST_IT = (
+    "Or load your own file with weights_only=False. If the load is a library's, set "
+    "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
+)
 _ERRORS: dict[str, Advice] = {
     r"No space left on device|Disk quota exceeded|StorageFull|unexpected pos \d+ vs \d+": DISK_FULL,
     r"tensors share memory": (
@@ -105,13 +109,11 @@ _ERRORS: dict[str, Advice] = {
     ),
     r"Weights only load failed.*?GLOBAL (?P<name>numpy[\w.]+)": (
         "The file holds a number or an array of NumPy's, by {name}, which torch.load refuses by default.",
-        "Save float(score) in place of a score, and a list or a tensor in place of an array. Or load your "
-        "own file with weights_only=False.",
+        f"Save float(score) in place of a score, and a list or a tensor in place of an array. {_TRUST_IT}",
     ),
     r"Weights only load failed.*?GLOBAL (?P<name>[\w.]+)": (
         "The file holds objects other than tensors, such as {name}, which torch.load refuses by default.",
-        "Save only tensors and plain values, such as vars(args) in place of args. Or load your own file "
-        "with weights_only=False.",
+        f"Save only tensors and plain values, such as vars(args) in place of args. {_TRUST_IT}",
     ),
     r"Weights only load failed": (
         "The file holds objects other than tensors, which torch.load refuses by default.",

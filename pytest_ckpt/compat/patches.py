@@ -9,11 +9,13 @@ import functools
 import gc
 import importlib.metadata
 import inspect
-import multiprocessing
+import logging
+import multiprocessing.util
 import os
 import pkgutil
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,17 +58,20 @@ def when_imported(name: str, adapt: Callable[[ModuleType], object]) -> None:
 
 
 def forget_exit_handlers() -> None:
-    """Drop the handlers that a fork inherited: they belong to its parent."""
+    """Drop the handlers that a fork inherited, but for those by which Python serves any program."""
     atexit._clear()
+    finalize: Any = weakref.finalize
+    for inherited in list(finalize._registry):
+        inherited.atexit = False
+    finalize._registered_with_atexit = False
+    atexit.register(logging.shutdown)
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
 
 
 def shut_down() -> None:
     """Wait for threads and child processes, run exit handlers, and finalize what is garbage."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    for child in multiprocessing.active_children():
-        if not child.daemon:
-            child.join()
     gc.collect()
 
 

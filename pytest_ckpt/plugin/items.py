@@ -1,6 +1,7 @@
 """The generated tests, as pytest sees them."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -102,7 +103,9 @@ class GeneratedTest(pytest.Item):
     def _as_an_earlier_test(self, result: Result) -> str:
         """A fault of the whole run fails each of a script's tests, and is told in full once."""
         told = self.config.stash.setdefault(_TOLD, {})
-        first = told.setdefault((result.case, describe_findings(result.findings)), self.name)
+        # Each run may have its own time in the name of a folder.
+        text = re.sub(r"\d+([-_:T]\d+){2,}|\d{10,}", "", describe_findings(result.findings))
+        first = told.setdefault((result.case, text), self.name)
         codes = ", ".join(dict.fromkeys(finding.code for finding in result.findings))
         return f"{codes}, as in {first}" * (first != self.name)
 

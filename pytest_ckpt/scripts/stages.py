@@ -10,6 +10,7 @@ _KINDS = (
     r"free?z\w*(epoch|step|iter)|(epoch|step|iter)\w*free?z",
     r"(^|_)(ema|swa)_\w*(start|begin|after)|(start|begin)_(ema|swa)",
     r"(lr|decay)_(every|interval|period)",
+    r"(^|_)(disc|discriminator|gan|adv)_\w*start",
 )
 _FIRST_SAVE = r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav"
 _ANY = re.compile("|".join((*_KINDS, _FIRST_SAVE)), re.IGNORECASE)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from pytest_ckpt.reports.text import describe
-from suites.subjects import codes
+from suites.subjects import codes, passed
 
 FIT = """
 import os, sys, torch
@@ -439,3 +439,17 @@ def test_a_first_pass_that_outlasts_the_timeout_is_not_taken_for_slow_data(play)
     source = "import time, torch\ntorch.nn.Linear(2, 2)(torch.ones(2))\ntime.sleep(99)"
     (finding,) = play(source, timeout=15).findings
     assert (finding.code, "It had begun its first step" in finding.cause) == ("unverified", True)
+
+
+def test_a_script_ends_as_python_ends_it(play):
+    source = """
+import multiprocessing, sys, torch, weakref
+manager = multiprocessing.Manager()
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+batches = iter(torch.utils.data.DataLoader(torch.ones(9, 1), num_workers=2, persistent_workers=True))
+model(next(batches)).backward()
+optimizer.step()
+weakref.finalize(model, torch.save, model.state_dict(), sys.argv[1] + "/model.pt")
+"""
+    passed(play(source, timeout=30))

@@ -380,3 +380,8 @@ def test_a_large_diffusers_model_that_cannot_be_shrunk_is_not_built(play, base):
     base.write_text("{}")
     result = play("import diffusers\ndiffusers.AuraFlowTransformer2DModel.from_pretrained('base')")
     assert (codes(result), "no file named" in describe(result)) == (["unverified"], True), describe(result)
+
+
+@pytest.mark.slow
+def test_every_rank_may_write_accelerates_scaler(play):
+    passed(play(ACCELERATE, "torchrun --nproc_per_node 2 train.py {out}", edits={'"bf16"': '"fp16"'}))
