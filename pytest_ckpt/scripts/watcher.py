@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.utils import _pytree
 
 from pytest_ckpt.compat.patches import patch
-from pytest_ckpt.core.events import Awaited, FileOperation, Note, Progress, Signalled, Stage, Warned
+from pytest_ckpt.core.events import Awaited, FileOperation, Note, Progress, Returned, Signalled, Stage, Warned
 from pytest_ckpt.core.order import PASS, is_log
 from pytest_ckpt.formats.folder import is_text
 from pytest_ckpt.recording.disruptions import Disruptor, Handles, Phase
@@ -43,6 +43,7 @@ from pytest_ckpt.workers.rank import Rank
 
 _SAVING = re.compile(r"(?<!maybe_log)(^|_)save(_|$)")
 _MOST_PASSES = 20
+_EXIT = patch("os:_exit", "A script may end by it, so as not to wait for the threads of its data.")
 _LOGGING = patch("logging:Logger.handle", "What a library says while it saves belongs in the report.")
 _FETCHING = patch(
     "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
@@ -70,6 +71,7 @@ class Watcher:
         self._loading = ExitStack()
         self._notes: set[str] = set()
         self._has_stepped, self._has_written = False, True
+        self._saves_in_the_background = False
         self._held_at: set[tuple[int, bool]] = set()
         self._weights = WeightLog(spec.sandbox.records, rank) if spec.keeps_weights else None
         self._stopper = Stopper(spec, rank.placement.world_size) if spec.most_steps is None else None
@@ -83,6 +85,7 @@ class Watcher:
         spec, experiment = self._spec, self._spec.experiment
         self._steps.install()
         _LOGGING.around(self._overhear)
+        _EXIT.around(self._exit)
         _FETCHING.around(self._notice_batch)
         if spec.batches is Batches.THIN:
             thin_batches(self._rank.emit)
@@ -245,6 +248,14 @@ class Watcher:
         is_due = self._steps.count >= (self._spec.experiment.worsens_after or 0) and is_in_the_loop()
         backward(_pytree.tree_map(lambda each: -each, loss) if is_due else loss, *args, **kwargs)
 
+    def _exit(self, exit_: Callable[[int], NoReturn], status: int) -> None:
+        """It is a clean end, unless it may cut off a save."""
+        if status or self._is_a_fork or self._saves_in_the_background or not is_in_the_loop():
+            exit_(status)
+        self._rank.emit(Returned(None))
+        self._rank.until_exit.close()
+        self._rank.stop_early()
+
     def _finish(self) -> None:
         self._steps.notice_a_step_by_hand()
         self._loading.close()
@@ -264,6 +275,7 @@ class Watcher:
         if operation.changes or is_command:
             self._has_written = True
         if self._steps.count and operation.changes:
+            self._saves_in_the_background |= bool(operation.thread) and not is_log(operation.path)
             if self._spec.every_operation and not is_log(operation.path):
                 self._snapshot(operation)
             if operation.verb == "write" and not (is_text(operation.path) or is_log(operation.path)):

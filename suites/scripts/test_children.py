@@ -453,3 +453,22 @@ optimizer.step()
 weakref.finalize(model, torch.save, model.state_dict(), sys.argv[1] + "/model.pt")
 """
     passed(play(source, timeout=30))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("save", "found"),
+    [("save()", []), ("threading.Thread(target=save).start(), time.sleep(1)", ["crashed"])],
+)
+def test_an_exit_at_once_is_clean_unless_it_may_cut_off_a_save(play, save, found):
+    source = f"""
+import os, sys, threading, time, torch
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+model(torch.ones(1)).backward()
+optimizer.step()
+save = lambda: torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
+{save}
+os._exit(0)
+"""
+    assert codes(play(source)) == found
