@@ -25,7 +25,7 @@ from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
 from pytest_ckpt.scripts.imports import is_framework
-from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, drops_last
+from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, drops_last, has_a_length
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.short_fit import FITS, saved_epoch
 
@@ -105,8 +105,11 @@ class Meter:
         self._batches, self._times = [0], list[float]()
         self._counts: dict[tuple[str, str], list[int]] = {}
         """Each counter's values, by its name and its place."""
-        self._sizes: dict[int, tuple[int, int, bool]] = {}
-        """By a dataset's `id`, its length, the size of its batches, and whether a short one is dropped."""
+        self._sizes: dict[object, tuple[int, int, bool]] = {}
+        """By a dataset's `id`, its length, the size of its batches, and whether a short one is dropped.
+
+        A copy of a dataset finds them by its type and its length.
+        """
         self._dataset: object = None
         self._saved_epoch = 0
 
@@ -121,7 +124,13 @@ class Meter:
 
     def _notice_loader(self, given: dict[str, Any]) -> None:
         if size := batch_size_of(given):
-            self._sizes[id(given["dataset"])] = len(given["dataset"]), size, drops_last(given)
+            dataset = given["dataset"]
+            self._sizes[id(dataset)] = sizes = len(dataset), size, drops_last(given)
+            self._sizes.setdefault((type(dataset), len(dataset)), sizes)
+
+    def _sizes_of(self, dataset: Any) -> tuple[int, int, bool]:
+        key = type(dataset), has_a_length(dataset) and len(dataset)
+        return self._sizes.get(id(dataset)) or self._sizes.get(key, (0, 0, False))
 
     def _notice_fit(self, start: Callable[[Any], None], fit: Any) -> None:
         start(fit)
@@ -155,7 +164,7 @@ class Meter:
         # The first step may have fetched ahead, and an evaluation may come between any two.
         batches = statistics.median_low([*filter(None, self._batches[1:])] or self._batches[:1])
         pace = Pace(batches or 1, min(_moves(self._times), default=0.0))
-        pace.samples, pace.batch_size, pace.drops_last = self._sizes.get(id(self._dataset), (0, 0, False))
+        pace.samples, pace.batch_size, pace.drops_last = self._sizes_of(self._dataset)
         pace.is_a_stream = isinstance(self._dataset, data.IterableDataset)
         for (name, _), values in self._counts.items():
             pace.strides[name] = max(statistics.median_high(_moves(values) or [0]), pace.strides.get(name, 0))

@@ -18,6 +18,7 @@ from pytest_ckpt.scripts.pace import Pace, count_in
 
 _ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
 _MOST_AHEAD = 200_000
+_CUT = "_pytest_ckpt_length"
 
 
 class ShortEpochs:
@@ -161,6 +162,8 @@ class ShortEpochs:
 
     def _limit(self, owner: object, length: int) -> None:
         self._lengths[id(owner)] = owner, length
+        if isinstance(owner, data.Dataset):  # A copy of it, as in a pool of processes, has to be short too.
+            vars(owner)[_CUT] = length
         self._adapt(type(owner), "__len__", lambda _, whole, cut: min(whole, cut))
 
     def _adapt(self, kind: type, name: str, limit: Callable[[object, Any, int], Any]) -> None:
@@ -171,7 +174,7 @@ class ShortEpochs:
         method = getattr(kind, name)
 
         def limited(owner: object) -> Any:
-            known = self._lengths.get(id(owner))
-            return limit(owner, method(owner), known[1]) if known else method(owner)
+            _, cut = self._lengths.get(id(owner)) or (owner, getattr(owner, "__dict__", {}).get(_CUT))
+            return method(owner) if cut is None else limit(owner, method(owner), cut)
 
         setattr(kind, name, limited)

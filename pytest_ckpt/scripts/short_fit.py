@@ -66,6 +66,7 @@ class ShortFit:
                 given[name] = min(limit, most) if type(limit) is int else most
         if given.get("val_check_interval") not in (None, 1.0):
             given["val_check_interval"] = min(self.interval * accumulation, given["limit_train_batches"])
+            self.say(f"Lightning got val_check_interval={given['val_check_interval']}")
         if given.get("check_val_every_n_epoch"):
             given["check_val_every_n_epoch"] = 1
         self.say(f"Lightning got epochs of at most {self.epoch} steps")

@@ -127,6 +127,7 @@ class Stopper:
     def __init__(self, spec: RunSpec, ranks: int) -> None:
         self._spec, self._lead = spec, 0 if ranks == 1 else 2
         self._began_at, self._training_since = time.monotonic(), 0.0
+        self._first_call_at = 0.0
         self._saves: set[int] = set()
         self._last: int | None = None
         self.known_end = 0
@@ -141,6 +142,7 @@ class Stopper:
 
     def is_overdue(self) -> bool:
         """Whether a first attempt has taken too long, wherever it is now, as in a long evaluation."""
+        self._first_call_at = self._first_call_at or time.monotonic()
         return self._spec.budget is None and self._seconds() > max(self._spec.timeout / 4, _SHORT_SECONDS)
 
     def decide(self, steps: int) -> Stop | None:
@@ -159,6 +161,12 @@ class Stopper:
         self._training_since = self._training_since or time.process_time()
         return time.process_time() - self._training_since
 
+    def _has_time_for_more(self, steps: int) -> bool:
+        """A slow start may have used most of the timeout, and left enough for the steps up to a save."""
+        now = time.monotonic()
+        step = (now - (self._first_call_at or self._began_at)) / max(steps, 1)
+        return now + (self._lead + 2) * step < self._began_at + 0.9 * self._spec.timeout
+
     def _why(self, steps: int) -> Stop | None:
         spec, saves, seconds = self._spec, self._saves, self._seconds()
         is_late = time.monotonic() - self._began_at > spec.timeout * 0.6
@@ -166,6 +174,7 @@ class Stopper:
             is_slow = seconds > _SHORT_SECONDS and (steps > spec.steps or not saves)
             is_long = steps > max(_SHORT_STEPS, spec.steps) or len(saves) > _SHORT_SAVES
             return Stop.TOO_LONG if is_slow or is_long or is_late else None
+        is_late = is_late and (steps > spec.budget or not self._has_time_for_more(steps))
         is_far = steps > max(_MOST_STEPS, spec.budget)
         if not saves:
             is_slow = is_late or (steps > spec.budget and seconds > spec.timeout / 2)

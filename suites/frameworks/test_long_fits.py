@@ -85,3 +85,15 @@ def test_an_interval_of_whole_epochs_stays_at_their_ends(resumed):
     result = resumed(edits)
     assert result.restored["data"] == "restored"
     assert "every_n_epochs" in finding(result, "work-lost").fix
+
+
+@pytest.mark.slow
+def test_a_stream_that_begins_anew_is_not_blamed_on_a_count(resumed):
+    stream = "class Stream(torch.utils.data.IterableDataset):\n    __iter__ = torch.eye(4).__iter__\n"
+    edits = {
+        "loader = ": f"{stream}loader = ",
+        "torch.randn(900, 4)": "Stream()",
+        "save_top_k=-1": "save_top_k=-1, every_n_train_steps=50",
+        'EarlyStopping("score"), ': "",
+    }
+    assert "StatefulDataLoader" in finding(resumed(edits), "work-lost").fix

@@ -14,7 +14,7 @@ import transformers
 from pytest_ckpt import Script
 from pytest_ckpt.reports.text import describe
 from pytest_ckpt.scripts.tiny import _tiny
-from suites.subjects import codes, passed
+from suites.subjects import codes, finding, passed
 
 LLAMA = {"model_type": "llama", "vocab_size": 1000, "hidden_size": 5120, "num_attention_heads": 40}
 FSDP2 = (
@@ -383,5 +383,19 @@ def test_a_large_diffusers_model_that_cannot_be_shrunk_is_not_built(play, base):
 
 
 @pytest.mark.slow
+def test_the_older_flag_of_bitsandbytes_quantizes_nothing(play):
+    result = passed(play(TRAINER, edits={"attention_dropout=0.1": "load_in_8bit=True"}))
+    assert "the model was not quantized by bitsandbytes" in result.notes
+
+
+@pytest.mark.slow
 def test_every_rank_may_write_accelerates_scaler(play):
     passed(play(ACCELERATE, "torchrun --nproc_per_node 2 train.py {out}", edits={'"bf16"': '"fp16"'}))
+
+
+@pytest.mark.slow
+def test_an_empty_export_is_found_beside_whole_checkpoints(play):
+    export = "model.save_pretrained(sys.argv[1], state_dict={'other': torch.ones(1)})"
+    edits = {old: new.replace(", modules_to_save=['norm']", "") for old, new in LORA.items()}
+    result = play(TRAINER, edits=edits | {EXPORT: export, "max_steps=5": "max_steps=5000"})
+    assert "adapter_model.safetensors holds no tensor" in finding(result, "nothing-written").message

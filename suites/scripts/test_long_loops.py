@@ -108,6 +108,10 @@ SOUND = {
         "step, steps_per_epoch": "step, length",
     },
     "an epoch's length from a config": {"len(dataset) // 8": "600"},
+    "a copy of the loader": {
+        "import itertools": "import copy, itertools",
+        "DataLoader(dataset, 8)": "copy.deepcopy(DataLoader(dataset, 8))",
+    },
     "saves that begin late": {
         "while epoch": "save_after = 9000\nwhile epoch",
         "if step % save_every": "if step >= save_after and step % save_every",

@@ -31,8 +31,10 @@ from pytest_ckpt.checks.scripts.saves import (
 from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified
+from pytest_ckpt.inspection.weights import STANDARD
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import StaleLast
+from pytest_ckpt.scripts.intervals import SAVING
 from pytest_ckpt.scripts.pace import options_to_lower
 from pytest_ckpt.scripts.spec import Halted, Stop
 from pytest_ckpt.scripts.trained import owner_of
@@ -44,6 +46,11 @@ _NEVER_SAVED = (
     "The write was never reached: a save interval that is longer than the run, a rank guard that no rank "
     "passes, or a callback that never fires.",
     "Pass arguments that make the script save within this run, such as --save_steps 2, into {out}.",
+)
+_EMPTY = (
+    "The state dict that was saved is empty, or has none of the adapter's names. Older versions of PEFT find "
+    "none if the script has replaced model.state_dict by get_peft_model_state_dict.",
+    "Leave the model's state_dict as it is, and pass save_pretrained the whole of it or none.",
 )
 _UNTRAINED = (
     "The save took its tensors from a copy that was made before training, or from another model than the "
@@ -82,8 +89,10 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
             return
     if not whole.launch.ok or not whole.steps:
         yield NotRun("the script did not train to its end")
+    elif _gathers(whole) and (names := list(map(runs.shown, _empty_files_of_weights(whole)))):
+        yield Finding("nothing-written", names, f"{names[0]} holds no tensor{more(len(names) - 1)}", *_EMPTY)
     elif is_cut_short(whole) and not any(holds_weights(whole, save) for save in whole.saves):
-        what = f"the script had saved no weights after {len(whole.steps)} optimizer steps, and was cut short"
+        what = f"the script had saved no weights by optimizer step {len(whole.steps)}, and was cut short"
         yield unverified(what, how_to_save_sooner(whole))
     elif not any(holds_weights(whole, save) for save in whole.saves):
         files = sorted({runs.shown(name) for save in whole.saves for name in save.written})
@@ -101,12 +110,23 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
         yield Finding("nothing-written", names, message, *blame.NOT_SET_TO_GATHER)
 
 
+def _empty_files_of_weights(run: Run) -> Iterator[str]:
+    for save in (save for save in run.saves if save.step):
+        for name, contents in save.contents.items():
+            is_empty = not (contents.tensors or contents.is_opaque or name in save.still_open)
+            if is_empty and STANDARD.fullmatch(PurePath(name).name):
+                yield name
+
+
 def is_cut_short(run: Run) -> bool:
     return bool(run.launch.events(Halted) or run.launch.events(Shortened))
 
 
 def how_to_save_sooner(run: Run) -> str:
     more_time = " Or raise --ckpt-timeout." * (Halted(Stop.NO_TIME) in run.launch.events(Halted))
+    lowered = {each.what.split()[0] for each in run.launch.events(Shortened) if "lowered" in each.what}
+    if more_time and any(map(SAVING.search, lowered)):
+        return "Raise --ckpt-timeout, or pass the options that make its start and its steps faster."
     if options := options_to_lower(run.launch):
         return f"Lower whichever of these options makes it save sooner: {listed(options, 6)}.{more_time}"
     return f"Pass the option that makes it save sooner, such as --save_steps 2.{more_time}"

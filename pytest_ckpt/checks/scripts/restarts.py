@@ -16,7 +16,7 @@ from pytest_ckpt.checks.scripts.resaves import (
 )
 from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, number_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import holds_weights
-from pytest_ckpt.checks.scripts.trainers import MISCOUNTED_EPOCH
+from pytest_ckpt.checks.scripts.trainers import of_repeated_steps
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified
@@ -249,10 +249,9 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         return [with_its_cause(loss) for loss in losses if loss.at_load]
     counted = _miscounted(restart, losses)
     if counted and counted.finding.code == "work-lost":
+        cause, fix = of_repeated_steps(runs, restart, losses) or _REPEATED
+        counted = replace(counted, finding=replace(counted.finding, cause=cause, fix=fix))
         losses = [loss for loss in losses if loss.at_load]
-        if runs.whole.is_lightnings and not restart.aftermath and _is_from_a_restarts_save(restart):
-            cause, fix = MISCOUNTED_EPOCH
-            counted = replace(counted, finding=replace(counted.finding, cause=cause, fix=fix))
     counted = counted or _miscounted_by_its_loop(restart)
     faults = [*filter(None, [counted]), *map(with_its_cause, losses)]
     if not faults and (files := files_that_differ(runs, restart, resumed, start)):
@@ -261,10 +260,6 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         certain = [fault for fault in faults if fault.loss and fault.loss.at_load]
         return certain or [RestartFault("noise", not_deterministic(noise))]
     return faults
-
-
-def _is_from_a_restarts_save(restart: Restart) -> bool:
-    return all(restart.began_with != save.on_disks for save in restart.reference.saves)
 
 
 def _noise(runs: ScriptRuns) -> str:

@@ -3,6 +3,8 @@
 The usual fixes are for a loop of one's own, and such a user writes no line of the save or the load.
 """
 
+from collections.abc import Sequence
+
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.resume import Loss, Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, ScriptRuns
@@ -19,7 +21,10 @@ _OVERRUN = (
     "After a restart with max_steps, Lightning trains one more batch in the epoch that was finished.",
     "End the run by max_epochs, and leave max_steps out.",
 )
-MISCOUNTED_EPOCH = (
+_BEGUN_ANEW = (
+    "Lightning begins the data of an unfinished epoch anew, so the batches before the save come again."
+)
+_MISCOUNTED_EPOCH = (
     "After a restart from an epoch's last batch, Lightning counts one epoch too few in its next checkpoints.",
     "To save at the end of an epoch, give ModelCheckpoint every_n_epochs in place of every_n_train_steps.",
 )
@@ -48,6 +53,15 @@ def of_its_trainer(runs: ScriptRuns, restart: Restart, loss: Loss) -> Advice | N
     if runs.whole.is_trainers and [*loss.parts] == [Part.DATA] and loss.is_of_the_order:
         return _FIRST_EPOCH if FORGETS_THE_EPOCH and _is_a_later_one_on_ranks(runs, restart) else _SKIPS
     return _of_lightning(restart, loss) if runs.whole.is_lightnings and not restart.aftermath else None
+
+
+def of_repeated_steps(runs: ScriptRuns, restart: Restart, losses: Sequence[Loss]) -> Advice | None:
+    if not runs.whole.is_lightnings or restart.aftermath:
+        return None
+    if any(loss.is_of_the_order for loss in losses):
+        return _BEGUN_ANEW, _KEEP_THE_POSITION
+    is_of_a_restart = all(restart.began_with != save.on_disks for save in runs.whole.saves)
+    return _MISCOUNTED_EPOCH if is_of_a_restart else None
 
 
 def _of_lightning(restart: Restart, loss: Loss) -> Advice | None:

@@ -242,7 +242,8 @@ class ScriptTrial:
             run = self._reference()
             if _cannot_bear_a_cut(run):
                 run = self._with_whole_datasets(run)
-        if {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}:
+        is_unsaved = {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}
+        if is_unsaved and len(run.steps) >= self.settings.steps:
             run = self._with_its_end(run)
         return run
 

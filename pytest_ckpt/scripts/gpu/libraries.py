@@ -148,8 +148,9 @@ def _load_without_kernels(note: Note, load: Callable[..., Any], /, *args: Any, *
     if "flash" in str(getattr(options.get("config"), "_attn_implementation", "")):
         options["config"]._attn_implementation = "sdpa"
         note("flash attention was replaced by sdpa")
-    if type(options.get("quantization_config")).__name__ == "BitsAndBytesConfig":
-        del options["quantization_config"]
+    flags = [options.pop(name, False) for name in ("load_in_8bit", "load_in_4bit")]
+    if any(flags) or type(options.get("quantization_config")).__name__ == "BitsAndBytesConfig":
+        options.pop("quantization_config", None)
         if options.get("device_map") is None:  # Quantizing would have put the model there.
             options["device_map"] = {"": torch.cuda.current_device()}
         note("the model was not quantized by bitsandbytes")
