@@ -5,13 +5,14 @@ Names only decide what is tried: no verdict rests on them, and a loop that they 
 
 import ast
 import copy
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from pytest_ckpt.recording.variables import nodes_of, users_frames
 from pytest_ckpt.scripts.pace import Counters, Pace, count_in
-from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, is_a_stage
+from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, stage_in
 
 LOOPS = "__pytest_ckpt_loops__"
 SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
@@ -73,6 +74,7 @@ class Lowering(ast.NodeTransformer):
         for branch in saves:
             self._notice_next_save(branch)
         self._shortest = self._shortest_of(saves)
+        self._counted = {_name_of(node.target) for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
         self._sizes = {size for node in ast.walk(tree) for size in _divided_into_batches(node)}
         self._settings = {**shared, **self._settings}
         self._settings = {**dict(self._aliases()), **self._settings}
@@ -86,12 +88,11 @@ class Lowering(ast.NodeTransformer):
     def _aliases(self) -> Iterator[tuple[str, Counters]]:
         """A setting may be passed on under another name, which is known by its value and its meaning."""
         values = self._pace.constants
-        for name, counters in self._settings.items():
-            for other in (other for other in values if values[other] == values.get(name) and counters):
-                if CLEAR_NAME.search(other.encode()) and bool(_EPOCH.search(other)) == bool(
-                    _EPOCH.search(name)
-                ):
-                    yield other, counters
+        clear = [name for name in values if CLEAR_NAME.search(name.encode())]
+        for (name, counters), other in itertools.product(self._settings.items(), clear):
+            is_alike = bool(_EPOCH.search(other)) == bool(_EPOCH.search(name))
+            if counters and is_alike and values[other] == values.get(name):
+                yield other, counters
 
     def _notice_next_save(self, branch: ast.If) -> None:
         """As in `if step >= next_save:`, with `next_save += save_every` in its body."""
@@ -212,8 +213,10 @@ class Lowering(ast.NodeTransformer):
             return node
         if name in self._settings:
             return self._lowered(node, name, self._settings[name])
-        if is_a_stage(name):
-            return _through("stage", node, ast.Constant(name))
+        if name in self._counted:
+            return node
+        if stage := stage_in(name):
+            return _through("stage", node, ast.Constant(name), ast.Constant(stage))
         return _through("epoch", node) if _EPOCH.search(name) else node
 
     def _lowered(self, node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:

@@ -171,8 +171,8 @@ class Loops:
         self._say(f"{name} was lowered from {period:,} to {lowered}")
         return type(value)(lowered)
 
-    def stage(self, start: Any, name: str) -> Any:
-        if not (early := self._stages.get(count_in(start))) or early == start:
+    def stage(self, start: Any, name: str, kind: str) -> Any:
+        if not (early := self._stages.get((kind, count_in(start)))) or early == start:
             return start
         self._say(f"{name} was lowered from {count_in(start):,} to {early}")
         return type(start)(early)

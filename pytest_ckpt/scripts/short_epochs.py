@@ -61,11 +61,13 @@ class ShortEpochs:
     def _in_units_of(self, value: Any, *units: int) -> Any:
         whole = self._pace.samples
         cut = self._samples_of(whole, self._pace.batch_size or 1)
-        for unit, rounded in itertools.product(units, (math.floor, math.ceil)):
-            if cut < whole and 0 < count_in(value) == rounded(whole / unit):
-                self._tell_of_a_cut(whole, cut)
-                return type(value)(rounded(cut / unit))
-        return value
+        ways = itertools.product(units, (math.floor, math.ceil)) if cut < whole else ()
+        shorter = {rounded(whole / unit): rounded(cut / unit) for unit, rounded in ways}
+        # One that the script has taken from the cut loader is right as it is.
+        if not shorter.get(count := count_in(value)) or count in shorter.values():
+            return value
+        self._tell_of_a_cut(whole, cut)
+        return type(value)(shorter[count])
 
     @property
     def _batches(self) -> int:

@@ -29,6 +29,7 @@ _POLLING_THREADS = (b"gloo_tcp_loop", b"pt_nccl", b"cuda")  # They wake many tim
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_EXIT = os._exit  # A script's process replaces it.
 _RESUME = (
     "import pickle, sys; file = open(int(sys.argv[1]), 'rb'); sys.path[:] = pickle.load(file); "
     f"from {__name__} import finish; finish(pickle.load(file))"
@@ -119,8 +120,8 @@ def finish(function: Callable[[], object]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
         sys.stderr.flush()
-        os._exit(1)
-    os._exit(0)
+        _EXIT(1)
+    _EXIT(0)
 
 
 def die_with_parent(number: signal.Signals) -> None:

@@ -45,9 +45,8 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
 
     control = runs.control.launch if runs.control else restart.run.launch
     own = restart.run.launch.events(Unseeded)
-    if (clocks := [each.line for each in own if each.generator == CLOCK]) and is_cured_in(
-        restart.same_entropy
-    ):
+    clocks = [each.line for each in own if each.generator == CLOCK]
+    if clocks and is_cured_in(restart.same_entropy):
         return replace(loss, advice=_BY_THE_CLOCK, line=clocks[0])
     own = [each for each in own if each.generator != CLOCK]
     if own and loss.is_unseen:

@@ -115,10 +115,8 @@ def _costs_only_a_manual_step(runs: ScriptRuns, restart: Restart, aftermath: Aft
 
 def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, what: str) -> Iterator[Remark]:
     """One finding for each code, with a paragraph for each way in which restarts fail."""
-    total, groups = (
-        count_of(runs, kinds),
-        dict[tuple[bool, bool, str], list[tuple[Aftermath, RestartFault]]](),
-    )
+    total = count_of(runs, kinds)
+    groups: dict[tuple[bool, bool, str], list[tuple[Aftermath, RestartFault]]] = {}
     at_the_end = (
         [each.message.splitlines()[0] for each in endings(runs, runs.after_the_end)]
         if runs.after_the_end
