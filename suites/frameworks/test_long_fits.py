@@ -56,6 +56,7 @@ def test_a_fit_that_counts_epochs_ends_with_a_whole_one_and_its_validation(resum
     assert "Lightning got max_epochs=3 (see --ckpt-steps)" in result.notes
 
 
+@pytest.mark.slow
 def test_a_fit_that_counts_steps_overruns_its_epoch(resumed):
     edits = {"max_epochs=50": "max_steps=9000", 'EarlyStopping("score"), ': "", "loader, loader": "loader"}
     assert "one more batch" in finding(resumed(edits), "resume-diverged").cause

@@ -101,6 +101,7 @@ def test_an_export_may_stay_on_node_0(on_nodes):
     assert any("node 1" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_dcp_needs_a_shared_disk(on_nodes):
     """NVIDIA/Megatron-LM#1530"""
     result = on_nodes(llama, route="dcp", topology="fsdp2", scenario="resume")

@@ -95,6 +95,7 @@ def test_such_a_last_checkpoint_is_a_caution_while_every_score_is_the_best(scrip
     assert (caution.code, caution.names) == ("work-lost", ["{out}/last.ckpt"])
 
 
+@pytest.mark.slow
 def test_load_from_checkpoint_restores_only_the_weights(script):
     """Lightning-AI/pytorch-lightning#2576"""
     edits = {

@@ -233,6 +233,7 @@ def test_only_the_tests_that_apply_are_generated(run, pytester):
     }
 
 
+@pytest.mark.slow
 def test_the_folders_of_diffusers_and_sentence_transformers_are_tested_whole(run, pytester, ckpt_run):
     def write(root):
         bundles.pipeline().save_pretrained(root / "pipeline")

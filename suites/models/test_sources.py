@@ -89,6 +89,7 @@ def test_real_weights_are_the_folders_own_and_the_folder_is_left_alone(run, pyte
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_published_checkpoints_pass_and_one_that_warns_is_reported(run):
     names = ["distilbert/distilgpt2", "google-t5/t5-small", "openai/whisper-tiny", "google/flan-t5-small"]
     done = run(*SINGLE, f"--ckpt-model={','.join(names)}", "--ckpt-real-weights")
@@ -156,6 +157,7 @@ def test_a_bad_source_is_named_with_its_cause(resolve, tmp_path, monkeypatch, na
 @pytest.mark.parametrize(
     ("status", "code", "said"), [(403, "GatedRepo", "is gated"), (404, "RepoNotFound", "was not found")]
 )
+@pytest.mark.sampled
 def test_a_hub_id_that_is_refused_is_a_usage_error(run, monkeypatch, status, code, said):
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):

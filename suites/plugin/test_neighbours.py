@@ -129,6 +129,7 @@ def test_filters_that_make_errors_apply_in_workers_and_others_hide_nothing(run, 
     run("-W", "error").assert_outcomes(passed=2)
 
 
+@pytest.mark.slow
 def test_workers_in_folders_of_their_own_give_one_report(run, pytester, tmp_path, monkeypatch):
     pytester.makeconftest(CASES)
     pytester.makeini("[pytest]")

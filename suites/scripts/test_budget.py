@@ -158,6 +158,7 @@ def test_a_restart_in_the_middle_of_a_cut_epoch_is_judged(play, edits, found):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_module_that_transforms_the_data_is_not_taken_for_the_model(play, workers):
     transform = "lambda rows: [torch.nn.Identity()(torch.stack([row for (row,) in rows]))]"
     edits = {"generator=order)": f"generator=order, num_workers={workers}, collate_fn={transform})"}
@@ -167,6 +168,7 @@ def test_a_module_that_transforms_the_data_is_not_taken_for_the_model(play, work
 
 
 @pytest.mark.parametrize("scenario", ["interrupt", "disk-full"])
+@pytest.mark.slow
 def test_only_some_runs_go_on_to_a_distant_save_and_a_torn_file_is_still_found(play, scenario):
     edits = {"range(first, 3)": "range(first, 99)", '    torch.save(state, "last.pt")': SEVERAL_FILES}
     command = "python train.py --save_every 30"
@@ -295,6 +297,7 @@ def test_an_epoch_that_is_repeated_or_left_out_shows_in_a_run_that_was_stopped(p
     ],
     ids=["begins again", "over a variable", "passes over", "counts what is left", "breaks off", "exits"],
 )
+@pytest.mark.sampled
 def test_a_loop_that_always_counts_from_zero_is_judged_by_what_is_left(play, loop, found):
     edits = {"for epoch in range(first, 1000):": loop}
     result = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits)
@@ -347,18 +350,21 @@ torch.save(model.state_dict(), "model.pt")
 
 
 @pytest.mark.parametrize(("saved", "found"), [("model.state_dict()", []), ("untrained", ["bits-changed"])])
+@pytest.mark.sampled
 def test_a_long_loop_that_saves_only_after_its_end_is_left_for_that_save(play, saved, found):
     result = play(SAVES_AT_ITS_END, "python train.py", edits={"save(model.state_dict()": f"save({saved}"})
     assert codes(result) == found, describe(result)
     assert [note for note in result.notes if "was left after 12 steps" in note]
 
 
+@pytest.mark.slow
 def test_a_final_export_does_not_stand_for_a_checkpoint_that_was_never_reached(play):
     distant = 'step += 1\n        if step in (5000, 9000):\n            torch.save(untrained, "last.pt")'
     result = play(SAVES_AT_ITS_END, "python train.py", edits={"step += 1": distant})
     assert codes(result) == ["unverified"], describe(result)
 
 
+@pytest.mark.slow
 def test_nor_does_it_stand_for_one_in_another_files_code(play, project):
     (project / "hooks.py").write_text(
         "import torch\ndef after(step):\n    if step in (5000, 9000):\n        torch.save({}, 'last.pt')"
@@ -449,6 +455,7 @@ def test_a_first_checkpoint_that_is_taken_for_a_new_run_hides_no_later_loss(play
 @pytest.mark.parametrize(
     ("scenario", "words"), [("resume", "only with the first checkpoint"), ("interrupt", "silently goes on")]
 )
+@pytest.mark.slow
 def test_an_optimizer_that_is_lost_only_from_checkpoint_zero_hides_no_kill_that_loses_it(
     play, scenario, words
 ):

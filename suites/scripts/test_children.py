@@ -133,6 +133,7 @@ def test_spawn_starts_a_rank_for_each_gpu_and_its_parent_runs_once(play):
         ),
     ],
 )
+@pytest.mark.sampled
 def test_ranks_that_are_started_one_by_one_are_watched(play, edits):
     result = play(STARTS, scenario="resume", resume="{checkpoint}", edits=edits | FORGETS)
     assert (codes(result), result.topology) == (["resume-diverged"], "ddp"), describe(result)
@@ -184,6 +185,7 @@ def test_such_a_rank_does_not_wait_for_its_parent_at_a_write(play):
     assert result.outcome == "passed", describe(result)
 
 
+@pytest.mark.slow
 def test_the_writes_of_a_spawned_process_that_saves_are_seen(play):
     saves = """
 def save(*args):

@@ -324,6 +324,7 @@ for step, _ in enumerate(torch.utils.data.DataLoader(range(6)), 1):
 RANKS = "torchrun --nproc_per_node 8 train.py {out} "
 
 
+@pytest.mark.slow
 def test_a_handler_that_calls_a_collective_is_the_cause_of_its_deadlock(play):
     edits = {"signals.append(number)": "(dist.broadcast(torch.ones(1).cuda(), 0), signals.append(number))"}
     result = play(SURVIVOR, RANKS + "ddp", "preempt", resume="auto", edits=edits)

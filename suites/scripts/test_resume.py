@@ -286,6 +286,7 @@ LOST = {
 
 
 @pytest.mark.parametrize(("source", "name", "words"), LOST.values(), ids=LOST)
+@pytest.mark.sampled
 def test_a_lost_part_is_named_and_its_twin_passes(play, source, name, words):
     result = play(source, "python train.py {out}", "resume", resume="auto")
     assert codes(result) == ["resume-diverged"], describe(result)
