@@ -543,7 +543,7 @@ class Resumption:
         elif late := _late_start(ours, theirs):
             detail = f"the step begins with batch {late + 1} of its {len(theirs)}"
             (cause, fix), drawn = _ACCUMULATED, {}
-        elif _rows(ours[0]) != _rows(theirs[0]) or (ours[0].shapes != theirs[0].shapes and not drawn):
+        elif _is_reshaped(ours[0], theirs[0], may_be_drawn=bool(drawn)):
             detail = f"the batch has the shape {_shape(ours[0])}, and had {_shape(theirs[0])}"
             cause, drawn = "The batch changed shape, so the restart cuts or pads its data in another way.", {}
             fix = f"Save what sets the batch's size or length, and restore it. {_SAVE_POSITION}"
@@ -720,8 +720,12 @@ def _late_start(ours: list[Batch], theirs: list[Batch]) -> int:
     return next((start for start in starts if ours[: len(theirs) - start] == theirs[start:]), 0)
 
 
-def _rows(batch: Batch) -> list[tuple[int, ...]]:
-    return [shape[:1] for shape in batch.shapes]
+def _is_reshaped(ours: Batch, theirs: Batch, may_be_drawn: bool) -> bool:
+    """Other samples bring other lengths with them, and in a batch of graphs other numbers of rows too."""
+    now, was = ([shape[:1] for shape in batch.shapes if shape] for batch in (ours, theirs))
+    if len({*was} - {(1,)}) > 1:
+        return False
+    return now != was or (ours.shapes != theirs.shapes and not may_be_drawn)
 
 
 def _shape(batch: Batch) -> str:

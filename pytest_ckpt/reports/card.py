@@ -1,5 +1,6 @@
 """The card with which each script ends: what its tests proved, and what they did not try."""
 
+import string
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -69,7 +70,8 @@ def _without_repeats(rows: Sequence[CardRow]) -> list[CardRow]:
     """A fault of the reference is found in every scenario, and stands under the first."""
     unique: dict[object, CardRow] = {}
     for row in rows:
-        unique.setdefault(row.detail if row.status in ("FAILED", "UNVERIFIED", "caution") else row, row)
+        key = row.detail if row.status in ("FAILED", "UNVERIFIED", "caution") else row
+        unique.setdefault(row.detail.rstrip(string.digits) if row.topic == "not tried" else key, row)
     return list(unique.values())
 
 

@@ -7,7 +7,7 @@ import ast
 import copy
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from pytest_ckpt.recording.variables import nodes_of, users_frames
@@ -34,7 +34,8 @@ _WHETHER = re.compile(r"should_(save|checkpoint)")
 _DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
 _BATCH = re.compile(r"batch|(^|_)bsz?$", re.IGNORECASE)
 _OF_SIZES = ast.Mod | ast.Lt | ast.LtE | ast.Gt | ast.GtE
-IN_EPOCHS = ("whole epochs",)
+_ACCUMULATION = re.compile(r"accum|update_(interval|freq)", re.IGNORECASE)
+IN_EPOCHS, IN_STEPS = ("whole epochs",), ("whole steps",)
 
 
 class Lowering(ast.NodeTransformer):
@@ -169,6 +170,8 @@ class Lowering(ast.NodeTransformer):
                     self._periods[period] = counters, copy.deepcopy(interval)
 
     def _notice(self, divisor: ast.expr, counters: Counters, is_guard: bool) -> None:
+        if steps := _factor_beside(divisor, lambda each: bool(_ACCUMULATION.search(_name_of(each)))):
+            divisor, counters = steps, IN_STEPS
         name = _name_of(divisor)
         is_counted = any(
             self._pace.strides.get(counter) or "epoch" in counter.lower() for counter in counters
@@ -299,10 +302,14 @@ def _count_of_epochs(interval: ast.expr) -> ast.expr | None:
     def is_a_length(factor: ast.expr) -> bool:
         return _is_epoch(factor) or (isinstance(factor, ast.Call) and _name_of(factor.func) == "len")
 
-    for node in ast.walk(interval):
+    return _factor_beside(interval, is_a_length)
+
+
+def _factor_beside(value: ast.expr, is_the_other: Callable[[ast.expr], bool]) -> ast.expr | None:
+    for node in ast.walk(value):
         match node:
-            case ast.BinOp(left, ast.Mult(), right) if is_a_length(left) != is_a_length(right):
-                return right if is_a_length(left) else left
+            case ast.BinOp(left, ast.Mult(), right) if is_the_other(left) != is_the_other(right):
+                return right if is_the_other(left) else left
     return None
 
 

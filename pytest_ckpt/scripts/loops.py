@@ -26,6 +26,7 @@ from pytest_ckpt.scripts.imports import compiled_once
 from pytest_ckpt.scripts.intervals import (
     CLEAR_NAME,
     IN_EPOCHS,
+    IN_STEPS,
     LOOPS,
     MAY_HAVE_ONE,
     PERIOD,
@@ -197,7 +198,7 @@ class Loops:
     def _lowered(self, value: int, counters: Counters, times: int = 1) -> int:
         if not counters:
             return _EVALUATED_BATCHES
-        stride = self._pace.stride_of(counters)
+        stride = 1 if IN_STEPS[0] in counters else self._pace.stride_of(counters)
         if not stride and any("epoch" in counter.lower() for counter in counters):
             return 1
         stride = stride or self._pace.batches

@@ -208,4 +208,11 @@ def _options() -> dict[str, int]:
 
     for frame in _frames_of_the_loop():
         look(frame.f_globals | frame.f_locals | getattr(frame.f_locals.get("self"), "__dict__", {}), "", 2)
-    return {name: value for name, value in found.items() if f"--{name}" not in found}
+    # A Namespace does not say how its options are spelt, but the command does.
+    spellings = {mark for word in sys.argv for mark in re.findall(r"^--[a-z]+([-_])", word)}
+    mark = "-" if spellings == {"-"} else "_"
+    return {
+        name.replace("_", mark) if name.startswith("--") else name: value
+        for name, value in found.items()
+        if f"--{name}" not in found
+    }

@@ -399,3 +399,15 @@ def test_an_empty_export_is_found_beside_whole_checkpoints(play):
     edits = {old: new.replace(", modules_to_save=['norm']", "") for old, new in LORA.items()}
     result = play(TRAINER, edits=edits | {EXPORT: export, "max_steps=5": "max_steps=5000"})
     assert "adapter_model.safetensors holds no tensor" in finding(result, "nothing-written").message
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="needs bitsandbytes")
+def test_a_script_finds_the_layers_that_would_be_quantized(play):
+    targets = """import bitsandbytes as bnb, peft
+names = {name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, bnb.nn.Linear4bit)}
+assert len(names) == 7 and not isinstance(model.lm_head, bnb.nn.Linear4bit)
+model = peft.get_peft_model(model, peft.LoraConfig(target_modules=sorted(names)))
+data = ["""
+    config = "quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True)"
+    passed(play(TRAINER, edits={"attention_dropout=0.1": config, "data = [": targets}))

@@ -112,6 +112,10 @@ SOUND = {
         "import itertools": "import copy, itertools",
         "DataLoader(dataset, 8)": "copy.deepcopy(DataLoader(dataset, 8))",
     },
+    "an interval times the accumulation": {
+        "while epoch": "accumulation = 1\nwhile epoch",
+        "step % save_every": "step % (save_every * accumulation)",
+    },
     "saves that begin late": {
         "while epoch": "save_after = 9000\nwhile epoch",
         "if step % save_every": "if step >= save_after and step % save_every",
@@ -279,3 +283,21 @@ def test_a_seed_from_the_clock_is_named_and_does_not_keep_the_script_from_a_verd
     edits = {"torch.manual_seed(0)": f"import os, time\nfrom datetime import datetime\n{seeding}"}
     assert "seed comes from the clock" in finding(resumed(edits), "resume-diverged").cause
     passed(resumed(edits | {"torch.randn(4800, 1)": "torch.arange(4800.0)[:, None]"}))
+
+
+@pytest.mark.slow
+def test_other_graphs_are_not_taken_for_another_padding(resumed):
+    edits = {
+        "DataLoader(dataset, 8)": "DataLoader(dataset, 8, shuffle=True)",
+        "model(batch)": "model(batch[batch[:, 0] > 0], batch)",
+        "torch.nn.Linear(1, 1)": "Net(1, 1)",
+        "torch.manual_seed": "class Net(torch.nn.Linear):\n"
+        "    forward = lambda self, *both: torch.nn.Linear.forward(self, torch.cat(both))\ntorch.manual_seed",
+    }
+    assert "changed shape" not in finding(resumed(edits), "resume-diverged").cause
+
+
+@pytest.mark.slow
+def test_a_pickle_that_a_plain_load_cannot_read_is_noted(play):
+    result = passed(play(LOOP, edits={'/last.pt")': '/last.pt", pickle_protocol=4)'}))
+    assert [note for note in result.notes if "needs weights_only=False" in note]

@@ -134,7 +134,8 @@ def _by_the_files(runs: ScriptRuns, save: Save, held: Held, loss: Loss) -> Loss:
             return replace(loss, advice=(cause, "Save after the update, or make up for it in the load."))
     is_readable = not (unread(runs.whole, save) or any(each.is_opaque for each in save.contents.values()))
     is_alone = len(runs.whole.launch.ranks) == 1 or not save.with_optimizer  # Shards have other values.
-    if loss.advice == NO_OPTIMIZER and is_readable and is_alone:
+    is_known = not save.with_optimizer or any(len({*was.sample}) > 1 for was in loss.tensors)
+    if loss.advice == NO_OPTIMIZER and is_readable and is_alone and is_known:
         return replace(loss, advice=(f"{_NO_STATE} No file of the save holds it.", loss.advice[1]))
     return loss
 

@@ -4,7 +4,6 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import cache, cached_property
@@ -197,13 +196,14 @@ def _refused_by_default(runs: ScriptRuns, save: Save, file: str) -> Iterator[Not
     """No restart shows how the file is loaded."""
     if not save.contents[file].has_checksums:  # Only a zip archive has those.
         return
-    with suppress(
-        ValueError, RuntimeError, UnpicklingError
-    ):  # It is not what `torch.save` writes by default.
+    refusal = f"torch.load needs weights_only=False for {runs.shown(file)}"
+    try:
         if names := sorted(get_unsafe_globals_in_checkpoint(save.folder.path / file)):
-            yield Note(
-                f"torch.load needs weights_only=False for {runs.shown(file)}, which holds {listed(names)}"
-            )
+            yield Note(f"{refusal}, which holds {listed(names)}")
+    except UnpicklingError:
+        yield Note(f"{refusal}, whose pickle it cannot read otherwise, as with pickle_protocol=4")
+    except (ValueError, RuntimeError):  # It is another archive than `torch.save` writes.
+        return
 
 
 def _is_derived(runs: ScriptRuns, file: str) -> bool:

@@ -111,7 +111,7 @@ def _finding(found: dict[str, Differing], step: int, start: int, resumed: Resump
     headline = f"after step {step}, {file} differs from the whole run's: {listed(list(values))}".removesuffix(
         ": "
     )
-    has_tensors = any(isinstance(was, Fingerprint) for _, was in values.values())
+    has_tensors = any(all(isinstance(each, Fingerprint) for each in pair) for pair in values.values())
     for number in (n for n in resumed.numbers if n <= step and has_tensors):
         if drawn := resumed.drawn_otherwise(number):
             return Loss(number, {Part.RANDOM: list(drawn)}, headline, RANDOM)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
 from pytest_ckpt.compat.patches import patch, when_imported
-from pytest_ckpt.scripts.gpu import triton
+from pytest_ckpt.scripts.gpu import quantizing, triton
 
 _PRETRAINED = patch(
     "transformers.modeling_utils:PreTrainedModel.from_pretrained",
@@ -44,6 +44,7 @@ def install(note: Note) -> None:
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
     _SCATTER.replace(lambda _: staticmethod(_scatter))
     triton.install(note)
+    quantizing.install()
     when_imported(_FLEX.module, lambda _: _FLEX.in_place(_attend_without_kernel))
     adapt_deepspeed_to_pretend_gpu(note)
     if hasattr(torch.library, "get_kernel"):  # Since torch 2.9.
@@ -148,15 +149,9 @@ def _load_without_kernels(note: Note, load: Callable[..., Any], /, *args: Any, *
     if "flash" in str(getattr(options.get("config"), "_attn_implementation", "")):
         options["config"]._attn_implementation = "sdpa"
         note("flash attention was replaced by sdpa")
-    flags = [options.pop(name, False) for name in ("load_in_8bit", "load_in_4bit")]
-    if any(flags) or type(options.get("quantization_config")).__name__ == "BitsAndBytesConfig":
-        options.pop("quantization_config", None)
-        if options.get("device_map") is None:  # Quantizing would have put the model there.
-            options["device_map"] = {"": torch.cuda.current_device()}
-        note("the model was not quantized by bitsandbytes")
     if options.pop("use_kernels", False):
         note("the kernels of the Hub were not used")
-    return load(*args, **options)
+    return quantizing.unquantized(functools.partial(load, *args), options, note)
 
 
 def _train_without_kernels(note: Note, validate: Callable[[Any], None], arguments: Any) -> None:
