@@ -109,7 +109,7 @@ _ERRORS: dict[str, Advice] = {
     ),
     r"Weights only load failed.*?GLOBAL (?P<name>numpy[\w.]+)": (
         "The file holds a number or an array of NumPy's, by {name}, which torch.load refuses by default.",
-        f"Save float(score) in place of a score, and a list or a tensor in place of an array. {_TRUST_IT}",
+        f"Pass a score or a learning rate through float(), and make an array a list or a tensor. {_TRUST_IT}",
     ),
     r"Weights only load failed.*?GLOBAL (?P<name>[\w.]+)": (
         "The file holds objects other than tensors, such as {name}, which torch.load refuses by default.",

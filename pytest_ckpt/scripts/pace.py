@@ -146,7 +146,8 @@ class Meter:
     def _after_step(self, optimizer: object, *_: object) -> None:
         if self._optimizer is None:
             self._optimizer = id(optimizer)
-            self._emit(Options(_options()))
+            with own_work():
+                self._emit(Options(_options()))
         if self._file and id(optimizer) == self._optimizer and len(self._batches) <= _MEASURED_STEPS:
             for place in (place for place in (*places(), *loop_counters()) if type(place.value) is int):
                 self._counts.setdefault((str(place.key), place.key_in_run), []).append(place.value)
@@ -199,9 +200,9 @@ def _options() -> dict[str, int]:
         for name, value in list(values.items())[:500]:
             if count_in(value) > 2 and _INTERVAL.search(str(name)):
                 found.setdefault(f"{prefix}{name}", count_in(value))
-            elif depth and isinstance(value, argparse.Namespace):
+            elif depth and issubclass(type(value), argparse.Namespace):
                 look(vars(value), "--", 0)
-            elif depth and dataclasses.is_dataclass(value) and not isinstance(value, type):
+            elif depth and dataclasses.is_dataclass(type(value)):
                 look(getattr(value, "__dict__", {}), "", depth - 1)
             elif depth and type(value) in (dict, OrderedDict):
                 look(value, "", depth - 1)

@@ -5,11 +5,12 @@ A bundle is a dict of parts, or an object that holds them, such as a diffusers p
 
 import copy
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -106,7 +107,7 @@ def unregistered_parameters(model: nn.Module) -> dict[str, Tensor]:
         clean_name(name): parameter
         for prefix, module in model.named_modules()
         for attribute, value in vars(module).items()
-        if attribute not in MODULES_OWN and _may_hold_weights(value.__class__)
+        if attribute not in MODULES_OWN and _may_hold_weights(cast(type, type(value)))
         for name, parameter in _parameters(value, f"{prefix}.{attribute}".lstrip("."), _DEPTH)
         if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
     }
@@ -131,6 +132,8 @@ def _may_hold_weights(cls: type) -> bool:
 
 
 def _parameters(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    if type(value) in weakref.ProxyTypes:  # One whose object is gone raises at any question.
+        return
     if isinstance(value, Tensor):
         # Any other is derived from the weights. A stale view of FSDP1's raises when asked if it is a leaf.
         if value._base is None and value.is_leaf:

@@ -301,3 +301,9 @@ def test_other_graphs_are_not_taken_for_another_padding(resumed):
 def test_a_pickle_that_a_plain_load_cannot_read_is_noted(play):
     result = passed(play(LOOP, edits={'/last.pt")': '/last.pt", pickle_protocol=4)'}))
     assert [note for note in result.notes if "needs weights_only=False" in note]
+
+
+@pytest.mark.slow
+def test_a_model_may_hold_proxies_of_objects_that_are_gone(resumed):
+    proxies = "import weakref\ngone = weakref.proxy(set())\nvars(model).update(trainer=gone, all=[gone])\n"
+    passed(resumed({"dataset = ": f"{proxies}dataset = "}))

@@ -226,7 +226,8 @@ def test_flex_attention_trains(play, scores):
     passed(play(FLEX, edits={"block_mask=mask": f"{scores}, mask"}))
 
 
-def test_a_gradient_passes_from_one_data_parallel_module_to_another(play):
+@pytest.mark.parametrize("gpus", [None, pytest.param([0, 1], marks=pretends)])
+def test_a_gradient_passes_from_one_data_parallel_module_to_another(play, gpus):
     source = """
 import sys, torch
 model = torch.nn.Sequential(*(torch.nn.DataParallel(torch.nn.Linear(4, 4)) for _ in range(2))).cuda()
@@ -236,7 +237,7 @@ assert model[0].module.weight.grad.any()
 optimizer.step()
 torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
 """
-    passed(play(source))
+    passed(play(source, edits={"Linear(4, 4))": f"Linear(4, 4), {gpus})"}))
 
 
 TRITON = """

@@ -205,8 +205,11 @@ def unless_only_exported(run: Run, finding: Finding) -> Finding:
 def endings(runs: ScriptRuns, run: Run) -> list[Finding]:
     if own := run.launch.events(OwnRanks):
         return [_own_ranks(own[0].line)]
-    findings = [replace(each, message=_OUR_FRAME.sub("", each.message)) for each in explain(run.launch)]
-    return [_in_a_scripts_terms(runs, run, finding) for finding in findings]
+    findings = [_in_a_scripts_terms(runs, run, finding) for finding in explain(run.launch)]
+    return [
+        each if each.cause == _OUR_FAULT[0] else replace(each, message=_OUR_FRAME.sub("", each.message))
+        for each in findings
+    ]
 
 
 def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding:

@@ -27,6 +27,9 @@ _SCATTER = patch(
     "torch.nn.parallel._functions:Scatter.apply",
     "DataParallel scatters in native code, and gathers the gradient only from a real GPU.",
 )
+_DATA_PARALLEL = patch(
+    "torch.nn:DataParallel.__init__", "It would copy the model to each GPU in native code."
+)
 _FLEX = patch("torch.nn.attention.flex_attention:flex_attention", "The CPU's kernel has no backward pass.")
 
 Note = Callable[[str], None]
@@ -43,6 +46,7 @@ def install(note: Note) -> None:
     _ARGUMENTS.around(functools.partial(_train_without_kernels, note))
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
     _SCATTER.replace(lambda _: staticmethod(_scatter))
+    _DATA_PARALLEL.with_arguments(functools.partial(_keep_to_one_gpu, note))
     triton.install(note)
     quantizing.install()
     when_imported(_FLEX.module, lambda _: _FLEX.in_place(_attend_without_kernel))
@@ -58,6 +62,13 @@ def _forget_the_hardware(module: ModuleType) -> None:
     for name, function in vars(module).items():
         if any(word in name for word in ("cuda", "gpu", "16", "32", "accelerator")):
             getattr(function, "cache_clear", lambda: None)()
+
+
+def _keep_to_one_gpu(note: Note, given: dict[str, Any]) -> None:
+    gpus = list(given.get("device_ids") or range(torch.cuda.device_count()))
+    if len(gpus) > 1:
+        given["device_ids"] = gpus[:1]
+        note(f"DataParallel used one GPU in place of {len(gpus)}")
 
 
 def _scatter(gpus: Any, sizes: Any, dim: int, tensor: torch.Tensor) -> Any:
