@@ -41,6 +41,7 @@ from pytest_ckpt.scripts.stages import early_stages
 
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
 
+_NEVER = 10**9  # So many steps, or `sys.maxsize`, switch a save off.
 _EVALUATED_BATCHES, _MOST_EARLY_READS = 2, 16
 # A shorter epoch is reached as it is, so nothing that counts on its length can go wrong.
 _LONG_EPOCH, _LONG_EPOCH_SECONDS = 1000, 20.0
@@ -202,6 +203,8 @@ class Loops:
         if not stride and any("epoch" in counter.lower() for counter in counters):
             return 1
         stride = stride or self._pace.batches
+        if value >= _NEVER * stride:
+            return value
         # A save that falls between two accumulated batches has to go on doing so, and no other may begin to.
         odd = math.gcd(value, stride) % stride
         return times * self._interval * stride + odd if value > self._steps * stride else value

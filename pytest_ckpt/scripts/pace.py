@@ -77,7 +77,7 @@ def count_in(value: object) -> int:
     """A positive whole number, which a config may spell as `5e3`, or else 0."""
     is_number = issubclass(type(value), int | float | numpy.integer) and type(value) is not bool
     number = float(cast(float, value)) if is_number else 0.0
-    return int(number) if number > 0 and number.is_integer() else 0
+    return int(cast(float, value)) if number > 0 and number.is_integer() else 0
 
 
 @dataclass(frozen=True)

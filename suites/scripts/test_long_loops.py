@@ -142,6 +142,12 @@ def test_a_sound_loop_passes(resumed, style):
 
 
 @pytest.mark.slow
+def test_a_save_that_is_switched_off_stays_so(resumed):
+    never = "        if step % vars().get('save_interval', sys.maxsize) == 0:\n            save_nothing()\n"
+    passed(resumed({SAVES: never + SAVES}))
+
+
+@pytest.mark.slow
 def test_a_lost_place_is_found_though_the_epoch_was_counted_early(resumed):
     result = resumed({"itertools.islice(loader, done, None)": "loader"})
     assert result.restored["data"] == "lost", describe(result)
