@@ -189,6 +189,7 @@ def run_broken(settings, machine, scratch, test, key, number):
 
 
 @pytest.mark.parametrize("key", TESTS)
+@pytest.mark.sampled
 def test_an_entry_excuses_its_fault_and_no_other_break(pytestconfig, key):
     if not ROWS[key].is_installed():
         pytest.skip("not a fault of these versions")

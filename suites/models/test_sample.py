@@ -35,6 +35,7 @@ SAMPLE = (
 
 
 @pytest.mark.skipif(transformers.__version__ < "5", reason="the sweep is triaged on transformers 5")
+@pytest.mark.slow
 def test_architectures_of_every_kind_pass(run):
     done = run(
         "--ckpt-roundtrip",

@@ -28,6 +28,7 @@ def python(script, cwd):
     return subprocess.run([sys.executable, script], cwd=cwd, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_a_users_failure_shows_wherever_it_is_moved_until_it_is_mended(run, pytester, tmp_path):
     project = pytester.mkdir("project")
     (project / "pytest.ini").touch()

@@ -49,6 +49,7 @@ def needs(*modules):
 
 @needs("pytest_cov")
 @pytest.mark.parametrize("options", [(), ("-n", "1")], ids=["alone", "xdist"])
+@pytest.mark.slow
 def test_coverage_counts_isolated_tests_and_users_routes(run, pytester, options):
     pytester.makepyfile(library=LIBRARY, test_a=COVERED)
     run("--cov=library", "--cov-branch", "--cov-report=json", *options).assert_outcomes(passed=3)

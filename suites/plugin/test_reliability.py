@@ -92,6 +92,7 @@ def test_a_scripts_finished_tests_are_reported_when_pytest_is_terminated(pyteste
     assert "roundtrip" in (pytester.path / "report.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_is_restarted_and_costs_one_test_at_most(run, pytester):
     pytester.makeconftest(
         """
@@ -133,6 +134,7 @@ def test_a_full_disk_is_named_as_the_cause(ckpt_roundtrip):
     assert "folder is full" in finding(ckpt_roundtrip(Net, route=by(save), check=False), "save-raised").cause
 
 
+@pytest.mark.slow
 def test_where_a_fork_is_unsafe_workers_are_spawned(run, pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_CKPT_START", "spawn")
     pytester.makepyfile(

@@ -238,6 +238,7 @@ def test_a_run_that_reaches_no_save_names_the_option_to_lower(play):
     ],
     ids=["setting", "number", "in an evaluation", "in the save's name", "of any name", "float", "time"],
 )
+@pytest.mark.sampled
 def test_a_distant_save_is_brought_forward_and_a_sound_loop_still_passes(play, edits, note):
     result = play(ENDLESS, "python train.py", "resume", resume="auto", edits=edits)
     assert result.outcome == "passed", describe(result)

@@ -144,6 +144,7 @@ HARM = {
 
 
 @pytest.mark.parametrize(("scenario", "edits", "code", "words"), HARM.values(), ids=HARM)
+@pytest.mark.sampled
 def test_harm_is_a_finding(play, scenario, edits, code, words):
     result = play(ALONE, scenario=scenario, edits=edits, resume="auto")
     assert codes(result) == [code], describe(result)

@@ -181,6 +181,7 @@ LOST = {
 
 
 @pytest.mark.parametrize(("name", "edits", "part", "step", "cause"), LOST.values(), ids=LOST)
+@pytest.mark.sampled
 def test_state_that_a_restart_loses_is_named(loop, name, edits, part, step, cause):
     result = loop(name, "resume", edits)
     (finding,) = result.findings
@@ -342,6 +343,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize(("name", "scenario", "edits", "code", "text"), MISTAKES.values(), ids=MISTAKES)
+@pytest.mark.sampled
 def test_a_mistake_gets_its_code(loop, name, scenario, edits, code, text):
     result = loop(name, scenario, edits)
     assert [finding.code for finding in result.findings] == [code], describe(result)

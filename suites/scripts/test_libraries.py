@@ -141,6 +141,7 @@ def test_trainer_that_ignores_its_place_in_the_data_loses_it(play):
     assert "ignore_data_skip" in finding.fix
 
 
+@pytest.mark.slow
 def test_trainers_unfinished_folder_is_named_with_its_fix(play):
     """The manual applies this fix, and passes."""
     edits = {"max_steps=5": "max_steps=3", "dataloader_num_workers=1, ": "", "(24, 200)": "(24, 4)"}
