@@ -225,8 +225,7 @@ class Lowering(ast.NodeTransformer):
     def _lowered(self, node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
         names = ast.Tuple([ast.Constant(counter) for counter in counters], ast.Load())
         shortest = ast.Constant(self._shortest.get(name) or self._shortest.get(node, 0))
-        arguments = [node, ast.Constant(name), names, shortest, *of_saves]
-        return ast.copy_location(call_of_loops("lower", arguments), node)
+        return _through("lower", node, ast.Constant(name), names, shortest, *of_saves)
 
 
 def call_of_loops(method: str, arguments: list[ast.expr]) -> ast.Call:
