@@ -30,10 +30,11 @@ _HIGH_SCALE, _ACCUMULATED = 1024, 2
 
 @dataclass(frozen=True)
 class Shortened:
-    """The run was made shorter than its command asks for."""
+    """The run was made shorter than its command asks for. `lowered` names a setting that was changed."""
 
     what: str
     is_of_data: bool = False
+    lowered: str = ""
 
 
 class Budget:
@@ -71,10 +72,10 @@ class Budget:
         sizes = self._steps, self._epoch, self._interval, self._pace.saved_epoch
         ShortFit(*sizes, self._ends_loops, self._say, ends_at).install()
 
-    def _say(self, what: str, is_of_data: bool = False) -> None:
+    def _say(self, what: str, is_of_data: bool = False, lowered: str = "") -> None:
         if what not in self._said:
             self._said.add(what)
-            self._emit(Shortened(what, is_of_data))
+            self._emit(Shortened(what, is_of_data, lowered))
             self._emit(Note(f"{what} (see --ckpt-steps)"))
 
     def _lower_the_scale(self, given: dict[str, Any]) -> None:

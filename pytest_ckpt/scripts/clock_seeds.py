@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from pytest_ckpt.scripts.syntax import name_of
+
 MAY_HAVE_A_SEED = re.compile(rb"seed(?s:.){0,200}(time|now|getpid|urandom)", re.IGNORECASE)
 _STAND_IN = "__pytest_ckpt_chance__"
 _SOURCES = (
@@ -44,7 +46,7 @@ def replace_clocks(tree: ast.Module) -> None:
     """In what is assigned or passed as a seed, and in what a function that seeds is given."""
     for node in list(ast.walk(tree)):
         match node:
-            case ast.Assign([name], _) | ast.Call(func=name) if "seed" in _last_name(name):
+            case ast.Assign([name], _) | ast.Call(func=name) if "seed" in name_of(name).lower():
                 _Replacing().visit(node)
             case ast.keyword(str(keyword)) if "seed" in keyword.lower():
                 _Replacing().visit(node)
@@ -57,8 +59,3 @@ class _Replacing(ast.NodeTransformer):
                 ast.Call(ast.Name(_STAND_IN, ast.Load()), [ast.Constant(name), node], []), node
             )
         return node if name == _STAND_IN else self.generic_visit(node)
-
-
-def _last_name(node: ast.expr) -> str:
-    key = getattr(getattr(node, "slice", None), "value", "")
-    return str(getattr(node, "id", None) or getattr(node, "attr", key)).lower()

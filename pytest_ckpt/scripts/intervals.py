@@ -7,15 +7,23 @@ import ast
 import copy
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-from pytest_ckpt.recording.variables import nodes_of, users_frames
 from pytest_ckpt.scripts.pace import Counters, Pace, count_in
+from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save, exits_before_a_save
 from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, stage_in
+from pytest_ckpt.scripts.syntax import (
+    assigned_in,
+    calls_in,
+    factor_beside,
+    is_compiled,
+    name_of,
+    names_in,
+    only_read_around,
+)
 
 LOOPS = "__pytest_ckpt_loops__"
-SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
 PERIOD = re.compile(r"every|interval|freq|period|^(eval|val|valid|validation|test)_steps?$", re.IGNORECASE)
 _EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE)
 _EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
@@ -50,10 +58,10 @@ class Lowering(ast.NodeTransformer):
         self._numbers: dict[ast.expr, Counters] = {}
         self._periods: dict[ast.expr, tuple[Counters, ast.expr]] = {}
         self._values = {
-            _name_of(node.targets[0]): node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)
+            name_of(node.targets[0]): node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)
         }
         self._functions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-        saves, exits = list(branches_that_save(tree)), list(_exits_before_a_save(tree))
+        saves, exits = list(branches_that_save(tree)), list(exits_before_a_save(tree))
         guards = {node for branch in (*saves, *exits) for node in (branch, *ast.walk(branch.test))}
         leaving = {node for branch in exits for node in (branch, *ast.walk(branch.test))}
         guards |= {node for test in self._tests_behind(guards) for node in ast.walk(test)}
@@ -61,13 +69,13 @@ class Lowering(ast.NodeTransformer):
         for node in ast.walk(tree):
             if node in guards and node not in leaving and _is_true_between(node):
                 continue  # It saves at nearly every step as it is.
-            if (division := _division_in(node)) and (counters := tuple(_names_in(division[0]))):
+            if (division := _division_in(node)) and (counters := tuple(names_in(division[0]))):
                 self._notice(division[1], counters, is_guard=node in guards)
             match node:
-                case ast.Call(ast.Name("range"), [length]) if _EVALUATION.search(_name_of(length)):
-                    self._settings.setdefault(_name_of(length), ())
+                case ast.Call(ast.Name("range"), [length]) if _EVALUATION.search(name_of(length)):
+                    self._settings.setdefault(name_of(length), ())
                 case ast.For(counter, ast.Call(ast.Name("range" | "trange"), [length])) if _is_epoch(length):
-                    self._settings[_name_of(length)] = tuple(_names_in(counter))
+                    self._settings[name_of(length)] = tuple(names_in(counter))
                 case ast.While(test):
                     self._notice_epoch(test)
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
@@ -75,7 +83,7 @@ class Lowering(ast.NodeTransformer):
         for branch in saves:
             self._notice_next_save(branch)
         self._shortest = self._shortest_of(saves)
-        self._counted = {_name_of(node.target) for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
+        self._counted = {name_of(node.target) for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
         self._sizes = {size for node in ast.walk(tree) for size in _divided_into_batches(node)}
         self._settings = {**shared, **self._settings}
         self._settings = {**dict(self._aliases()), **self._settings}
@@ -99,20 +107,20 @@ class Lowering(ast.NodeTransformer):
         """As in `if step >= next_save:`, with `next_save += save_every` in its body."""
         match branch.test:
             case ast.Compare(counter, [ast.GtE() | ast.Gt() | ast.Eq()], [due]) if not _is_a_time(counter):
-                for each in (each for each in branch.body if _name_of(due) in _assigned_in([each])):
-                    for name in {*_names_in(getattr(each, "value", due))} - {_name_of(due)}:
+                for each in (each for each in branch.body if name_of(due) in assigned_in([each])):
+                    for name in {*names_in(getattr(each, "value", due))} - {name_of(due)}:
                         if PERIOD.search(name):
-                            self._settings[name] = (*self._settings.get(name, ()), *_names_in(counter))
+                            self._settings[name] = (*self._settings.get(name, ()), *names_in(counter))
 
     def _shortest_of(self, saves: list[ast.If]) -> dict[str | ast.expr, int]:
         """For each save's interval, the shortest one in the same counter. A best model's does not count."""
         known: dict[str | ast.expr, tuple[set[str], int]] = {}
         for counter, interval in _divisions_in(saves):
-            name = _name_of(interval)
+            name = name_of(interval)
             value = self._pace.constants.get(name) if name else getattr(interval, "value", None)
             is_of_saves = SAVING.search(name) or not _OF_A_SCORE.search(name)
             if is_of_saves and (name in self._settings or interval in self._numbers) and count_in(value):
-                known[name or interval] = set(_names_in(counter)), count_in(value)
+                known[name or interval] = set(names_in(counter)), count_in(value)
         return {
             key: min(value for others, value in known.values() if others & counters)
             for key, (counters, _) in known.items()
@@ -126,7 +134,7 @@ class Lowering(ast.NodeTransformer):
         counters = {counter for each in self._settings.values() for counter in each} - self._settings.keys()
         for node in ast.walk(tree):
             match node:
-                case ast.Assert(test) | ast.If(test, [ast.Raise()]) if counters.isdisjoint(_names_in(test)):
+                case ast.Assert(test) | ast.If(test, [ast.Raise()]) if counters.isdisjoint(names_in(test)):
                     if any(isinstance(each, _OF_SIZES) for each in ast.walk(test)):
                         yield test
 
@@ -134,7 +142,7 @@ class Lowering(ast.NodeTransformer):
         """What a function or a flag gives to the test of a save, and all of one such as `should_save`."""
         flags = (self._values.get(node.id) for node in guards if isinstance(node, ast.Name))
         yield from (flag for flag in flags if isinstance(flag, ast.Compare | ast.BoolOp | ast.UnaryOp))
-        asked = {_name_of(node.func) for node in guards if isinstance(node, ast.Call)}
+        asked = {name_of(node.func) for node in guards if isinstance(node, ast.Call)}
         for name, function in self._functions.items():
             if _WHETHER.search(name):
                 yield function
@@ -145,7 +153,7 @@ class Lowering(ast.NodeTransformer):
         for node in ast.walk(test):
             match node:
                 case ast.Compare(counter, [ast.Lt() | ast.LtE()], [length]) if _is_epoch(length):
-                    self._settings[_name_of(length)] = tuple(_names_in(counter))
+                    self._settings[name_of(length)] = tuple(names_in(counter))
 
     def _notice_periods(self, loop: ast.stmt, saves: list[ast.If]) -> None:
         """What comes along with each save may update a target network, or compute what is needed next."""
@@ -153,26 +161,26 @@ class Lowering(ast.NodeTransformer):
         if not any(each in saves for each in branches):
             return
         bodies = [statement for each in branches if each in saves for statement in each.body]
-        bodies += [self._functions[name] for name in _calls_in(bodies) & self._functions.keys()]
-        saved = {_name_of(node) for statement in bodies for node in ast.walk(statement)}
-        saved -= {"", *_assigned_in(bodies)}
+        bodies += [self._functions[name] for name in calls_in(bodies) & self._functions.keys()]
+        saved = {name_of(node) for statement in bodies for node in ast.walk(statement)}
+        saved -= {"", *assigned_in(bodies)}
         others = [
             each
             for each in branches
             if each not in saves and _divisions_in([each])
-            if any(map(_COPYING.search, _calls_in(each.body)))
-            or (saved | _only_read_around(each, loop)) & _assigned_in(each.body)
+            if any(map(_COPYING.search, calls_in(each.body)))
+            or (saved | only_read_around(each, loop)) & assigned_in(each.body)
         ]
         for _, interval in _divisions_in(each for each in branches if each in saves):
-            counters = self._numbers.get(interval) or self._settings.get(_name_of(interval), ())
+            counters = self._numbers.get(interval) or self._settings.get(name_of(interval), ())
             for counter, period in _divisions_in(others):
-                if _name_of(period) not in self._settings and {*_names_in(counter)} & {*counters}:
+                if name_of(period) not in self._settings and {*names_in(counter)} & {*counters}:
                     self._periods[period] = counters, copy.deepcopy(interval)
 
     def _notice(self, divisor: ast.expr, counters: Counters, is_guard: bool) -> None:
-        if steps := _factor_beside(divisor, lambda each: bool(_ACCUMULATION.search(_name_of(each)))):
+        if steps := factor_beside(divisor, lambda each: bool(_ACCUMULATION.search(name_of(each)))):
             divisor, counters = steps, IN_STEPS
-        name = _name_of(divisor)
+        name = name_of(divisor)
         is_counted = any(
             self._pace.strides.get(counter) or "epoch" in counter.lower() for counter in counters
         )
@@ -185,7 +193,7 @@ class Lowering(ast.NodeTransformer):
             self._numbers[divisor] = counters
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.pattern) or _is_compiled(node):  # Neither may have a call of ours in it.
+        if isinstance(node, ast.pattern) or is_compiled(node):  # Neither may have a call of ours in it.
             return node
         if (
             isinstance(node, ast.Compare)
@@ -195,7 +203,7 @@ class Lowering(ast.NodeTransformer):
         ):
             # As in `batch % 2000 == 1999`.
             node.comparators[0] = ast.BinOp(node.comparators[0], ast.Mod(), division[1])
-        name = _name_of(node)
+        name = name_of(node)
         self.generic_visit(node)
         match node:
             case ast.Call(ast.Name("len"), [data]) if _may_be_a_dataset(data):
@@ -236,11 +244,6 @@ def _through(method: str, node: Any, *arguments: ast.expr) -> ast.Call:
     return ast.copy_location(call_of_loops(method, [node, *arguments]), node)
 
 
-def _is_compiled(node: ast.AST) -> bool:
-    """As a function is by Numba."""
-    return any("jit" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))
-
-
 def _divided_into_batches(node: ast.AST) -> Iterator[ast.expr]:
     """The `size` of `size // batch_size`, or of `(size + batch_size - 1) // batch_size`."""
 
@@ -248,8 +251,8 @@ def _divided_into_batches(node: ast.AST) -> Iterator[ast.expr]:
         return [*terms(value.left), *terms(value.right)] if isinstance(value, ast.BinOp) else [value]
 
     match node:
-        case ast.BinOp(left, ast.Div() | ast.FloorDiv(), right) if any(map(_BATCH.search, _names_in(right))):
-            yield from (each for each in terms(left) if not any(map(_BATCH.search, _names_in(each))))
+        case ast.BinOp(left, ast.Div() | ast.FloorDiv(), right) if any(map(_BATCH.search, names_in(right))):
+            yield from (each for each in terms(left) if not any(map(_BATCH.search, names_in(each))))
 
 
 def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
@@ -264,10 +267,10 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
             | ast.If(test=ast.BinOp(counter, ast.Mod(), divisor))
         ):
             return counter, divisor
-        case ast.Call(args=[counter, divisor]) if PERIOD.search(_name_of(divisor)):
+        case ast.Call(args=[counter, divisor]) if PERIOD.search(name_of(divisor)):
             return counter, divisor
         case ast.Compare(ast.BinOp(counter, ast.Sub()) as since, [ast.Gt() | ast.GtE()], [divisor]):
-            name = _name_of(divisor)
+            name = name_of(divisor)
             if _LENGTH.search(name) and not (_is_a_time(since) or _TIME.search(name)):
                 return counter, divisor
     return None
@@ -286,124 +289,28 @@ def _time_between_saves(node: ast.AST) -> str:
     """The setting in `time.time() - saved_at > 60 * args.save_minutes`."""
     match node:
         case ast.Compare(elapsed, [ast.Gt() | ast.GtE()], [time]) if _is_a_time(elapsed):
-            names = list(_names_in(time))
+            names = list(names_in(time))
             return names[0] if len(names) == 1 and SAVING.search(names[0]) else ""
     return ""
 
 
 def _may_be_a_dataset(node: ast.expr) -> bool:
-    return any(_DATASET.search(_name_of(each)) for each in ast.walk(node))
+    return any(_DATASET.search(name_of(each)) for each in ast.walk(node))
 
 
 def _count_of_epochs(interval: ast.expr) -> ast.expr | None:
     """The first factor of `save_epochs * len(loader)`, or of `5 * steps_per_epoch`."""
 
     def is_a_length(factor: ast.expr) -> bool:
-        return _is_epoch(factor) or (isinstance(factor, ast.Call) and _name_of(factor.func) == "len")
+        return _is_epoch(factor) or (isinstance(factor, ast.Call) and name_of(factor.func) == "len")
 
-    return _factor_beside(interval, is_a_length)
-
-
-def _factor_beside(value: ast.expr, is_the_other: Callable[[ast.expr], bool]) -> ast.expr | None:
-    for node in ast.walk(value):
-        match node:
-            case ast.BinOp(left, ast.Mult(), right) if is_the_other(left) != is_the_other(right):
-                return right if is_the_other(left) else left
-    return None
+    return factor_beside(interval, is_a_length)
 
 
 def _is_epoch(length: ast.expr) -> bool:
-    return bool(_EPOCH.search(_name_of(length)))
+    return bool(_EPOCH.search(name_of(length)))
 
 
 def _is_true_between(node: ast.AST) -> bool:
     """Whether a division is tested for having a remainder."""
     return isinstance(node, ast.If) or (isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotEq))
-
-
-def branches_that_save(tree: ast.Module) -> Iterator[ast.If]:
-    """Every `if` that calls a save."""
-    saving = _functions_that_save(tree)
-    return (node for node in ast.walk(tree) if isinstance(node, ast.If) and _calls_in(node.body) & saving)
-
-
-def _exits_before_a_save(tree: ast.Module) -> Iterator[ast.If]:
-    """Every `if` that only returns or continues, and so leaves out a save and no training."""
-    saving = _functions_that_save(tree)
-    for block in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.For | ast.While)):
-        for index, statement in enumerate(block.body):
-            match statement:
-                case ast.If(body=[ast.Return() | ast.Continue()]):
-                    later = _calls_in(block.body[index:])
-                    if later & saving and later.isdisjoint({"step", "backward"}):
-                        yield statement
-
-
-def saves_on_an_interrupt() -> bool:
-    """Whether the running code of the user's is inside a `try` that saves on `KeyboardInterrupt`."""
-    for frame in users_frames():
-        for node in (nodes := nodes_of(frame.f_code.co_filename)):
-            if isinstance(node, ast.Try) and node.lineno < frame.f_lineno <= (node.body[-1].end_lineno or 0):
-                saving = _functions_that_save(cast(ast.Module, nodes[0]))
-                for handler in node.handlers:
-                    caught = set(_names_in(handler.type)) if handler.type else {"BaseException"}
-                    if caught & {"KeyboardInterrupt", "BaseException"} and _calls_in(handler.body) & saving:
-                        return True
-    return False
-
-
-def _functions_that_save(tree: ast.Module) -> set[str]:
-    """Those that the file calls and that save, themselves or through another function of the file."""
-    calls = {node.name: _calls_in(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-    saving = {name for name in _calls_in(tree.body) if SAVING.search(name) and not _is_of_a_log(name)}
-    while more := {name for name, called in calls.items() if called & saving} - saving:
-        saving |= more
-    return saving
-
-
-def _is_of_a_log(function: str) -> bool:
-    """Drawing samples for a picture can take far longer than a step."""
-    return function == "dumps" or bool(re.search("im(age|g|save)|fig|plot|sample|txt|audio|video", function))
-
-
-def _calls_in(body: list[ast.stmt]) -> set[str]:
-    nodes = (node for statement in body for node in ast.walk(statement))
-    return {_name_of(node.func) for node in nodes if isinstance(node, ast.Call)}
-
-
-def _assigned_in(body: list[ast.stmt]) -> set[str]:
-    """The variables, attributes and keys that get a value, and the lists that get one more."""
-    nodes = [node for statement in body for node in ast.walk(statement)]
-    lists = {
-        _name_of(node.value) for node in nodes if isinstance(node, ast.Attribute) and node.attr == "append"
-    }
-    return lists | {_name_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
-
-
-def _only_read_around(branch: ast.If, loop: ast.stmt) -> set[str]:
-    """The variables that the rest of the loop reads, and does not assign."""
-    rest = [node for node in {*ast.walk(loop)} - {*ast.walk(branch)} if isinstance(node, ast.Name)]
-    return {node.id for node in rest} - {node.id for node in rest if isinstance(node.ctx, ast.Store)}
-
-
-def _names_in(expression: ast.expr) -> Iterator[str]:
-    """Of `(self.step + 1)`, that is `step`."""
-    if name := _name_of(expression):
-        yield name
-    else:
-        for child in ast.iter_child_nodes(expression):
-            yield from _names_in(child) if isinstance(child, ast.expr) else ()
-
-
-def _name_of(node: ast.AST) -> str:
-    """The last name in `every`, `args.every`, `config["every"]` or `int(config.get("every"))`."""
-    match node:
-        case ast.Name(name) | ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(str(name))):
-            return name
-        case ast.Call(ast.Attribute(attr="get"), [ast.Constant(str(name)), *_]):
-            return name
-        case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name)), *_]):
-            return name
-        case ast.Call(ast.Name("int"), [inner]):
-            return _name_of(inner)
-    return ""

@@ -30,18 +30,16 @@ from pytest_ckpt.scripts.intervals import (
     LOOPS,
     MAY_HAVE_ONE,
     PERIOD,
-    SAVING,
     Lowering,
-    branches_that_save,
     call_of_loops,
 )
 from pytest_ckpt.scripts.own_work import own_work
-from pytest_ckpt.scripts.pace import Counters, Pace, count_in
+from pytest_ckpt.scripts.pace import ENDLESS, Counters, Pace, count_in
+from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save
 from pytest_ckpt.scripts.stages import early_stages
 
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
 
-_NEVER = 10**9  # So many steps, or `sys.maxsize`, switch a save off.
 _EVALUATED_BATCHES, _MOST_EARLY_READS = 2, 16
 # A shorter epoch is reached as it is, so nothing that counts on its length can go wrong.
 _LONG_EPOCH, _LONG_EPOCH_SECONDS = 1000, 20.0
@@ -73,7 +71,7 @@ class Loops:
         interval: int,
         pace: Pace,
         ends: bool,
-        say: Callable[[str], None],
+        say: Callable[..., None],
         emit: Callable[[object], None],
     ) -> None:
         self._steps, self._interval, self._pace, self._ends, self._say = steps, interval, pace, ends, say
@@ -170,7 +168,7 @@ class Loops:
         if (lowered := self._lowered(interval, counters, 2 if is_longer else 1)) % period == 0:
             return value
         lowered = lowered if of_saves is None else math.gcd(lowered, period)
-        self._say(f"{name} was lowered from {period:,} to {lowered}")
+        self._say(f"{name} was lowered from {period:,} to {lowered}", lowered=name)
         return type(value)(lowered)
 
     def stage(self, start: Any, name: str, kind: str) -> Any:
@@ -183,7 +181,7 @@ class Loops:
         """A save by the clock may come wherever the clock is read."""
         if not self._step or not time or time == math.inf:
             return time
-        self._say(f"the time between saves, {name}, was lowered to 0")
+        self._say(f"the time between saves, {name}, was lowered to 0", lowered=name)
         return time * 0
 
     def _is_warming_up(self, name: str) -> bool:
@@ -203,7 +201,7 @@ class Loops:
         if not stride and any("epoch" in counter.lower() for counter in counters):
             return 1
         stride = stride or self._pace.batches
-        if value >= _NEVER * stride:
+        if value >= ENDLESS * stride:
             return value
         # A save that falls between two accumulated batches has to go on doing so, and no other may begin to.
         odd = math.gcd(value, stride) % stride

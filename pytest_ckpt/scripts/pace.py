@@ -37,6 +37,9 @@ _INTERVAL = re.compile(
     re.IGNORECASE,
 )
 
+ENDLESS = 10**9
+"""No run comes to the end of so many steps: such an interval is switched off, and such a sampler a stream."""
+
 Counters = tuple[str, ...]
 """The variables that an interval is counted in. There are none for the length of an evaluation."""
 

@@ -14,9 +14,8 @@ import torch
 from torch.utils import data
 
 from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, draws_of, has_a_length, keeps_a_position
-from pytest_ckpt.scripts.pace import Pace, count_in
+from pytest_ckpt.scripts.pace import ENDLESS, Pace, count_in
 
-_ENDLESS = 10**9  # A sampler of so many draws is a stream, whose end no save waits for.
 _MOST_AHEAD = 200_000
 _CUT = "_pytest_ckpt_length"
 
@@ -146,7 +145,7 @@ class ShortEpochs:
                 self._last_sizes[id(sampler)] = short
         elif keeps_a_position(sampler):
             return
-        if length < len(sampler) < _ENDLESS:
+        if length < len(sampler) < ENDLESS:
             self._say(f"an epoch of {len(sampler):,} draws was cut to {length}")
             self._whole.setdefault(id(sampler), len(sampler))
             self._limit(sampler, length)

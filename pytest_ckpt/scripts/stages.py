@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 _KINDS = {
     "freezing": r"freez\w*(epoch|step|iter)|(epoch|step|iter)\w*freez",
-    "average": r"(^|_)(ema|swa)_\w*(start|begin|after)|(start|begin)_(ema|swa)",
+    "average": r"(?<![a-z])(ema|swa)_\w*(start|begin|after)|(start|begin)_(ema|swa)",
     "decay": r"(lr|decay)_(every|interval|period)",
-    "discriminator": r"(^|_)(disc|discriminator|gan|adv)_\w*start",
+    "discriminator": r"(?<![a-z])(disc|discriminator|gan|adv)_\w*start",
     "saving": r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav",
 }
-MAY_NAME_A_STAGE = rb"(?i:freez|_(ema|swa|after|start|begin|sav|every|interval|period))"
+MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())})".encode()
 _LENGTH = re.compile(r"((max|num|total|n|train)_)*(?P<unit>epoch|step|iter)(s|ations)", re.IGNORECASE)
 _EARLY_STEP = 3  # It lies between two saves.
 

@@ -29,9 +29,9 @@ from pytest_ckpt.recording.training import Step
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
 from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks, Passes, WeightsLoaded
-from pytest_ckpt.scripts.intervals import saves_on_an_interrupt
 from pytest_ckpt.scripts.lockstep import Lockstep
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
+from pytest_ckpt.scripts.save_sites import saves_on_an_interrupt
 from pytest_ckpt.scripts.snapshots import Snapshot, written
 from pytest_ckpt.scripts.spec import Batches, Halted, Purpose, RunSpec, Stop, Stopper
 from pytest_ckpt.scripts.steps import Steps, is_in_the_loop

@@ -33,8 +33,8 @@ from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, u
 from pytest_ckpt.inspection.weights import STANDARD
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import StaleLast
-from pytest_ckpt.scripts.intervals import SAVING
 from pytest_ckpt.scripts.pace import options_to_lower
+from pytest_ckpt.scripts.save_sites import SAVING
 from pytest_ckpt.scripts.spec import Halted, Stop
 from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.matching import FLOATS, Elements, ModelCopy, Values, is_rearranged
@@ -123,8 +123,7 @@ def is_cut_short(run: Run) -> bool:
 
 def how_to_save_sooner(run: Run) -> str:
     more_time = " Or raise --ckpt-timeout." * (Halted(Stop.NO_TIME) in run.launch.events(Halted))
-    lowered = {each.what.split()[0] for each in run.launch.events(Shortened) if "lowered" in each.what}
-    if more_time and any(map(SAVING.search, lowered)):
+    if more_time and any(SAVING.search(each.lowered) for each in run.launch.events(Shortened)):
         return "Raise --ckpt-timeout, or pass the options that make its start and its steps faster."
     if options := options_to_lower(run.launch):
         return f"Lower whichever of these options makes it save sooner: {listed(options, 6)}.{more_time}"

@@ -1,0 +1,56 @@
+"""Find where a script's source saves, by the names of the functions that it calls."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import cast
+
+from pytest_ckpt.recording.variables import nodes_of, users_frames
+from pytest_ckpt.scripts.syntax import calls_in, names_in
+
+SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
+
+
+def branches_that_save(tree: ast.Module) -> Iterator[ast.If]:
+    """Every `if` that calls a save."""
+    saving = _functions_that_save(tree)
+    return (node for node in ast.walk(tree) if isinstance(node, ast.If) and calls_in(node.body) & saving)
+
+
+def exits_before_a_save(tree: ast.Module) -> Iterator[ast.If]:
+    """Every `if` that only returns or continues, and so leaves out a save and no training."""
+    saving = _functions_that_save(tree)
+    for block in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.For | ast.While)):
+        for index, statement in enumerate(block.body):
+            match statement:
+                case ast.If(body=[ast.Return() | ast.Continue()]):
+                    later = calls_in(block.body[index:])
+                    if later & saving and later.isdisjoint({"step", "backward"}):
+                        yield statement
+
+
+def saves_on_an_interrupt() -> bool:
+    """Whether the running code of the user's is inside a `try` that saves on `KeyboardInterrupt`."""
+    for frame in users_frames():
+        for node in (nodes := nodes_of(frame.f_code.co_filename)):
+            if isinstance(node, ast.Try) and node.lineno < frame.f_lineno <= (node.body[-1].end_lineno or 0):
+                saving = _functions_that_save(cast(ast.Module, nodes[0]))
+                for handler in node.handlers:
+                    caught = set(names_in(handler.type)) if handler.type else {"BaseException"}
+                    if caught & {"KeyboardInterrupt", "BaseException"} and calls_in(handler.body) & saving:
+                        return True
+    return False
+
+
+def _functions_that_save(tree: ast.Module) -> set[str]:
+    """Those that the file calls and that save, themselves or through another function of the file."""
+    calls = {node.name: calls_in(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    saving = {name for name in calls_in(tree.body) if SAVING.search(name) and not _is_of_a_log(name)}
+    while more := {name for name, called in calls.items() if called & saving} - saving:
+        saving |= more
+    return saving
+
+
+def _is_of_a_log(function: str) -> bool:
+    """Drawing samples for a picture can take far longer than a step."""
+    return function == "dumps" or bool(re.search("im(age|g|save)|fig|plot|sample|txt|audio|video", function))

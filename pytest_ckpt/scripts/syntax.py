@@ -1,0 +1,60 @@
+"""What a piece of a script's source names, calls and assigns."""
+
+import ast
+from collections.abc import Callable, Iterator
+
+
+def name_of(node: ast.AST) -> str:
+    """The last name in `every`, `args.every`, `config["every"]` or `int(config.get("every"))`."""
+    match node:
+        case ast.Name(name) | ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(str(name))):
+            return name
+        case ast.Call(ast.Attribute(attr="get"), [ast.Constant(str(name)), *_]):
+            return name
+        case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name)), *_]):
+            return name
+        case ast.Call(ast.Name("int"), [inner]):
+            return name_of(inner)
+    return ""
+
+
+def names_in(expression: ast.expr) -> Iterator[str]:
+    """Of `(self.step + 1)`, that is `step`."""
+    if name := name_of(expression):
+        yield name
+    else:
+        for child in ast.iter_child_nodes(expression):
+            yield from names_in(child) if isinstance(child, ast.expr) else ()
+
+
+def calls_in(body: list[ast.stmt]) -> set[str]:
+    nodes = (node for statement in body for node in ast.walk(statement))
+    return {name_of(node.func) for node in nodes if isinstance(node, ast.Call)}
+
+
+def assigned_in(body: list[ast.stmt]) -> set[str]:
+    """The variables, attributes and keys that get a value, and the lists that get one more."""
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    lists = {
+        name_of(node.value) for node in nodes if isinstance(node, ast.Attribute) and node.attr == "append"
+    }
+    return lists | {name_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
+
+
+def only_read_around(branch: ast.If, loop: ast.stmt) -> set[str]:
+    """The variables that the rest of the loop reads, and does not assign."""
+    rest = [node for node in {*ast.walk(loop)} - {*ast.walk(branch)} if isinstance(node, ast.Name)]
+    return {node.id for node in rest} - {node.id for node in rest if isinstance(node.ctx, ast.Store)}
+
+
+def factor_beside(value: ast.expr, is_the_other: Callable[[ast.expr], bool]) -> ast.expr | None:
+    for node in ast.walk(value):
+        match node:
+            case ast.BinOp(left, ast.Mult(), right) if is_the_other(left) != is_the_other(right):
+                return right if is_the_other(left) else left
+    return None
+
+
+def is_compiled(node: ast.AST) -> bool:
+    """As a function is by Numba."""
+    return any("jit" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))
