@@ -93,8 +93,8 @@ class FileOperation(Timed):
     """What `line` is about to do to the file system. For `spawn`, `path` is the command.
 
     `size` is that of the path so far, or None if there is no such path. A write `is_atomic` if its writer
-    renames the file into place by itself. A copy of a folder takes what matches a pattern of `only` and none
-    of `but`.
+    renames the file into place by itself, and `is_alike` if a library gives every rank the same bytes for it.
+    A copy of a folder takes what matches a pattern of `only` and none of `but`.
     """
 
     verb: str
@@ -103,6 +103,7 @@ class FileOperation(Timed):
     source: str = ""
     size: int | None = field(default=None, compare=False)
     is_atomic: bool = field(default=False, compare=False)
+    is_alike: bool = field(default=False, compare=False)
     only: tuple[str, ...] = ("*",)
     but: tuple[str, ...] = ()
 

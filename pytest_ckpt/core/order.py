@@ -165,9 +165,6 @@ def suspects(launch: Launch, sizes: Mapping[str, int | None]) -> list[Suspect]:
     operations = [access.event for access in accesses]
     markers, outputs = _markers(operations, sizes), _outputs_of_commands(operations, sizes)
     makes = [access for access in accesses if access.event.verb == MAKE]
-    # Accelerate's save_state has every rank write the same bytes into this file.
-    states = (PurePath(each.path) for each in operations if each.path.endswith("/random_states_0.pkl"))
-    scalers = {state.with_name("scaler.pt") for state in states}
     # A file that was still open had been flushed, unless it grew afterwards.
     accesses = [
         access
@@ -194,7 +191,7 @@ def suspects(launch: Launch, sizes: Mapping[str, int | None]) -> list[Suspect]:
                 both_write = first.event.path == second.event.path and all(
                     use.changes and use.access.event.verb in writers for use in (outer, inner)
                 )
-                if both_write and inner.path in scalers:
+                if both_write and first.event.is_alike and second.event.is_alike:
                     continue
                 changed = inner.path if inner.changes else outer.path
                 found.setdefault((first, second), Suspect(first, second, str(changed), both_write))

@@ -51,8 +51,16 @@ class StandIn:
 
 
 class _Dict(dict[Any, Any]):
+    metadata: Any = None
+
     def __setstate__(self, state: Any) -> None:
-        """A state dict has the attribute `_metadata`, which is of no use here."""
+        self.metadata = state.get("_metadata") if isinstance(state, dict) else None
+
+
+def is_emptied(value: Any) -> bool:
+    """Whether it is an empty dict, other than the whole state dict of a layer that has no weights."""
+    modules = value.metadata if isinstance(value, _Dict) else None
+    return isinstance(value, dict) and not value and not (isinstance(modules, dict) and len(modules) == 1)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -50,7 +50,10 @@ class Decoder:
         others = {key: each for key, each in leaves.items() if key not in tensors}
         values = dict(pair for key, each in others.items() for pair in _plain_values(each, key))
         holds_module = any(map(_is_module, value.values() if isinstance(value, dict) else [value]))
-        return Contents(tensors, frozenset(others), _hides_data(others), values, holds_module=holds_module)
+        empty = frozenset(key for key, each in others.items() if pickles.is_emptied(each))
+        return Contents(
+            tensors, frozenset(others), _hides_data(others), values, holds_module=holds_module, empty=empty
+        )
 
     def _leaves(self, value: Any, key: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         if len(key) > _LONGEST_KEY:

@@ -60,7 +60,7 @@ def logging_writes(log: Callable[[FileOperation], None], looks: bool = False) ->
         if os.getpid() != pid or (is_scratch and not path.startswith("/dev/shm/")):
             return
         operation = FileOperation(
-            verb, path, users_line(), source, size_of(path), verb == "write" and _is_atomic()
+            verb, path, users_line(), source, size_of(path), verb == "write" and _is_atomic(), _is_alike(path)
         )
         looked[operation] += verb == "look for"
         if looked[operation] <= _MOST_LOOKS:
@@ -140,6 +140,12 @@ def _is_atomic() -> bool:
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
     caller = next((name for name in callers if not name.startswith("pytest_ckpt.")), "")
     return caller.startswith("safetensors.") and native_writers.safetensors_renames()
+
+
+def _is_alike(path: str) -> bool:
+    """Accelerate has each rank write its loss scaler, which all of them keep in step."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return path.endswith("/scaler.pt") and "save_accelerator_state" in callers
 
 
 def size_of(path: str) -> int | None:

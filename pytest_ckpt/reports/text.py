@@ -33,9 +33,14 @@ def _gpus(settings: Settings, machine: Machine) -> str:
 
 def title(result: Result) -> str:
     nodes = f" on {result.nodes} nodes" if result.nodes > 1 else ""
-    where = f" ({result.world_size} ranks{nodes}, {result.backend})" if result.backend else ""
+    where = (
+        f" ({result.world_size} rank{'s' * (result.world_size > 1)}{nodes}, {result.backend})"
+        if result.backend
+        else ""
+    )
     dtype = [result.dtype] if result.dtype not in (None, "float32") else []
-    return "  ".join([result.case, result.route, result.topology + where, result.scenario, *map(str, dtype)])
+    topology = [result.topology + where] if result.topology != "unknown" else []
+    return "  ".join([result.case, result.route, *topology, result.scenario, *map(str, dtype)])
 
 
 def describe(result: Result) -> str:

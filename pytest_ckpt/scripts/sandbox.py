@@ -24,6 +24,7 @@ LINK_PREFIX = "/./"
 """Begins the target of a view's link. That tells it from the script's own, even after it has been moved."""
 
 _PARENTS = 2  # For `../data`.
+_OF_A_ROOT = (".git",), ("pyproject.toml", "setup.py"), ("LICENSE", "LICENSE.txt", "LICENSE.md")
 # How much of a project is laid out before the script starts. It is walked at every step.
 _MOST_ENTRIES = 1500
 _MOST_IN_A_FOLDER = 500
@@ -91,7 +92,13 @@ class Sandbox:
     def _top(self) -> Path:
         """An example deep in a repository may read any file of it, or one beside it."""
         above = [self.project, *self.project.parents]
-        depth = next((depth for depth, folder in enumerate(above) if os.path.exists(folder / ".git")), 0)
+        roots = (
+            depth
+            for marks in _OF_A_ROOT
+            for depth, folder in enumerate(above)
+            if any(os.path.exists(folder / mark) for mark in marks)
+        )
+        depth = next(roots, 0)
         return above[: max(_PARENTS, depth + 1) + 1][-1]
 
     def create(self) -> None:

@@ -339,6 +339,36 @@ MISTAKES = {
         "shape-changed",
         "[15] was saved as [8]",
     ),
+    "an export of what a filter has left": (
+        "single",
+        "roundtrip",
+        {
+            EXPORT: EXPORT.replace(
+                "model.state_dict()", "{k: v for k, v in model.state_dict().items() if 'lora' in k}"
+            )
+        },
+        "nothing-written",
+        "final.pt holds no weights",
+    ),
+    "an export with an empty model beside its optimizer": (
+        "single",
+        "roundtrip",
+        {EXPORT: 'torch.save({"model": {}, "optimizer": optimizer.state_dict()}, out / "run.pt")'},
+        "nothing-written",
+        "run.pt holds no weights",
+    ),
+    "every rank writes a scaler of its own": (
+        "ddp",
+        "roundtrip",
+        {
+            "    if rank == 0:\n        state": """    torch.save({"scale": rank}, args.out / "scaler.pt")
+    torch.save({}, args.out / f"random_states_{rank}.pkl")
+    if rank == 0:
+        state"""
+        },
+        "many-writers",
+        "scaler.pt",
+    ),
 }
 
 
@@ -369,6 +399,16 @@ HARMLESS = {
         "holds the weights of step 2",
     ),
     "an average": ({EXPORT: EXPORT.replace("model", "ema")}, "holds ema"),
+    "files that rightly have no weights": (
+        {
+            EXPORT: EXPORT
+            + """
+torch.save(nn.ReLU().state_dict(), out / "pytorch_model.bin")
+torch.save(torch.amp.GradScaler(enabled=False).state_dict(), out / "scaler.pt")
+torch.save({"step": step, "scores": {}}, out / "last.pt")"""
+        },
+        "",
+    ),
     "a cast": ({EXPORT: EXPORT.replace("model", "copy.deepcopy(model).half()")}, ""),
     "other names": (
         {

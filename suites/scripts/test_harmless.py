@@ -110,8 +110,9 @@ def test_nothing_that_existed_is_changed(play, precious):
     assert fingerprint(precious) == before
 
 
-def test_an_example_deep_in_a_repository_reads_what_lies_beside_that(play, project, monkeypatch):
-    (project / ".git").mkdir()
+@pytest.mark.parametrize("mark", [".git", "setup.py"])
+def test_an_example_deep_in_a_repository_reads_what_lies_beside_that(play, project, monkeypatch, mark):
+    (project / mark).touch()
     (project.parent / "data.txt").write_text("real")
     (example := project / "examples" / "vision" / "mnist").mkdir(parents=True)
     monkeypatch.chdir(example)

@@ -399,7 +399,7 @@ def test_an_empty_export_is_found_beside_whole_checkpoints(play):
     export = "model.save_pretrained(sys.argv[1], state_dict={'other': torch.ones(1)})"
     edits = {old: new.replace(", modules_to_save=['norm']", "") for old, new in LORA.items()}
     result = play(TRAINER, edits=edits | {EXPORT: export, "max_steps=5": "max_steps=5000"})
-    assert "adapter_model.safetensors holds no tensor" in finding(result, "nothing-written").message
+    assert "adapter_model.safetensors holds no weights" in finding(result, "nothing-written").message
 
 
 @pytest.mark.slow
