@@ -12,7 +12,7 @@ from typing import Any
 
 from pytest_ckpt.scripts.pace import Counters, Pace, count_in
 from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save, exits_before_a_save
-from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, stage_in
+from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, early_numbers, stage_in
 from pytest_ckpt.scripts.syntax import (
     assigned_in,
     calls_in,
@@ -36,7 +36,8 @@ MAY_HAVE_ONE = re.compile(
     rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
     rb"|len\([\w.]*(data|set|ds|train)|/[^\n]*(batch|\bbs)|%b|%b" % (CLEAR_NAME.pattern, MAY_NAME_A_STAGE)
 )
-_LENGTH = re.compile(r"every|interval|freq|period|steps|iters", re.IGNORECASE)
+_LENGTH = re.compile(r"every|interval|freq|period|steps|iters|per_tick", re.IGNORECASE)
+_LIMIT = re.compile(r"max|total|warm", re.IGNORECASE)
 _OF_A_SCORE = re.compile(r"(^|_)(eval|val|test|log|print)", re.IGNORECASE)
 _WHETHER = re.compile(r"should_(save|checkpoint)")
 _DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
@@ -84,6 +85,7 @@ class Lowering(ast.NodeTransformer):
             self._notice_next_save(branch)
         self._shortest = self._shortest_of(saves)
         self._counted = {name_of(node.target) for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
+        self._starts = early_numbers(tree, pace)
         self._sizes = {size for node in ast.walk(tree) for size in _divided_into_batches(node)}
         self._settings = {**shared, **self._settings}
         self._settings = {**dict(self._aliases()), **self._settings}
@@ -189,7 +191,7 @@ class Lowering(ast.NodeTransformer):
             self._numbers[epochs] = IN_EPOCHS
         elif SAVING.search(name) or (is_guard and name and (is_counted or PERIOD.search(name))):
             self._settings[name] = (*self._settings.get(name, ()), *counters)
-        elif is_guard and isinstance(divisor, ast.Constant):
+        elif is_guard and (isinstance(divisor, ast.Constant) or _less_its_unit(divisor) is not divisor):
             self._numbers[divisor] = counters
 
     def visit(self, node: ast.AST) -> Any:
@@ -211,6 +213,8 @@ class Lowering(ast.NodeTransformer):
                 return _through("samples", length) if node in self._sizes else length
         if node in self._sizes:
             return _through("samples", node)
+        if isinstance(node, ast.Constant) and node in self._starts:
+            return ast.copy_location(call_of_loops("begin", [*map(ast.Constant, self._starts[node])]), node)
         if isinstance(node, ast.Compare) and node in self._clocks:
             time = node.comparators[0]
             node.comparators[0] = call_of_loops("hasten", [time, ast.Constant(self._clocks[node])])
@@ -258,7 +262,7 @@ def _divided_into_batches(node: ast.AST) -> Iterator[ast.expr]:
 def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
     """The counter and the divisor of `a % b == c`, `not a % b`, `if a % b` or `divides(a, save_every)`.
 
-    `step - last >= save_every` comes to the same.
+    `step - last >= save_every` comes to the same, and so does `step < last + save_every`.
     """
     match node:
         case (
@@ -269,11 +273,20 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
             return counter, divisor
         case ast.Call(args=[counter, divisor]) if PERIOD.search(name_of(divisor)):
             return counter, divisor
-        case ast.Compare(ast.BinOp(counter, ast.Sub()) as since, [ast.Gt() | ast.GtE()], [divisor]):
-            name = name_of(divisor)
-            if _LENGTH.search(name) and not (_is_a_time(since) or _TIME.search(name)):
+        case ast.Compare(
+            ast.BinOp(counter, ast.Sub(), last), [ast.Gt() | ast.GtE() | ast.Lt()], [divisor]
+        ) | ast.Compare(counter, [ast.GtE() | ast.Lt()], [ast.BinOp(last, ast.Add(), divisor)]):
+            name = name_of(_less_its_unit(divisor))
+            is_of_time = _is_a_time(counter) or _is_a_time(last) or _TIME.search(name)
+            if _LENGTH.search(name) and not (is_of_time or _LIMIT.search(name)):
                 return counter, divisor
     return None
+
+
+def _less_its_unit(value: ast.expr) -> ast.expr:
+    """The setting in `thousands_per_tick * 1000`."""
+    is_a_product = isinstance(value, ast.BinOp) and isinstance(value.op, ast.Mult)
+    return (is_a_product and factor_beside(value, lambda each: isinstance(each, ast.Constant))) or value
 
 
 def _is_a_time(value: ast.expr) -> bool:
@@ -312,5 +325,7 @@ def _is_epoch(length: ast.expr) -> bool:
 
 
 def _is_true_between(node: ast.AST) -> bool:
-    """Whether a division is tested for having a remainder."""
-    return isinstance(node, ast.If) or (isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotEq))
+    """Whether a division is tested for having a remainder, or an interval for not being over."""
+    return isinstance(node, ast.If) or (
+        isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotEq | ast.Lt)
+    )

@@ -47,14 +47,16 @@ _LONG_EPOCH, _LONG_EPOCH_SECONDS = 1000, 20.0
 
 @dataclass(frozen=True)
 class SaveInLoop:
-    """An `if` that saves, which a loop has come to before it was left early."""
+    """An `if` that saves, which a loop has come to within its budget. Unless the loop is left early, only
+    one with an interval is noticed.
+    """
 
     line: str
     was_taken: bool
 
 
 def skips_a_save(launch: Launch) -> bool:
-    """Whether a loop was left before it had made one of its own saves."""
+    """Whether a loop was left or stopped before it had made one of its own saves."""
     events = launch.events(SaveInLoop)
     return bool({event.line for event in events} - {event.line for event in events if event.was_taken})
 
@@ -99,7 +101,10 @@ class Loops:
     def _compile(self, source: bytes, file: str) -> CodeType:
         replace_clocks(tree := ast.parse(source, file))
         tree = Lowering(tree, self._pace, self._shared if is_users_file(file) else {}).visit(tree)
-        saves = {branch: f"{file}:{branch.lineno}" for branch in branches_that_save(tree) if self._ends}
+        branches = [
+            each for each in branches_that_save(tree) if self._ends or LOOPS in ast.unparse(each.test)
+        ]
+        saves = {branch: f"{file}:{branch.lineno}" for branch in branches}
         for branch, line in saves.items():
             branch.test = ast.copy_location(
                 call_of_loops("notice", [ast.Constant(line), branch.test]), branch.test
@@ -176,6 +181,10 @@ class Loops:
             return start
         self._say(f"{name} was lowered from {count_in(start):,} to {early}")
         return type(start)(early)
+
+    def begin(self, early: int, line: int) -> int:
+        self._say(f"the stage that begins on line {line} was brought forward")
+        return early
 
     def hasten(self, time: Any, name: str) -> Any:
         """A save by the clock may come wherever the clock is read."""

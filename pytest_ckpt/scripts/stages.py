@@ -1,10 +1,16 @@
 """Bring forward what a long run begins late, such as training of frozen layers, an average, or its saves.
 
 A stage is known by the name and the value of its setting, so every file and function gets the same number.
+One whose beginning is a number in the source is known by what its `if` does.
 """
 
+import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pytest_ckpt.scripts.pace import Pace
+from pytest_ckpt.scripts.syntax import names_in
 
 _KINDS = {
     "freezing": r"freez\w*(epoch|step|iter)|(epoch|step|iter)\w*freez",
@@ -13,7 +19,9 @@ _KINDS = {
     "discriminator": r"(?<![a-z])(disc|discriminator|gan|adv)_\w*start",
     "saving": r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav",
 }
-MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())})".encode()
+_BEGINNING = re.compile(r"requires_grad|unfreeze|add_param_group|update_parameters", re.IGNORECASE)
+_UNIT = re.compile(r"epoch|step|iter")
+MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{_BEGINNING.pattern})".encode()
 _LENGTH = re.compile(r"((max|num|total|n|train)_)*(?P<unit>epoch|step|iter)(s|ations)", re.IGNORECASE)
 _EARLY_STEP = 3  # It lies between two saves.
 
@@ -28,8 +36,7 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
 
     Later ones keep their order by staying where they are. One beyond the run's end is switched off.
     """
-    ends = {match["unit"].lower(): n for name, n in constants.items() if (match := _LENGTH.fullmatch(name))}
-    epochs, steps = ends.pop("epoch", 0), max(ends.values(), default=0)
+    epochs, steps = _ends(constants)
     latest_first = sorted(
         ((start, name.lower()) for name, start in constants.items() if start > 0), reverse=True
     )
@@ -41,3 +48,46 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
         elif _EARLY_STEP < start < steps and "epoch" not in name:
             early[kind, start] = _EARLY_STEP
     return early
+
+
+def early_numbers(tree: ast.Module, pace: Pace) -> dict[ast.expr, tuple[int, int]]:
+    """What stands for each number that begins the file's first stage, as in `if epoch == 10`, and its line.
+
+    A restart may ask for the same stage by `start_epoch > 9`, so such numbers move along.
+    """
+    branches = (node for node in ast.walk(tree) if isinstance(node, ast.If))
+    starts = [
+        (unit != "epoch", number.value, number.lineno, unit, name)
+        for branch in branches
+        for name, unit, number in _counts_in(branch.test)
+        if name in pace.strides and any(_BEGINNING.search(ast.unparse(each)) for each in branch.body)
+    ]
+    if not starts:
+        return {}
+    is_in_steps, start, line, unit, name = min(starts)
+    early = _EARLY_STEP if is_in_steps else pace.constants.get(name, 0) + 1
+    if not early + 2 < start < (_ends(pace.constants)[is_in_steps] or start + 1):
+        return {}
+    return {
+        number: (number.value - start + early, line)
+        for _, other, number in _counts_in(tree)
+        if other == unit and abs(number.value - start) <= 1
+    }
+
+
+def _counts_in(code: ast.AST) -> Iterator[tuple[str, str, Any]]:
+    """Each count of epochs or steps that is compared with a number: its name, its unit and that number."""
+    for node in (node for node in ast.walk(code) if isinstance(node, ast.Compare)):
+        sides = [node.left, *node.comparators]
+        if any(isinstance(getattr(side, "op", None), ast.Mod) for side in sides):
+            continue
+        units = (_UNIT.search(name) for side in sides for name in names_in(side))
+        if unit := next(filter(None, units), None):
+            numbers = (side for side in sides if type(getattr(side, "value", None)) is int)
+            yield from ((unit.string, unit[0], number) for number in numbers)
+
+
+def _ends(constants: Mapping[str, int]) -> tuple[int, int]:
+    """The epochs and the steps of the real run, or 0 where no setting gives them."""
+    ends = {match["unit"].lower(): n for name, n in constants.items() if (match := _LENGTH.fullmatch(name))}
+    return ends.pop("epoch", 0), max(ends.values(), default=0)

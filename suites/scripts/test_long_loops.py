@@ -125,6 +125,11 @@ SOUND = {
         '"step": step}': '"number": step // ckpt_interval}',
         'state["step"]': 'state["number"] * ckpt_interval',
     },
+    "ticks of thousands of samples": {
+        "while epoch": "last, thousands_per_tick = 8 * step, 50\nwhile epoch",
+        SAVES: "        if (seen := 8 * step) and seen < last + thousands_per_tick * 1000:\n"
+        "            continue\n        if last := seen:\n",
+    },
 }
 
 
@@ -240,6 +245,23 @@ STAGED = {
 def test_layers_that_a_late_epoch_unfreezes_have_to_stay_so(resumed):
     assert "resumed run has frozen bias" in finding(resumed(STAGED), "resume-diverged").cause
     passed(resumed(STAGED | {"epoch == unfreeze_epoch": "epoch >= unfreeze_epoch"}))
+
+
+@pytest.mark.slow
+def test_so_do_those_whose_epoch_is_a_number_in_the_source(resumed):
+    edits = STAGED | {"epoch == unfreeze_epoch": "epoch == 10", ", unfreeze_epoch = 90, 10": " = 90"}
+    assert "resumed run has frozen bias" in finding(resumed(edits), "resume-diverged").cause
+    passed(resumed(edits | {"while epoch": "model.requires_grad_() if epoch > 9 else None\nwhile epoch"}))
+
+
+@pytest.mark.slow
+def test_an_export_does_not_stand_for_a_checkpoint_whose_interval_could_not_be_lowered(resumed):
+    edits = {
+        SAVES: "        if step % save_every == 0:\n"
+        "            torch.save(model.state_dict(), f'{step}.pt')\n"
+        "        if step % save_every == 0 and step > 9000:\n"
+    }
+    assert codes(result := resumed(edits)) == ["unverified"], describe(result)
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.children import NoProgram
 from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Passes, Shrunk, Weights
 from pytest_ckpt.scripts.guard.rules import Act, Stopped
+from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.spec import Kept
 from pytest_ckpt.scripts.thinning import Thinned
 from pytest_ckpt.workers.pickling import is_library_file
@@ -194,9 +195,10 @@ def _unless_misnamed(runs: ScriptRuns, restart: Restart, finding: Finding) -> Fi
 
 
 def unless_only_exported(run: Run, finding: Finding) -> Finding:
-    """If a library's weights are all that a run has saved, its checkpoints may be yet to come."""
+    """If weights are all that a run has saved, its checkpoints may be yet to come."""
     names = [PurePath(save.folder.whole_of(file)).name for save in run.saves for file in save.with_tensors]
-    if not (run.was_stopped and names and all(map(STANDARD.fullmatch, names))):
+    is_to_come = skips_a_save(run.launch) and not any(save.with_optimizer for save in run.saves)
+    if not (run.was_stopped and (is_to_come or (names and all(map(STANDARD.fullmatch, names))))):
         return finding
     what = f"the run was stopped before it had saved more than an export\n{finding.message}"
     return unverified(what, how_to_save_sooner(run))
