@@ -270,3 +270,15 @@ def _untie(model: nn.Module) -> dict[str, str]:
 def _assign(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, parameter)
+
+
+@contextlib.contextmanager
+def without_zero3() -> Iterator[None]:
+    """Once TrainingArguments have asked for it, a model shards each part that it builds from a config."""
+    from transformers.integrations import deepspeed
+
+    config, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config

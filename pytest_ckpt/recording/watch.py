@@ -7,7 +7,7 @@ import resource
 import subprocess
 import sys
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -50,6 +50,7 @@ _SUBMIT = patch("concurrent.futures:ThreadPoolExecutor.submit", _STARTS)
 _SUBMIT_TO_CHILDREN = patch("concurrent.futures:ProcessPoolExecutor.submit", _STARTS)
 _PROCESS_START = patch("multiprocessing.process:BaseProcess.start", _STARTS)
 _POPEN = patch("subprocess:Popen.__init__", _STARTS)
+_MEMORY = patch("psutil:Process.memory_info", "A thread may ask without a pause, so as to see the peak.")
 _JOINS = [
     patch(target, "It waits for work in the background, and so comes after it.")
     for target in (
@@ -61,6 +62,7 @@ _JOINS = [
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _MOST_ASLEEP, _MOST_BUSY = 3.0, 60.0  # Seconds, which are spent only once on what never comes to rest.
+_MOST_READINGS = 100
 # A thread that is blocked in one of these modules waits for work.
 _WAITING = ("threading", "queue", "selectors", "concurrent.futures.", "multiprocessing.")
 
@@ -95,6 +97,7 @@ class Background:
         self._spent: dict[int, tuple[float, float]] = {}
         self._done: defaultdict[int, set[FileOperation]] = defaultdict(set)
         self._forking: set[int] = set()
+        self._readings = Counter[int]()
         self._childless: set[int | None] = set()
         """To look for a process's children takes a scan of all processes, which is too slow for each step."""
 
@@ -106,6 +109,7 @@ class Background:
             _SUBMIT_TO_CHILDREN: self._submit_to_children,
             _PROCESS_START: self._start_process,
             _POPEN: self._start_command,
+            _MEMORY: self._read_memory,
             **dict.fromkeys(_JOINS, self._join),
         }
         with ExitStack() as stack:
@@ -239,6 +243,14 @@ class Background:
         if worker in self._ends:
             self._rank.emit(Awaited(self._ends[worker]))
         return result
+
+    def _read_memory(self, read: Callable[..., Any], of: psutil.Process) -> Any:
+        """A thread that spins would slow every step and never come to rest, so it is made to wait."""
+        if thread := this_thread():
+            self._readings[thread] += 1
+            if self._readings[thread] > _MOST_READINGS:
+                threading.Event().wait(_LONGEST_PAUSE)
+        return read(of)
 
     def _start_command(self, start: Callable[..., None], popen: Any, *args: Any, **kwargs: Any) -> None:
         start(popen, *args, **kwargs)

@@ -19,7 +19,7 @@ from typing import Any
 from transformers import GenerationConfig, PretrainedConfig
 
 from pytest_ckpt.compat.patches import patch
-from pytest_ckpt.compat.transformers import silence, stored_settings
+from pytest_ckpt.compat.transformers import silence, stored_settings, without_zero3
 from pytest_ckpt.scripts.events import Shrunk
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.seeded import OF_THE_FILES, OF_THE_HUB, by_position, seeded_folder, without_weights
@@ -47,7 +47,8 @@ _OF_THE_DATA = (
     *("image_size", "input_size", "patch_size", "num_frames", "frames_per_clip"),
     *("mm_tokens_per_image", "image_seq_length", "num_query_tokens", "num_mel_bins", "speaker_embedding_dim"),
 )
-_CARRIED_OVER = ("architectures", "dtype", "torch_dtype", "_name_or_path", "_attn_implementation_internal")
+_DTYPES = ("dtype", "torch_dtype")
+_CARRIED_OVER = ("architectures", *_DTYPES, "_name_or_path", "_attn_implementation_internal")
 _OF_A_PIPELINE = re.compile(r"(text|image)_encoder(_\d)?")
 _MOST_EMBEDDED = 200_000_000  # The values of an embedding that keeps its width.
 
@@ -92,12 +93,15 @@ def shrink_pretrained(sandbox: Sandbox, kept: Kept, note: Note, emit: Callable[[
         if isinstance(given := options.pop("config", None), PretrainedConfig):
             small = tiny(given, source, hub)
         else:
+            dtypes = {
+                name: options.pop(name) for name in _DTYPES if name in options
+            }  # They are the loader's.
             small, options = cls.config_class.from_pretrained(
                 given or source, return_unused_kwargs=True, **hub, **options
             )
             options = {
                 name: value for name, value in options.items() if name not in (*OF_THE_HUB, "name_or_path")
-            }
+            } | dtypes
         folder = _checkpoint(cls, small, args, sandbox.records / "tiny")
         loaded = load(cls, str(folder), *args, config=small, **options)
         built = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -164,4 +168,5 @@ def _checkpoint(cls: Any, config: PretrainedConfig, args: tuple[Any, ...], cache
     plain = copy.deepcopy(config)
     plain._attn_implementation = "eager"
     build = functools.partial(cls, plain, *args)
-    return seeded_folder(cache, config.to_json_string(), "model.safetensors", build, cls.__name__)
+    with without_zero3():
+        return seeded_folder(cache, config.to_json_string(), "model.safetensors", build, cls.__name__)

@@ -422,6 +422,14 @@ def test_a_thread_that_only_logs_is_not_waited_for(play):
     assert result.outcome == "passed", describe(result)
 
 
+@pytest.mark.slow
+def test_nor_is_one_that_spins_to_see_the_peak_of_memory(play):
+    spins = "def watch():\n    while True:\n        psutil.Process().as_dict(['memory_info'])\n"
+    starts = "threading.Thread(target=watch, daemon=True).start()\nfit(sys.argv[1])"
+    result = play(f"{FIT}import psutil, threading\n{spins}{starts}", timeout=50)
+    assert result.outcome == "passed", describe(result)
+
+
 def test_a_thread_that_draws_pictures_is_no_save(play):
     draws = "threading.Thread(target=Path(f'{step}.png').write_bytes, args=[bytes(999)], daemon=True).start()"
     edits = {"        optimizer.step()": f"        optimizer.step(), {draws}"}

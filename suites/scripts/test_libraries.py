@@ -390,6 +390,34 @@ def test_the_older_flag_of_bitsandbytes_quantizes_nothing(play):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("asked", "dtype"), [("'auto'", "bfloat16"), ("torch.float32", "float32")])
+def test_a_models_own_class_loads_it_in_the_dtype_that_is_asked_for(play, base, asked, dtype):
+    base.write_text(json.dumps(LLAMA | {"torch_dtype": "bfloat16"}))
+    edits = {
+        "AutoModelForCausalLM": "LlamaForCausalLM",
+        "attention_dropout=0.1": f"torch_dtype={asked}",
+        "data = [": f"assert model.dtype == torch.{dtype}\ndata = [",
+    }
+    passed(play(TRAINER, edits=edits))
+
+
+@pytest.mark.slow
+def test_a_model_that_builds_its_parts_from_configs_is_made_tiny_under_zero3(play, base, project):
+    pytest.importorskip("deepspeed")
+    base.write_text(json.dumps({"model_type": "gemma3", "text_config": {"vocab_size": 1000}}))
+    zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
+    (project / "zero3.json").write_text(json.dumps({"train_batch_size": "auto", "zero_optimization": zero}))
+    source = """
+import sys, torch, transformers
+args = transformers.TrainingArguments(sys.argv[1], max_steps=2, deepspeed="zero3.json")
+model = transformers.Gemma3ForConditionalGeneration.from_pretrained("base")
+data = [dict(input_ids=ids, labels=ids, token_type_ids=0 * ids) for ids in torch.randint(900, (32, 8))]
+transformers.Trainer(model, args, train_dataset=data).train()
+"""
+    assert passed(play(source, "torchrun --nproc_per_node 2 train.py {out}")).topology == "zero3"
+
+
+@pytest.mark.slow
 def test_every_rank_may_write_accelerates_scaler(play):
     passed(play(ACCELERATE, "torchrun --nproc_per_node 2 train.py {out}", edits={'"bf16"': '"fp16"'}))
 
