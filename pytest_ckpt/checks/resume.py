@@ -567,7 +567,9 @@ class Resumption:
         ):
             before, after = differing([ours], [theirs], BUFFERS), differing([ours], [theirs], RESULT)
             lasting = {
-                name: pair for name, pair in before.items() if any(key.endswith(name) for key in after)
+                name: pair
+                for name, pair in before.items()
+                if any(key.endswith(name) for key in after) and not self._is_drawn_anew(name, rank)
             }
             if not rank and after and not lasting:
                 return  # Something else has changed the step, and with it every rank's buffers.
@@ -575,6 +577,14 @@ class Resumption:
         if lost and not self.differing(self.first, Part.WEIGHTS):
             advice = _BUFFERS_BY_RANK if ranks[0] else _BUFFERS
             yield Loss(self.first, {Part.WEIGHTS: list(lost)}, how_far(lost), advice, ranks, at_load=True)
+
+    def _is_drawn_anew(self, buffer: str, rank: int) -> bool:
+        """The loop may fill one with noise before each step, which then follows a lost random state."""
+        steps = self.reference.steps
+        if self.first - 1 not in steps or not self.drawn_otherwise(self.first):
+            return False
+        left, found = steps[self.first - 1][rank].parts[RESULT], steps[self.first][rank].parts[BUFFERS]
+        return all(value != found.get(buffer) for key, value in left.items() if key.endswith(buffer))
 
     def _lost_random_state(self, others: Sequence[Loss]) -> Iterator[Loss]:
         """Beside other losses, a generator counts if the first step draws from it and has another loss."""
@@ -632,7 +642,9 @@ class Resumption:
         if why := self._doubt_of_averages(averages, moved):
             statuses[Part.AVERAGE] = f"not compared, as {why}"
         if fed := [state.label for state in self._fed_otherwise.values()]:
-            statuses[Part.AVERAGE] = f"not compared, as {listed(fed)} follows the batch, which is another"
+            statuses[Part.AVERAGE] = (
+                f"not compared, as {listed(fed)} changes within the step, which has another batch"
+            )
         if over := [
             theirs.label
             for _, key, ours, theirs in self._objects_at((self.first if self.numbers else -1, False))
@@ -738,7 +750,8 @@ def how_far(values: Differing) -> str:
     if isinstance(now, list) and isinstance(was, list) and len(now) == len(was):
         now, was = next(pair for pair in zip(now, was, strict=True) if not same(*pair))
     if now is None:
-        return f"{name} is missing"
+        missing = [key for key, (each, _) in values.items() if each is None]
+        return f"{listed(missing, 1)} {'are' if missing[1:] else 'is'} missing"
     if not (isinstance(now, Fingerprint) and isinstance(was, Fingerprint)):
         return f"{name}: {_figure(was)} became {_figure(now)}"
     if (now.shape, now.dtype) != (was.shape, was.dtype):

@@ -8,7 +8,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -171,18 +171,21 @@ def _attributes(state: Any) -> dict[str, Any]:
 
 def _hides_data(value: Any) -> bool:
     """Whether a storage, an array or a long run of bytes is anywhere inside."""
+    return any(isinstance(each, PersistentId) or len(_bytes(each)) > 64 for each in _inside(value))
+
+
+def _inside(value: Any) -> Iterator[Any]:
+    """The value, and all that it is made of."""
     waiting, seen = [value], set()
     while waiting:
         if id(each := waiting.pop()) in seen:
             continue
         seen.add(id(each))
-        if isinstance(each, PersistentId) or len(_bytes(each)) > 64:
-            return True
+        yield each
         if isinstance(each, StandIn):
             waiting += (each.args, each.state, each.items)
         elif isinstance(each, dict | list | tuple):
             waiting += each.values() if isinstance(each, dict) else each
-    return False
 
 
 def _bytes(value: Any) -> bytes:
@@ -237,6 +240,21 @@ def read(file: Path) -> Contents | None:
     elif file.suffix in _SUFFIXES and file.suffix != ".bin" and not _MARKER.search(file.stem):
         raise Invalid("is empty")
     return None
+
+
+def keys_of_objects(file: Path, names: Collection[str]) -> list[str]:
+    """The outer keys of an archive under which its pickle names one of these classes or functions."""
+    with open(file, "rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        value, _ = pickles.load(io.BytesIO(data[_records(data, 0)["data.pkl"][0]]))
+
+    def is_named(each: Any) -> bool:
+        return (
+            isinstance(each, StandIn | type)
+            and f"{getattr(each, 'module', '')}.{getattr(each, 'name', '')}" in names
+        )
+
+    items = value.items() if isinstance(value, dict) else ()
+    return [str(key) for key, each in items if any(map(is_named, _inside(each)))]
 
 
 def begins(head: bytes) -> bool:

@@ -25,7 +25,10 @@ from pytest_ckpt.scripts.syntax import (
 
 LOOPS = "__pytest_ckpt_loops__"
 PERIOD = re.compile(r"every|interval|freq|period|^(eval|val|valid|validation|test)_steps?$", re.IGNORECASE)
-_EVALUATION = re.compile(r"(^|_)(eval|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE)
+_EVALUATION = re.compile(
+    r"(^|_)(eval(uation)?|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE
+)
+_EPISODES = re.compile(r"((n|num)_)?(eval(uation)?|test)_(num_)?episode(s|_num)")
 _EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
 _TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNORECASE)
 _COPYING = re.compile(r"load_state_dict|^copy_$|target|polyak|(hard|soft)_update", re.IGNORECASE)
@@ -33,7 +36,7 @@ CLEAR_NAME = re.compile(
     rb"(sav|ckpt|checkpoint|snapshot)\w*(every|interval|freq|period|steps|iters)|(steps|iters)_per_epoch"
 )
 MAY_HAVE_ONE = re.compile(
-    rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|>[^\n]*(sav|ckpt|checkpoint)|_per_epoch|epoch_\w*(steps|len)"
+    rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|>[^\n]*(sav|ckpt|checkpoint)|_episode|_per_epoch|epoch_\w*(steps|len)"
     rb"|len\([\w.]*(data|set|ds|train)|/[^\n]*(batch|\bbs)|%b|%b" % (CLEAR_NAME.pattern, MAY_NAME_A_STAGE)
 )
 _LENGTH = re.compile(r"every|interval|freq|period|steps|iters|per_tick", re.IGNORECASE)
@@ -77,6 +80,8 @@ class Lowering(ast.NodeTransformer):
                     self._settings.setdefault(name_of(length), ())
                 case ast.For(counter, ast.Call(ast.Name("range" | "trange"), [length])) if _is_epoch(length):
                     self._settings[name_of(length)] = tuple(names_in(counter))
+                case ast.Attribute() | ast.Subscript() if _EPISODES.fullmatch(name_of(node)):
+                    self._settings.setdefault(name_of(node), ())
                 case ast.While(test):
                     self._notice_epoch(test)
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):

@@ -332,6 +332,37 @@ def test_a_pickle_that_a_plain_load_cannot_read_is_noted(play):
 
 
 @pytest.mark.slow
+def test_an_evaluation_plays_two_episodes(resumed):
+    edits = {
+        "while epoch": "options = {'n_eval_episodes': 10}\nwhile epoch",
+        SAVES: f"{SAVES}            assert options['n_eval_episodes'] == 2\n",
+    }
+    passed(resumed(edits))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("noise", "weights"), [("model.noise.normal_()", "restored"), ("torch.rand(1)", "lost")]
+)
+def test_a_buffer_that_the_loop_fills_with_noise_follows_the_random_state(resumed, noise, weights):
+    edits = {
+        "dataset = ": "model.register_buffer('noise', torch.zeros(1))\n"
+        "model.register_forward_hook(lambda *args: args[2] + model.noise.add_(1))\ndataset = ",
+        'state["model"])': 'state["model"] | {"noise": torch.zeros(1)})',
+        "model(batch)": f"{noise}\n        model(batch)",
+    }
+    assert (result := resumed(edits)).restored["weights"] == weights, describe(result)
+
+
+@pytest.mark.slow
+def test_every_key_that_a_plain_load_refuses_is_named(resumed):
+    objects = '"step": step, "args": argparse.Namespace(), "scores": [numpy.float64(1)], "plain": [1.0]}'
+    result = resumed({"import itertools": "import argparse, numpy, itertools", '"step": step}': objects})
+    assert codes(result) == ["load-raised"]
+    assert [note for note in result.notes if note.endswith(" under 'args', 'scores'")], result.notes
+
+
+@pytest.mark.slow
 def test_a_model_may_hold_proxies_of_objects_that_are_gone(resumed):
     proxies = "import weakref\ngone = weakref.proxy(set())\nvars(model).update(trainer=gone, all=[gone])\n"
     passed(resumed({"dataset = ": f"{proxies}dataset = "}))

@@ -12,6 +12,7 @@ from pathlib import PurePath
 from pytest_ckpt.checks.errors import of_stage
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
+from pytest_ckpt.checks.scripts.objects import refused_by_default
 from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns
 from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
 from pytest_ckpt.core.phrasing import listed
@@ -182,6 +183,11 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
             yield unless_only_exported(whole, _unless_misnamed(runs, restart, finding))
             if runs.is_named_by_hand and restart.checkpoint:
                 yield Note(f"the checkpoint that was named is {runs.shown(restart.checkpoint)}")
+            if "Weights only load failed" in message and (save := whole.save_after(restart.saved_step)):
+                for file in (
+                    file for file in save.contents if str(runs.sandbox.root / file) in restart.reads
+                ):
+                    yield from refused_by_default(runs, save, file)
     yield from notes_of_stops(whole.launch)
 
 

@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import PurePath
-from pickle import UnpicklingError
-
-from torch.serialization import get_unsafe_globals_in_checkpoint
 
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.files import invalid_files, under_fsdp
 from pytest_ckpt.checks.scripts.comparison import NAN, Comparison, first_nan, is_derived
+from pytest_ckpt.checks.scripts.objects import refused_by_default
 from pytest_ckpt.checks.scripts.runs import Run, Save, ScriptRuns, unnumbered
 from pytest_ckpt.checks.scripts.saves import (
     copies_of,
@@ -157,7 +155,8 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
     if whole.launch.ok:
         yield from _models_in_no_file(runs)
     if not runs.can_resume:
-        yield from _refused_by_default(runs, *max(files, key=lambda pair: (pair[0].step, pair[1])))
+        # No restart shows how the file is loaded.
+        yield from refused_by_default(runs, *max(files, key=lambda pair: (pair[0].step, pair[1])))
     if not any(isinstance(remark, Finding) for remark in remarks):
         right = CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
         yield next(of_the_training(whole), right)
@@ -174,20 +173,6 @@ def _of_save(runs: ScriptRuns, save: Save) -> Iterator[Remark]:
         yield from Comparison(runs, save, copy, [each for each in copies if each is not copy]).remarks()
     for name in unread(whole, save) if not copies else ():
         yield Note(f"{runs.shown(name)} is in a format that cannot be read, so its weights were not checked")
-
-
-def _refused_by_default(runs: ScriptRuns, save: Save, file: str) -> Iterator[Note]:
-    """No restart shows how the file is loaded."""
-    if not save.contents[file].has_checksums:  # Only a zip archive has those.
-        return
-    refusal = f"torch.load needs weights_only=False for {runs.shown(file)}"
-    try:
-        if names := sorted(get_unsafe_globals_in_checkpoint(save.folder.path / file)):
-            yield Note(f"{refusal}, which holds {listed(names)}")
-    except UnpicklingError:
-        yield Note(f"{refusal}, whose pickle it cannot read otherwise, as with pickle_protocol=4")
-    except (ValueError, RuntimeError):  # It is another archive than `torch.save` writes.
-        return
 
 
 def _without_a_readable_file(runs: ScriptRuns) -> Iterator[Remark]:
