@@ -72,12 +72,13 @@ def attach_children(folder: Path, command: Command) -> None:
     _ACCELERATE.around(lambda _, args: have_played(of_accelerate(args, command.most_ranks)))
 
 
-def list_pretend_gpus(folder: Path, command: Command, count: int) -> None:
+def list_pretend_gpus(folder: Path, command: Command, count: int, ours: Path) -> None:
     """For the rest of this process, which has `folder` to itself. Real GPUs stay hidden."""
     if not any(map(os.path.exists, _DRIVERS)):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.update(visibility_in(command))
-    if not shutil.which("nvidia-smi"):
+    # One in `ours` is that of a process above this one, which may see more GPUs.
+    if not (found := shutil.which("nvidia-smi")) or Path(found).is_relative_to(ours):
         run = shlex.join([sys.executable, "-I", "-S", nvidia_smi.__file__, str(count)])
         _write_programs(folder, {"nvidia-smi": f'exec {run} "$@"'})
         _put_first("PATH", folder)

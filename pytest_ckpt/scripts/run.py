@@ -67,7 +67,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     os.chdir(_in_view(command.folder or ".", sandbox))
     if gpus and placement.device == "cpu":
         programs = (attaching / "bin") if attaching else Path(tempfile.mkdtemp())
-        list_pretend_gpus(programs, command, gpus)
+        list_pretend_gpus(programs, command, gpus, sandbox.folder)
     if attaching:
         attach_children(attaching, command)
         Spawner(attaching, command, rank).install()
@@ -148,8 +148,13 @@ def _as_seen(placement: Placement, command: Command, note: Callable[[str], None]
 
 
 def _count_gpus(seen: Placement, command: Command) -> int:
-    """How many GPUs this process sees, if they are pretended."""
-    count = command.most_ranks if command.sees_every_gpu and not seen.backend else seen.ranks_per_node
+    """How many GPUs this process sees, if they are pretended. A shell may count them for its launcher."""
+    counts = command.kind is TargetKind.PROGRAM or (
+        command.kind is TargetKind.CODE and "device_count" in command.target
+    )
+    count = (
+        command.most_ranks if (command.sees_every_gpu or counts) and not seen.backend else seen.ranks_per_node
+    )
     return count if command.visible_gpus is None else min(count, command.visible_gpus)
 
 

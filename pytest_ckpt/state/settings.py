@@ -100,6 +100,13 @@ def _plain(value: Any, depth: int) -> Any:
 def differing_settings(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
     def differs(name: str) -> bool:
         ours, theirs = actual.get(name), expected.get(name)
+        # A flat config hands all of its settings to its part, even its type. A save writes the part's own.
+        if (
+            (whole := re.sub(r"\w+\.(?=model_type$)", "", name)) != name
+            and theirs
+            and theirs == expected.get(whole)
+        ):
+            return False
         # transformers 4 moves generation settings out of the config when it saves.
         moved = re.sub(r"\bconfig\.", "generation_config.", name, count=1)
         origin = name.replace("generation_config.", "config.")

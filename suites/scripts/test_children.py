@@ -309,6 +309,25 @@ os.popen("nvidia-smi --query-gpu=memory.used --format=csv").read()
     assert result.outcome == "passed", describe(result)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "count", ["nvidia-smi -L | wc -l", "python -c 'import torch; print(torch.cuda.device_count())'"]
+)
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="the machine has real GPUs")
+def test_a_shell_file_that_counts_the_gpus_starts_several_ranks(play, project, count):
+    (project / "run.sh").write_text(f"torchrun --nproc_per_node $({count}) train.py $1")
+    result = play(LAUNCHED, "bash run.sh {out}", edits={" or dist.get_rank() == 0": " or True"})
+    assert codes(result) == ["many-writers"], describe(result)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="the machine has real GPUs")
+def test_its_lone_script_is_told_of_the_one_that_it_sees(play, project):
+    (project / "run.sh").write_text("PATH=.:$PATH python train.py $1")
+    asks = "assert len(os.popen('nvidia-smi -L').readlines()) == torch.cuda.device_count() == 1\n"
+    passed(play(f"{FIT}{asks}fit(sys.argv[1])", "bash run.sh {out}"))
+
+
 def test_an_error_that_the_script_only_prints_is_not_taken_for_a_lack_of_data(play):
     (finding,) = play("import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()").findings
     assert (finding.code, "ZeroDivisionError" in finding.message) == ("unverified", True)

@@ -12,6 +12,7 @@ from pytest_ckpt.core.job import Job, Placement, place
 from pytest_ckpt.plan.faults.fault import Fault
 from pytest_ckpt.plan.verdict import applicable, decide, possible
 from pytest_ckpt.plugin.calls import fewest
+from pytest_ckpt.state.settings import differing_settings
 
 
 @pytest.mark.parametrize("gpus", range(6))
@@ -114,3 +115,9 @@ def test_of_two_independent_causes_the_smaller_is_returned():
     assert fewest(
         "abcdef", lambda changes: "same failure" if "a" in changes or {"e", "f"} <= changes else "works"
     ) == ["a"]
+
+
+def test_a_part_of_a_flat_config_may_come_back_with_its_own_type():
+    live = {"config.model_type": "vl", "config.text_config.model_type": "vl", "config.ear.model_type": "a"}
+    loaded = live | {"config.text_config.model_type": "vl_text", "config.ear.model_type": "b"}
+    assert differing_settings(loaded, live) == ["config.ear.model_type"]
