@@ -49,6 +49,10 @@ _SAVE_WEIGHTS = (
     "Save the whole state_dict() in its own dtype after optimizer.step(), and load it with strict=True into "
     "the model that is trained."
 )
+_AS_THEN = "so shuffles, samples or augments as it did then. Inside an epoch, it has lost its place too."
+_ALSO_THE_POSITION = (
+    "If a save can fall inside an epoch, also save the position in it, and skip what was trained."
+)
 _SAVE_POSITION = (
     "Save the epoch, the position in it and the sampler's seed, and skip the batches that were trained."
 )
@@ -537,6 +541,8 @@ class Resumption:
             moved = differing(steps.get(number - 1, steps[number]), steps[number], Part.RANDOM)
             still = differing(self.ours.steps[number], steps[other], Part.RANDOM)
             drawn = {name: pair for name, pair in drawn.items() if name in moved and name not in still}
+            if drawn:
+                cause = f"The restart draws the numbers of step {other} again, and {_AS_THEN}"
         elif len(ours) != len(theirs):
             detail = f"the step has {len(ours)} batches, and had {len(theirs)}"
             (cause, fix), drawn = _ACCUMULATED if len(ours) < len(theirs) else _MORE_PASSES, {}
@@ -554,7 +560,7 @@ class Resumption:
             )
         if drawn:
             parts: dict[str, list[str]] = {Part.DATA: [], Part.RANDOM: list(drawn)}
-            advice = f"{cause} {RANDOM[0]}", f"{fix} {RANDOM[1]}"
+            advice = f"{RANDOM[0]} {cause}", f"{RANDOM[1]} {_ALSO_THE_POSITION}"
             return Loss(number, parts, detail, advice, self.ranks(number, Part.DATA))
         return Loss(number, {Part.DATA: []}, detail, (cause, fix), self.ranks(number, Part.DATA))
 

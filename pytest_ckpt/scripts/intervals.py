@@ -11,12 +11,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pytest_ckpt.scripts.pace import Counters, Pace, count_in
-from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save, exits_before_a_save
+from pytest_ckpt.scripts.save_sites import (
+    SAVING,
+    branches_that_save,
+    epochs_before_a_save,
+    exits_before_a_save,
+)
 from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, early_numbers, stage_in
 from pytest_ckpt.scripts.syntax import (
     assigned_in,
     calls_in,
     factor_beside,
+    is_a_read_of,
     is_compiled,
     name_of,
     names_in,
@@ -24,19 +30,23 @@ from pytest_ckpt.scripts.syntax import (
 )
 
 LOOPS = "__pytest_ckpt_loops__"
-PERIOD = re.compile(r"every|interval|freq|period|^(eval|val|valid|validation|test)_steps?$", re.IGNORECASE)
+PERIOD = re.compile(
+    r"every|interval|freq|period|per_(sav|ckpt|checkpoint)|^(eval|val|valid|validation|test)_steps?$",
+    re.IGNORECASE,
+)
 _EVALUATION = re.compile(
     r"(^|_)(eval(uation)?|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE
 )
-_EPISODES = re.compile(r"((n|num)_)?(eval(uation)?|test)_(num_)?episode(s|_num)")
-_EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len)", re.IGNORECASE)
+_EPISODES = re.compile(r"((n|num)_)?(eval(uation)?|test)_(num_episodes|episodes|episode_num|nepisode)")
+_EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len|size)", re.IGNORECASE)
 _TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNORECASE)
 _COPYING = re.compile(r"load_state_dict|^copy_$|target|polyak|(hard|soft)_update", re.IGNORECASE)
 CLEAR_NAME = re.compile(
     rb"(sav|ckpt|checkpoint|snapshot)\w*(every|interval|freq|period|steps|iters)|(steps|iters)_per_epoch"
 )
 MAY_HAVE_ONE = re.compile(
-    rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|>[^\n]*(sav|ckpt|checkpoint)|_episode|_per_epoch|epoch_\w*(steps|len)"
+    rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|>[^\n]*(sav|ckpt|checkpoint)"
+    rb"|episode|per_sav|_per_epoch|epoch_\w*(steps|len|size)"
     rb"|len\([\w.]*(data|set|ds|train)|/[^\n]*(batch|\bbs)|%b|%b" % (CLEAR_NAME.pattern, MAY_NAME_A_STAGE)
 )
 _LENGTH = re.compile(r"every|interval|freq|period|steps|iters|per_tick", re.IGNORECASE)
@@ -60,7 +70,7 @@ class Lowering(ast.NodeTransformer):
         self._pace = pace
         self._settings: dict[str, Counters] = {}
         self._numbers: dict[ast.expr, Counters] = {}
-        self._periods: dict[ast.expr, tuple[Counters, ast.expr]] = {}
+        self._periods: dict[ast.AST, tuple[Counters, ast.expr]] = {}
         self._values = {
             name_of(node.targets[0]): node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)
         }
@@ -70,6 +80,7 @@ class Lowering(ast.NodeTransformer):
         leaving = {node for branch in exits for node in (branch, *ast.walk(branch.test))}
         guards |= {node for test in self._tests_behind(guards) for node in ast.walk(test)}
         self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
+        self._lists = {node for node in guards - leaving if self._is_in_a_list(node)}
         for node in ast.walk(tree):
             if node in guards and node not in leaving and _is_true_between(node):
                 continue  # It saves at nearly every step as it is.
@@ -84,6 +95,13 @@ class Lowering(ast.NodeTransformer):
                     self._settings.setdefault(name_of(node), ())
                 case ast.While(test):
                     self._notice_epoch(test)
+                case ast.If(test, [*_, ast.Break() | ast.Return()]):
+                    self._notice_end_of_evaluation(test)
+        for epoch in epochs_before_a_save(tree):
+            match epoch.iter:
+                case ast.Call(ast.Name("range" | "trange"), [length]) if name := name_of(length):
+                    if not (_LIMIT.search(name) or "epochs" in name):
+                        self._settings[name] = tuple(names_in(epoch.target))
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
             self._notice_periods(loop, saves)
         for branch in saves:
@@ -156,11 +174,26 @@ class Lowering(ast.NodeTransformer):
             elif name in asked:
                 yield from (node for node in ast.walk(function) if isinstance(node, ast.Return))
 
+    def _is_in_a_list(self, node: ast.AST) -> bool:
+        """As in `step in args.save_steps`."""
+        match node:
+            case ast.Compare(counter, [ast.In()], [steps]) if SAVING.search(name_of(steps)):
+                return not self._pace.strides.keys().isdisjoint(names_in(counter))
+        return False
+
     def _notice_epoch(self, test: ast.expr) -> None:
         for node in ast.walk(test):
             match node:
                 case ast.Compare(counter, [ast.Lt() | ast.LtE()], [length]) if _is_epoch(length):
                     self._settings[name_of(length)] = tuple(names_in(counter))
+
+    def _notice_end_of_evaluation(self, test: ast.expr) -> None:
+        for node in ast.walk(test):
+            match node:
+                case ast.Compare(ast.Name(), [ast.Gt() | ast.GtE() | ast.Eq()], [end]) if _EVALUATION.search(
+                    name_of(end)
+                ):
+                    self._settings.setdefault(name_of(end), ())
 
     def _notice_periods(self, loop: ast.stmt, saves: list[ast.If]) -> None:
         """What comes along with each save may update a target network, or compute what is needed next."""
@@ -182,7 +215,9 @@ class Lowering(ast.NodeTransformer):
             counters = self._numbers.get(interval) or self._settings.get(name_of(interval), ())
             for counter, period in _divisions_in(others):
                 if name_of(period) not in self._settings and {*names_in(counter)} & {*counters}:
-                    self._periods[period] = counters, copy.deepcopy(interval)
+                    reads = (node for node in ast.walk(loop) if is_a_read_of(name_of(period), node))
+                    for read in (period, *reads):
+                        self._periods[read] = counters, copy.deepcopy(interval)
 
     def _notice(self, divisor: ast.expr, counters: Counters, is_guard: bool) -> None:
         if steps := factor_beside(divisor, lambda each: bool(_ACCUMULATION.search(name_of(each)))):
@@ -206,7 +241,7 @@ class Lowering(ast.NodeTransformer):
             isinstance(node, ast.Compare)
             and isinstance(node.ops[0], ast.Eq | ast.NotEq)
             and (division := _division_in(node))
-            and division[1] in self._numbers | self._periods
+            and (division[1] in self._numbers | self._periods or name_of(division[1]) in self._settings)
         ):
             # As in `batch % 2000 == 1999`.
             node.comparators[0] = ast.BinOp(node.comparators[0], ast.Mod(), division[1])
@@ -218,6 +253,10 @@ class Lowering(ast.NodeTransformer):
                 return _through("samples", length) if node in self._sizes else length
         if node in self._sizes:
             return _through("samples", node)
+        if isinstance(node, ast.Compare) and node in self._lists:
+            steps, counter = node.comparators[0], node.left
+            names = ast.Constant(name_of(steps)), _constants(names_in(counter))
+            return _through("is_among", counter, steps, *names)
         if isinstance(node, ast.Constant) and node in self._starts:
             return ast.copy_location(call_of_loops("begin", [*map(ast.Constant, self._starts[node])]), node)
         if isinstance(node, ast.Compare) and node in self._clocks:
@@ -228,8 +267,7 @@ class Lowering(ast.NodeTransformer):
             return self._lowered(node, name or f"the period on line {node.lineno}", counters, of_saves)
         if isinstance(node, ast.expr) and node in self._numbers:
             return self._lowered(node, name or f"the interval on line {node.lineno}", self._numbers[node])
-        is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-        if not (name and is_read) or node in self._unchanged:
+        if not is_a_read_of(name, node) or node in self._unchanged:
             return node
         if name in self._settings:
             return self._lowered(node, name, self._settings[name])
@@ -240,13 +278,16 @@ class Lowering(ast.NodeTransformer):
         return _through("epoch", node) if _EPOCH.search(name) else node
 
     def _lowered(self, node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
-        names = ast.Tuple([ast.Constant(counter) for counter in counters], ast.Load())
         shortest = ast.Constant(self._shortest.get(name) or self._shortest.get(node, 0))
-        return _through("lower", node, ast.Constant(name), names, shortest, *of_saves)
+        return _through("lower", node, ast.Constant(name), _constants(counters), shortest, *of_saves)
 
 
 def call_of_loops(method: str, arguments: list[ast.expr]) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name(LOOPS, ast.Load()), method, ast.Load()), arguments, [])
+
+
+def _constants(names: Iterable[str]) -> ast.Tuple:
+    return ast.Tuple([ast.Constant(name) for name in names], ast.Load())
 
 
 def _through(method: str, node: Any, *arguments: ast.expr) -> ast.Call:
@@ -271,7 +312,7 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
     """
     match node:
         case (
-            ast.Compare(left=ast.BinOp(counter, ast.Mod(), divisor), ops=[ast.Eq() | ast.NotEq()])
+            ast.Compare(left=ast.BinOp(counter, ast.Mod(), divisor), ops=[ast.Eq() | ast.NotEq() | ast.Lt()])
             | ast.UnaryOp(ast.Not(), ast.BinOp(counter, ast.Mod(), divisor))
             | ast.If(test=ast.BinOp(counter, ast.Mod(), divisor))
         ):
@@ -331,6 +372,9 @@ def _is_epoch(length: ast.expr) -> bool:
 
 def _is_true_between(node: ast.AST) -> bool:
     """Whether a division is tested for having a remainder, or an interval for not being over."""
-    return isinstance(node, ast.If) or (
-        isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotEq | ast.Lt)
-    )
+    match node:
+        case ast.Compare(ast.BinOp(op=ast.Mod()), [ast.Lt()]):  # As in `samples % save_every < batch_size`.
+            return False
+        case ast.If() | ast.Compare(ops=[ast.NotEq() | ast.Lt()]):
+            return True
+    return False

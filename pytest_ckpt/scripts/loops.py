@@ -40,7 +40,7 @@ from pytest_ckpt.scripts.stages import early_stages
 
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
 
-_EVALUATED_BATCHES, _MOST_EARLY_READS = 2, 16
+_EVALUATED_BATCHES, _MOST_READS = 2, 16
 # A shorter epoch is reached as it is, so nothing that counts on its length can go wrong.
 _LONG_EPOCH, _LONG_EPOCH_SECONDS = 1000, 20.0
 
@@ -78,7 +78,7 @@ class Loops:
     ) -> None:
         self._steps, self._interval, self._pace, self._ends, self._say = steps, interval, pace, ends, say
         self._emit, self._taken = cache(emit), Counter[int]()
-        self._early_reads = Counter[str]()
+        self._reads = Counter[tuple[str, int]]()
         self.length: Callable[[Any], int] = len
         """Stands for the script's `len` of what may be a dataset."""
         self.samples: Callable[[Any], Any] = lambda size: size
@@ -163,7 +163,7 @@ class Loops:
         An interval stays longer than the `shortest` of another save, which it would otherwise hide.
         """
         period, interval = count_in(value), count_in(value if of_saves is None else of_saves)
-        if not (period and interval) or interval % period or (counters and self._is_warming_up(name)):
+        if not (period and interval) or interval % period or (counters and self._is_acting(name, counters)):
             return value
         is_an_interval = counters == IN_EPOCHS or SAVING.search(name) or PERIOD.search(name)
         may_be_an_epoch = counters and of_saves is None and not is_an_interval
@@ -175,6 +175,18 @@ class Loops:
         lowered = lowered if of_saves is None else math.gcd(lowered, period)
         self._say(f"{name} was lowered from {period:,} to {lowered}", lowered=name)
         return type(value)(lowered)
+
+    def is_among(self, count: Any, counts: Any, name: str, counters: Counters) -> bool:
+        """Saves at a list of late steps are made at an interval too."""
+        first = (
+            min(filter(None, map(count_in, counts)), default=0)
+            if isinstance(counts, list | tuple | set)
+            else 0
+        )
+        if first and count_in(count) and (interval := self._lowered(first, counters)) != first:
+            self._say(f"{name}, which begins with {first:,}, got every multiple of {interval}", lowered=name)
+            return bool(count % interval == 0)
+        return count in counts
 
     def stage(self, start: Any, name: str, kind: str) -> Any:
         if not (early := self._stages.get((kind, count_in(start)))) or early == start:
@@ -193,11 +205,15 @@ class Loops:
         self._say(f"the time between saves, {name}, was lowered to 0", lowered=name)
         return time * 0
 
-    def _is_warming_up(self, name: str) -> bool:
-        """An agent may act for thousands of turns before its first step, and would save in every other."""
-        self._early_reads[name] += not self._step
+    def _is_acting(self, name: str, counters: Counters) -> bool:
+        """An agent may act for thousands of turns before or between its steps, and would save in each."""
+        if self._step and not self._pace.stand_still(counters):
+            return False
+        self._reads[name, self._step] += 1
         has_an_optimizer = bool(self._pace.stack)
-        return has_an_optimizer and not self._step and self._early_reads[name] > _MOST_EARLY_READS
+        return has_an_optimizer and self._reads[name, self._step] > _MOST_READS * (
+            self._pace.batches if self._step else 1
+        )
 
     def _is_slow(self, period: int, counters: Counters) -> bool:
         stride = self._pace.stride_of(counters) or self._pace.batches
@@ -207,11 +223,12 @@ class Loops:
         if not counters:
             return _EVALUATED_BATCHES
         stride = 1 if IN_STEPS[0] in counters else self._pace.stride_of(counters)
-        if not stride and any("epoch" in counter.lower() for counter in counters):
+        if value >= ENDLESS * (stride or self._pace.batches):
+            return value
+        is_outer = self._pace.stand_still(counters) and value > self._pace.batches
+        if not stride and (is_outer or any("epoch" in counter.lower() for counter in counters)):
             return 1
         stride = stride or self._pace.batches
-        if value >= ENDLESS * stride:
-            return value
         # A save that falls between two accumulated batches has to go on doing so, and no other may begin to.
         odd = math.gcd(value, stride) % stride
         return times * self._interval * stride + odd if value > self._steps * stride else value

@@ -75,6 +75,10 @@ class Pace:
     def stride_of(self, counters: Counters) -> int:
         return max(self.strides.get(counter, 0) for counter in counters)
 
+    def stand_still(self, counters: Counters) -> bool:
+        """Whether they were seen and did not move, as the count of an outer loop does not."""
+        return {self.strides.get(counter) for counter in counters} == {0}
+
 
 def count_in(value: object) -> int:
     """A positive whole number, which a config may spell as `5e3`, or else 0."""

@@ -6,15 +6,27 @@ from collections.abc import Iterator
 from typing import cast
 
 from pytest_ckpt.recording.variables import nodes_of, users_frames
-from pytest_ckpt.scripts.syntax import calls_in, names_in
+from pytest_ckpt.scripts.syntax import calls_in, name_of, names_in
 
 SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
+_COMMON = ("train", "eval", "run", "step", "update")
 
 
 def branches_that_save(tree: ast.Module) -> Iterator[ast.If]:
     """Every `if` that calls a save."""
     saving = _functions_that_save(tree)
-    return (node for node in ast.walk(tree) if isinstance(node, ast.If) and calls_in(node.body) & saving)
+    return (node for node in ast.walk(tree) if isinstance(node, ast.If) and _callees(node.body) & saving)
+
+
+def epochs_before_a_save(tree: ast.Module) -> Iterator[ast.For]:
+    """Every loop that takes steps and does not save, inside one that does."""
+    saving = _functions_that_save(tree)
+    for outer in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
+        for loop in (each for each in outer.body if isinstance(each, ast.For)):
+            if {"step", "backward"} <= calls_in(loop.body) and _callees(outer.body) & saving - _callees(
+                loop.body
+            ):
+                yield loop
 
 
 def exits_before_a_save(tree: ast.Module) -> Iterator[ast.If]:
@@ -25,7 +37,7 @@ def exits_before_a_save(tree: ast.Module) -> Iterator[ast.If]:
             match statement:
                 case ast.If(body=[ast.Return() | ast.Continue()]):
                     later = calls_in(block.body[index:])
-                    if later & saving and later.isdisjoint({"step", "backward"}):
+                    if _callees(block.body[index:]) & saving and later.isdisjoint({"step", "backward"}):
                         yield statement
 
 
@@ -44,11 +56,21 @@ def saves_on_an_interrupt() -> bool:
 
 def _functions_that_save(tree: ast.Module) -> set[str]:
     """Those that the file calls and that save, themselves or through another function of the file."""
-    calls = {node.name: calls_in(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    calls = {node.name: _callees(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     saving = {name for name in calls_in(tree.body) if SAVING.search(name) and not _is_of_a_log(name)}
     while more := {name for name, called in calls.items() if called & saving} - saving:
         saving |= more
     return saving
+
+
+def _callees(body: list[ast.stmt]) -> set[str]:
+    """`model.train()` is no call of the file's own `train`, which may well save."""
+    calls = (node.func for each in body for node in ast.walk(each) if isinstance(node, ast.Call))
+    return {
+        name_of(each)
+        for each in calls
+        if not (isinstance(each, ast.Attribute) and each.attr in _COMMON and name_of(each.value) != "self")
+    }
 
 
 def _is_of_a_log(function: str) -> bool:

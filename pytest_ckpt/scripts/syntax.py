@@ -58,3 +58,7 @@ def factor_beside(value: ast.expr, is_the_other: Callable[[ast.expr], bool]) -> 
 def is_compiled(node: ast.AST) -> bool:
     """As a function is by Numba."""
     return any("jit" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))
+
+
+def is_a_read_of(name: str, node: ast.AST) -> bool:
+    return bool(name) and name_of(node) == name and isinstance(getattr(node, "ctx", ast.Load()), ast.Load)

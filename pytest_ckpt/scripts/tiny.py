@@ -102,7 +102,10 @@ def shrink_pretrained(sandbox: Sandbox, kept: Kept, note: Note, emit: Callable[[
             options = {
                 name: value for name, value in options.items() if name not in (*OF_THE_HUB, "name_or_path")
             } | dtypes
-        folder = _checkpoint(cls, small, args, sandbox.records / "tiny")
+        named = inspect.signature(cls.__init__).parameters.keys() & options.keys()
+        folder = _checkpoint(
+            cls, small, args, {name: options[name] for name in sorted(named)}, sandbox.records / "tiny"
+        )
         loaded = load(cls, str(folder), *args, config=small, **options)
         built = loaded[0] if isinstance(loaded, tuple) else loaded
         built.name_or_path = built.config.name_or_path = os.fspath(source)  # The tokenizer is found by it.
@@ -164,9 +167,13 @@ def _may_stay_wide(config: PretrainedConfig) -> bool:
     return bool(math.prod(embedded) <= _MOST_EMBEDDED)
 
 
-def _checkpoint(cls: Any, config: PretrainedConfig, args: tuple[Any, ...], cache: Path) -> Path:
+def _checkpoint(
+    cls: Any, config: PretrainedConfig, args: tuple[Any, ...], options: dict[str, Any], cache: Path
+) -> Path:
+    """`args` and `options` are those of the model's own constructor."""
     plain = copy.deepcopy(config)
     plain._attn_implementation = "eager"
-    build = functools.partial(cls, plain, *args)
+    build = functools.partial(cls, plain, *args, **options)
+    kind = repr((cls.__name__, args, options))
     with without_zero3():
-        return seeded_folder(cache, config.to_json_string(), "model.safetensors", build, cls.__name__)
+        return seeded_folder(cache, config.to_json_string(), "model.safetensors", build, kind)

@@ -299,6 +299,7 @@ def test_a_script_may_ask_nvidia_smi_about_its_gpu(play, project, command, visib
 assert torch.cuda.is_available() and os.environ.get("CUDA_VISIBLE_DEVICES") == {visible!r}
 rows = os.popen("nvidia-smi --query-gpu=memory.total,memory.used --format=csv,nounits,noheader").readlines()
 total, used = map(int, rows[{visible or 0}].split(","))
+assert os.popen("nvidia-smi -q -d Memory | grep -A4 GPU | grep Free").read().split()[2] == str(total)
 assert total > used and os.popen("cat train.py").read()
 fit(sys.argv[1])
 os.popen("nvidia-smi --query-gpu=memory.used --format=csv").read()

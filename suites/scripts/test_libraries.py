@@ -418,6 +418,58 @@ transformers.Trainer(model, args, train_dataset=data).train()
 
 
 @pytest.mark.slow
+def test_a_model_of_the_users_gets_its_own_arguments_and_no_flash_attention(play):
+    own = """class Own(transformers.LlamaForCausalLM):
+    def __init__(self, config, *, labels):
+        super().__init__(config)
+        self.register_buffer("weights", torch.ones(labels))
+config = transformers.AutoConfig.from_pretrained("base")
+transformers.AutoModel.from_config(config, attn_implementation="flash_attention_2")
+model = Own.from_pretrained("""
+    edits = {
+        "model = transformers.AutoModelForCausalLM.from_pretrained(": own,
+        "attention_dropout=0.1": "labels=3",
+    }
+    passed(play(TRAINER, edits=edits))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "needs",
+    [
+        "torch.optim.SGD([each for name, each in model.named_parameters() if 'layers.11.' in name])",
+        "model = peft.get_peft_model(model, peft.LoraConfig('CAUSAL_LM', layers_to_transform=[11]))",
+        "torch.nn.MultiheadAttention(model.config.hidden_size, 12)",
+    ],
+)
+def test_a_late_layer_or_a_count_of_heads_keeps_its_size(play, base, needs):
+    base.write_text(
+        json.dumps(LLAMA | {"hidden_size": 96, "num_attention_heads": 12, "num_hidden_layers": 12})
+    )
+    passed(play(TRAINER, edits={"data = [": f"import peft\n{needs}\ndata = ["}))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs wandb")
+def test_a_script_may_save_into_the_folder_of_its_wandb_run(play):
+    edits = {
+        "data = [": "import wandb\nsys.argv[1] = wandb.init().dir\n"
+        "int(wandb.run.name.split('-')[-1])\ndata = ["
+    }
+    passed(play(TRAINER, scenario="resume", resume="{checkpoint}", edits=edits))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="needs bitsandbytes")
+def test_a_paged_optimizer_does_not_abort(play):
+    paged = (
+        "weight = torch.nn.Parameter(torch.ones(400, 400).cuda())\nweight.grad = torch.ones_like(weight)\n"
+    )
+    paged = f"import bitsandbytes\n{paged}bitsandbytes.optim.PagedAdamW8bit([weight]).step()\n"
+    passed(play(TRAINER, edits={"data = [": f"{paged}data = ["}))
+
+
+@pytest.mark.slow
 def test_every_rank_may_write_accelerates_scaler(play):
     passed(play(ACCELERATE, "torchrun --nproc_per_node 2 train.py {out}", edits={'"bf16"': '"fp16"'}))
 

@@ -130,6 +130,29 @@ SOUND = {
         SAVES: "        if (seen := 8 * step) and seen < last + thousands_per_tick * 1000:\n"
         "            continue\n        if last := seen:\n",
     },
+    "a list of steps": {
+        "while epoch": "save_at = [7000, 30000]\nwhile epoch",
+        "step % save_every == 0": "step in save_at",
+    },
+    "a remainder of samples below a batch": {
+        "while epoch": "save_freq = 5000\nwhile epoch",
+        "step % save_every == 0": "(seen := 8 * step) and seen % save_freq < 8",
+    },
+    "a remainder just below a named interval": {"step % save_every == 0": "step % save_every == 499"},
+    "an evaluation that only sets the model's mode": {
+        "while epoch": "def train():\n    torch.save({}, 'never.pt')\neval_every = 1000\nwhile epoch",
+        SAVES: f"        if step % eval_every == 0:\n            model.train(), 1 / 0\n{SAVES}",
+    },
+    "an evaluation that breaks": {
+        "while epoch": "eval_iters = 100\nwhile epoch",
+        SAVES: f"{SAVES}            for k in itertools.count():\n                assert k < 3\n"
+        "                if k >= eval_iters:\n                    break\n",
+    },
+    "a period that another test reads too": {
+        "while epoch": "sync = 100\nwhile epoch",
+        "model(batch)": "if (sys.argv[2:] or step >= sync or not step) and step % sync == 0:\n"
+        "            shift = step\n        model(batch + shift)",
+    },
 }
 
 
@@ -143,7 +166,7 @@ def resumed(play):
 def test_a_sound_loop_passes(resumed, style):
     result = passed(resumed(SOUND[style]))
     assert result.restored["data"] == "restored"
-    assert [note for note in result.notes if "was lowered" in note]
+    assert [note for note in result.notes if "was lowered" in note or "every multiple" in note]
 
 
 @pytest.mark.slow
@@ -314,6 +337,17 @@ def test_a_seed_from_the_clock_is_named_and_does_not_keep_the_script_from_a_verd
 
 
 @pytest.mark.slow
+def test_a_restart_that_finds_its_epoch_and_seeds_anew_is_blamed_for_the_seed(resumed):
+    edits = {
+        "DataLoader(dataset, 8)": "DataLoader(dataset, 8, shuffle=True)",
+        "epoch, done = divmod": "save_every = 5 * steps_per_epoch\nepoch, done = divmod",
+    }
+    found = finding(resumed(edits), "resume-diverged")
+    assert found.cause.startswith("The random state was not restored"), found
+    assert "draws the numbers of step 1 again" in found.cause
+
+
+@pytest.mark.slow
 def test_other_graphs_are_not_taken_for_another_padding(resumed):
     edits = {
         "DataLoader(dataset, 8)": "DataLoader(dataset, 8, shuffle=True)",
@@ -366,3 +400,43 @@ def test_every_key_that_a_plain_load_refuses_is_named(resumed):
 def test_a_model_may_hold_proxies_of_objects_that_are_gone(resumed):
     proxies = "import weakref\ngone = weakref.proxy(set())\nvars(model).update(trainer=gone, all=[gone])\n"
     passed(resumed({"dataset = ": f"{proxies}dataset = "}))
+
+
+ROUNDS = """
+import sys, torch
+
+torch.manual_seed(0)
+model, first, rounds, save_freq = torch.nn.Linear(1, 1), 0, 4096, 10
+optimizer = torch.optim.AdamW(model.parameters())
+if sys.argv[2:]:
+    state = torch.load(sys.argv[2])
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    first = state["lap"] + 1
+for lap in range(first, 900):
+    for i in range(rounds):
+        model(torch.tensor([1.0 * lap * rounds + i])).square().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    if (lap + 1) % save_freq == 0:
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "lap": lap}
+        torch.save(state, f"{sys.argv[1]}/last.pt")
+"""
+
+
+@pytest.mark.slow
+def test_an_epoch_and_its_counter_are_known_by_their_place_in_the_loop(play):
+    notes = " ".join(passed(play(ROUNDS, scenario="resume", resume="{checkpoint}")).notes)
+    assert "rounds was lowered from 4,096 to 2" in notes
+    assert "save_freq was lowered from 10 to 1" in notes
+
+
+@pytest.mark.slow
+def test_an_agent_does_not_save_in_each_turn_between_its_updates(play):
+    edits = {
+        "4096, 10": "8, 100_000",
+        "range(first, 900)": "range(1, 10**6)",
+        "range(rounds)": "range(rounds * (lap % 500 == 0))",
+        "        torch.save(": "        assert lap % 500 < 20\n        torch.save(",
+    }
+    passed(play(ROUNDS, edits=edits))

@@ -100,7 +100,8 @@ _IN_A_LIBRARY = (
     "If the command starts without the plugin, try --ckpt-real-weights, and report this as a bug of "
     "pytest-ckpt.",
 )
-_OF_SHAPES = re.compile(r"shape|\bsizes?\b|dimension|channels", re.IGNORECASE)
+_OF_SHAPES = re.compile(r"shape|\bsizes?\b|dimension|channels|divisible by", re.IGNORECASE)
+_OF_LATE_LAYERS = re.compile(r"empty parameter list|layers_to_transform")
 _TOO_NARROW = (
     "The script may have the width of its pretrained model written into it, and the tiny one is narrower.",
     "Take the width from the model's config, or pass --ckpt-real-weights.",
@@ -305,7 +306,7 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
 def sizes_it_may_need(run: Run) -> Kept:
     """By the error with which a tiny model has met the script's own layers or indexes."""
     shrunk, errors = run.launch.events(Shrunk), [] if run.steps else run.launch.events(Raised)
-    if shrunk and any(error.kind == "IndexError" for error in errors):
+    if shrunk and any(error.kind == "IndexError" or _OF_LATE_LAYERS.search(error.text) for error in errors):
         return Kept.DEPTH
     is_of_shapes = any(_OF_SHAPES.search(error.text) for error in errors)
     return Kept.WIDTH if is_of_shapes and any(each.is_narrower for each in shrunk) else Kept.NOTHING

@@ -8,7 +8,16 @@ brings besides: `torch.cuda`, generators, device tags in files, NCCL, and memory
 from collections.abc import Callable
 
 from pytest_ckpt.core.result import CardRow
-from pytest_ckpt.scripts.gpu import collectives, cuda, files, generators, libraries, memory, operations
+from pytest_ckpt.scripts.gpu import (
+    autocast,
+    collectives,
+    cuda,
+    files,
+    generators,
+    libraries,
+    memory,
+    operations,
+)
 from pytest_ckpt.workers.rank import Rank
 
 
@@ -19,6 +28,7 @@ def pretend_gpus(count: int, rank: Rank, note: Callable[[str], None]) -> None:
         return
     rank.emit(CardRow("device", "pretend GPU"))
     cuda.install(count)
+    autocast.install()
     generators.install()
     files.install(rank.emit)
     collectives.install()

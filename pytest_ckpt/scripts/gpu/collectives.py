@@ -142,8 +142,8 @@ def _gathering(run: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _moving(run: Any, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
     """NCCL moves bytes. gloo copies tensors, whose shapes have to fit and which may have no gradient."""
     args, kwargs = _pytree.tree_map_only(Tensor, _without_gradient, (args, kwargs))
-    if len(args) > 1 and all(type(each) is Tensor and each.is_contiguous() for each in args[:2]):
-        args = (args[0].view(-1), args[1].view(-1), *args[2:])
+    if all(type(each) is Tensor and each.is_contiguous() for each in tensors_in(args[:2])):
+        args = (*_pytree.tree_map_only(Tensor, lambda each: each.view(-1), args[:2]), *args[2:])
     return _collective(run, group, *args, **kwargs)
 
 

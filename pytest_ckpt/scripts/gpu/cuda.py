@@ -1,6 +1,5 @@
 """What `torch.cuda` and `torch.accelerator` answer."""
 
-import functools
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -30,6 +29,7 @@ _PROPERTIES = SimpleNamespace(
     warp_size=32,
     L2_cache_size=40 << 20,
     shared_memory_per_block=48 << 10,
+    shared_memory_per_block_optin=163 << 10,
     shared_memory_per_multiprocessor=164 << 10,
     clock_rate=1_410_000,
     memory_clock_rate=1_593_000,
@@ -62,7 +62,7 @@ class Event:
 class Stream(torch.Stream):
     """Every operation is done when it returns, so there is nothing to put in order."""
 
-    cuda_stream = 0
+    cuda_stream = priority = 0
     synchronize, query = Event.synchronize, Event.query
     wait_event = wait_stream = Event.wait  # type: ignore[assignment]
 
@@ -122,7 +122,9 @@ def _reset_peak(device: Any = None) -> None:
 def _memory_stats(device: Any = None) -> dict[str, Any]:
     size = {"current": ledger.sizes[_index(device)], "peak": ledger.most[_index(device)]}
     kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
-    return {kind: {"all": size} for kind in kinds} | {"num_alloc_retries": 0, "num_ooms": 0}
+    counts = ("allocation", "segment", "active", "inactive_split", "inactive_split_bytes")
+    sizes = dict.fromkeys(kinds, size) | dict.fromkeys(counts, dict.fromkeys(size, 0))
+    return {kind: {"all": each} for kind, each in sizes.items()} | {"num_alloc_retries": 0, "num_ooms": 0}
 
 
 def _constant(value: Any) -> Callable[..., Any]:
@@ -132,8 +134,12 @@ def _constant(value: Any) -> Callable[..., Any]:
 class _TensorType(type):
     """A class such as `torch.cuda.FloatTensor`."""
 
-    def __call__(cls, *args: Any) -> Any:
-        return getattr(torch, cls.__name__)(*args).cuda()
+    def __call__(cls, *args: Any, size: Any = (), device: Any = None) -> Any:
+        return getattr(torch, cls.__name__)(*args, *size).cuda(device)
+
+    @property
+    def dtype(cls) -> Any:
+        return getattr(torch, cls.__name__).dtype
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, getattr(torch, cls.__name__)) and bool(value.is_cuda)
@@ -185,8 +191,19 @@ _STAND_INS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("_is_in_bad_fork", "is_current_stream_capturing"), _constant(False)),
         **dict.fromkeys(("utilization", "temperature", "power_draw"), _constant(0)),
         **{
-            name: _TensorType(name, (), {"__module__": "torch.cuda"})
-            for name in ("FloatTensor", "HalfTensor", "LongTensor", "IntTensor", "ByteTensor", "BoolTensor")
+            f"{kind}Tensor": _TensorType(f"{kind}Tensor", (), {"__module__": "torch.cuda"})
+            for kind in (
+                "Double",
+                "Float",
+                "Half",
+                "BFloat16",
+                "Long",
+                "Int",
+                "Short",
+                "Char",
+                "Byte",
+                "Bool",
+            )
         },
         "_initialized": True,
         "is_available": _constant(True),
@@ -201,6 +218,8 @@ _STAND_INS: dict[str, dict[str, Any]] = {
         "Stream": Stream,
         "Event": Event,
     },
+    "torch.cuda.streams": {"Stream": Stream, "Event": Event},
+    "torch.cuda.profiler": {"cudart": _constant(_RUNTIME), "check_error": _NOTHING},
     "torch.cuda.graphs": {"CUDAGraph.__new__": _refuse_graphs},
     "torch.cuda.memory": _OF_MEMORY | dict.fromkeys(("_record_memory_history", "_dump_snapshot"), _NOTHING),
     "torch.cuda.random": _OF_RANDOM,
@@ -234,10 +253,6 @@ _ROWS: dict[Patch, Any] = {
     )
 }
 _COUNT = [patch(f"{module}:device_count", _REASON) for module in ("torch.cuda", "torch.cuda.random")]
-_AUTOCAST = [
-    patch(f"torch:set_autocast_{setting}", "The tensors obey only the CPU's autocast.")
-    for setting in ("enabled", "dtype")
-]
 _DEFAULT_TYPE = patch("torch:set_default_tensor_type", "It is the old way to set the default device.")
 _ATTENTION = patch(
     "torch._C:_set_sdp_use_math", "The kernel that the script asks for may exist only on GPUs."
@@ -247,15 +262,7 @@ _ATTENTION = patch(
 def install(count: int) -> None:
     for row, stand_in in (_ROWS | dict.fromkeys(_COUNT, _constant(count))).items():
         row.replace(_constant(stand_in))
-    for row in _AUTOCAST:
-        row.replace(lambda original: functools.partial(_on_the_cpu_too, original))
     _DEFAULT_TYPE.around(_set_default_type)
     _ATTENTION.around(lambda allow, _: allow(True))
     torch.get_device_module.cache_clear()
     vars(torch._C)["_cuda_clearCublasWorkspaces"] = _NOTHING  # Lightning calls it, and a CPU build has none.
-
-
-def _on_the_cpu_too(set_autocast: Callable[..., None], *args: Any) -> None:
-    set_autocast(*args)
-    if args[:-1] in ((), ("cuda",)):
-        set_autocast("cpu", args[-1])

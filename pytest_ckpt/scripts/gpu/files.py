@@ -34,6 +34,8 @@ _SAFETENSORS = patch(
     "safetensors.torch:_find_shared_tensors", "Every save calls this with its tensors before it reads them."
 )
 
+_SCRIPTED = patch("torch.jit:load", "It moves the weights in native code.")
+
 _BEFORE_TORCHS_OWN = 0
 
 
@@ -72,6 +74,12 @@ def install(emit: Callable[[UnfinishedCopy], None]) -> None:
     _LOAD.around(_load)
     _RESTORE.around(lambda get, map_location: functools.partial(_read, get(map_location)))
     _MOVE.around(_move)
+    _SCRIPTED.around(_load_scripted)
+
+
+def _load_scripted(load: Any, /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    module = load(f, "cpu", *args, **kwargs)
+    return module if map_location is None else module.to(map_location)
 
 
 def _load(load: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,14 @@ _PRETRAINED = patch(
 _ARGUMENTS = patch(
     "transformers.training_args:TrainingArguments.__post_init__", "Some optimizers and Liger are GPU kernels."
 )
+_ATTENTION = patch("transformers:PretrainedConfig._attn_implementation", "Flash attention is a GPU kernel.")
+_XFORMERS = patch(
+    "diffusers.models.modeling_utils:ModelMixin.set_use_memory_efficient_attention_xformers",
+    "Its kernels exist only for GPUs.",
+)
+_PAGED = patch(
+    "bitsandbytes.optim.optimizer:Optimizer8bit.__init__", "Paging asks CUDA's driver, and aborts."
+)
 _GPU_INFO = patch("accelerate.utils.environment:get_gpu_info", "It would run nvidia-smi.")
 _SCATTER = patch(
     "torch.nn.parallel._functions:Scatter.apply",
@@ -44,6 +52,9 @@ def install(note: Note) -> None:
     )
     _PRETRAINED.around(functools.partial(_load_without_kernels, note))
     _ARGUMENTS.around(functools.partial(_train_without_kernels, note))
+    _ATTENTION.replace(functools.partial(_without_flash, note))
+    _XFORMERS.around(lambda *_, **__: note("xformers was replaced by sdpa"))
+    _PAGED.with_arguments(lambda given: given.update(is_paged=False))
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
     _SCATTER.replace(lambda _: staticmethod(_scatter))
     _DATA_PARALLEL.with_arguments(functools.partial(_keep_to_one_gpu, note))
@@ -157,12 +168,21 @@ def _load_without_kernels(note: Note, load: Callable[..., Any], /, *args: Any, *
     if "flash" in str(options.get("attn_implementation")) or options.pop("use_flash_attention_2", False):
         options["attn_implementation"] = "sdpa"
         note("flash attention was replaced by sdpa")
-    if "flash" in str(getattr(options.get("config"), "_attn_implementation", "")):
-        options["config"]._attn_implementation = "sdpa"
-        note("flash attention was replaced by sdpa")
     if options.pop("use_kernels", False):
         note("the kernels of the Hub were not used")
     return quantizing.unquantized(functools.partial(load, *args), options, note)
+
+
+def _without_flash(note: Note, attention: Any) -> property:
+    """A config may ask for it at any time, and for a model that is built from it."""
+
+    def read(config: Any) -> Any:
+        if "flash" not in str(asked := attention.fget(config)):
+            return asked
+        note("flash attention was replaced by sdpa")
+        return "sdpa"
+
+    return property(read, attention.fset)
 
 
 def _train_without_kernels(note: Note, validate: Callable[[Any], None], arguments: Any) -> None:

@@ -7,6 +7,7 @@ then says in `arrives` how often the host had waited so far, and which line made
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -67,7 +68,7 @@ def _to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kwargs["device"], place = resolve(kwargs["device"])
     elif rest and isinstance(rest[0], Tensor):
         place = place_of(rest[0])
-    elif rest and isinstance(rest[0], str | torch.device | int):
+    elif rest and isinstance(rest[0], str | torch.device | int | numpy.integer):
         rest[0], place = resolve(rest[0])
     non_blocking = kwargs.get("non_blocking") or any(value is True for value in rest)
     return _moved(tensor, func(tensor, *rest, **kwargs), place, non_blocking)

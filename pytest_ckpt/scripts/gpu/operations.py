@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -249,7 +250,7 @@ def _parse_to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     device = kwargs.get("device", args[0] if args else None)
     if isinstance(device, Tensor):
         return _device(Tensor.device.__get__, (device,), {}), *func(*args, **kwargs)[1:]
-    if type(device) is int or device is UNKNOWN:
+    if type(device) in (int, numpy.int64) or device is UNKNOWN:
         args, kwargs = (args, kwargs | {"device": CPU}) if "device" in kwargs else ((CPU, *args[1:]), kwargs)
         return device_at(resolve(device)[1]), *func(*args, **kwargs)[1:]
     return func(*args, **kwargs)

@@ -9,6 +9,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
@@ -77,8 +78,8 @@ def mark(storage: Storage, place: Place) -> None:
 
 def resolve(device: Any) -> tuple[Any, Place]:
     """The device that torch is to use in place of the one that was asked for, and the place meant."""
-    if isinstance(device, int):
-        return CPU, device
+    if isinstance(device, int | numpy.integer):
+        return CPU, int(device)
     if device is UNKNOWN:
         return CPU, None
     device = torch.device(device)

@@ -6,8 +6,10 @@ import os
 import re
 import shlex
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 from urllib.parse import urlsplit
@@ -42,6 +44,7 @@ _AUTHORITIES = patch(
     "ssl:SSLContext.load_verify_locations", "A client with authorities of its own has to trust the relay too."
 )
 _WANDB_INIT = patch("wandb:init", "Its `mode` would override the variable that switches it off.")
+_WANDB_FOLDER = patch("wandb.sdk.wandb_run:Run.dir", "A disabled run has none.")
 _WANDB_LOGIN = patch("wandb:login", "It would ask for a key, and send it.")
 _WANDB_MEDIA = patch(
     "wandb.sdk.data_types._private:MEDIA_TMP.name", "The server may have made it, outside the sandbox."
@@ -202,11 +205,25 @@ def _refuse_other_requests(rules: Rules) -> None:
 
 
 def _switch_trackers_off() -> None:
-    _WANDB_INIT.around(lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
+    _WANDB_INIT.around(_start_disabled)
     _WANDB_MEDIA.replace(lambda _: tempfile.mkdtemp())
     _WANDB_LOGIN.around(lambda *_, **__: True)
     _TRAINERS_TRACKERS.around(lambda choose, names: choose([name for name in _listed(names) if _runs(name)]))
     _ACCELERATES_TRACKERS.around(_with_stand_ins)
+
+
+def _start_disabled(init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Scripts save into the run's folder, or name one after the run."""
+    name = kwargs.get("name") or os.environ.get("WANDB_NAME") or f"dummy-run-{os.getpid()}"
+    root = Path(kwargs.get("dir") or os.environ.get("WANDB_DIR", "")).absolute()
+    folder = root / "wandb" / time.strftime("run-%Y%m%d_%H%M%S") / "files"
+
+    def made(run: object) -> str:
+        folder.mkdir(parents=True, exist_ok=True)
+        return str(folder)
+
+    _WANDB_FOLDER.replace(lambda _: property(made))
+    return init(*args, **kwargs | {"mode": "disabled", "name": name})
 
 
 def _with_stand_ins(choose: Callable[..., list[Any]], wanted: Any, logging_dir: Any = None) -> list[Any]:

@@ -6,19 +6,31 @@ import re
 import sys
 
 _MEMORY = 1024  # MiB. A script may take all that it is told of, and that comes from the host.
+_LISTED = "GPU {0}: pretend GPU (UUID: GPU-{0})"
+_IN_A_TABLE = "|   {0}  pretend GPU   On |   0MiB / {1}MiB |   0%   Default |"
+_QUERIED = """GPU 00000000:0{0}:00.0
+    FB Memory Usage
+        Total : {1} MiB
+        Used  : 0 MiB
+        Free  : {1} MiB"""
 
 
 def main(count: int, words: list[str]) -> None:
     parser = argparse.ArgumentParser("nvidia-smi", allow_abbrev=False)
-    for names in (["--query-gpu"], ["--format"], ["-i", "--id"]):
+    for names in (["--query-gpu"], ["--query-compute-apps"], ["--format"], ["-i", "--id"]):
         parser.add_argument(*names, default="")
+    for names in (["-L", "--list-gpus"], ["-q", "--query"]):
+        parser.add_argument(*names, action="store_true")
     given = parser.parse_known_args(words)[0]
     # It also lists those that a process does not see.
     visible = re.findall(r"\b\d\b", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     every = range(max([count, *(int(index) + 1 for index in visible)]))
     indexes = [int(index) for index in re.findall(r"\d+", given.id)] or every
+    if given.query_compute_apps:
+        return
     if not (fields := re.findall(r"[\w.]+", given.query_gpu)):
-        print(*(f"GPU {index}: pretend GPU" for index in indexes), sep="\n")
+        form = _LISTED if given.list_gpus else _QUERIED if given.query else _IN_A_TABLE
+        print(*(form.format(index, _MEMORY) for index in indexes), sep="\n")
         return
     if "noheader" not in given.format:
         print(*fields, sep=", ")

@@ -56,6 +56,30 @@ def places():
     assert refuses(lambda: np.asarray(x), "to numpy")
 
 
+def old_spellings():
+    assert torch.cuda.DoubleTensor([1]).is_cuda
+    assert torch.cuda.FloatTensor([1], device=rank).dtype == torch.cuda.FloatTensor.dtype
+    assert torch.ones(1).cuda(np.argmax([1])).is_cuda
+    assert nn.Linear(1, 1).to(np.argmax([1])).bias.is_cuda
+    assert "inactive_split_bytes.all.current" in torch.cuda.memory_stats()
+    torch.cuda.streams.Event().record(torch.cuda.streams.Stream())
+    torch.jit.save(torch.jit.script(nn.Linear(1, 1)), file := io.BytesIO())
+    assert torch.jit.load(io.BytesIO(file.getvalue()), map_location="cuda").bias.is_cuda
+
+
+def autocast():
+    wide = torch.full((2, 4), 300.0).cuda().requires_grad_()
+    with torch.autocast("cuda"):
+        half = wide.half()
+        results = [half.pow(2).sum(), half.softmax(-1), half.log(), nn.functional.normalize(half * 0)]
+        assert all(each.dtype == torch.float32 and each.isfinite().all() and each.is_cuda for each in results)
+        results += [half[0].dot(wide[0]), nn.LSTM(4, 4).cuda()(half / 300)[0]]
+    with torch.autocast("cuda", torch.bfloat16):
+        assert torch.cat([half, half]).dtype == torch.float16
+        results.append(nn.LayerNorm(4).cuda().half()(wide))
+    sum(each.sum() for each in results).backward()
+
+
 def generators():
     torch.manual_seed(0)
     x, of_the_cpu, state = torch.ones(99).cuda(), torch.get_rng_state(), torch.cuda.get_rng_state()
@@ -147,6 +171,8 @@ def collectives():
     halved = dist._make_nccl_premul_sum(0.5)
     work = dist.reduce_scatter_tensor(torch.empty(1, device=gpu), losses + 3, halved, async_op=True)
     assert work.get_future().wait()[0].item() == 3 + rank
+    dist.all_gather(sizes := [torch.zeros(1).cuda() for _ in range(2)], torch.tensor(5.0 + rank).cuda())
+    assert [each.item() for each in sizes] == [5, 6]
     dist.all_gather_object(gathered := [None, None], torch.ones(1).cuda())
     assert [tensor.device.index for tensor in gathered] == [0, 1]
 
@@ -168,7 +194,9 @@ def collectives():
             assert all(tensor.device == (cpu if offloads else gpu) for tensor in state.values())
 
 
-for facts in (collectives,) if "RANK" in os.environ else (places, generators, files, memory):
+for facts in (
+    (collectives,) if "RANK" in os.environ else (places, old_spellings, autocast, generators, files, memory)
+):
     facts()
 
 model = nn.Linear(2, 2).cuda()
