@@ -56,13 +56,15 @@ class Scales:
         self._hook = register_module_forward_hook(self._weigh)
 
     def put_away(self) -> None:
+        """With the next batch, since a GAN's second optimizer has yet to take this one."""
         self._is_weighing = False
-        self._hook.remove()
 
     def _notice_draw(self, next_draw: Callable[[Any], Any], batches: Any) -> Any:
         indexes = next_draw(batches)
         self._values = 0
-        if self._is_weighing and _can_be_thinned(batches, indexes):
+        if not self._is_weighing:
+            self._hook.remove()
+        elif _can_be_thinned(batches, indexes):
             self._may_thin = True
             if batches._num_workers and len(indexes) > _MANY:
                 self._too_heavy()

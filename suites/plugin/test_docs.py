@@ -35,7 +35,7 @@ STEP = re.compile(
         "order.md",
         "crashes.md",
         pytest.param("scenarios.md scenarios/*", marks=pytest.mark.slow),
-        "strategies.md",
+        pytest.param("strategies.md", marks=pytest.mark.slow),
         "inspect.md",
         "other-models.md",
         pytest.param("deepspeed.md", marks=pytest.mark.slow),

@@ -39,6 +39,13 @@ def test_a_sound_restart_passes_with_thin_batches(play):
     assert THINNED in passed(play(HEAVY, "python train.py", "resume", resume="auto")).notes
 
 
+@pytest.mark.slow
+def test_a_second_step_on_the_same_batch_is_weighed_too(play):
+    again = "    model(batch)[:, 0].sum().backward()\n    optimizer.step()\n"
+    edits = {"1 << 22": "3 << 18", "    loss =": f"{again}    loss ="}
+    assert THINNED in passed(play(HEAVY, "python train.py", edits=edits)).notes
+
+
 def test_lost_data_shows_in_thin_batches(play):
     result = play(HEAVY, "python train.py", "resume", edits={"16 * step": "17 * step"}, resume="auto")
     assert (codes(result), result.restored["data"]) == (["resume-diverged"], "lost"), describe(result)
