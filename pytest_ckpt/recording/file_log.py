@@ -144,8 +144,8 @@ def _is_atomic() -> bool:
 
 def _is_alike(path: str) -> bool:
     """Accelerate has each rank write its loss scaler, which all of them keep in step."""
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return path.endswith("/scaler.pt") and "save_accelerator_state" in callers
+    frames = traceback.walk_stack(sys._getframe(1)) if path.endswith("/scaler.pt") else ()
+    return any(frame.f_code.co_name == "save_accelerator_state" for frame, _ in frames)
 
 
 def size_of(path: str) -> int | None:

@@ -227,7 +227,11 @@ def _state_of(generator: Generator) -> str:
 
 
 def in_eval_mode(model: nn.Module) -> frozenset[str]:
-    return frozenset(clean_name(name) for name, each in unwrap(model).named_modules() if not each.training)
+    return frozenset(
+        clean_name(name)
+        for name, each in unwrap(model).named_modules()
+        if not getattr(each, "training", False)
+    )
 
 
 def _hash(value: object) -> str:

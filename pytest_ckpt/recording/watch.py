@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from time import sleep
+from time import monotonic, sleep
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -62,7 +62,7 @@ _JOINS = [
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _MOST_ASLEEP, _MOST_BUSY = 3.0, 60.0  # Seconds, which are spent only once on what never comes to rest.
-_MOST_READINGS = 100
+_MOST_READINGS = 100  # Of one thread in a second.
 # A thread that is blocked in one of these modules waits for work.
 _WAITING = ("threading", "queue", "selectors", "concurrent.futures.", "multiprocessing.")
 
@@ -97,7 +97,7 @@ class Background:
         self._spent: dict[int, tuple[float, float]] = {}
         self._done: defaultdict[int, set[FileOperation]] = defaultdict(set)
         self._forking: set[int] = set()
-        self._readings = Counter[int]()
+        self._readings = Counter[tuple[int, int]]()
         self._childless: set[int | None] = set()
         """To look for a process's children takes a scan of all processes, which is too slow for each step."""
 
@@ -247,8 +247,8 @@ class Background:
     def _read_memory(self, read: Callable[..., Any], of: psutil.Process) -> Any:
         """A thread that spins would slow every step and never come to rest, so it is made to wait."""
         if thread := this_thread():
-            self._readings[thread] += 1
-            if self._readings[thread] > _MOST_READINGS:
+            self._readings[key := (thread, int(monotonic()))] += 1
+            if self._readings[key] > _MOST_READINGS:
                 threading.Event().wait(_LONGEST_PAUSE)
         return read(of)
 

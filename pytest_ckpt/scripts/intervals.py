@@ -31,7 +31,7 @@ from pytest_ckpt.scripts.syntax import (
 
 LOOPS = "__pytest_ckpt_loops__"
 PERIOD = re.compile(
-    r"every|interval|freq|period|per_(sav|ckpt|checkpoint)|^(eval|val|valid|validation|test)_steps?$",
+    r"every|interval|freq|period|per_(sav|ckpt|checkpoint|tick)|^(eval|val|valid|validation|test)_steps?$",
     re.IGNORECASE,
 )
 _EVALUATION = re.compile(
@@ -46,11 +46,12 @@ CLEAR_NAME = re.compile(
 )
 MAY_HAVE_ONE = re.compile(
     rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|>[^\n]*(sav|ckpt|checkpoint)"
-    rb"|episode|per_sav|_per_epoch|epoch_\w*(steps|len|size)"
+    rb"|episode|per_(sav|tick)|_per_epoch|epoch_\w*(steps|len|size)"
     rb"|len\([\w.]*(data|set|ds|train)|/[^\n]*(batch|\bbs)|%b|%b" % (CLEAR_NAME.pattern, MAY_NAME_A_STAGE)
 )
 _LENGTH = re.compile(r"every|interval|freq|period|steps|iters|per_tick", re.IGNORECASE)
-_LIMIT = re.compile(r"max|total|warm", re.IGNORECASE)
+_WHOLE_RUN = re.compile(r"max|total|(?<!per_)epochs?$", re.IGNORECASE)
+_START = re.compile(r"(start|first|init|begin|resum)\w*", re.IGNORECASE)
 _OF_A_SCORE = re.compile(r"(^|_)(eval|val|test|log|print)", re.IGNORECASE)
 _WHETHER = re.compile(r"should_(save|checkpoint)")
 _DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
@@ -75,12 +76,20 @@ class Lowering(ast.NodeTransformer):
             name_of(node.targets[0]): node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)
         }
         self._functions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+        self._counted = {name_of(node.target) for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
+        self._divided = {
+            name_of(node.left)
+            for node in ast.walk(tree)
+            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Div)
+        }
         saves, exits = list(branches_that_save(tree)), list(exits_before_a_save(tree))
         guards = {node for branch in (*saves, *exits) for node in (branch, *ast.walk(branch.test))}
         leaving = {node for branch in exits for node in (branch, *ast.walk(branch.test))}
         guards |= {node for test in self._tests_behind(guards) for node in ast.walk(test)}
         self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
-        self._lists = {node for node in guards - leaving if self._is_in_a_list(node)}
+        self._lists = {
+            node for each in saves for node in ast.walk(each.test) if self._is_in_a_list(node, each)
+        }
         for node in ast.walk(tree):
             if node in guards and node not in leaving and _is_true_between(node):
                 continue  # It saves at nearly every step as it is.
@@ -91,23 +100,19 @@ class Lowering(ast.NodeTransformer):
                     self._settings.setdefault(name_of(length), ())
                 case ast.For(counter, ast.Call(ast.Name("range" | "trange"), [length])) if _is_epoch(length):
                     self._settings[name_of(length)] = tuple(names_in(counter))
-                case ast.Attribute() | ast.Subscript() if _EPISODES.fullmatch(name_of(node)):
-                    self._settings.setdefault(name_of(node), ())
+                case ast.Attribute() | ast.Subscript() if _EPISODES.fullmatch(name := name_of(node)):
+                    if name not in self._counted | self._divided:
+                        self._settings.setdefault(name, ())
                 case ast.While(test):
                     self._notice_epoch(test)
-                case ast.If(test, [*_, ast.Break() | ast.Return()]):
-                    self._notice_end_of_evaluation(test)
         for epoch in epochs_before_a_save(tree):
-            match epoch.iter:
-                case ast.Call(ast.Name("range" | "trange"), [length]) if name := name_of(length):
-                    if not (_LIMIT.search(name) or "epochs" in name):
-                        self._settings[name] = tuple(names_in(epoch.target))
+            self._notice_length(epoch)
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
             self._notice_periods(loop, saves)
+            self._notice_end_of_evaluation(loop)
         for branch in saves:
             self._notice_next_save(branch)
         self._shortest = self._shortest_of(saves)
-        self._counted = {name_of(node.target) for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
         self._starts = early_numbers(tree, pace)
         self._sizes = {size for node in ast.walk(tree) for size in _divided_into_batches(node)}
         self._settings = {**shared, **self._settings}
@@ -174,11 +179,14 @@ class Lowering(ast.NodeTransformer):
             elif name in asked:
                 yield from (node for node in ast.walk(function) if isinstance(node, ast.Return))
 
-    def _is_in_a_list(self, node: ast.AST) -> bool:
-        """As in `step in args.save_steps`."""
+    def _is_in_a_list(self, node: ast.AST, branch: ast.If) -> bool:
+        """As in `step in args.save_steps`, unless the branch goes on to look the step up there."""
         match node:
             case ast.Compare(counter, [ast.In()], [steps]) if SAVING.search(name_of(steps)):
-                return not self._pace.strides.keys().isdisjoint(names_in(counter))
+                is_read = any(
+                    is_a_read_of(name_of(steps), each) for line in branch.body for each in ast.walk(line)
+                )
+                return not is_read and not self._pace.strides.keys().isdisjoint(names_in(counter))
         return False
 
     def _notice_epoch(self, test: ast.expr) -> None:
@@ -187,13 +195,21 @@ class Lowering(ast.NodeTransformer):
                 case ast.Compare(counter, [ast.Lt() | ast.LtE()], [length]) if _is_epoch(length):
                     self._settings[name_of(length)] = tuple(names_in(counter))
 
-    def _notice_end_of_evaluation(self, test: ast.expr) -> None:
-        for node in ast.walk(test):
+    def _notice_length(self, epoch: ast.For) -> None:
+        """Unless it is the size of the data, or a part of it is taken, which could then be 0."""
+        match epoch.iter:
+            case ast.Call(ast.Name("range" | "trange"), [length]) if name := name_of(length):
+                is_a_size = isinstance(self._values.get(name), ast.Call | ast.Subscript)
+                if not (is_a_size or name in self._divided or _WHOLE_RUN.search(name)):
+                    self._settings[name] = tuple(names_in(epoch.target))
+
+    def _notice_end_of_evaluation(self, loop: ast.For | ast.While) -> None:
+        """As in `if batches >= eval_iters: break`."""
+        for node in ast.walk(loop) if calls_in(loop.body).isdisjoint({"step", "backward"}) else ():
             match node:
-                case ast.Compare(ast.Name(), [ast.Gt() | ast.GtE() | ast.Eq()], [end]) if _EVALUATION.search(
-                    name_of(end)
-                ):
-                    self._settings.setdefault(name_of(end), ())
+                case ast.If(ast.Compare(ast.Name(), [_], [end]), [*_, ast.Break() | ast.Return()]):
+                    if _EVALUATION.search(name := name_of(end)):
+                        self._settings.setdefault(name, ())
 
     def _notice_periods(self, loop: ast.stmt, saves: list[ast.If]) -> None:
         """What comes along with each save may update a target network, or compute what is needed next."""
@@ -215,7 +231,13 @@ class Lowering(ast.NodeTransformer):
             counters = self._numbers.get(interval) or self._settings.get(name_of(interval), ())
             for counter, period in _divisions_in(others):
                 if name_of(period) not in self._settings and {*names_in(counter)} & {*counters}:
-                    reads = (node for node in ast.walk(loop) if is_a_read_of(name_of(period), node))
+                    tests = (node for node in ast.walk(loop) if isinstance(node, ast.Compare))
+                    reads = (
+                        node
+                        for test in tests
+                        for node in ast.walk(test)
+                        if is_a_read_of(name_of(period), node)
+                    )
                     for read in (period, *reads):
                         self._periods[read] = counters, copy.deepcopy(interval)
 
@@ -240,6 +262,7 @@ class Lowering(ast.NodeTransformer):
         if (
             isinstance(node, ast.Compare)
             and isinstance(node.ops[0], ast.Eq | ast.NotEq)
+            and getattr(node.comparators[0], "value", None) != 0
             and (division := _division_in(node))
             and (division[1] in self._numbers | self._periods or name_of(division[1]) in self._settings)
         ):
@@ -264,20 +287,20 @@ class Lowering(ast.NodeTransformer):
             node.comparators[0] = call_of_loops("hasten", [time, ast.Constant(self._clocks[node])])
         if isinstance(node, ast.expr) and node in self._periods:
             counters, of_saves = self._periods[node]
-            return self._lowered(node, name or f"the period on line {node.lineno}", counters, of_saves)
+            return self._wrapped(node, name or f"the period on line {node.lineno}", counters, of_saves)
         if isinstance(node, ast.expr) and node in self._numbers:
-            return self._lowered(node, name or f"the interval on line {node.lineno}", self._numbers[node])
+            return self._wrapped(node, name or f"the interval on line {node.lineno}", self._numbers[node])
         if not is_a_read_of(name, node) or node in self._unchanged:
             return node
         if name in self._settings:
-            return self._lowered(node, name, self._settings[name])
+            return self._wrapped(node, name, self._settings[name])
         if name in self._counted:
             return node
         if stage := stage_in(name):
             return _through("stage", node, ast.Constant(name), ast.Constant(stage))
         return _through("epoch", node) if _EPOCH.search(name) else node
 
-    def _lowered(self, node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
+    def _wrapped(self, node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
         shortest = ast.Constant(self._shortest.get(name) or self._shortest.get(node, 0))
         return _through("lower", node, ast.Constant(name), _constants(counters), shortest, *of_saves)
 
@@ -324,15 +347,18 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
         ) | ast.Compare(counter, [ast.GtE() | ast.Lt()], [ast.BinOp(last, ast.Add(), divisor)]):
             name = name_of(_less_its_unit(divisor))
             is_of_time = _is_a_time(counter) or _is_a_time(last) or _TIME.search(name)
-            if _LENGTH.search(name) and not (is_of_time or _LIMIT.search(name)):
+            is_an_end = _WHOLE_RUN.search(name) or _START.fullmatch(name_of(last))
+            if _LENGTH.search(name) and not (is_of_time or is_an_end):
                 return counter, divisor
     return None
 
 
 def _less_its_unit(value: ast.expr) -> ast.expr:
-    """The setting in `thousands_per_tick * 1000`."""
-    is_a_product = isinstance(value, ast.BinOp) and isinstance(value.op, ast.Mult)
-    return (is_a_product and factor_beside(value, lambda each: isinstance(each, ast.Constant))) or value
+    """The setting in `save_every * 1000`. In `5 * batches`, it is the number that says how often."""
+    match value:
+        case ast.BinOp(setting, ast.Mult(), ast.Constant()) | ast.BinOp(ast.Constant(), ast.Mult(), setting):
+            return setting if PERIOD.search(name_of(setting)) else value
+    return value
 
 
 def _is_a_time(value: ast.expr) -> bool:

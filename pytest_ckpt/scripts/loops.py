@@ -7,13 +7,14 @@ passed through `Loops.lower`, so all of the script's arithmetic agrees, as if th
 import ast
 import builtins
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -78,7 +79,7 @@ class Loops:
     ) -> None:
         self._steps, self._interval, self._pace, self._ends, self._say = steps, interval, pace, ends, say
         self._emit, self._taken = cache(emit), Counter[int]()
-        self._reads = Counter[tuple[str, int]]()
+        self._reads = Counter[tuple[str, int, int]]()
         self.length: Callable[[Any], int] = len
         """Stands for the script's `len` of what may be a dataset."""
         self.samples: Callable[[Any], Any] = lambda size: size
@@ -163,7 +164,11 @@ class Loops:
         An interval stays longer than the `shortest` of another save, which it would otherwise hide.
         """
         period, interval = count_in(value), count_in(value if of_saves is None else of_saves)
-        if not (period and interval) or interval % period or (counters and self._is_acting(name, counters)):
+        if (
+            not (period and interval)
+            or interval % period
+            or (counters and self._is_acting(sys._getframe(1), counters))
+        ):
             return value
         is_an_interval = counters == IN_EPOCHS or SAVING.search(name) or PERIOD.search(name)
         may_be_an_epoch = counters and of_saves is None and not is_an_interval
@@ -185,7 +190,7 @@ class Loops:
         )
         if first and count_in(count) and (interval := self._lowered(first, counters)) != first:
             self._say(f"{name}, which begins with {first:,}, got every multiple of {interval}", lowered=name)
-            return bool(count % interval == 0)
+            return count % interval == 0 or count in counts
         return count in counts
 
     def stage(self, start: Any, name: str, kind: str) -> Any:
@@ -205,13 +210,13 @@ class Loops:
         self._say(f"the time between saves, {name}, was lowered to 0", lowered=name)
         return time * 0
 
-    def _is_acting(self, name: str, counters: Counters) -> bool:
+    def _is_acting(self, reader: FrameType, counters: Counters) -> bool:
         """An agent may act for thousands of turns before or between its steps, and would save in each."""
         if self._step and not self._pace.stand_still(counters):
             return False
-        self._reads[name, self._step] += 1
+        self._reads[place := (reader.f_code.co_filename, reader.f_lineno, self._step)] += 1
         has_an_optimizer = bool(self._pace.stack)
-        return has_an_optimizer and self._reads[name, self._step] > _MOST_READS * (
+        return has_an_optimizer and self._reads[place] > _MOST_READS * (
             self._pace.batches if self._step else 1
         )
 

@@ -23,9 +23,8 @@ def epochs_before_a_save(tree: ast.Module) -> Iterator[ast.For]:
     saving = _functions_that_save(tree)
     for outer in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
         for loop in (each for each in outer.body if isinstance(each, ast.For)):
-            if {"step", "backward"} <= calls_in(loop.body) and _callees(outer.body) & saving - _callees(
-                loop.body
-            ):
+            saves_after_it = (_callees(outer.body) - _callees(loop.body)) & saving
+            if saves_after_it and {"step", "backward"} <= calls_in(loop.body):
                 yield loop
 
 
@@ -49,7 +48,7 @@ def saves_on_an_interrupt() -> bool:
                 saving = _functions_that_save(cast(ast.Module, nodes[0]))
                 for handler in node.handlers:
                     caught = set(names_in(handler.type)) if handler.type else {"BaseException"}
-                    if caught & {"KeyboardInterrupt", "BaseException"} and calls_in(handler.body) & saving:
+                    if caught & {"KeyboardInterrupt", "BaseException"} and _callees(handler.body) & saving:
                         return True
     return False
 

@@ -5,9 +5,10 @@ One whose beginning is a number in the source is known by what its `if` does.
 """
 
 import ast
+import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.syntax import names_in
@@ -20,6 +21,7 @@ _KINDS = {
     "saving": r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav",
 }
 _BEGINNING = re.compile(r"requires_grad|unfreeze|add_param_group|update_parameters", re.IGNORECASE)
+_RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _UNIT = re.compile(r"epoch|step|iter")
 MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{_BEGINNING.pattern})".encode()
 _LENGTH = re.compile(r"((max|num|total|n|train)_)*(?P<unit>epoch|step|iter)(s|ations)", re.IGNORECASE)
@@ -50,41 +52,65 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
     return early
 
 
+class _Count(NamedTuple):
+    """A count of epochs or steps that is compared with a `number`."""
+
+    name: str
+    is_in_steps: bool
+    number: Any
+
+
 def early_numbers(tree: ast.Module, pace: Pace) -> dict[ast.expr, tuple[int, int]]:
     """What stands for each number that begins the file's first stage, as in `if epoch == 10`, and its line.
 
-    A restart may ask for the same stage by `start_epoch > 9`, so such numbers move along.
+    A restart may ask for the same stage by `start_epoch > 9`, so such numbers move along. None moves if the
+    file tests or computes with one in any other way.
     """
-    branches = (node for node in ast.walk(tree) if isinstance(node, ast.If))
     starts = [
-        (unit != "epoch", number.value, number.lineno, unit, name)
-        for branch in branches
-        for name, unit, number in _counts_in(branch.test)
-        if name in pace.strides and any(_BEGINNING.search(ast.unparse(each)) for each in branch.body)
+        count
+        for branch in ast.walk(tree)
+        if isinstance(branch, ast.If)
+        for count in _counts_in(branch.test)
+        if count.name in pace.strides and any(_BEGINNING.search(ast.unparse(each)) for each in branch.body)
     ]
     if not starts:
         return {}
-    is_in_steps, start, line, unit, name = min(starts)
-    early = _EARLY_STEP if is_in_steps else pace.constants.get(name, 0) + 1
-    if not early + 2 < start < (_ends(pace.constants)[is_in_steps] or start + 1):
-        return {}
-    return {
-        number: (number.value - start + early, line)
-        for _, other, number in _counts_in(tree)
-        if other == unit and abs(number.value - start) <= 1
+    first = min(starts, key=lambda count: (count.is_in_steps, count.number.value))
+    start, (epochs, steps) = first.number.value, _ends(pace.constants)
+    early, end = (
+        (_EARLY_STEP, steps) if first.is_in_steps else (pace.constants.get(first.name, 0) + 1, epochs)
+    )
+    alike = {each for each in _operands(tree) if abs(each.value - start) <= 1}
+    moving = {
+        count.number
+        for count in _counts_in(tree)
+        if count.is_in_steps == first.is_in_steps and (count.name == first.name or _RESUMED.match(count.name))
     }
+    if not (early + 2 < start < (end or math.inf) and alike <= moving):
+        return {}
+    return {number: (number.value - start + early, first.number.lineno) for number in alike}
 
 
-def _counts_in(code: ast.AST) -> Iterator[tuple[str, str, Any]]:
-    """Each count of epochs or steps that is compared with a number: its name, its unit and that number."""
+def _counts_in(code: ast.AST) -> Iterator[_Count]:
     for node in (node for node in ast.walk(code) if isinstance(node, ast.Compare)):
         sides = [node.left, *node.comparators]
-        if any(isinstance(getattr(side, "op", None), ast.Mod) for side in sides):
-            continue
         units = (_UNIT.search(name) for side in sides for name in names_in(side))
-        if unit := next(filter(None, units), None):
-            numbers = (side for side in sides if type(getattr(side, "value", None)) is int)
-            yield from ((unit.string, unit[0], number) for number in numbers)
+        is_periodic = any(isinstance(getattr(side, "op", None), ast.Mod) for side in sides)
+        if (unit := next(filter(None, units), None)) and not is_periodic:
+            yield from (_Count(unit.string, unit[0] != "epoch", side) for side in filter(_is_a_number, sides))
+
+
+def _operands(tree: ast.Module) -> Iterator[Any]:
+    """The whole numbers that are compared, added or subtracted."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Compare) or isinstance(
+            getattr(node, "op", None), ast.Add | ast.Sub | ast.USub
+        ):
+            yield from filter(_is_a_number, ast.iter_child_nodes(node))
+
+
+def _is_a_number(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and type(node.value) is int
 
 
 def _ends(constants: Mapping[str, int]) -> tuple[int, int]:

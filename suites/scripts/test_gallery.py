@@ -405,6 +405,7 @@ HARMLESS = {
             + """
 torch.save(nn.ReLU().state_dict(), out / "pytorch_model.bin")
 torch.save(torch.amp.GradScaler(enabled=False).state_dict(), out / "scaler.pt")
+torch.save({}, out / "lora.pt")
 torch.save({"step": step, "scores": {}}, out / "last.pt")"""
         },
         "",

@@ -1,8 +1,12 @@
 """A long loop that is sound stays so when it is shortened, and one that is not is still found out."""
 
+import ast
+
 import pytest
 
 from pytest_ckpt.reports.text import describe
+from pytest_ckpt.scripts.intervals import LOOPS, Lowering
+from pytest_ckpt.scripts.pace import Pace
 from suites.subjects import codes, finding, passed
 
 LOOP = """
@@ -167,6 +171,33 @@ def test_a_sound_loop_passes(resumed, style):
     result = passed(resumed(SOUND[style]))
     assert result.restored["data"] == "restored"
     assert [note for note in result.notes if "was lowered" in note or "every multiple" in note]
+
+
+NOT_TO_BE_LOWERED = {
+    "a multiple of an epoch": "if step % (5 * batches) == 0:\n    save()",
+    "the end of the run": "if step >= start + num_steps:\n    save()",
+    "a stage under another name": "if epoch == 10:\n    unfreeze()\nif state['n'] > 10:\n    unfreeze()",
+    "a stage that is computed with": "if epoch >= 10:\n    unfreeze(epoch - 10)",
+    "a patience beside a stage": "if epoch == 5:\n    unfreeze()\nif bad_epochs >= 5:\n    stop()",
+    "the size of the data": "n = len(x)\nwhile True:\n    for i in range(n):\n"
+    "        backward(), step()\n    save()",
+    "episodes that are shared out": "play(args.eval_episodes // args.environments)",
+    "episodes that are counted": "while self.eval_episodes < 10:\n    self.eval_episodes += 1",
+    "a patience in steps": "while True:\n    backward()\n    if since >= val_patience_steps:\n        break",
+    "a list that the save reads": "if step in save_steps:\n    save(save_steps.index(step))",
+}
+
+
+@pytest.mark.parametrize("source", NOT_TO_BE_LOWERED.values(), ids=NOT_TO_BE_LOWERED)
+def test_what_only_looks_like_an_interval_is_left_alone(source):
+    tree = ast.parse(source)
+    assert LOOPS not in ast.unparse(Lowering(tree, Pace(strides={"step": 1, "epoch": 0})).visit(tree))
+
+
+@pytest.mark.slow
+def test_pictures_of_a_validation_do_not_use_up_an_epochs_save(play):
+    pictures = "    for _ in range(40):\n        (lap + 1) % save_freq == 0 and print(lap)\n    if (lap + 1)"
+    passed(play(ROUNDS, scenario="resume", resume="{checkpoint}", edits={"    if (lap + 1)": pictures}))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Every weights file that a script writes has to be the live model at that step."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -33,6 +34,7 @@ from pytest_ckpt.scripts.trained import owner_of
 _OF_WEIGHTS = re.compile(
     r"([-_.\d]*(model|net|weights?|adapter|lora|final|best|last|latest|ckpt|checkpoint|epoch|step))+[-_.\d]*"
 )
+_ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
 _KEYS_OF_WEIGHTS = {"model", "state_dict", "model_state", "model_state_dict"}
 
 _NEVER_SAVED = (
@@ -88,16 +90,27 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
 
 
 def _empty_files_of_weights(run: Run) -> Iterator[str]:
-    """A rank may write an empty state dict into a file of its own, if another rank has gathered the whole."""
+    """A rank may write an empty state dict into a file of its own, if another rank has gathered the whole.
+
+    So may every checkpoint that has the weights beside it.
+    """
+    series = Counter(unnumbered(name) for save in run.saves for name in save.contents)
     for save in (save for save in run.saves if save.step):
         filled = {unnumbered(copy.file) for copy in copies_of(run, save)}
         for name, contents in save.contents.items():
             if contents.is_opaque or name in save.still_open or unnumbered(name) in filled:
                 continue
-            is_named = STANDARD.fullmatch(PurePath(name).name) or _OF_WEIGHTS.fullmatch(PurePath(name).stem)
-            is_empty = not contents.tensors and contents.others <= contents.empty
-            if (is_named and is_empty) or contents.empty & _KEYS_OF_WEIGHTS:
+            if not contents.tensors and contents.others <= contents.empty and _promises_weights(run, name):
                 yield name
+            if contents.empty & _KEYS_OF_WEIGHTS and not (filled and series[unnumbered(name)] > 1):
+                yield name
+
+
+def _promises_weights(run: Run, name: str) -> bool:
+    """A script may write its adapter's file though it has been told to train none."""
+    file = PurePath(name)
+    lacks_it = _ADAPTER.search(file.stem) and not any(map(_ADAPTER.search, run.trainable))
+    return bool(STANDARD.fullmatch(file.name) or (_OF_WEIGHTS.fullmatch(file.stem) and not lacks_it))
 
 
 def is_cut_short(run: Run) -> bool:

@@ -15,15 +15,17 @@ _SWITCHES = [
     patch(f"torch:set_autocast_{setting}", "The tensors obey only the CPU's autocast.")
     for setting in ("enabled", "dtype")
 ]
-# CUDA computes these in float32. It takes `lstm` in half precision, for which few CPUs have a kernel.
+# CUDA computes these in float32.
 _IN_FLOAT32 = (
     *("acos", "asin", "cosh", "sinh", "tan", "erfinv", "exp", "expm1", "log", "log10", "log1p", "log2"),
     *("pow", "reciprocal", "rsqrt", "softplus", "softmax", "log_softmax", "logsumexp", "sum", "cumsum"),
     *("cumprod", "layer_norm", "group_norm", "rms_norm", "norm", "linalg_vector_norm", "renorm", "dist"),
-    *("pdist", "cosine_similarity", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "lstm"),
+    *("pdist", "cosine_similarity", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 )
+# CUDA computes these in half precision. The CPU leaves them as they are, or lacks their kernel.
+_IN_HALF = ("mv", "addmv", "lstm")
 # CUDA gives the operands of these one dtype.
-_IN_ONE_DTYPE = ("dot", "vdot", "mv", "addmv", "tensordot", "cross", "bilinear", "scatter_add", "index_put")
+_IN_ONE_DTYPE = ("dot", "vdot", "tensordot", "cross", "bilinear", "scatter_add", "index_put")
 # Only the CPU's autocast touches these, and it refuses the other half precision.
 _AS_THEY_ARE = ("cat", "stack")
 
@@ -36,7 +38,11 @@ def install() -> None:
     for row in _SWITCHES:
         row.around(_on_the_cpu_too)
     with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
-        for names, kernel in ((_IN_FLOAT32, _in_float32), (_IN_ONE_DTYPE, _in_one_dtype)):
+        for names, kernel in {
+            _IN_FLOAT32: _in_float32,
+            _IN_HALF: _in_half,
+            _IN_ONE_DTYPE: _in_one_dtype,
+        }.items():
             for operation in _overloads(names):
                 _KERNELS.impl(operation, functools.partial(kernel, operation), _KEY)
         for name in _AS_THEY_ARE:
@@ -64,6 +70,13 @@ def _overloads(names: tuple[str, ...]) -> Iterator[Any]:
 def _in_float32(operation: Any, /, *args: Any, **options: Any) -> Any:
     with torch._C._DisableAutocast():
         return operation(*tree_map_only(Tensor, _widened, args), **options)
+
+
+def _in_half(operation: Any, /, *args: Any, **options: Any) -> Any:
+    def narrowed(tensor: Tensor) -> Tensor:
+        return tensor.to(torch.get_autocast_dtype("cpu")) if tensor.dtype == torch.float32 else tensor
+
+    return tree_map_only(Tensor, narrowed, _in_float32(operation, *args, **options))
 
 
 def _in_one_dtype(operation: Any, /, *args: Any, **options: Any) -> Any:

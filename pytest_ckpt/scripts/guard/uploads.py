@@ -216,7 +216,7 @@ def _start_disabled(init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     """Scripts save into the run's folder, or name one after the run."""
     name = kwargs.get("name") or os.environ.get("WANDB_NAME") or f"dummy-run-{os.getpid()}"
     root = Path(kwargs.get("dir") or os.environ.get("WANDB_DIR", "")).absolute()
-    folder = root / "wandb" / time.strftime("run-%Y%m%d_%H%M%S") / "files"
+    folder = root / "wandb" / time.strftime(f"run-%Y%m%d_%H%M%S-{os.getpid()}") / "files"
 
     def made(run: object) -> str:
         folder.mkdir(parents=True, exist_ok=True)

@@ -74,6 +74,7 @@ def autocast():
         results = [half.pow(2).sum(), half.softmax(-1), half.log(), nn.functional.normalize(half * 0)]
         assert all(each.dtype == torch.float32 and each.isfinite().all() and each.is_cuda for each in results)
         results += [half[0].dot(wide[0]), nn.LSTM(4, 4).cuda()(half / 300)[0]]
+        assert results[-1].dtype == torch.mv(half / 300, wide[0]).dtype == torch.float16
     with torch.autocast("cuda", torch.bfloat16):
         assert torch.cat([half, half]).dtype == torch.float16
         results.append(nn.LayerNorm(4).cuda().half()(wide))
