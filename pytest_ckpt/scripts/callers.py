@@ -39,6 +39,8 @@ Fellows = Callable[[int], Sequence[Command]]
 Play = Callable[[Command, Fellows], Launch | None]
 """Gives None if the run is over."""
 
+# These run beside the training and never end, so they cannot take their turn.
+_SERVER = re.compile(r"(tensorboard|visdom|gpustat|nvitop|http)(\.(main|server))?")
 _LOOKS, _PAUSE = 3, 0.01
 _AT_ONCE, _BETWEEN_RANKS = 3.0, 10.0  # Seconds from one start to the next.
 
@@ -146,7 +148,8 @@ class Callers:
             with chdir(request["folder"]), mock.patch.dict(os.environ, environ):
                 command = read_words(request["words"], parent.most_ranks)
             command = replace(command, input=request["input"])
-            if parent.kind is not TargetKind.PROGRAM and _is_a_helper(command, parent):
+            is_a_helper = parent.kind is not TargetKind.PROGRAM and _is_a_helper(command, parent)
+            if is_a_helper or _SERVER.fullmatch(Path(command.target).name):
                 return None
         if tasks:
             count, nodes = map(int, tasks.split())

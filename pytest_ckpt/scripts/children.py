@@ -15,20 +15,17 @@ from pytest_ckpt.core.script import Command, TargetKind
 from pytest_ckpt.scripts.launchers import of_accelerate, of_torchrun
 from pytest_ckpt.scripts.outside import nvidia_smi, sitecustomize, slurm
 from pytest_ckpt.scripts.own_work import own_work
+from pytest_ckpt.scripts.shells import environment_managers
 
 _PLAYED = "Its ranks are forked from the warm server and watched."
 _TORCHRUN = patch("torch.distributed.run:run", _PLAYED)
 _ACCELERATE = patch("accelerate.commands.launch:launch_command", _PLAYED)
 
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of WSL.
+# MiB. A shell may wait for an empty GPU. A script may take all that it is told of, from the host.
+_SHELLS_MEMORY, _SCRIPTS_MEMORY = 80 << 10, 1 << 10
 _PYTHONS = ("python", "python3", f"python3.{sys.version_info.minor}")
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "fabric")
-# The command runs in pytest's environment, whichever other it asks for.
-_ENVIRONMENT_MANAGERS = ("conda", "mamba", "micromamba", "module", "ml")
-
-
-class NoProgram(OSError):
-    """A shell has ended because it did not find a program."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ def prepare_attaching(folder: Path) -> None:
         **dict.fromkeys(_PYTHONS, f'{python} "$@"'),
         **{file.name: f'{python} {shlex.quote(str(file))} "$@"' for file in installed if file.exists()},
         "stty": "echo 24 80",  # A progress bar asks it for the size of the terminal that we have taken away.
-        **dict.fromkeys(_ENVIRONMENT_MANAGERS, '[ "$1" != run ] || { echo "leave out $0 run" >&2; exit 2; }'),
+        **environment_managers(folder),
     }
     _write_programs(folder / "bin", programs)
 
@@ -79,7 +76,8 @@ def list_pretend_gpus(folder: Path, command: Command, count: int, ours: Path) ->
         os.environ.update(visibility_in(command))
     # One in `ours` is that of a process above this one, which may see more GPUs.
     if not (found := shutil.which("nvidia-smi")) or Path(found).is_relative_to(ours):
-        run = shlex.join([sys.executable, "-I", "-S", nvidia_smi.__file__, str(count)])
+        memory = _SHELLS_MEMORY if command.kind is TargetKind.PROGRAM else _SCRIPTS_MEMORY
+        run = shlex.join([sys.executable, "-I", "-S", nvidia_smi.__file__, str(count), str(memory)])
         _write_programs(folder, {"nvidia-smi": f'exec {run} "$@"'})
         _put_first("PATH", folder)
 

@@ -168,3 +168,8 @@ class UnfinishedCopy:
 
     copied_at: str
     saved_at: str
+
+
+@dataclass(frozen=True)
+class NoPython:
+    """A shell has started no Python script that could be watched."""

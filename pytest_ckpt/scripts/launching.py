@@ -24,7 +24,7 @@ from pytest_ckpt.core.script import Command, Starter, TargetKind, fill_in
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scripts.callers import Fellows, listening
 from pytest_ckpt.scripts.children import StartOver
-from pytest_ckpt.scripts.events import OwnRanks
+from pytest_ckpt.scripts.events import NoPython, OwnRanks
 from pytest_ckpt.scripts.guard import supervising
 from pytest_ckpt.scripts.imports import code_of, file_of, import_ahead, import_learnt, imported_by
 from pytest_ckpt.scripts.run import run_script
@@ -39,6 +39,10 @@ _MOST_PLAYS, _MOST_START_OVERS = 40, 3
 _GPUS_OF_A_NODE = 8
 _COUNTS_GPUS = re.compile(r"device_count|n(um)?_?(gpu|device)|\bgpus\b", re.IGNORECASE)
 _DECIDED_LATE = ("ranks", "asked", "nodes", "starter", "sees_every_gpu", "most_ranks", "own_ranks_at")
+# A shell's function has arguments of its own. It ends on its first line, or at a brace that is not indented.
+_FUNCTION = re.compile(
+    rb"^(function +[\w:-]+|[\w:-]+ *\(\))[ ()]*\s*\{([^\n]*;\s*\} *$|.*?^\})", re.MULTILINE | re.DOTALL
+)
 _READS_ARGUMENTS = re.compile(rb"^(?![^\n]*\bawk\b)([^#\n]|(?<=\S)#)*\$\{?[@*]", re.MULTILINE)
 
 
@@ -137,6 +141,8 @@ class _Run:
             self.spec = replace(self.spec, resume=())
         outer = self.play(command, entry="")
         done = self.result or next(iter(self.failures.values()), None) or self.last or outer
+        if done is outer and command.kind is TargetKind.PROGRAM:
+            done.ranks[0].events.append(NoPython())
         if self.placement.nodes > done.placement.nodes:
             done.ranks[0].events.append(Note("the command starts a single process, so it ran on one node"))
         if done is self.result and done is not outer and done.ok and done.events(Returned):
@@ -265,6 +271,10 @@ def _hands_on_arguments(command: Command) -> bool:
     for word in (command.target, *command.arguments):
         with suppress(OSError, ValueError), open(command.project / word, "rb") as file:
             text = file.read(1 << 20)
-            if not word.endswith(".py") and b"\0" not in text and _READS_ARGUMENTS.search(text):
+            if (
+                not word.endswith(".py")
+                and b"\0" not in text
+                and _READS_ARGUMENTS.search(_FUNCTION.sub(b"", text))
+            ):
                 return True
     return False

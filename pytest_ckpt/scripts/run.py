@@ -3,9 +3,7 @@
 import os
 import pickle
 import runpy
-import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -21,7 +19,7 @@ from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
 from pytest_ckpt.core.job import Placement, slurm_environment, torchrun_environment
 from pytest_ckpt.core.script import Command, Starter, TargetKind
 from pytest_ckpt.scripts.budget import Budget
-from pytest_ckpt.scripts.children import NoProgram, attach_children, list_pretend_gpus
+from pytest_ckpt.scripts.children import attach_children, list_pretend_gpus
 from pytest_ckpt.scripts.gpu import pretend_gpus
 from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import confine, guarding_python
@@ -33,6 +31,7 @@ from pytest_ckpt.scripts.nudging import nudge_gradients
 from pytest_ckpt.scripts.pace import Meter, Pace
 from pytest_ckpt.scripts.sampling import Sampling
 from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.scripts.shells import keep_bash_to, run_program
 from pytest_ckpt.scripts.spawning import Spawner
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
 from pytest_ckpt.scripts.tiny import shrink_pretrained
@@ -69,11 +68,14 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
         programs = (attaching / "bin") if attaching else Path(tempfile.mkdtemp())
         list_pretend_gpus(programs, command, gpus, sandbox.folder)
     if attaching:
+        if command.kind is TargetKind.PROGRAM:
+            keep_bash_to(sandbox, attaching)
         attach_children(attaching, command)
         Spawner(attaching, command, rank).install()
     rank.until_exit.enter_context(guarding_python(sandbox, watcher.upload))
     if command.kind is TargetKind.PROGRAM:
-        return _run_program(spec, rank)
+        rank.stage("load" if spec.role is Purpose.RESTART else "script")
+        return run_program(command.target, command.arguments)
     keep_bytecode(bytecode := sandbox.records / "bytecode")
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
     adapt_groups(rank, sandbox.meetings, later_ranks.start, is_ordered_by_us=bool(command.each))
@@ -149,12 +151,8 @@ def _as_seen(placement: Placement, command: Command, note: Callable[[str], None]
 
 def _count_gpus(seen: Placement, command: Command) -> int:
     """How many GPUs this process sees, if they are pretended. A shell may count them for its launcher."""
-    counts = command.kind is TargetKind.PROGRAM or (
-        command.kind is TargetKind.CODE and "device_count" in command.target
-    )
-    count = (
-        command.most_ranks if (command.sees_every_gpu or counts) and not seen.backend else seen.ranks_per_node
-    )
+    sees_all = command.sees_every_gpu or command.kind is TargetKind.PROGRAM
+    count = command.most_ranks if sees_all and not seen.backend else seen.ranks_per_node
     return count if command.visible_gpus is None else min(count, command.visible_gpus)
 
 
@@ -202,18 +200,6 @@ def _in_view(path: str, sandbox: Sandbox) -> str:
     real = sandbox.project / os.path.normpath(path.replace("~", str(sandbox.real_home), path.startswith("~")))
     is_of_project = real.is_relative_to(sandbox.project) and not is_library_file(f"{real}/")
     return os.path.normpath(sandbox.work / real.relative_to(sandbox.project) if is_of_project else real)
-
-
-def _run_program(spec: RunSpec, rank: Rank) -> None:
-    command = spec.command
-    rank.stage("load" if spec.role is Purpose.RESTART else "script")
-    # A shell also runs a file that may not be executed, or lacks its first line.
-    shell = [] if shutil.which(command.target) else ["bash"]
-    words = [*shell, command.target, *map(os.path.expanduser, command.arguments)]
-    if (status := subprocess.run(words, process_group=0).returncode) == 127:  # It may end with `kill 0`.
-        raise NoProgram(f"{command.target} did not find a program")
-    if status:
-        raise subprocess.CalledProcessError(status, command.target)
 
 
 def _run_python(command: Command, sandbox: Sandbox, index: int, more_arguments: Sequence[str]) -> None:

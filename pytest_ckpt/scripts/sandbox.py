@@ -31,7 +31,9 @@ _MOST_IN_A_FOLDER = 500
 _MOST_BYTES = 16 << 20
 _SMALL = 1 << 20
 _NEVER_WRITTEN = {"__pycache__", "node_modules", "site-packages"}
-_OF_HOME = (".cache", ".local")  # The other hidden entries have the credentials that an upload needs.
+# The other hidden entries have the credentials that an upload needs.
+_OF_HOME = (".cache", ".local", ".conda", ".pyenv", ".venv", ".venvs", ".virtualenvs")
+_SOURCED = (".bashrc", ".bash_profile", ".profile", ".zshrc")  # A job may begin by these, so they are empty.
 _SAME_IN_A_COPY = ("st_size", "st_mtime_ns", "st_mode")
 _MOST_LINKS = 40
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -101,12 +103,20 @@ class Sandbox:
         depth = next(roots, 0)
         return above[: max(_PARENTS, depth + 1) + 1][-1]
 
+    def project_root(self) -> tuple[Path, Path]:
+        """The highest folder in the project's view that is no parent of the scratch, and its place there."""
+        above = (each for each in self.project.parents if each.is_relative_to(self._top))
+        real = [self.project, *(each for each in above if not self.folder.is_relative_to(each))][-1]
+        return real, self.root / self.node / "work" / real.relative_to(self._top)
+
     def create(self) -> None:
         for folder in (self.out, self.home, self.temporary, self.records, self.caches):
             folder.mkdir(parents=True, exist_ok=True)
         for entry in _entries(self.real_home):
             if entry.name in _OF_HOME or not entry.name.startswith("."):
                 os.symlink(link_to(entry), self.home / entry.name)
+        for name in _SOURCED:
+            os.symlink(link_to(Path(os.devnull)), self.home / name)
         os.symlink(link_to(self._top), self.root / self.node / "work")
         self.make_own(str(self.work))
         self._lay_out()
@@ -222,6 +232,8 @@ class Sandbox:
                 # A link of the user's such as `latest -> step-3` is kept, so that it leads into the view.
                 target = _target(entry)
                 os.symlink(target if target and _stays_below(target) else link_to(entry), new / entry.name)
+            if (original / "HEAD").is_file():  # Git takes no folder for its own in which that is a link.
+                self._copy(original / "HEAD", new / "HEAD", content=True)
             status = original.stat()  # Scripts choose their newest checkpoint by its time.
             os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
             _swap(new, link)

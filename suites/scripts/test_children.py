@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -84,6 +85,51 @@ def test_a_shell_file_prepares_and_launches_and_leaves_nothing_running(play, pro
     assert not [
         found for found in psutil.process_iter(["cmdline"]) if "86399" in (found.info["cmdline"] or ())
     ]
+
+
+SHELL_FILES = {
+    "a job in the background": 'nohup python train.py "$@" > log 2>&1 &',
+    "an environment that is activated": "main() {\n. env/activate\nexport PYTHONPATH=.\n"
+    'python train.py "$@"\n}\nmain "$@"',
+    "an interpreter by its path": f'export PYTHONPATH=.\n{sys.executable} train.py "$@"',
+    "the project by its path": 'cd {project}/env\nmkdir -p logs && cd $_\npython ../../train.py "$@" > log',
+    "files that set up a shell": "source ~/.bashrc\nsource $(conda info --base)/etc/profile.d/conda.sh\n"
+    'source activate own\necho $CONDA_PREFIX\nconda run -n own uv run --no-sync train.py "$@"',
+    "a function with its own arguments": 'say() { echo "$*"; }\nlog() {\n  echo "$@"\n}\npython train.py $1',
+    "a look at git": 'git status\ngit rev-parse HEAD\npython train.py "$@"',
+    "a server beside it": 'python -m http.server -b 127.0.0.1 0 &\nsleep 1\npython train.py "$@"',
+    "a wait for an empty GPU": "[ $(nvidia-smi -q -i 0 | awk '/Free/ {print $3}') -gt 9999 ]\n"
+    'python train.py "$@"',
+}
+
+
+@pytest.mark.parametrize("text", SHELL_FILES.values(), ids=SHELL_FILES)
+@pytest.mark.sampled
+def test_a_shell_file_as_people_write_it_passes(play, project, text):
+    (project / "env").mkdir()
+    (project / "env" / "activate").write_text(f"export PATH={Path(sys.executable).parent}:$PATH")
+    (project / "run.sh").write_text("set -eu\n" + text.replace("{project}", str(project)))
+    commit = "git -c user.name=a -c user.email=a@example.com commit -qm first"
+    subprocess.run(f"git init -q && git add . && {commit} && touch run.sh", shell=True, check=True)
+    passed(play(FIT + "fit(*sys.argv[1:])", "bash run.sh {out}", "resume", resume="{checkpoint}", timeout=60))
+    assert not (project / "env" / "logs").exists()
+
+
+@pytest.mark.slow
+def test_training_that_cannot_be_watched_is_not_said_to_take_no_step(play, project):
+    (project / "run.sh").write_text(f"PYTHONPATH=. {sys.executable} train.py $1")
+    (finding,) = play(f"{FIT}fit(sys.argv[1])", "bash run.sh {out}").findings
+    assert (finding.code, "runs unwatched" in finding.cause) == ("unverified", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpus", ["--gpus-per-task=4", "--gpus=4", "--gres=gpu:a100:4"])
+def test_a_job_may_count_its_gpus_and_take_a_port_from_its_number(play, project, gpus):
+    (project / "job.sbatch").write_text(
+        f"#!/bin/bash -l\n#SBATCH {gpus}\nset -eu\necho $SLURMD_NODENAME $((15000 + ${{SLURM_JOB_ID: -4}}))\n"
+        "[ $CUDA_VISIBLE_DEVICES = 0,1,2,3 ]\nsrun torchrun --nproc_per_node=$SLURM_GPUS_ON_NODE train.py $1"
+    )
+    assert passed(play(LAUNCHED, "sbatch job.sbatch {out}")).world_size == 2
 
 
 def test_a_restarts_arguments_reach_a_script_in_the_middle_of_a_command_line(play, project):

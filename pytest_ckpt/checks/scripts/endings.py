@@ -20,10 +20,19 @@ from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
 from pytest_ckpt.inspection.weights import STANDARD
 from pytest_ckpt.recording.disruptions import Struck
 from pytest_ckpt.scripts.budget import Shortened
-from pytest_ckpt.scripts.children import NoProgram
-from pytest_ckpt.scripts.events import Moment, NoOptimizer, OwnProcess, OwnRanks, Passes, Shrunk, Weights
+from pytest_ckpt.scripts.events import (
+    Moment,
+    NoOptimizer,
+    NoPython,
+    OwnProcess,
+    OwnRanks,
+    Passes,
+    Shrunk,
+    Weights,
+)
 from pytest_ckpt.scripts.guard.rules import Act, Stopped
 from pytest_ckpt.scripts.loops import skips_a_save
+from pytest_ckpt.scripts.shells import NoProgram
 from pytest_ckpt.scripts.spec import Kept
 from pytest_ckpt.scripts.thinning import Thinned
 from pytest_ckpt.workers.pickling import is_library_file
@@ -33,6 +42,11 @@ _NO_STEP = (
     "No optimizer.step() followed a backward pass. The data may be empty, the step limit 0, or a checkpoint "
     "that the script found may say that it is done.",
     "Pass arguments that make the script take a few steps, such as --max_steps 6.",
+)
+_UNWATCHED = (
+    "It may have ended before its training. Or it sets PYTHONPATH for an interpreter that it names by its "
+    "path, which then runs unwatched.",
+    "Call the interpreter python, or keep the old value, as in PYTHONPATH=.:$PYTHONPATH.",
 )
 _TRACEBACK = "Traceback (most recent call last)"
 _CAUGHT = (
@@ -159,6 +173,9 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
     if whole.launch.ok and not whole.steps:
         if own := whole.launch.events(OwnProcess):
             yield _own_ranks(own[0].line)
+        elif whole.launch.events(NoPython):
+            what = f"the command started no Python script that could be watched{last_output(whole)}"
+            yield unverified(what, _UNWATCHED[1], cause=_UNWATCHED[0])
         elif whole.launch.events(NoOptimizer):
             yield unverified(
                 "the script computes gradients, has no torch optimizer, and changes no weight of a module",

@@ -1,11 +1,10 @@
-"""Stand in for `nvidia-smi`: `python nvidia_smi.py COUNT ARGUMENTS...`. The GPUs are idle."""
+"""Stand in for `nvidia-smi`: `python nvidia_smi.py COUNT MEMORY ARGUMENTS...`. The GPUs are idle."""
 
 import argparse
 import os
 import re
 import sys
 
-_MEMORY = 1024  # MiB. A script may take all that it is told of, and that comes from the host.
 _LISTED = "GPU {0}: pretend GPU (UUID: GPU-{0})"
 _IN_A_TABLE = "|   {0}  pretend GPU   On |   0MiB / {1}MiB |   0%   Default |"
 _QUERIED = """GPU 00000000:0{0}:00.0
@@ -15,7 +14,7 @@ _QUERIED = """GPU 00000000:0{0}:00.0
         Free  : {1} MiB"""
 
 
-def main(count: int, words: list[str]) -> None:
+def main(count: int, memory: int, words: list[str]) -> None:
     parser = argparse.ArgumentParser("nvidia-smi", allow_abbrev=False)
     for names in (["--query-gpu"], ["--query-compute-apps"], ["--format"], ["-i", "--id"]):
         parser.add_argument(*names, default="")
@@ -30,20 +29,23 @@ def main(count: int, words: list[str]) -> None:
         return
     if not (fields := re.findall(r"[\w.]+", given.query_gpu)):
         form = _LISTED if given.list_gpus else _QUERIED if given.query else _IN_A_TABLE
-        print(*(form.format(index, _MEMORY) for index in indexes), sep="\n")
+        print(*(form.format(index, memory) for index in indexes), sep="\n")
         return
     if "noheader" not in given.format:
         print(*fields, sep=", ")
     for index in indexes:
-        print(*(_value(name, index, len(every), "nounits" not in given.format) for name in fields), sep=", ")
+        print(
+            *(_value(name, index, len(every), memory, "nounits" not in given.format) for name in fields),
+            sep=", ",
+        )
 
 
-def _value(field: str, index: int, count: int, has_unit: bool) -> object:
+def _value(field: str, index: int, count: int, memory: int, has_unit: bool) -> object:
     if field.startswith("memory."):
-        return f"{_MEMORY if field in ('memory.total', 'memory.free') else 0}{' MiB' * has_unit}"
+        return f"{memory if field in ('memory.total', 'memory.free') else 0}{' MiB' * has_unit}"
     names = {"name": "pretend GPU", "gpu_name": "pretend GPU", "compute_cap": "8.0"}
     return {**names, "index": index, "count": count}.get(field, 0)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

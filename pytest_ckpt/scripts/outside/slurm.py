@@ -11,6 +11,7 @@ PROGRAMS = ("sbatch", "srun")
 TASKS = "PYTEST_CKPT_TASKS"
 """A variable by which `srun` says how many tasks it would have started, and on how many nodes."""
 
+_JOB = 1234567  # A job may take its port from the last digits.
 # The options that take no value. Any other does, unless it is written with `=`.
 _FLAGS = re.compile(
     r"-[hHlOQsuvWXZkKE]+|--(exclusive|overlap|exact|label|unbuffered|verbose|quiet|pty|requeue|no-\w[\w-]*|hold"
@@ -41,6 +42,8 @@ def _sbatch(words: list[str]) -> NoReturn:
     directives = [shlex.split(line[7:], comments=True) for line in lines if line.startswith("#SBATCH")]
     options = [*(word for directive in directives for word in directive), *options]
     os.environ.update(_variables(options))
+    if gpus := os.environ.get("SLURM_JOB_GPUS"):
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", gpus)
     os.chdir(_parse(options).chdir or ".")
     _become(command)
 
@@ -69,6 +72,9 @@ def _parse(options: list[str]) -> argparse.Namespace:
         "--ntasks-per-node --tasks-per-node",
         "--cpus-per-task -c",
         "--gpus-per-node --gres",
+        "--gpus-per-task",
+        "--gpus -G",
+        "--partition -p",
         "--job-name -J",
         "--array -a",
         "--chdir -D",
@@ -84,23 +90,40 @@ def _variables(options: list[str]) -> dict[str, str]:
     nodes = int((given.nodes or job.get("SLURM_NNODES", "1")).partition("-")[0])
     per_node = given.ntasks_per_node or job.get("SLURM_NTASKS_PER_NODE")
     tasks = int(given.ntasks or (nodes * int(per_node) if per_node else job.get("SLURM_NTASKS", nodes)))
-    gpus = re.search(r"\d+$", given.gpus_per_node or "")
+    on_a_node = -(-tasks // nodes)
+    gpus = (
+        _count(given.gpus_per_node)
+        or _count(given.gpus_per_task) * on_a_node
+        or -(-_count(given.gpus) // nodes)
+    )
     variables = {
-        **dict.fromkeys(("JOB_ID", "JOBID"), 1),
+        **dict.fromkeys(("JOB_ID", "JOBID"), _JOB),
         **dict.fromkeys(("NNODES", "JOB_NUM_NODES"), min(nodes, tasks)),
         **dict.fromkeys(("NTASKS", "NPROCS"), tasks),
         **dict.fromkeys(("PROCID", "LOCALID", "NODEID"), 0),
-        **dict.fromkeys(("NODELIST", "JOB_NODELIST", "STEP_NODELIST"), "localhost"),
+        **dict.fromkeys(("NODELIST", "JOB_NODELIST", "STEP_NODELIST", "SUBMIT_HOST"), "localhost"),
         "LAUNCH_NODE_IPADDR": "127.0.0.1",
         "SUBMIT_DIR": job.get("SLURM_SUBMIT_DIR", os.getcwd()),
         "JOB_NAME": given.job_name or job.get("SLURM_JOB_NAME", "job"),
         "NTASKS_PER_NODE": per_node,
         "CPUS_PER_TASK": given.cpus_per_task,
-        **dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), gpus and gpus[0]),
-        "ARRAY_JOB_ID": given.array and 1,
+        **dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), gpus or None),
+        "GPUS_PER_TASK": _count(given.gpus_per_task) or None,
+        "JOB_GPUS": ",".join(map(str, range(gpus))) or None,
+        "TASKS_PER_NODE": on_a_node,
+        "CPUS_ON_NODE": os.cpu_count(),
+        "JOB_PARTITION": given.partition,
+        "ARRAY_JOB_ID": given.array and _JOB,
+        "ARRAY_TASK_COUNT": given.array and 1,
         "ARRAY_TASK_ID": given.array and re.split(r"\D", given.array)[0],
     }
-    return {f"SLURM_{name}": str(value) for name, value in variables.items() if value is not None}
+    named = {f"SLURM_{name}": str(value) for name, value in variables.items() if value is not None}
+    return named | {"SLURMD_NODENAME": "localhost"}
+
+
+def _count(gpus: str | None) -> int:
+    """Of `gpu:a100:4`, that is 4."""
+    return int(found[0]) if (found := re.search(r"\d+$", gpus or "")) else 0
 
 
 if __name__ == "__main__":
