@@ -648,9 +648,7 @@ class Resumption:
         if why := self._doubt_of_averages(averages, moved):
             statuses[Part.AVERAGE] = f"not compared, as {why}"
         if fed := [state.label for state in self._fed_otherwise.values()]:
-            statuses[Part.AVERAGE] = (
-                f"not compared, as {listed(fed)} changes within the step, which has another batch"
-            )
+            statuses[Part.AVERAGE] = f"not compared, as the step has another batch, and changes {listed(fed)}"
         if over := [
             theirs.label
             for _, key, ours, theirs in self._objects_at((self.first if self.numbers else -1, False))

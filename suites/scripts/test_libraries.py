@@ -470,6 +470,27 @@ def test_a_paged_optimizer_does_not_abort(play):
 
 
 @pytest.mark.slow
+def test_an_adapter_that_is_saved_in_place_is_named_by_its_folder(play):
+    source = """
+import sys, peft, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("base")
+if sys.argv[2:]:
+    model = peft.PeftModel.from_pretrained(model, sys.argv[2], is_trainable=True)
+else:
+    model = peft.get_peft_model(model, peft.LoraConfig())
+optimizer = torch.optim.AdamW(model.parameters())
+for ids in torch.arange(24).view(3, 1, 8):
+    model(input_ids=ids, labels=ids).loss.backward()
+    optimizer.step()
+    model.save_pretrained("adapter")
+"""
+    result = play(source, scenario="resume", resume="{checkpoint}")
+    assert (result.restored["weights"], result.restored["optimizer"]) == ("restored", "lost"), describe(
+        result
+    )
+
+
+@pytest.mark.slow
 def test_every_rank_may_write_accelerates_scaler(play):
     passed(play(ACCELERATE, "torchrun --nproc_per_node 2 train.py {out}", edits={'"bf16"': '"fp16"'}))
 

@@ -314,10 +314,8 @@ def _path(whole: Run, save: Save, files: dict[Save, list[str]], sandbox: Sandbox
     if len(by_rank) > len(whole.launch.ranks) and str(main) in unread(whole, save):
         by_rank = [str(main)]  # They are several saves between two steps, as in reinforcement learning.
     if str(main) in weights and main.name != ".metadata" and len(by_rank) == 1:
-        is_pretrained = str(main.with_name("config.json")) in save.written and main.suffix in (
-            ".safetensors",
-            ".bin",
-        )
+        configs = {str(main.with_name(name)) for name in ("config.json", "adapter_config.json")}
+        is_pretrained = main.suffix in (".safetensors", ".bin") and not configs.isdisjoint(save.written)
         return str(main.parent if is_pretrained else main)
     nearest = max(weights, key=lambda name: len(os.path.commonpath([name, main])), default=str(main))
     folder = os.path.commonpath([main.parent, PurePath(nearest).parent])
