@@ -49,7 +49,7 @@ class Pace:
     """What a step of the script takes, as its first attempt has shown.
 
     It takes `batches` of a loader and `seconds` of a core, and moves each counter by one of the `strides`.
-    The other numbers are `constants`, and the user's code is in the `files`.
+    It was seen in so many `steps`. The other numbers are `constants`, and the user's code is in the `files`.
     By file, `stack` has the lines from which the step is called, less those of frameworks. `libraries` are
     the installed packages among them. Its dataset has `samples`, and is drawn from by `batch_size`.
     A loader that `drops_last` gives no short batch. `saved_epoch` is that of a fit of Lightning.
@@ -57,6 +57,7 @@ class Pace:
 
     batches: int = 1
     seconds: float = 0.0
+    steps: int = 0
     strides: dict[str, int] = field(default_factory=dict)
     stack: dict[str, list[int]] = field(default_factory=dict)
     libraries: list[str] = field(default_factory=list)
@@ -77,7 +78,7 @@ class Pace:
 
     def stand_still(self, counters: Counters) -> bool:
         """Whether they were seen and did not move, as the count of an outer loop does not."""
-        return {self.strides.get(counter) for counter in counters} == {0}
+        return self.steps > 1 and {self.strides.get(counter) for counter in counters} == {0}
 
 
 def count_in(value: object) -> int:
@@ -171,7 +172,7 @@ class Meter:
     def _pace(self) -> Pace:
         # The first step may have fetched ahead, and an evaluation may come between any two.
         batches = statistics.median_low([*filter(None, self._batches[1:])] or self._batches[:1])
-        pace = Pace(batches or 1, min(_moves(self._times), default=0.0))
+        pace = Pace(batches or 1, min(_moves(self._times), default=0.0), len(self._times))
         pace.samples, pace.batch_size, pace.drops_last = self._sizes_of(self._dataset)
         pace.is_a_stream = isinstance(self._dataset, data.IterableDataset)
         for (name, _), values in self._counts.items():

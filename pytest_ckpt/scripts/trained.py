@@ -45,6 +45,8 @@ class Trained:
         """For the id of each parameter of such a model, that of the one which had its name."""
         self._places: list[Place] = []
         self._searched: set[Optimizer] = set()
+        self._other_forms: list[nn.Module] = []
+        """Those that have only the tensors of a model, as its trace by TorchScript does."""
         self._passed_through: list[nn.Module] = []
         """The models that are not frozen and that no optimizer has, such as that of a perceptual loss."""
 
@@ -54,7 +56,7 @@ class Trained:
         Optimizers that were `made` and have yet to step count too, or a restart would begin with less.
         """
         called = [each for each in called if any(tensor.requires_grad for tensor in each.parameters())]
-        known = {module for model in self.models for module in model.modules()}
+        known = {module for model in (*self.models, *self._other_forms) for module in model.modules()}
         if optimizer in self._searched and known.issuperset(called):
             return
         self._searched.add(optimizer)
@@ -79,6 +81,9 @@ class Trained:
 
     def _add(self, model: nn.Module, idle: list[nn.Module]) -> None:
         """In the place of one that is `idle` and alike, if there is any."""
+        if any(_tensor_ids(model) <= _tensor_ids(other) for other in self.models):
+            self._other_forms.append(model)
+            return
         new = dict(model.named_parameters())
         for other in idle:
             old = dict(other.named_parameters())
@@ -160,6 +165,10 @@ def _at(place: Place) -> Tensor:
 
 def _ids_in(model: nn.Module) -> set[int]:
     return {*map(id, model.modules()), *map(id, model.parameters())}
+
+
+def _tensor_ids(model: nn.Module) -> set[int]:
+    return {*map(id, model.parameters()), *map(id, model.buffers())}
 
 
 def _outermost_modules() -> list[nn.Module]:

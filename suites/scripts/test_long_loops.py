@@ -428,6 +428,16 @@ def test_every_key_that_a_plain_load_refuses_is_named(resumed):
 
 
 @pytest.mark.slow
+def test_a_trace_of_the_model_is_no_second_model(resumed):
+    edits = {
+        "while epoch": "traced = torch.nn.Sequential(torch.jit.trace(model, torch.ones(1, 1)))\n"
+        "model.unused = torch.nn.Sequential(torch.nn.Identity())\nwhile epoch",
+        "model(batch)": "traced(batch)",
+    }
+    assert passed(resumed(edits)).parameters == 2
+
+
+@pytest.mark.slow
 def test_a_model_may_hold_proxies_of_objects_that_are_gone(resumed):
     proxies = "import weakref\ngone = weakref.proxy(set())\nvars(model).update(trainer=gone, all=[gone])\n"
     passed(resumed({"dataset = ": f"{proxies}dataset = "}))
