@@ -96,6 +96,8 @@ SHELL_FILES = {
     "files that set up a shell": "source ~/.bashrc\nsource $(conda info --base)/etc/profile.d/conda.sh\n"
     'source activate own\necho $CONDA_PREFIX\nconda run -n own uv run --no-sync train.py "$@"',
     "a function with its own arguments": 'say() { echo "$*"; }\nlog() {\n  echo "$@"\n}\npython train.py $1',
+    "what bash says of the last command": "set -x\nfalse | true\n[ $PIPESTATUS = 1 ]\n: word\n[ $_ = word ]\n"
+    'false || [ $? = 1 ]\n[[ ab =~ (b) ]]\n[ ${BASH_REMATCH[1]} = b ]\npython train.py "$@"',
     "a look at git": 'git status\ngit rev-parse HEAD\npython train.py "$@"',
     "a server beside it": 'python -m http.server -b 127.0.0.1 0 &\nsleep 1\npython train.py "$@"',
     "a wait for an empty GPU": "[ $(nvidia-smi -q -i 0 | awk '/Free/ {print $3}') -gt 9999 ]\n"

@@ -434,7 +434,8 @@ def test_a_trace_of_the_model_is_no_second_model(resumed):
         "model.unused = torch.nn.Sequential(torch.nn.Identity())\nwhile epoch",
         "model(batch)": "traced(batch)",
     }
-    assert passed(resumed(edits)).parameters == 2
+    lost = finding(resumed(edits | {"model.load_state_dict": "len"}), "resume-diverged")
+    assert lost.names == ["weights: weight", "weights: bias"]
 
 
 @pytest.mark.slow
