@@ -30,6 +30,7 @@ from pytest_ckpt.scripts.children import StartOver, prepare_attaching, visibilit
 from pytest_ckpt.scripts.imports import file_of
 from pytest_ckpt.scripts.launchers import read_words
 from pytest_ckpt.scripts.outside import sitecustomize, slurm
+from pytest_ckpt.scripts.shells import PLAYING
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.process import is_running, is_thread_running
 from pytest_ckpt.workers.scratch import shortest
@@ -39,8 +40,8 @@ Fellows = Callable[[int], Sequence[Command]]
 Play = Callable[[Command, Fellows], Launch | None]
 """Gives None if the run is over."""
 
-# These run beside the training and never end, so they cannot take their turn.
-_SERVER = re.compile(r"(tensorboard|visdom|gpustat|nvitop|http)(\.(main|server))?")
+# A server never ends, so it cannot take its turn. Conda needs its own interpreter.
+_LEFT_TO_RUN = re.compile(r"(tensorboard|visdom|gpustat|nvitop|http|conda)(\.(main|server))?")
 _LOOKS, _PAUSE = 3, 0.01
 _AT_ONCE, _BETWEEN_RANKS = 3.0, 10.0  # Seconds from one start to the next.
 
@@ -76,6 +77,7 @@ class Callers:
         # What a process starts once it trains is part of its saves, and is watched as such.
         self._accept(is_training=any(isinstance(event, Step) for event in events))
         self._gather(lambda: not self._queue or _is_calm(), _AT_ONCE)
+        (self.folder / PLAYING).touch()
         while self._queue and not self._start_over:
             self._playing = self._alike(min(self._queue, key=lambda caller: caller.pid).command)[:1]
             command = self._playing[0].command
@@ -89,6 +91,7 @@ class Callers:
                 self._queue.remove(caller)
                 _reply(caller.connection, answer)
                 answer |= {"stdout": "", "stderr": ""}
+        (self.folder / PLAYING).unlink()
         events.extend(filter(None, [self._start_over]))
         return bool(self._start_over)
 
@@ -149,7 +152,7 @@ class Callers:
                 command = read_words(request["words"], parent.most_ranks)
             command = replace(command, input=request["input"])
             is_a_helper = parent.kind is not TargetKind.PROGRAM and _is_a_helper(command, parent)
-            if is_a_helper or _SERVER.fullmatch(Path(command.target).name):
+            if is_a_helper or _LEFT_TO_RUN.fullmatch(Path(command.target).name):
                 return None
         if tasks:
             count, nodes = map(int, tasks.split())

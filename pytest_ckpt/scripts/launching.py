@@ -39,9 +39,10 @@ _MOST_PLAYS, _MOST_START_OVERS = 40, 3
 _GPUS_OF_A_NODE = 8
 _COUNTS_GPUS = re.compile(r"device_count|n(um)?_?(gpu|device)|\bgpus\b", re.IGNORECASE)
 _DECIDED_LATE = ("ranks", "asked", "nodes", "starter", "sees_every_gpu", "most_ranks", "own_ranks_at")
-# A shell's function has arguments of its own. It ends on its first line, or at a brace that is not indented.
+# A shell's function has arguments of its own. It ends on its first line, or at a brace as far indented.
 _FUNCTION = re.compile(
-    rb"^(function +[\w:-]+|[\w:-]+ *\(\))[ ()]*\s*\{([^\n]*;\s*\} *$|.*?^\})", re.MULTILINE | re.DOTALL
+    rb"^([ \t]*)(function +[\w:-]+|[\w:-]+ *\(\))[ ()]*\s*\{([^\n]*;[ \t]*\}|.*?^\1\})",
+    re.MULTILINE | re.DOTALL,
 )
 _READS_ARGUMENTS = re.compile(rb"^(?![^\n]*\bawk\b)([^#\n]|(?<=\S)#)*\$\{?[@*]", re.MULTILINE)
 

@@ -75,7 +75,8 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     rank.until_exit.enter_context(guarding_python(sandbox, watcher.upload))
     if command.kind is TargetKind.PROGRAM:
         rank.stage("load" if spec.role is Purpose.RESTART else "script")
-        return run_program(command.target, command.arguments)
+        assert attaching
+        return run_program(command.target, command.arguments, attaching)
     keep_bytecode(bytecode := sandbox.records / "bytecode")
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
     adapt_groups(rank, sandbox.meetings, later_ranks.start, is_ordered_by_us=bool(command.each))

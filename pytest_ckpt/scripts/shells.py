@@ -19,25 +19,39 @@ from pytest_ckpt.scripts.sandbox import Sandbox
 _BEFORE_EACH = """\
 case ${{PATH-}} in {programs}:*) ;; *) export PATH={programs}:${{PATH-}};; esac
 case :${{PYTHONPATH-}}: in *:{attach}:*) ;; *) export PYTHONPATH={attach}${{PYTHONPATH:+:$PYTHONPATH}};; esac
-case $PWD/ in {scratch}/*) ;; {real}/*) builtin cd {view}"${{PWD#{real}}}";; esac"""
+case $BASH_COMMAND in conda\\ * | mamba\\ *) unset -f conda mamba;; trap*RETURN) set +o functrace;; esac
+case $PWD/ in
+    {scratch}/*) ;;
+    {real}/*) __left=${{OLDPWD-}}; builtin cd {view}"${{PWD#{real}}}"; OLDPWD=$__left;;
+esac"""
 _START = """\
-: "${{CONDA_PREFIX:={prefix}}}"
+: "${{CONDA_PREFIX:={prefix}}}" "${{CONDA_DEFAULT_ENV:=base}}"
 set -o functrace
 trap {before_each} DEBUG
 """
 # The command runs in pytest's environment, whichever other it asks for.
 _MANAGER = """\
-case "$*" in "info --base") echo {base}; exit;; "run "*) shift;; *) exit;; esac
-while :; do
-    case $1 in
-        -m | *.py) exec python "$@";;
-        -[npe] | --name | --prefix | --with | --extra | --group | --python | --project) shift 2;;
-        -*) shift;;
-        *) exec "$@";;
+runs=
+while [ $# -gt 0 ]; do
+    case $runs:$1 in
+        *:-C | *:--directory | *:--cwd) cd "$2" || exit; shift;;
+        *:--env-file) set -a; . "$(realpath "$2")"; set +a; shift;;
+        *:-[npe] | *:--name | *:--prefix | *:--environment | *:--python | *:--project | *:--package) shift;;
+        *:--with | *:--with-requirements | *:--extra | *:--group) shift;;
+        yes:-m | yes:--module) shift; exec python -m "$@";;
+        *:-*) ;;
+        yes:*.py) exec python "$@";;
+        yes:*) exec "$@";;
+        :run) runs=yes;;
+        :venv | :sync) [ -e .venv/bin/activate ] || {{ mkdir -p .venv/bin; : >.venv/bin/activate; }}; exit;;
+        *) case $* in "info --base" | "env info "*) echo {base};; esac; exit;;
     esac
+    shift
 done"""
 _MANAGERS = ("conda", "mamba", "micromamba", "module", "ml", "uv", "poetry", "pipenv", "pdm", "pixi")
-_PAUSE = 0.1
+_PAUSE, _LATE_START = 0.1, 10.0  # Seconds.
+PLAYING = "playing"
+"""The conductor keeps a file of this name beside its socket while a caller waits for its answer."""
 
 
 class NoProgram(OSError):
@@ -68,8 +82,8 @@ def keep_bash_to(sandbox: Sandbox, attach: Path) -> None:
     os.environ["BASH_ENV"] = str(file)
 
 
-def run_program(program: str, arguments: Sequence[str]) -> None:
-    """Wait for what it has left in the background too, as after `nohup python train.py &`."""
+def run_program(program: str, arguments: Sequence[str], attach: Path) -> None:
+    """Wait for Python in the background too, as after `nohup python train.py &`, but not for a `tail -f`."""
     # A shell also runs a file that may not be executed, or lacks its first line.
     shell = [] if shutil.which(program) else ["bash"]
     words = [*shell, program, *map(os.path.expanduser, arguments)]
@@ -78,8 +92,11 @@ def run_program(program: str, arguments: Sequence[str]) -> None:
         raise NoProgram(f"{program} did not find a program")
     if status:
         raise subprocess.CalledProcessError(status, program)
-    while any(_lives_in(process.pid, pid) for pid in psutil.pids()):
+    end = time.monotonic() + _LATE_START
+    while time.monotonic() < end and any(_lives_in(process.pid, pid) for pid in psutil.pids()):
         time.sleep(_PAUSE)
+        if (attach / PLAYING).exists():
+            end = time.monotonic() + _LATE_START
 
 
 def _lives_in(group: int, pid: int) -> bool:

@@ -98,6 +98,11 @@ SHELL_FILES = {
     "a function with its own arguments": 'say() { echo "$*"; }\nlog() {\n  echo "$@"\n}\npython train.py $1',
     "what bash says of the last command": "set -x\nfalse | true\n[ $PIPESTATUS = 1 ]\n: word\n[ $_ = word ]\n"
     'false || [ $? = 1 ]\n[[ ab =~ (b) ]]\n[ ${BASH_REMATCH[1]} = b ]\npython train.py "$@"',
+    "conda's own function": 'conda() { exit 3; }\nconda activate $CONDA_DEFAULT_ENV\npython train.py "$@"',
+    "a way back from the project": 'cd {project}/env\ntrue\ncd -\npython train.py "$@"',
+    "options of uv": "uv venv\nsource .venv/bin/activate\nuv run --help\ncd env\n"
+    'uv -q --directory .. run --with x --module train "$@"',
+    "a function before a comment": 'say() { echo "$*"; } # A log.\npython train.py "$@"\nend() {\n  true\n}',
     "a look at git": 'git status\ngit rev-parse HEAD\npython train.py "$@"',
     "a server beside it": 'python -m http.server -b 127.0.0.1 0 &\nsleep 1\npython train.py "$@"',
     "a wait for an empty GPU": "[ $(nvidia-smi -q -i 0 | awk '/Free/ {print $3}') -gt 9999 ]\n"
@@ -118,6 +123,13 @@ def test_a_shell_file_as_people_write_it_passes(play, project, text):
 
 
 @pytest.mark.slow
+def test_a_helper_in_the_background_does_not_hide_the_scripts_error(play, project):
+    (project / "run.sh").write_text("sleep 999 &\npython train.py | tee log")
+    (finding,) = play("1 / 0", "bash run.sh", timeout=60).findings
+    assert (finding.code, "ZeroDivisionError" in finding.message) == ("raised", True)
+
+
+@pytest.mark.slow
 def test_training_that_cannot_be_watched_is_not_said_to_take_no_step(play, project):
     (project / "run.sh").write_text(f"PYTHONPATH=. {sys.executable} train.py $1")
     (finding,) = play(f"{FIT}fit(sys.argv[1])", "bash run.sh {out}").findings
@@ -125,7 +137,7 @@ def test_training_that_cannot_be_watched_is_not_said_to_take_no_step(play, proje
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpus", ["--gpus-per-task=4", "--gpus=4", "--gres=gpu:a100:4"])
+@pytest.mark.parametrize("gpus", ["--gpus-per-task=4", "--gpus=4", "--gres=gpu:a100:4,tmp:10"])
 def test_a_job_may_count_its_gpus_and_take_a_port_from_its_number(play, project, gpus):
     (project / "job.sbatch").write_text(
         f"#!/bin/bash -l\n#SBATCH {gpus}\nset -eu\necho $SLURMD_NODENAME $((15000 + ${{SLURM_JOB_ID: -4}}))\n"

@@ -114,16 +114,24 @@ def _variables(options: list[str]) -> dict[str, str]:
         "CPUS_ON_NODE": os.cpu_count(),
         "JOB_PARTITION": given.partition,
         "ARRAY_JOB_ID": given.array and _JOB,
-        "ARRAY_TASK_COUNT": given.array and 1,
+        "ARRAY_TASK_COUNT": given.array and _count_tasks(given.array),
         "ARRAY_TASK_ID": given.array and re.split(r"\D", given.array)[0],
     }
     named = {f"SLURM_{name}": str(value) for name, value in variables.items() if value is not None}
     return named | {"SLURMD_NODENAME": "localhost"}
 
 
+def _count_tasks(array: str) -> int:
+    """Of `1-5,8%2`, that is 6."""
+    ranges = re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", array.partition("%")[0])
+    return sum(len(range(int(first), int(last or first) + 1, int(step or 1))) for first, last, step in ranges)
+
+
 def _count(gpus: str | None) -> int:
-    """Of `gpu:a100:4`, that is 4."""
-    return int(found[0]) if (found := re.search(r"\d+$", gpus or "")) else 0
+    """Of `gpu:a100:4,tmp:10G`, that is 4. Of `gpu:a100` it is 1."""
+    items = [item for item in (gpus or "").split(",") if item]
+    last = next((item for item in items if item.startswith("gpu")), "".join(items[:1])).rpartition(":")[2]
+    return int(last) if last.isdigit() else int(bool(last))
 
 
 if __name__ == "__main__":
