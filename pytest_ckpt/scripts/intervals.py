@@ -49,7 +49,7 @@ MAY_HAVE_ONE = re.compile(
     rb"|episode|per_(sav|tick)|_per_epoch|epoch_\w*(steps|len|size)"
     rb"|len\([\w.]*(data|set|ds|train)|/[^\n]*(batch|\bbs)|%b|%b" % (CLEAR_NAME.pattern, MAY_NAME_A_STAGE)
 )
-_LENGTH = re.compile(r"every|interval|freq|period|steps|iters|per_tick", re.IGNORECASE)
+_LENGTH = re.compile(r"steps|iters", re.IGNORECASE)
 _WHOLE_RUN = re.compile(r"max|total|(?<!per_)epochs?$", re.IGNORECASE)
 _START = re.compile(r"(start|first|init|begin|resum)\w*", re.IGNORECASE)
 _OF_A_SCORE = re.compile(r"(^|_)(eval|val|test|log|print)", re.IGNORECASE)
@@ -348,7 +348,7 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
             name = name_of(_less_its_unit(divisor))
             is_of_time = _is_a_time(counter) or _is_a_time(last) or _TIME.search(name)
             is_an_end = _WHOLE_RUN.search(name) or _START.fullmatch(name_of(last))
-            if _LENGTH.search(name) and not (is_of_time or is_an_end):
+            if not is_of_time and (PERIOD.search(name) or (_LENGTH.search(name) and not is_an_end)):
                 return counter, divisor
     return None
 

@@ -47,22 +47,21 @@ def thin_batches(emit: Callable[[object], None]) -> None:
 
 
 class Scales:
-    """Weighs each batch and its passes, and calls `too_heavy` before they have filled the memory."""
+    """Weighs each batch and its passes, and calls `too_heavy` before they have filled the memory.
 
-    def __init__(self, too_heavy: Callable[[], None]) -> None:
-        self._too_heavy, self._values = too_heavy, 0
-        self._is_weighing, self._may_thin = True, False
+    It goes on to the second of the `steps` if that has no batch of its own, as a GAN's does not.
+    """
+
+    def __init__(self, too_heavy: Callable[[], None], steps: Callable[[], int]) -> None:
+        self._too_heavy, self._steps, self._values = too_heavy, steps, 0
+        self._may_thin = False
         _NEXT_DRAW.around(self._notice_draw)
         self._hook = register_module_forward_hook(self._weigh)
-
-    def put_away(self) -> None:
-        """With the next batch, since a GAN's second optimizer has yet to take this one."""
-        self._is_weighing = False
 
     def _notice_draw(self, next_draw: Callable[[Any], Any], batches: Any) -> Any:
         indexes = next_draw(batches)
         self._values = 0
-        if not self._is_weighing:
+        if self._steps():
             self._hook.remove()
         elif _can_be_thinned(batches, indexes):
             self._may_thin = True
@@ -71,6 +70,8 @@ class Scales:
         return indexes
 
     def _weigh(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        if self._steps() > 1:
+            return self._hook.remove()
         is_real = isinstance(output, torch.Tensor) and not (output.is_meta or torch.compiler.is_compiling())
         if self._may_thin and is_real and output.requires_grad and not torch.jit.is_tracing():
             self._values += output.numel()

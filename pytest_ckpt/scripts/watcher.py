@@ -90,7 +90,7 @@ class Watcher:
         if spec.batches is Batches.THIN:
             thin_batches(self._rank.emit)
         elif spec.batches is Batches.UNWEIGHED and self._stopper and self._rank.placement.device == "cpu":
-            self._loading.callback(Scales(lambda: self._give_up(Stop.TOO_HEAVY)).put_away)
+            Scales(lambda: self._give_up(Stop.TOO_HEAVY), lambda: self._steps.count)
         if experiment.worsens_after is not None:
             _DESCENDING.around(self._climb)
         self._rank.until_exit.callback(self._finish)  # After the watch has seen the background work end.

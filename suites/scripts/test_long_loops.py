@@ -194,6 +194,12 @@ def test_what_only_looks_like_an_interval_is_left_alone(source):
     assert LOOPS not in ast.unparse(Lowering(tree, Pace(strides={"step": 1, "epoch": 0})).visit(tree))
 
 
+@pytest.mark.parametrize("test", ["step - start >= save_every", "epoch - last >= save_every_epochs"])
+def test_an_interval_is_no_end_of_the_run_by_a_word_beside_it(test):
+    tree = ast.parse(f"if {test}:\n    save()")
+    assert LOOPS in ast.unparse(Lowering(tree, Pace()).visit(tree))
+
+
 @pytest.mark.slow
 def test_pictures_of_a_validation_do_not_use_up_an_epochs_save(play):
     pictures = "    for _ in range(40):\n        (lap + 1) % save_freq == 0 and print(lap)\n    if (lap + 1)"

@@ -46,6 +46,13 @@ def test_a_second_step_on_the_same_batch_is_weighed_too(play):
     assert THINNED in passed(play(HEAVY, "python train.py", edits=edits)).notes
 
 
+@pytest.mark.slow
+def test_many_light_steps_on_one_batch_do_not_add_up(play):
+    loader = "torch.utils.data.DataLoader(samples, 16, generator=torch.Generator())"
+    edits = {"1 << 22": "1 << 19", loader: f"[next(iter({loader}))] * 8"}
+    assert THINNED not in passed(play(HEAVY, "python train.py", edits=edits)).notes
+
+
 def test_lost_data_shows_in_thin_batches(play):
     result = play(HEAVY, "python train.py", "resume", edits={"16 * step": "17 * step"}, resume="auto")
     assert (codes(result), result.restored["data"]) == (["resume-diverged"], "lost"), describe(result)
