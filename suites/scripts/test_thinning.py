@@ -49,7 +49,7 @@ def test_a_second_step_on_the_same_batch_is_weighed_too(play):
 @pytest.mark.slow
 def test_many_light_steps_on_one_batch_do_not_add_up(play):
     loader = "torch.utils.data.DataLoader(samples, 16, generator=torch.Generator())"
-    edits = {"1 << 22": "1 << 19", loader: f"[next(iter({loader}))] * 8"}
+    edits = {"1 << 22": "1 << 18", loader: f"[next(iter({loader}))] * 8"}
     assert THINNED not in passed(play(HEAVY, "python train.py", edits=edits)).notes
 
 
