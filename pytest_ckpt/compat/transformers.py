@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -272,13 +273,6 @@ def _assign(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
     setattr(model.get_submodule(owner), attribute, parameter)
 
 
-@contextlib.contextmanager
-def without_zero3() -> Iterator[None]:
+def without_zero3() -> contextlib.AbstractContextManager[Any]:
     """Once TrainingArguments have asked for it, a model shards each part that it builds from a config."""
-    from transformers.integrations import deepspeed
-
-    config, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
-    try:
-        yield
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = config
+    return mock.patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None)

@@ -144,8 +144,10 @@ def slurm_environment(placement: Placement, rank: int) -> dict[str, str]:
     variables = {
         **dict.fromkeys(("NTASKS", "NPROCS", "STEP_NUM_TASKS"), placement.world_size),
         **dict.fromkeys(("NNODES", "JOB_NUM_NODES", "STEP_NUM_NODES"), placement.nodes),
-        **dict.fromkeys(("NTASKS_PER_NODE", "TASKS_PER_NODE", "GPUS_ON_NODE"), placement.ranks_per_node),
-        "STEP_TASKS_PER_NODE": placement.ranks_per_node,
+        **dict.fromkeys(
+            ("NTASKS_PER_NODE", "TASKS_PER_NODE", "STEP_TASKS_PER_NODE", "GPUS_ON_NODE"),
+            placement.ranks_per_node,
+        ),
         "STEP_GPUS": ",".join(map(str, range(placement.ranks_per_node))),
         "STEP_ID": 0,
         "PROCID": rank,

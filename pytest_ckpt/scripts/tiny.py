@@ -93,9 +93,8 @@ def shrink_pretrained(sandbox: Sandbox, kept: Kept, note: Note, emit: Callable[[
         if isinstance(given := options.pop("config", None), PretrainedConfig):
             small = tiny(given, source, hub)
         else:
-            dtypes = {
-                name: options.pop(name) for name in _DTYPES if name in options
-            }  # They are the loader's.
+            # A config would take these for its own settings, and the loader would not get them.
+            dtypes = {name: options.pop(name) for name in _DTYPES if name in options}
             small, options = cls.config_class.from_pretrained(
                 given or source, return_unused_kwargs=True, **hub, **options
             )

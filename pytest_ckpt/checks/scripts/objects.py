@@ -23,6 +23,6 @@ def refused_by_default(runs: ScriptRuns, save: Save, file: str) -> Iterator[Note
     except (ValueError, RuntimeError):  # It is another archive than `torch.save` writes.
         return
     else:
-        keys = [repr(key) for key in keys_of_objects(path, names)]
         if names:
+            keys = [repr(key) for key in keys_of_objects(path, names)]
             yield Note(f"{refusal}, which holds {listed(names)}" + f" under {listed(keys, 6)}" * bool(keys))

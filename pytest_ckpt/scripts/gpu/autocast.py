@@ -29,7 +29,7 @@ _IN_ONE_DTYPE = ("dot", "vdot", "tensordot", "cross", "bilinear", "scatter_add",
 # Only the CPU's autocast touches these, and it refuses the other half precision.
 _AS_THEY_ARE = ("cat", "stack")
 
-_HALF = (torch.bfloat16, torch.float16)
+HALF = (torch.bfloat16, torch.float16)
 _KEY = "AutocastCPU"
 _KERNELS = torch.library.Library("aten", "IMPL")
 
@@ -87,4 +87,4 @@ def _in_one_dtype(operation: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALF else tensor
+    return tensor.float() if tensor.dtype in HALF else tensor

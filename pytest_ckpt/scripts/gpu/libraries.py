@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
 from pytest_ckpt.compat.patches import patch, when_imported
 from pytest_ckpt.scripts.gpu import quantizing, triton
+from pytest_ckpt.scripts.gpu.autocast import HALF
 
 _PRETRAINED = patch(
     "transformers.modeling_utils:PreTrainedModel.from_pretrained",
@@ -42,7 +43,6 @@ _FLEX = patch("torch.nn.attention.flex_attention:flex_attention", "The CPU's ker
 
 Note = Callable[[str], None]
 
-_HALF = (torch.bfloat16, torch.float16)
 _KERNELS = torch.library.Library("aten", "IMPL")
 
 
@@ -126,7 +126,7 @@ def _multiply_in_float32() -> None:
 
     def widened(name: str, kernel: Any, keys: Any, *args: Any, **options: Any) -> Any:
         with torch._C.DisableTorchFunction():
-            if args[0].dtype not in _HALF or any(matrix.dtype != args[0].dtype for matrix in args):
+            if args[0].dtype not in HALF or any(matrix.dtype != args[0].dtype for matrix in args):
                 return kernel.call_boxed(keys, *args, **options)
             out = options.pop("out", None)
             product = getattr(torch, name)(*(matrix.float() for matrix in args), **options)
@@ -136,7 +136,7 @@ def _multiply_in_float32() -> None:
         """Its first three arguments are its operands, and have one dtype unless it is about to raise."""
         with torch._C.DisableTorchFunction():
             dtypes = {each.dtype for each in args[:3] if isinstance(each, torch.Tensor)}
-            if len(dtypes) > 1 or (dtype := dtypes.pop()) not in _HALF:
+            if len(dtypes) > 1 or (dtype := dtypes.pop()) not in HALF:
                 return kernel.call_boxed(keys, *args, **options)
             args, options = tree_map_only(torch.Tensor, torch.Tensor.float, (args, options))
             results = kernel.call_boxed(keys, *args, **options)
