@@ -3,6 +3,7 @@
 import io
 import pickle
 import pickletools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -57,10 +58,10 @@ class _Dict(dict[Any, Any]):
         self.metadata = state.get("_metadata") if isinstance(state, dict) else None
 
 
-def is_emptied(value: Any) -> bool:
-    """Whether it is an empty dict, other than the whole state dict of a layer that has no weights."""
-    modules = value.metadata if isinstance(value, _Dict) else None
-    return isinstance(value, dict) and not value and not (isinstance(modules, dict) and len(modules) == 1)
+def layers_of(state_dict: Mapping[Any, Any]) -> frozenset[str]:
+    """The modules whose own `state_dict()` this is. A dict that a filter has made names none."""
+    modules = state_dict.metadata if isinstance(state_dict, _Dict) else None
+    return frozenset(map(str, modules) if isinstance(modules, dict) else ())
 
 
 class _Unpickler(pickle.Unpickler):

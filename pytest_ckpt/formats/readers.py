@@ -49,7 +49,7 @@ class Contents:
     a format keeps of weights in half precision. `aliases` has the tied names that were left out, each with
     the key that was kept. A file that `holds_module` has a whole pickled one, with all of its attributes.
     `parts` are the other files, relative to this one's folder, that hold a tensor each on its behalf.
-    `empty` has those of the `others` that are empty dicts, less the state dict of a layer without weights.
+    `empty` has those of the `others` that are empty dicts, each with the layers whose state dict it is.
     """
 
     tensors: dict[str, LazyTensor]
@@ -61,7 +61,7 @@ class Contents:
     holds_module: bool = False
     has_checksums: bool = False
     parts: frozenset[str] = frozenset()
-    empty: frozenset[str] = frozenset()
+    empty: dict[str, frozenset[str]] = field(default_factory=dict)
 
 
 class Format(Protocol):

@@ -50,7 +50,11 @@ class Decoder:
         others = {key: each for key, each in leaves.items() if key not in tensors}
         values = dict(pair for key, each in others.items() for pair in _plain_values(each, key))
         holds_module = any(map(_is_module, value.values() if isinstance(value, dict) else [value]))
-        empty = frozenset(key for key, each in others.items() if pickles.is_emptied(each))
+        empty = {
+            key: pickles.layers_of(each)
+            for key, each in others.items()
+            if isinstance(each, dict) and not each
+        }
         return Contents(
             tensors, frozenset(others), _hides_data(others), values, holds_module=holds_module, empty=empty
         )

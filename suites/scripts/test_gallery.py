@@ -350,6 +350,13 @@ MISTAKES = {
         "nothing-written",
         "final.pt holds no weights",
     ),
+    "an export that was emptied in place": (
+        "single",
+        "roundtrip",
+        {EXPORT: '(state := model.state_dict()).clear()\ntorch.save(state, out / "generator.pt")'},
+        "nothing-written",
+        "generator.pt holds no weights",
+    ),
     "an export with an empty model beside its optimizer": (
         "single",
         "roundtrip",
@@ -405,6 +412,7 @@ HARMLESS = {
             + """
 torch.save(nn.ReLU().state_dict(), out / "pytorch_model.bin")
 torch.save(torch.amp.GradScaler(enabled=False).state_dict(), out / "scaler.pt")
+torch.save(nn.Sequential(nn.ReLU(), nn.Flatten()).state_dict(), out / "net.pt")
 torch.save({}, out / "lora.pt")
 torch.save({"step": step, "scores": {}}, out / "last.pt")"""
         },

@@ -488,3 +488,20 @@ def test_an_agent_does_not_save_in_each_turn_between_its_updates(play):
         "        torch.save(": "        assert lap % 500 < 20\n        torch.save(",
     }
     passed(play(ROUNDS, edits=edits))
+
+
+def test_layers_in_a_plain_list_are_in_no_export(play):
+    source = """
+import torch
+net = torch.nn.Module()
+net.layers = [torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)]
+for layer in net.layers:
+    optimizer = torch.optim.Adam(layer.parameters())
+    for _ in range(5000):
+        layer(torch.ones(2)).sum().backward()
+        optimizer.step()
+torch.save(net.state_dict(), "stack.pt")
+"""
+    found = finding(play(source, "python train.py"), "nothing-written")
+    assert "stack.pt holds no weights" in found.message
+    assert "nn.ModuleList" in found.fix

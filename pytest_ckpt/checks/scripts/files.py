@@ -32,7 +32,10 @@ from pytest_ckpt.scripts.spec import Halted, Stop
 from pytest_ckpt.scripts.trained import owner_of
 
 _OF_WEIGHTS = re.compile(
-    r"([-_.\d]*(model|net|weights?|adapter|lora|final|best|last|latest|ckpt|checkpoint|epoch|step))+[-_.\d]*"
+    r"([-_.\d]*(model|net(work)?|weights?|params|adapter|lora|final|best|last|latest|ckpt|checkpoint|epoch|step"
+    r"|generator|discriminator|encoder|decoder|backbone|classifier|head|actor|critic|policy|unet|vae|ema"
+    r"|student|teacher))+[-_.\d]*",
+    re.IGNORECASE,
 )
 _ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
 _KEYS_OF_WEIGHTS = {"model", "state_dict", "model_state", "model_state_dict"}
@@ -46,6 +49,10 @@ _EMPTY = (
     "The state dict that was saved is empty, as after a filter that no name passes. Older versions of PEFT "
     "find no name of the adapter's if the script has replaced model.state_dict by get_peft_model_state_dict.",
     "Check what the filter keeps. With PEFT, leave the model's state_dict as it is.",
+)
+_UNREGISTERED = (
+    "The module that was saved has no weights of its own. Layers in a plain list or dict are no part of it.",
+    "Keep its layers in an nn.ModuleList or an nn.ModuleDict, or save the module that is trained.",
 )
 _MODEL_LEFT_OUT = (
     "An optimizer trains this, and the script's checkpoints leave it out.",
@@ -70,6 +77,9 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
         yield NotRun("the script did not train to its end")
     elif _gathers(whole) and (names := list(map(runs.shown, _empty_files_of_weights(whole)))):
         yield Finding("nothing-written", names, f"{names[0]} holds no weights{more(len(names) - 1)}", *_EMPTY)
+    elif _gathers(whole) and (names := list(map(runs.shown, weightless_saves(whole)))):
+        message = f"{names[0]} holds no weights, and neither does any other file"
+        yield Finding("nothing-written", names, message, *_UNREGISTERED)
     elif is_cut_short(whole) and not any(holds_weights(whole, save) for save in whole.saves):
         what = f"the script had saved no weights by optimizer step {len(whole.steps)}, and was cut short"
         yield unverified(what, how_to_save_sooner(whole))
@@ -100,10 +110,28 @@ def _empty_files_of_weights(run: Run) -> Iterator[str]:
         for name, contents in save.contents.items():
             if contents.is_opaque or name in save.still_open or unnumbered(name) in filled:
                 continue
-            if not contents.tensors and contents.others <= contents.empty and _promises_weights(run, name):
+            emptied = {key for key, layers in contents.empty.items() if _should_have_weights(run, layers)}
+            if not contents.tensors and contents.others <= emptied and _promises_weights(run, name):
                 yield name
-            if contents.empty & _KEYS_OF_WEIGHTS and not (filled and series[unnumbered(name)] > 1):
+            if emptied & _KEYS_OF_WEIGHTS and not (filled and series[unnumbered(name)] > 1):
                 yield name
+
+
+def _should_have_weights(run: Run, layers: frozenset[str]) -> bool:
+    """An empty state dict of these `layers` is right, unless they are those of a trained model."""
+    trained: dict[str, set[str]] = {}
+    for name in run.trainable:
+        inner = name.removeprefix(owner := owner_of(name)).lstrip(".")
+        trained.setdefault(owner, set()).add(inner.rpartition(".")[0])
+    return not layers or any(each <= layers for each in trained.values() if each != {""})
+
+
+def weightless_saves(run: Run) -> list[str]:
+    """The files of a module that has no weights, if the run has ended and saved none anywhere."""
+    if run.was_stopped or any(holds_weights(run, save) for save in run.saves):
+        return []
+    files = (pair for save in run.saves if save.step for pair in save.contents.items())
+    return list(dict.fromkeys(name for name, contents in files if any(contents.empty.values())))
 
 
 def _promises_weights(run: Run, name: str) -> bool:

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.endings import sizes_it_may_need
-from pytest_ckpt.checks.scripts.files import changes_no_weight
+from pytest_ckpt.checks.scripts.files import changes_no_weight, weightless_saves
 from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
 from pytest_ckpt.checks.scripts.runs import (
     Aftermath,
@@ -272,8 +272,8 @@ class ScriptTrial:
         """
         self._ends_loops = True
         run = self._reference()
-        has_saved = run.launch.ok and any(holds_weights(run, save) for save in run.saves)
-        self._ends_loops = has_saved and not skips_a_save(run.launch)
+        has_saved = any(holds_weights(run, save) for save in run.saves) or bool(weightless_saves(run))
+        self._ends_loops = run.launch.ok and has_saved and not skips_a_save(run.launch)
         return run if self._ends_loops else unsaved
 
     def run_again(
