@@ -82,36 +82,9 @@ class Lowering(ast.NodeTransformer):
             for node in ast.walk(tree)
             if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Div)
         }
-        saves, exits = list(branches_that_save(tree)), list(exits_before_a_save(tree))
-        guards = {node for branch in (*saves, *exits) for node in (branch, *ast.walk(branch.test))}
-        leaving = {node for branch in exits for node in (branch, *ast.walk(branch.test))}
-        guards |= {node for test in self._tests_behind(guards) for node in ast.walk(test)}
-        self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
-        self._lists = {
-            node for each in saves for node in ast.walk(each.test) if self._is_in_a_list(node, each)
-        }
-        for node in ast.walk(tree):
-            if node in guards and node not in leaving and _is_true_between(node):
-                continue  # It saves at nearly every step as it is.
-            if (division := _division_in(node)) and (counters := tuple(names_in(division[0]))):
-                self._notice(division[1], counters, is_guard=node in guards)
-            match node:
-                case ast.Call(ast.Name("range"), [length]) if _EVALUATION.search(name_of(length)):
-                    self._settings.setdefault(name_of(length), ())
-                case ast.For(counter, ast.Call(ast.Name("range" | "trange"), [length])) if _is_epoch(length):
-                    self._settings[name_of(length)] = tuple(names_in(counter))
-                case ast.Attribute() | ast.Subscript() if _EPISODES.fullmatch(name := name_of(node)):
-                    if name not in self._counted | self._divided:
-                        self._settings.setdefault(name, ())
-                case ast.While(test):
-                    self._notice_epoch(test)
-        for epoch in epochs_before_a_save(tree):
-            self._notice_length(epoch)
-        for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
-            self._notice_periods(loop, saves)
-            self._notice_end_of_evaluation(loop)
-        for branch in saves:
-            self._notice_next_save(branch)
+        self._clocks: dict[ast.AST, str] = {}
+        self._lists: set[ast.AST] = set()
+        self._notice_intervals(tree, saves := list(branches_that_save(tree)))
         self._shortest = self._shortest_of(saves)
         self._starts = early_numbers(tree, pace)
         self._sizes = {size for node in ast.walk(tree) for size in _divided_into_batches(node)}
@@ -124,6 +97,29 @@ class Lowering(ast.NodeTransformer):
         """Those whose names are so clear that they mean the same in any file."""
         return {name: each for name, each in self._settings.items() if CLEAR_NAME.search(name.encode())}
 
+    def _notice_intervals(self, tree: ast.Module, saves: list[ast.If]) -> None:
+        exits = list(exits_before_a_save(tree))
+        guards = {node for branch in (*saves, *exits) for node in (branch, *ast.walk(branch.test))}
+        leaving = {node for branch in exits for node in (branch, *ast.walk(branch.test))}
+        guards |= {node for test in self._tests_behind(guards) for node in ast.walk(test)}
+        self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
+        self._lists = {
+            node for each in saves for node in ast.walk(each.test) if self._is_in_a_list(node, each)
+        }
+        for node in ast.walk(tree):
+            if node in guards and node not in leaving and _is_true_between(node):
+                continue  # It saves at nearly every step as it is.
+            if (division := _division_in(node)) and (counters := tuple(names_in(division[0]))):
+                self._notice(division[1], counters, is_guard=node in guards)
+            self._notice_count(node)
+        for epoch in epochs_before_a_save(tree):
+            self._notice_length(epoch)
+        for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
+            self._notice_periods(loop, saves)
+            self._notice_end_of_evaluation(loop)
+        for branch in saves:
+            self._notice_next_save(branch)
+
     def _aliases(self) -> Iterator[tuple[str, Counters]]:
         """A setting may be passed on under another name, which is known by its value and its meaning."""
         values = self._pace.constants
@@ -132,6 +128,19 @@ class Lowering(ast.NodeTransformer):
             is_alike = bool(_EPOCH.search(other)) == bool(_EPOCH.search(name))
             if counters and is_alike and values[other] == values.get(name):
                 yield other, counters
+
+    def _notice_count(self, node: ast.AST) -> None:
+        """That of an evaluation's batches or episodes, or of an epoch's steps."""
+        match node:
+            case ast.Call(ast.Name("range"), [length]) if _EVALUATION.search(name_of(length)):
+                self._settings.setdefault(name_of(length), ())
+            case ast.For(counter, ast.Call(ast.Name("range" | "trange"), [length])) if _is_epoch(length):
+                self._settings[name_of(length)] = tuple(names_in(counter))
+            case ast.Attribute() | ast.Subscript() if _EPISODES.fullmatch(name := name_of(node)):
+                if name not in self._counted | self._divided:
+                    self._settings.setdefault(name, ())
+            case ast.While(test):
+                self._notice_epoch(test)
 
     def _notice_next_save(self, branch: ast.If) -> None:
         """As in `if step >= next_save:`, with `next_save += save_every` in its body."""

@@ -562,3 +562,17 @@ save = lambda: torch.save(model.state_dict(), sys.argv[1] + "/model.pt")
 os._exit(0)
 """
     assert codes(play(source)) == found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("python -m torch.distributed.launch --nproc_per_node=1 train.py", "knows only --local_rank"),
+        ("python train.py --fast", "refused its arguments"),
+    ],
+)
+def test_arguments_that_are_refused_are_no_fault_of_a_line(play, command, cause):
+    source = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--local_rank')\np.parse_args()"
+    (found,) = play(source, command).findings
+    assert cause in found.cause

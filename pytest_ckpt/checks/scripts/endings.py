@@ -98,6 +98,14 @@ _ASKS = (
     "The script asks a question, and has no terminal here, as in a batch job.",
     "Pass its option for asking nothing, or pipe the answer into it, as in: yes | python train.py",
 )
+_REFUSED_ARGUMENTS = (
+    "The script's parser refused its arguments, so it had not begun.",
+    "Mend the command or --ckpt-resume, by what the parser says.",
+)
+_OLD_LOCAL_RANK = (
+    "Since torch 2.0, torch.distributed.launch passes --local-rank, and the script knows only --local_rank.",
+    "Add --local-rank to its parser. If it reads LOCAL_RANK from the environment, launch it with --use-env.",
+)
 _OF_THE_CODE = ("TypeError", "NameError", "AttributeError", "SyntaxError")
 _OF_A_STAND_IN = ("AttributeError", "NotImplementedError")
 _OUR_FAULT = (
@@ -270,6 +278,12 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
         return replace(finding, code="unverified", cause=_ASKS[0], fix=_ASKS[1])
     if run is runs.whole and finding.ranks:
         finding = _not_the_scripts_fault(run, finding) or finding
+    if any(error.kind == "SystemExit" and "/argparse.py:" in error.where for error in errors):
+        is_of_the_rank = re.search(
+            r"unrecognized arguments: --local-rank=\d+$", last_output(run), re.MULTILINE
+        )
+        cause, fix = _OLD_LOCAL_RANK if is_of_the_rank else _REFUSED_ARGUMENTS
+        finding = replace(finding, cause=cause, fix=fix)
     if any(error.kind in (*_EXITS, NoProgram.__name__) for error in errors):
         return replace(finding, message=finding.message + last_output(run))
     return finding
