@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_ckpt.checks.losses import how_far, of_optimizer
 from pytest_ckpt.checks.record import Record
-from pytest_ckpt.checks.resume import Differing, how_far, of_optimizer, unlike
 from pytest_ckpt.checks.scripts.endings import endings
 from pytest_ckpt.checks.scripts.runs import Run, ScriptRuns
+from pytest_ckpt.checks.timelines import Differing, unlike
 from pytest_ckpt.core.events import Launch, Raised
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark

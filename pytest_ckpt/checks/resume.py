@@ -6,18 +6,38 @@ Every part is judged on its own evidence, so that one that is lost does not hide
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Self
-
-import torch
-from torch.utils._pytree import tree_leaves
 
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.core.events import Launch
+from pytest_ckpt.checks.losses import (
+    ACCUMULATED,
+    ALSO_THE_POSITION,
+    AS_THEN,
+    BUFFERS_BY_RANK,
+    LOST_BUFFERS,
+    MORE_PASSES,
+    NO_MASTERS,
+    NO_OPTIMIZER,
+    OTHER_PARAMETERS,
+    RANDOM,
+    SAVE_POSITION,
+    SAVE_SCHEDULE,
+    SAVE_WEIGHTS,
+    UNSEEN,
+    WHAT_IS_SAVED,
+    Loss,
+    figure,
+    how_far,
+    narrowed,
+    of_freezing,
+    of_mode,
+    of_object,
+    of_optimizer,
+)
+from pytest_ckpt.checks.timelines import Differing, Timeline, differing, same, unlike
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.core.result import Finding, unverified
 from pytest_ckpt.recording.held import Held, Stateful, Variable
 from pytest_ckpt.recording.training import (
     BUFFERS,
@@ -27,223 +47,11 @@ from pytest_ckpt.recording.training import (
     SETTINGS,
     SKIPPED,
     Batch,
-    Fingerprint,
     Part,
-    Step,
 )
 
 FAR = 720720
 """Every number up to 16 divides this, so a count that is only taken modulo one keeps its effect."""
-Differing = dict[str, tuple[Any, Any]]
-"""By name, the value in the restart and that in the reference."""
-
-_SAVE_OPTIMIZER = (
-    "Save optimizer.state_dict() and load it. Under FSDP use get_optimizer_state_dict on both sides."
-)
-NO_OPTIMIZER = (
-    "The optimizer has no state after the load: it was not loaded, or the load fills only the keys "
-    "that it finds in a new optimizer, which has none.",
-    _SAVE_OPTIMIZER,
-)
-_SAVE_WEIGHTS = (
-    "Save the whole state_dict() in its own dtype after optimizer.step(), and load it with strict=True into "
-    "the model that is trained."
-)
-_AS_THEN = "so shuffles, samples or augments as it did then. Inside an epoch, it has lost its place too."
-_ALSO_THE_POSITION = (
-    "If a save can fall inside an epoch, also save the position in it, and skip what was trained."
-)
-_SAVE_POSITION = (
-    "Save the epoch, the position in it and the sampler's seed, and skip the batches that were trained."
-)
-_SAVE_SCHEDULE = (
-    "Save scheduler.state_dict() after scheduler.step(). Make the scheduler first, then load the optimizer, "
-    "then the scheduler, and do not step it."
-)
-RANDOM = (
-    "The random state was not restored, so dropout, shuffling and sampling draw other numbers from here on.",
-    "Save each rank's torch.get_rng_state(), on a GPU torch.cuda.get_rng_state() too, and the state of any "
-    "other generator that is used. Restore them last. Give a DataLoader a generator of its own, since it "
-    "draws a seed.",
-)
-_ACCUMULATED = (
-    "Gradients that were accumulated before the save are lost.",
-    "Save only right after an optimizer step.",
-)
-_MORE_PASSES = (
-    "The restart makes more passes before this step. It may count its accumulation from another batch, or "
-    "keep the gradients of a pass that only warms up.",
-    "Restore the count by which it accumulates, and clear the gradients after a warm-up.",
-)
-_BUFFERS = "Buffers were not restored.", "Save and load the whole state_dict(), and not only the parameters."
-_BUFFERS_BY_RANK = (
-    "Each rank has buffers of its own, such as the statistics of a batch norm, and the checkpoint "
-    "has one rank's.",
-    "Save each rank's buffers, or keep them equal with SyncBatchNorm or DDP's broadcast_buffers.",
-)
-_OTHER_PARAMETERS = (
-    "The load gave the model new parameters, and the optimizer still holds the old ones.",
-    "Load without assign=True, or make the optimizer after the load.",
-)
-_NO_MASTERS = (
-    "The optimizer's own master weights are missing: it made them anew from the model's narrower ones.",
-    "Save the float32 master weights with the optimizer's state, and load them in their own dtype.",
-)
-WHAT_IS_SAVED = "what is saved"
-UNSEEN = (
-    "The batch, the weights, the optimizer and the random state all matched, so the step depends on state "
-    "that the checkpoint lacks, such as a counter or accumulated gradients.",
-    "Save every variable that the loop carries from one step to the next, and restore it. In a model, keep "
-    "it in a persistent buffer or in get_extra_state().",
-)
-OF_OBJECTS = {
-    Part.RATE: ("The schedule was not restored.", _SAVE_SCHEDULE),
-    Part.SCALE: (
-        "The loss scaler was not restored, so the restart has to find its scale anew, and skips "
-        "steps to do so.",
-        "Save scaler.state_dict() after scaler.update(), and load it into the scaler that training uses.",
-    ),
-    Part.AVERAGE: (
-        "A copy of the weights that training keeps up, such as an EMA, was not restored.",
-        "Save it with the checkpoint, and load it on a restart.",
-    ),
-    Part.VARIABLE: (
-        "An object that keeps state from step to step was not restored.",
-        "Save its state with the checkpoint, and load it on a restart.",
-    ),
-}
-_TRAINERS_CALLBACK = (
-    "Trainer saves a callback's state, and loads it only if it is told to.",
-    "Pass restore_callback_states_from_checkpoint=True to TrainingArguments.",
-)
-
-
-@dataclass(frozen=True, eq=False)
-class Timeline:
-    """A run's steps, and what it held at each step and save.
-
-    Both are by the step's number, and then by rank.
-    """
-
-    steps: Mapping[int, Sequence[Step]]
-    held: Mapping[tuple[int, bool], Sequence[Held]] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, launch: Launch) -> Self:
-        """Of the steps that every rank took. A rank that did not save holds nothing at that save."""
-        by_rank: list[dict[int, Step]] = [{} for _ in launch.ranks]
-        for steps, rank in zip(by_rank, launch.ranks, strict=True):
-            for step in rank.of(Step):
-                first = steps.setdefault(step.number, step)
-                steps[step.number] = replace(
-                    first, parts=first.parts | step.parts, drawn=first.drawn | step.drawn
-                )
-        held = [{(event.step, event.at_save): event for event in rank.of(Held)} for rank in launch.ranks]
-        return cls(
-            {n: [steps[n] for steps in by_rank] for n in by_rank[0] if all(n in steps for steps in by_rank)},
-            {key: [each.get(key, Held(key[0])) for each in held] for key in sorted(held[0])},
-        )
-
-    def shifted(self, by: int) -> Self:
-        """For a restart, whose own count begins anew."""
-        held = {(step + by, at_save): each for (step, at_save), each in self.held.items()}
-        return type(self)({number + by: step for number, step in self.steps.items()}, held)
-
-    def until(self, end: int | None) -> Self:
-        return self if end is None else replace(self, steps={n: s for n, s in self.steps.items() if n < end})
-
-    def since(self, first: int) -> Self:
-        return replace(self, steps={n: s for n, s in self.steps.items() if n >= first})
-
-    def varies(self, part: str, name: str) -> bool:
-        return (
-            len({repr([each.parts.get(part, {}).get(name) for each in s]) for s in self.steps.values()}) > 1
-        )
-
-    def states(self, key: str, rank: int = 0) -> dict[int, Stateful | None]:
-        """An object as each step is taken."""
-        return {
-            step: held[rank].objects.get(key) for (step, at_save), held in self.held.items() if not at_save
-        }
-
-    def variables(self, step: int, at_save: bool = False) -> dict[str, float | None]:
-        """The values that the first rank has."""
-        held = self.held.get((step, at_save), [Held(step)])[0]
-        return {key: each.value for key, each in held.variables.items()}
-
-    def history(self, key: str, rank: int = 0) -> list[Variable]:
-        return [held[rank].variables[key] for held in self.held.values() if key in held[rank].variables]
-
-
-@dataclass(frozen=True)
-class Loss:
-    """One thing that a restart did not get back. Most have one part; a lost shuffle has two.
-
-    `detail` says how far it is off. What differs `at_load` is wrong even if training is not deterministic.
-    """
-
-    step: int
-    parts: Mapping[str, Sequence[str]]
-    detail: str
-    advice: Advice
-    ranks: Sequence[int] = ()
-    line: str = ""
-    at_load: bool = False
-    values: Differing = field(default_factory=dict, compare=False, repr=False)
-    along: Sequence[str] = ()
-    """The parts that differ only because this one does, and have no finding of their own."""
-
-    @property
-    def is_unseen(self) -> bool:
-        """Whether the weights of a later step show only that something was lost, and not what."""
-        return self.advice[0].startswith(UNSEEN[0])
-
-    @property
-    def is_of_the_order(self) -> bool:
-        """Whether the batches are others, and as many and as large as they were."""
-        return self.advice[1].startswith(_SAVE_POSITION)
-
-    @property
-    def names(self) -> list[str]:
-        return [
-            f"{part}: {name}" if name else part
-            for part, names in self.parts.items()
-            for name in names or [""]
-        ]
-
-    @property
-    def tensors(self) -> set[Fingerprint]:
-        """As the reference had them."""
-        return {
-            each
-            for each in tree_leaves([was for _, was in self.values.values()])
-            if isinstance(each, Fingerprint)
-        }
-
-    def finding(self, first: int) -> Finding:
-        """`first` is the step with which the restart began."""
-        when = "right after the load" if self.step == first else f"the restart began with step {first}"
-        parts = (f"the {part}" + f": {listed(names)}" * bool(names) for part, names in self.parts.items())
-        lines = [f"first difference at step {self.step} ({when}), in {' and in '.join(parts)}", self.detail]
-        message = "\n".join(filter(None, lines)) + f", at {self.line}" * bool(self.line)
-        return Finding("resume-diverged", self.names, message, *self.advice, list(self.ranks))
-
-
-def differing(ours: Sequence[Step], theirs: Sequence[Step], part: str) -> Differing:
-    return {
-        name: pair
-        for a, b in reversed(list(zip(ours, theirs, strict=True)))
-        for name, pair in unlike(a.parts.get(part, {}), b.parts.get(part, {})).items()
-    }
-
-
-def unlike(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Differing:
-    """A load may add empty state for a parameter that has none, so only the reference's names count."""
-    return {name: (ours.get(name), was) for name, was in theirs.items() if not same(ours.get(name), was)}
-
-
-def same(one: Any, other: Any) -> bool:
-    return bool(one == other) or repr(one) == repr(other)  # NaN equals NaN.
 
 
 @dataclass(frozen=True, eq=False)
@@ -332,7 +140,7 @@ class Resumption:
         if decides == WHAT_IS_SAVED and not was.is_counter:
             cause += " So a worse model can overwrite the best one."
         advice = cause, "Save it with the checkpoint, after it is updated, and restore it."
-        detail = f"{was.name}: {_figure(was.value)} became {_figure(now.value)}"
+        detail = f"{was.name}: {figure(was.value)} became {figure(now.value)}"
         return Loss(self.first, {Part.VARIABLE: [was.name]}, detail, advice, [0], was.line, at_load=True)
 
     def drawn_otherwise(self, number: int) -> Differing:
@@ -348,17 +156,17 @@ class Resumption:
     def _lost_weights(self) -> Iterator[Loss]:
         if values := self.differing(self.first, Part.WEIGHTS):
             cause = "The restart did not get the weights that the model had at the save."
-            if narrow := _narrowed(values):
+            if narrow := narrowed(values):
                 cause += f" The file holds a {narrow} cast of {next(iter(values.values()))[1].dtype} weights."
             elif average := self._average_among(values):
                 cause += f" It has those of {average}, which is an average of them."
-            yield self._loss(self.first, Part.WEIGHTS, values, (cause, _SAVE_WEIGHTS))
+            yield self._loss(self.first, Part.WEIGHTS, values, (cause, SAVE_WEIGHTS))
 
     def _average_among(self, weights: Differing) -> str | None:
         """The average that the restart's weights are, as it is or after a cast."""
         for _, state in self._averages(self.reference.held.get((self.first, False), [])[:1]):
             pairs = {name: (now, state.values.get(name)) for name, (now, _) in weights.items()}
-            if all(now == was for now, was in pairs.values()) or _narrowed(pairs):
+            if all(now == was for now, was in pairs.values()) or narrowed(pairs):
                 return state.label
         return None
 
@@ -370,11 +178,11 @@ class Resumption:
             for part, values in found.items():
                 new = {name: pair for name, pair in values.items() if _optimizer_of(name) not in seen}
                 if new and not (part == MASTERS and self.differing(self.first, Part.WEIGHTS)):
-                    advice = _NO_MASTERS if part == MASTERS else of_optimizer(new)
+                    advice = NO_MASTERS if part == MASTERS else of_optimizer(new)
                     if self.ours.steps[number][0].parts.get(MASTERS, {}).keys() - self.reference.steps[
                         number
                     ][0].parts.get(MASTERS, {}):
-                        advice = _OTHER_PARAMETERS
+                        advice = OTHER_PARAMETERS
                     loss = replace(self._loss(number, Part.OPTIMIZER, new, advice, part), at_load=True)
                     yield self._with_its_rate(loss) if advice == NO_OPTIMIZER else loss
                     return
@@ -397,7 +205,7 @@ class Resumption:
                 now, was = next(iter(values.values()))
                 cause = f"The learning rate is {now}, and was {was}. The schedule was not restored, "
                 cause += "or not the count that it follows."
-                yield self._loss(number, Part.RATE, values, (cause, _SAVE_SCHEDULE))
+                yield self._loss(number, Part.RATE, values, (cause, SAVE_SCHEDULE))
             if values or number == self.divergence:
                 return
 
@@ -418,7 +226,7 @@ class Resumption:
             if not every:
                 values = {name: pair for name, pair in values.items() if self._is_kept_up(rank, key, name)}
             if values and (every or not (self._heals(key, theirs) or self._is_excused(key, ours))):
-                loss = found.get(key) or _of_object(self.first, theirs, values)
+                loss = found.get(key) or of_object(self.first, theirs, values)
                 # The tensors inside an object of the user's are also read by themselves.
                 others = (each for name, each in found.items() if name != key and each.line == loss.line)
                 if not (loss.line and loss.tensors and any(loss.tensors <= each.tensors for each in others)):
@@ -520,7 +328,7 @@ class Resumption:
             starts = range(len(step.parts.get(SKIPPED, {}).get("batches", ())) + 1)
             if not any(all(map(operator.eq, ours, theirs[start:])) for start in starts):
                 detail = "the batches come in another order than in the uninterrupted run"
-                advice = "The restart has lost its place in the data, or shuffles it anew.", _SAVE_POSITION
+                advice = "The restart has lost its place in the data, or shuffles it anew.", SAVE_POSITION
                 yield Loss(self.first, {Part.DATA: []}, detail, advice, [rank])
                 return
 
@@ -532,7 +340,7 @@ class Resumption:
         """Tell a lost place in the data from a batch that was drawn with other random numbers."""
         rank = next(iter(self.ranks(number, Part.DATA)), 0)
         ours, theirs = (self._batches(run, number)[rank] for run in (self.ours, self.reference))
-        drawn, fix = self.drawn_otherwise(number), _SAVE_POSITION
+        drawn, fix = self.drawn_otherwise(number), SAVE_POSITION
         if (other := self._step_with_these_batches(number)) is not None:
             detail = f"step {number} gets the batch that step {other} had"
             cause = f"The restart has lost its place in the data: {detail}."
@@ -542,17 +350,17 @@ class Resumption:
             still = differing(self.ours.steps[number], steps[other], Part.RANDOM)
             drawn = {name: pair for name, pair in drawn.items() if name in moved and name not in still}
             if drawn:
-                cause = f"The restart draws the numbers of step {other} again, and {_AS_THEN}"
+                cause = f"The restart draws the numbers of step {other} again, and {AS_THEN}"
         elif len(ours) != len(theirs):
             detail = f"the step has {len(ours)} batches, and had {len(theirs)}"
-            (cause, fix), drawn = _ACCUMULATED if len(ours) < len(theirs) else _MORE_PASSES, {}
+            (cause, fix), drawn = ACCUMULATED if len(ours) < len(theirs) else MORE_PASSES, {}
         elif late := _late_start(ours, theirs):
             detail = f"the step begins with batch {late + 1} of its {len(theirs)}"
-            (cause, fix), drawn = _ACCUMULATED, {}
+            (cause, fix), drawn = ACCUMULATED, {}
         elif _is_reshaped(ours[0], theirs[0], may_be_drawn=bool(drawn)):
             detail = f"the batch has the shape {_shape(ours[0])}, and had {_shape(theirs[0])}"
             cause, drawn = "The batch changed shape, so the restart cuts or pads its data in another way.", {}
-            fix = f"Save what sets the batch's size or length, and restore it. {_SAVE_POSITION}"
+            fix = f"Save what sets the batch's size or length, and restore it. {SAVE_POSITION}"
         else:
             detail = f"step {number} gets a batch that the uninterrupted run never had"
             cause = (
@@ -560,7 +368,7 @@ class Resumption:
             )
         if drawn:
             parts: dict[str, list[str]] = {Part.DATA: [], Part.RANDOM: list(drawn)}
-            advice = f"{RANDOM[0]} {cause}", f"{RANDOM[1]} {_ALSO_THE_POSITION}"
+            advice = f"{RANDOM[0]} {cause}", f"{RANDOM[1]} {ALSO_THE_POSITION}"
             return Loss(number, parts, detail, advice, self.ranks(number, Part.DATA))
         return Loss(number, {Part.DATA: []}, detail, (cause, fix), self.ranks(number, Part.DATA))
 
@@ -581,7 +389,7 @@ class Resumption:
                 return  # Something else has changed the step, and with it every rank's buffers.
             lost, ranks = lasting | lost, [*ranks, rank] if lasting else ranks
         if lost and not self.differing(self.first, Part.WEIGHTS):
-            advice = _BUFFERS_BY_RANK if ranks[0] else _BUFFERS
+            advice = BUFFERS_BY_RANK if ranks[0] else LOST_BUFFERS
             yield Loss(self.first, {Part.WEIGHTS: list(lost)}, how_far(lost), advice, ranks, at_load=True)
 
     def _is_drawn_anew(self, buffer: str, rank: int) -> bool:
@@ -594,7 +402,7 @@ class Resumption:
 
     def _lost_random_state(self, others: Sequence[Loss]) -> Iterator[Loss]:
         """Beside other losses, a generator counts if the first step draws from it and has another loss."""
-        if not others or any(Part.RANDOM in loss.parts or loss.advice == _ACCUMULATED for loss in others):
+        if not others or any(Part.RANDOM in loss.parts or loss.advice == ACCUMULATED for loss in others):
             return
         drawn = {name for step in self.reference.steps[self.first] for name in step.drawn}
         values = {name: pair for name, pair in self.drawn_otherwise(self.first).items() if name in drawn}
@@ -615,14 +423,14 @@ class Resumption:
         )
         drawn = next(((n, values) for n in span if (values := self.drawn_otherwise(n))), None)
         steps = [[step for n in span for step in run.steps[n]] for run in (self.ours, self.reference)]
-        if advice := _of_mode(*steps) or _of_freezing(*steps):
+        if advice := of_mode(*steps) or of_freezing(*steps):
             yield replace(symptom, advice=advice)
         elif drawn:
             yield self._of_random_state(*drawn)
         elif objects := list(self._lost_objects(every=True)):
             yield from (replace(loss, at_load=False) for loss in objects)
         elif buffers := self.differing(self.first, BUFFERS):
-            yield replace(self._loss(self.first, Part.WEIGHTS, buffers, _BUFFERS, BUFFERS), at_load=False)
+            yield replace(self._loss(self.first, Part.WEIGHTS, buffers, LOST_BUFFERS, BUFFERS), at_load=False)
         else:
             yield symptom
 
@@ -700,32 +508,6 @@ class Resumption:
         return {key: s for each in held for key, s in each.objects.items() if s.part is Part.AVERAGE}.items()
 
 
-def not_deterministic(noise: str) -> Finding:
-    fix = "Give every generator a fixed seed, and take none from the clock or the operating system."
-    if noise.endswith(Part.DATA):
-        fix += " If several processes or threads fill one queue with batches, test with one of them."
-    return unverified(
-        f"training is not deterministic: two uninterrupted runs differ {noise}\nThe state right after the "
-        "load is right, and later steps cannot be compared.",
-        fix,
-    )
-
-
-def _of_object(number: int, state: Stateful, values: Differing) -> Loss:
-    named = {f"{state.label}.{name}".lstrip("."): pair for name, pair in values.items()}
-    advice = OF_OBJECTS[state.part]
-    now, was = values.get("last_epoch", (None, None))
-    if state.part is Part.RATE and now is not None and now + 1 == was > 1:
-        advice = "The schedule was restored, but it is one step behind.", "Save after scheduler.step()."
-    elif state.part is Part.RATE and now is not None and now - 1 == was:
-        advice = "The schedule was restored, but it is one step ahead.", "Do not step it after the load."
-    elif state.label == "EarlyStoppingCallback":
-        advice = _TRAINERS_CALLBACK
-    elif narrow := _narrowed(values):
-        advice = f"{state.label} was cast to {narrow} on the way.", "Save and load it in its own dtype."
-    return Loss(number, {state.part: list(named)}, how_far(named), advice, (), state.line, True, values)
-
-
 def _optimizer_of(name: str) -> str:
     return name.partition(" ")[0] if name.startswith("#") else ""
 
@@ -746,85 +528,3 @@ def _is_reshaped(ours: Batch, theirs: Batch, may_be_drawn: bool) -> bool:
 
 def _shape(batch: Batch) -> str:
     return ", ".join(str(list(shape)) for shape in dict.fromkeys(batch.shapes))
-
-
-def how_far(values: Differing) -> str:
-    """The first difference in figures, as in `StepLR.last_epoch: 4 became 0`."""
-    name, (now, was) = next(iter(values.items()))
-    if isinstance(now, list) and isinstance(was, list) and len(now) == len(was):
-        now, was = next(pair for pair in zip(now, was, strict=True) if not same(*pair))
-    if now is None:
-        missing = [key for key, (each, _) in values.items() if each is None]
-        return f"{listed(missing, 1)} {'are' if missing[1:] else 'is'} missing"
-    if not (isinstance(now, Fingerprint) and isinstance(was, Fingerprint)):
-        return f"{name}: {_figure(was)} became {_figure(now)}"
-    if (now.shape, now.dtype) != (was.shape, was.dtype):
-        return f"{name}: {was.dtype} {list(was.shape)} became {now.dtype} {list(now.shape)}"
-    pairs = [pair for pair in zip(now.sample, was.sample, strict=True) if not same(*pair)]
-    if not pairs:
-        return f"{name} has other values"
-    new, old = max(
-        pairs, key=lambda pair: math.inf if math.isnan(pair[0] - pair[1]) else abs(pair[0] - pair[1])
-    )
-    return f"{name}: an element of {old:.8g} became {new:.8g}"
-
-
-def _figure(value: Any) -> str:
-    if isinstance(value, Fingerprint):
-        return f"a tensor of shape {list(value.shape)}"
-    return f"{value:.10g}" if isinstance(value, float) else f"{value!r:.60}"
-
-
-def _narrowed(values: Differing) -> str | None:
-    """The dtype that every one of these tensors went through, if that explains them all."""
-    pairs = [pair for pair in values.values() if all(isinstance(each, Fingerprint) for each in pair)]
-    pairs = [(now, was) for now, was in pairs if now.shape == was.shape]
-    for narrow in ("float16", "bfloat16", "float32") if len(pairs) == len(values) else ():
-        casts = [torch.tensor(was.sample, dtype=torch.float64).to(getattr(torch, narrow)) for _, was in pairs]
-        is_cast = all(tuple(cast.tolist()) == now.sample for cast, (now, _) in zip(casts, pairs, strict=True))
-        if is_cast and any(now.sample != was.sample for now, was in pairs):
-            return narrow
-    return None
-
-
-def _of_mode(resumed: Iterable[Step], whole: Iterable[Step]) -> Advice | None:
-    """If the two runs made the same steps with other modules in eval mode."""
-    ours, theirs = ({name for step in steps for name in step.in_eval_mode} for steps in (resumed, whole))
-    if ours == theirs:
-        return None
-    names, run = (ours - theirs, "resumed") if ours - theirs else (theirs - ours, "uninterrupted")
-    what = "the model" if "" in names else f"the submodule {listed(sorted(names))}"
-    return (
-        f"Only the {run} run trains with {what} in eval mode, which changes dropout and batch norm.",
-        "Call model.train() after a load, and after a save or an evaluation that calls model.eval().",
-    )
-
-
-def _of_freezing(resumed: Sequence[Step], whole: Sequence[Step]) -> Advice | None:
-    ours, theirs = resumed[-1].trainable, whole[-1].trainable
-    if ours == theirs:
-        return None
-    names, run = (theirs - ours, "resumed") if theirs - ours else (ours - theirs, "uninterrupted")
-    return (
-        f"Only the {run} run has frozen {listed(sorted(names))}. A checkpoint does not hold requires_grad.",
-        "After the load, freeze and unfreeze as the finished epochs or steps have done.",
-    )
-
-
-def of_optimizer(values: Differing) -> Advice:
-    state = {name: pair for name, pair in values.items() if "param_groups" not in name}
-    if any(now is None for now, _ in state.values()):
-        return NO_OPTIMIZER
-    if narrow := _narrowed(state):
-        return f"The optimizer's state was cast to {narrow} on the way.", "Save and load it in its own dtype."
-    for name, (now, was) in state.items():
-        if name.endswith(".step") and isinstance(now, float) and isinstance(was, float):
-            return (
-                f"The optimizer counts {now:g} steps after the load, and had counted {was:g}.",
-                _SAVE_OPTIMIZER,
-            )
-    if state:
-        return "The optimizer's state came back with other values.", _SAVE_OPTIMIZER
-    name, (now, was) = next(iter(values.items()))
-    cause = f"The optimizer's state came back, but {name} is {now} and was {was}."
-    return cause, "Load the optimizer's param_groups too, and do not set them afterwards."

@@ -3,14 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pytest_ckpt.checks.losses import WHAT_IS_SAVED, Loss, not_deterministic
 from pytest_ckpt.checks.record import Record, ResumeTrial
-from pytest_ckpt.checks.resume import (
-    WHAT_IS_SAVED,
-    Loss,
-    Resumption,
-    Timeline,
-    not_deterministic,
-)
+from pytest_ckpt.checks.resume import Resumption
+from pytest_ckpt.checks.timelines import Timeline
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.result import Caution, Finding, NotRun, Remark, Restored
 from pytest_ckpt.formats.folder import is_text

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pytest_ckpt.checks.interruption import tear_in
 from pytest_ckpt.checks.record import Interruption, Restarts, RoundTrip
-from pytest_ckpt.checks.resume import Timeline
+from pytest_ckpt.checks.timelines import Timeline
 from pytest_ckpt.checks.training import first_parts
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Launch

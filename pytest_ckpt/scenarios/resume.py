@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_ckpt.checks.record import ResumeTrial, RoundTrip
-from pytest_ckpt.checks.resume import Timeline
+from pytest_ckpt.checks.timelines import Timeline
 from pytest_ckpt.checks.training import decides_a_save, resumption_of
 from pytest_ckpt.core.declared import Route
 from pytest_ckpt.core.events import FileOperation, Launch

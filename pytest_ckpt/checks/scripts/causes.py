@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_ckpt.checks.resume import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss, Resumption, differing, unlike
+from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss
+from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.scripts.saves import unread
 from pytest_ckpt.checks.scripts.trainers import of_its_trainer
+from pytest_ckpt.checks.timelines import differing, unlike
 from pytest_ckpt.core.order import FILLS
 from pytest_ckpt.core.phrasing import listed, name_ranks
 from pytest_ckpt.recording.disruptions import FolderChange

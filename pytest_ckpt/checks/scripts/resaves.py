@@ -5,18 +5,11 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from pytest_ckpt.checks.resume import (
-    RANDOM,
-    WHAT_IS_SAVED,
-    Differing,
-    Loss,
-    Resumption,
-    differing,
-    how_far,
-    same,
-)
+from pytest_ckpt.checks.losses import RANDOM, WHAT_IS_SAVED, Loss, how_far
+from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, Save, ScriptRuns, twins, unnumbered
 from pytest_ckpt.checks.scripts.saves import as_named_by, copies_of
+from pytest_ckpt.checks.timelines import Differing, differing, same
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Contents, plain_values

@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from pytest_ckpt.checks.resume import Loss, Resumption, differing, not_deterministic
+from pytest_ckpt.checks.losses import Loss, not_deterministic
+from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.causes import explained
 from pytest_ckpt.checks.scripts.endings import endings, last_output, unless_only_exported
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
@@ -17,6 +18,7 @@ from pytest_ckpt.checks.scripts.resaves import (
 from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, number_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import holds_weights
 from pytest_ckpt.checks.scripts.trainers import of_repeated_steps
+from pytest_ckpt.checks.timelines import differing
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified

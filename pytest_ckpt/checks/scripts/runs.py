@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePath
 
-from pytest_ckpt.checks.resume import Timeline
+from pytest_ckpt.checks.timelines import Timeline
 from pytest_ckpt.core.events import FileOperation, Launch
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Contents, Folder

@@ -12,8 +12,8 @@ from pathlib import PurePath
 
 import torch
 
-from pytest_ckpt.checks.resume import differing
 from pytest_ckpt.checks.scripts.runs import Run, Save, is_in, optimizer_prefixes, twins, unnumbered
+from pytest_ckpt.checks.timelines import differing
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.script import names_a_checkpoint
 from pytest_ckpt.formats.training import STEP_NAMES

@@ -6,7 +6,8 @@ The usual fixes are for a loop of one's own, and such a user writes no line of t
 from collections.abc import Sequence
 
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.resume import Loss, Resumption
+from pytest_ckpt.checks.losses import Loss
+from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, ScriptRuns
 from pytest_ckpt.compat.accelerate import FORGETS_THE_EPOCH
 from pytest_ckpt.recording.training import Part

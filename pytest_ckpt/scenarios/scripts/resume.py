@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_ckpt.checks.resume import FAR, Resumption, same
+from pytest_ckpt.checks.resume import FAR, Resumption
 from pytest_ckpt.checks.scripts.resaves import depends_on, saves_by_the_clock, varies_by_itself
 from pytest_ckpt.checks.scripts.restarts import (
     faults_of,
@@ -18,6 +18,7 @@ from pytest_ckpt.checks.scripts.restarts import (
 )
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, path_in
+from pytest_ckpt.checks.timelines import same
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 from pytest_ckpt.scripts.spec import Experiment, epoch_within
 
