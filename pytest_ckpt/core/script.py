@@ -173,15 +173,23 @@ class ScriptJob:
     imports: tuple[str, ...] = ()
 
 
-def restart_of(script: Script, command: Command) -> tuple[list[str], int | None]:
-    """The arguments of a restart. If they are those of a whole command, also how many they replace."""
-    words, resume = script.words, _after_assignments(script.resume_words)[1]
+@dataclass(frozen=True)
+class Resume:
+    """A restart's `words` are added to the command, or take the place of its last `replaced` ones."""
+
+    words: Sequence[str] = ()
+    replaced: int | None = None
+    environ: Mapping[str, str] = field(default_factory=dict)
+
+
+def restart_of(script: Script, command: Command) -> Resume:
+    words, (environ, resume) = script.words, _after_assignments(script.resume_words)
     if resume[:1] != words[:1]:
-        return script.resume_words, None
+        return Resume(script.resume_words)
     own = sum(itertools.takewhile(bool, map(operator.eq, reversed(words), reversed(command.arguments))))
     if resume[: len(head := words[: len(words) - own])] != head:
         raise BadInput(f"a whole command for the restart has to begin with {shlex.join(head)}")
-    return resume[len(head) :], own
+    return Resume(resume[len(head) :], own, environ)
 
 
 def named_after(command: str) -> str:

@@ -54,7 +54,7 @@ class Stateful:
 
 @dataclass(frozen=True)
 class Variable:
-    """A number, a flag or None. It is state only if a save or the end of training depends on it."""
+    """A number, a flag, None or the last of a list of scores. It is state if something depends on it."""
 
     name: str
     value: float | None
@@ -176,7 +176,7 @@ class Holdings:
     """Reads what this process holds. `modules` has every module that is alive, where they are followed.
 
     After each `read`, `generators` has those that the user's code keeps, and `copies` the modules and the
-    collections of tensors that lie beside the trained model.
+    collections of tensors that lie beside the trained model. `views` names those that share its memory.
     """
 
     def __init__(self, modules: Mapping[int, nn.Module] | None = None) -> None:
@@ -185,6 +185,7 @@ class Holdings:
         self._large: dict[int, tuple[tuple[float, ...], Fingerprint]] = {}
         self.generators: dict[str, Generator] = {}
         self.copies: dict[str, nn.Module | dict[str, Tensor]] = {}
+        self.views: set[str] = set()
 
     def read(self, step: int, trained: Mapping[str, Tensor], at_save: bool = False) -> Held:
         """`trained` has the tensors of the model, which are compared by themselves."""
@@ -208,6 +209,11 @@ class Holdings:
             for place in every
             if place.value is None or _number(place.value) is not None
         }
+        variables |= {
+            place.key_in_run: Variable(place.name, _last_of(place.value), place.line)
+            for place in every
+            if _is_a_history(place.value)
+        }
         samples = {place.name: sample_of(place.value) for place in every if _is_plain_data(place.value)}
         return Held(step, objects, variables, at_save, position(), samples)
 
@@ -223,7 +229,10 @@ class Holdings:
         for place in list(places(holder for holder in self._search() if is_users_class(type(holder)))):
             if place.key_in_run in values:
                 value = values[place.key_in_run]
-                place.assign(torch.tensor(value) if isinstance(place.value, Tensor) else value)
+                if _is_a_history(place.value):
+                    place.value[:] = [value] * max(len(place.value), 1)
+                else:
+                    place.assign(torch.tensor(value) if isinstance(place.value, Tensor) else value)
 
     def _search(self) -> list[Any]:
         """The libraries' objects of a known kind, and the only instance of each class of the user's."""
@@ -274,9 +283,15 @@ class Holdings:
         modules = [module for module in modules if "_modules" in vars(module)]
         inner = {id(child) for module in modules for child in module._modules.values()}
         outermost = {id(module): module for module in modules if id(module) not in inner}.values()
-        collections = {id(p.value): p.value for p in every if _is_collection(p.value, trained)}.values()
+        collections = {id(p.value): p.value for p in every if _is_collection(p.value, trained)}
+        views = [
+            key
+            for key, each in collections.items()
+            if taken.issuperset(map(_memory_of, _by_key(each).values()))
+        ]
+        self.views = {place.name for place in every if id(place.value) in views}
         copies = []
-        for copy in (*outermost, *collections):
+        for copy in (*outermost, *collections.values()):
             tensors = (bare_tensors(copy) if isinstance(copy, nn.Module) else _by_key(copy)).values()
             # A merged model keeps some of the trained one's tensors, and is no view of it.
             if tensors and not taken.issuperset(map(_memory_of, tensors)):
@@ -380,6 +395,15 @@ def _number(value: Any) -> Any:
     if issubclass(kind, np.number | np.bool_) or (kind is Tensor and value.dim() == 0 and not value.is_meta):
         value = value.item()
     return value if type(value) in (int, float, bool) else None
+
+
+def _is_a_history(value: Any) -> bool:
+    """Whether it may be a list of scores, of which a script takes the best."""
+    return type(value) is list and (not value or isinstance(_last_of(value), float))
+
+
+def _last_of(history: list[Any]) -> Any:
+    return _number(history[-1]) if history else None
 
 
 def _flattened(state: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:

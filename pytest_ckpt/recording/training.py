@@ -77,8 +77,10 @@ class Fingerprint:
 def sample_of(tensor: Tensor) -> tuple[float, ...]:
     if not tensor.is_floating_point() or tensor.itemsize < 2 or tensor.is_meta:
         return ()
-    values = (tensor.contiguous() if is_dense(tensor) else dense(tensor)).detach().view(-1)
-    return tuple(values[:: len(values) // _SAMPLE | 1][:_SAMPLE].tolist())
+    values = tensor if is_dense(tensor) else dense(tensor)
+    with torch._C.DisableTorchFunctionSubclass():  # MONAI's tensors slice their metadata too.
+        values = values.contiguous().detach().view(-1)
+        return tuple(values[:: len(values) // _SAMPLE | 1][:_SAMPLE].tolist())
 
 
 def fingerprints(tensors: Mapping[str, LazyTensor]) -> dict[str, Fingerprint]:

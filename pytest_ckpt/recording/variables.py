@@ -72,6 +72,12 @@ def is_users_file(file: str) -> bool:
     return not (file.startswith("<") or is_library_file(file))
 
 
+def users_files() -> list[str]:
+    """Those of the modules that have been imported."""
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return sorted({file for file in files if isinstance(file, str) and is_users_file(file)})
+
+
 def _is_users_class(kind: type) -> bool:
     if kind.__module__ == "__main__":
         return True
@@ -233,7 +239,8 @@ def _inside(place: Place) -> Iterator[Place]:
         holder, spell = getattr(value, "__dict__", {}), "{}.{}".format
     else:
         return
-    if "param_groups" not in holder and not issubclass(kind, type):
+    is_an_optimizers = "param_groups" in holder or ("params" in holder and "lr" in holder and kind is dict)
+    if not is_an_optimizers and not issubclass(kind, type):
         for key, inner in list(without_its_ways(holder).items()):
             if issubclass(kind, nn.Module) and (key in _OF_EVERY_MODULE or key == "_modules"):
                 continue

@@ -14,11 +14,13 @@ from typing import Any
 from pytest_ckpt.compat.lightning_cpu import NEW_TRAINERS
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Note
+from pytest_ckpt.scripts.decays import decay_early
+from pytest_ckpt.scripts.events import EvaluationCut
 from pytest_ckpt.scripts.loops import Loops
 from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.short_epochs import ShortEpochs
 from pytest_ckpt.scripts.short_fit import ShortFit, accumulation_in
-from pytest_ckpt.scripts.spec import epoch_within
+from pytest_ckpt.scripts.spec import Cut, epoch_within
 
 _TRAINING_ARGUMENTS = patch(
     "transformers.training_args:TrainingArguments.__post_init__", "A long run has to end and save early."
@@ -51,26 +53,28 @@ class Budget:
         self._cuts_data = False
 
     def install(
-        self, bytecode: Path, cuts_data: bool = True, ends_at: Callable[[int], None] = lambda _: None
+        self, bytecode: Path, cuts: Cut = Cut.EVERY_DATASET, ends_at: Callable[[int], None] = lambda _: None
     ) -> None:
         """For the rest of this process. `bytecode` is the folder of `keep_bytecode`.
 
         `ends_at` hears of a step at which the run is known to end by itself.
         """
-        self._loops.install(bytecode)
-        self._cuts_data = cuts_data
-        if cuts_data:
-            self._epochs.install()
+        self._loops.install(bytecode, ends_at)
+        self._cuts_data = cuts is not Cut.NOTHING
+        if self._cuts_data:
+            self._epochs.install(cuts is Cut.EVERY_DATASET, self._emit)
             self._loops.length, self._loops.samples = self._epochs.length, self._epochs.samples
             self._loops.epoch = self._epochs.epoch
         if self._pace.is_a_stream:
             self._emit(Note("a stream is not cut, so the run may have reached no end of an epoch"))
+        decay_early(self._say)
         _SCALER.with_arguments(self._lower_the_scale)
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
         for trainer in NEW_TRAINERS:
             trainer.with_arguments(self._notice_accumulation)
         sizes = self._steps, self._epoch, self._interval, self._pace.saved_epoch
-        ShortFit(*sizes, self._ends_loops, self._say, ends_at).install()
+        on_cut = None if cuts is Cut.THE_TRAININGS else partial(self._emit, EvaluationCut())
+        ShortFit(*sizes, self._ends_loops, self._say, ends_at, on_cut).install()
 
     def _say(self, what: str, is_of_data: bool = False, lowered: str = "") -> None:
         if what not in self._said:

@@ -8,7 +8,9 @@ import functools
 import linecache
 import os
 import random
+import re
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -25,6 +27,7 @@ from pytest_ckpt.recording.variables import is_users_file
 from pytest_ckpt.scripts import clock_seeds
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.state.fill import seed_everything
+from pytest_ckpt.workers.rank import PACKAGE
 
 _NUMPYS_ENTROPY = patch("numpy.random.bit_generator:randbits", "A generator without a seed draws one here.")
 _PYTHONS_SEED = patch("random:Random.seed", "A generator without a seed draws one here.")
@@ -43,6 +46,7 @@ _IMPORT = patch(
     "A library may draw as it is imported, which in some runs the server has done ahead.",
 )
 CLOCK = "seeded by the clock"
+_WITH_A_SEED = re.compile(r"RandomState\((?!\)|None)")
 _SPLITS = ("random_split", "train_test_split")
 _MOST_LINES, _MOST_CALLS = 5000, 500_000
 
@@ -72,7 +76,7 @@ def give_entropy(seed: int, emit: Callable[[Unseeded], None]) -> None:
     source = random.Random(seed)
 
     def for_numpy(_: Any, bits: int) -> int:
-        if (line := users_line()) != "library code":
+        if (line := users_line()) != "library code" and not _is_seeded_next():
             emit(Unseeded("numpy.random.default_rng()", line))
         return source.getrandbits(bits)
 
@@ -96,6 +100,14 @@ def give_entropy(seed: int, emit: Callable[[Unseeded], None]) -> None:
     _TORCHS_SEED.around(for_torch)
     clock_seeds.install(source, lambda: emit(Unseeded(CLOCK, users_line())))
     _undo_draws_of_imports()
+
+
+def _is_seeded_next() -> bool:
+    """`RandomState(seed)` and a copy of a generator draw entropy first, and then throw it away."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    caller = next(frame for frame in frames if not frame.f_code.co_filename.startswith(PACKAGE))
+    line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+    return caller.f_globals.get("__name__") == "numpy.random._pickle" or bool(_WITH_A_SEED.search(line))
 
 
 def _undo_draws_of_imports() -> None:

@@ -30,6 +30,18 @@ class Shrunk:
 
 
 @dataclass(frozen=True)
+class EvaluationCut:
+    """A dataset has been cut that the script does not seem to train on."""
+
+
+@dataclass(frozen=True)
+class PersistentWorkers:
+    """The loader that `line` makes keeps its workers from epoch to epoch."""
+
+    line: str
+
+
+@dataclass(frozen=True)
 class NoOptimizer:
     """The script has computed gradients, and never made an optimizer."""
 

@@ -7,9 +7,10 @@ import ast
 import copy
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from pytest_ckpt.scripts.decays import reads_of_milestones
 from pytest_ckpt.scripts.pace import Counters, Pace, count_in
 from pytest_ckpt.scripts.save_sites import (
     SAVING,
@@ -64,11 +65,18 @@ IN_EPOCHS, IN_STEPS = ("whole epochs",), ("whole steps",)
 class Lowering(ast.NodeTransformer):
     """Finds a file's intervals, which are settings or plain numbers, and wraps each read of them.
 
-    It also wraps the reads of the `shared` settings, which other files have as their intervals.
+    It also wraps the reads of the `shared` settings, which other files have as their intervals, and those
+    of the settings that list `milestones`.
     """
 
-    def __init__(self, tree: ast.Module, pace: Pace, shared: Mapping[str, Counters] = {}) -> None:
-        self._pace = pace
+    def __init__(
+        self,
+        tree: ast.Module,
+        pace: Pace,
+        shared: Mapping[str, Counters] = {},
+        milestones: Collection[str] = (),
+    ) -> None:
+        self._pace, self._milestones = pace, reads_of_milestones(tree, milestones)
         self._settings: dict[str, Counters] = {}
         self._numbers: dict[ast.expr, Counters] = {}
         self._periods: dict[ast.AST, tuple[Counters, ast.expr]] = {}
@@ -119,6 +127,7 @@ class Lowering(ast.NodeTransformer):
             self._notice_end_of_evaluation(loop)
         for branch in saves:
             self._notice_next_save(branch)
+            self._notice_last_save(branch)
 
     def _aliases(self) -> Iterator[tuple[str, Counters]]:
         """A setting may be passed on under another name, which is known by its value and its meaning."""
@@ -150,6 +159,17 @@ class Lowering(ast.NodeTransformer):
                     for name in {*names_in(getattr(each, "value", due))} - {name_of(due)}:
                         if PERIOD.search(name):
                             self._settings[name] = (*self._settings.get(name, ()), *names_in(counter))
+
+    def _notice_last_save(self, branch: ast.If) -> None:
+        """As in `if epoch % 5 == 0:`, with `remove(f"{epoch - 5}.pt")` in its body."""
+        for counter, interval in _divisions_in([branch]):
+            for node in (
+                node for each in branch.body for node in ast.walk(each) if interval in self._numbers
+            ):
+                match node:
+                    case ast.BinOp(left, ast.Sub(), right) if ast.dump(right) == ast.dump(interval):
+                        if {*names_in(left)} == {*names_in(counter)}:
+                            self._numbers[right] = self._numbers[interval]
 
     def _shortest_of(self, saves: list[ast.If]) -> dict[str | ast.expr, int]:
         """For each save's interval, the shortest one in the same counter. A best model's does not count."""
@@ -283,6 +303,8 @@ class Lowering(ast.NodeTransformer):
             case ast.Call(ast.Name("len"), [data]) if _may_be_a_dataset(data):
                 length = ast.copy_location(call_of_loops("length", [data]), node)
                 return _through("samples", length) if node in self._sizes else length
+        if node in self._milestones:
+            return _through("milestones", node)
         if node in self._sizes:
             return _through("samples", node)
         if isinstance(node, ast.Compare) and node in self._lists:

@@ -20,7 +20,7 @@ from pytest_ckpt.core.errors import BadInput, CannotRun
 from pytest_ckpt.core.events import Launch, Note, Raised, RankLog, Returned, Skipped, Stalled
 from pytest_ckpt.core.job import Placement, Settings, place
 from pytest_ckpt.core.result import CardRow
-from pytest_ckpt.core.script import Command, Starter, TargetKind, fill_in
+from pytest_ckpt.core.script import Command, Resume, Starter, TargetKind, fill_in
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scripts.callers import Fellows, listening
 from pytest_ckpt.scripts.children import StartOver
@@ -135,11 +135,12 @@ class _Run:
     """The last launch that ended well and started no other."""
 
     def play_all(self, command: Command) -> Launch:
-        replaced = self.spec.replaced
+        resume, replaced = self.spec.resume, self.spec.resume.replaced
         if command.kind is not TargetKind.PROGRAM or replaced is not None or _hands_on_arguments(command):
             kept = command.arguments[: len(command.arguments) - (replaced or 0)]
-            command = replace(command, arguments=[*kept, *self.spec.resume])
-            self.spec = replace(self.spec, resume=())
+            environ = {**command.environ, **resume.environ}
+            command = replace(command, arguments=[*kept, *resume.words], environ=environ)
+            self.spec = replace(self.spec, resume=Resume())
         outer = self.play(command, entry="")
         done = self.result or next(iter(self.failures.values()), None) or self.last or outer
         if done is outer and command.kind is TargetKind.PROGRAM:
@@ -156,7 +157,7 @@ class _Run:
         number, added = self.plays, list[str]()
         if not entry and command.kind is not TargetKind.PROGRAM:
             entry = command.target
-            added += self.spec.resume if entry == self.learnt.entry else ()
+            added += self.spec.resume.words if entry == self.learnt.entry else ()
         given = replace(command, arguments=[*command.arguments, *added])
         command = _as_learnt(given, self.learnt, fellows, added)
         before = None if command.ranks or self.learnt.trains_at else self.spec.snapshots.take()

@@ -7,6 +7,8 @@ from typing import Any
 from torch.utils import data
 
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.recording.file_log import users_line
+from pytest_ckpt.scripts.events import PersistentWorkers
 
 LOADERS = [
     patch(target, "A loader gets few workers and a short dataset.")
@@ -19,7 +21,7 @@ _POSITION = re.compile(r"state_dict|start|offset|consumed|skip|resum|posit|curso
 _WORKERS = 2
 
 
-def limit_workers(note: Callable[[str], None], forks: bool) -> None:
+def limit_workers(note: Callable[[str], None], emit: Callable[[object], None], forks: bool) -> None:
     """Those of a node would take minutes to start and fill the memory. A stream may be split among them.
 
     A program sets the start method `spawn` for CUDA's sake, and each short epoch would then import torch
@@ -31,6 +33,8 @@ def limit_workers(note: Callable[[str], None], forks: bool) -> None:
         if asked > _WORKERS and not isinstance(given["dataset"], data.IterableDataset):
             given["num_workers"] = _WORKERS
             note(f"{_WORKERS} workers stood for a loader's {asked}")
+        if given.get("persistent_workers"):
+            emit(PersistentWorkers(users_line()))
         if asked and forks:
             given["multiprocessing_context"] = given.get("multiprocessing_context") or "fork"
 
@@ -49,6 +53,11 @@ def batch_size_of(loader: Mapping[str, Any]) -> int:
 
 def drops_last(loader: Mapping[str, Any]) -> bool:
     return bool(loader.get("drop_last") or getattr(draws_of(loader)[0], "drop_last", False))
+
+
+def shuffles(loader: Mapping[str, Any]) -> bool:
+    sampler = draws_of(loader)[1]
+    return bool(loader.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)))
 
 
 def keeps_a_position(sampler: object) -> bool:

@@ -7,6 +7,7 @@ passed through `Loops.lower`, so all of the script's arithmetic agrees, as if th
 import ast
 import builtins
 import math
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.recording.variables import is_users_file
 from pytest_ckpt.scripts.clock_seeds import MAY_HAVE_A_SEED, replace_clocks
+from pytest_ckpt.scripts.decays import MAY_HAVE_MILESTONES, milestones_in
 from pytest_ckpt.scripts.imports import compiled_once
 from pytest_ckpt.scripts.intervals import (
     CLEAR_NAME,
@@ -37,7 +39,9 @@ from pytest_ckpt.scripts.intervals import (
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.pace import ENDLESS, Counters, Pace, count_in
 from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save
-from pytest_ckpt.scripts.stages import early_stages
+from pytest_ckpt.scripts.spec import epoch_within
+from pytest_ckpt.scripts.stages import early_milestones, early_stages
+from pytest_ckpt.scripts.syntax import name_of
 
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
 
@@ -86,12 +90,12 @@ class Loops:
         """Gets what may be the size of the dataset."""
         self.epoch: Callable[[Any], Any] = lambda length: length
         """Gets what may be the number of an epoch's batches or steps."""
-        self._stages = early_stages(pace.constants)
+        self._stages, self._milestones = early_stages(pace.constants), dict[int, int]()
 
-    def install(self, bytecode: Path) -> None:
+    def install(self, bytecode: Path, ends_at: Callable[[int], None]) -> None:
         """For the modules that this process imports from now on, and for what `compiled` returns."""
         setattr(builtins, LOOPS, self)
-        self._bytecode = bytecode
+        self._bytecode, self._ends_at = bytecode, ends_at
         _GET_CODE.around(self._code_of_module)
         register_optimizer_step_post_hook(lambda optimizer, *_: self._taken.update([id(optimizer)]))
 
@@ -101,7 +105,8 @@ class Loops:
 
     def _compile(self, source: bytes, file: str) -> CodeType:
         replace_clocks(tree := ast.parse(source, file))
-        tree = Lowering(tree, self._pace, self._shared if is_users_file(file) else {}).visit(tree)
+        shared = (self._shared, self._names_of_milestones) if is_users_file(file) else ({}, set())
+        tree = Lowering(tree, self._pace, *shared).visit(tree)
         branches = [
             each for each in branches_that_save(tree) if self._ends or LOOPS in ast.unparse(each.test)
         ]
@@ -125,12 +130,21 @@ class Loops:
     @cached_property
     def _shared(self) -> dict[str, Counters]:
         """The intervals of the user's files. Another of them may compute by one where a restart begins."""
-        shared: dict[str, Counters] = {}
+        settings = (Lowering(tree, self._pace).clear_settings for tree in self._files_with(CLEAR_NAME))
+        return {name: counters for each in settings for name, counters in each.items()}
+
+    @cached_property
+    def _names_of_milestones(self) -> set[str]:
+        trees = self._files_with(MAY_HAVE_MILESTONES)
+        return {name_of(each) for tree in trees for each in milestones_in(tree)} - {""}
+
+    def _files_with(self, pattern: re.Pattern[bytes]) -> list[ast.Module]:
+        trees = []
         for file in self._pace.files:
             with suppress(OSError, SyntaxError), own_work():  # The script may have made it for one run.
-                if CLEAR_NAME.search(source := Path(file).read_bytes()):
-                    shared |= Lowering(ast.parse(source), self._pace).clear_settings
-        return shared
+                if pattern.search(source := Path(file).read_bytes()):
+                    trees.append(ast.parse(source))
+        return trees
 
     def _lines_to_leave(self, file: str) -> list[int]:
         return self._pace.stack.get(file, []) if self._ends else []
@@ -139,7 +153,12 @@ class Loops:
         file = loader.path
         is_of_the_loop = is_users_file(file) or name.partition(".")[0] in self._pace.libraries
         source = loader.get_data(file) if is_of_the_loop or file in self._pace.stack else b""
-        may_change = any(pattern.search(source) for pattern in (MAY_HAVE_ONE, MAY_HAVE_A_SEED))
+        may_change = any(
+            pattern.search(source) for pattern in (MAY_HAVE_ONE, MAY_HAVE_A_SEED, MAY_HAVE_MILESTONES)
+        )
+        may_change = may_change or (
+            source and any(name.encode() in source for name in self._names_of_milestones)
+        )
         if file in self._pace.stack or may_change or (source and self._ends):
             return self.compiled(source, file)
         return get_code(loader, name)
@@ -196,8 +215,19 @@ class Loops:
     def stage(self, start: Any, name: str, kind: str) -> Any:
         if not (early := self._stages.get((kind, count_in(start)))) or early == start:
             return start
+        if kind == "average":  # After `epoch > 1` it first moves in the third epoch, whose save is needed.
+            self._ends_at(3 * epoch_within(self._steps))
         self._say(f"{name} was lowered from {count_in(start):,} to {early}")
         return type(start)(early)
+
+    def milestones(self, value: Any) -> Any:
+        """The first list decides, so that one of the milestones which are left keeps its own."""
+        if type(value) not in (list, tuple) or not value or not all(map(count_in, value)):
+            return value
+        self._milestones = self._milestones or early_milestones(value, self._pace.constants)
+        for real, early in self._milestones.items():
+            self._say(f"a decay of the rate was moved from {real:,} to {early}")
+        return type(value)(type(each)(self._milestones.get(each, each)) for each in value)
 
     def begin(self, early: int, line: int) -> int:
         self._say(f"the stage that begins on line {line} was brought forward")

@@ -18,14 +18,15 @@ from types import FrameType
 from typing import Any, Self, cast
 
 import numpy
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import data
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch
-from pytest_ckpt.recording.variables import is_users_file, loop_counters, places
+from pytest_ckpt.recording.variables import is_users_file, loop_counters, places, users_files
 from pytest_ckpt.scripts.imports import is_framework
-from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, drops_last, has_a_length
+from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, drops_last, has_a_length, shuffles
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.short_fit import FITS, saved_epoch
 
@@ -52,7 +53,9 @@ class Pace:
     It was seen in so many `steps`. The other numbers are `constants`, and the user's code is in the `files`.
     By file, `stack` has the lines from which the step is called, less those of frameworks. `libraries` are
     the installed packages among them. Its dataset has `samples`, and is drawn from by `batch_size`.
-    A loader that `drops_last` gives no short batch. `saved_epoch` is that of a fit of Lightning.
+    A loader that `drops_last` gives no short batch, and one that `shuffles` is no evaluation's.
+    `companions` has the length of each other dataset that a step draws from. `saved_epoch` is that of a fit
+    of Lightning.
     """
 
     batches: int = 1
@@ -64,7 +67,9 @@ class Pace:
     samples: int = 0
     batch_size: int = 0
     drops_last: bool = False
+    shuffles: bool = False
     is_a_stream: bool = False
+    companions: list[int] = field(default_factory=list)
     saved_epoch: int = 0
     constants: dict[str, int] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
@@ -119,6 +124,10 @@ class Meter:
         A copy of a dataset finds them by its type and its length.
         """
         self._dataset: object = None
+        self._shuffled: set[int] = set()
+        """The length of each dataset that a loader shuffles."""
+        self._drawn: set[int] = set()
+        """The length of each dataset that the second step has drawn from."""
         self._saved_epoch = 0
 
     def install(self) -> None:
@@ -135,6 +144,7 @@ class Meter:
             dataset = given["dataset"]
             self._sizes[id(dataset)] = sizes = len(dataset), size, drops_last(given)
             self._sizes.setdefault((type(dataset), len(dataset)), sizes)
+            self._shuffled.update([len(dataset)] if shuffles(given) else [])
 
     def _sizes_of(self, dataset: Any) -> tuple[int, int, bool]:
         key = type(dataset), has_a_length(dataset) and len(dataset)
@@ -149,6 +159,8 @@ class Meter:
         self._batches[-1] += 1
         if self._optimizer is None:
             self._dataset = iterator._dataset
+        elif len(self._times) == 1 and torch.is_grad_enabled():
+            self._drawn.add(self._sizes_of(iterator._dataset)[0])
         return batch
 
     def _after_step(self, optimizer: object, *_: object) -> None:
@@ -166,14 +178,15 @@ class Meter:
 
     @cached_property
     def _files(self) -> list[str]:
-        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        return sorted({file for file in files if isinstance(file, str) and is_users_file(file)})
+        return users_files()
 
     def _pace(self) -> Pace:
         # The first step may have fetched ahead, and an evaluation may come between any two.
         batches = statistics.median_low([*filter(None, self._batches[1:])] or self._batches[:1])
         pace = Pace(batches or 1, min(_moves(self._times), default=0.0), len(self._times))
         pace.samples, pace.batch_size, pace.drops_last = self._sizes_of(self._dataset)
+        pace.companions = sorted(self._drawn - {0, pace.samples})
+        pace.shuffles = pace.samples in self._shuffled
         pace.is_a_stream = isinstance(self._dataset, data.IterableDataset)
         for (name, _), values in self._counts.items():
             pace.strides[name] = max(statistics.median_high(_moves(values) or [0]), pace.strides.get(name, 0))

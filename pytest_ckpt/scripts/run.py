@@ -89,7 +89,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     else:
         rank.until_exit.enter_context(deterministic_kernels())
     torch.compiler.set_stance("force_eager")  # The wrapper stays, with the prefix that it gives each name.
-    limit_workers(watcher.note, forks=placement.device == "cpu")
+    limit_workers(watcher.note, rank.emit, forks=placement.device == "cpu")
     if spec.nudges:
         nudge_gradients(watcher.note)
     _keep_to_the_budget(spec, rank, bytecode, watcher.await_the_end)
@@ -192,7 +192,7 @@ def _keep_to_the_budget(spec: RunSpec, rank: Rank, bytecode: Path, ends_at: Call
         # The datasets have to be cut alike when a restart has another number of ranks.
         ranks = spec.command.most_ranks if rank.placement.backend else 1
         Budget(spec.budget, ranks, Pace.read(file), rank.emit, spec.ends_loops).install(
-            bytecode, spec.cuts_data, ends_at
+            bytecode, spec.cuts, ends_at
         )
 
 

@@ -13,7 +13,16 @@ import numpy
 import torch
 from torch.utils import data
 
-from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, draws_of, has_a_length, keeps_a_position
+from pytest_ckpt.scripts.events import EvaluationCut
+from pytest_ckpt.scripts.loaders import (
+    LOADERS,
+    batch_size_of,
+    draws_of,
+    drops_last,
+    has_a_length,
+    keeps_a_position,
+    shuffles,
+)
 from pytest_ckpt.scripts.pace import ENDLESS, Pace, count_in
 
 _MOST_AHEAD = 200_000
@@ -39,9 +48,33 @@ class ShortEpochs:
         self._first_cut = ""
         self._adapted: set[tuple[type, str]] = set()
 
-    def install(self) -> None:
+    def install(self, cuts_evaluations: bool, emit: Callable[[object], None]) -> None:
+        def cut(given: dict[str, Any]) -> None:
+            if not self._is_of_an_evaluation(given):
+                self._cut_loader(given)
+            elif cuts_evaluations:
+                whole = len(given["dataset"])
+                self._cut_loader(given)
+                if len(given["dataset"]) < whole:
+                    emit(EvaluationCut())
+
         for loader in LOADERS:
-            loader.with_arguments(self._cut_loader)
+            loader.with_arguments(cut)
+
+    def _is_of_an_evaluation(self, given: dict[str, Any]) -> bool:
+        """It may have the training's samples, unshuffled, as the bank of a nearest-neighbour test does."""
+        size, pace = batch_size_of(given), self._pace
+        if not (size and pace.samples):
+            return False
+        if skipped := pace.samples - len(given["dataset"]):
+            return not (self._is_the_rest(skipped, size) or len(given["dataset"]) in pace.companions)
+        return pace.shuffles and not shuffles(given)
+
+    def _is_the_rest(self, skipped: int, size: int) -> bool:
+        """Whether a restart has made the dataset of what is left of the epoch."""
+        epoch = self._samples_of(self._pace.samples, size)
+        is_alike = size == self._pace.batch_size and skipped % size == 0
+        return is_alike and 0 < skipped <= epoch < self._pace.samples - skipped
 
     def length(self, dataset: Any) -> int:
         """The script's own `len`, by which it may count an epoch's steps before it has made a loader."""
@@ -105,12 +138,14 @@ class ShortEpochs:
             size = self._pace.batch_size
         dataset, epoch = given["dataset"], self._samples_of(self._pace.samples, size)
         samples, skipped = self._samples_of(len(dataset), size), self._pace.samples - len(dataset)
-        if size == self._pace.batch_size and 0 < skipped <= epoch < len(dataset) and skipped % size == 0:
-            samples = epoch - skipped  # A restart makes it of what is left of the epoch.
+        if self._is_the_rest(skipped, size):
+            samples = epoch - skipped
+        elif self._ends_apart(given, size):
+            samples += self.accumulation * self._ranks * size
         elif self._shuffled and skipped and size != self._pace.batch_size:
             # An evaluation in large batches would take longer than its epoch.
             samples = min(samples, max(self._shuffled, 2 * self.accumulation * self._ranks * size))
-        elif given.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)):
+        elif shuffles(given):
             self._shuffled = self._shuffled or samples
         if id(dataset) not in self._lengths and len(dataset) > samples:
             self._tell_of_a_cut(len(dataset), samples)
@@ -125,6 +160,21 @@ class ShortEpochs:
             rounded = math.floor if sampler.drop_last else math.ceil
             sampler.num_samples = min(sampler.num_samples, rounded(len(dataset) / sampler.num_replicas))
             sampler.total_size = sampler.num_samples * sampler.num_replicas
+
+    def _ends_apart(self, given: dict[str, Any], size: int) -> bool:
+        """A second loader of the training that does not end along with the first must not begin to."""
+
+        def batches(samples: int, size: int, drops: bool) -> int:
+            return max((math.floor if drops else math.ceil)(samples / size / self._ranks), 1)
+
+        pace, whole = self._pace, len(given["dataset"])
+        if whole not in pace.companions or not pace.samples:
+            return False
+        counts = (
+            batches(whole, size, drops_last(given)),
+            batches(pace.samples, pace.batch_size, pace.drops_last),
+        )
+        return max(counts) % min(counts) > 0
 
     def _tell_of_a_cut(self, whole: int, samples: int) -> None:
         cut = f"a dataset of {whole:,} samples was cut to {samples}"

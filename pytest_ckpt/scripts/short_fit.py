@@ -42,6 +42,8 @@ class ShortFit:
     ends_loops: bool
     say: Callable[[str], None]
     ends_at: Callable[[int], None]
+    on_a_cut_validation: Callable[[], None] | None
+    """Without it, validation stays whole."""
 
     def install(self) -> None:
         for trainer in NEW_TRAINERS:
@@ -58,10 +60,11 @@ class ShortFit:
             self.say(f"Lightning got max_steps={self.steps}")
         if 0 < (given.get("max_epochs") or 0) < _EPOCHS:
             given["max_epochs"] = _EPOCHS
-        for name, most in (
-            ("limit_train_batches", self.epoch * accumulation),
-            ("limit_val_batches", _VALIDATED_BATCHES),
-        ):
+        limits = {"limit_train_batches": self.epoch * accumulation}
+        if self.on_a_cut_validation:
+            limits["limit_val_batches"] = _VALIDATED_BATCHES
+            self.on_a_cut_validation()
+        for name, most in limits.items():
             if (limit := given.get(name)) != 0:
                 given[name] = min(limit, most) if type(limit) is int else most
         if given.get("val_check_interval") not in (None, 1.0):

@@ -6,12 +6,12 @@ the test starts over with a budget, and a loop that still goes on is stopped aft
 
 import enum
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_ckpt.core.job import Settings
-from pytest_ckpt.core.script import Command
+from pytest_ckpt.core.script import Command, Resume
 from pytest_ckpt.recording.disruptions import Disruption
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshots
@@ -41,6 +41,13 @@ class Batches(enum.Enum):
     WHOLE = enum.auto()
 
 
+class Cut(enum.Enum):
+    EVERY_DATASET = enum.auto()
+    THE_TRAININGS = enum.auto()
+    """An evaluation may count on all of its samples or classes."""
+    NOTHING = enum.auto()
+
+
 class Kept(enum.Flag):
     """The sizes that a tiny model keeps, as the script has them written into it."""
 
@@ -68,12 +75,12 @@ class Experiment:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """One start of a script, with `resume` added to its arguments, or in place of the last `replaced` ones.
+    """One start of a script, with its command changed by `resume`.
 
     Whatever has no seed begins with `entropy`, which is 0 for the reference. The run is stopped once it has
     taken `most_steps`, and without those as `Stopper` decides. With a `budget` it is shortened to about that
     many steps, after which one that `ends_loops` goes on to what follows them. Its epochs are short too,
-    if it `cuts_data`. One that `nudges` gets gradients that its loss does not give.
+    by the datasets that it `cuts`. One that `nudges` gets gradients that its loss does not give.
 
     It `keeps_weights` to hold its files against, and with `every_operation` takes a snapshot
     before each file operation as well as between steps.
@@ -84,8 +91,7 @@ class RunSpec:
     snapshots: Snapshots
     real_weights: bool = False
     role: Purpose = Purpose.REFERENCE
-    resume: Sequence[str] = ()
-    replaced: int | None = None
+    resume: Resume = field(default_factory=Resume)
     entropy: int = 0
     most_steps: int | None = None
     keeps_weights: bool = False
@@ -93,7 +99,7 @@ class RunSpec:
     other_hash_seed: bool = False
     budget: int | None = None
     ends_loops: bool = False
-    cuts_data: bool = True
+    cuts: Cut = Cut.EVERY_DATASET
     batches: Batches = Batches.UNWEIGHED
     kept: Kept = Kept.NOTHING
     nudges: bool = False
@@ -131,7 +137,7 @@ class Stopper:
         self._saves: set[int] = set()
         self._last: int | None = None
         self.known_end = 0
-        """A step at which the run ends by itself, a little past its budget."""
+        """A step a little past its budget, at which the run ends by itself or makes a needed save."""
 
     @staticmethod
     def file_in(records: Path) -> Path:

@@ -7,7 +7,7 @@ One whose beginning is a number in the source is known by what its `if` does.
 import ast
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_ckpt.scripts.pace import Pace
@@ -50,6 +50,13 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
         elif _EARLY_STEP < start < steps and "epoch" not in name:
             early[kind, start] = _EARLY_STEP
     return early
+
+
+def early_milestones(real: Sequence[int], constants: Mapping[str, int]) -> dict[int, int]:
+    """When a short run first decays its rate. A restart may keep the first decay, and miscount the second."""
+    (epochs, steps), first = _ends(constants), min(real)
+    early = (1, 2) if first < epochs else (_EARLY_STEP, 2 * _EARLY_STEP + 1) if first < steps else ()
+    return {late: each for late, each in zip(sorted(real), early, strict=False) if first > early[-1]}
 
 
 class _Count(NamedTuple):

@@ -27,6 +27,7 @@ from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.recording.listening import listening_to_loaders
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.recording.watch import Watch
+from pytest_ckpt.scripts.best_weights import live_best
 from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
 from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks, Passes, WeightsLoaded
 from pytest_ckpt.scripts.lockstep import Lockstep
@@ -69,7 +70,7 @@ class Watcher:
         self._spec, self._rank, self._pid = spec, rank, os.getpid()
         self._steps = Steps(self)
         self._loading = ExitStack()
-        self._notes: set[str] = set()
+        self._notes, self._views = set[str](), set[str]()
         self._has_stepped, self._has_written = False, True
         self._saves_in_the_background = False
         self._held_at: set[tuple[int, bool]] = set()
@@ -112,7 +113,7 @@ class Watcher:
 
     def await_the_end(self, step: int) -> None:
         if self._stopper:
-            self._stopper.known_end = step
+            self._stopper.known_end = max(step, self._stopper.known_end)
 
     def _refuse_own_ranks(self) -> NoReturn:
         self._rank.emit(OwnRanks(self._spec.command.own_ranks_at or users_line()))
@@ -308,6 +309,10 @@ class Watcher:
         if (step, at_save) not in self._held_at:
             self._held_at.add((step, at_save))
             self._rank.emit(held)
+        for name in self._steps.holdings.views - self._views if self._weights and not at_save else ():
+            self._views.add(name)
+            for event in live_best(name) if "best" in name.lower() else ():
+                self._rank.emit(event)
 
     def _snapshot(self, operation: FileOperation | None = None) -> None:
         if self._disruptor.has_filled_the_disk:  # The conductor looks at what is left.

@@ -1,8 +1,11 @@
 """Why a script's restart has lost a part, by its checkpoint's files and by the experiments made on it."""
 
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
@@ -15,7 +18,7 @@ from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.entropy import CLOCK, Unordered, Unseeded
-from pytest_ckpt.scripts.events import WeightsLoaded
+from pytest_ckpt.scripts.events import PersistentWorkers, WeightsLoaded
 
 _SEED = (
     "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
@@ -29,6 +32,19 @@ _SWAPPED = (
     "For its save the script puts other weights into the model, such as an average. The restart trains "
     "those, and not the ones that training went on with.",
     "Save the model before the exchange, and the average beside it.",
+)
+_PERSISTENT = (
+    "has persistent workers, whose seed is drawn only in a process's first epoch.",
+    "No checkpoint holds the generators of workers, so pass persistent_workers=False.",
+)
+_DECAYED_TWICE = (
+    "A decay is applied twice. The loaded optimizer's rate has it, and the scheduler applies it again as it "
+    "is stepped to its place, or as it is made with last_epoch right at a decay.",
+    "Make the scheduler without last_epoch, then load the optimizer and the scheduler, and do not step it.",
+)
+_NOT_DECAYED = (
+    "The rate lacks a decay. This scheduler only multiplies the rate that it finds in the optimizer.",
+    "Load the optimizer's state dict too, which holds the rate, after the scheduler is made.",
 )
 _NO_STATE = "The optimizer has no state after the load."
 _ON_EVERY_RANK = "If a library saves it, as Accelerate's save_state does, call that on every rank."
@@ -75,16 +91,34 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         return replace(loss, advice=(f"{cause} {loss.advice[0]}", f"Seed the split. {loss.advice[1]}"))
     if advice := of_its_trainer(runs, restart, loss):
         return replace(loss, advice=advice)
+    if Part.RATE in loss.parts and (advice := _of_a_decay(resumed, loss)):
+        return replace(loss, advice=advice)
     if loss.is_unseen:
         return _with_a_lead(resumed, loss)
     if loss.at_load and Part.WEIGHTS in loss.parts:
         return _of_weights(restart, resumed, loss)
+    if Part.DATA in loss.parts and (workers := restart.run.launch.events(PersistentWorkers)):
+        cause = f"{loss.advice[0]} The loader at {workers[0].line} {_PERSISTENT[0]}"
+        loss = replace(loss, advice=(cause, f"{loss.advice[1]} {_PERSISTENT[1]}"))
     if Part.RANDOM in loss.parts and not restart.aftermath:
         return _by_the_ranks(restart, resumed, loss)
     save = restart.reference.save_after(start)
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
     held = resumed.reference.held.get((resumed.first, False))
     return _by_the_files(runs, save, held[0], loss) if save and held and is_plain else loss
+
+
+def _of_a_decay(resumed: Resumption, loss: Loss) -> Advice | None:
+    """If the rate is off by just the factor of a scheduler, whose position is right."""
+    objects = resumed.reference.held.get((resumed.first, False), [Held(0)])[0].objects.values()
+    factors = [state.values["gamma"] for state in objects if isinstance(state.values.get("gamma"), float)]
+    rates = [pair for name, pair in loss.values.items() if name.endswith(".lr") and all(pair)]
+    for (now, was), factor in itertools.product(rates[:1], factors):
+        if math.isclose(now, was * factor):
+            return _DECAYED_TWICE
+        if math.isclose(now * factor, was):
+            return _NOT_DECAYED
+    return None
 
 
 def _with_a_lead(resumed: Resumption, loss: Loss) -> Loss:

@@ -320,7 +320,7 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
         return None
     elif error.kind in _OFFLINE or (_lacks_data(error) and not run.steps):
         cause, fix = _NO_DATA
-    elif error.where.startswith(PACKAGE) and error.kind in _OF_A_STAND_IN:
+    elif "MagicMock" in error.text or (error.where.startswith(PACKAGE) and error.kind in _OF_A_STAND_IN):
         cause, fix = _OUR_FAULT
     elif Kept.WIDTH in sizes_it_may_need(run):
         cause, fix = _TOO_NARROW

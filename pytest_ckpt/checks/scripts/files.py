@@ -24,6 +24,7 @@ from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified
 from pytest_ckpt.inspection.weights import STANDARD
+from pytest_ckpt.scripts.best_weights import LiveBest
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.pace import options_to_lower
@@ -53,6 +54,10 @@ _EMPTY = (
 _UNREGISTERED = (
     "The module that was saved has no weights of its own. Layers in a plain list or dict are no part of it.",
     "Keep its layers in an nn.ModuleList or an nn.ModuleDict, or save the module that is trained.",
+)
+_NO_COPY = (
+    "state_dict() gives the model's own tensors and no copy, so training goes on to overwrite the best ones.",
+    "Keep copy.deepcopy(model.state_dict()).",
 )
 _MODEL_LEFT_OUT = (
     "An optimizer trains this, and the script's checkpoints leave it out.",
@@ -186,7 +191,7 @@ def _exports_without_weights(run: Run) -> list[str]:
 def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
     """A file of weights is right if it equals the model, a live module, an average, or an earlier step."""
     whole = runs.whole
-    remarks = _of_saves(runs)
+    remarks = [*_of_saves(runs), *_of_best_weights(whole)]
     # Every save of a run tends to call for the same note.
     notes = {unnumbered(remark.text): remark for remark in reversed(remarks) if isinstance(remark, Note)}
     yield from (*(remark for remark in remarks if not isinstance(remark, Note)), *reversed(notes.values()))
@@ -201,6 +206,12 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
     if not any(isinstance(remark, Finding) for remark in remarks):
         right = CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
         yield next(of_the_training(whole), right)
+
+
+def _of_best_weights(run: Run) -> Iterator[Finding]:
+    for best in dict.fromkeys(run.launch.events(LiveBest)):
+        message = f"{best.name} changes with every step, so it holds the last weights, at {best.line}"
+        yield Finding("bits-changed", [best.name], message, *_NO_COPY)
 
 
 @cache

@@ -28,6 +28,7 @@ _REMOVED = (
 # The random state is judged by whether it changes anything. These are its forms in torch, CUDA and numpy.
 _GENERATOR_STATES = (("uint8", [5056]), ("uint8", [16]), ("uint32", [624]))
 _NO_STATE = {
+    r".*_main_snapshot\._base_seed$": "torchdata draws it for the workers of each process anew.",
     r"loops\.": "Lightning counts what it has begun, which a restart begins again.",
     r"callbacks\.ModelCheckpoint": "Lightning keeps these by folder, and a restart may have its own.",
     r"log_history|total_flos|stateful_callbacks\.TrainerControl": "Trainer only logs these.",
@@ -37,17 +38,27 @@ _NO_STATE = {
 _NO_STATE_KEY = re.compile("|".join(_NO_STATE))
 
 
-def depends_on(extremes: Extremes, with_weights: bool) -> str | None:
+def depends_on(extremes: Extremes, with_training: bool) -> str | None:
     """What the variables decide, if anything."""
     high, low = extremes.high, extremes.low
     if not (high.launch.ok and low.launch.ok and high.steps and low.steps):
         return None
     last = min(len(high.steps), len(low.steps)) - 1
-    if with_weights and differing(high.steps[last], low.steps[last], RESULT):
+    if with_training and differing(high.steps[last], low.steps[last], RESULT):
         return "how the model is trained"
+    if with_training and _averages(high, last + 1) != _averages(low, last + 1):
+        return "how the weights are averaged"
     if len(high.steps) != len(low.steps):
         return "when training ends"
     return WHAT_IS_SAVED if saved_files(high) != saved_files(low) else None
+
+
+def _averages(run: Run, step: int) -> str:
+    held = run.timeline.held.get((step, False), ())[:1]
+    states = [state for each in held for state in each.objects.values() if state.part is Part.AVERAGE]
+    return repr(
+        [each.digest for state in states for each in state.values.values() if hasattr(each, "digest")]
+    )
 
 
 def saved_files(run: Run) -> dict[int, int]:

@@ -15,10 +15,10 @@ from pytest_ckpt.checks.scripts.resaves import (
     saves_by_the_clock,
     varies_by_itself,
 )
-from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns, is_in, number_in, unnumbered
-from pytest_ckpt.checks.scripts.saves import holds_weights
+from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, ScriptRuns, is_in, unnumbered
+from pytest_ckpt.checks.scripts.saves import holds_weights, number_of
 from pytest_ckpt.checks.scripts.trainers import of_repeated_steps
-from pytest_ckpt.checks.timelines import differing
+from pytest_ckpt.checks.timelines import differing, same
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified
@@ -130,7 +130,7 @@ def _untried_variables(runs: ScriptRuns, restarts: Sequence[Restart]) -> list[st
         key
         for restart in restarts
         for each in restart.extremes
-        if each.high.launch.ok and each.low.launch.ok and not depends_on(each, is_unexplained(restart))
+        if each.high.launch.ok and each.low.launch.ok and not depends_on(each, with_training=True)
         for key in each.keys
     }
     suspects = {key: was for each in restarts for key, (_, was) in resumption_of(each).suspects.items()}
@@ -140,12 +140,11 @@ def _untried_variables(runs: ScriptRuns, restarts: Sequence[Restart]) -> list[st
 
 
 def _has_one_rate(run: Run) -> bool:
-    """Without a scheduler, a loop may yet change it by hand in a later step."""
-    objects = (state for held in run.timeline.held.values() for state in held[0].objects.values())
+    """A later step may change it, by hand or by a schedule."""
     rates = {
         (name, repr(rate)) for step in run.steps for name, rate in step[0].parts.get(Part.RATE, {}).items()
     }
-    return len(rates) == len(dict(rates)) and all(state.part is not Part.RATE for state in objects)
+    return len(rates) == len(dict(rates))
 
 
 def _subject_of(fault: RestartFault) -> object:
@@ -195,8 +194,8 @@ def goes_on(runs: ScriptRuns, restart: Restart) -> bool:
 
 def takes_it_for_a_new_run(runs: ScriptRuns, restart: Restart) -> bool:
     """Whether it may be the test `if step:` that has kept it from loading."""
-    kinds = {fault.kind for fault in faults_of(runs, restart)}
-    is_zero = set(number_in(restart.checkpoint)) == {"0"} and restart.run.launch.ok
+    kinds = {fault.kind for fault in faults_of(runs, restart) if fault.loss and fault.loss.at_load}
+    is_zero = set(number_of(runs, restart.checkpoint)) == {"0"} and restart.run.launch.ok
     return is_zero and (not goes_on(runs, restart) or bool(kinds & {Part.WEIGHTS, Part.OPTIMIZER}))
 
 
@@ -363,8 +362,22 @@ def _miscounted_by_its_loop(restart: Restart) -> RestartFault | None:
     return RestartFault("count", Finding("work-lost", [], message, *_REPEATED))
 
 
-def is_unexplained(restart: Restart) -> bool:
-    return any(loss.is_unseen for loss in resumption_of(restart).losses)
+def what_they_decide(runs: ScriptRuns, restart: Restart, extremes: Extremes) -> str | None:
+    """An effect on training counts only if nothing but their own loss can have made them differ.
+
+    That holds for one which has begun anew. Any other may have been restored, and then updated from another
+    batch. If nothing else is lost it holds for a real number too, while a whole one may count what is left.
+    """
+    resumed = resumption_of(restart)
+    first = resumed.reference.variables(1)
+
+    def is_lost(key: str) -> bool:
+        now, was = (each.value for each in resumed.suspects[key])
+        is_anew = not isinstance(was, bool) and same(now, first.get(key))
+        return is_anew or (isinstance(was, float) and not resumed.losses)
+
+    is_unexplained = any(loss.is_unseen for loss in resumed.losses)
+    return depends_on(extremes, (is_unexplained or any(map(is_lost, extremes.keys))) and not _noise(runs))
 
 
 def _with_variables(runs: ScriptRuns, restart: Restart) -> list[Loss]:
@@ -374,7 +387,7 @@ def _with_variables(runs: ScriptRuns, restart: Restart) -> list[Loss]:
         each for each in restart.extremes if len(each.keys) == 1 and not saves_by_the_clock(runs)
     ):
         (key,) = extremes.keys
-        if not varies_by_itself(runs, key) and (what := depends_on(extremes, is_unexplained(restart))):
+        if not varies_by_itself(runs, key) and (what := what_they_decide(runs, restart, extremes)):
             variables.append(resumed.lost_variable(key, what))
     kept = [loss for loss in resumed.losses if not (variables and loss.is_unseen)]
     return [*(loss for loss in kept if not _is_a_time(runs, loss)), *variables]

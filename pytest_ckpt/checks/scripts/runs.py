@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import PurePath
 
 from pytest_ckpt.checks.timelines import Timeline
 from pytest_ckpt.core.events import FileOperation, Launch
@@ -251,11 +250,6 @@ def optimizer_prefixes(contents: Contents) -> set[str]:
 def unnumbered(text: str) -> str:
     """What the names of one series of files have in common, as `last.ckpt` and `last-v1.ckpt` do."""
     return re.sub(r"-v\d+|\d+", "", text)
-
-
-def number_in(checkpoint: str | None) -> str:
-    """The last one in its name, as it is written there."""
-    return ["", *re.findall(r"\d+", PurePath(checkpoint or "").stem)][-1]
 
 
 def is_in(name: str, path: str) -> bool:

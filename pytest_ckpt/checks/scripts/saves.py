@@ -12,7 +12,15 @@ from pathlib import PurePath
 
 import torch
 
-from pytest_ckpt.checks.scripts.runs import Run, Save, is_in, optimizer_prefixes, twins, unnumbered
+from pytest_ckpt.checks.scripts.runs import (
+    Run,
+    Save,
+    ScriptRuns,
+    is_in,
+    optimizer_prefixes,
+    twins,
+    unnumbered,
+)
 from pytest_ckpt.checks.timelines import differing
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.script import names_a_checkpoint
@@ -199,6 +207,19 @@ def checkpoints_of(whole: Run, sandbox: Sandbox) -> dict[int, str]:
         if any(not is_picked(name) for names in files.values() for name in names):
             files = {save: [name for name in names if not is_picked(name)] for save, names in files.items()}
     return {save.step: _path(whole, save, files, sandbox) for save, names in files.items() if names}
+
+
+def number_of(runs: ScriptRuns, checkpoint: str | None) -> str:
+    """The last number in its name that rises from save to save, as it is written there, or else none."""
+
+    def numbers_in(path: str) -> list[str]:
+        return re.findall(r"\d+", re.sub(r"\d+\.\d+|\.[a-z]+\d$", "", PurePath(path).name))
+
+    own = numbers_in(checkpoint or "")
+    series = [numbers_in(path) for path in checkpoints_of(runs.whole, runs.sandbox).values()]
+    columns = zip(own, *(each for each in series if len(each) == len(own)), strict=True)
+    rising = [ours for ours, *all_ in columns if all(int(a) < int(b) for a, b in itertools.pairwise(all_))]
+    return ["", *rising][-1]
 
 
 def checkpoint_in(run: Run, save: Save, whole: Run, sandbox: Sandbox) -> str | None:

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pytest_ckpt.checks.resume import FAR, Resumption
-from pytest_ckpt.checks.scripts.resaves import depends_on, saves_by_the_clock, varies_by_itself
+from pytest_ckpt.checks.scripts.resaves import saves_by_the_clock, varies_by_itself
 from pytest_ckpt.checks.scripts.restarts import (
     faults_of,
     goes_on,
-    is_unexplained,
     resumption_of,
     takes_it_for_a_new_run,
+    what_they_decide,
 )
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
-from pytest_ckpt.checks.scripts.saves import checkpoints_of, path_in
+from pytest_ckpt.checks.scripts.saves import checkpoints_of, number_of, path_in
 from pytest_ckpt.checks.timelines import same
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 from pytest_ckpt.scripts.spec import Experiment, epoch_within
@@ -42,6 +42,7 @@ def run(trial: ScriptTrial) -> None:
             _try_getting_worse(trial, found, tried)
         _try_the_best_weights(trial, found)
         _try_the_last_save(trial, found)
+        _try_a_further_digit(trial, found)
 
 
 def reshard(trial: ScriptTrial) -> None:
@@ -152,7 +153,7 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
     def may_matter(group: Sequence[str]) -> bool:
         high, low = (_with_values(trial, restart, values) for values in resumed.extremes(group))
         restart.extremes.append(extremes := Extremes(frozenset(group), high, low))
-        return not (high.launch.ok and low.launch.ok) or bool(depends_on(extremes, is_unexplained(restart)))
+        return not (high.launch.ok and low.launch.ok) or bool(what_they_decide(runs, restart, extremes))
 
     def search(group: Sequence[str]) -> None:
         for half in (group[: len(group) // 2], group[len(group) // 2 :]) if len(group) > 1 else ():
@@ -204,6 +205,29 @@ def _try_the_last_save(trial: ScriptTrial, found: dict[int, str]) -> None:
     is_new = all(goes_on(runs, restart) and restart.saved_step != step for restart in runs.restarts)
     if is_new and (save := runs.whole.save_after(step)):
         trial.restart(save.on_disks, found[step], step, 1)
+
+
+def _try_a_further_digit(trial: ScriptTrial, found: dict[int, str]) -> None:
+    """A script that finds its own checkpoint may sort their names as text, which puts epoch 9 after 10."""
+    runs, whole = trial.runs, trial.runs.whole
+    numbers = {step: int(text) for step, path in found.items() if len(text := number_of(runs, path)) == 1}
+    is_numbered = len({*numbers.values()}) == len(found) > 1
+    if runs.is_named_by_hand or not (is_numbered and whole.was_stopped and goes_on(runs, runs.restarts[-1])):
+        return
+    (before, earlier), (last, number) = list(numbers.items())[-2:]
+    if number < earlier or not all(name in whole.saves[-1].snapshot for name in list(found.values())[-2:]):
+        return  # It keeps only one.
+    steps = last + math.ceil((10 - number) / (number - earlier)) * (last - before) + 1
+    if not trial.has_time_for(steps):
+        trial.record.notes.append(
+            "as the script is slow, no checkpoint with a number of two digits was tried"
+        )
+        return
+    longer = trial.run_again(Experiment(), most_steps=steps, keeps_weights=True)
+    for step, path in checkpoints_of(longer, trial.sandbox).items() if longer.launch.ok else ():
+        if len(number_of(runs, path)) > 1 and step < len(longer.steps) and (save := longer.save_after(step)):
+            trial.restart(save.on_disks, path, step, 1, reference=longer)
+            return
 
 
 def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str]) -> None:

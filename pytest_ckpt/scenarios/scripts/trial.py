@@ -20,6 +20,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from pytest_ckpt.checks.errors import recognized
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.endings import sizes_it_may_need
 from pytest_ckpt.checks.scripts.files import changes_no_weight, weightless_saves
@@ -31,25 +32,32 @@ from pytest_ckpt.checks.scripts.runs import (
     Run,
     Save,
     ScriptRuns,
-    number_in,
 )
-from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, holds_weights
+from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, holds_weights, number_of
 from pytest_ckpt.checks.scripts.thinning import bears_thinning
 from pytest_ckpt.core.events import Launch, Raised, Returned, Stalled
 from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.order import Access
-from pytest_ckpt.core.script import Command, Script, ScriptJob, fill_in, names_a_checkpoint, restart_of
+from pytest_ckpt.core.script import (
+    Command,
+    Resume,
+    Script,
+    ScriptJob,
+    fill_in,
+    names_a_checkpoint,
+    restart_of,
+)
 from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.recording.holds import Overtaking
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove, patience_between
 from pytest_ckpt.scripts.budget import Shortened
-from pytest_ckpt.scripts.events import Moment
+from pytest_ckpt.scripts.events import EvaluationCut, Moment
 from pytest_ckpt.scripts.launching import may_spawn, start_command
 from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
-from pytest_ckpt.scripts.spec import Batches, Experiment, Halted, Kept, Purpose, RunSpec, Stop, Stopper
+from pytest_ckpt.scripts.spec import Batches, Cut, Experiment, Halted, Kept, Purpose, RunSpec, Stop, Stopper
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.client import usable_cores
 from pytest_ckpt.workers.holding import Hold
@@ -176,7 +184,7 @@ class ScriptTrial:
     record: Record = field(default_factory=Record)
     _budget: int | None = None
     _ends_loops: bool = False
-    _cuts_data: bool = True
+    _cuts: Cut = Cut.EVERY_DATASET
     _batches: Batches = Batches.UNWEIGHED
     _kept: Kept = Kept.NOTHING
     _nudges: bool = False
@@ -208,6 +216,10 @@ class ScriptTrial:
         """Whether a fault that was found may be expected, so that only a further one would fail the test."""
         return bool(self.settings.xfail or self.script.xfail or self.settings.baseline)
 
+    def has_time_for(self, steps: int) -> bool:
+        """Whether a run of so many would end within half the timeout."""
+        return self._seconds * steps / len(self.runs.whole.steps) < self.settings.timeout / 2
+
     def run_whole(self) -> Run:
         """Make the reference: as the command is, if that is short and saves in time, or with a budget."""
         script, settings = self.script, self.settings
@@ -235,16 +247,21 @@ class ScriptTrial:
         return run
 
     def _short_enough(self) -> Run:
-        self._budget, self._ends_loops, self._cuts_data = None, False, True
+        self._budget, self._ends_loops, self._cuts = None, False, Cut.EVERY_DATASET
         run = self._reference()
         if _is_too_long(run.launch) or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
             self._budget = self.settings.steps
             run = self._reference()
-            if _cannot_bear_a_cut(run):
-                run = self._with_whole_datasets(run)
+            if _may_not_bear_a_cut(run) and _has_cut_an_evaluation(run):
+                run = self._with_less_cut(run, Cut.THE_TRAININGS)
+            if _may_not_bear_a_cut(run):
+                run = self._with_less_cut(run, Cut.NOTHING)
         is_unsaved = {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}
         if is_unsaved and len(run.steps) >= self.settings.steps:
             run = self._with_its_end(run)
+            # A save may wait for a score that a part of the classes cannot give.
+            if not self._ends_loops and self._cuts is Cut.EVERY_DATASET and _has_cut_an_evaluation(run):
+                run = self._with_less_cut(run, Cut.THE_TRAININGS)
         return run
 
     def _with_whole_batches(self, thin: Run) -> Run:
@@ -259,11 +276,14 @@ class ScriptTrial:
         self._nudges = run.launch.ok and bool(run.steps) and not changes_no_weight(run)
         return run if self._nudges else unchanged
 
-    def _with_whole_datasets(self, failed: Run) -> Run:
-        self._cuts_data = False
+    def _with_less_cut(self, failed: Run, cuts: Cut) -> Run:
+        """A run that only ends before the place of an error does not show that the cut has caused it."""
+        earlier, self._cuts = self._cuts, cuts
         run = self._reference()
-        self._cuts_data = not run.launch.ok
-        return failed if self._cuts_data else run
+        if _has_saved(run) or (run.launch.ok and _has_raised_by_its_data(failed)):
+            return run
+        self._cuts = earlier
+        return failed
 
     def _with_its_end(self, unsaved: Run) -> Run:
         """A loop that has not saved may do so once it is over, so leave it and see.
@@ -272,8 +292,8 @@ class ScriptTrial:
         """
         self._ends_loops = True
         run = self._reference()
-        has_saved = any(holds_weights(run, save) for save in run.saves) or bool(weightless_saves(run))
-        self._ends_loops = run.launch.ok and has_saved and not skips_a_save(run.launch)
+        has_saved = _has_saved(run) or (run.launch.ok and bool(weightless_saves(run)))
+        self._ends_loops = has_saved and not skips_a_save(run.launch)
         return run if self._ends_loops else unsaved
 
     def run_again(
@@ -323,21 +343,14 @@ class ScriptTrial:
 
         Without a `checkpoint` it gets no resume arguments.
         """
-        values: dict[str, object] = {
-            "out": self.sandbox.out,
-            "checkpoint": self.sandbox.root / (checkpoint or ""),
-        }
-        values["folder"] = (self.sandbox.root / (checkpoint or "")).parent
-        # A number that every save has, as in `resnet18.pt`, is not theirs.
-        names = [*checkpoints_of(self.runs.whole, self.sandbox).values()]
-        values["number"] = (names.count(checkpoint or "") < 2 and number_in(checkpoint)) or saved_step
+        values = self._placeholders(checkpoint or "", saved_step)
         worsens = reference and self._specs[reference].experiment.worsens_after
-        words, replaced = restart_of(self.script, self.command) if checkpoint else ([], None)
+        resume = restart_of(self.script, self.command) if checkpoint else Resume()
+        environ = {name: fill_in(value, values) for name, value in resume.environ.items()}
         spec = replace(
             self._spec,
             role=Purpose.RESTART,
-            resume=[_filled(word, values) for word in words],
-            replaced=replaced,
+            resume=Resume([_filled(word, values) for word in resume.words], resume.replaced, environ),
             # A restart that has nothing to load can be told from its reference only by the same chances.
             entropy=len(self.runs.restarts) + 1 if saved_step else 0,
             other_hash_seed=bool(saved_step),
@@ -352,6 +365,16 @@ class ScriptTrial:
         if run.launch.ok and (fault := fault_of(self.runs, restart)) and fault.finding.code != "work-lost":
             self.control()
         return restart
+
+    def _placeholders(self, checkpoint: str, step: int) -> dict[str, object]:
+        sandbox, path = self.sandbox, self.sandbox.root / checkpoint
+        # Where every save writes the same files into one folder of the project, that is the one around them.
+        is_one_folder = [*checkpoints_of(self.runs.whole, sandbox).values()].count(checkpoint) > 1 and any(
+            name.startswith(f"{checkpoint}/") for name in self.runs.whole.saves[-1].snapshot
+        )
+        is_outermost = path == sandbox.out or (is_one_folder and path.parent == sandbox.work)
+        folder, number = path if is_outermost else path.parent, number_of(self.runs, checkpoint) or step
+        return {"out": sandbox.out, "checkpoint": path, "folder": folder, "number": number}
 
     def spec_of(self, run: Run) -> RunSpec:
         return self._specs[run]
@@ -380,7 +403,7 @@ class ScriptTrial:
         spec = RunSpec(
             self.command, self.sandbox, self.snapshots, settings.real_weights, ends_loops=self._ends_loops
         )
-        spec = replace(spec, budget=self._budget, cuts_data=self._cuts_data, batches=self._batches)
+        spec = replace(spec, budget=self._budget, cuts=self._cuts, batches=self._batches)
         return replace(
             spec, kept=self._kept, nudges=self._nudges, steps=settings.steps, timeout=settings.timeout
         )
@@ -486,12 +509,25 @@ def _saves_only_at_its_end(run: Run) -> bool:
     }
 
 
-def _cannot_bear_a_cut(run: Run) -> bool:
-    """Whether it has raised as it made or loaded its data, or divided by a tenth of a short epoch."""
-    errors, is_cut = run.launch.events(Raised), any(each.is_of_data for each in run.launch.events(Shortened))
-    return is_cut and any(
+def _has_saved(run: Run) -> bool:
+    return run.launch.ok and any(holds_weights(run, save) for save in run.saves)
+
+
+def _has_cut_an_evaluation(run: Run) -> bool:
+    return bool(run.launch.events(EvaluationCut))
+
+
+def _may_not_bear_a_cut(run: Run) -> bool:
+    """Whether it has raised with cut data, and for no reason that is known."""
+    is_cut = _has_cut_an_evaluation(run) or any(each.is_of_data for each in run.launch.events(Shortened))
+    return is_cut and any(not recognized(error.text) for error in run.launch.events(Raised))
+
+
+def _has_raised_by_its_data(run: Run) -> bool:
+    """As it made or loaded that, or divided by a tenth of a short epoch."""
+    return any(
         not run.steps or "_next_data" in error.functions or error.kind == "ZeroDivisionError"
-        for error in errors
+        for error in run.launch.events(Raised)
     )
 
 

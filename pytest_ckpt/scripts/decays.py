@@ -1,0 +1,71 @@
+"""Have a schedule that decays in late steps do so after the first epoch, whether it is torch's or by hand.
+
+A restart that decays twice, or forgets a decay, would otherwise show only long after a short run's end.
+"""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any
+
+from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.scripts.pace import ENDLESS
+from pytest_ckpt.scripts.syntax import is_a_read_of, name_of, names_in
+
+_WHY = "A short run has to reach a decay."
+_KINDS = ("StepLR", "MultiStepLR")
+_STEPWISE = [patch(f"torch.optim.lr_scheduler:{kind}.get_lr", _WHY) for kind in _KINDS]
+_CLOSED = [patch(f"torch.optim.lr_scheduler:{kind}._get_closed_form_lr", _WHY) for kind in _KINDS]
+_REACHED = 2
+_COUNTER = re.compile(r"epoch|step|iter", re.IGNORECASE)
+_OF_THE_RATE = re.compile(r"(?<![a-z])lr(?![a-z])|learning_?rate", re.IGNORECASE)
+MAY_HAVE_MILESTONES = re.compile(rb"if [^\n]*(epoch|step|iter)[^\n]* in ", re.IGNORECASE)
+
+
+def decay_early(say: Callable[[str], None]) -> None:
+    """For the rest of this process."""
+
+    def rates(is_due: Callable[[int], bool], compute: Callable[[Any], list[Any]], schedule: Any) -> list[Any]:
+        first = getattr(schedule, "step_size", None) or min(getattr(schedule, "milestones", ()), default=0)
+        if not (_REACHED < first < ENDLESS and is_due(schedule.last_epoch)):
+            return compute(schedule)
+        say(f"{type(schedule).__name__}, which first decays at {first:,}, also decayed at 1")
+        return [rate * schedule.gamma for rate in compute(schedule)]
+
+    for row in _STEPWISE:
+        row.around(partial(rates, lambda position: position == 1))
+    for row in _CLOSED:
+        row.around(partial(rates, lambda position: position >= 1))
+
+
+def milestones_in(tree: ast.Module) -> Iterator[ast.expr]:
+    """The list of each `if epoch in args.schedule:` that changes a learning rate."""
+    for branch in (node for node in ast.walk(tree) if isinstance(node, ast.If)):
+        for node in ast.walk(branch.test):
+            match node:
+                case ast.Compare(counter, [ast.In()], [steps]) if any(
+                    map(_COUNTER.search, names_in(counter))
+                ):
+                    if any(_OF_THE_RATE.search(ast.unparse(each)) for each in branch.body):
+                        yield steps
+
+
+def reads_of_milestones(tree: ast.Module, names: Collection[str]) -> set[ast.AST]:
+    """Those of the settings with these `names`, and the lists of numbers that the file has only once.
+
+    A restart may make up for the decays that lie behind it, and has to do so by the same numbers.
+    """
+    nodes = list(ast.walk(tree))
+    holders = (node for node in nodes if isinstance(node, ast.Compare | ast.List | ast.Tuple | ast.BinOp))
+    numbers = Counter(ast.dump(each) for node in holders for each in ast.iter_child_nodes(node))
+    literals = {
+        each
+        for each in milestones_in(tree)
+        if isinstance(each, ast.List | ast.Tuple) and all(isinstance(n, ast.Constant) for n in each.elts)
+        if all(numbers[ast.dump(number)] == 1 for number in each.elts)
+    }
+    owners = {node.value for node in nodes if isinstance(node, ast.Attribute)}  # As of `append`.
+    reads = {node for node in nodes if name_of(node) in names and is_a_read_of(name_of(node), node)}
+    return literals | (reads - owners)
