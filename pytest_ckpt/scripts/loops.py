@@ -153,15 +153,14 @@ class Loops:
         file = loader.path
         is_of_the_loop = is_users_file(file) or name.partition(".")[0] in self._pace.libraries
         source = loader.get_data(file) if is_of_the_loop or file in self._pace.stack else b""
-        may_change = any(
-            pattern.search(source) for pattern in (MAY_HAVE_ONE, MAY_HAVE_A_SEED, MAY_HAVE_MILESTONES)
-        )
-        may_change = may_change or (
-            source and any(name.encode() in source for name in self._names_of_milestones)
-        )
-        if file in self._pace.stack or may_change or (source and self._ends):
+        if file in self._pace.stack or (source and (self._ends or self._may_change(source))):
             return self.compiled(source, file)
         return get_code(loader, name)
+
+    def _may_change(self, source: bytes) -> bool:
+        patterns = MAY_HAVE_ONE, MAY_HAVE_A_SEED, MAY_HAVE_MILESTONES
+        has_milestones = any(name.encode() in source for name in self._names_of_milestones)
+        return has_milestones or any(pattern.search(source) for pattern in patterns)
 
     @property
     def _step(self) -> int:

@@ -126,8 +126,8 @@ class Meter:
         self._dataset: object = None
         self._shuffled: set[int] = set()
         """The length of each dataset that a loader shuffles."""
-        self._drawn: set[int] = set()
-        """The length of each dataset that the second step has drawn from."""
+        self._drawn: list[tuple[int, int, bool]] = []
+        """The sizes of each dataset that the second step has drawn from."""
         self._saved_epoch = 0
 
     def install(self) -> None:
@@ -160,7 +160,7 @@ class Meter:
         if self._optimizer is None:
             self._dataset = iterator._dataset
         elif len(self._times) == 1 and torch.is_grad_enabled():
-            self._drawn.add(self._sizes_of(iterator._dataset)[0])
+            self._drawn.append(self._sizes_of(iterator._dataset))
         return batch
 
     def _after_step(self, optimizer: object, *_: object) -> None:
@@ -184,8 +184,10 @@ class Meter:
         # The first step may have fetched ahead, and an evaluation may come between any two.
         batches = statistics.median_low([*filter(None, self._batches[1:])] or self._batches[:1])
         pace = Pace(batches or 1, min(_moves(self._times), default=0.0), len(self._times))
-        pace.samples, pace.batch_size, pace.drops_last = self._sizes_of(self._dataset)
-        pace.companions = sorted(self._drawn - {0, pace.samples})
+        sizes = self._sizes_of(self._dataset)
+        # Of several loaders, the first is the one whose end ends the epoch.
+        pace.samples, pace.batch_size, pace.drops_last = self._drawn[0] if sizes in self._drawn else sizes
+        pace.companions = sorted({length for length, _, _ in self._drawn} - {0, pace.samples})
         pace.shuffles = pace.samples in self._shuffled
         pace.is_a_stream = isinstance(self._dataset, data.IterableDataset)
         for (name, _), values in self._counts.items():

@@ -170,11 +170,8 @@ class ShortEpochs:
         pace, whole = self._pace, len(given["dataset"])
         if whole not in pace.companions or not pace.samples:
             return False
-        counts = (
-            batches(whole, size, drops_last(given)),
-            batches(pace.samples, pace.batch_size, pace.drops_last),
-        )
-        return max(counts) % min(counts) > 0
+        first = batches(pace.samples, pace.batch_size, pace.drops_last)
+        return first % batches(whole, size, drops_last(given)) > 0
 
     def _tell_of_a_cut(self, whole: int, samples: int) -> None:
         cut = f"a dataset of {whole:,} samples was cut to {samples}"

@@ -55,8 +55,8 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
 def early_milestones(real: Sequence[int], constants: Mapping[str, int]) -> dict[int, int]:
     """When a short run first decays its rate. A restart may keep the first decay, and miscount the second."""
     (epochs, steps), first = _ends(constants), min(real)
-    early = (1, 2) if first < epochs else (_EARLY_STEP, 2 * _EARLY_STEP + 1) if first < steps else ()
-    return {late: each for late, each in zip(sorted(real), early, strict=False) if first > early[-1]}
+    early = (1, 2) if first < epochs else (_EARLY_STEP, 2 * _EARLY_STEP + 1)
+    return dict(zip(sorted(real), early, strict=False)) if early[-1] < first < max(epochs, steps) else {}
 
 
 class _Count(NamedTuple):

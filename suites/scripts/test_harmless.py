@@ -389,7 +389,8 @@ def test_cloud_clients_and_trackers_are_held_back(play, project):
         "boto3/s3/transfer.py": "class S3Transfer:\n    upload_file = None",
         "google/cloud/storage/blob.py": "class Blob:\n    upload_from_filename, name = None, 'b'\n"
         "    class bucket:\n        name = 'a'",
-        "wandb/__init__.py": "login = None\ndef init(mode=None, **_):\n    assert mode == 'disabled'",
+        "wandb/__init__.py": "login = log_model = link_model = mark_preempting = None\n"
+        "def init(mode=None, **_):\n    assert mode == 'disabled'",
         "wandb/sdk/data_types/_private.py": "class MEDIA_TMP:\n    name = '/of-the-server'",
     }
     for name, source in stand_ins.items():
@@ -399,6 +400,7 @@ def test_cloud_clients_and_trackers_are_held_back(play, project):
 import boto3.s3.transfer, google.cloud.storage.blob, wandb
 from wandb.sdk.data_types._private import MEDIA_TMP
 wandb.init(mode="online")
+wandb.log_model(f"{{out}}/model.pt")
 open(f"{{MEDIA_TMP.name}}/sample.png", "w").close()
 boto3.s3.transfer.S3Transfer().upload_file(f"{{out}}/model.pt", "a", "b")
 google.cloud.storage.blob.Blob().upload_from_filename(f"{{out}}/model.pt")

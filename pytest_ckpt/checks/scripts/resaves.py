@@ -44,7 +44,8 @@ def depends_on(extremes: Extremes, with_training: bool) -> str | None:
     if not (high.launch.ok and low.launch.ok and high.steps and low.steps):
         return None
     last = min(len(high.steps), len(low.steps)) - 1
-    if with_training and differing(high.steps[last], low.steps[last], RESULT):
+    # At any step, as both may end with weights that are all NaN.
+    if with_training and any(differing(*pair, RESULT) for pair in zip(high.steps, low.steps, strict=False)):
         return "how the model is trained"
     if with_training and _averages(high, last + 1) != _averages(low, last + 1):
         return "how the weights are averaged"

@@ -259,9 +259,13 @@ class ScriptTrial:
         is_unsaved = {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}
         if is_unsaved and len(run.steps) >= self.settings.steps:
             run = self._with_its_end(run)
-            # A save may wait for a score that a part of the classes cannot give.
-            if not self._ends_loops and self._cuts is Cut.EVERY_DATASET and _has_cut_an_evaluation(run):
-                run = self._with_less_cut(run, Cut.THE_TRAININGS)
+        # A save may wait for a score that a part of the classes cannot give.
+        if run.launch.ok and len(run.steps) >= self.settings.steps and _has_cut_an_evaluation(run):
+            run = (
+                run
+                if _has_saved(run) or weightless_saves(run)
+                else self._with_less_cut(run, Cut.THE_TRAININGS)
+            )
         return run
 
     def _with_whole_batches(self, thin: Run) -> Run:

@@ -45,6 +45,10 @@ _AUTHORITIES = patch(
 )
 _WANDB_INIT = patch("wandb:init", "Its `mode` would override the variable that switches it off.")
 _WANDB_FOLDER = patch("wandb.sdk.wandb_run:Run.dir", "A disabled run has none.")
+_WANDB_EXTRAS = [
+    patch(f"wandb:{name}", "A disabled run leaves it raising, as before any run.")
+    for name in ("log_model", "link_model", "mark_preempting")
+]
 _WANDB_LOGIN = patch("wandb:login", "It would ask for a key, and send it.")
 _WANDB_MEDIA = patch(
     "wandb.sdk.data_types._private:MEDIA_TMP.name", "The server may have made it, outside the sandbox."
@@ -223,7 +227,10 @@ def _start_disabled(init: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         return str(folder)
 
     _WANDB_FOLDER.replace(lambda _: property(made))
-    return init(*args, **kwargs | {"mode": "disabled", "name": name})
+    run = init(*args, **kwargs | {"mode": "disabled", "name": name})
+    for extra in _WANDB_EXTRAS:
+        extra.replace(lambda _: lambda *_, **__: None)
+    return run
 
 
 def _with_stand_ins(choose: Callable[..., list[Any]], wanted: Any, logging_dir: Any = None) -> list[Any]:

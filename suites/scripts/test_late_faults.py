@@ -1,0 +1,242 @@
+"""Faults that a long run shows only late, each beside its sound twin, and evaluations that bear no cut."""
+
+import pytest
+
+from pytest_ckpt.reports.text import describe
+from suites.subjects import finding, passed
+
+EPOCHS = """
+import copy, glob, itertools, os, random, sys
+import numpy as np, torch
+from torch.utils.data import DataLoader, TensorDataset
+
+torch.manual_seed(0)
+epochs, model = 90, torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+loader = DataLoader(TensorDataset(torch.randn(4800, 2)), 8, shuffle=True)
+held_out = torch.randn(400, 2)
+validation = DataLoader(TensorDataset(held_out), 8)
+start, kept = 0, {}
+# make
+path = sys.argv[1] if sys.argv[1:] else None
+if path:
+    state = torch.load(path, weights_only=False)
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    start, kept = state["epoch"] + 1, state["kept"]
+    torch.set_rng_state(state["random"])
+    # load
+for epoch in range(start, epochs):
+    # begin
+    for (batch,) in loader:
+        # feed
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        outputs = torch.cat([model(batch) for (batch,) in validation])
+    score = outputs.square().mean().item()
+    # end
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch, "kept": kept}
+    torch.save(state | {"random": torch.get_rng_state()}, f"epoch-{epoch}.pt")
+"""
+NAMED = "path = sys.argv[1] if sys.argv[1:] else None"
+NO_RANDOM_STATE = {'    torch.set_rng_state(state["random"])\n': ""}
+SCHEDULE = {
+    "# make": "schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [30, 60])",
+    "# end": "schedule.step()\n    kept = schedule.state_dict()",
+}
+MILESTONES = {
+    "# make": "decays, count = [30, 60], 0",
+    "# begin": "if epoch in decays:\n        count += 1\n"
+    "        optimizer.param_groups[0]['lr'] = 0.01 * 0.1**count",
+}
+COUNT = {"# make": "seen = 0", "# feed": "seen += 1\n        batch = batch * (1 + (seen > 5000))"}
+# For each: the edits of both twins, those of the sound one, those of the other, and its report's words.
+TWINS = {
+    "checkpoints that are sorted as text": (
+        {},
+        {NAMED: "path = max(glob.glob('epoch-*'), key=lambda name: int(name[6:-3]), default=None)"},
+        {NAMED: "path = max(glob.glob('epoch-*'), default=None)"},
+        "went on from step 50, though the checkpoint of step 55",
+    ),
+    "a schedule that is stepped to its place after the load": (
+        SCHEDULE,
+        {"# load": "schedule.load_state_dict(kept)"},
+        {"# load": "for _ in range(start):\n        schedule.step()"},
+        "A decay is applied twice",
+    ),
+    "a count of decays": (
+        MILESTONES,
+        {"# load": "count = sum(each < start for each in decays)"},
+        {},
+        "in the learning rate",
+    ),
+    "a probability that decays": (
+        {
+            "# make": "chance = 1.0",
+            "# feed": "batch = batch * (1 + (chance < 0.5))",
+            "# end": "kept = chance = chance * 0.99",
+        },
+        {"# load": "chance = kept"},
+        {},
+        "chance was not restored, and it decides how the model is trained",
+    ),
+    "a history of scores": (
+        {
+            "# make": "kept = scores = []",
+            "# end": "scores.append(score)\n    kept = scores\n    if score <= min(scores):\n"
+            "        torch.save(model.state_dict(), 'best.pt')",
+        },
+        {"# load": "scores = kept"},
+        {},
+        "scores was not restored, and it decides what is saved",
+    ),
+    "the count that warms up an average": (
+        {
+            "# make": "average, updates = copy.deepcopy(model), 0",
+            "        optimizer.zero_grad()\n": "        optimizer.zero_grad()\n        updates += 1\n"
+            "        average.weight.data.lerp_(model.weight.data, 0.1 + 0.5 * (updates < 100))\n",
+            "# end": "kept = average.state_dict(), updates",
+        },
+        {"# load": "average.load_state_dict(kept[0])\n    updates = kept[1]"},
+        {"# load": "average.load_state_dict(kept[0])"},
+        "updates was not restored, and it decides how the weights are averaged",
+    ),
+    "an average that begins after an epoch": (
+        {
+            "# make": "average, swa_start = torch.optim.swa_utils.AveragedModel(model), 75",
+            "# end": "if epoch > swa_start:\n        average.update_parameters(model)\n"
+            "    kept = average.state_dict()",
+        },
+        {"# load": "average.load_state_dict(kept)"},
+        {},
+        "in the average",
+    ),
+    "best weights": (
+        {"# make": "best, best_weights = 1e9, None", "# load": "best, best_weights = kept"},
+        {
+            "# end": "if score < best:\n"
+            "        best, best_weights = score, copy.deepcopy(model.state_dict())\n"
+            "    kept = best, best_weights"
+        },
+        {
+            "# end": "if score < best:\n        best, best_weights = score, model.state_dict()\n"
+            "    kept = best, best_weights"
+        },
+        "best_weights changes with every step",
+    ),
+    "a second loader that outlasts the epoch": (
+        {"# feed": "batch = batch + next(others)[0]"},
+        {"# make": "others = itertools.cycle(DataLoader(TensorDataset(torch.randn(2400, 2)), 8))"},
+        {"# make": "others = itertools.cycle(DataLoader(TensorDataset(torch.randn(9600, 2)), 8))"},
+        "in the data",
+    ),
+}
+
+
+def resumed(play, edits, resume="{checkpoint}"):
+    resume = "auto" if NAMED in edits else resume
+    return play(EPOCHS, "python train.py", "resume", edits=edits, resume=resume)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("both", "sound", "wrong", "words"), TWINS.values(), ids=TWINS)
+def test_a_late_fault_is_found_and_its_twin_passes(play, both, sound, wrong, words):
+    passed(resumed(play, both | sound))
+    result = resumed(play, both | wrong)
+    assert result.outcome == "failed"
+    assert words in " ".join(describe(result).split())
+
+
+def test_a_counter_is_found_beside_a_lost_random_state(play):
+    result = resumed(play, COUNT | NO_RANDOM_STATE)
+    assert (result.restored["variable"], result.restored["random state"]) == ("lost", "lost")
+    assert "number 0" not in describe(result)
+
+
+@pytest.mark.slow
+def test_a_restored_mean_is_not_blamed_for_another_batch(play):
+    edits = {
+        "# make": "mean = 0.0",
+        "# feed": "mean = 0.9 * mean + 0.1 * batch.mean().item()\n        batch = batch - mean",
+        "# end": "kept = mean",
+        "# load": "mean = kept",
+    }
+    assert resumed(play, edits | NO_RANDOM_STATE).restored["variable"].startswith("not compared")
+
+
+@pytest.mark.slow
+def test_persistent_workers_are_named(play):
+    edits = {"shuffle=True": "shuffle=True, num_workers=1, persistent_workers=True"}
+    assert "has persistent workers" in finding(resumed(play, edits), "resume-diverged").cause
+
+
+@pytest.mark.slow
+def test_a_seeded_generator_is_not_blamed_for_what_is_unseen(play):
+    edits = {
+        "# make": "bank = torch.tensor(np.random.RandomState(1).rand(2)).float()",
+        "        model(batch).square()": "        bank += 0.1\n        (model(batch) * bank).square()",
+    }
+    assert "other values in bank" in finding(resumed(play, edits), "resume-diverged").cause
+
+
+SAVE = '    torch.save(state | {"random": torch.get_rng_state()}, f"epoch-{epoch}.pt")'
+SOUND = {
+    "outputs that are held against all labels": ({"# end": "print(outputs - held_out)"}, "{checkpoint}"),
+    "a value of a late batch": (
+        {
+            "for (batch,) in loader": "for index, (batch,) in enumerate(loader)",
+            "# feed": "if index == 99:\n            late = batch",
+            "# end": "print(late)",
+        },
+        "{checkpoint}",
+    ),
+    "a save that waits for the last class": (
+        {SAVE: f"    if len(outputs) == 400:\n    {SAVE}"},
+        "{checkpoint}",
+    ),
+    "best weights that are saved at once": (
+        {"# end": "if epoch < 1:\n        best = model.state_dict()\n        torch.save(best, 'best.pt')"},
+        "{checkpoint}",
+    ),
+    "the removal of the save before": (
+        {
+            SAVE: f"    if epoch % 5 == 0:\n    {SAVE}\n"
+            "        if epoch:\n            os.remove(f'epoch-{epoch - 5}.pt')"
+        },
+        "{checkpoint}",
+    ),
+    "a checkpoint in a variable": (
+        {"sys.argv[1] if sys.argv[1:] else None": "os.environ.get('RESUME')"},
+        "RESUME={checkpoint} python train.py",
+    ),
+    "a number beside that of the model": (
+        {"sys.argv[1] if": "f'{sys.argv[1]}-net50.pt' if", 'f"epoch-{epoch}.pt"': 'f"{epoch}-net50.pt"'},
+        "{number}",
+    ),
+    "a folder of files with fixed names": (
+        {
+            "sys.argv[1] if": "f'{sys.argv[1]}/state.pt' if",
+            SAVE: "    os.makedirs('run', exist_ok=True)\n"
+            "    torch.save(state.pop('model'), 'run/model.pt')\n"
+            + SAVE.replace('f"epoch-{epoch}.pt"', "'run/state.pt'"),
+            'state["model"])': "torch.load(f'{sys.argv[1]}/model.pt'))",
+        },
+        "{folder}",
+    ),
+    "tensors that cannot be sliced": (
+        {
+            "# make": "class Tagged(torch.Tensor):\n"
+            "    def __getitem__(self, index):\n        raise ValueError",
+            "# feed": "parts = [torch.ones(1, 2).as_subclass(Tagged), torch.ones(1).as_subclass(Tagged)]",
+        },
+        "{checkpoint}",
+    ),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("edits", "resume"), SOUND.values(), ids=SOUND)
+def test_a_sound_script_passes(play, edits, resume):
+    passed(resumed(play, edits, resume))
