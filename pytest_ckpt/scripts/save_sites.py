@@ -1,6 +1,7 @@
 """Find where a script's source saves, by the names of the functions that it calls."""
 
 import ast
+import functools
 import re
 from collections.abc import Iterator
 from typing import cast
@@ -53,6 +54,7 @@ def saves_on_an_interrupt() -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=1)
 def _functions_that_save(tree: ast.Module) -> set[str]:
     """Those that the file calls and that save, themselves or through another function of the file."""
     calls = {node.name: _callees(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}

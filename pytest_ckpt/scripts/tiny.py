@@ -20,6 +20,7 @@ from transformers import GenerationConfig, PretrainedConfig
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.compat.transformers import silence, stored_settings, without_zero3
+from pytest_ckpt.recording.variables import is_users_class
 from pytest_ckpt.scripts.events import Shrunk
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.seeded import OF_THE_FILES, OF_THE_HUB, by_position, seeded_folder, without_weights
@@ -49,6 +50,10 @@ _OF_THE_DATA = (
 )
 _DTYPES = ("dtype", "torch_dtype")
 _CARRIED_OVER = ("architectures", *_DTYPES, "_name_or_path", "_attn_implementation_internal")
+_OF_THE_LOADER = re.compile(
+    r"(torch_)?dtype|device_map|max_memory|low_cpu_mem_usage|(load_in|offload|tp|bnb|use_flash)_\w+"
+    r"|(quantization|generation)_config|attn_implementation|ignore_mismatched_sizes|output_loading_info"
+)
 _OF_A_PIPELINE = re.compile(r"(text|image)_encoder(_\d)?")
 _MOST_EMBEDDED = 200_000_000  # The values of an embedding that keeps its width.
 
@@ -101,10 +106,7 @@ def shrink_pretrained(sandbox: Sandbox, kept: Kept, note: Note, emit: Callable[[
             options = {
                 name: value for name, value in options.items() if name not in (*OF_THE_HUB, "name_or_path")
             } | dtypes
-        named = inspect.signature(cls.__init__).parameters.keys() & options.keys()
-        folder = _checkpoint(
-            cls, small, args, {name: options[name] for name in sorted(named)}, sandbox.records / "tiny"
-        )
+        folder = _checkpoint(cls, small, args, _of_the_constructor(cls, options), sandbox.records / "tiny")
         loaded = load(cls, str(folder), *args, config=small, **options)
         built = loaded[0] if isinstance(loaded, tuple) else loaded
         built.name_or_path = built.config.name_or_path = os.fspath(source)  # The tokenizer is found by it.
@@ -120,6 +122,16 @@ def shrink_pretrained(sandbox: Sandbox, kept: Kept, note: Note, emit: Callable[[
     _MODEL.around(by_position(model))
     _DOWNLOAD.replace(lambda download: functools.partial(_leave_weights_on_the_hub, download))
     _LENGTH.around(functools.partial(_generate_little, note))
+
+
+def _of_the_constructor(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(cls.__init__).parameters
+    takes_any = is_users_class(cls) and any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {
+        name: options[name]
+        for name in sorted(options)
+        if name in parameters or (takes_any and not _OF_THE_LOADER.fullmatch(name))
+    }
 
 
 def _generate_little(note: Note, prepare: Callable[..., Any], /, *args: Any, **options: Any) -> Any:

@@ -420,15 +420,15 @@ transformers.Trainer(model, args, train_dataset=data).train()
 @pytest.mark.slow
 def test_a_model_of_the_users_gets_its_own_arguments_and_no_flash_attention(play):
     own = """class Own(transformers.LlamaForCausalLM):
-    def __init__(self, config, *, labels):
+    def __init__(self, config, *, labels, **more):
         super().__init__(config)
-        self.register_buffer("weights", torch.ones(labels))
+        self.register_buffer("weights", torch.ones(labels, more["columns"]))
 config = transformers.AutoConfig.from_pretrained("base")
 transformers.AutoModel.from_config(config, attn_implementation="flash_attention_2")
 model = Own.from_pretrained("""
     edits = {
         "model = transformers.AutoModelForCausalLM.from_pretrained(": own,
-        "attention_dropout=0.1": "labels=3",
+        "attention_dropout=0.1": "labels=3, columns=2",
     }
     passed(play(TRAINER, edits=edits))
 
