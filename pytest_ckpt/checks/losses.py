@@ -82,6 +82,10 @@ UNSEEN = (
     "it in a persistent buffer or in get_extra_state().",
 )
 OF_OBJECTS = {
+    Part.OPTIMIZER: (
+        "The optimizer's wrapper keeps slow weights of its own, and they were not restored.",
+        "Put them into its state_dict() by the weights' positions, and not by their ids, and load them.",
+    ),
     Part.RATE: ("The schedule was not restored.", SAVE_SCHEDULE),
     Part.SCALE: (
         "The loss scaler was not restored, so the restart has to find its scale anew, and skips "

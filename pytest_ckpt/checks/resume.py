@@ -38,6 +38,7 @@ from pytest_ckpt.checks.losses import (
 )
 from pytest_ckpt.checks.timelines import Differing, Timeline, differing, same, unlike
 from pytest_ckpt.core.phrasing import listed
+from pytest_ckpt.recording.extremes import FAR
 from pytest_ckpt.recording.held import Held, Stateful, Variable
 from pytest_ckpt.recording.training import (
     BUFFERS,
@@ -49,9 +50,6 @@ from pytest_ckpt.recording.training import (
     Batch,
     Part,
 )
-
-FAR = 720720
-"""Every number up to 16 divides this, so a count that is only taken modulo one keeps its effect."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +130,17 @@ class Resumption:
             return by > 0 if isinstance(value, bool) else value + by if math.isfinite(value) else float(by)
 
         right = {key: was.value for key, (_, was) in self.suspects.items() if was.value is not None}
-        return [right | {key: moved(right[key], by) for key in keys} for by in (FAR, -FAR)]
+        return [
+            right
+            | {key: by * math.inf if self._is_a_patience(key) else moved(right[key], by) for key in keys}
+            for by in (FAR, -FAR)
+        ]
+
+    def _is_a_patience(self, key: str) -> bool:
+        """Whether it is a count that most steps leave alone."""
+        counts = [self.reference.variables(number).get(key) for number in self.reference.steps]
+        rests = sum(earlier == later for earlier, later in pairwise(counts))
+        return self.suspects[key][1].is_counter and type(counts[-1]) is int and 2 * rests >= len(counts)
 
     def lost_variable(self, key: str, decides: str) -> Loss:
         now, was = self.suspects[key]

@@ -7,6 +7,7 @@ worsens. So two runs are compared by what they hold at the same step.
 import dis
 import functools
 import gc
+import math
 import random
 import re
 import weakref
@@ -22,6 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
+from pytest_ckpt.recording.extremes import FAR, Spent
 from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of, without_its_ways
 from pytest_ckpt.recording.variables import (
     Place,
@@ -119,6 +121,14 @@ def _patience_in(handler: Any) -> dict[str, Any]:
     }
 
 
+def _slow_weights(wrapper: Any) -> dict[str, Any]:
+    """Those that it keeps apart from the state of the optimizer inside it, which is compared by itself."""
+    inner = next(each for each in vars(wrapper).values() if isinstance(each, Optimizer))
+    weights = [weight for group in inner.param_groups for weight in group["params"]]
+    states = {} if wrapper.state is inner.state else dict(enumerate(map(wrapper.state.get, weights)))
+    return dict(_flattened({"weights": len(weights), "state": states}))
+
+
 @dataclass(frozen=True)
 class _Kind:
     """A library's class, by its package and name, whose instances are state wherever they are kept."""
@@ -156,6 +166,7 @@ _KINDS = (
     ),
 )
 _WITH_A_STATE_DICT = _Kind((), (), Part.VARIABLE, _state_dict)
+_LOOKAHEAD = _Kind((), (), Part.OPTIMIZER, _slow_weights)
 
 
 def _find_kind(cls: type) -> _Kind | None:
@@ -165,6 +176,8 @@ def _find_kind(cls: type) -> _Kind | None:
             return kind
     if any(name == "ModelCheckpoint" for _, name in ancestors):  # Lightning keeps its state by folder.
         return None
+    if "lookahead" in cls.__name__.lower() and hasattr(cls, "step"):
+        return _LOOKAHEAD
     has_state = isinstance(getattr(cls, "state_dict", None), FunctionType) and is_users_class(cls)
     return _WITH_A_STATE_DICT if has_state and not issubclass(cls, nn.Module | Optimizer) else None
 
@@ -225,12 +238,14 @@ class Holdings:
         self.generators = dict(nearest.values())
 
     def assign(self, values: Mapping[str, float]) -> None:
-        """Give variables other values, by their keys in `Held.variables`."""
+        """Give variables other values, by their keys in `Held.variables`. An infinite count is `Spent`."""
         for place in list(places(holder for holder in self._search() if is_users_class(type(holder)))):
             if place.key_in_run in values:
                 value = values[place.key_in_run]
                 if _is_a_history(place.value):
                     place.value[:] = [value] * max(len(place.value), 1)
+                elif type(place.value) is int and math.isinf(value):
+                    place.assign(Spent(math.copysign(FAR, value)))
                 else:
                     place.assign(torch.tensor(value) if isinstance(place.value, Tensor) else value)
 

@@ -40,7 +40,13 @@ from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.pace import ENDLESS, Counters, Pace, count_in
 from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save
 from pytest_ckpt.scripts.spec import epoch_within
-from pytest_ckpt.scripts.stages import early_milestones, early_stages
+from pytest_ckpt.scripts.stages import (
+    MAY_WAIT_FOR_A_WARM_UP,
+    WARM_UP,
+    early_milestones,
+    early_stages,
+    waits_for_a_warm_up,
+)
 from pytest_ckpt.scripts.syntax import name_of
 
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
@@ -138,6 +144,10 @@ class Loops:
         trees = self._files_with(MAY_HAVE_MILESTONES)
         return {name_of(each) for tree in trees for each in milestones_in(tree)} - {""}
 
+    @cached_property
+    def _waits_for_a_warm_up(self) -> bool:
+        return any(map(waits_for_a_warm_up, self._files_with(MAY_WAIT_FOR_A_WARM_UP)))
+
     def _files_with(self, pattern: re.Pattern[bytes]) -> list[ast.Module]:
         trees = []
         for file in self._pace.files:
@@ -214,7 +224,12 @@ class Loops:
     def stage(self, start: Any, name: str, kind: str) -> Any:
         if not (early := self._stages.get((kind, count_in(start)))) or early == start:
             return start
-        if kind == "average":  # After `epoch > 1` it first moves in the third epoch, whose save is needed.
+        if kind == WARM_UP and not self._waits_for_a_warm_up:
+            return start
+        if kind in (
+            "average",
+            WARM_UP,
+        ):  # After `epoch > 1` it first moves in the third epoch, whose save is needed.
             self._ends_at(3 * epoch_within(self._steps))
         self._say(f"{name} was lowered from {count_in(start):,} to {early}")
         return type(start)(early)

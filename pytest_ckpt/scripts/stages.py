@@ -13,14 +13,20 @@ from typing import Any, NamedTuple
 from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.syntax import names_in
 
+WARM_UP = "warm-up"
 _KINDS = {
     "freezing": r"freez\w*(epoch|step|iter)|(epoch|step|iter)\w*freez",
     "average": r"(?<![a-z])(ema|swa)_\w*(start|begin|after)|(start|begin)_(ema|swa)",
     "decay": r"(lr|decay)_(every|interval|period)",
     "discriminator": r"(?<![a-z])(disc|discriminator|gan|adv)_\w*start",
+    WARM_UP: r"warm_?(up)?_?epoch",
     "saving": r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav",
 }
-_BEGINNING = re.compile(r"requires_grad|unfreeze|add_param_group|update_parameters", re.IGNORECASE)
+_SCHEDULES_STEP = r"sched\w*\.step\("
+_BEGINNING = re.compile(
+    f"requires_grad|unfreeze|add_param_group|update_parameters|{_SCHEDULES_STEP}", re.IGNORECASE
+)
+MAY_WAIT_FOR_A_WARM_UP = re.compile(rb"if [^\n]*warm", re.IGNORECASE)
 _RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _UNIT = re.compile(r"epoch|step|iter")
 MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{_BEGINNING.pattern})".encode()
@@ -50,6 +56,16 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
         elif _EARLY_STEP < start < steps and "epoch" not in name:
             early[kind, start] = _EARLY_STEP
     return early
+
+
+def waits_for_a_warm_up(tree: ast.Module) -> bool:
+    """Whether a schedule is stepped only on one side of it. Any other warm-up is better seen as it is."""
+    return any(
+        WARM_UP in map(stage_in, names_in(branch.test)) and re.search(_SCHEDULES_STEP, ast.unparse(branch))
+        for branch in ast.walk(tree)
+        if isinstance(branch, ast.If) and isinstance(branch.test, ast.Compare)
+        if any("epoch" in name and stage_in(name) != WARM_UP for name in names_in(branch.test))
+    )
 
 
 def early_milestones(real: Sequence[int], constants: Mapping[str, int]) -> dict[int, int]:

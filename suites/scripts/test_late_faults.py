@@ -52,6 +52,23 @@ MILESTONES = {
     "        optimizer.param_groups[0]['lr'] = 0.01 * 0.1**count",
 }
 COUNT = {"# make": "seen = 0", "# feed": "seen += 1\n        batch = batch * (1 + (seen > 5000))"}
+PATIENCE = {"# make": "best, bad = 1e9, 0"}
+WORSE = "bad = 0 if score < best else bad + 1\n    kept = best, bad = min(best, score), bad\n    "
+LOOKAHEAD = """class Lookahead(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults, self.state = inner, inner.param_groups, {}, {}
+        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+        self.zero_grad, self.param_groups[0]["count"] = inner.zero_grad, 0
+
+    def step(self):
+        self.inner.step()
+        group = self.param_groups = self.inner.param_groups
+        group[0]["count"] += 1
+        for weight in group[0]["params"] if group[0]["count"] % 4 == 1 else ():
+            slow = self.state.setdefault(weight, {"slow": weight.data.clone()})["slow"]
+            weight.data.copy_(slow.lerp_(weight.data, 0.5))
+
+optimizer = Lookahead(optimizer)"""
 # For each: the edits of both twins, those of the sound one, those of the other, and its report's words.
 TWINS = {
     "checkpoints that are sorted as text": (
@@ -125,6 +142,45 @@ TWINS = {
             "    kept = best, best_weights"
         },
         "best_weights changes with every step",
+    ),
+    "a patience that has to be met exactly": (
+        PATIENCE | {"# end": WORSE + "if bad == 20:\n        break"},
+        {"# load": "best, bad = kept"},
+        {"# load": "best = kept[0]"},
+        "bad was not restored, and it decides when training ends",
+    ),
+    "a patience that is counted down": (
+        {
+            "# make": "best, left = 1e9, 20",
+            "# end": "left = 20 if score < best else left - 1\n"
+            "    kept = best, left = min(best, score), left\n    if not left:\n        break",
+        },
+        {"# load": "best, left = kept"},
+        {"# load": "best = kept[0]"},
+        "left was not restored, and it decides when training ends",
+    ),
+    "a decay at every eighth bad epoch": (
+        PATIENCE
+        | {"# end": WORSE + "if bad > 0 and bad % 8 == 0:\n        optimizer.param_groups[0]['lr'] /= 2"},
+        {"# load": "best, bad = kept"},
+        {"# load": "best = kept[0]"},
+        "bad was not restored, and it decides how the model is trained",
+    ),
+    "a schedule that begins after a warm-up": (
+        {
+            "# make": "warmup_epochs = 9\n"
+            "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 81)",
+            "# end": "if epoch >= warmup_epochs:\n        schedule.step()\n    kept = schedule.state_dict()",
+        },
+        {"# load": "schedule.load_state_dict(kept)"},
+        {},
+        "in the learning rate",
+    ),
+    "the slow weights of an optimizer's wrapper": (
+        {"# make": LOOKAHEAD, "# end": "kept = list(optimizer.state.values())"},
+        {"# load": "optimizer.state.update(zip(model.parameters(), kept))"},
+        {},
+        "in the optimizer",
     ),
     "a second loader that outlasts the epoch": (
         {"# feed": "batch = batch + next(others)[0]"},

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_ckpt.checks.resume import FAR, Resumption
+from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.resaves import saves_by_the_clock, varies_by_itself
 from pytest_ckpt.checks.scripts.restarts import (
     faults_of,
@@ -19,6 +19,7 @@ from pytest_ckpt.checks.scripts.restarts import (
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, number_of, path_in
 from pytest_ckpt.checks.timelines import same
+from pytest_ckpt.recording.extremes import FAR
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 from pytest_ckpt.scripts.spec import Experiment, epoch_within
 
@@ -176,7 +177,7 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
 def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, float]) -> Run:
     spec = trial.spec_of(restart.run)
     experiment = replace(spec.experiment, variables=values)
-    steps = len(restart.reference.steps) - restart.saved_step + (not restart.reference.was_stopped)
+    steps = len(restart.reference.steps) - restart.saved_step + 1  # It shows what the last save has led to.
     return trial.repeat(restart, replace(spec, most_steps=steps, experiment=experiment))
 
 
