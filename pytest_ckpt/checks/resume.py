@@ -5,6 +5,7 @@ Every part is judged on its own evidence, so that one that is lost does not hide
 
 import math
 import operator
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -117,6 +118,7 @@ class Resumption:
             for key, was in theirs.items()
             if key in ours and was.value is not None and not same(ours[key].value, was.value)
             if len({repr(each.value) for each in self.reference.history(key)}) > 1
+            if not _is_made_up_for(key, ours, theirs)
         }
 
     def extremes(self, keys: Iterable[str]) -> list[dict[str, float]]:
@@ -126,15 +128,18 @@ class Resumption:
         lost variable can hide another, as a best score of infinity resets a patience counter.
         """
 
-        def moved(value: float, by: int) -> float:
-            return by > 0 if isinstance(value, bool) else value + by if math.isfinite(value) else float(by)
-
         right = {key: was.value for key, (_, was) in self.suspects.items() if was.value is not None}
-        return [
-            right
-            | {key: by * math.inf if self._is_a_patience(key) else moved(right[key], by) for key in keys}
-            for by in (FAR, -FAR)
-        ]
+        return [right | {key: self._moved_far(key, right[key], sign) for key in keys} for sign in (1, -1)]
+
+    def _moved_far(self, key: str, value: float, sign: int) -> float:
+        """A list of losses stays within what a guard against an explosion would have let through."""
+        if isinstance(value, bool):
+            return sign > 0
+        if self._is_a_patience(key):
+            return sign * math.inf
+        if not math.isfinite(value):
+            return float(sign * FAR)
+        return value + sign * (2 * abs(value) + 1 if self.suspects[key][1].is_a_history else FAR)
 
     def _is_a_patience(self, key: str) -> bool:
         """Whether it is a count that most steps leave alone."""
@@ -514,6 +519,17 @@ class Resumption:
     @staticmethod
     def _averages(held: Sequence[Held]) -> Iterable[tuple[str, Stateful]]:
         return {key: s for each in held for key, s in each.objects.items() if s.part is Part.AVERAGE}.items()
+
+
+def _is_made_up_for(key: str, ours: Mapping[str, Variable], theirs: Mapping[str, Variable]) -> bool:
+    """Whether it counts from the start of its process, and the script adds what came before."""
+    others = (
+        other for other in ours if theirs.get(other) and re.split("[.:]", other)[-1] in ours[key].summands
+    )
+    return any(
+        len({sum(run[each].value or 0 for each in (key, other)) for run in (ours, theirs)}) == 1
+        for other in others
+    )
 
 
 def _optimizer_of(name: str) -> str:

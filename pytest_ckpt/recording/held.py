@@ -28,6 +28,7 @@ from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, 
 from pytest_ckpt.recording.variables import (
     Place,
     Position,
+    added_to,
     counted_names,
     is_users_class,
     places,
@@ -62,6 +63,9 @@ class Variable:
     value: float | None
     line: str = ""
     is_counter: bool = False
+    is_a_history: bool = False
+    summands: frozenset[str] = frozenset()
+    """The last name of each variable that the loop adds to it, as in `step + resume_step`."""
 
 
 @dataclass(frozen=True)
@@ -216,17 +220,7 @@ class Holdings:
             objects[key] = Stateful(
                 Part.AVERAGE, place.name if place else key, values, place.line if place else ""
             )
-        counted = self._counted(found)
-        variables = {
-            place.key_in_run: Variable(place.name, _number(place.value), place.line, place.key in counted)
-            for place in every
-            if place.value is None or _number(place.value) is not None
-        }
-        variables |= {
-            place.key_in_run: Variable(place.name, _last_of(place.value), place.line)
-            for place in every
-            if _is_a_history(place.value)
-        }
+        variables = dict(_variables_among(every, self._counted(found)))
         samples = {place.name: sample_of(place.value) for place in every if _is_plain_data(place.value)}
         return Held(step, objects, variables, at_save, position(), samples)
 
@@ -337,6 +331,18 @@ class Holdings:
         for cls in filter(is_users_class, set(map(type, found))):
             codes += [method.__code__ for method in vars(cls).values() if isinstance(method, FunctionType)]
         return {name for code in codes for name in counted_names(code)}
+
+
+def _variables_among(every: Iterable[Place], counted: set[str]) -> Iterator[tuple[str, Variable]]:
+    files = {frame.f_code.co_filename for frame in users_frames()}
+    for place in every:
+        name, value, line = place.name, place.value, place.line
+        if _is_a_history(value):
+            yield place.key_in_run, Variable(name, _last_of(value), line, is_a_history=True)
+        elif place.key in counted and type(value) is int:
+            yield place.key_in_run, Variable(name, value, line, True, summands=added_to(place.key, files))
+        elif value is None or _number(value) is not None:
+            yield place.key_in_run, Variable(name, _number(value), line, place.key in counted)
 
 
 def _keyed(holders: list[Any], named: Mapping[int, Place]) -> dict[str, Any]:

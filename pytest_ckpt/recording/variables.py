@@ -179,6 +179,26 @@ def nodes_of(file: str) -> list[ast.AST]:
     return []
 
 
+def added_to(name: object, files: Iterable[str]) -> frozenset[str]:
+    """The variables and attributes that the files add to one of this name."""
+    return frozenset(other for file in files for other in _sums_in(file).get(name, ()))
+
+
+@functools.cache
+def _sums_in(file: str) -> dict[object, set[str]]:
+    sums: dict[object, set[str]] = {}
+    for node in nodes_of(file):
+        match node:
+            case ast.BinOp(
+                ast.Name(left) | ast.Attribute(attr=left),
+                ast.Add(),
+                ast.Name(right) | ast.Attribute(attr=right),
+            ):
+                sums.setdefault(left, set()).add(right)
+                sums.setdefault(right, set()).add(left)
+    return sums
+
+
 def _value_given(node: ast.AST, name: str) -> ast.expr | None:
     match node:
         case ast.Assign([ast.Name(target)], value) | ast.withitem(value, ast.Name(target)) if target == name:

@@ -1,11 +1,12 @@
 """Find best weights that are kept as `model.state_dict()` gives them, and so go on being trained."""
 
 import ast
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pytest_ckpt.recording.variables import nodes_of, users_files
-from pytest_ckpt.scripts.syntax import assigned_in, is_a_read_of, name_of
+from pytest_ckpt.scripts.syntax import assigned_in, calls_in, is_a_read_of, name_of
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,25 @@ def _keeps_a_state_dict(statement: ast.stmt, name: str) -> bool:
 
 
 def _is_read_apart_from(branch: ast.If, name: str, nodes: list[ast.AST]) -> bool:
-    """A later `if` with the same test may save it before any further step."""
+    """A later `if` with the same test may save it before any further step, and a load may replace it."""
     test = ast.dump(branch.test)
     alike = (node for node in nodes if isinstance(node, ast.If) and ast.dump(node.test) == test)
-    inside = {inner for each in alike for inner in ast.walk(each)}
-    return any(is_a_read_of(name, node) for node in nodes if node not in inside)
+    others = (
+        node for node in nodes if isinstance(node, ast.FunctionDef) and _has_its_own(name, node, branch)
+    )
+    apart = {inner for each in (*alike, *others) for inner in ast.walk(each)}
+    loads = (node for node in nodes if isinstance(node, ast.Assign) and node.lineno > branch.lineno)
+    end = min(
+        (each.lineno for each in loads if name in assigned_in([each]) and "load" in calls_in([each])),
+        default=math.inf,
+    )
+    return any(
+        is_a_read_of(name, node) and node.lineno < end
+        for node in nodes
+        if isinstance(node, ast.expr) and node not in apart
+    )
+
+
+def _has_its_own(name: str, function: ast.FunctionDef, branch: ast.If) -> bool:
+    nodes = list(ast.walk(function))
+    return branch not in nodes and any(isinstance(node, ast.arg) and node.arg == name for node in nodes)

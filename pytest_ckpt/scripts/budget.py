@@ -14,7 +14,7 @@ from typing import Any
 from pytest_ckpt.compat.lightning_cpu import NEW_TRAINERS
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Note
-from pytest_ckpt.scripts.decays import decay_early
+from pytest_ckpt.scripts.decays import DECAYS_BY_A_FORMULA, decay_early
 from pytest_ckpt.scripts.events import EvaluationCut
 from pytest_ckpt.scripts.loops import Loops
 from pytest_ckpt.scripts.pace import Pace
@@ -67,7 +67,8 @@ class Budget:
             self._loops.epoch = self._epochs.epoch
         if self._pace.is_a_stream:
             self._emit(Note("a stream is not cut, so the run may have reached no end of an epoch"))
-        decay_early(self._say)
+        if not self._loops.files_with(DECAYS_BY_A_FORMULA):
+            decay_early(self._say)
         _SCALER.with_arguments(self._lower_the_scale)
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
         for trainer in NEW_TRAINERS:

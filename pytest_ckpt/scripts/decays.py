@@ -12,15 +12,18 @@ from typing import Any
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.scripts.pace import ENDLESS
-from pytest_ckpt.scripts.syntax import is_a_read_of, name_of, names_in
+from pytest_ckpt.scripts.syntax import assigned_in, calls_in, is_a_read_of, name_of, names_in
 
 _WHY = "A short run has to reach a decay."
 _KINDS = ("StepLR", "MultiStepLR")
 _STEPWISE = [patch(f"torch.optim.lr_scheduler:{kind}.get_lr", _WHY) for kind in _KINDS]
 _CLOSED = [patch(f"torch.optim.lr_scheduler:{kind}._get_closed_form_lr", _WHY) for kind in _KINDS]
-_REACHED = 2
+_REACHED = 2  # The epochs that every short run ends.
 _COUNTER = re.compile(r"epoch|step|iter", re.IGNORECASE)
 _OF_THE_RATE = re.compile(r"(?<![a-z])lr(?![a-z])|learning_?rate", re.IGNORECASE)
+_READS = ("index", "count", "copy")
+DECAYS_BY_A_FORMULA = re.compile(rb"(lr|rate|gamma)[^\n]*\*\*[^\n]*(//|bisect|sum\(|len\()", re.IGNORECASE)
+"""A script that works out the decays behind it would not know of an added one."""
 MAY_HAVE_MILESTONES = re.compile(rb"if [^\n]*(epoch|step|iter)[^\n]* in ", re.IGNORECASE)
 
 
@@ -31,7 +34,7 @@ def decay_early(say: Callable[[str], None]) -> None:
         first = getattr(schedule, "step_size", None) or min(getattr(schedule, "milestones", ()), default=0)
         if not (_REACHED < first < ENDLESS and is_due(schedule.last_epoch)):
             return compute(schedule)
-        say(f"{type(schedule).__name__}, which first decays at {first:,}, also decayed at 1")
+        say(f"{type(schedule).__name__} also decayed at its step 1, and not only from its step {first:,} on")
         return [rate * schedule.gamma for rate in compute(schedule)]
 
     for row in _STEPWISE:
@@ -48,8 +51,25 @@ def milestones_in(tree: ast.Module) -> Iterator[ast.expr]:
                 case ast.Compare(counter, [ast.In()], [steps]) if any(
                     map(_COUNTER.search, names_in(counter))
                 ):
-                    if any(_OF_THE_RATE.search(ast.unparse(each)) for each in branch.body):
+                    changed = assigned_in(branch.body) | calls_in(branch.body)
+                    if any(map(_OF_THE_RATE.search, changed)) and not _is_out_of_reach(name_of(steps), tree):
                         yield steps
+
+
+def _is_out_of_reach(name: str, tree: ast.Module) -> bool:
+    """Whether the file takes numbers out of the list, or gets it from code that may call it otherwise."""
+    nodes = list(ast.walk(tree))
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    passed = {name_of(each) for call in calls for each in (*call.args, *(k.value for k in call.keywords))}
+    for node in nodes:
+        match node:
+            case ast.Attribute(owner, "pop" | "remove") if name and name_of(owner) == name:
+                return True
+            case ast.arg(parameter) if parameter == name and name not in passed:
+                return True
+            case ast.Assign([target], value) if name and name_of(target) == name != name_of(value) != "":
+                return True
+    return False
 
 
 def reads_of_milestones(tree: ast.Module, names: Collection[str]) -> set[ast.AST]:
@@ -66,6 +86,6 @@ def reads_of_milestones(tree: ast.Module, names: Collection[str]) -> set[ast.AST
         if isinstance(each, ast.List | ast.Tuple) and all(isinstance(n, ast.Constant) for n in each.elts)
         if all(numbers[ast.dump(number)] == 1 for number in each.elts)
     }
-    owners = {node.value for node in nodes if isinstance(node, ast.Attribute)}  # As of `append`.
+    owners = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr not in _READS}
     reads = {node for node in nodes if name_of(node) in names and is_a_read_of(name_of(node), node)}
     return literals | (reads - owners)

@@ -36,7 +36,7 @@ class EvaluationCut:
 
 @dataclass(frozen=True)
 class PersistentWorkers:
-    """The loader that `line` makes keeps its workers from epoch to epoch."""
+    """The loader that `line` makes shuffles, and keeps its workers from epoch to epoch."""
 
     line: str
 

@@ -162,10 +162,9 @@ class Lowering(ast.NodeTransformer):
 
     def _notice_last_save(self, branch: ast.If) -> None:
         """As in `if epoch % 5 == 0:`, with `remove(f"{epoch - 5}.pt")` in its body."""
+        body = [node for each in branch.body for node in ast.walk(each)]
         for counter, interval in _divisions_in([branch]):
-            for node in (
-                node for each in branch.body for node in ast.walk(each) if interval in self._numbers
-            ):
+            for node in body if interval in self._numbers else ():
                 match node:
                     case ast.BinOp(left, ast.Sub(), right) if ast.dump(right) == ast.dump(interval):
                         if {*names_in(left)} == {*names_in(counter)}:

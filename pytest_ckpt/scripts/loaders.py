@@ -33,7 +33,7 @@ def limit_workers(note: Callable[[str], None], emit: Callable[[object], None], f
         if asked > _WORKERS and not isinstance(given["dataset"], data.IterableDataset):
             given["num_workers"] = _WORKERS
             note(f"{_WORKERS} workers stood for a loader's {asked}")
-        if given.get("persistent_workers"):
+        if given.get("persistent_workers") and shuffles(given):
             emit(PersistentWorkers(users_line()))
         if asked and forks:
             given["multiprocessing_context"] = given.get("multiprocessing_context") or "fork"

@@ -136,19 +136,19 @@ class Loops:
     @cached_property
     def _shared(self) -> dict[str, Counters]:
         """The intervals of the user's files. Another of them may compute by one where a restart begins."""
-        settings = (Lowering(tree, self._pace).clear_settings for tree in self._files_with(CLEAR_NAME))
+        settings = (Lowering(tree, self._pace).clear_settings for tree in self.files_with(CLEAR_NAME))
         return {name: counters for each in settings for name, counters in each.items()}
 
     @cached_property
     def _names_of_milestones(self) -> set[str]:
-        trees = self._files_with(MAY_HAVE_MILESTONES)
+        trees = self.files_with(MAY_HAVE_MILESTONES)
         return {name_of(each) for tree in trees for each in milestones_in(tree)} - {""}
 
     @cached_property
     def _waits_for_a_warm_up(self) -> bool:
-        return any(map(waits_for_a_warm_up, self._files_with(MAY_WAIT_FOR_A_WARM_UP)))
+        return any(map(waits_for_a_warm_up, self.files_with(MAY_WAIT_FOR_A_WARM_UP)))
 
-    def _files_with(self, pattern: re.Pattern[bytes]) -> list[ast.Module]:
+    def files_with(self, pattern: re.Pattern[bytes]) -> list[ast.Module]:
         trees = []
         for file in self._pace.files:
             with suppress(OSError, SyntaxError), own_work():  # The script may have made it for one run.

@@ -263,6 +263,56 @@ SOUND = {
         },
         "{checkpoint}",
     ),
+    "a count to which the restart's start is added": (
+        {
+            "# make": "step = before = 0",
+            "# feed": "step += 1\n        batch = batch * min(1, (step + before) / 100)",
+            "# end": "kept = step + before",
+            "# load": "before = kept",
+        },
+        "{checkpoint}",
+    ),
+    "a milestone that is looked up": (
+        {
+            "# make": "decays = [30, 60]",
+            "# begin": "if epoch in decays:\n"
+            "        optimizer.param_groups[0]['lr'] /= decays.index(epoch) + 2",
+        },
+        "{checkpoint}",
+    ),
+    "milestones under two names": (
+        {
+            "# make": "late = [30, 60]\ndef adjust(epoch, decays):\n    if epoch in decays:\n"
+            "        optimizer.param_groups[0]['lr'] /= 2",
+            "# begin": "adjust(epoch, late)",
+            "# load": "optimizer.param_groups[0]['lr'] = 0.01 / 2 ** sum(each < start for each in late)",
+        },
+        "{checkpoint}",
+    ),
+    "a rate that the restart works out": (
+        SCHEDULE
+        | {
+            "# load": "schedule.load_state_dict(kept)\n"
+            "    optimizer.param_groups[0]['lr'] = 0.01 * 0.1 ** min(start // 30, 2)"
+        },
+        "{checkpoint}",
+    ),
+    "a guard on the losses of a plot": (
+        {"# make": "losses = []", "# end": "losses.append(score)\n    if max(losses) > 1e4:\n        break"},
+        "{checkpoint}",
+    ),
+    "best weights that are loaded again": (
+        {
+            "# end": "if epoch < 1:\n        best = model.state_dict()\n        torch.save(best, 'best.pt')",
+            SAVE: f"{SAVE}\nbest = torch.load('best.pt')\nmodel.load_state_dict(best)",
+        },
+        "{checkpoint}",
+    ),
+    "an average that is switched off": ({"# end": "torch.save({}, 'ema.pt')"}, "{checkpoint}"),
+    "a number after that of the model": (
+        {"sys.argv[1] if": "f'net50.{sys.argv[1]}.pt' if", 'f"epoch-{epoch}.pt"': 'f"net50.{epoch}.pt"'},
+        "{number}",
+    ),
     "a checkpoint in a variable": (
         {"sys.argv[1] if sys.argv[1:] else None": "os.environ.get('RESUME')"},
         "RESUME={checkpoint} python train.py",

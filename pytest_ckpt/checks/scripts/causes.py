@@ -1,6 +1,5 @@
 """Why a script's restart has lost a part, by its checkpoint's files and by the experiments made on it."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -113,7 +112,8 @@ def _of_a_decay(resumed: Resumption, loss: Loss) -> Advice | None:
     objects = resumed.reference.held.get((resumed.first, False), [Held(0)])[0].objects.values()
     factors = [state.values["gamma"] for state in objects if isinstance(state.values.get("gamma"), float)]
     rates = [pair for name, pair in loss.values.items() if name.endswith(".lr") and all(pair)]
-    for (now, was), factor in itertools.product(rates[:1], factors):
+    now, was = rates[0] if rates else (math.nan, math.nan)
+    for factor in factors:
         if math.isclose(now, was * factor):
             return _DECAYED_TWICE
         if math.isclose(now * factor, was):

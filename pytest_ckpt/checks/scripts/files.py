@@ -34,8 +34,8 @@ from pytest_ckpt.scripts.trained import owner_of
 
 _OF_WEIGHTS = re.compile(
     r"([-_.\d]*(model|net(work)?|weights?|params|adapter|lora|final|best|last|latest|ckpt|checkpoint|epoch|step"
-    r"|generator|discriminator|encoder|decoder|backbone|classifier|head|actor|critic|policy|unet|vae|ema"
-    r"|student|teacher))+[-_.\d]*",
+    r"|generator|discriminator|encoder|decoder|backbone|classifier|head|actor|critic|policy|unet|vae|student))+"
+    r"[-_.\d]*",
     re.IGNORECASE,
 )
 _ADAPTER = re.compile("lora|adapter", re.IGNORECASE)

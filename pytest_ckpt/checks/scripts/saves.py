@@ -212,11 +212,16 @@ def checkpoints_of(whole: Run, sandbox: Sandbox) -> dict[int, str]:
 def number_of(runs: ScriptRuns, checkpoint: str | None) -> str:
     """The last number in its name that rises from save to save, as it is written there, or else none."""
 
-    def numbers_in(path: str) -> list[str]:
-        return re.findall(r"\d+", re.sub(r"\d+\.\d+|\.[a-z]+\d$", "", PurePath(path).name))
+    paths = [checkpoint or "", *checkpoints_of(runs.whole, runs.sandbox).values()]
+    names = [re.sub(r"\.[a-z]+\d$", "", PurePath(path).name) for path in paths]
+    # What looks like a score may be two numbers, as in `resnet18.3.pth`.
+    scores = r"\d+\.\d+", r"(?<![a-z\d])\d+\.\d+"
+    return next(filter(None, (_rising([re.sub(score, "", name) for name in names]) for score in scores)), "")
 
-    own = numbers_in(checkpoint or "")
-    series = [numbers_in(path) for path in checkpoints_of(runs.whole, runs.sandbox).values()]
+
+def _rising(names: list[str]) -> str:
+    """The first name's last number, of those that rise in the other names."""
+    own, *series = (re.findall(r"\d+", name) for name in names)
     columns = zip(own, *(each for each in series if len(each) == len(own)), strict=True)
     rising = [ours for ours, *all_ in columns if all(int(a) < int(b) for a, b in itertools.pairwise(all_))]
     return ["", *rising][-1]

@@ -256,16 +256,13 @@ class ScriptTrial:
                 run = self._with_less_cut(run, Cut.THE_TRAININGS)
             if _may_not_bear_a_cut(run):
                 run = self._with_less_cut(run, Cut.NOTHING)
-        is_unsaved = {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}
-        if is_unsaved and len(run.steps) >= self.settings.steps:
+        was_given_up = {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}
+        if was_given_up and len(run.steps) >= self.settings.steps:
             run = self._with_its_end(run)
         # A save may wait for a score that a part of the classes cannot give.
-        if run.launch.ok and len(run.steps) >= self.settings.steps and _has_cut_an_evaluation(run):
-            run = (
-                run
-                if _has_saved(run) or weightless_saves(run)
-                else self._with_less_cut(run, Cut.THE_TRAININGS)
-            )
+        is_unsaved = run.launch.ok and len(run.steps) >= self.settings.steps and not _has_tried_to_save(run)
+        if is_unsaved and _has_cut_an_evaluation(run):
+            run = self._with_less_cut(run, Cut.THE_TRAININGS)
         return run
 
     def _with_whole_batches(self, thin: Run) -> Run:
@@ -296,8 +293,7 @@ class ScriptTrial:
         """
         self._ends_loops = True
         run = self._reference()
-        has_saved = _has_saved(run) or (run.launch.ok and bool(weightless_saves(run)))
-        self._ends_loops = has_saved and not skips_a_save(run.launch)
+        self._ends_loops = _has_tried_to_save(run) and not skips_a_save(run.launch)
         return run if self._ends_loops else unsaved
 
     def run_again(
@@ -515,6 +511,10 @@ def _saves_only_at_its_end(run: Run) -> bool:
 
 def _has_saved(run: Run) -> bool:
     return run.launch.ok and any(holds_weights(run, save) for save in run.saves)
+
+
+def _has_tried_to_save(run: Run) -> bool:
+    return _has_saved(run) or (run.launch.ok and bool(weightless_saves(run)))
 
 
 def _has_cut_an_evaluation(run: Run) -> bool:
