@@ -39,7 +39,7 @@ from pytest_ckpt.checks.losses import (
 )
 from pytest_ckpt.checks.timelines import Differing, Timeline, differing, same, unlike
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.recording.extremes import FAR
+from pytest_ckpt.recording.extremes import FAR, Value
 from pytest_ckpt.recording.held import Held, Stateful, Variable
 from pytest_ckpt.recording.training import (
     BUFFERS,
@@ -118,28 +118,36 @@ class Resumption:
             for key, was in theirs.items()
             if key in ours and was.value is not None and not same(ours[key].value, was.value)
             if len({repr(each.value) for each in self.reference.history(key)}) > 1
-            if not _is_made_up_for(key, ours, theirs)
+            if not (_is_made_up_for(key, ours, theirs) or self._is_data(key, ours[key], was))
         }
 
-    def extremes(self, keys: Iterable[str]) -> list[dict[str, float]]:
+    def _is_data(self, key: str, now: Variable, was: Variable) -> bool:
+        """Whole numbers, rows and arrays are a history only if they grow, and the restart has fewer."""
+        if not (was.scores and was.scores.may_be_data):
+            return False
+        lengths = [each.scores.length for each in self.reference.history(key) if each.scores]
+        return not (now.scores and now.scores.length < was.scores.length and lengths == sorted(lengths))
+
+    def extremes(self, keys: Sequence[str]) -> list[dict[str, Value]]:
         """Values far above and far below those of some suspects.
 
         If nothing tells them apart, none matters. The other suspects get the reference's values, since one
         lost variable can hide another, as a best score of infinity resets a patience counter.
         """
 
-        right = {key: was.value for key, (_, was) in self.suspects.items() if was.value is not None}
-        return [right | {key: self._moved_far(key, right[key], sign) for key in keys} for sign in (1, -1)]
+        right = {key: self._moved_far(key, 0) for key in self.suspects if key not in keys}
+        return [right | {key: self._moved_far(key, sign) for key in keys} for sign in (1, -1)]
 
-    def _moved_far(self, key: str, value: float, sign: int) -> float:
-        """A list of losses stays within what a guard against an explosion would have let through."""
+    def _moved_far(self, key: str, sign: int) -> Value:
+        value, scores = (was := self.suspects[key][1]).value, was.scores
+        assert value is not None
+        if scores or not sign:
+            return scores.moved(sign) if scores else value
         if isinstance(value, bool):
             return sign > 0
         if self._is_a_patience(key):
             return sign * math.inf
-        if not math.isfinite(value):
-            return float(sign * FAR)
-        return value + sign * (2 * abs(value) + 1 if self.suspects[key][1].is_a_history else FAR)
+        return value + sign * FAR if math.isfinite(value) else float(sign * FAR)
 
     def _is_a_patience(self, key: str) -> bool:
         """Whether it is a count that most steps leave alone."""
@@ -154,6 +162,8 @@ class Resumption:
             cause += " So a worse model can overwrite the best one."
         advice = cause, "Save it with the checkpoint, after it is updated, and restore it."
         detail = f"{was.name}: {figure(was.value)} became {figure(now.value)}"
+        if now.scores and was.scores and now.scores.length != was.scores.length:
+            detail = f"the length of {was.name}: {was.scores.length} became {now.scores.length}"
         return Loss(self.first, {Part.VARIABLE: [was.name]}, detail, advice, [0], was.line, at_load=True)
 
     def drawn_otherwise(self, number: int) -> Differing:

@@ -1,9 +1,29 @@
 """The values that an experiment gives a variable, in order to see what depends on it."""
 
+import math
 from typing import Any
+
+import torch
+
+from pytest_ckpt.recording.scores import Scores
+from pytest_ckpt.recording.variables import Place
 
 FAR = 720720
 """Every number up to 16 divides this, so a count that is only taken modulo one keeps its effect."""
+
+Value = float | Scores
+
+
+def give(place: Place, value: Value) -> None:
+    """A whole number that is given an infinity is `Spent`."""
+    if isinstance(value, Scores):
+        value.put_in(place)
+    elif type(place.value) is int and math.isinf(value):
+        place.assign(Spent(math.copysign(FAR, value)))
+    elif isinstance(place.value, torch.Tensor):
+        place.assign(torch.full(place.value.shape, value, device=place.value.device))
+    else:
+        place.assign(value)
 
 
 class Spent(int):

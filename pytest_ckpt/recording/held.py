@@ -7,7 +7,6 @@ worsens. So two runs are compared by what they hold at the same step.
 import dis
 import functools
 import gc
-import math
 import random
 import re
 import weakref
@@ -23,7 +22,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from pytest_ckpt.recording.extremes import FAR, Spent
+from pytest_ckpt.recording.extremes import Value, give
+from pytest_ckpt.recording.scores import Scores, number_in
 from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of, without_its_ways
 from pytest_ckpt.recording.variables import (
     Place,
@@ -57,13 +57,13 @@ class Stateful:
 
 @dataclass(frozen=True)
 class Variable:
-    """A number, a flag, None or the last of a list of scores. It is state if something depends on it."""
+    """A number, a flag, None or the last of some `scores`. It is state if something depends on it."""
 
     name: str
     value: float | None
     line: str = ""
     is_counter: bool = False
-    is_a_history: bool = False
+    scores: Scores | None = None
     summands: frozenset[str] = frozenset()
     """The last name of each variable that the loop adds to it, as in `step + resume_step`."""
 
@@ -231,17 +231,12 @@ class Holdings:
         }
         self.generators = dict(nearest.values())
 
-    def assign(self, values: Mapping[str, float]) -> None:
-        """Give variables other values, by their keys in `Held.variables`. An infinite count is `Spent`."""
-        for place in list(places(holder for holder in self._search() if is_users_class(type(holder)))):
-            if place.key_in_run in values:
-                value = values[place.key_in_run]
-                if _is_a_history(place.value):
-                    place.value[:] = [value] * max(len(place.value), 1)
-                elif type(place.value) is int and math.isinf(value):
-                    place.assign(Spent(math.copysign(FAR, value)))
-                else:
-                    place.assign(torch.tensor(value) if isinstance(place.value, Tensor) else value)
+    def assign(self, values: Mapping[str, Value]) -> None:
+        """Give variables other values, in order, by their keys in `Held.variables`."""
+        every = list(places(holder for holder in self._search() if is_users_class(type(holder))))
+        for key, value in values.items():
+            for place in (place for place in every if place.key_in_run == key):
+                give(place, value)
 
     def _search(self) -> list[Any]:
         """The libraries' objects of a known kind, and the only instance of each class of the user's."""
@@ -337,12 +332,12 @@ def _variables_among(every: Iterable[Place], counted: set[str]) -> Iterator[tupl
     files = {frame.f_code.co_filename for frame in users_frames()}
     for place in every:
         name, value, line = place.name, place.value, place.line
-        if _is_a_history(value):
-            yield place.key_in_run, Variable(name, _last_of(value), line, is_a_history=True)
+        if scores := Scores.of(value):
+            yield place.key_in_run, Variable(name, scores.last, line, scores=scores)
         elif place.key in counted and type(value) is int:
             yield place.key_in_run, Variable(name, value, line, True, summands=added_to(place.key, files))
-        elif value is None or _number(value) is not None:
-            yield place.key_in_run, Variable(name, _number(value), line, place.key in counted)
+        elif value is None or number_in(value) is not None:
+            yield place.key_in_run, Variable(name, number_in(value), line, place.key in counted)
 
 
 def _keyed(holders: list[Any], named: Mapping[int, Place]) -> dict[str, Any]:
@@ -409,22 +404,6 @@ def _memory_of(tensor: Tensor) -> int:
     if nn.parameter.is_lazy(tensor) or not is_dense(local(tensor)):
         return id(tensor)
     return int(local(tensor).untyped_storage()._cdata)
-
-
-def _number(value: Any) -> Any:
-    kind = type(value)
-    if issubclass(kind, np.number | np.bool_) or (kind is Tensor and value.dim() == 0 and not value.is_meta):
-        value = value.item()
-    return value if type(value) in (int, float, bool) else None
-
-
-def _is_a_history(value: Any) -> bool:
-    """Whether it may be a list of scores, of which a script takes the best."""
-    return type(value) is list and (not value or isinstance(_last_of(value), float))
-
-
-def _last_of(history: list[Any]) -> Any:
-    return _number(history[-1]) if history else None
 
 
 def _flattened(state: Any, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:

@@ -13,9 +13,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import CodeType, FrameType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from pytest_ckpt.recording.training import without_its_ways
@@ -31,7 +40,7 @@ _HAS_LIVE_LOCALS = sys.version_info >= (3, 13)
 
 @dataclass(frozen=True)
 class Place:
-    """Where a value is kept: under `key` in a frame, a dict or an object.
+    """Where a value is kept: under `key` in a frame, a closure's cell, a dict or an object.
 
     `name` is how the user would write it, and `line` is where the variable at its root is first assigned.
     `key_in_run` tells it from a variable of the same name in another function.
@@ -49,12 +58,16 @@ class Place:
         return f"{self.scope}:{self.name}"
 
     def assign(self, value: Any) -> None:
-        if not isinstance(self.holder, FrameType):
+        if isinstance(self.holder, FrameType):
+            self.holder.f_locals[self.key] = value
+            if not _HAS_LIVE_LOCALS:
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.holder), ctypes.c_int(0))
+        elif isinstance(self.holder, CellType):
+            self.holder.cell_contents = value
+        elif isinstance(self.holder, dict):
             self.holder[self.key] = value
-            return
-        self.holder.f_locals[self.key] = value
-        if not _HAS_LIVE_LOCALS:
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.holder), ctypes.c_int(0))
+        else:
+            setattr(self.holder, self.key, value)
 
 
 def users_frames() -> list[FrameType]:
@@ -94,6 +107,7 @@ def places(others: Iterable[object] = ()) -> Iterator[Place]:
     """
     waiting = deque((place, 0) for place in _roots(others))
     seen: set[int] = set()
+    known = {place.key_in_run for place, _ in waiting}
     for _ in range(_MOST_PLACES):
         if not waiting:
             return
@@ -101,7 +115,9 @@ def places(others: Iterable[object] = ()) -> Iterator[Place]:
         yield place
         if depth < _DEPTH and id(place.value) not in seen:
             seen.add(id(place.value))
-            waiting.extend((inner, depth + 1) for inner in _inside(place))
+            kept = {each.key_in_run: each for each in _kept_by_code(place) if each.key_in_run not in known}
+            known |= kept.keys()
+            waiting.extend((inner, depth + 1) for inner in (*_inside(place), *kept.values()))
 
 
 def loop_counters() -> Iterator[Place]:
@@ -266,6 +282,59 @@ def _inside(place: Place) -> Iterator[Place]:
                 continue
             if isinstance(key, str | int):
                 yield Place(spell(place.name, key), place.scope, place.line, holder, key, inner)
+
+
+def _kept_by_code(place: Place) -> Iterator[Place]:
+    """What lasts from call to call in a user's class, function or module, or in an object's slots."""
+    value, kind = place.value, type(place.value)
+    if kind is FunctionType and is_users_file(value.__code__.co_filename):
+        yield from _outer_variables(value)
+        names = list(vars(value))
+    elif kind is ModuleType and is_users_file(vars(value).get("__file__") or "<built in>"):
+        functions = (each for each in list(vars(value).values()) if type(each) is FunctionType)
+        yield from (
+            each
+            for function in functions
+            if function.__globals__ is vars(value)
+            for each in _outer_variables(function)
+        )
+        names = []
+    elif issubclass(kind, type):
+        names = (
+            [name for name, each in vars(value).items() if _is_plain(each)] if is_users_class(value) else []
+        )
+    else:
+        names = _slots_of(kind) if is_users_class(kind) else []
+    for name in (name for name in names if not name.startswith("__") and hasattr(value, name)):
+        yield Place(f"{place.name}.{name}", place.scope, place.line, value, name, getattr(value, name))
+
+
+def _outer_variables(function: FunctionType) -> Iterator[Place]:
+    """Those of its closure, and the globals that it assigns, by the keys that a running frame gives them."""
+    code, module = function.__code__, function.__globals__
+    line, scope = f"{code.co_filename}:{code.co_firstlineno}", code.co_qualname.rpartition(".<locals>")[0]
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            if _is_plain(cell.cell_contents):
+                yield Place(name, scope, line, cell, name, cell.cell_contents)
+    for name in _assigned_globals(code):
+        if name in module and _is_plain(module[name]):
+            yield Place(name, module["__name__"], line, module, name, module[name])
+
+
+@functools.cache
+def _assigned_globals(code: CodeType) -> list[str]:
+    return [each.argval for each in dis.get_instructions(code) if each.opname == "STORE_GLOBAL"]
+
+
+def _slots_of(kind: type) -> list[str]:
+    return [name for name, each in vars(kind).items() if type(each) is MemberDescriptorType]
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) in (int, float, bool, type(None), list, dict, deque) or issubclass(
+        type(value), np.number
+    )
 
 
 def _has_tensors(value: Any) -> bool:

@@ -41,11 +41,12 @@ from pytest_ckpt.scripts.pace import ENDLESS, Counters, Pace, count_in
 from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save
 from pytest_ckpt.scripts.spec import epoch_within
 from pytest_ckpt.scripts.stages import (
-    MAY_WAIT_FOR_A_WARM_UP,
+    BY_THEIR_USE,
+    MAY_USE_A_STAGE,
     WARM_UP,
     early_milestones,
     early_stages,
-    waits_for_a_warm_up,
+    stages_used_in,
 )
 from pytest_ckpt.scripts.syntax import name_of
 
@@ -145,8 +146,8 @@ class Loops:
         return {name_of(each) for tree in trees for each in milestones_in(tree)} - {""}
 
     @cached_property
-    def _waits_for_a_warm_up(self) -> bool:
-        return any(map(waits_for_a_warm_up, self.files_with(MAY_WAIT_FOR_A_WARM_UP)))
+    def _used_stages(self) -> set[str]:
+        return {kind for tree in self.files_with(MAY_USE_A_STAGE) for kind in stages_used_in(tree)}
 
     def files_with(self, pattern: re.Pattern[bytes]) -> list[ast.Module]:
         trees = []
@@ -224,7 +225,7 @@ class Loops:
     def stage(self, start: Any, name: str, kind: str) -> Any:
         if not (early := self._stages.get((kind, count_in(start)))) or early == start:
             return start
-        if kind == WARM_UP and not self._waits_for_a_warm_up:
+        if kind in BY_THEIR_USE and kind not in self._used_stages:
             return start
         if kind in (
             "average",

@@ -13,6 +13,7 @@ from pathlib import Path
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.script import Command, Resume
 from pytest_ckpt.recording.disruptions import Disruption
+from pytest_ckpt.recording.extremes import Value
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshots
 
@@ -65,7 +66,7 @@ class Experiment:
     One that `keeps_optimizer` stores the state with which each optimizer begins.
     """
 
-    variables: Mapping[str, float] = field(default_factory=dict)
+    variables: Mapping[str, Value] = field(default_factory=dict)
     assigns_in_step: int = 1
     worsens_after: int | None = None
     traces_chance: bool = False

@@ -11,25 +11,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_ckpt.scripts.pace import Pace
-from pytest_ckpt.scripts.syntax import names_in
+from pytest_ckpt.scripts.syntax import assigned_in, calls_in, names_in
 
-WARM_UP = "warm-up"
+WARM_UP, SWITCH = BY_THEIR_USE = "warm-up", "switch"
+"""These kinds are moved only if the source has a use of them that a restart can get wrong."""
 _KINDS = {
     "freezing": r"freez\w*(epoch|step|iter)|(epoch|step|iter)\w*freez",
     "average": r"(?<![a-z])(ema|swa)_\w*(start|begin|after)|(start|begin)_(ema|swa)",
     "decay": r"(lr|decay)_(every|interval|period)",
     "discriminator": r"(?<![a-z])(disc|discriminator|gan|adv)_\w*start",
     WARM_UP: r"warm_?(up)?_?epoch",
+    SWITCH: r"(switch|stage|phase|fine_?tun|change|close|stop_aug)\w*epoch|epoch\w*(switch|stage|phase)",
     "saving": r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav",
 }
 _SCHEDULES_STEP = r"sched\w*\.step\("
 _BEGINNING = re.compile(
     f"requires_grad|unfreeze|add_param_group|update_parameters|{_SCHEDULES_STEP}", re.IGNORECASE
 )
-MAY_WAIT_FOR_A_WARM_UP = re.compile(rb"if [^\n]*warm", re.IGNORECASE)
+MAY_USE_A_STAGE = re.compile(
+    f"if .*({'|'.join(map(_KINDS.__getitem__, BY_THEIR_USE))})".encode(), re.IGNORECASE
+)
+_FINAL = re.compile(r"sav|dump|export|exit|quit|done|finish|stop|test|eval", re.IGNORECASE)
 _RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _UNIT = re.compile(r"epoch|step|iter")
-MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{_BEGINNING.pattern})".encode()
+MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{_BEGINNING.pattern}|epoch.* == [0-9])".encode()
 _LENGTH = re.compile(r"((max|num|total|n|train)_)*(?P<unit>epoch|step|iter)(s|ations)", re.IGNORECASE)
 _EARLY_STEP = 3  # It lies between two saves.
 
@@ -58,14 +63,23 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
     return early
 
 
-def waits_for_a_warm_up(tree: ast.Module) -> bool:
-    """Whether a schedule is stepped only on one side of it. Any other warm-up is better seen as it is."""
-    return any(
-        WARM_UP in map(stage_in, names_in(branch.test)) and re.search(_SCHEDULES_STEP, ast.unparse(branch))
-        for branch in ast.walk(tree)
-        if isinstance(branch, ast.If) and isinstance(branch.test, ast.Compare)
-        if any("epoch" in name and stage_in(name) != WARM_UP for name in names_in(branch.test))
-    )
+def stages_used_in(tree: ast.Module) -> Iterator[str]:
+    """A warm-up on one side of which a schedule is stepped, and a switch that is made in one epoch alone."""
+    for branch in (node for node in ast.walk(tree) if isinstance(node, ast.If)):
+        names = list(names_in(branch.test))
+        if any("epoch" in name and not stage_in(name) for name in names):
+            kinds = set(map(stage_in, names))
+            yield from kinds & {WARM_UP} if re.search(_SCHEDULES_STEP, ast.unparse(branch)) else ()
+            yield from kinds & {SWITCH} if _is_a_switch(branch) else ()
+
+
+def _is_a_switch(branch: ast.If) -> bool:
+    """Whether it sets something when a count equals a number, and neither saves nor ends the training."""
+    nodes = [node for statement in branch.body for node in ast.walk(statement)]
+    leaves = any(isinstance(node, ast.Break | ast.Continue | ast.Return | ast.Raise) for node in nodes)
+    is_exact = isinstance(branch.test, ast.Compare) and isinstance(branch.test.ops[0], ast.Eq)
+    is_final = leaves or any(map(_FINAL.search, calls_in(branch.body) | assigned_in(branch.body)))
+    return is_exact and bool(assigned_in(branch.body)) and not is_final
 
 
 def early_milestones(real: Sequence[int], constants: Mapping[str, int]) -> dict[int, int]:
@@ -89,21 +103,21 @@ def early_numbers(tree: ast.Module, pace: Pace) -> dict[ast.expr, tuple[int, int
     A restart may ask for the same stage by `start_epoch > 9`, so such numbers move along. None moves if the
     file tests or computes with one in any other way.
     """
-    starts = [
-        count
-        for branch in ast.walk(tree)
-        if isinstance(branch, ast.If)
-        for count in _counts_in(branch.test)
-        if count.name in pace.strides and any(_BEGINNING.search(ast.unparse(each)) for each in branch.body)
+    branches = [node for node in ast.walk(tree) if isinstance(node, ast.If)]
+    counts = [
+        (count, each) for each in branches for count in _counts_in(each.test) if count.name in pace.strides
     ]
-    if not starts:
+    starts = [count for count, branch in counts if any(map(_BEGINNING.search, map(ast.unparse, branch.body)))]
+    switches = [count for count, branch in counts if _is_a_switch(branch) and not count.is_in_steps]
+    if not (found := starts or [count for count in switches if count.number.value > _EARLY_STEP]):
         return {}
-    first = min(starts, key=lambda count: (count.is_in_steps, count.number.value))
+    first = min(found, key=lambda count: (count.is_in_steps, count.number.value))
     start, (epochs, steps) = first.number.value, _ends(pace.constants)
     early, end = (
         (_EARLY_STEP, steps) if first.is_in_steps else (pace.constants.get(first.name, 0) + 1, epochs)
     )
     alike = {each for each in _operands(tree) if abs(each.value - start) <= 1}
+    alike |= set() if starts else {each for each in _terms(tree) if each.value == start}
     moving = {
         count.number
         for count in _counts_in(tree)
@@ -129,6 +143,13 @@ def _operands(tree: ast.Module) -> Iterator[Any]:
         if isinstance(node, ast.Compare) or isinstance(
             getattr(node, "op", None), ast.Add | ast.Sub | ast.USub
         ):
+            yield from filter(_is_a_number, ast.iter_child_nodes(node))
+
+
+def _terms(tree: ast.Module) -> Iterator[Any]:
+    """The whole numbers of every list and formula, from which a restart may work out a rate."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.BinOp | ast.List | ast.Tuple | ast.Set | ast.Dict):
             yield from filter(_is_a_number, ast.iter_child_nodes(node))
 
 

@@ -641,7 +641,7 @@ def test_a_sampler_with_indexes_of_its_own_is_not_broken_by_the_budget(play, mor
 
 @pytest.mark.parametrize("resume", ["{folder}", "{checkpoint}"])
 def test_a_restart_can_be_told_the_folder_of_its_checkpoints_and_is_not_blamed_for_a_file(play, resume):
-    edits = {'os.path.exists("last.pt")': "sys.argv[1:]", 'state, "last.pt"': 'state, f"run/{epoch}.pt"'}
+    edits = {'os.path.exists("last.pt")': "sys.argv[1:]", 'state, "last.pt"': 'state, f"run/{epoch:03}.pt"'}
     edits['load("last.pt")'] = 'load(sys.argv[1] + "/" + max(os.listdir(sys.argv[1])))'
     edits["for epoch"] = 'os.makedirs("run", exist_ok=True)\nfor epoch'
     result = play(EPOCHS, "python train.py", "resume", resume=resume, edits=edits)

@@ -176,6 +176,22 @@ TWINS = {
         {},
         "in the learning rate",
     ),
+    "a switch in one late epoch": (
+        {"# make": "scale = 1", "# begin": "if epoch == 40:\n        scale = 2", "# feed": "batch *= scale"},
+        {"# load": "scale = 2 if start > 40 else 1"},
+        {},
+        "scale was not restored",
+    ),
+    "a switch that a setting names": (
+        {
+            "# make": "scale, stage2_epoch = 1, 40",
+            "# begin": "if epoch == stage2_epoch:\n        scale = 2",
+            "# feed": "batch *= scale",
+        },
+        {"# load": "scale = 2 if start > stage2_epoch else 1"},
+        {},
+        "scale was not restored",
+    ),
     "the slow weights of an optimizer's wrapper": (
         {"# make": LOOKAHEAD, "# end": "kept = list(optimizer.state.values())"},
         {"# load": "optimizer.state.update(zip(model.parameters(), kept))"},
@@ -203,6 +219,71 @@ def test_a_late_fault_is_found_and_its_twin_passes(play, both, sound, wrong, wor
     result = resumed(play, both | wrong)
     assert result.outcome == "failed"
     assert words in " ".join(describe(result).split())
+
+
+BEST = "torch.save(model.state_dict(), 'best.pt')"
+
+
+def in_a_holder(make, best):
+    return make, f"if score < {best}:\n        {best} = score\n        {BEST}"
+
+
+def in_a_history(empty, add, test, then=BEST):
+    return f"seen = {empty}", f"{add}\n    if {test}:\n        {then}"
+
+
+KEEPER = f"""def keeper(best=1e9):
+    def keep(score):
+        nonlocal best
+        if score < best:
+            best = score
+            {BEST}
+    return keep
+keep = keeper()"""
+HIDDEN = {
+    "a closure": (KEEPER, "keep(score)"),
+    "a class": in_a_holder("class State:\n    best = 1e9", "State.best"),
+    "a function": in_a_holder("def keep(): ...\nkeep.best = 1e9", "keep.best"),
+    "rows": in_a_history("[]", "seen.append((score, 'a.pt'))", "min(seen)[0] == score"),
+    "a slot": in_a_holder("class State:\n    __slots__ = ['best']\nit = State()\nit.best = 1e9", "it.best"),
+    "a tuple": in_a_history("1e9, 0", "seen = min(seen, (score, epoch))", "seen[1] == epoch"),
+    "the epoch of the best": (
+        "best, best_epoch = 1e9, 0",
+        "if score < best:\n        best, best_epoch = score, epoch\n"
+        "    if epoch - best_epoch > 9:\n        break",
+    ),
+    "a window": in_a_history("[]", "seen.append(score)", "seen[5:] and min(seen[-5:]) > min(seen)", "break"),
+    "a deque": in_a_history(
+        "__import__('collections').deque(maxlen=5)",
+        "seen.append(score)",
+        "len(seen) == 5 and seen[0] == min(seen)",
+        "break",
+    ),
+    "a dict": in_a_history("{}", "seen[epoch] = score", "min(seen, key=seen.get) == epoch"),
+    "dicts": in_a_history(
+        "[]", "seen.append({'loss': score})", "score <= min(each['loss'] for each in seen)"
+    ),
+    "an array": in_a_history("np.zeros(0)", "seen = np.append(seen, score)", "score == seen.min()"),
+    "whole numbers": in_a_history("[]", "seen.append(int(10 / (score + 0.01)))", "seen[-1] == max(seen)"),
+    "a tensor": in_a_history("torch.tensor([1e9])", "seen = seen.clamp(max=score)", "score < seen + 1e-6"),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("make", "end"), HIDDEN.values(), ids=HIDDEN)
+def test_a_lost_score_is_found_wherever_it_is_kept(play, make, end):
+    edits = {"# make": make, "# end": end}
+    if "best_epoch" in make:
+        edits |= {"# end": f"{end}\n    kept = best", "# load": "best = kept"}
+    assert "was not restored, and it decides" in finding(resumed(play, edits), "resume-diverged").cause
+
+
+@pytest.mark.slow
+def test_a_best_score_in_another_module_is_found(play, project):
+    keep = f"def keep(score, model):\n    global best\n    {in_a_holder('', 'best')[1]}"
+    (project / "utils.py").write_text(f"import torch\nbest = 1e9\n{keep}")
+    result = resumed(play, {"# make": "import utils", "# end": "utils.keep(score, model)"})
+    assert finding(result, "resume-diverged").names == ["variable: best"]
 
 
 def test_a_counter_is_found_beside_a_lost_random_state(play):
@@ -294,6 +375,22 @@ SOUND = {
         | {
             "# load": "schedule.load_state_dict(kept)\n"
             "    optimizer.param_groups[0]['lr'] = 0.01 * 0.1 ** min(start // 30, 2)"
+        },
+        "{checkpoint}",
+    ),
+    "a late decay that the restart works out": (
+        {
+            "# begin": "if epoch == 30:\n        optimizer.param_groups[0]['lr'] /= 2",
+            "# load": "optimizer.param_groups[0]['lr'] = 0.01 / 2 ** min((start - 1) // 30, 1)",
+        },
+        "{checkpoint}",
+    ),
+    "histories that are only logged": (
+        {
+            "# make": "log, rows, best, best_epoch = {'epoch': [], 'loss': []}, [], 1e9, 0",
+            "# end": "log['epoch'].append(epoch)\n    log['loss'].append(score)\n"
+            "    np.stack([*log.values()])\n    rows.append({'epoch': epoch, 'loss': score})\n"
+            "    if score < best:\n        best, best_epoch = score, epoch",
         },
         "{checkpoint}",
     ),

@@ -4,7 +4,8 @@ Where a restart differs, or holds a variable that does, further runs find out wh
 """
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pytest_ckpt.checks.resume import Resumption
@@ -19,12 +20,14 @@ from pytest_ckpt.checks.scripts.restarts import (
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, number_of, path_in
 from pytest_ckpt.checks.timelines import same
-from pytest_ckpt.recording.extremes import FAR
+from pytest_ckpt.recording.extremes import FAR, Value
+from pytest_ckpt.recording.held import Variable
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
 from pytest_ckpt.scripts.spec import Experiment, epoch_within
 
 _MOST_RESTARTS = 4
 _ENOUGH = 8  # The experiments on variables after which a test that fails anyway looks no further.
+_BEST = re.compile("best|improv", re.IGNORECASE)
 _BEYOND = 4  # The steps that a restart with other options takes past the reference's end.
 
 
@@ -152,7 +155,9 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
     tried.update(keys)
 
     def may_matter(group: Sequence[str]) -> bool:
-        high, low = (_with_values(trial, restart, values) for values in resumed.extremes(group))
+        is_a_date = any(_is_when_it_was_best(resumed.suspects[key][1]) for key in group)
+        unbeaten = dict(_out_of_reach(restart.reference, group)) if is_a_date else {}
+        high, low = (_with_values(trial, restart, values | unbeaten) for values in resumed.extremes(group))
         restart.extremes.append(extremes := Extremes(frozenset(group), high, low))
         return not (high.launch.ok and low.launch.ok) or bool(what_they_decide(runs, restart, extremes))
 
@@ -174,7 +179,24 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
         search(others)
 
 
-def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, float]) -> Run:
+def _is_when_it_was_best(variable: Variable) -> bool:
+    """Such an epoch is overwritten before it is read, for as long as the scores improve."""
+    return type(variable.value) is int and not variable.is_counter and bool(_BEST.search(variable.name))
+
+
+def _out_of_reach(run: Run, but: Sequence[str] = ()) -> Iterator[tuple[str, float]]:
+    """A value for each best score that no later one can beat. It lies where the score has been moving."""
+    for key in run.timeline.variables(len(run.steps)).keys() - but:
+        values = [
+            each.value for each in run.timeline.history(key) if each.value is not None and not each.scores
+        ]
+        if values and math.isinf(values[0]):
+            yield key, -math.copysign(FAR, values[0])
+        elif _BEST.search(key.partition(":")[2]) and len({*values}) > 1 and isinstance(values[-1], float):
+            yield key, math.copysign(FAR, values[-1] - values[0])
+
+
+def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, Value]) -> Run:
     spec = trial.spec_of(restart.run)
     experiment = replace(spec.experiment, variables=values)
     steps = len(restart.reference.steps) - restart.saved_step + 1  # It shows what the last save has led to.
@@ -237,7 +259,6 @@ def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str
     So resume a run in which it worsens.
     """
     whole = trial.runs.whole
-    first = next(iter(whole.timeline.held.values()))[0]
     before = _counters(whole, 1)
     seen = range(1, max(restart.saved_step for restart in trial.runs.restarts) + 2)
     resting = {
@@ -245,12 +266,7 @@ def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str
     }
     if not resting:
         return
-    # A best score that begins at infinity is put out of reach, in case the scores do not follow the loss.
-    best = {
-        key: -math.copysign(FAR, each.value)
-        for key, each in first.variables.items()
-        if each.value and math.isinf(each.value)
-    }
+    best = dict(_out_of_reach(whole))  # The scores need not follow the loss.
     worse = trial.run_again(Experiment(best, min(found) + 1, worsens_after=0))
     for step in (step for step in found if step < len(worse.steps) and worse.launch.ok):
         own, theirs, now = worse.save_after(step), whole.save_after(step), _counters(worse, step + 1)

@@ -19,6 +19,7 @@ from pytest_ckpt.compat.deepspeed_engine import is_engine
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import FileOperation, Note
 from pytest_ckpt.recording.events import Loaded, NotFinite, Reference, StepWeights
+from pytest_ckpt.recording.extremes import Value
 from pytest_ckpt.recording.held import Held, Holdings, Stateful, read_schedule
 from pytest_ckpt.recording.listening import listening
 from pytest_ckpt.recording.outputs import call, leaves
@@ -65,7 +66,7 @@ class TrainingSpec:
     in_step: bool = False
     overwrites: bool = False
     """Whether the save finds the loaded checkpoint still in its folder."""
-    variables: Mapping[str, float] = field(default_factory=dict)
+    variables: Mapping[str, Value] = field(default_factory=dict)
     """The values that a route's own loop is given for these, in its first step."""
 
 
