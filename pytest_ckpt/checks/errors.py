@@ -113,7 +113,7 @@ _ERRORS: dict[str, Advice] = {
     ),
     r"Weights only load failed.*?GLOBAL (?P<name>[\w.]+)": (
         "The file holds objects other than tensors, such as {name}, which torch.load refuses by default.",
-        f"Save only tensors and plain values, such as vars(args) in place of args. {_TRUST_IT}",
+        f"Save only tensors and plain values: a model's state_dict(), or vars(args) for args. {_TRUST_IT}",
     ),
     r"Weights only load failed": (
         "The file holds objects other than tensors, which torch.load refuses by default.",

@@ -1,5 +1,6 @@
 """Judge the order of a save: between its ranks, and between its background work and the next step."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import wraps
@@ -13,6 +14,7 @@ from pytest_ckpt.core.phrasing import listed, more, name_ranks
 from pytest_ckpt.core.result import Caution, Finding, NotRun, Remark, unverified
 from pytest_ckpt.formats.folder import is_text
 
+_ASKS_GIT = re.compile(r"git (cat-file|describe|log|rev-parse|status|version)\b[^;&|>]*$")
 _MANY_WRITERS = (
     "The write is not guarded, so the ranks race. The file can load, and be either rank's or a mix of both.",
     "Write or copy on one rank (`if dist.get_rank() == 0:`), with dist.barrier() on every rank between "
@@ -104,7 +106,8 @@ def each_path_has_one_writer(record: Record) -> Iterable[Remark]:
 @_for_each_proof
 def _writers(launch: Launch, proof: Proof) -> Iterator[Remark]:
     for rank in launch.ranks:
-        for spawn in (event for event in rank.of(FileOperation) if event.verb == "spawn"):
+        spawns = (event for event in rank.of(FileOperation) if event.verb == "spawn")
+        for spawn in (each for each in spawns if not _ASKS_GIT.match(each.path)):
             yield Note(
                 f"rank {rank.index} started a subprocess ({spawn.path[:80]}) at {spawn.line}, "
                 "whose writes cannot be seen"

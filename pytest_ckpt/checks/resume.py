@@ -126,7 +126,8 @@ class Resumption:
         if not (was.scores and was.scores.may_be_data):
             return False
         lengths = [each.scores.length for each in self.reference.history(key) if each.scores]
-        return not (now.scores and now.scores.length < was.scores.length and lengths == sorted(lengths))
+        has_fewer = now.value is None or (now.scores is not None and now.scores.length < was.scores.length)
+        return not (has_fewer and lengths == sorted(lengths))
 
     def extremes(self, keys: Sequence[str]) -> list[dict[str, Value]]:
         """Values far above and far below those of some suspects.
@@ -486,6 +487,9 @@ class Resumption:
             if theirs.part is Part.RATE and unlike(ours.values, theirs.values) and self._is_over(key)
         ]:
             statuses[Part.RATE] = f"not compared, as {over[0]} differs but had stopped moving before the save"
+        scalers = {key: s for each in held for key, s in each.objects.items() if s.part is Part.SCALE}
+        if scalers and not self._moved(scalers):
+            statuses[Part.SCALE] = "not compared, as the scaler never moved in this run"
         if idle := self._idle_schedules(held):
             statuses[Part.RATE] = f"not compared, as {listed(idle)} never moved in this run"
         for part in self._parted_later():

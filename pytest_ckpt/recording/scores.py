@@ -1,7 +1,8 @@
 """The scores that a script collects in order to pick its best, in a list or in any other container."""
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, Self
@@ -12,6 +13,7 @@ from torch import Tensor
 from pytest_ckpt.recording.variables import Place
 
 _KEPT, _WIDEST_ROW, _MOST_ROWS = 8, 16, 4096
+_DICTS, _OPAQUE = (dict, defaultdict), object()
 _LONG = 64  # Longer than any window over which a script looks for a gain.
 _SPAN = 100  # More than a score in percent can move, and less than a guard against an explosion stops at.
 
@@ -27,26 +29,27 @@ def number_in(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Scores:
-    """The last `entries` of `length`. Each is a number, or a row such as `(loss, path)`.
+    """The last `entries` of a container that has `length` items, as plain values.
 
-    One that `may_be_data` is a history only if it grows. A tuple is a single row.
+    An entry is a number, or a row such as `(loss, path)`. A tuple or a dict by name `is_one_row` itself.
+    One that `may_be_data` is a history only if it grows.
     """
 
     entries: tuple[Any, ...]
     length: int
     may_be_data: bool
+    is_one_row: bool = False
 
     @classmethod
     def of(cls, value: Any) -> Self | None:
         kind = type(value)
-        if kind is tuple:
-            return cls((row,), 1, False) if (row := _row(value)) else None
+        is_by_name = kind in _DICTS and type(next(iter(value), 0)) is not int
+        if kind is tuple or is_by_name:
+            return cls((row,), len(row), is_by_name, True) if (row := _row(value)) else None
         is_an_array = kind is np.ndarray and value.ndim == 1 and value.dtype.kind == "f"
-        if kind is dict and type(next(iter(value), 0)) is int:
-            value = value.values()
-        elif not (is_an_array or kind in (list, deque)):
+        if not (is_an_array or kind in (list, deque, *_DICTS)):
             return None
-        last = [*itertools.islice(reversed(value), _KEPT)][::-1]
+        last = [*itertools.islice(reversed(value.values() if kind in _DICTS else value), _KEPT)][::-1]
         entries = tuple(_row(each) or number_in(each) for each in last)
         if {type(each) for each in entries} & {bool, type(None)}:
             return None
@@ -55,55 +58,62 @@ class Scores:
     @property
     def last(self) -> Any:
         entry = self.entries[-1] if self.entries else None
-        return next((each for each in _cells(entry) if type(each) is float), entry)
+        cells = (each[-1] if type(each) is list else each for each in _cells(entry))
+        return next((each for each in cells if type(each) is float), entry)
 
     def moved(self, sign: int) -> Self:
         """With every score higher or lower, and the more so the older it is."""
 
-        def shift(score: Any, age: float = 0.0) -> Any:
-            return type(score)(score + sign * (2 * abs(score) + _SPAN) * (1 + age))
+        def shifted(score: Any, age: int = 0) -> Any:
+            return type(score)(score + sign * (2 * abs(score) + _SPAN) * (1 + age / _LONG))
+
+        def moved(cell: Any) -> Any:
+            if type(cell) is list:
+                return [shifted(cell[-1], age) for age in range(_LONG, 0, -1)]
+            return shifted(cell) if type(cell) is float else cell
 
         if not _cells(self.entries[-1]):
-            return replace(self, entries=tuple(shift(self.last, age / _LONG) for age in range(_LONG, 0, -1)))
-        rows = [
-            _changed(row, lambda each: shift(each) if type(each) is float else each) for row in self.entries
-        ]
-        return replace(
-            self, entries=tuple(itertools.islice(itertools.cycle(rows), min(self.length, _MOST_ROWS)))
-        )
+            return replace(self, entries=tuple(moved([self.last])))
+        rows = itertools.cycle(_changed(row, moved) for row in self.entries)
+        return replace(self, entries=tuple(itertools.islice(rows, min(self.length, _MOST_ROWS))))
 
     def put_in(self, place: Place) -> None:
         """Into the container that is there, which other variables may share."""
-        container = place.value
-        if type(container) is np.ndarray:
-            place.assign(np.array(self.entries, container.dtype))
-        elif type(container) is dict:
+        container, entries = place.value, self.entries
+        if type(container) in _DICTS:
             container.clear()
-            container.update(enumerate(self.entries, -len(self.entries)))
+            container.update(entries[0] if self.is_one_row else enumerate(entries, -len(entries)))
         elif type(container) in (list, deque):
             container.clear()
-            container.extend(self.entries)
+            container.extend(entries)
+        elif type(container) is np.ndarray:
+            place.assign(np.array(entries, container.dtype))
         else:
-            place.assign(self.entries[0] if self.length == 1 and not self.may_be_data else list(self.entries))
+            place.assign(entries[0] if self.is_one_row else list(entries))
 
 
 def _row(entry: Any) -> Any:
-    """A copy, if it has a real number, and otherwise only numbers and text."""
-    if not 0 < len(_cells(entry)) <= _WIDEST_ROW:
+    """A copy, if it has a real number, and otherwise only numbers and text. Of a list it keeps the last."""
+
+    def plain(cell: Any) -> Any:
+        if type(cell) is list and cell and type(entry) in _DICTS:
+            return [number] if (number := number_in(cell[-1])) is not None else _OPAQUE
+        if type(cell) in (str, type(None)) or issubclass(type(cell), PurePath):
+            return cell
+        return _OPAQUE if (number := number_in(cell)) is None else number
+
+    if not 0 < len(_cells(entry)) <= _WIDEST_ROW or (type(entry) in _DICTS and {*map(type, entry)} != {str}):
         return None
-    row = _changed(entry, lambda each: each if (number := number_in(each)) is None else number)
-    kinds = set(map(type, _cells(row)))
-    is_plain = all(
-        kind in (int, float, bool, str, type(None)) or issubclass(kind, PurePath) for kind in kinds
-    )
-    return row if is_plain and float in kinds else None
+    cells = _cells(row := _changed(entry, plain))
+    has_a_score = any(type(each[-1] if type(each) is list else each) is float for each in cells)
+    return row if has_a_score and _OPAQUE not in cells else None
 
 
 def _cells(row: Any) -> Any:
-    return row.values() if type(row) is dict else row if type(row) in (tuple, list) else ()
+    return row.values() if type(row) in _DICTS else row if type(row) in (tuple, list) else ()
 
 
-def _changed(row: Any, change: Any) -> Any:
-    if type(row) is dict:
+def _changed(row: Any, change: Callable[[Any], Any]) -> Any:
+    if type(row) in _DICTS:
         return {key: change(each) for key, each in row.items()}
     return type(row)(map(change, row))

@@ -31,6 +31,7 @@ from pytest_ckpt.recording.training import without_its_ways
 from pytest_ckpt.workers.pickling import is_library_file
 
 _DEPTH, _MOST_PLACES = 3, 3000
+_MOST_CALLBACKS = 12
 _MOST_ITEMS = 64  # A larger dict is data, such as a vocabulary.
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_modules"}
 _STORES = ("STORE_NAME", "STORE_FAST", "STORE_GLOBAL", "STORE_DEREF")
@@ -270,7 +271,10 @@ def _inside(place: Place) -> Iterator[Place]:
     if issubclass(kind, dict) and dict.__len__(value) <= _MOST_ITEMS:
         holder, spell = value, "{}[{!r}]".format
     elif issubclass(kind, list | tuple) and len(value) <= _MOST_ITEMS:  # As of one average for each rate.
-        holder, spell = {i: each for i, each in enumerate(value) if _has_tensors(each)}, "{}[{!r}]".format
+        holder, spell = (
+            {i: each for i, each in enumerate(value) if _may_hold_state(each, len(value))},
+            "{}[{!r}]".format,
+        )
     elif issubclass(kind, argparse.Namespace | SimpleNamespace) or is_users_class(kind):
         holder, spell = getattr(value, "__dict__", {}), "{}.{}".format
     else:
@@ -337,7 +341,10 @@ def _is_plain(value: object) -> bool:
     )
 
 
-def _has_tensors(value: Any) -> bool:
+def _may_hold_state(value: Any, among: int) -> bool:
+    """Whether it is a collection of tensors, or one of a few objects of the user's, such as callbacks."""
+    if is_users_class(type(value)) and not issubclass(type(value), nn.Module | dict):
+        return among <= _MOST_CALLBACKS
     items = dict.values(value) if issubclass(type(value), dict) else value if type(value) is list else ()
     return bool(items) and all(issubclass(type(item), Tensor) for item in items)
 

@@ -544,7 +544,7 @@ def test_a_checkpoint_that_is_named_by_the_time_is_not_taken_for_deleted(play):
 def test_a_test_that_has_many_kills_and_fails_anyway_interrupts_one_save(play):
     result = play(EPOCHS, "python train.py", "interrupt", resume="auto", edits=BY_THE_TIME | {"MORE": "6"})
     assert codes(result) == ["torn-checkpoint"], describe(result)
-    assert "of 4 saves, those after steps [6] were interrupted" in result.notes
+    assert "of 4 saves, the one after step 6 was interrupted" in result.notes
 
 
 @pytest.mark.parametrize(

@@ -240,6 +240,7 @@ KEEPER = f"""def keeper(best=1e9):
             {BEST}
     return keep
 keep = keeper()"""
+UNSET = "no variable before the first score"
 HIDDEN = {
     "a closure": (KEEPER, "keep(score)"),
     "a class": in_a_holder("class State:\n    best = 1e9", "State.best"),
@@ -265,6 +266,20 @@ HIDDEN = {
     ),
     "an array": in_a_history("np.zeros(0)", "seen = np.append(seen, score)", "score == seen.min()"),
     "whole numbers": in_a_history("[]", "seen.append(int(10 / (score + 0.01)))", "seen[-1] == max(seen)"),
+    "a dict that begins empty": in_a_history(
+        "{}", "last = seen.get('loss', 1e9)\n    seen['loss'] = min(last, score)", "score < last"
+    ),
+    "lists by name": in_a_history(
+        "{}", "seen.setdefault('loss', []).append(score)", "score == min(seen['loss'])"
+    ),
+    "one of two callbacks": in_a_holder(
+        "class State:\n    def __init__(self):\n        self.best = 1e9\nboth = State(), State()",
+        "both[1].best",
+    ),
+    UNSET: ("", f"if epoch == start or score < best:\n        best = score\n        {BEST}"),
+    "an array of every epoch": in_a_history(
+        "np.full(90, np.inf)", "seen[epoch] = score", "score == seen.min()"
+    ),
     "a tensor": in_a_history("torch.tensor([1e9])", "seen = seen.clamp(max=score)", "score < seen + 1e-6"),
 }
 
@@ -276,6 +291,14 @@ def test_a_lost_score_is_found_wherever_it_is_kept(play, make, end):
     if "best_epoch" in make:
         edits |= {"# end": f"{end}\n    kept = best", "# load": "best = kept"}
     assert "was not restored, and it decides" in finding(resumed(play, edits), "resume-diverged").cause
+
+
+@pytest.mark.slow
+def test_what_cannot_be_tried_is_not_called_restored(play):
+    edits = {"# make": "scaler = torch.amp.GradScaler('cpu')", "# end": HIDDEN[UNSET][1]}
+    restored = resumed(play, edits | NO_RANDOM_STATE).restored
+    assert restored["variable"] == "not compared, as the effect of another best could not be tried"
+    assert restored["loss scale"] == "not compared, as the scaler never moved in this run"
 
 
 @pytest.mark.slow
@@ -391,6 +414,13 @@ SOUND = {
             "# end": "log['epoch'].append(epoch)\n    log['loss'].append(score)\n"
             "    np.stack([*log.values()])\n    rows.append({'epoch': epoch, 'loss': score})\n"
             "    if score < best:\n        best, best_epoch = score, epoch",
+        },
+        "{checkpoint}",
+    ),
+    "a best score that is read from its own file": (
+        {
+            "# end": "if not os.path.exists('best.pt') or score < torch.load('best.pt')['score']:\n"
+            "        torch.save({'score': score, 'model': model.state_dict()}, 'best.pt')"
         },
         "{checkpoint}",
     ),

@@ -21,6 +21,10 @@ _BESIDE = (
     "history, and the restart made it anew.",
     "Load it on a restart, as well as saving it.",
 )
+_NO_BEST = (
+    "The best score was not restored, and it decides what is saved. So a worse model replaces the best one.",
+    "Save it with the checkpoint, after it is updated, and restore it.",
+)
 _REMOVED = (
     "The restart removed a file that the run before it had written.",
     "Clear the output folder only when there is no checkpoint to go on from.",
@@ -83,6 +87,18 @@ def saves_by_the_clock(runs: ScriptRuns) -> bool:
     return saved_files(runs.control) != saved_files(runs.whole) or any(
         depends_on(each, False) for each in of_times
     )
+
+
+def lost_best(runs: ScriptRuns, restart: Restart, start: int) -> Loss | None:
+    """If a restart saves a file that the uninterrupted run saves only for as long as its scores improve."""
+    for save in (save for save in restart.run.saves if save.step and not saves_by_the_clock(runs)):
+        saves = (run.save_after(start + save.step) for run in (runs.whole, restart.reference))
+        better, worse = ({*map(unnumbered, each.with_tensors if each else ())} for each in saves)
+        is_seen = start + save.step < len(restart.reference.steps)
+        for name in (name for name in save.with_tensors if is_seen and unnumbered(name) in better - worse):
+            detail = f"once the scores get worse, only the restart saves {runs.shown(name)}"
+            return Loss(start + save.step, {Part.VARIABLE: ["the best score"]}, detail, _NO_BEST, [0])
+    return None
 
 
 def files_that_differ(

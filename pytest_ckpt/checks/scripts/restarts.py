@@ -12,11 +12,12 @@ from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.resaves import (
     depends_on,
     files_that_differ,
+    lost_best,
     saves_by_the_clock,
     varies_by_itself,
 )
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, ScriptRuns, is_in, unnumbered
-from pytest_ckpt.checks.scripts.saves import holds_weights, number_of
+from pytest_ckpt.checks.scripts.saves import holds_weights, is_the_best, number_of
 from pytest_ckpt.checks.scripts.trainers import of_repeated_steps
 from pytest_ckpt.checks.timelines import differing, same
 from pytest_ckpt.core.events import Note
@@ -136,7 +137,17 @@ def _untried_variables(runs: ScriptRuns, restarts: Sequence[Restart]) -> list[st
     suspects = {key: was for each in restarts for key, (_, was) in resumption_of(each).suspects.items()}
     # Where training itself differs from run to run, so does a score.
     times = set() if _noise(runs) else {key for key in suspects if varies_by_itself(runs, key)}
-    return [was.name for key, was in suspects.items() if key not in harmless | times]
+    untried = [was.name for key, was in suspects.items() if key not in harmless | times]
+    return untried + (_unset_bests(resumption_of(restarts[0])) if runs.worse is None else [])
+
+
+def _unset_bests(resumed: Resumption) -> list[str]:
+    """A variable that a restart has yet to assign cannot be given another value."""
+    if not resumed.numbers:
+        return []
+    ours, theirs = (run.variables(resumed.first) for run in (resumed.ours, resumed.reference))
+    unset = (key.partition(":")[2] for key, was in theirs.items() if key not in ours and type(was) is float)
+    return list(filter(is_the_best, unset))
 
 
 def _has_one_rate(run: Run) -> bool:
@@ -246,6 +257,8 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
 
     if runs.changed_options:
         return [_fault(loss, start) for loss in losses if _is_of_the_model(loss)]
+    if restart.reference is runs.worse and not losses and (best := lost_best(runs, restart, start)):
+        return [_fault(best, start)]
     if restart.reference is not runs.whole:  # It was made to get worse, which shows only its counters.
         return [with_its_cause(loss) for loss in losses if loss.at_load]
     counted = _miscounted(restart, losses)

@@ -219,6 +219,8 @@ class ScriptRuns:
     left_untried: bool = False
     """Whether the search for lost variables was given up, as the test was slow and had failed already."""
     control: Run | None = None
+    worse: Run | None = None
+    """The reference once more, with its loss negated, so that its first score stays the best."""
     missing_on_node: MissingOnNode | None = None
     is_named_by_hand: bool = False
     """Whether a restart is told its checkpoint, so that the plugin plays the person who names it."""

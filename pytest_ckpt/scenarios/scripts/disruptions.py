@@ -50,7 +50,7 @@ def interrupt(trial: ScriptTrial) -> None:
         if (is_long or trial.is_late) and _has_failed(trial):
             break
     if len(done) < len(found):
-        trial.record.notes.append(f"of {len(found)} saves, those after steps {sorted(done)} were interrupted")
+        trial.record.notes.append(f"of {len(found)} saves, {resume.only(sorted(done))} interrupted")
     first = min(found) if trial.runs.is_named_by_hand else 0
     trial.runs.second = trial.run_again(Experiment(), whole.saves[-1].on_disks, most_steps=first)
 
@@ -72,7 +72,7 @@ def _less_repeats(trial: ScriptTrial, kills: Sequence[_State], tried: Sequence[_
     alike = len(list(itertools.takewhile(repeats, kills)))
     if (left_out := alike - len(chosen := resume.sample(range(alike), _MOST_FAR))) > 0:
         points = f"{left_out} points of the save after step {kills[0][0].step}"
-        trial.record.notes.append(f"{points} were left out, as another save had them")
+        trial.record.notes.append(f"{points} were not tried, as another save does the same there")
     return [*(kills[index] for index in chosen), *kills[alike:]]
 
 

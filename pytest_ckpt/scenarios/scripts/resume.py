@@ -18,7 +18,7 @@ from pytest_ckpt.checks.scripts.restarts import (
     what_they_decide,
 )
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
-from pytest_ckpt.checks.scripts.saves import checkpoints_of, number_of, path_in
+from pytest_ckpt.checks.scripts.saves import checkpoints_of, is_the_best, number_of, path_in
 from pytest_ckpt.checks.timelines import same
 from pytest_ckpt.recording.extremes import FAR, Value
 from pytest_ckpt.recording.held import Variable
@@ -44,7 +44,7 @@ def run(trial: ScriptTrial) -> None:
         _try_a_later_save(trial, found, tried)
         if not _has_shown_enough(trial):
             _try_getting_worse(trial, found, tried)
-        _try_the_best_weights(trial, found)
+        _try_the_best(trial, found)
         _try_the_last_save(trial, found)
         _try_a_further_digit(trial, found)
 
@@ -121,9 +121,14 @@ def chain(trial: ScriptTrial, found: dict[int, str], only_first: bool = False) -
             return chain(trial, {later: found[later] for later in every[1:]}, only_first)
         if faults_of(runs, earlier):
             return goes_on(runs, earlier)
-    if steps != every and not only_first:
-        trial.record.notes.append(f"of {len(found)} saves, those after steps {steps} were resumed")
+    if steps and steps != every and not only_first:
+        trial.record.notes.append(f"of {len(found)} saves, {only(steps)} resumed")
     return bool(steps)
+
+
+def only(steps: Sequence[int]) -> str:
+    numbers = ", ".join(map(str, steps))
+    return f"those after steps {numbers} were" if steps[1:] else f"the one after step {numbers} was"
 
 
 def _has_shown_enough(trial: ScriptTrial) -> bool:
@@ -282,12 +287,19 @@ def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str
             return
 
 
-def _try_the_best_weights(trial: ScriptTrial, found: dict[int, str]) -> None:
-    """A lost copy of them is missed only once the scores get worse."""
-    first = trial.runs.restarts[0]
-    if faults_of(trial.runs, first) or not resumption_of(first).refilled:
+def _try_the_best(trial: ScriptTrial, found: dict[int, str]) -> None:
+    """A lost best score, or copy of the best weights, is missed only once the scores get worse.
+
+    This finds one wherever the script keeps it.
+    """
+    runs, first = trial.runs, trial.runs.restarts[0]
+    names = [name for save in runs.whole.saves for name in save.with_tensors]
+    names += runs.whole.timeline.variables(len(runs.whole.steps))
+    has_a_best = any(map(is_the_best, names)) and not any(faults_of(runs, each) for each in runs.restarts)
+    if faults_of(runs, first) or not (has_a_best or resumption_of(first).refilled):
         return
-    step, worse = first.saved_step, trial.run_again(Experiment(worsens_after=0))
+    step = first.saved_step
+    runs.worse = worse = trial.run_again(Experiment(worsens_after=0))
     own, theirs = worse.save_after(step), trial.runs.whole.save_after(step)
     if worse.launch.ok and own and theirs and (path := path_in(own, theirs, found[step])):
         trial.restart(own.on_disks, path, step, len(worse.steps) - step, reference=worse)

@@ -165,6 +165,7 @@ def _first_free(folders: list[Path]) -> Iterator[Path]:
                 fcntl.lockf(locks[folder], fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             time.sleep(0.05)
+        report_progress("reading the runs so far")
         yield folder
 
 
