@@ -172,11 +172,12 @@ def not_deterministic(noise: str) -> Finding:
     )
 
 
-def of_object(number: int, state: Stateful, values: Differing) -> Loss:
+def of_object(number: int, state: Stateful, values: Differing, is_anew: bool) -> Loss:
+    """One that `is_anew` is as it was at the first step of all."""
     named = {f"{state.label}.{name}".lstrip("."): pair for name, pair in values.items()}
     advice = OF_OBJECTS[state.part]
     now, was = values.get("last_epoch", (None, None))
-    if state.part is Part.RATE and now is not None and now + 1 == was > 1:
+    if state.part is Part.RATE and now is not None and now + 1 == was > 1 and not is_anew:
         advice = "The schedule was restored, but it is one step behind.", "Save after scheduler.step()."
     elif state.part is Part.RATE and now is not None and now - 1 == was:
         advice = "The schedule was restored, but it is one step ahead.", "Do not step it after the load."

@@ -250,7 +250,9 @@ class Resumption:
             if not every:
                 values = {name: pair for name, pair in values.items() if self._is_kept_up(rank, key, name)}
             if values and (every or not (self._heals(key, theirs) or self._is_excused(key, ours))):
-                loss = found.get(key) or of_object(self.first, theirs, values)
+                initial = self.reference.states(key, rank).get(1)
+                is_anew = initial is not None and not unlike(ours.values, initial.values)
+                loss = found.get(key) or of_object(self.first, theirs, values, is_anew)
                 # The tensors inside an object of the user's are also read by themselves.
                 others = (each for name, each in found.items() if name != key and each.line == loss.line)
                 if not (loss.line and loss.tensors and any(loss.tensors <= each.tensors for each in others)):

@@ -98,6 +98,15 @@ class Discarded:
 
 
 @dataclass(frozen=True)
+class LoadEnded:
+    """Before a restart's first step, `line` has tried to load a file, or into a module: the `subject`."""
+
+    subject: str
+    line: str
+    error: str = ""
+
+
+@dataclass(frozen=True)
 class WeightsLoaded:
     """The digests of a module's tensors, right after `line` loaded a state dict into it."""
 

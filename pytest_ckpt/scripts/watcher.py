@@ -29,7 +29,15 @@ from pytest_ckpt.recording.training import Step
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scripts.best_weights import live_best
 from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
-from pytest_ckpt.scripts.events import Discarded, Moment, NoOptimizer, OwnRanks, Passes, WeightsLoaded
+from pytest_ckpt.scripts.events import (
+    Discarded,
+    LoadEnded,
+    Moment,
+    NoOptimizer,
+    OwnRanks,
+    Passes,
+    WeightsLoaded,
+)
 from pytest_ckpt.scripts.lockstep import Lockstep
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.save_sites import saves_on_an_interrupt
@@ -50,6 +58,10 @@ _FETCHING = patch(
     "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
     "A restart may load batches only to skip them.",
 )
+_LOADS = [
+    patch(target, "A restart may catch the error of its load, and begin again.")
+    for target in ("torch:load", "torch.nn:Module.load_state_dict")
+]
 _DESCENDING = patch("torch.autograd:backward", "A run that climbs its loss gets worse scores.")
 
 
@@ -92,6 +104,8 @@ class Watcher:
             thin_batches(self._rank.emit)
         elif spec.batches is Batches.UNWEIGHED and self._stopper and self._rank.placement.device == "cpu":
             Scales(lambda: self._give_up(Stop.TOO_HEAVY), lambda: self._steps.count)
+        for row in _LOADS if spec.role is Purpose.RESTART else ():
+            row.around(self._notice_load)
         if experiment.worsens_after is not None:
             _DESCENDING.around(self._climb)
         self._rank.until_exit.callback(self._finish)  # After the watch has seen the background work end.
@@ -244,6 +258,19 @@ class Watcher:
         if not self._steps.count and is_in_the_loop():  # A thread fetches ahead, and discards nothing.
             self._fetched = Discarded(self._fetched.batches + 1, users_line())
         return batch
+
+    def _notice_load(self, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._steps.count or is_own_work() or not (args and is_in_the_loop()):
+            return load(*args, **kwargs)
+        subject = str(id(args[0]) if isinstance(args[0], nn.Module) else getattr(args[0], "name", args[0]))
+        try:
+            loaded = load(*args, **kwargs)
+        except Exception as error:
+            if not isinstance(error, FileNotFoundError):
+                self._rank.emit(LoadEnded(subject, users_line(), f"{type(error).__name__}: {error}"))
+            raise
+        self._rank.emit(LoadEnded(subject, users_line()))
+        return loaded
 
     def _climb(self, backward: Callable[..., None], loss: Any, /, *args: Any, **kwargs: Any) -> None:
         is_due = self._steps.count >= (self._spec.experiment.worsens_after or 0) and is_in_the_loop()

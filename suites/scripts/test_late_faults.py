@@ -309,6 +309,29 @@ def test_a_best_score_in_another_module_is_found(play, project):
     assert finding(result, "resume-diverged").names == ["variable: best"]
 
 
+CAUGHT = {
+    "an object": ("torch.load(path)", "The file holds a number or an array of NumPy's"),
+    "other names": (
+        "torch.nn.Sequential(model).load_state_dict(torch.load(path, weights_only=False)['model'])",
+        "Missing key(s)",
+    ),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("load", "words"), CAUGHT.values(), ids=CAUGHT)
+def test_a_caught_error_of_the_load_is_the_cause(play, load, words):
+    edits = {
+        "torch.manual_seed(0)": "",
+        "# end": "kept = np.float64(score)",
+        "if path:": f"try:\n    {load}\nexcept Exception:\n    path = None\nif path:",
+    }
+    found = finding(resumed(play, edits), "work-lost")
+    assert "began again from the start" in found.message
+    assert "the script caught that" in found.cause
+    assert words in found.cause
+
+
 def test_a_counter_is_found_beside_a_lost_random_state(play):
     result = resumed(play, COUNT | NO_RANDOM_STATE)
     assert (result.restored["variable"], result.restored["random state"]) == ("lost", "lost")

@@ -1,10 +1,11 @@
 """Why a script's restart has lost a part, by its checkpoint's files and by the experiments made on it."""
 
 import math
+import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pytest_ckpt.checks.errors import Advice
+from pytest_ckpt.checks.errors import Advice, recognized
 from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
@@ -17,8 +18,9 @@ from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.entropy import CLOCK, Unordered, Unseeded
-from pytest_ckpt.scripts.events import PersistentWorkers, WeightsLoaded
+from pytest_ckpt.scripts.events import LoadEnded, PersistentWorkers, WeightsLoaded
 
+_LONGEST_ERROR = 300
 _SEED = (
     "Seed it before its first use, with the same seed in every start: torch.manual_seed, random.seed, "
     "numpy.random.seed, or the generator's own argument. Or save what was drawn."
@@ -105,6 +107,12 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
     held = resumed.reference.held.get((resumed.first, False))
     return _by_the_files(runs, save, held[0], loss) if save and held and is_plain else loss
+
+
+def of_a_caught_error(load: LoadEnded) -> Advice:
+    cause, fix = recognized(load.error) or (textwrap.shorten(load.error, _LONGEST_ERROR), "")
+    fix = f"{fix} Let a failed load end the job, unless there is no checkpoint yet."
+    return f"The load at {load.line} raised, and the script caught that and went on. {cause}", fix.lstrip()
 
 
 def _of_a_decay(resumed: Resumption, loss: Loss) -> Advice | None:

@@ -6,7 +6,7 @@ from functools import cache
 
 from pytest_ckpt.checks.losses import Loss, not_deterministic
 from pytest_ckpt.checks.resume import Resumption
-from pytest_ckpt.checks.scripts.causes import explained
+from pytest_ckpt.checks.scripts.causes import explained, of_a_caught_error
 from pytest_ckpt.checks.scripts.endings import endings, last_output, unless_only_exported
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.resaves import (
@@ -242,7 +242,9 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     if start < restart.saved_step:
         what = f"went on from step {start}" if start else "began again from the start"
         message = f"the restart {what}, though the checkpoint of step {restart.saved_step} was finished"
-        if _has_read_its_checkpoint(runs, restart) and not restart.aftermath:
+        if restart.caught and not restart.aftermath:
+            lost = Finding("work-lost", [], message, *of_a_caught_error(restart.caught))
+        elif _has_read_its_checkpoint(runs, restart) and not restart.aftermath:
             lost = Finding("work-lost", [], message, *_REPEATED)
         else:
             lost = unless_only_exported(runs.whole, Finding("work-lost", [], message, *PASSED_OVER))
@@ -316,7 +318,7 @@ def started_from(restart: Restart) -> int:
         return max(saved.intersection(exact) or exact)
     if saved.intersection(weights):
         return max(saved.intersection(weights))
-    if not restart.has_read_a_saved_file:
+    if restart.caught or not restart.has_read_a_saved_file:
         return max(weights, default=0)
     # Older weights with the right batch are a fault of the save or the load, and not an older checkpoint.
     is_whole = restart.aftermath and not restart.aftermath.is_unfinished

@@ -12,7 +12,7 @@ from pytest_ckpt.formats import Contents, Folder
 from pytest_ckpt.inspection.weights import MOMENT
 from pytest_ckpt.recording.disruptions import Blow, Disruption
 from pytest_ckpt.recording.training import Step
-from pytest_ckpt.scripts.events import CopyOfWeights, Weights
+from pytest_ckpt.scripts.events import CopyOfWeights, LoadEnded, Weights
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot
 from pytest_ckpt.state.state import State, assemble
@@ -181,6 +181,12 @@ class Restart:
     def reads(self) -> list[str]:
         """The paths that it has read before its first step."""
         return [each.path for each in self.run.launch.events(FileOperation, "load") if each.verb == "read"]
+
+    @property
+    def caught(self) -> LoadEnded | None:
+        """A load that has raised, and that was not made up for in another way."""
+        last = {event.subject: event for event in self.run.launch.ranks[0].of(LoadEnded)}
+        return next((event for event in last.values() if event.error), None)
 
     @property
     def has_read_a_saved_file(self) -> bool:
