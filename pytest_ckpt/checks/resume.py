@@ -52,6 +52,9 @@ from pytest_ckpt.recording.training import (
     Part,
 )
 
+_BEST = re.compile(r"[.:']_?best", re.IGNORECASE)
+_TOKENS = 10**7  # A count of them may end training only in the trillions.
+
 
 @dataclass(frozen=True, eq=False)
 class Resumption:
@@ -116,10 +119,13 @@ class Resumption:
         return {
             key: (ours[key], was)
             for key, was in theirs.items()
-            if key in ours and was.value is not None and not same(ours[key].value, was.value)
-            if len({repr(each.value) for each in self.reference.history(key)}) > 1
+            if key in ours and was.value is not None
+            if (not same(ours[key].value, was.value) if self._varies(key) else was.is_never_restored)
             if not (_is_made_up_for(key, ours, theirs) or self._is_data(key, ours[key], was))
         }
+
+    def _varies(self, key: str) -> bool:
+        return len({repr(each.value) for each in self.reference.history(key)}) > 1
 
     def _is_data(self, key: str, now: Variable, was: Variable) -> bool:
         """Whole numbers, rows and arrays are a history only if they grow, and the restart has fewer."""
@@ -148,6 +154,8 @@ class Resumption:
             return sign > 0
         if self._is_a_patience(key):
             return sign * math.inf
+        if sign > 0 and type(value) is int:
+            return value + FAR * _TOKENS
         return value + sign * FAR if math.isfinite(value) else float(sign * FAR)
 
     def _is_a_patience(self, key: str) -> bool:
@@ -163,6 +171,8 @@ class Resumption:
             cause += " So a worse model can overwrite the best one."
         advice = cause, "Save it with the checkpoint, after it is updated, and restore it."
         detail = f"{was.name}: {figure(was.value)} became {figure(now.value)}"
+        if not self._varies(key):
+            detail = f"{was.name} never moved in this run, and no line restores it"
         if now.scores and was.scores and now.scores.length != was.scores.length:
             detail = f"the length of {was.name}: {was.scores.length} became {now.scores.length}"
         return Loss(self.first, {Part.VARIABLE: [was.name]}, detail, advice, [0], was.line, at_load=True)
@@ -474,7 +484,7 @@ class Resumption:
             shown = self.numbers if self.losses else [self.first]
             used.update([] if any(map(self.drawn_otherwise, shown)) else [Part.RANDOM])
         keys = {key for each in held for key in each.variables}
-        if any(len({repr(each.value) for each in self.reference.history(key)}) > 1 for key in keys):
+        if any(map(self._varies, keys)):
             used.add(Part.VARIABLE)
         statuses = {str(part): "restored" if part in used else "unused" for part in Part}
         has_data = any(step.parts.get(Part.DATA, {}).get("batches") for step in steps)
@@ -492,6 +502,11 @@ class Resumption:
         scalers = {key: s for each in held for key, s in each.objects.items() if s.part is Part.SCALE}
         if scalers and not self._moved(scalers):
             statuses[Part.SCALE] = "not compared, as the scaler never moved in this run"
+        numbers = {
+            key for each in held for key, was in each.variables.items() if type(was.value) in (int, float)
+        }
+        if (bests := sorted(filter(_BEST.search, numbers))) and not any(map(self._varies, bests)):
+            statuses[Part.VARIABLE] = f"not compared, as {bests[0].partition(':')[2]} never moved in this run"
         if idle := self._idle_schedules(held):
             statuses[Part.RATE] = f"not compared, as {listed(idle)} never moved in this run"
         for part in self._parted_later():

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
+from pytest_ckpt.recording.bests import is_never_restored
 from pytest_ckpt.recording.extremes import Value, give
 from pytest_ckpt.recording.scores import Scores, number_in
 from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of, without_its_ways
@@ -64,6 +65,8 @@ class Variable:
     line: str = ""
     is_counter: bool = False
     scores: Scores | None = None
+    is_never_restored: bool = False
+    """Whether it is a best score of which the source shows that."""
     summands: frozenset[str] = frozenset()
     """The last name of each variable that the loop adds to it, as in `step + resume_step`."""
 
@@ -336,6 +339,9 @@ def _variables_among(every: Iterable[Place], counted: set[str]) -> Iterator[tupl
             yield place.key_in_run, Variable(name, scores.last, line, scores=scores)
         elif place.key in counted and type(value) is int:
             yield place.key_in_run, Variable(name, value, line, True, summands=added_to(place.key, files))
+        elif name == place.key and "best" in name.lower() and line and number_in(value) is not None:
+            is_lost = not isinstance(value, bool) and is_never_restored(name, line.rpartition(":")[0])
+            yield place.key_in_run, Variable(name, number_in(value), line, is_never_restored=is_lost)
         elif value is None or number_in(value) is not None:
             yield place.key_in_run, Variable(name, number_in(value), line, place.key in counted)
 

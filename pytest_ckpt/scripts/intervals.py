@@ -18,7 +18,7 @@ from pytest_ckpt.scripts.save_sites import (
     epochs_before_a_save,
     exits_before_a_save,
 )
-from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, early_numbers, stage_in
+from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, early_numbers, is_alone_in, stage_in
 from pytest_ckpt.scripts.syntax import (
     assigned_in,
     calls_in,
@@ -29,6 +29,7 @@ from pytest_ckpt.scripts.syntax import (
     names_in,
     only_read_around,
 )
+from pytest_ckpt.scripts.updates import updates_state
 
 LOOPS = "__pytest_ckpt_loops__"
 PERIOD = re.compile(
@@ -94,6 +95,7 @@ class Lowering(ast.NodeTransformer):
         self._lists: set[ast.AST] = set()
         self._notice_intervals(tree, saves := list(branches_that_save(tree)))
         self._shortest = self._shortest_of(saves)
+        self._updates = dict(self._periods_of_updates(tree, saves))
         self._starts = early_numbers(tree, pace)
         self._sizes = {size for node in ast.walk(tree) for size in _divided_into_batches(node)}
         self._settings = {**shared, **self._settings}
@@ -269,6 +271,22 @@ class Lowering(ast.NodeTransformer):
                     for read in (period, *reads):
                         self._periods[read] = counters, copy.deepcopy(interval)
 
+    def _periods_of_updates(self, tree: ast.Module, saves: list[ast.If]) -> Iterator[tuple[object, Counters]]:
+        """Each by its name, or as a number that no formula of the file has too.
+
+        One in the count of a save's interval is left to `_notice_periods`, which keeps the two in step.
+        """
+        taken = {name for counter, _ in _divisions_in(saves) for name in names_in(counter)}
+        for branch in (node for node in ast.walk(tree) if isinstance(node, ast.If) and node not in saves):
+            for counter, period in _divisions_in([branch]):
+                counters, name = tuple(names_in(counter)), name_of(period)
+                is_in_epochs = self._pace.stand_still(counters) and any("epoch" in each for each in counters)
+                is_counted = bool(counters) and (is_in_epochs or self._pace.stride_of(counters) > 0)
+                if is_counted and taken.isdisjoint(counters) and updates_state(branch, is_in_epochs):
+                    is_alone = isinstance(period, ast.Constant) and is_alone_in(tree, period)
+                    if is_alone or (name and name not in self._counted and not _ACCUMULATION.search(name)):
+                        yield name or period, IN_EPOCHS if is_in_epochs else counters
+
     def _notice(self, divisor: ast.expr, counters: Counters, is_guard: bool) -> None:
         if steps := factor_beside(divisor, lambda each: bool(_ACCUMULATION.search(name_of(each)))):
             divisor, counters = steps, IN_STEPS
@@ -292,7 +310,7 @@ class Lowering(ast.NodeTransformer):
             and isinstance(node.ops[0], ast.Eq | ast.NotEq)
             and getattr(node.comparators[0], "value", None) != 0
             and (division := _division_in(node))
-            and (division[1] in self._numbers | self._periods or name_of(division[1]) in self._settings)
+            and self._is_lowered(division[1])
         ):
             # As in `batch % 2000 == 1999`.
             node.comparators[0] = ast.BinOp(node.comparators[0], ast.Mod(), division[1])
@@ -320,6 +338,8 @@ class Lowering(ast.NodeTransformer):
             return self._wrapped(node, name or f"the period on line {node.lineno}", counters, of_saves)
         if isinstance(node, ast.expr) and node in self._numbers:
             return self._wrapped(node, name or f"the interval on line {node.lineno}", self._numbers[node])
+        if isinstance(node, ast.Constant) and node in self._updates:
+            return self._hurried(node, f"the period on line {node.lineno}", self._updates[node])
         if not is_a_read_of(name, node) or node in self._unchanged:
             return node
         if name in self._settings:
@@ -328,7 +348,16 @@ class Lowering(ast.NodeTransformer):
             return node
         if stage := stage_in(name):
             return _through("stage", node, ast.Constant(name), ast.Constant(stage))
-        return _through("epoch", node) if _EPOCH.search(name) else node
+        if _EPOCH.search(name):
+            return _through("epoch", node)
+        return self._hurried(node, name, self._updates[name]) if name in self._updates else node
+
+    def _is_lowered(self, divisor: ast.expr) -> bool:
+        keys = {*self._numbers, *self._periods, *self._settings, *self._updates}
+        return divisor in keys or name_of(divisor) in keys - {""}
+
+    def _hurried(self, node: Any, name: str, counters: Counters) -> ast.Call:
+        return _through("hurry", node, ast.Constant(name), _constants(counters))
 
     def _wrapped(self, node: Any, name: str, counters: Counters, *of_saves: ast.expr) -> ast.Call:
         shortest = ast.Constant(self._shortest.get(name) or self._shortest.get(node, 0))

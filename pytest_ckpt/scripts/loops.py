@@ -50,6 +50,7 @@ from pytest_ckpt.scripts.stages import (
 )
 from pytest_ckpt.scripts.syntax import name_of
 
+_EPOCHS_APART = 2
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
 
 _EVALUATED_BATCHES, _MOST_READS = 2, 16
@@ -210,6 +211,17 @@ class Loops:
         self._say(f"{name} was lowered from {period:,} to {lowered}", lowered=name)
         return type(value)(lowered)
 
+    def hurry(self, value: Any, name: str, counters: Counters) -> Any:
+        """An update comes to fall on some saves and between others, as it does in a long run."""
+        period = count_in(value)
+        lowered = min(period, _EPOCHS_APART) if counters == IN_EPOCHS else self._lowered(period, counters)
+        if lowered == period:
+            return value
+        if counters == IN_EPOCHS:
+            self._ends_at(2 * _EPOCHS_APART * epoch_within(self._steps))
+        self._say(f"{name} was lowered from {period:,} to {lowered}")
+        return type(value)(lowered)
+
     def is_among(self, count: Any, counts: Any, name: str, counters: Counters) -> bool:
         """Saves at a list of late steps are made at an interval too."""
         first = (
@@ -245,6 +257,7 @@ class Loops:
         return type(value)(type(each)(self._milestones.get(each, each)) for each in value)
 
     def begin(self, early: int, line: int) -> int:
+        self._ends_at(3 * epoch_within(self._steps))
         self._say(f"the stage that begins on line {line} was brought forward")
         return early
 

@@ -34,7 +34,7 @@ MAY_USE_A_STAGE = re.compile(
 _FINAL = re.compile(r"sav|dump|export|exit|quit|done|finish|stop|test|eval", re.IGNORECASE)
 _RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _UNIT = re.compile(r"epoch|step|iter")
-MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{_BEGINNING.pattern}|epoch.* == [0-9])".encode()
+MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{_BEGINNING.pattern}|epoch.* (==|>=?) [0-9])".encode()
 _LENGTH = re.compile(r"((max|num|total|n|train)_)*(?P<unit>epoch|step|iter)(s|ations)", re.IGNORECASE)
 _EARLY_STEP = 3  # It lies between two saves.
 
@@ -107,7 +107,7 @@ def early_numbers(tree: ast.Module, pace: Pace) -> dict[ast.expr, tuple[int, int
     counts = [
         (count, each) for each in branches for count in _counts_in(each.test) if count.name in pace.strides
     ]
-    starts = [count for count, branch in counts if any(map(_BEGINNING.search, map(ast.unparse, branch.body)))]
+    starts = [count for count, branch in counts if _begins_a_stage(branch)]
     switches = [count for count, branch in counts if _is_a_switch(branch) and not count.is_in_steps]
     if not (found := starts or [count for count in switches if count.number.value > _EARLY_STEP]):
         return {}
@@ -128,6 +128,14 @@ def early_numbers(tree: ast.Module, pace: Pace) -> dict[ast.expr, tuple[int, int
     return {number: (number.value - start + early, first.number.lineno) for number in alike}
 
 
+def _begins_a_stage(branch: ast.If) -> bool:
+    picks_the_best = isinstance(branch.test, ast.BoolOp) and any(
+        "best" in name for name in names_in(branch.test)
+    )
+    is_saved = picks_the_best and any("save" in name for name in calls_in(branch.body))
+    return is_saved or any(map(_BEGINNING.search, map(ast.unparse, branch.body)))
+
+
 def _counts_in(code: ast.AST) -> Iterator[_Count]:
     for node in (node for node in ast.walk(code) if isinstance(node, ast.Compare)):
         sides = [node.left, *node.comparators]
@@ -144,6 +152,10 @@ def _operands(tree: ast.Module) -> Iterator[Any]:
             getattr(node, "op", None), ast.Add | ast.Sub | ast.USub
         ):
             yield from filter(_is_a_number, ast.iter_child_nodes(node))
+
+
+def is_alone_in(tree: ast.Module, number: ast.Constant) -> bool:
+    return all(each is number for each in _terms(tree) if each.value == number.value)
 
 
 def _terms(tree: ast.Module) -> Iterator[Any]:

@@ -69,6 +69,8 @@ LOOKAHEAD = """class Lookahead(torch.optim.Optimizer):
             weight.data.copy_(slow.lerp_(weight.data, 0.5))
 
 optimizer = Lookahead(optimizer)"""
+BEST = "torch.save(model.state_dict(), 'best.pt')"
+STEPPED = "        optimizer.zero_grad()\n"
 # For each: the edits of both twins, those of the sound one, those of the other, and its report's words.
 TWINS = {
     "checkpoints that are sorted as text": (
@@ -192,6 +194,68 @@ TWINS = {
         {},
         "scale was not restored",
     ),
+    "a budget of tokens": (
+        {
+            "# make": "tokens = 0",
+            "# feed": "tokens += 16",
+            "# end": "kept = tokens\n    if tokens > 1e10:\n        break",
+        },
+        {"# load": "tokens = kept"},
+        {},
+        "tokens was not restored, and it decides when training ends",
+    ),
+    "an average of every hundredth step": (
+        {
+            "# make": "step, average = 0, copy.deepcopy(model)",
+            STEPPED: f"{STEPPED}        step += 1\n        if step % 100 == 0:\n"
+            "            average.weight.data.lerp_(model.weight.data, 0.1)\n",
+            "# end": "kept = step, average.state_dict()",
+        },
+        {"# load": "step = kept[0]\n    average.load_state_dict(kept[1])"},
+        {"# load": "step = kept[0]"},
+        "in the average",
+    ),
+    "a target network of every tenth epoch": (
+        {
+            "# make": "target, period = copy.deepcopy(model).requires_grad_(False), 10",
+            "model(batch).square().mean().back": "(model(batch) - target(batch) - 1).square().mean().back",
+            "# end": "if epoch % period == period - 1:\n        target.load_state_dict(model.state_dict())\n"
+            "    kept = target.state_dict()",
+        },
+        {"# load": "target.load_state_dict(kept)"},
+        {},
+        "in the average: target",
+    ),
+    "a rate that is divided every twenty epochs": (
+        {
+            "# make": "lr = 0.01",
+            "# end": "if (epoch + 1) % 20 == 0:\n        lr /= 3\n"
+            "        optimizer.param_groups[0]['lr'] = lr",
+        },
+        {"# load": "lr = optimizer.param_groups[0]['lr']"},
+        {},
+        "in the learning rate",
+    ),
+    "a best score that a tiny model never beats": (
+        {
+            "# make": "best = 0",
+            "# end": f"if float(score < 1e-9) > best:\n        best = float(score < 1e-9)\n"
+            f"        {BEST}\n    kept = best",
+        },
+        {"# load": "best = kept"},
+        {},
+        "best never moved in this run, and no line restores it",
+    ),
+    "a best score of the last epochs": (
+        {
+            "# make": "best = 1e9",
+            "# end": f"if epoch > 60 and score < best:\n        best = score\n"
+            f"        {BEST}\n    kept = best",
+        },
+        {"# load": "best = kept"},
+        {},
+        "best was not restored",
+    ),
     "the slow weights of an optimizer's wrapper": (
         {"# make": LOOKAHEAD, "# end": "kept = list(optimizer.state.values())"},
         {"# load": "optimizer.state.update(zip(model.parameters(), kept))"},
@@ -219,9 +283,6 @@ def test_a_late_fault_is_found_and_its_twin_passes(play, both, sound, wrong, wor
     result = resumed(play, both | wrong)
     assert result.outcome == "failed"
     assert words in " ".join(describe(result).split())
-
-
-BEST = "torch.save(model.state_dict(), 'best.pt')"
 
 
 def in_a_holder(make, best):
@@ -299,6 +360,9 @@ def test_what_cannot_be_tried_is_not_called_restored(play):
     restored = resumed(play, edits | NO_RANDOM_STATE).restored
     assert restored["variable"] == "not compared, as the effect of another best could not be tried"
     assert restored["loss scale"] == "not compared, as the scaler never moved in this run"
+    make, end = in_a_holder("class State:\n    best = 0", "State.best")
+    restored = resumed(play, {"# make": make, "# end": end}).restored
+    assert restored["variable"] == "not compared, as State.best never moved in this run"
 
 
 @pytest.mark.slow
@@ -444,6 +508,15 @@ SOUND = {
         {
             "# end": "if not os.path.exists('best.pt') or score < torch.load('best.pt')['score']:\n"
             "        torch.save({'score': score, 'model': model.state_dict()}, 'best.pt')"
+        },
+        "{checkpoint}",
+    ),
+    "a decay that the restart works out": (
+        {
+            "# make": "noise = 1.0",
+            "# feed": "batch = batch * noise",
+            "# end": "if (epoch + 1) % 7 == 0:\n        noise *= 0.5",
+            "# load": "noise = 0.5 ** (start // 7)",
         },
         "{checkpoint}",
     ),

@@ -3,6 +3,7 @@
 Where a restart differs, or holds a variable that does, further runs find out why and whether it matters.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -204,7 +205,10 @@ def _out_of_reach(run: Run, but: Sequence[str] = ()) -> Iterator[tuple[str, floa
 def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, Value]) -> Run:
     spec = trial.spec_of(restart.run)
     experiment = replace(spec.experiment, variables=values)
-    steps = len(restart.reference.steps) - restart.saved_step + 1  # It shows what the last save has led to.
+    saves = sorted({save.step for save in restart.reference.saves if save.with_tensors})
+    to_a_save = min((later - earlier for earlier, later in itertools.pairwise(saves)), default=0)
+    # One more step shows what the last save has led to.
+    steps = max(len(restart.reference.steps) - restart.saved_step, to_a_save) + 1
     return trial.repeat(restart, replace(spec, most_steps=steps, experiment=experiment))
 
 
