@@ -167,6 +167,12 @@ class Resumption:
     def lost_variable(self, key: str, decides: str) -> Loss:
         now, was = self.suspects[key]
         cause = f"{was.name} was not restored, and it decides {decides}."
+        at_the_save = self.reference.held.get((self.first - 1, True), [Held(0)])[0].variables.values()
+        others = [
+            each.name for each in at_the_save if isinstance(now.value, float) and each.value == now.value
+        ]
+        if others and _BEST.search(key) and not same(now.value, self.reference.variables(1).get(key)):
+            cause = f"{was.name} came back with the value of {others[0]}, and it decides {decides}."
         if decides == WHAT_IS_SAVED and not was.is_counter:
             cause += " So a worse model can overwrite the best one."
         advice = cause, "Save it with the checkpoint, after it is updated, and restore it."

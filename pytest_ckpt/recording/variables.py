@@ -132,13 +132,14 @@ def loop_counters() -> Iterator[Place]:
 
 @dataclass(frozen=True)
 class Position:
-    """The counter of a training loop. `end` is that of a range which always begins with the same number."""
+    """The counter of a training loop. `end` is that of its range, which `may_begin_later` in a restart."""
 
     name: str
     value: int
     line: str
     end: int | None = None
     may_break: bool = False
+    may_begin_later: bool = False
 
 
 def position() -> Position | None:
@@ -163,13 +164,12 @@ def _position_in(loop: ast.For | ast.While, frame: FrameType) -> Position | None
     if not (bounds := _bounds_of(loop.iter)) or type(variables.get(name)) is not int:
         return None
     leaves = any(map(_leaves, ast.walk(loop)))
-    found = Position(name, variables[name], line, may_break=leaves)
-    if len(bounds) == 2 and not isinstance(bounds[0], ast.Constant):
-        return found
+    is_free = len(bounds) == 2 and not isinstance(bounds[0], ast.Constant)
+    found = Position(name, variables[name], line, may_break=leaves, may_begin_later=is_free)
     if not (leaves or any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(bounds[-1]))):
         with suppress(Exception):  # A name in it may be gone by now.
             return replace(found, end=int(eval(ast.unparse(bounds[-1]), variables)))
-    return None
+    return found if is_free else None
 
 
 def _leaves(node: ast.AST) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_ckpt.scripts.pace import Pace
-from pytest_ckpt.scripts.syntax import assigned_in, calls_in, names_in
+from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in
 
 WARM_UP, SWITCH = BY_THEIR_USE = "warm-up", "switch"
 """These kinds are moved only if the source has a use of them that a restart can get wrong."""
@@ -36,6 +36,7 @@ _RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _UNIT = re.compile(r"epoch|step|iter")
 MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{_BEGINNING.pattern}|epoch.* (==|>=?) [0-9])".encode()
 _LENGTH = re.compile(r"((max|num|total|n|train)_)*(?P<unit>epoch|step|iter)(s|ations)", re.IGNORECASE)
+_TIMED_STEPS = 200  # Up to here, a switch more likely starts a clock or a profiler.
 _EARLY_STEP = 3  # It lies between two saves.
 
 
@@ -74,12 +75,14 @@ def stages_used_in(tree: ast.Module) -> Iterator[str]:
 
 
 def _is_a_switch(branch: ast.If) -> bool:
-    """Whether it sets something when a count equals a number, and neither saves nor ends the training."""
+    """Whether it sets something once, at some count, and neither saves nor ends the training."""
     nodes = [node for statement in branch.body for node in ast.walk(statement)]
     leaves = any(isinstance(node, ast.Break | ast.Continue | ast.Return | ast.Raise) for node in nodes)
     is_exact = isinstance(branch.test, ast.Compare) and isinstance(branch.test.ops[0], ast.Eq)
+    flags = {name_of(node.operand) for node in ast.walk(branch.test) if isinstance(node, ast.UnaryOp)}
+    is_once = is_exact or not flags.isdisjoint(assigned_in(branch.body) - {""})
     is_final = leaves or any(map(_FINAL.search, calls_in(branch.body) | assigned_in(branch.body)))
-    return is_exact and bool(assigned_in(branch.body)) and not is_final
+    return is_once and bool(assigned_in(branch.body)) and not is_final
 
 
 def early_milestones(real: Sequence[int], constants: Mapping[str, int]) -> dict[int, int]:
@@ -108,8 +111,11 @@ def early_numbers(tree: ast.Module, pace: Pace) -> dict[ast.expr, tuple[int, int
         (count, each) for each in branches for count in _counts_in(each.test) if count.name in pace.strides
     ]
     starts = [count for count, branch in counts if _begins_a_stage(branch)]
-    switches = [count for count, branch in counts if _is_a_switch(branch) and not count.is_in_steps]
-    if not (found := starts or [count for count in switches if count.number.value > _EARLY_STEP]):
+    switches = [count for count, branch in counts if _is_a_switch(branch)]
+    late = [
+        each for each in switches if each.number.value > (_TIMED_STEPS if each.is_in_steps else _EARLY_STEP)
+    ]
+    if not (found := starts or late):
         return {}
     first = min(found, key=lambda count: (count.is_in_steps, count.number.value))
     start, (epochs, steps) = first.number.value, _ends(pace.constants)

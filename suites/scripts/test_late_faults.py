@@ -256,6 +256,28 @@ TWINS = {
         {},
         "best was not restored",
     ),
+    "the last score in place of the best": (
+        {"# make": "best = 1e9", "# load": "best = kept"},
+        {"# end": f"if score < best:\n        best = score\n        {BEST}\n    kept = best"},
+        {"# end": f"if score < best:\n        best = score\n        {BEST}\n    kept = score"},
+        "best came back with the value of",
+    ),
+    "an end that moves with the start": (
+        {},
+        {"range(start, epochs)": "range(start, epochs + 1)"},
+        {"range(start, epochs)": "range(start, start + epochs)"},
+        "epoch runs up to 91, and did so up to 90",
+    ),
+    "a decay that a flag keeps to one": (
+        {
+            "# make": "has_decayed = False",
+            "# end": "if epoch >= 30 and not has_decayed:\n        has_decayed = True\n"
+            "        optimizer.param_groups[0]['lr'] /= 10",
+        },
+        {"# load": "has_decayed = start > 30"},
+        {},
+        "in the learning rate",
+    ),
     "the slow weights of an optimizer's wrapper": (
         {"# make": LOOKAHEAD, "# end": "kept = list(optimizer.state.values())"},
         {"# load": "optimizer.state.update(zip(model.parameters(), kept))"},

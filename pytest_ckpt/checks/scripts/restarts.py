@@ -42,6 +42,10 @@ _NUMBER_ZERO = (
     "Number each checkpoint by the epochs or steps that are finished, or let the option's default be None.",
 )
 _SEED_ALL = "Two uninterrupted runs have to train alike. Give every generator a fixed seed."
+_END = (
+    "The loop's end is counted from where it begins, so each restart moves the end of the job.",
+    "End at the same number in every start, as in range(start, epochs).",
+)
 _COUNT = (
     "The restart does not count its steps from where the save left off.",
     "Save the step, and go on from it.",
@@ -366,8 +370,11 @@ def _miscounted_by_its_loop(restart: Restart) -> RestartFault | None:
     now, was = (each[0].position if each else None for each in held)
     if not (restart.reference.was_stopped and now and was) or now == was:
         return None
-    if (now.line, now.end) != (was.line, was.end):  # It may run over what is left.
-        return None
+    if now.line != was.line or (now.end != was.end and not now.may_begin_later):
+        return None  # It may run over what is left.
+    if now.value == was.value:
+        detail = f"{was.name} runs up to {now.end}, and did so up to {was.end} in the whole run"
+        return _fault(Loss(start + 1, {Part.VARIABLE: [was.name]}, detail, _END, line=was.line), start)
     if now.may_break and now == resumed.reference.held[1, False][0].position:
         return None  # Another count may end the loop, and this one was never meant to be restored.
     detail = f"{was.name} is {now.value}, and was {was.value} in the whole run"

@@ -45,7 +45,7 @@ def run(trial: ScriptTrial) -> None:
         _try_a_later_save(trial, found, tried)
         if not _has_shown_enough(trial):
             _try_getting_worse(trial, found, tried)
-        _try_the_best(trial, found)
+        _try_the_best(trial, found, tried)
         _try_the_last_save(trial, found)
         _try_a_further_digit(trial, found)
 
@@ -277,36 +277,48 @@ def _try_getting_worse(trial: ScriptTrial, found: dict[int, str], tried: set[str
         return
     best = dict(_out_of_reach(whole))  # The scores need not follow the loss.
     worse = trial.run_again(Experiment(best, min(found) + 1, worsens_after=0))
-    for step in (step for step in found if step < len(worse.steps) and worse.launch.ok):
-        own, theirs, now = worse.save_after(step), whole.save_after(step), _counters(worse, step + 1)
-        if (
-            own
-            and theirs
-            and any(now.get(key) != before[key] for key in resting)
-            and (path := path_in(own, theirs, found[step]))
-        ):
-            restart = trial.restart(own.on_disks, path, step, len(worse.steps) - step, reference=worse)
+    for step in (step for step in found if step < len(worse.steps)):
+        has_moved = any(_counters(worse, step + 1).get(key) != before[key] for key in resting)
+        if has_moved and (restart := _restart_of(trial, worse, step, found, len(worse.steps) - step)):
             if restart.run.launch.ok:
                 _try_variables(trial, restart, tried)
             return
 
 
-def _try_the_best(trial: ScriptTrial, found: dict[int, str]) -> None:
+def _try_the_best(trial: ScriptTrial, found: dict[int, str], tried: set[str]) -> None:
     """A lost best score, or copy of the best weights, is missed only once the scores get worse.
 
-    This finds one wherever the script keeps it.
+    A restart from the first save shows that wherever the script keeps it, if nothing else is lost. One from
+    the second shows whether the last score was saved in place of the best.
     """
-    runs, first = trial.runs, trial.runs.restarts[0]
-    names = [name for save in runs.whole.saves for name in save.with_tensors]
-    names += runs.whole.timeline.variables(len(runs.whole.steps))
+    runs, first, whole = trial.runs, trial.runs.restarts[0], trial.runs.whole
+    names = [name for save in whole.saves for name in save.with_tensors]
+    names += whole.timeline.variables(len(whole.steps))
     has_a_best = any(map(is_the_best, names)) and not any(faults_of(runs, each) for each in runs.restarts)
-    if faults_of(runs, first) or not (has_a_best or resumption_of(first).refilled):
+    is_whole = not faults_of(runs, first) and (has_a_best or bool(resumption_of(first).refilled))
+    later = [step for step in found if first.saved_step < step < len(whole.steps)][:1]
+    may_be_the_last = any(is_the_best(key) and key not in tried for key, _ in _out_of_reach(whole))
+    if not (may_be_the_last and goes_on(runs, first)) or _has_shown_enough(trial):
+        later = []
+    if not (is_whole or later):
         return
-    step = first.saved_step
-    runs.worse = worse = trial.run_again(Experiment(worsens_after=0))
-    own, theirs = worse.save_after(step), trial.runs.whole.save_after(step)
-    if worse.launch.ok and own and theirs and (path := path_in(own, theirs, found[step])):
-        trial.restart(own.on_disks, path, step, len(worse.steps) - step, reference=worse)
+    worse = trial.run_again(Experiment(worsens_after=0), most_steps=None if is_whole else later[0] + 1)
+    if is_whole:
+        runs.worse = worse
+        _restart_of(trial, worse, first.saved_step, found, len(worse.steps) - first.saved_step)
+    if later and (restart := _restart_of(trial, worse, later[0], found, 1)) and restart.run.launch.ok:
+        _try_variables(trial, restart, tried)
+
+
+def _restart_of(
+    trial: ScriptTrial, other: Run, step: int, found: dict[int, str], steps: int
+) -> Restart | None:
+    """From another reference's checkpoint of this step, if it has one."""
+    own, theirs = other.save_after(step), trial.runs.whole.save_after(step)
+    if not (other.launch.ok and step < len(other.steps) and own and theirs):
+        return None
+    path = path_in(own, theirs, found[step])
+    return trial.restart(own.on_disks, path, step, steps, reference=other) if path else None
 
 
 def _counters(run: Run, step: int) -> dict[str, object]:
