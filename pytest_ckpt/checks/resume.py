@@ -324,7 +324,7 @@ class Resumption:
 
     def _heals(self, key: str, state: Stateful) -> bool:
         """A score or a counter is equal again as soon as validation improves, and was lost all the same."""
-        if state.part in (Part.VARIABLE, Part.SCALE):
+        if state.part in (Part.VARIABLE, Part.SCALE) or "num_bad_epochs" in state.values:
             return False
         for moment in self.ours.held.keys() - {(self.first, False), (self.first - 1, True)}:
             pairs = [(ours, theirs) for _, name, ours, theirs in self._objects_at(moment) if name == key]
@@ -536,6 +536,9 @@ class Resumption:
             state.label for key, state in states.items() if key not in moved and "n_averaged" in state.values
         ]:
             return f"{listed(idle)} never moved in this run"
+        ours = self.ours.held.get((self.first, False), [Held(0)])[0].objects
+        if moved and moved.isdisjoint(ours):
+            return f"the restart has yet to make {listed(sorted(states[key].label for key in moved))}"
         if moved and moved <= self.refilled:
             return (
                 f"{listed(sorted(states[key].label for key in moved))} is right only once it is overwritten"

@@ -159,7 +159,7 @@ def _position_in(loop: ast.For | ast.While, frame: FrameType) -> Position | None
     variables, line = frame.f_globals | _locals_of(frame), f"{frame.f_code.co_filename}:{loop.lineno}"
     if isinstance(loop, ast.While):
         value = variables.get(name := _counter_of(loop))
-        return Position(name, value, line, may_break=True) if type(value) is int else None
+        return Position(name, value, line, may_break=_ends_otherwise(loop)) if type(value) is int else None
     name = ast.unparse(loop.target)
     if not (bounds := _bounds_of(loop.iter)) or type(variables.get(name)) is not int:
         return None
@@ -170,6 +170,19 @@ def _position_in(loop: ast.For | ast.While, frame: FrameType) -> Position | None
         with suppress(Exception):  # A name in it may be gone by now.
             return replace(found, end=int(eval(ast.unparse(bounds[-1]), variables)))
     return found if is_free else None
+
+
+def _ends_otherwise(loop: ast.While) -> bool:
+    """Whether it may run over one epoch's data alone, or be left by a test of anything but its counter."""
+    nodes = [node for statement in loop.body for node in ast.walk(statement)]
+    exits = {node for node in nodes if _leaves(node) and not isinstance(node, ast.Raise)}
+    for node in nodes:
+        match node:
+            case ast.For() | ast.While():
+                exits -= {inner for inner in ast.walk(node) if isinstance(inner, ast.Break)}
+            case ast.If(ast.Compare(ast.Name(name)), body) if name == _counter_of(loop):
+                exits -= {*body}
+    return bool(exits) or any(isinstance(node, ast.Call) for node in ast.walk(loop.test))
 
 
 def _leaves(node: ast.AST) -> bool:
@@ -308,7 +321,7 @@ def _kept_by_code(place: Place) -> Iterator[Place]:
             [name for name, each in vars(value).items() if _is_plain(each)] if is_users_class(value) else []
         )
     else:
-        names = _slots_of(kind) if is_users_class(kind) else []
+        names = _beside_its_dict(value) if is_users_class(kind) else []
     for name in (name for name in names if not name.startswith("__") and hasattr(value, name)):
         yield Place(f"{place.name}.{name}", place.scope, place.line, value, name, getattr(value, name))
 
@@ -331,8 +344,11 @@ def _assigned_globals(code: CodeType) -> list[str]:
     return [each.argval for each in dis.get_instructions(code) if each.opname == "STORE_GLOBAL"]
 
 
-def _slots_of(kind: type) -> list[str]:
-    return [name for name, each in vars(kind).items() if type(each) is MemberDescriptorType]
+def _beside_its_dict(instance: object) -> list[str]:
+    """Its slots, and the numbers that it has from its class until it assigns its own."""
+    own = getattr(instance, "__dict__", {})
+    kinds = (MemberDescriptorType, int, float)
+    return [name for name, each in vars(type(instance)).items() if type(each) in kinds and name not in own]
 
 
 def _is_plain(value: object) -> bool:

@@ -104,6 +104,15 @@ HARM = {
         "torn-checkpoint",
         "its next save trips over",
     ),
+    "a pointer whose failed write goes unnoticed": (
+        "disk-full",
+        {
+            "checkpoints()[-1:]": "[out / each.read_text().split()[0] for each in out.glob('latest')]",
+            ATOMIC: f"{IN_PLACE[ATOMIC]}    open(out / 'latest', 'w').write(f'step-{{step}}.pt')\n",
+        },
+        "torn-checkpoint",
+        "beside the checkpoint",
+    ),
     "a pointer that comes before its checkpoint": (
         "interrupt",
         {

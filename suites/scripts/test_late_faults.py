@@ -278,6 +278,34 @@ TWINS = {
         {},
         "in the learning rate",
     ),
+    "a plateau of which only the position is restored": (
+        {
+            "# make": "schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)",
+            "# end": "schedule.step(score)\n    kept = schedule.state_dict()",
+        },
+        {"# load": "schedule.load_state_dict(kept)"},
+        {"# load": "schedule.last_epoch = start"},
+        "ReduceLROnPlateau.best",
+    ),
+    "a count that begins as its class's": (
+        {
+            "# make": "class Clock:\n    count = 0\nclock = Clock()",
+            "# feed": "batch = batch * (1 + (clock.count > 50))",
+            "# end": "clock.count += 1",
+        },
+        {"# load": "clock.count = start"},
+        {},
+        "clock.count was not restored",
+    ),
+    "a while loop that begins anew": (
+        {
+            "for epoch in range(start, epochs):": "epoch = start - 1\nwhile epoch < epochs:\n    epoch += 1",
+            "# feed": "if batch.isnan().any():\n            break",
+        },
+        {},
+        {'state["epoch"] + 1': "0"},
+        "trains again what was finished",
+    ),
     "the slow weights of an optimizer's wrapper": (
         {"# make": LOOKAHEAD, "# end": "kept = list(optimizer.state.values())"},
         {"# load": "optimizer.state.update(zip(model.parameters(), kept))"},
@@ -383,7 +411,9 @@ def test_what_cannot_be_tried_is_not_called_restored(play):
     assert restored["variable"] == "not compared, as the effect of another best could not be tried"
     assert restored["loss scale"] == "not compared, as the scaler never moved in this run"
     make, end = in_a_holder("class State:\n    best = 0", "State.best")
-    restored = resumed(play, {"# make": make, "# end": end}).restored
+    edits = {"# make": make, "# end": f"{end}\n    copied = copy.deepcopy(model)"}
+    restored = resumed(play, edits).restored
+    assert restored["average"] == "not compared, as the restart has yet to make copied"
     assert restored["variable"] == "not compared, as State.best never moved in this run"
 
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, started_from
-from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in
+from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, unnumbered
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, is_the_best
 from pytest_ckpt.core.events import Raised
 from pytest_ckpt.core.result import Caution, Finding
@@ -69,7 +69,7 @@ _LIGHTNINGS_MOVE = (
     "checkpoint's disk cures it too, but this test cannot see that.",
 )
 _BESIDE_IT = (
-    "After {} the checkpoint is whole, but another file that the restart reads is not.",
+    "After {} the restart fails on another file that it reads beside the checkpoint, and that is not whole.",
     "Write that file under another name and rename it once it is whole, or let the restart do without it.",
 )
 
@@ -95,6 +95,8 @@ def advice_for(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Res
     if all(_misses_the_new_one(runs, aftermath) for aftermath, _ in group):
         return _ANNOUNCED
     if code != "work-lost" and not any(aftermath.is_unfinished for aftermath, _ in group):
+        return _BESIDE_IT
+    if all(_fails_beside_its_checkpoint(runs, each) for each in restarts):
         return _BESIDE_IT
     if all(fault.kind == "count" for _, fault in group):
         return _OUT_OF_STEP
@@ -135,8 +137,16 @@ def _misses_the_new_one(runs: ScriptRuns, aftermath: Aftermath) -> bool:
         _restart_after(runs, aftermath),
         checkpoints_of(runs.whole, runs.sandbox)[max(aftermath.steps)],
     )
-    is_absent = not any(entry and is_in(name, new) for name, entry in restart.began_with.items())
-    return is_absent and any(PurePath(new).name in each.text for each in restart.run.launch.events(Raised))
+    own = PurePath(new).name  # The folder around it may have the time of its run in its name.
+    is_absent = not any(entry and own in PurePath(name).parts for name, entry in restart.began_with.items())
+    return is_absent and any(own in each.text for each in restart.run.launch.events(Raised))
+
+
+def _fails_beside_its_checkpoint(runs: ScriptRuns, restart: Restart) -> bool:
+    """Whether it has raised on a file of a save before it came to read any checkpoint."""
+    names = {unnumbered(PurePath(path).name) for path in checkpoints_of(runs.whole, runs.sandbox).values()}
+    parts = {unnumbered(part) for path in restart.reads for part in PurePath(path).parts}
+    return bool(restart.run.launch.events(Raised)) and restart.has_read_a_saved_file and not names & parts
 
 
 def keeps_a_torn_file(runs: ScriptRuns, aftermath: Aftermath, fault: RestartFault) -> bool:
