@@ -74,6 +74,7 @@ NO_MASTERS = (
     "The optimizer's own master weights are missing: it made them anew from the model's narrower ones.",
     "Save the float32 master weights with the optimizer's state, and load them in their own dtype.",
 )
+SAVE_VARIABLE = "Save it with the checkpoint, after it is updated, and restore it."
 WHAT_IS_SAVED = "what is saved"
 UNSEEN = (
     "The batch, the weights, the optimizer and the random state all matched, so the step depends on state "

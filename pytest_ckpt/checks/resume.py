@@ -3,9 +3,7 @@
 Every part is judged on its own evidence, so that one that is lost does not hide another.
 """
 
-import math
 import operator
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,9 +25,7 @@ from pytest_ckpt.checks.losses import (
     SAVE_SCHEDULE,
     SAVE_WEIGHTS,
     UNSEEN,
-    WHAT_IS_SAVED,
     Loss,
-    figure,
     how_far,
     narrowed,
     of_freezing,
@@ -38,9 +34,9 @@ from pytest_ckpt.checks.losses import (
     of_optimizer,
 )
 from pytest_ckpt.checks.timelines import Differing, Timeline, differing, same, unlike
+from pytest_ckpt.checks.variables import Variables
 from pytest_ckpt.core.phrasing import listed
-from pytest_ckpt.recording.extremes import FAR, Value
-from pytest_ckpt.recording.held import Held, Stateful, Variable
+from pytest_ckpt.recording.held import Held, Stateful
 from pytest_ckpt.recording.training import (
     BUFFERS,
     LOSS,
@@ -51,9 +47,6 @@ from pytest_ckpt.recording.training import (
     Batch,
     Part,
 )
-
-_BEST = re.compile(r"[.:']_?best", re.IGNORECASE)
-_TOKENS = 10**7  # A count of them may end training only in the trillions.
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,78 +103,8 @@ class Resumption:
         return found
 
     @cached_property
-    def suspects(self) -> dict[str, tuple[Variable, Variable]]:
-        """The variables that the reference keeps up and the restart has otherwise, as each run has them."""
-        moment = (self.first if self.numbers else -1, False)
-        if moment not in self.ours.held or moment not in self.reference.held:
-            return {}
-        ours, theirs = self.ours.held[moment][0].variables, self.reference.held[moment][0].variables
-        return {
-            key: (ours[key], was)
-            for key, was in theirs.items()
-            if key in ours and was.value is not None
-            if (not same(ours[key].value, was.value) if self._varies(key) else was.is_never_restored)
-            if not (_is_made_up_for(key, ours, theirs) or self._is_data(key, ours[key], was))
-        }
-
-    def _varies(self, key: str) -> bool:
-        return len({repr(each.value) for each in self.reference.history(key)}) > 1
-
-    def _is_data(self, key: str, now: Variable, was: Variable) -> bool:
-        """Whole numbers, rows and arrays are a history only if they grow, and the restart has fewer."""
-        if not (was.scores and was.scores.may_be_data):
-            return False
-        lengths = [each.scores.length for each in self.reference.history(key) if each.scores]
-        has_fewer = now.value is None or (now.scores is not None and now.scores.length < was.scores.length)
-        return not (has_fewer and lengths == sorted(lengths))
-
-    def extremes(self, keys: Sequence[str]) -> list[dict[str, Value]]:
-        """Values far above and far below those of some suspects.
-
-        If nothing tells them apart, none matters. The other suspects get the reference's values, since one
-        lost variable can hide another, as a best score of infinity resets a patience counter.
-        """
-
-        right = {key: self._moved_far(key, 0) for key in self.suspects if key not in keys}
-        return [right | {key: self._moved_far(key, sign) for key in keys} for sign in (1, -1)]
-
-    def _moved_far(self, key: str, sign: int) -> Value:
-        value, scores = (was := self.suspects[key][1]).value, was.scores
-        assert value is not None
-        if scores or not sign:
-            return scores.moved(sign) if scores else value
-        if isinstance(value, bool):
-            return sign > 0
-        if self._is_a_patience(key):
-            return sign * math.inf
-        if sign > 0 and type(value) is int:
-            return value + FAR * _TOKENS
-        return value + sign * FAR if math.isfinite(value) else float(sign * FAR)
-
-    def _is_a_patience(self, key: str) -> bool:
-        """Whether it is a count that most steps leave alone."""
-        counts = [self.reference.variables(number).get(key) for number in self.reference.steps]
-        rests = sum(earlier == later for earlier, later in pairwise(counts))
-        return self.suspects[key][1].is_counter and type(counts[-1]) is int and 2 * rests >= len(counts)
-
-    def lost_variable(self, key: str, decides: str) -> Loss:
-        now, was = self.suspects[key]
-        cause = f"{was.name} was not restored, and it decides {decides}."
-        at_the_save = self.reference.held.get((self.first - 1, True), [Held(0)])[0].variables.values()
-        others = [
-            each.name for each in at_the_save if isinstance(now.value, float) and each.value == now.value
-        ]
-        if others and _BEST.search(key) and not same(now.value, self.reference.variables(1).get(key)):
-            cause = f"{was.name} came back with the value of {others[0]}, and it decides {decides}."
-        if decides == WHAT_IS_SAVED and not was.is_counter:
-            cause += " So a worse model can overwrite the best one."
-        advice = cause, "Save it with the checkpoint, after it is updated, and restore it."
-        detail = f"{was.name}: {figure(was.value)} became {figure(now.value)}"
-        if not self._varies(key):
-            detail = f"{was.name} never moved in this run, and no line restores it"
-        if now.scores and was.scores and now.scores.length != was.scores.length:
-            detail = f"the length of {was.name}: {was.scores.length} became {now.scores.length}"
-        return Loss(self.first, {Part.VARIABLE: [was.name]}, detail, advice, [0], was.line, at_load=True)
+    def variables(self) -> Variables:
+        return Variables(self.ours, self.reference, self.first if self.numbers else -1)
 
     def drawn_otherwise(self, number: int) -> Differing:
         """The generators that differ at a step, less those that the reference never draws from."""
@@ -489,8 +412,7 @@ class Resumption:
             # A seed gives the right state for as long as nothing has been drawn, which proves nothing.
             shown = self.numbers if self.losses else [self.first]
             used.update([] if any(map(self.drawn_otherwise, shown)) else [Part.RANDOM])
-        keys = {key for each in held for key in each.variables}
-        if any(map(self._varies, keys)):
+        if any(map(self.reference.keeps_up, {key for each in held for key in each.variables})):
             used.add(Part.VARIABLE)
         statuses = {str(part): "restored" if part in used else "unused" for part in Part}
         has_data = any(step.parts.get(Part.DATA, {}).get("batches") for step in steps)
@@ -508,11 +430,8 @@ class Resumption:
         scalers = {key: s for each in held for key, s in each.objects.items() if s.part is Part.SCALE}
         if scalers and not self._moved(scalers):
             statuses[Part.SCALE] = "not compared, as the scaler never moved in this run"
-        numbers = {
-            key for each in held for key, was in each.variables.items() if type(was.value) in (int, float)
-        }
-        if (bests := sorted(filter(_BEST.search, numbers))) and not any(map(self._varies, bests)):
-            statuses[Part.VARIABLE] = f"not compared, as {bests[0].partition(':')[2]} never moved in this run"
+        if best := self.variables.idle_best:
+            statuses[Part.VARIABLE] = f"not compared, as {best} never moved in this run"
         if idle := self._idle_schedules(held):
             statuses[Part.RATE] = f"not compared, as {listed(idle)} never moved in this run"
         for part in self._parted_later():
@@ -559,17 +478,6 @@ class Resumption:
     @staticmethod
     def _averages(held: Sequence[Held]) -> Iterable[tuple[str, Stateful]]:
         return {key: s for each in held for key, s in each.objects.items() if s.part is Part.AVERAGE}.items()
-
-
-def _is_made_up_for(key: str, ours: Mapping[str, Variable], theirs: Mapping[str, Variable]) -> bool:
-    """Whether it counts from the start of its process, and the script adds what came before."""
-    others = (
-        other for other in ours if theirs.get(other) and re.split("[.:]", other)[-1] in ours[key].summands
-    )
-    return any(
-        len({sum(run[each].value or 0 for each in (key, other)) for run in (ours, theirs)}) == 1
-        for other in others
-    )
 
 
 def _optimizer_of(name: str) -> str:

@@ -67,6 +67,10 @@ class Timeline:
         held = self.held.get((step, at_save), [Held(step)])[0]
         return {key: each.value for key, each in held.variables.items()}
 
+    def keeps_up(self, key: str) -> bool:
+        """Whether the variable has more than one value."""
+        return len({repr(each.value) for each in self.history(key)}) > 1
+
     def history(self, key: str, rank: int = 0) -> list[Variable]:
         return [held[rank].variables[key] for held in self.held.values() if key in held[rank].variables]
 

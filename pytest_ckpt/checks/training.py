@@ -56,7 +56,7 @@ def _judge(training: ResumeTrial, lost_weights: bool) -> Iterator[Remark]:
         return
     losses = [loss for loss in resumed.losses if not (lost_weights and Part.WEIGHTS in loss.parts)]
     decisive = [key for key, runs in training.extremes.items() if decides_a_save(runs)]
-    losses += [resumed.lost_variable(key, WHAT_IS_SAVED) for key in decisive]
+    losses += [resumed.variables.loss_of(key, WHAT_IS_SAVED) for key in decisive]
     if losses and training.twins and (noise := Resumption(*map(Timeline.of, training.twins)).noise):
         losses = [loss for loss in losses if loss.at_load]
         if not losses:

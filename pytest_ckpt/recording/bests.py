@@ -1,9 +1,14 @@
-"""Tell from the source that a best score is not restored, where a tiny model never comes to raise it."""
+"""Know a best score by its name, and tell from the source if it is not restored."""
 
 import ast
 import functools
 
 from pytest_ckpt.recording.variables import nodes_of
+
+
+def is_the_best(name: str) -> bool:
+    """A variable by its name, and a file by its own or by its folder's."""
+    return "best" in name.lower()
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The values that an experiment gives a variable, in order to see what depends on it."""
 
-import math
+import enum
 from typing import Any
 
 import torch
@@ -11,15 +11,21 @@ from pytest_ckpt.recording.variables import Place
 FAR = 720720
 """Every number up to 16 divides this, so a count that is only taken modulo one keeps its effect."""
 
-Value = float | Scores
+
+class Count(enum.Enum):
+    """Stands for a `Spent` one, which no pickle can carry."""
+
+    UP_TO_ITS_LIMIT, DOWN_TO_0 = FAR, -FAR
+
+
+Value = float | Scores | Count
 
 
 def give(place: Place, value: Value) -> None:
-    """A whole number that is given an infinity is `Spent`."""
     if isinstance(value, Scores):
         value.put_in(place)
-    elif type(place.value) is int and math.isinf(value):
-        place.assign(Spent(math.copysign(FAR, value)))
+    elif isinstance(value, Count):
+        place.assign(Spent(value.value))
     elif isinstance(place.value, torch.Tensor):
         place.assign(torch.full(place.value.shape, value, device=place.value.device))
     else:

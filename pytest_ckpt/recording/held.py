@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from pytest_ckpt.recording.bests import is_never_restored
+from pytest_ckpt.recording.bests import is_never_restored, is_the_best
+from pytest_ckpt.recording.counters import added_to, counted_names, is_set_twice
 from pytest_ckpt.recording.extremes import Value, give
 from pytest_ckpt.recording.scores import Scores, number_in
 from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of, without_its_ways
 from pytest_ckpt.recording.variables import (
     Place,
     Position,
-    added_to,
-    counted_names,
     is_users_class,
     places,
     position,
@@ -64,6 +63,8 @@ class Variable:
     value: float | None
     line: str = ""
     is_counter: bool = False
+    is_reset: bool = False
+    """Whether it is a counter that the script sets back, as it does a count of bad scores."""
     scores: Scores | None = None
     is_never_restored: bool = False
     """Whether it is a best score of which the source shows that."""
@@ -223,7 +224,7 @@ class Holdings:
             objects[key] = Stateful(
                 Part.AVERAGE, place.name if place else key, values, place.line if place else ""
             )
-        variables = dict(_variables_among(every, self._counted(found)))
+        variables = dict(_variables_among(every, self._codes(found)))
         samples = {place.name: sample_of(place.value) for place in every if _is_plain_data(place.value)}
         return Held(step, objects, variables, at_save, position(), samples)
 
@@ -324,22 +325,27 @@ class Holdings:
         return self._large[id(tensor)][1]
 
     @staticmethod
-    def _counted(found: Iterable[Any]) -> set[str]:
+    def _codes(found: Iterable[Any]) -> list[CodeType]:
+        """Of the running functions, and of the methods of the user's objects."""
         codes = [frame.f_code for frame in users_frames()]
         for cls in filter(is_users_class, set(map(type, found))):
             codes += [method.__code__ for method in vars(cls).values() if isinstance(method, FunctionType)]
-        return {name for code in codes for name in counted_names(code)}
+        return codes
 
 
-def _variables_among(every: Iterable[Place], counted: set[str]) -> Iterator[tuple[str, Variable]]:
-    files = {frame.f_code.co_filename for frame in users_frames()}
+def _variables_among(every: Iterable[Place], codes: list[CodeType]) -> Iterator[tuple[str, Variable]]:
+    counted = {name for code in codes for name in counted_names(code)}
+    files = {code.co_filename for code in codes}
     for place in every:
         name, value, line = place.name, place.value, place.line
+        if type(value) is Tensor and value.dim() and name.endswith("]"):
+            continue  # A bias among other weights may be a single number.
         if scores := Scores.of(value):
             yield place.key_in_run, Variable(name, scores.last, line, scores=scores)
         elif place.key in counted and type(value) is int:
-            yield place.key_in_run, Variable(name, value, line, True, summands=added_to(place.key, files))
-        elif name == place.key and "best" in name.lower() and line and number_in(value) is not None:
+            is_reset, summands = is_set_twice(place.key, files), added_to(place.key, files)
+            yield place.key_in_run, Variable(name, value, line, True, is_reset, summands=summands)
+        elif name == place.key and is_the_best(name) and line and number_in(value) is not None:
             is_lost = not isinstance(value, bool) and is_never_restored(name, line.rpartition(":")[0])
             yield place.key_in_run, Variable(name, number_in(value), line, is_never_restored=is_lost)
         elif value is None or number_in(value) is not None:

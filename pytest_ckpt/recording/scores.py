@@ -45,7 +45,11 @@ class Scores:
         kind = type(value)
         is_by_name = kind in _DICTS and type(next(iter(value), 0)) is not int
         if kind is tuple or is_by_name:
-            return cls((row,), len(row), is_by_name, True) if (row := _row(value)) else None
+            return (
+                cls((row,), len(row), may_be_data=is_by_name, is_one_row=True)
+                if (row := _row(value))
+                else None
+            )
         is_an_array = kind is np.ndarray and value.ndim == 1 and value.dtype.kind == "f"
         if not (is_an_array or kind in (list, deque, *_DICTS)):
             return None

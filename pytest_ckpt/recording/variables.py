@@ -6,7 +6,6 @@ import ctypes
 import dis
 import functools
 import inspect
-import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -209,26 +208,6 @@ def nodes_of(file: str) -> list[ast.AST]:
     return []
 
 
-def added_to(name: object, files: Iterable[str]) -> frozenset[str]:
-    """The variables and attributes that the files add to one of this name."""
-    return frozenset(other for file in files for other in _sums_in(file).get(name, ()))
-
-
-@functools.cache
-def _sums_in(file: str) -> dict[object, set[str]]:
-    sums: dict[object, set[str]] = {}
-    for node in nodes_of(file):
-        match node:
-            case ast.BinOp(
-                ast.Name(left) | ast.Attribute(attr=left),
-                ast.Add(),
-                ast.Name(right) | ast.Attribute(attr=right),
-            ):
-                sums.setdefault(left, set()).add(right)
-                sums.setdefault(right, set()).add(left)
-    return sums
-
-
 def _value_given(node: ast.AST, name: str) -> ast.expr | None:
     match node:
         case ast.Assign([ast.Name(target)], value) | ast.withitem(value, ast.Name(target)) if target == name:
@@ -379,18 +358,3 @@ def _assignments(code: CodeType) -> tuple[dict[str, int], set[str]]:
         elif instruction.opname not in ("UNPACK_SEQUENCE", "EXTENDED_ARG"):
             is_looping = instruction.opname == "FOR_ITER"
     return lines, looped
-
-
-@functools.cache
-def counted_names(code: CodeType) -> frozenset[str]:
-    """The variables and attributes that the code, or a function in it, counts up or down by one."""
-    instructions = list(dis.get_instructions(code))
-    runs = zip(*(instructions[skipped:] for skipped in range(4)), strict=False)
-    names = {
-        str(target.argval)
-        for target, one, addition, store in runs
-        if one.argval == 1 and addition.opname == "BINARY_OP"
-        if addition.argrepr in ("+=", "-=") or store.argval == target.argval
-    }
-    inner = (counted_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return frozenset(itertools.chain(names, *inner))

@@ -109,14 +109,16 @@ def _with_extremes(trial: Trial, training: ResumeTrial, spec: TrainingSpec, sour
     def extremes(*keys: str) -> tuple[Launch, ...]:
         there = (replace(trial, place=trial.copy_of_checkpoint()) for _ in range(2))
         specs = zip(
-            there, (replace(spec, variables=values) for values in resumed.extremes(keys)), strict=True
+            there,
+            (replace(spec, variables=values) for values in resumed.variables.extremes(keys)),
+            strict=True,
         )
         return tuple(place.launch(run_training, moved, source, is_experiment=True) for place, moved in specs)
 
-    together = extremes(*resumed.suspects) if resumed.suspects else ()
+    together = extremes(*resumed.variables.suspects) if resumed.variables.suspects else ()
     if not decides_a_save(together) and all(run.ok for run in together):
         return training
-    return replace(training, extremes={key: extremes(key) for key in resumed.suspects})
+    return replace(training, extremes={key: extremes(key) for key in resumed.variables.suspects})
 
 
 def _compare(trial: Trial, training: ResumeTrial, first: TrainingSpec) -> None:

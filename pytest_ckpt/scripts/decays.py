@@ -52,11 +52,13 @@ def milestones_in(tree: ast.Module) -> Iterator[ast.expr]:
                     map(_COUNTER.search, names_in(counter))
                 ):
                     changed = assigned_in(branch.body) | calls_in(branch.body)
-                    if any(map(_OF_THE_RATE.search, changed)) and not _is_out_of_reach(name_of(steps), tree):
+                    if any(map(_OF_THE_RATE.search, changed)) and not _cannot_be_followed(
+                        name_of(steps), tree
+                    ):
                         yield steps
 
 
-def _is_out_of_reach(name: str, tree: ast.Module) -> bool:
+def _cannot_be_followed(name: str, tree: ast.Module) -> bool:
     """Whether the file takes numbers out of the list, or gets it from code that may call it otherwise."""
     nodes = list(ast.walk(tree))
     calls = [node for node in nodes if isinstance(node, ast.Call)]

@@ -18,7 +18,14 @@ from pytest_ckpt.scripts.save_sites import (
     epochs_before_a_save,
     exits_before_a_save,
 )
-from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, early_numbers, is_alone_in, stage_in
+from pytest_ckpt.scripts.stages import (
+    MAY_NAME_A_STAGE,
+    Elsewhere,
+    counting_by,
+    early_numbers,
+    is_alone_in,
+    stage_in,
+)
 from pytest_ckpt.scripts.syntax import (
     assigned_in,
     calls_in,
@@ -76,6 +83,7 @@ class Lowering(ast.NodeTransformer):
         pace: Pace,
         shared: Mapping[str, Counters] = {},
         milestones: Collection[str] = (),
+        is_elsewhere: Elsewhere = lambda _: False,
     ) -> None:
         self._pace, self._milestones = pace, reads_of_milestones(tree, milestones)
         self._settings: dict[str, Counters] = {}
@@ -95,8 +103,8 @@ class Lowering(ast.NodeTransformer):
         self._lists: set[ast.AST] = set()
         self._notice_intervals(tree, saves := list(branches_that_save(tree)))
         self._shortest = self._shortest_of(saves)
-        self._updates = dict(self._periods_of_updates(tree, saves))
-        self._starts = early_numbers(tree, pace)
+        self._updates = dict(self._of_updates(tree, saves, is_elsewhere))
+        self._starts = early_numbers(tree, pace, is_elsewhere)
         self._sizes = {size for node in ast.walk(tree) for size in _divided_into_batches(node)}
         self._settings = {**shared, **self._settings}
         self._settings = {**dict(self._aliases()), **self._settings}
@@ -271,21 +279,33 @@ class Lowering(ast.NodeTransformer):
                     for read in (period, *reads):
                         self._periods[read] = counters, copy.deepcopy(interval)
 
-    def _periods_of_updates(self, tree: ast.Module, saves: list[ast.If]) -> Iterator[tuple[object, Counters]]:
-        """Each by its name, or as a number that no formula of the file has too.
+    def _of_updates(
+        self, tree: ast.Module, saves: list[ast.If], is_elsewhere: Elsewhere
+    ) -> Iterator[tuple[object, Counters]]:
+        """Each period by its name or as its node, unless a formula that would not follow has it too.
 
         One in the count of a save's interval is left to `_notice_periods`, which keeps the two in step.
         """
         taken = {name for counter, _ in _divisions_in(saves) for name in names_in(counter)}
         for branch in (node for node in ast.walk(tree) if isinstance(node, ast.If) and node not in saves):
             for counter, period in _divisions_in([branch]):
-                counters, name = tuple(names_in(counter)), name_of(period)
+                counters = tuple(names_in(counter))
                 is_in_epochs = self._pace.stand_still(counters) and any("epoch" in each for each in counters)
                 is_counted = bool(counters) and (is_in_epochs or self._pace.stride_of(counters) > 0)
-                if is_counted and taken.isdisjoint(counters) and updates_state(branch, is_in_epochs):
-                    is_alone = isinstance(period, ast.Constant) and is_alone_in(tree, period)
-                    if is_alone or (name and name not in self._counted and not _ACCUMULATION.search(name)):
-                        yield name or period, IN_EPOCHS if is_in_epochs else counters
+                if not (is_counted and taken.isdisjoint(counters) and updates_state(branch, is_in_epochs)):
+                    continue
+                if (fixed := self._fixed(period, tree)) and not is_elsewhere(
+                    counting_by(fixed, not is_in_epochs)
+                ):
+                    yield name_of(period) or period, IN_EPOCHS if is_in_epochs else counters
+
+    def _fixed(self, period: ast.expr, tree: ast.Module) -> str | int:
+        """The name of a setting, or a number that the file has only here, or else 0."""
+        match period:
+            case ast.Constant(int(number)):
+                return number if is_alone_in(tree, period) else 0
+        name = name_of(period)
+        return 0 if name in self._counted or _ACCUMULATION.search(name) else name
 
     def _notice(self, divisor: ast.expr, counters: Counters, is_guard: bool) -> None:
         if steps := factor_beside(divisor, lambda each: bool(_ACCUMULATION.search(name_of(each)))):

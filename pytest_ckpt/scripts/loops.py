@@ -114,7 +114,9 @@ class Loops:
     def _compile(self, source: bytes, file: str) -> CodeType:
         replace_clocks(tree := ast.parse(source, file))
         shared = (self._shared, self._names_of_milestones) if is_users_file(file) else ({}, set())
-        tree = Lowering(tree, self._pace, *shared).visit(tree)
+        tree = Lowering(
+            tree, self._pace, *shared, lambda pattern: bool(self.files_with(pattern, file))
+        ).visit(tree)
         branches = [
             each for each in branches_that_save(tree) if self._ends or LOOPS in ast.unparse(each.test)
         ]
@@ -150,9 +152,9 @@ class Loops:
     def _used_stages(self) -> set[str]:
         return {kind for tree in self.files_with(MAY_USE_A_STAGE) for kind in stages_used_in(tree)}
 
-    def files_with(self, pattern: re.Pattern[bytes]) -> list[ast.Module]:
+    def files_with(self, pattern: re.Pattern[bytes], but: str = "") -> list[ast.Module]:
         trees = []
-        for file in self._pace.files:
+        for file in (file for file in self._pace.files if file != but):
             with suppress(OSError, SyntaxError), own_work():  # The script may have made it for one run.
                 if pattern.search(source := Path(file).read_bytes()):
                     trees.append(ast.parse(source))
@@ -239,11 +241,9 @@ class Loops:
             return start
         if kind in BY_THEIR_USE and kind not in self._used_stages:
             return start
-        if kind in (
-            "average",
-            WARM_UP,
-        ):  # After `epoch > 1` it first moves in the third epoch, whose save is needed.
-            self._ends_at(3 * epoch_within(self._steps))
+        if kind in ("average", WARM_UP):
+            # After `epoch > 1` it first moves in the third epoch, whose save is needed.
+            self._ends_at((4 if kind == WARM_UP else 3) * epoch_within(self._steps))
         self._say(f"{name} was lowered from {count_in(start):,} to {early}")
         return type(start)(early)
 

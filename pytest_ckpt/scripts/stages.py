@@ -7,13 +7,15 @@ One whose beginning is a number in the source is known by what its `if` does.
 import ast
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in
 
-WARM_UP, SWITCH = BY_THEIR_USE = "warm-up", "switch"
+WARM_UP, SWITCH = "warm-up", "switch"
+BY_THEIR_USE = (WARM_UP, SWITCH)
 """These kinds are moved only if the source has a use of them that a restart can get wrong."""
 _KINDS = {
     "freezing": r"freez\w*(epoch|step|iter)|(epoch|step|iter)\w*freez",
@@ -24,9 +26,9 @@ _KINDS = {
     SWITCH: r"(switch|stage|phase|fine_?tun|change|close|stop_aug)\w*epoch|epoch\w*(switch|stage|phase)",
     "saving": r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav",
 }
-_SCHEDULES_STEP = r"sched\w*\.step\("
+SCHEDULES_STEP = r"sched\w*\.step\("
 _BEGINNING = re.compile(
-    f"requires_grad|unfreeze|add_param_group|update_parameters|{_SCHEDULES_STEP}", re.IGNORECASE
+    f"requires_grad|unfreeze|add_param_group|update_parameters|{SCHEDULES_STEP}", re.IGNORECASE
 )
 MAY_USE_A_STAGE = re.compile(
     f"if .*({'|'.join(map(_KINDS.__getitem__, BY_THEIR_USE))})".encode(), re.IGNORECASE
@@ -38,6 +40,9 @@ MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{_BEGINNING.pattern}|epoch.
 _LENGTH = re.compile(r"((max|num|total|n|train)_)*(?P<unit>epoch|step|iter)(s|ations)", re.IGNORECASE)
 _TIMED_STEPS = 200  # Up to here, a switch more likely starts a clock or a profiler.
 _EARLY_STEP = 3  # It lies between two saves.
+
+Elsewhere = Callable[[re.Pattern[bytes]], bool]
+"""Says whether another file of the user's has the pattern."""
 
 
 def stage_in(name: str) -> str:
@@ -58,7 +63,7 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
     early = {}
     for kind, (start, name) in firsts.items():
         if kind == "saving" or (start < epochs and not re.search("step|iter", name)):
-            early[kind, start] = 1
+            early[kind, start] = min(start, 2) if kind == WARM_UP else 1  # A ramp divides by one less.
         elif _EARLY_STEP < start < steps and "epoch" not in name:
             early[kind, start] = _EARLY_STEP
     return early
@@ -70,8 +75,10 @@ def stages_used_in(tree: ast.Module) -> Iterator[str]:
         names = list(names_in(branch.test))
         if any("epoch" in name and not stage_in(name) for name in names):
             kinds = set(map(stage_in, names))
-            yield from kinds & {WARM_UP} if re.search(_SCHEDULES_STEP, ast.unparse(branch)) else ()
-            yield from kinds & {SWITCH} if _is_a_switch(branch) else ()
+            if WARM_UP in kinds and re.search(SCHEDULES_STEP, ast.unparse(branch)):
+                yield WARM_UP
+            if SWITCH in kinds and _is_a_switch(branch):
+                yield SWITCH
 
 
 def _is_a_switch(branch: ast.If) -> bool:
@@ -100,11 +107,11 @@ class _Count(NamedTuple):
     number: Any
 
 
-def early_numbers(tree: ast.Module, pace: Pace) -> dict[ast.expr, tuple[int, int]]:
+def early_numbers(tree: ast.Module, pace: Pace, is_elsewhere: Elsewhere) -> dict[ast.expr, tuple[int, int]]:
     """What stands for each number that begins the file's first stage, as in `if epoch == 10`, and its line.
 
     A restart may ask for the same stage by `start_epoch > 9`, so such numbers move along. None moves if the
-    file tests or computes with one in any other way.
+    file tests or computes with one in any other way, or if another file does at all.
     """
     branches = [node for node in ast.walk(tree) if isinstance(node, ast.If)]
     counts = [
@@ -122,8 +129,8 @@ def early_numbers(tree: ast.Module, pace: Pace) -> dict[ast.expr, tuple[int, int
     early, end = (
         (_EARLY_STEP, steps) if first.is_in_steps else (pace.constants.get(first.name, 0) + 1, epochs)
     )
-    alike = {each for each in _operands(tree) if abs(each.value - start) <= 1}
-    alike |= set() if starts else {each for each in _terms(tree) if each.value == start}
+    alike = {each for each in _numbers_in(tree, _is_a_sum_or_test) if abs(each.value - start) <= 1}
+    alike |= set() if starts else {each for each in _numbers_in(tree, _is_a_formula) if each.value == start}
     moving = {
         count.number
         for count in _counts_in(tree)
@@ -131,13 +138,13 @@ def early_numbers(tree: ast.Module, pace: Pace) -> dict[ast.expr, tuple[int, int
     }
     if not (early + 2 < start < (end or math.inf) and alike <= moving):
         return {}
+    if is_elsewhere(counting_by(start, first.is_in_steps)):
+        return {}
     return {number: (number.value - start + early, first.number.lineno) for number in alike}
 
 
 def _begins_a_stage(branch: ast.If) -> bool:
-    picks_the_best = isinstance(branch.test, ast.BoolOp) and any(
-        "best" in name for name in names_in(branch.test)
-    )
+    picks_the_best = isinstance(branch.test, ast.BoolOp) and any(map(is_the_best, names_in(branch.test)))
     is_saved = picks_the_best and any("save" in name for name in calls_in(branch.body))
     return is_saved or any(map(_BEGINNING.search, map(ast.unparse, branch.body)))
 
@@ -151,24 +158,34 @@ def _counts_in(code: ast.AST) -> Iterator[_Count]:
             yield from (_Count(unit.string, unit[0] != "epoch", side) for side in filter(_is_a_number, sides))
 
 
-def _operands(tree: ast.Module) -> Iterator[Any]:
-    """The whole numbers that are compared, added or subtracted."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Compare) or isinstance(
-            getattr(node, "op", None), ast.Add | ast.Sub | ast.USub
-        ):
-            yield from filter(_is_a_number, ast.iter_child_nodes(node))
-
-
 def is_alone_in(tree: ast.Module, number: ast.Constant) -> bool:
-    return all(each is number for each in _terms(tree) if each.value == number.value)
+    return all(each is number for each in _numbers_in(tree, _is_a_formula) if each.value == number.value)
 
 
-def _terms(tree: ast.Module) -> Iterator[Any]:
-    """The whole numbers of every list and formula, from which a restart may work out a rate."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.BinOp | ast.List | ast.Tuple | ast.Set | ast.Dict):
-            yield from filter(_is_a_number, ast.iter_child_nodes(node))
+def counting_by(value: int | str, is_in_steps: bool) -> re.Pattern[bytes]:
+    """Finds code that computes with a count and with this setting, or this number or one next to it."""
+    term = rf"[\w.]*{value}" if isinstance(value, str) else f"({value - 1}|{value}|{value + 1})"
+    count, operator = "(step|iter)" if is_in_steps else "epoch", r"([<>]=?|[=!]=|//?|[%+-])"
+    return re.compile(rf"{count}\w*[^,=\n]{{0,8}}{operator} *{term}\b|range\({term},.*{count}".encode())
+
+
+def _numbers_in(tree: ast.Module, is_wanted: Callable[[ast.AST], bool]) -> Iterator[Any]:
+    for node in filter(is_wanted, ast.walk(tree)):
+        yield from filter(_is_a_number, ast.iter_child_nodes(node))
+
+
+def _is_a_sum_or_test(node: ast.AST) -> bool:
+    """Or a call such as `range(5, start_epoch)`."""
+    if isinstance(node, ast.Call) and name_of(node.func) in ("range", "divmod", "min", "max"):
+        return any(_UNIT.search(name) or _RESUMED.match(name) for name in names_in(node))
+    is_a_sum = isinstance(getattr(node, "op", None), ast.Add | ast.Sub | ast.USub)
+    return is_a_sum or isinstance(node, ast.Compare)
+
+
+def _is_a_formula(node: ast.AST) -> bool:
+    """Or a list, from which a restart may work out a rate."""
+    is_a_call = isinstance(node, ast.Call) and _is_a_sum_or_test(node)
+    return is_a_call or isinstance(node, ast.BinOp | ast.List | ast.Tuple | ast.Set | ast.Dict)
 
 
 def _is_a_number(node: ast.AST) -> bool:

@@ -3,13 +3,14 @@
 import ast
 import re
 
+from pytest_ckpt.scripts.stages import SCHEDULES_STEP
 from pytest_ckpt.scripts.syntax import calls_in, name_of
 
 _UPDATES = re.compile(
     r"load_state_dict|^(copy|lerp|mul)_$|target|polyak|(hard|soft)_update|update_parameters|(^|_)ema(_|$)",
     re.IGNORECASE,
 )
-_OF_AN_OWNER = re.compile(r"sched\w*\.step\(|(?<![a-z])ema\w*\.(update|step)\(", re.IGNORECASE)
+_OF_AN_OWNER = re.compile(rf"{SCHEDULES_STEP}|(?<![a-z])ema\w*\.(update|step)\(", re.IGNORECASE)
 _EVALUATES = re.compile(r"eval|valid|test|sampl|generat|infer", re.IGNORECASE)
 
 

@@ -262,7 +262,9 @@ class Watcher:
     def _notice_load(self, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._steps.count or is_own_work() or not (args and is_in_the_loop()):
             return load(*args, **kwargs)
-        subject = str(id(args[0]) if isinstance(args[0], nn.Module) else getattr(args[0], "name", args[0]))
+        # A wrapper and the module inside it have the same first weight.
+        own = id(next(args[0].parameters(), args[0])) if isinstance(args[0], nn.Module) else args[0]
+        subject = str(getattr(own, "name", own))
         try:
             loaded = load(*args, **kwargs)
         except Exception as error:

@@ -196,9 +196,9 @@ TWINS = {
     ),
     "a budget of tokens": (
         {
-            "# make": "tokens = 0",
+            "# make": "tokens, max_tokens = 0, 1e10",
             "# feed": "tokens += 16",
-            "# end": "kept = tokens\n    if tokens > 1e10:\n        break",
+            "# end": "kept = tokens\n    if tokens > max_tokens:\n        break",
         },
         {"# load": "tokens = kept"},
         {},
@@ -480,6 +480,30 @@ def test_a_seeded_generator_is_not_blamed_for_what_is_unseen(play):
     assert "other values in bank" in finding(resumed(play, edits), "resume-diverged").cause
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("test", ["epoch == 10", "epoch % period == 9"])
+def test_a_number_that_another_file_computes_with_is_not_moved(play, project, test):
+    formula = "start_epoch > 10" if "10" in test else "start_epoch // period"
+    (project / "utils.py").write_text(f"def scale_at(start_epoch, period):\n    return 2 ** ({formula})")
+    edits = {
+        "# make": "import utils\nscale, period = 1, 10",
+        "# end": f"if {test}:\n        scale *= 2",
+        "# feed": "batch *= scale",
+        "# load": "scale = utils.scale_at(start, period)",
+    }
+    passed(resumed(play, edits))
+
+
+@pytest.mark.slow
+def test_a_load_that_is_made_up_for_is_no_cause(play):
+    load = """try:
+        torch.nn.Sequential(model).load_state_dict(state["model"])
+    except RuntimeError:
+        model.load_state_dict({name: each.half() for name, each in state["model"].items()})"""
+    result = resumed(play, {'model.load_state_dict(state["model"])': load})
+    assert "float16 cast" in finding(result, "resume-diverged").cause
+
+
 SAVE = '    torch.save(state | {"random": torch.get_rng_state()}, f"epoch-{epoch}.pt")'
 SOUND = {
     "outputs that are held against all labels": ({"# end": "print(outputs - held_out)"}, "{checkpoint}"),
@@ -569,6 +593,43 @@ SOUND = {
             "# feed": "batch = batch * noise",
             "# end": "if (epoch + 1) % 7 == 0:\n        noise *= 0.5",
             "# load": "noise = 0.5 ** (start // 7)",
+        },
+        "{checkpoint}",
+    ),
+    "a count of the epochs of one start": (
+        {"# make": "done = 0", SAVE: f"{SAVE}\n    done += 1\n    if done == 20:\n        break"},
+        "{checkpoint}",
+    ),
+    "a schedule that is replayed from its beginning": (
+        {
+            "# make": "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 85)",
+            "# end": "if epoch >= 5:\n        schedule.step()",
+            "# load": "for _ in range(5, start):\n        schedule.step()",
+        },
+        "{checkpoint}",
+    ),
+    "a warm-up that divides by one less": (
+        {
+            "# make": "warmup_epochs = 5\nschedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)",
+            "# feed": "batch = batch * min(1, 0.5 + epoch / (warmup_epochs - 1))",
+            "# end": "if epoch >= warmup_epochs:\n        schedule.step()\n    kept = schedule.state_dict()",
+            "# load": "schedule.load_state_dict(kept)",
+        },
+        "{checkpoint}",
+    ),
+    "losses that only lead to a dump": (
+        {
+            "# make": "recent = []",
+            "# end": "recent.append(score)\n    if score > 2 * min(recent):\n"
+            "        torch.save({'batch': batch}, 'spike.pt')",
+        },
+        "{checkpoint}",
+    ),
+    "a best in each start's own folder": (
+        {
+            "# make": "os.mkdir(folder := f'version{len(glob.glob(\"version*\"))}')",
+            "# end": "if epoch == start or score < best:\n        best = score\n"
+            "        torch.save(model.state_dict(), f'{folder}/best.pt')",
         },
         "{checkpoint}",
     ),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from pytest_ckpt.checks.losses import RANDOM, WHAT_IS_SAVED, Loss, how_far
+from pytest_ckpt.checks.losses import RANDOM, SAVE_VARIABLE, WHAT_IS_SAVED, Loss, how_far
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, Save, ScriptRuns, twins, unnumbered
 from pytest_ckpt.checks.scripts.saves import as_named_by, copies_of
@@ -21,9 +21,10 @@ _BESIDE = (
     "history, and the restart made it anew.",
     "Load it on a restart, as well as saving it.",
 )
+_OF_WEIGHTS = re.compile(r"best|model|weight|ckpt|checkpoint|distcp|embed|prompt", re.IGNORECASE)
 _NO_BEST = (
     "The best score was not restored, and it decides what is saved. So a worse model replaces the best one.",
-    "Save it with the checkpoint, after it is updated, and restore it.",
+    SAVE_VARIABLE,
 )
 _REMOVED = (
     "The restart removed a file that the run before it had written.",
@@ -67,7 +68,15 @@ def _averages(run: Run, step: int) -> str:
 
 
 def saved_files(run: Run) -> dict[int, int]:
-    return {save.step: len(save.with_tensors) for save in run.saves if save.step and save.with_tensors}
+    """By step, how many may hold weights. A dump of a batch has no tensor that is named as one is."""
+    own = {name.rpartition(".")[2] for step in run.steps[:1] for name in step[0].parts[Part.WEIGHTS]}
+
+    def counts(name: str, save: Save) -> bool:
+        keys = {key.rpartition(".")[2] for key in save.contents[name].tensors}
+        return bool(own & keys or _OF_WEIGHTS.search(PurePath(name).name))
+
+    files = {save.step: sum(counts(name, save) for name in save.with_tensors) for save in run.saves}
+    return {step: count for step, count in files.items() if step and count}
 
 
 def varies_by_itself(runs: ScriptRuns, key: str) -> bool:
@@ -90,14 +99,16 @@ def saves_by_the_clock(runs: ScriptRuns) -> bool:
 
 
 def lost_best(runs: ScriptRuns, restart: Restart, start: int) -> Loss | None:
-    """If a restart saves a file that the uninterrupted run saves only for as long as its scores improve."""
-    for save in (save for save in restart.run.saves if save.step and not saves_by_the_clock(runs)):
+    """If a restart replaces a file that the whole run saves only for as long as its scores improve."""
+    if saves_by_the_clock(runs):
+        return None
+    for save in (save for save in restart.run.saves if 0 < save.step < len(restart.reference.steps) - start):
         saves = (run.save_after(start + save.step) for run in (runs.whole, restart.reference))
         better, worse = ({*map(unnumbered, each.with_tensors if each else ())} for each in saves)
-        is_seen = start + save.step < len(restart.reference.steps)
-        for name in (name for name in save.with_tensors if is_seen and unnumbered(name) in better - worse):
-            detail = f"once the scores get worse, only the restart saves {runs.shown(name)}"
-            return Loss(start + save.step, {Part.VARIABLE: ["the best score"]}, detail, _NO_BEST, [0])
+        for name in save.with_tensors:
+            if name in restart.began_with and unnumbered(name) in better - worse:
+                detail = f"once the scores get worse, only the restart saves {runs.shown(name)}"
+                return Loss(start + save.step, {Part.VARIABLE: ["the best score"]}, detail, _NO_BEST, [0])
     return None
 
 

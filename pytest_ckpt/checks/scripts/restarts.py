@@ -17,12 +17,13 @@ from pytest_ckpt.checks.scripts.resaves import (
     varies_by_itself,
 )
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, ScriptRuns, is_in, unnumbered
-from pytest_ckpt.checks.scripts.saves import holds_weights, is_the_best, number_of
+from pytest_ckpt.checks.scripts.saves import holds_weights, number_of
 from pytest_ckpt.checks.scripts.trainers import of_repeated_steps
 from pytest_ckpt.checks.timelines import differing, same
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified
+from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.training import RESULT, Part, Step
 
 PASSED_OVER = (
@@ -84,6 +85,8 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         statuses[Part.VARIABLE] = (
             f"not compared, as the effect of another {listed(untried)} could not be tried"
         )
+    if statuses.get(Part.VARIABLE) == "restored" and not resumption_of(first).variables.has_one_come_back:
+        statuses[Part.VARIABLE] = "unused"
     if runs.left_untried:
         statuses[Part.VARIABLE] = "not compared, as the other faults have to be fixed first"
         yield Note("more variables may be lost, and will be tried once these faults are fixed")
@@ -115,6 +118,8 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
     why = "the restart has other options" if runs.changed_options else why
     if any(fault.kind == "count" for fault in faults):
         why = "the restart repeats finished steps"
+        if statuses.get(Part.VARIABLE) == "restored":
+            statuses[Part.VARIABLE] = f"not compared, as {why}"
     elif losses and statuses.get(Part.WEIGHTS) == "lost" and not runs.changed_options:
         statuses[Part.WEIGHTS] = "restored"  # They went otherwise only by what was lost, or are in `lost`.
     for part, status in statuses.items():
@@ -138,7 +143,9 @@ def _untried_variables(runs: ScriptRuns, restarts: Sequence[Restart]) -> list[st
         if each.high.launch.ok and each.low.launch.ok and not depends_on(each, with_training=True)
         for key in each.keys
     }
-    suspects = {key: was for each in restarts for key, (_, was) in resumption_of(each).suspects.items()}
+    suspects = {
+        key: was for each in restarts for key, (_, was) in resumption_of(each).variables.suspects.items()
+    }
     # Where training itself differs from run to run, so does a score.
     times = set() if _noise(runs) else {key for key in suspects if varies_by_itself(runs, key)}
     untried = [was.name for key, was in suspects.items() if key not in harmless | times]
@@ -394,7 +401,7 @@ def what_they_decide(runs: ScriptRuns, restart: Restart, extremes: Extremes) -> 
     first = resumed.reference.variables(1)
 
     def is_lost(key: str) -> bool:
-        now, was = (each.value for each in resumed.suspects[key])
+        now, was = (each.value for each in resumed.variables.suspects[key])
         is_anew = not isinstance(was, bool) and same(now, first.get(key))
         return is_anew or (isinstance(was, float) and not resumed.losses)
 
@@ -410,7 +417,7 @@ def _with_variables(runs: ScriptRuns, restart: Restart) -> list[Loss]:
     ):
         (key,) = extremes.keys
         if not varies_by_itself(runs, key) and (what := what_they_decide(runs, restart, extremes)):
-            variables.append(resumed.lost_variable(key, what))
+            variables.append(resumed.variables.loss_of(key, what))
     kept = [loss for loss in resumed.losses if not (variables and loss.is_unseen)]
     return [*(loss for loss in kept if not _is_a_time(runs, loss)), *variables]
 

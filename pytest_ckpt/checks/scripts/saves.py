@@ -25,6 +25,7 @@ from pytest_ckpt.checks.timelines import differing
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.script import names_a_checkpoint
 from pytest_ckpt.formats.training import STEP_NAMES
+from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.events import CopyOfWeights, Moment
 from pytest_ckpt.scripts.sandbox import Sandbox
@@ -295,11 +296,6 @@ def _numbers_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
         for option, value in pairs
         if _NUMBER.fullmatch(value) and not _NUMBER.fullmatch(option)
     )
-
-
-def is_the_best(name: str) -> bool:
-    """By its own name or by its folder's."""
-    return "best" in name.lower()
 
 
 def _has_a_score(name: str) -> bool:

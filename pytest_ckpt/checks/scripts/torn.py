@@ -7,9 +7,10 @@ from pathlib import PurePath
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, unnumbered
-from pytest_ckpt.checks.scripts.saves import checkpoints_of, is_the_best
+from pytest_ckpt.checks.scripts.saves import checkpoints_of
 from pytest_ckpt.core.events import Raised
 from pytest_ckpt.core.result import Caution, Finding
+from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.disruptions import ACROSS_DISKS, Blow
 
 DELETED = (

@@ -19,8 +19,9 @@ from pytest_ckpt.checks.scripts.restarts import (
     what_they_decide,
 )
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
-from pytest_ckpt.checks.scripts.saves import checkpoints_of, is_the_best, number_of, path_in
+from pytest_ckpt.checks.scripts.saves import checkpoints_of, number_of, path_in
 from pytest_ckpt.checks.timelines import same
+from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.extremes import FAR, Value
 from pytest_ckpt.recording.held import Variable
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
@@ -157,13 +158,15 @@ def _try_the_same_chances(trial: ScriptTrial, restart: Restart) -> None:
 def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> None:
     """Find the variables that differ and matter, by moving groups of them far up and far down."""
     resumed, runs = resumption_of(restart), trial.runs
-    keys = sorted(resumed.suspects.keys() - tried)
+    keys = sorted(resumed.variables.suspects.keys() - tried)
     tried.update(keys)
 
     def may_matter(group: Sequence[str]) -> bool:
-        is_a_date = any(_is_when_it_was_best(resumed.suspects[key][1]) for key in group)
+        is_a_date = any(_is_when_it_was_best(resumed.variables.suspects[key][1]) for key in group)
         unbeaten = dict(_out_of_reach(restart.reference, group)) if is_a_date else {}
-        high, low = (_with_values(trial, restart, values | unbeaten) for values in resumed.extremes(group))
+        high, low = (
+            _with_values(trial, restart, values | unbeaten) for values in resumed.variables.extremes(group)
+        )
         restart.extremes.append(extremes := Extremes(frozenset(group), high, low))
         return not (high.launch.ok and low.launch.ok) or bool(what_they_decide(runs, restart, extremes))
 
@@ -172,7 +175,12 @@ def _try_variables(trial: ScriptTrial, restart: Restart, tried: set[str]) -> Non
             if not _has_shown_enough(trial) and may_matter(half):
                 search(half)
 
-    if not keys or _has_shown_enough(trial):
+    if keys and _has_shown_enough(trial):
+        values = {key: resumed.variables.suspects[key][1] for key in keys}
+        bests = [key for key, was in values.items() if is_the_best(was.name) and isinstance(was.value, float)]
+        if bests and not any(each.extremes for each in runs.restarts):
+            may_matter(bests[:1])  # No loss costs more, so it is tried even then.
+    if not keys or runs.left_untried:
         return
     if not may_matter(keys) or Resumption(trial.control().timeline, runs.whole.timeline).noise:
         return

@@ -417,7 +417,8 @@ class ScriptTrial:
         self.sandbox.temporary.mkdir()
         Stopper.file_in(self.sandbox.records).unlink(missing_ok=True)
         settings = self.settings
-        if spec.experiment.disruption:  # A scheduler does not wait for long, either.
+        # A scheduler does not wait for long either, and a loop may never catch up with a moved count.
+        if spec.experiment.disruption or spec.experiment.variables:
             settings = replace(settings, timeout=min(settings.timeout, max(_GRACE, 5 * self._seconds)))
         return start_command(spec, placement or self.job.placement, settings, hold)
 
