@@ -14,7 +14,11 @@ from pytest_ckpt.core.phrasing import listed, more, name_ranks
 from pytest_ckpt.core.result import Caution, Finding, NotRun, Remark, unverified
 from pytest_ckpt.formats.folder import is_text
 
-_ASKS_GIT = re.compile(r"git (cat-file|describe|log|rev-parse|status|version)\b[^;&|>]*$")
+_ONLY_ASKS = re.compile(
+    r"(git (cat-file|describe|log|rev-parse|status|version)|(\S*/)?(ldconfig|ld|gcc|uname|nvidia-smi))"
+    r"( [^;&|>]*)?|\S+ --?version"
+)
+"""What a library runs to learn of its machine, or of the project's commit."""
 _MANY_WRITERS = (
     "The write is not guarded, so the ranks race. The file can load, and be either rank's or a mix of both.",
     "Write or copy on one rank (`if dist.get_rank() == 0:`), with dist.barrier() on every rank between "
@@ -107,7 +111,7 @@ def each_path_has_one_writer(record: Record) -> Iterable[Remark]:
 def _writers(launch: Launch, proof: Proof) -> Iterator[Remark]:
     for rank in launch.ranks:
         spawns = (event for event in rank.of(FileOperation) if event.verb == "spawn")
-        for spawn in (each for each in spawns if not _ASKS_GIT.match(each.path)):
+        for spawn in (each for each in spawns if not _ONLY_ASKS.fullmatch(each.path)):
             yield Note(
                 f"rank {rank.index} started a subprocess ({spawn.path[:80]}) at {spawn.line}, "
                 "whose writes cannot be seen"

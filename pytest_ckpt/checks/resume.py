@@ -306,7 +306,11 @@ class Resumption:
         rank = next(iter(self.ranks(number, Part.DATA)), 0)
         ours, theirs = (self._batches(run, number)[rank] for run in (self.ours, self.reference))
         drawn, fix = self.drawn_otherwise(number), SAVE_POSITION
-        if (other := self._step_with_these_batches(number)) is not None:
+        other = self._step_with_these_batches(number)
+        if other is not None and drawn and self._is_by_chance(number, other):
+            detail = f"the batches from step {number} on come in another order"
+            cause = "The restart shuffles its data in another way."
+        elif other is not None:
             detail = f"step {number} gets the batch that step {other} had"
             cause = f"The restart has lost its place in the data: {detail}."
             # The batch follows from a generator that was drawn from for this step, and is where it was then.
@@ -336,6 +340,14 @@ class Resumption:
             advice = f"{RANDOM[0]} {cause}", f"{RANDOM[1]} {ALSO_THE_POSITION}"
             return Loss(number, parts, detail, advice, self.ranks(number, Part.DATA))
         return Loss(number, {Part.DATA: []}, detail, (cause, fix), self.ranks(number, Part.DATA))
+
+    def _is_by_chance(self, number: int, other: int) -> bool:
+        """Where each sample is a whole batch, any new shuffle begins with one that some other step had."""
+        ahead = [n for n in (1, 2) if number + n in self.ours.steps and other + n in self.reference.steps]
+        follows = (
+            self._batches(self.ours, number + n) == self._batches(self.reference, other + n) for n in ahead
+        )
+        return bool(ahead) and not any(follows)
 
     def _lost_buffers(self) -> Iterator[Loss]:
         """DDP replaces the other ranks' buffers in its forward pass, so those count only if they last."""

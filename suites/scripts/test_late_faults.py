@@ -466,6 +466,13 @@ def test_a_restored_mean_is_not_blamed_for_another_batch(play):
 
 
 @pytest.mark.slow
+def test_another_shuffle_of_whole_batches_is_no_lost_place(play):
+    edits = {"torch.randn(4800, 2)), 8,": "torch.randn(4800, 2)), 1,"}
+    found = finding(resumed(play, edits | NO_RANDOM_STATE), "resume-diverged")
+    assert "random state: torch" in found.names
+
+
+@pytest.mark.slow
 def test_persistent_workers_are_named(play):
     edits = {"shuffle=True": "shuffle=True, num_workers=1, persistent_workers=True"}
     assert "has persistent workers" in finding(resumed(play, edits), "resume-diverged").cause

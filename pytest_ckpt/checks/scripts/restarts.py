@@ -42,6 +42,7 @@ _NUMBER_ZERO = (
     "This happens only with the first checkpoint, whose number 0 the restart takes for a new run.",
     "Number each checkpoint by the epochs or steps that are finished, or let the option's default be None.",
 )
+_WORSENED = "\nthis is from a run whose loss was negated, so that its scores get worse"
 _SEED_ALL = "Two uninterrupted runs have to train alike. Give every generator a fixed seed."
 _END = (
     "The loop's end is counted from where it begins, so each restart moves the end of the job.",
@@ -99,7 +100,8 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         for fault in new:
             is_of_zero = restart is runs.from_zero and restart is not first
             cause, fix = _NUMBER_ZERO if is_of_zero else (fault.finding.cause, fault.finding.fix)
-            yield replace(fault.finding, cause=cause, fix=fix)
+            message = fault.finding.message + _WORSENED * restart.is_worsened
+            yield replace(fault.finding, message=message, cause=cause, fix=fix)
             if (loss := fault.loss) and loss.is_unseen:
                 detail = f"step {loss.step} goes otherwise, though all that is compared came back"
                 yield CardRow("other state", "LOST", detail)

@@ -171,6 +171,8 @@ class Restart:
     checkpoint: str | None = None
     aftermath: Aftermath | None = None
     began_with: Snapshot = field(default_factory=dict, repr=False)
+    is_worsened: bool = False
+    """Whether it and its reference climb their loss."""
     same_start: Run | None = None
     """The restart with the reference's entropy and hash seed."""
     same_entropy: Run | None = None

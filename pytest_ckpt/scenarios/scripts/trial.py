@@ -359,7 +359,8 @@ class ScriptTrial:
             experiment=Experiment(worsens_after=None if worsens is None else 0),
         )
         run = self._experiment(snapshot, spec)
-        restart = Restart(run, reference or self.runs.whole, saved_step, checkpoint, aftermath, snapshot)
+        reference = reference or self.runs.whole
+        restart = Restart(run, reference, saved_step, checkpoint, aftermath, snapshot, worsens is not None)
         if self.sandbox.node and (fault := fault_of(self.runs, restart)):
             restart = self._with_copies(restart, fault)
         self.runs.restarts.append(restart)
