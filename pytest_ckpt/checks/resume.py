@@ -189,7 +189,7 @@ class Resumption:
             if not every:
                 values = {name: pair for name, pair in values.items() if self._is_kept_up(rank, key, name)}
             if values and (every or not (self._heals(key, theirs) or self._is_excused(key, ours))):
-                initial = self.reference.states(key, rank).get(1)
+                initial = next(iter(self.reference.states(key, rank).values()))
                 is_anew = initial is not None and not unlike(ours.values, initial.values)
                 loss = found.get(key) or of_object(self.first, theirs, values, is_anew)
                 # The tensors inside an object of the user's are also read by themselves.

@@ -296,7 +296,7 @@ def test_a_torn_file_beside_a_whole_checkpoint_is_named_as_such(play):
         "        old.unlink()\n": '        old.unlink()\n    (out / "n").write_text(str(step))\n',
     }
     result = play(ALONE, scenario="interrupt", resume="auto", edits=edits)
-    assert "the checkpoint is whole, but another file" in finding(result, "torn-checkpoint").cause
+    assert "fails on another file that it reads beside" in finding(result, "torn-checkpoint").cause
 
 
 def test_a_second_run_may_not_clear_the_folder(play):
