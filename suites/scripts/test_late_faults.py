@@ -151,6 +151,18 @@ TWINS = {
         {"# load": "best = kept[0]"},
         "bad was not restored, and it decides when training ends",
     ),
+    "a patience that leads to the next trial": (
+        PATIENCE
+        | {
+            "# end": WORSE + "if bad > 20:\n        break",
+            '.pt")\n': '.pt")\nmodel = torch.nn.Linear(2, 1)\n'
+            "optimizer = torch.optim.Adam(model.parameters())\nfor (batch,) in loader:\n"
+            "    model(batch).sum().backward()\n    optimizer.step()\n",
+        },
+        {"# load": "best, bad = kept"},
+        {"# load": "best = kept[0]"},
+        "bad was not restored, and it decides when training ends",
+    ),
     "a patience that is counted down": (
         {
             "# make": "best, left = 1e9, 20",

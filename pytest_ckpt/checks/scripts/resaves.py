@@ -21,6 +21,7 @@ _BESIDE = (
     "history, and the restart made it anew.",
     "Load it on a restart, as well as saving it.",
 )
+_THE_END = "when training ends"
 _OF_WEIGHTS = re.compile(r"best|model|weight|ckpt|checkpoint|distcp|embed|prompt", re.IGNORECASE)
 _NO_BEST = (
     "The best score was not restored, and it decides what is saved. So a worse model replaces the best one.",
@@ -50,13 +51,21 @@ def depends_on(extremes: Extremes, with_training: bool) -> str | None:
         return None
     last = min(len(high.steps), len(low.steps)) - 1
     # At any step, as both may end with weights that are all NaN.
-    if with_training and any(differing(*pair, RESULT) for pair in zip(high.steps, low.steps, strict=False)):
-        return "how the model is trained"
+    apart = (index for index in range(last + 1) if differing(high.steps[index], low.steps[index], RESULT))
+    if with_training and (index := next(apart, None)) is not None:
+        has_ended = _begins_a_further_trial(high, index) != _begins_a_further_trial(low, index)
+        return _THE_END if has_ended else "how the model is trained"
     if with_training and _averages(high, last + 1) != _averages(low, last + 1):
         return "how the weights are averaged"
     if len(high.steps) != len(low.steps):
-        return "when training ends"
+        return _THE_END
     return WHAT_IS_SAVED if saved_files(high) != saved_files(low) else None
+
+
+def _begins_a_further_trial(run: Run, index: int) -> bool:
+    """Whether a step has other weights than the one before it left, and an optimizer without state."""
+    now, before = run.steps[index][0].parts, run.steps[max(index - 1, 0)][0].parts
+    return bool(index) and not now[Part.OPTIMIZER] and now[Part.WEIGHTS].items().isdisjoint(before[RESULT].items())
 
 
 def _averages(run: Run, step: int) -> str:
