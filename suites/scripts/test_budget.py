@@ -413,7 +413,7 @@ def test_points_that_a_later_save_repeats_are_left_out_and_its_own_are_not(play)
         EPOCHS, "python train.py", "interrupt", resume="auto", edits={'torch.save(state, "last.pt")': saves}
     )
     assert codes(result) == ["work-lost"], describe(result)
-    assert [note for note in result.notes if "12 points of the save after step 12 were left out" in note]
+    assert [note for note in result.notes if "12 points of the save after step 12 were not tried" in note]
 
 
 def test_an_interval_is_lowered_in_an_installed_library_that_has_the_loop(play, project):

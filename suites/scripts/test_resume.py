@@ -601,7 +601,7 @@ def test_a_lost_place_in_the_data_does_not_hide_a_best_score_that_moves_later(pl
     ("xfail", "status"),
     [
         ({}, "not compared, as the other faults have to be fixed first"),
-        ({"resume-diverged": "we know"}, "restored"),
+        ({"resume-diverged": "we know"}, "unused"),
     ],
 )
 def test_a_slow_test_that_has_failed_leaves_its_variables_untried_unless_it_is_excused(play, xfail, status):

@@ -65,7 +65,11 @@ def depends_on(extremes: Extremes, with_training: bool) -> str | None:
 def _begins_a_further_trial(run: Run, index: int) -> bool:
     """Whether a step has other weights than the one before it left, and an optimizer without state."""
     now, before = run.steps[index][0].parts, run.steps[max(index - 1, 0)][0].parts
-    return bool(index) and not now[Part.OPTIMIZER] and now[Part.WEIGHTS].items().isdisjoint(before[RESULT].items())
+    return (
+        bool(index)
+        and not now[Part.OPTIMIZER]
+        and now[Part.WEIGHTS].items().isdisjoint(before[RESULT].items())
+    )
 
 
 def _averages(run: Run, step: int) -> str:
