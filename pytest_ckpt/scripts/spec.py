@@ -102,6 +102,8 @@ class RunSpec:
     ends_loops: bool = False
     cuts: Cut = Cut.EVERY_DATASET
     batches: Batches = Batches.UNWEIGHED
+    unit: int = 0
+    """The size of batch that thin ones keep their proportion to, if any."""
     kept: Kept = Kept.NOTHING
     nudges: bool = False
     steps: int = Settings.steps

@@ -27,21 +27,29 @@ _MANY = 256  # Samples that need workers are slow to load, and those load severa
 class Thinned:
     """The run's batches are thinner than its command asks for."""
 
-    what: str
+    size: int
+    kept: int
+
+    @property
+    def what(self) -> str:
+        return f"batches of {self.size} samples were thinned to {self.kept}"
 
 
-def thin_batches(emit: Callable[[object], None]) -> None:
-    """For the rest of this process."""
-    thinned = None
+def thin_batches(emit: Callable[[object], None], unit: int) -> None:
+    """For the rest of this process. With a `unit`, a batch keeps `SAMPLES` of every so many samples."""
+    sizes = set[int]()
 
     def draw(next_draw: Callable[[Any], Any], batches: Any) -> Any:
-        nonlocal thinned
         if not _can_be_thinned(batches, indexes := next_draw(batches)):
             return indexes
-        if not thinned:
-            emit(thinned := Thinned(f"batches of {len(indexes)} samples were thinned to {SAMPLES}"))
-            emit(Note(f"batches were thinned to {SAMPLES} samples, as whole ones are slow on a CPU"))
-        return indexes[:SAMPLES]
+        kept = SAMPLES * max(len(indexes) // unit, 1) if unit else SAMPLES
+        if not sizes:
+            share = f"{SAMPLES} samples" + f" in {unit}" * bool(unit)
+            emit(Note(f"batches were thinned to {share}, as whole ones are slow on a CPU"))
+        if len(indexes) not in sizes:
+            sizes.add(len(indexes))
+            emit(Thinned(len(indexes), kept))
+        return indexes[:kept]
 
     _NEXT_DRAW.around(draw)
 

@@ -101,7 +101,7 @@ class Watcher:
         _EXIT.around(self._exit)
         _FETCHING.around(self._notice_batch)
         if spec.batches is Batches.THIN:
-            thin_batches(self._rank.emit)
+            thin_batches(self._rank.emit, spec.unit)
         elif spec.batches is Batches.UNWEIGHED and self._stopper and self._rank.placement.device == "cpu":
             Scales(lambda: self._give_up(Stop.TOO_HEAVY), lambda: self._steps.count)
         for row in _LOADS if spec.role is Purpose.RESTART else ():

@@ -76,6 +76,13 @@ def test_batches_stay_whole(play, edits):
     assert THINNED not in passed(play(HEAVY, "python train.py", edits=edits)).notes
 
 
+def test_the_batches_of_two_loaders_keep_a_proportion_that_the_script_counts_on(play):
+    unlabelled = "next(iter(torch.utils.data.DataLoader(torch.ones(48, 1), 48)))"
+    edits = {"model(batch)": f"model(torch.cat([batch, {unlabelled}.view(3, -1, 1).sum(0) + batch]))"}
+    notes = passed(play(HEAVY, "python train.py", "resume", edits=edits, resume="auto")).notes
+    assert THINNED.replace("samples", "samples in 16") in notes
+
+
 def test_a_restart_may_skip_the_samples_that_it_has_counted(play):
     edits = {"16 * step": "seen", '"step": step}': '"step": step, "seen": seen}'}
     assert THINNED not in passed(play(HEAVY, "python train.py", "resume", edits=edits, resume="auto")).notes

@@ -324,7 +324,7 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
         cause, fix = _OUR_FAULT
     elif Kept.WIDTH in sizes_it_may_need(run):
         cause, fix = _TOO_NARROW
-    elif shortened := rank.last(Thinned) or next(iter(run.launch.events(Shortened)), None):
+    elif shortened := next(iter(rank.of(Thinned)), None) or next(iter(run.launch.events(Shortened)), None):
         cause = f"The error may be its own, or it may not bear being shortened: {shortened.what}."
         fix = "If it runs without the plugin, pass its own options for a short run, or raise --ckpt-steps."
     elif not run.steps and is_library_file(error.where) and not error.where.startswith(PACKAGE):

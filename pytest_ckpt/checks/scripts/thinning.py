@@ -7,7 +7,7 @@ from pytest_ckpt.checks.scripts.saves import holds_weights
 from pytest_ckpt.core.events import Raised, Stalled
 from pytest_ckpt.recording.training import LOSS
 from pytest_ckpt.scripts.events import Passes
-from pytest_ckpt.scripts.thinning import SAMPLES
+from pytest_ckpt.scripts.thinning import SAMPLES, Thinned
 
 
 def bears_thinning(run: Run, can_resume: bool) -> bool:
@@ -20,6 +20,13 @@ def bears_thinning(run: Run, can_resume: bool) -> bool:
         return False
     has_saved = any(holds_weights(run, save) for save in run.saves)
     return (has_saved or run.was_stopped) and not (can_resume and _saves_a_count_of_samples(run))
+
+
+def unit_of_its_batches(run: Run) -> int:
+    """The smallest size, if a first step that failed may count on another batch being a multiple of it."""
+    sizes = sorted({each.size for each in run.launch.events(Thinned)})
+    is_in_proportion = any(size % sizes[0] == 0 for size in sizes[1:])
+    return sizes[0] if is_in_proportion and run.launch.failed and not run.steps else 0
 
 
 def _saves_a_count_of_samples(run: Run) -> bool:

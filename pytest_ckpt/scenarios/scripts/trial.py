@@ -34,7 +34,7 @@ from pytest_ckpt.checks.scripts.runs import (
     ScriptRuns,
 )
 from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, holds_weights, number_of
-from pytest_ckpt.checks.scripts.thinning import bears_thinning
+from pytest_ckpt.checks.scripts.thinning import bears_thinning, unit_of_its_batches
 from pytest_ckpt.core.events import Launch, Raised, Returned, Stalled
 from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.order import Access
@@ -187,6 +187,7 @@ class ScriptTrial:
     _ends_loops: bool = False
     _cuts: Cut = Cut.EVERY_DATASET
     _batches: Batches = Batches.UNWEIGHED
+    _unit: int = 0
     _kept: Kept = Kept.NOTHING
     _nudges: bool = False
     _seconds: float = 0.0
@@ -228,6 +229,9 @@ class ScriptTrial:
         run = self._short_enough()
         while (sizes := sizes_it_may_need(run)) not in self._kept:
             self._kept |= sizes
+            run = self._short_enough()
+        if unit := unit_of_its_batches(run):
+            self._unit = unit
             run = self._short_enough()
         if self._batches is Batches.THIN and not bears_thinning(run, script.resume is not None):
             run = self._with_whole_batches(run)
@@ -405,7 +409,7 @@ class ScriptTrial:
         spec = RunSpec(
             self.command, self.sandbox, self.snapshots, settings.real_weights, ends_loops=self._ends_loops
         )
-        spec = replace(spec, budget=self._budget, cuts=self._cuts, batches=self._batches)
+        spec = replace(spec, budget=self._budget, cuts=self._cuts, batches=self._batches, unit=self._unit)
         return replace(
             spec, kept=self._kept, nudges=self._nudges, steps=settings.steps, timeout=settings.timeout
         )
