@@ -23,7 +23,7 @@ FORMS = (
     "or a program on the PATH"
 )
 
-_PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{([A-Za-z_]\w*)\}")
+_PLACEHOLDER = re.compile(r"\{(\{(?:\w+|number\+1)\})\}|(?<!\$)\{([A-Za-z_]\w*|number\+1)\}")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})")
 _PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^'"\\]+|.""", re.DOTALL)
@@ -37,8 +37,9 @@ class Script:
         name: Stands in test ids and reports.
         command: As text or as a list of words. It may have `{out}`, which is a new folder.
         resume: The arguments to add for a restart, where `{checkpoint}` is the newest folder or file that
-            a save made, `{folder}` the folder around it, and `{number}` the last number in its name. `"auto"`
-            says that the command resumes by itself. It may also be the whole command of a restart.
+            a save made, `{folder}` the folder around it, and `{number}` the last number in its name.
+            `{number+1}` is the one after that. `"auto"` says that the command resumes by itself. It may also
+            be the whole command of a restart.
         env: Environment variables for the script.
         derived: Patterns, as in a shell, for the files of weights that are computed on purpose, and so
             equal no live model.
@@ -69,7 +70,7 @@ class Script:
             raise BadInput('the resume arguments are empty. Write "--resume {checkpoint}", or "auto"')
         _check_placeholders("the command", [*self.words, *self.environ.values()], "out")
         _check_placeholders(
-            "the resume arguments", self.resume_words, "out", "checkpoint", "folder", "number"
+            "the resume arguments", self.resume_words, "out", "checkpoint", "folder", "number", "number+1"
         )
 
     @property
@@ -225,7 +226,7 @@ def split(command: str | Sequence[str]) -> list[str]:
 
 
 def names_a_checkpoint(resume: Sequence[str]) -> bool:
-    return any("{checkpoint}" in word or "{number}" in word for word in resume)
+    return any(name in word for word in resume for name in ("{checkpoint}", "{number}", "{number+1}"))
 
 
 def fill_in(word: str, values: Mapping[str, object]) -> str:
@@ -270,6 +271,6 @@ def _check_placeholders(where: str, words: Sequence[str], *known: str) -> None:
         if match[2] and match[2] not in known:
             raise BadInput(
                 f"unknown placeholder {match[0]} in {where}. The command takes {{out}}, a new folder, and "
-                f"the resume arguments also take {{checkpoint}}, {{folder}} and {{number}}. "
+                f"the resume arguments also take {{checkpoint}}, {{folder}}, {{number}} and {{number+1}}. "
                 f"For the text itself, write {{{match[0]}}}"
             )

@@ -164,7 +164,8 @@ def _position_in(loop: ast.For | ast.While, frame: FrameType) -> Position | None
         return None
     leaves = any(map(_leaves, ast.walk(loop)))
     is_free = len(bounds) == 2 and not isinstance(bounds[0], ast.Constant)
-    found = Position(name, variables[name], line, may_break=leaves, may_begin_later=is_free)
+    shown = ast.unparse(bounds[0]) if name == "_" and is_free else name
+    found = Position(shown, variables[name], line, may_break=leaves, may_begin_later=is_free)
     if not (leaves or any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(bounds[-1]))):
         with suppress(Exception):  # A name in it may be gone by now.
             return replace(found, end=int(eval(ast.unparse(bounds[-1]), variables)))

@@ -14,6 +14,7 @@ from types import ModuleType
 
 import torch
 
+from pytest_ckpt.compat.allocator import reuse_freed_memory
 from pytest_ckpt.compat.cuda import deterministic_kernels
 from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
 from pytest_ckpt.core.job import Placement, slurm_environment, torchrun_environment
@@ -81,6 +82,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     later_ranks = LaterRanks(rank, command, sandbox.temporary / "later-ranks.json")
     adapt_groups(rank, sandbox.meetings, later_ranks.start, is_ordered_by_us=bool(command.each))
     if not spec.real_weights:
+        reuse_freed_memory()
         shrink_pretrained(sandbox, spec.kept, watcher.note, rank.emit)
         shrink_diffusers(sandbox, watcher.note, rank.emit)
     if placement.device == "cpu":

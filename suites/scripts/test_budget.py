@@ -286,6 +286,18 @@ def test_an_epoch_that_is_repeated_or_left_out_shows_in_a_run_that_was_stopped(p
     )
 
 
+@pytest.mark.slow
+def test_a_counter_without_a_name_goes_by_its_start(play):
+    edits = {
+        '"] + 1': '"] + 2',
+        "for epoch in range(first, 1000):": "for _ in range(first, 1000):\n    epoch = _",
+    }
+    edits["epoch % 500 == 499"] = "True"
+    (skipped,) = play(EPOCHS, "python train.py", "resume", resume="auto", edits=edits).findings
+    assert "first is 2, and was 1" in skipped.message
+    assert "never trained" in skipped.cause
+
+
 @pytest.mark.parametrize(
     ("loop", "found"),
     [

@@ -668,6 +668,10 @@ SOUND = {
         {"sys.argv[1] if": "f'net50.{sys.argv[1]}.pt' if", 'f"epoch-{epoch}.pt"': 'f"net50.{epoch}.pt"'},
         "{number}",
     ),
+    "the epoch with which to go on": (
+        {"sys.argv[1] if": "f'epoch-{int(sys.argv[1]) - 1}.pt' if"},
+        "{number+1}",
+    ),
     "a checkpoint in a variable": (
         {"sys.argv[1] if sys.argv[1:] else None": "os.environ.get('RESUME')"},
         "RESUME={checkpoint} python train.py",

@@ -48,6 +48,10 @@ _END = (
     "The loop's end is counted from where it begins, so each restart moves the end of the job.",
     "End at the same number in every start, as in range(start, epochs).",
 )
+_SKIPS = (
+    "The loop goes on later than the save left off, so what lies between is never trained.",
+    "Go on with the first epoch or step that is not finished. A save inside an epoch has not finished it.",
+)
 _COUNT = (
     "The restart does not count its steps from where the save left off.",
     "Save the step, and go on from it.",
@@ -388,7 +392,7 @@ def _miscounted_by_its_loop(restart: Restart) -> RestartFault | None:
         return None  # Another count may end the loop, and this one was never meant to be restored.
     detail = f"{was.name} is {now.value}, and was {was.value} in the whole run"
     if now.value > was.value:
-        return _fault(Loss(start + 1, {Part.VARIABLE: [was.name]}, detail, _COUNT, line=was.line), start)
+        return _fault(Loss(start + 1, {Part.VARIABLE: [was.name]}, detail, _SKIPS, line=was.line), start)
     message = f"the restart after step {start} trains again what was finished: {detail}, at {was.line}"
     return RestartFault("count", Finding("work-lost", [], message, *_REPEATED))
 

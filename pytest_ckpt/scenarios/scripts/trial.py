@@ -380,7 +380,8 @@ class ScriptTrial:
         )
         is_outermost = path == sandbox.out or (is_one_folder and path.parent == sandbox.work)
         folder, number = path if is_outermost else path.parent, number_of(self.runs, checkpoint) or step
-        return {"out": sandbox.out, "checkpoint": path, "folder": folder, "number": number}
+        numbers = {"number": number, "number+1": str(int(number) + 1).zfill(len(str(number)))}
+        return {"out": sandbox.out, "checkpoint": path, "folder": folder, **numbers}
 
     def spec_of(self, run: Run) -> RunSpec:
         return self._specs[run]
