@@ -22,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch
+from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.variables import is_users_file
 from pytest_ckpt.scripts.clock_seeds import MAY_HAVE_A_SEED, replace_clocks
 from pytest_ckpt.scripts.decays import MAY_HAVE_MILESTONES, milestones_in
@@ -72,6 +73,18 @@ def skips_a_save(launch: Launch) -> bool:
     """Whether a loop was left or stopped before it had made one of its own saves."""
     events = launch.events(SaveInLoop)
     return bool({event.line for event in events} - {event.line for event in events if event.was_taken})
+
+
+def has_an_interval_between(launch: Launch, first: Path, second: Path) -> bool:
+    """Whether a loop wrote one file, and then passed the test of a further save before it wrote the other."""
+    events = launch.ranks[0].events
+    writes = {
+        Path(each.operation.path): index
+        for index, each in reversed(list(enumerate(events)))
+        if isinstance(each, FolderChange) and each.step
+    }
+    between = events[writes.get(first, len(events)) : writes.get(second, 0)]
+    return any(isinstance(each, SaveInLoop) and each.was_taken for each in between)
 
 
 class Loops:
@@ -203,7 +216,8 @@ class Loops:
         ):
             return value
         is_an_interval = counters == IN_EPOCHS or SAVING.search(name) or PERIOD.search(name)
-        may_be_an_epoch = counters and of_saves is None and not is_an_interval
+        counts_epochs = self._pace.stand_still(counters) and all("epoch" in each for each in counters)
+        may_be_an_epoch = counters and of_saves is None and not (is_an_interval or counts_epochs)
         if may_be_an_epoch and period < _LONG_EPOCH and not self._is_slow(period, counters):
             return value
         is_longer = interval > shortest > 0 and self._lowered(shortest, counters) != shortest

@@ -9,7 +9,7 @@ from typing import cast
 from pytest_ckpt.recording.variables import nodes_of, users_frames
 from pytest_ckpt.scripts.syntax import calls_in, name_of, names_in
 
-SAVING = re.compile(r"sav(e|ing)|ckpt|checkpoint|snapshot|dump", re.IGNORECASE)
+SAVING = re.compile(r"sav(e|ing)|ch?kpt|checkpoint|snapshot|dump", re.IGNORECASE)
 _COMMON = ("train", "eval", "run", "step", "update")
 
 

@@ -85,6 +85,12 @@ TWINS = {
         {"# load": "for _ in range(start):\n        schedule.step()"},
         "A decay is applied twice",
     ),
+    "a schedule that steps after the save": (
+        {"# make": SCHEDULE["# make"], "# load": "schedule.load_state_dict(kept)"},
+        {"# end": SCHEDULE["# end"]},
+        {"# end": "kept = schedule.state_dict()", '.pt")\n': '.pt")\n    schedule.step()\n'},
+        "holds the value from before the last update",
+    ),
     "a count of decays": (
         MILESTONES,
         {"# load": "count = sum(each < start for each in decays)"},
@@ -705,3 +711,33 @@ SOUND = {
 @pytest.mark.parametrize(("edits", "resume"), SOUND.values(), ids=SOUND)
 def test_a_sound_script_passes(play, edits, resume):
     passed(resumed(play, edits, resume))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["period", "iters"])
+def test_any_setting_that_divides_the_epoch_before_a_save_is_lowered(play, name):
+    edits = {"# make": f"{name} = 10", SAVE: f"    if (epoch + 1) % {name} == 0:\n    {SAVE}"}
+    notes = passed(resumed(play, edits)).notes
+    assert f"{name} was lowered from 10 to 1 (see --ckpt-steps)" in notes
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("in_place", "saves", "outcome"),
+    [
+        ("last.pt", "LAST\n    RARELY\n        NUMBERED", "failed"),
+        ("epoch", "LAST\n    RARELY\n        NUMBERED", "passed"),
+        (".pt", "RARELY\n        LAST\n        NUMBERED", "passed"),
+    ],
+    ids=["the last one is torn", "the numbered one is", "both are as rare"],
+)
+def test_a_rare_numbered_save_does_not_stand_in_for_a_torn_last_one(play, in_place, saves, outcome):
+    make = f"""def save(state, name):
+    torch.save(state | {{"random": torch.get_rng_state()}}, name if "{in_place}" in name else "unfinished")
+    "{in_place}" in name or os.replace("unfinished", name)"""
+    edits = {"# make": make, SAVE: f"    {saves}", "RARELY": "if (epoch + 1) % 30 == 0:"}
+    edits |= {"LAST": 'save(state, "last.pt")', "NUMBERED": 'save(state, f"epoch-{epoch}.pt")'}
+    result = play(EPOCHS, "python train.py", "interrupt", edits=edits, resume="{checkpoint}")
+    torn = [each for each in (*result.findings, *result.cautions) if each.code == "torn-checkpoint"]
+    assert result.outcome == outcome, describe(result)
+    assert ("into writing last.pt" in torn[0].message) == (outcome == "failed")

@@ -172,8 +172,12 @@ def _by_the_files(runs: ScriptRuns, save: Save, held: Held, loss: Loss) -> Loss:
         cause = f"{what} It was saved, in {runs.shown(file)}, so the restart does not load it or resets it."
         return replace(loss, advice=(cause, _LOAD))
     loaded = _by_last_name({name: now for name, (now, _) in loss.values.items()})
-    for file, contents in save.contents.items() if Part.VARIABLE in loss.parts else ():
-        if all(each in _by_last_name(contents.values) for each in loaded):
+    for file, contents in save.contents.items():
+        saved = _by_last_name(contents.values)
+        is_its_kind = Part.VARIABLE in loss.parts or (
+            Part.RATE in loss.parts and "_step_count" in dict(saved)
+        )
+        if is_its_kind and all(each in saved for each in loaded):
             cause = f"{runs.shown(file)} holds the value from before the last update."
             return replace(loss, advice=(cause, "Save after the update, or make up for it in the load."))
     is_readable = not (unread(runs.whole, save) or any(each.is_opaque for each in save.contents.values()))

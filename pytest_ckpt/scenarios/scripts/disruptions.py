@@ -17,10 +17,12 @@ from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in, unnu
 from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpoints_of, path_in
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.result import Finding
+from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.disruptions import Blow, Disruption, FolderChange, Handles, Phase, disruptions_of
 from pytest_ckpt.scenarios.scripts import resume
 from pytest_ckpt.scenarios.scripts.kills import left_by_kills
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
+from pytest_ckpt.scripts.loops import has_an_interval_between
 from pytest_ckpt.scripts.snapshots import Entry, Snapshot
 from pytest_ckpt.scripts.spec import Experiment
 
@@ -130,13 +132,28 @@ def _restart_from_each(trial: ScriptTrial, step: int, states: Iterable[_State]) 
         damaged = _changed(trial, saved_step, run, snapshot, step) if is_unfinished else []
         aftermath = Aftermath(disruptions, [step], damaged, is_unfinished, _noise(trial, run, step))
         steps = step - saved_step + 1 if index in to_the_save else _SHOWING
-        restart = trial.restart(snapshot, present[-1] if present else None, saved_step, steps, aftermath)
+        named = _saved_more_often(trial, damaged) or (present[-1] if present else None)
+        restart = trial.restart(snapshot, named, saved_step, steps, aftermath)
         if saved_step and faults_of(trial.runs, restart):
             _restart_undisturbed(trial, saved_step, steps)
         is_at_the_end = step == len(whole.steps) and not (whole.was_stopped or is_unfinished)
         if is_at_the_end and restart.run.launch.failed and run is whole and not trial.runs.after_the_end:
             finished = replace(restart, began_with=new.on_disks)
             trial.runs.after_the_end = trial.repeat(finished, trial.spec_of(restart.run))
+
+
+def _saved_more_often(trial: ScriptTrial, damaged: Sequence[str]) -> str | None:
+    """A torn `last.pt` that has a numbered twin only by a lowered interval. The real run would need it."""
+    whole, root = trial.runs.whole, trial.sandbox.root
+    found = checkpoints_of(whole, trial.sandbox)
+    saves = [save for save in whole.saves if found.get(save.step) in save.with_optimizer]
+    if not (saves[1:] and any("{checkpoint}" in word for word in trial.script.resume_words)):
+        return None
+    for name in damaged:
+        is_a_twin = all(name in save.with_optimizer for save in saves) and not is_the_best(name)
+        if is_a_twin and has_an_interval_between(whole.launch, root / name, root / found[saves[0].step]):
+            return name
+    return None
 
 
 def _noise(trial: ScriptTrial, run: Run, steps: int, start: int = 0) -> str:
@@ -160,6 +177,9 @@ def _changed(trial: ScriptTrial, step: int, run: Run, left: Snapshot, cut: int =
     if not (save and path):
         return []
     files = [name for name in save.written if is_in(name, path) or name in save.with_optimizer]
+    if cut and path in save.with_optimizer and (new := whole.save_after(cut)):
+        # Another whole checkpoint, such as `last.pt`, does no harm once it is replaced.
+        files = [name for name in files if name == path or left.get(name) != new.snapshot.get(name)]
     # What it saved before step `cut` may differ from the reference's bytes, by a time or a path.
     own = run.save_after(step) if step < cut else None
     names = {name: as_named_by(run, whole, trial.sandbox, name) for name in files}
