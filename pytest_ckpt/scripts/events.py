@@ -156,14 +156,14 @@ class Footprint:
 
     `weights` is the size of this rank's share of the weights, which are `tensors` tensors at `place`.
     `sizes` has the whole state by place. `loaded` has, by place, what came from a file and is no part of
-    the model or the optimizer, with the line that brought most of it there.
+    the model or the optimizer, with its count of tensors and the line that brought most of it there.
     """
 
     place: int
     weights: int
     tensors: int
     sizes: Mapping[int, int]
-    loaded: Mapping[int, tuple[int, str]] = field(default_factory=dict)
+    loaded: Mapping[int, tuple[int, int, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

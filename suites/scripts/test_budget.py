@@ -287,6 +287,13 @@ def test_an_epoch_that_is_repeated_or_left_out_shows_in_a_run_that_was_stopped(p
 
 
 @pytest.mark.slow
+def test_a_fixed_name_that_is_torn_fails_though_the_loop_was_stopped_before_a_second_save(play):
+    edits = {"epoch % 500 == 499": "epoch in (0, 900)"}
+    result = play(EPOCHS, "python train.py", "interrupt", resume="{checkpoint}", edits=edits)
+    assert codes(result) == ["torn-checkpoint"], describe(result)
+
+
+@pytest.mark.slow
 def test_a_counter_without_a_name_goes_by_its_start(play):
     edits = {
         '"] + 1': '"] + 2',

@@ -115,6 +115,13 @@ def test_a_restart_that_needs_more_memory_is_a_caution(play, command, edits, wor
 
 
 @pretends
+def test_a_loaded_buffer_that_training_goes_on_with_is_no_kept_checkpoint(play):
+    edits = {"    del saved\n": "    del saved\n    replay = torch.load(path + '.replay')\n"}
+    edits["torch.save(state"] = "torch.save(torch.zeros(1 << 20), path + '.replay'); torch.save(state"
+    assert growth(play(FP16, ALONE, "resume", resume="auto", edits=edits)) == []
+
+
+@pretends
 @pytest.mark.parametrize(("offloads", "cautions"), [(False, 1), (True, 0)])
 def test_a_save_that_gathers_on_the_gpu_is_a_caution(play, offloads, cautions):
     edits = {"full_state_dict=True": f"full_state_dict=True, cpu_offload={offloads}"}

@@ -5,6 +5,7 @@ cannot start. It is a caution if a person only has to name the checkpoint before
 """
 
 import os
+import re
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -110,7 +111,15 @@ def count_of(runs: ScriptRuns, kinds: Sequence[Blow]) -> int:
 def _costs_only_a_manual_step(runs: ScriptRuns, restart: Restart, aftermath: Aftermath) -> bool:
     """The restart refuses an unfinished checkpoint aloud, and the person who names it has the one before."""
     is_loud = bool(restart.run.launch.events(Raised)) and not restart.run.steps
-    return runs.is_named_by_hand and is_loud and aftermath.is_unfinished and not aftermath.damaged
+    will_be_overwritten = (only := _only_save_reached(runs)) and not re.search(r"\d", only)
+    is_harmless = not (aftermath.damaged or will_be_overwritten)
+    return runs.is_named_by_hand and is_loud and aftermath.is_unfinished and is_harmless
+
+
+def _only_save_reached(runs: ScriptRuns) -> str:
+    """Its checkpoint, if a slow loop was stopped before a second one."""
+    found = list(checkpoints_of(runs.whole, runs.sandbox).values())
+    return runs.shown(found[0]) if runs.whole.was_stopped and len(found) == 1 else ""
 
 
 def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, what: str) -> Iterator[Remark]:
@@ -170,6 +179,7 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
 
 def _survives(runs: ScriptRuns, topic: str, points: str) -> CardRow:
     loses_anyway = any(faults_of(runs, restart) for restart in runs.restarts if not restart.aftermath)
+    points += " of the one save that was reached" * bool(_only_save_reached(runs))
     return CardRow(topic, "survives", points + ", but for what any restart loses" * loses_anyway)
 
 

@@ -93,8 +93,10 @@ def _in_a_restart(rank: RankLog, whole: RankLog) -> Iterator[_Growth]:
                 peak.line,
                 *(_LOADED_ONTO_THE_GPU if peak.is_loaded else _HELD_TWICE),
             )
-    for place, (size, line) in last.loaded.items():
-        if _is_a_copy(more := min(size, last.sizes[place] - trained_with(place)), training):
+    for place, (size, tensors, line) in last.loaded.items():
+        more = min(size, last.sizes[place] - trained_with(place))
+        # A few large tensors, such as a replay buffer, are state that training goes on with.
+        if _is_a_copy(more, training) and tensors >= _A_COPY * training.tensors:
             yield _Growth(
                 f"the restart keeps what it loaded, as much as {_copies(more, training)}, "
                 f"{'on the host' if place == HOST else f'on GPU {place}'} while it trains",

@@ -182,7 +182,7 @@ class Phases:
         for block in list(ledger.blocks.values()):
             if block.is_loaded and block.size and not block.is_trained:
                 loose.setdefault(block.place, []).append(block)
-        loaded = {place: (_size(blocks), _line_of_most(blocks)) for place, blocks in loose.items()}
+        loaded = {place: (_size(each), len(each), _line_of_most(each)) for place, each in loose.items()}
         # One of FSDP1's flat parameters stands for several.
         tensors = sum(getattr(parameter, "_num_params", 1) for parameter in parameters)
         place = max(weights, key=weights.__getitem__, default=HOST)
