@@ -741,3 +741,9 @@ def test_a_rare_numbered_save_does_not_stand_in_for_a_torn_last_one(play, in_pla
     torn = [each for each in (*result.findings, *result.cautions) if each.code == "torn-checkpoint"]
     assert result.outcome == outcome, describe(result)
     assert ("into writing last.pt" in torn[0].message) == (outcome == "failed")
+
+
+@pytest.mark.slow
+def test_a_restart_is_not_blamed_for_a_best_model_that_a_cut_evaluation_has_delayed(play):
+    edits = {"# load": "torch.load('best.pt')", "# end": f"if epoch:\n        {BEST}"}
+    assert "saved only later" in finding(resumed(play, edits), "unverified").cause

@@ -18,9 +18,11 @@ from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sha
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
 from pytest_ckpt.inspection.weights import STANDARD
+from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.disruptions import Struck
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import (
+    EvaluationCut,
     Moment,
     NoOptimizer,
     NoPython,
@@ -57,6 +59,10 @@ _CAUGHT = (
 _MISNAMED = (
     "The restart refused the path that it was given, before it had read any saved file.",
     "If its option takes the folder around the checkpoint, pass {folder}. If it takes a step, pass {number}.",
+)
+_LATE_BEST = (
+    "The restart needs the best model, which the shortened run saved only later, as it scored few samples.",
+    "Begin with a best score that any first one beats, such as -1, or let the restart do without the file.",
 )
 _TOO_LONG = (
     "The run is longer than the timeout.",
@@ -206,7 +212,8 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
             if finding.code != "load-raised":
                 yield finding
                 continue
-            yield unless_only_exported(whole, _unless_misnamed(runs, restart, finding))
+            finding = _unless_the_best_was_late(whole, restart, _unless_misnamed(runs, restart, finding))
+            yield unless_only_exported(whole, finding)
             if runs.is_named_by_hand and restart.checkpoint:
                 yield Note(f"the checkpoint that was named is {runs.shown(restart.checkpoint)}")
             if "Weights only load failed" in message and (save := whole.save_after(restart.saved_step)):
@@ -224,6 +231,16 @@ def _unless_misnamed(runs: ScriptRuns, restart: Restart, finding: Finding) -> Fi
     if not (runs.is_named_by_hand and is_plain and is_named) or restart.has_read_a_saved_file:
         return finding
     return replace(finding, cause=_MISNAMED[0], fix=_MISNAMED[1])
+
+
+def _unless_the_best_was_late(whole: Run, restart: Restart, finding: Finding) -> Finding:
+    """A score on a few samples may be 0 at first, where a real one would have had its model saved."""
+    missing = [error.text for error in restart.run.launch.events(Raised) if error.kind == "FileNotFoundError"]
+    later = {name for save in whole.saves for name in save.with_tensors if name not in restart.began_with}
+    is_late = any(is_the_best(name) and PurePath(name).name in text for name in later for text in missing)
+    if is_late and any(whole.launch.events(kind) for kind in (Thinned, EvaluationCut)):
+        return replace(finding, code="unverified", cause=_LATE_BEST[0], fix=_LATE_BEST[1])
+    return finding
 
 
 def unless_only_exported(run: Run, finding: Finding) -> Finding:
