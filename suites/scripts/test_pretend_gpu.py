@@ -167,9 +167,11 @@ TRAINING = Footprint(place=0, weights=100, tensors=10, sizes={0: 400})
         ([TRAINING], [Peak(0, 500, 10, ""), TRAINING], True),
         # A new run needs as much, to shard its model.
         ([Peak(0, 500, 10, ""), TRAINING], [Peak(0, 500, 10, ""), TRAINING], False),
-        ([TRAINING], [Footprint(0, 100, 10, {0: 400, HOST: 100}, {HOST: (100, "")})], True),
+        ([TRAINING], [Footprint(0, 100, 10, {0: 400, HOST: 100}, {HOST: (100, 10, "")})], True),
+        # A replay buffer is a few large tensors.
+        ([TRAINING], [Footprint(0, 100, 10, {0: 400, HOST: 100}, {HOST: (100, 1, "")})], False),
         # An average of the weights, which the whole run holds too.
-        ([Footprint(0, 100, 10, {0: 500})], [Footprint(0, 100, 10, {0: 500}, {0: (100, "")})], False),
+        ([Footprint(0, 100, 10, {0: 500})], [Footprint(0, 100, 10, {0: 500}, {0: (100, 10, "")})], False),
     ],
 )
 def test_only_a_whole_copy_more_than_training_holds_is_growth(whole, restart, is_caution):
