@@ -56,7 +56,7 @@ def _in_saves(rank: RankLog) -> Iterator[_Growth]:
         training = event if isinstance(event, Footprint) else training
         if isinstance(event, Peak) and event.is_save and not event.is_loaded and training:
             more = event.size - training.sizes.get(event.place, 0)
-            if _is_a_copy(more, training) and event.tensors >= _A_COPY * training.tensors:
+            if _is_a_copy(more, event.tensors, training):
                 yield _Growth(
                     f"a save needs {_copies(more, training)} more on the GPU than training does",
                     event.line,
@@ -77,7 +77,7 @@ def _in_a_restart(rank: RankLog, whole: RankLog) -> Iterator[_Growth]:
             continue
         at_first = [first.size for first in whole.of(Peak) if first.place == peak.place and not first.is_save]
         more = peak.size - max([trained_with(peak.place), *at_first])
-        if not _is_a_copy(more, training):
+        if not _is_as_large_as_a_copy(more, training):
             continue
         if training.place not in (peak.place, HOST):
             yield _Growth(
@@ -87,7 +87,7 @@ def _in_a_restart(rank: RankLog, whole: RankLog) -> Iterator[_Growth]:
                 "otherwise. That GPU then holds the checkpoint once for each rank of its node.",
                 _ON_THE_HOST,
             )
-        elif peak.tensors >= _A_COPY * training.tensors:
+        elif _is_a_copy(more, peak.tensors, training):
             yield _Growth(
                 f"the restart needs {_copies(more, training)} more on the GPU than training does",
                 peak.line,
@@ -95,8 +95,7 @@ def _in_a_restart(rank: RankLog, whole: RankLog) -> Iterator[_Growth]:
             )
     for place, (size, tensors, line) in last.loaded.items():
         more = min(size, last.sizes[place] - trained_with(place))
-        # A few large tensors, such as a replay buffer, are state that training goes on with.
-        if _is_a_copy(more, training) and tensors >= _A_COPY * training.tensors:
+        if _is_a_copy(more, tensors, training):
             yield _Growth(
                 f"the restart keeps what it loaded, as much as {_copies(more, training)}, "
                 f"{'on the host' if place == HOST else f'on GPU {place}'} while it trains",
@@ -107,7 +106,12 @@ def _in_a_restart(rank: RankLog, whole: RankLog) -> Iterator[_Growth]:
             )
 
 
-def _is_a_copy(size: int, training: Footprint) -> bool:
+def _is_a_copy(size: int, tensors: int, training: Footprint) -> bool:
+    """A few large tensors, such as a replay buffer or one gathered layer, are no copy of the weights."""
+    return _is_as_large_as_a_copy(size, training) and tensors >= _A_COPY * training.tensors
+
+
+def _is_as_large_as_a_copy(size: int, training: Footprint) -> bool:
     return size >= _A_COPY * training.weights
 
 
