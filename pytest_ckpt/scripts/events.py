@@ -156,7 +156,8 @@ class Footprint:
 
     `weights` is the size of this rank's share of the weights, which are `tensors` tensors at `place`.
     `sizes` has the whole state by place. `loaded` has, by place, what came from a file and is no part of
-    the model or the optimizer, with its count of tensors and the line that brought most of it there.
+    the model or the optimizer, with the count of the weights' tensors that it has, and the line that brought
+    most of it there.
     """
 
     place: int
@@ -170,9 +171,9 @@ class Footprint:
 class Peak:
     """The most training state that a GPU held, either in a save or before training began.
 
-    `tensors` of it were new and never became part of the model or the optimizer. `line` made most of those,
-    and `is_loaded` says whether most came straight from a file. The peak of a save follows the
-    `Footprint` of the step before it.
+    Some of it was new and never became part of the model or the optimizer. That has `tensors` of the
+    weights, `line` made most of it, and `is_loaded` says whether most came straight from a file. The peak of
+    a save follows the `Footprint` of the step before it.
     """
 
     place: int

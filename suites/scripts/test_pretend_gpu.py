@@ -115,10 +115,20 @@ def test_a_restart_that_needs_more_memory_is_a_caution(play, command, edits, wor
 
 
 @pretends
-def test_a_loaded_buffer_that_training_goes_on_with_is_no_kept_checkpoint(play):
-    edits = {"    del saved\n": "    del saved\n    replay = torch.load(path + '.replay')\n"}
-    edits["torch.save(state"] = "torch.save(torch.zeros(1 << 20), path + '.replay'); torch.save(state"
-    assert growth(play(FP16, ALONE, "resume", resume="auto", edits=edits)) == []
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("kept", "cautions"),
+    [
+        ("torch.zeros(1 << 20)", 0),
+        ("[torch.zeros(32, device=device) for _ in range(500)]", 0),
+        ("nn.utils.parameters_to_vector(net.parameters())", 1),
+    ],
+    ids=["one buffer", "a buffer of many tensors", "flat weights"],
+)
+def test_of_what_a_restart_keeps_only_weights_are_a_caution(play, kept, cautions):
+    edits = {"    del saved\n": "    del saved\n    kept = torch.load(path + '.kept')\n"}
+    edits["torch.save(state"] = f"torch.save({kept}, path + '.kept'); torch.save(state"
+    assert len(growth(play(FP16, ALONE, "resume", resume="auto", edits=edits))) == cautions
 
 
 @pretends

@@ -107,7 +107,7 @@ def _in_a_restart(rank: RankLog, whole: RankLog) -> Iterator[_Growth]:
 
 
 def _is_a_copy(size: int, tensors: int, training: Footprint) -> bool:
-    """A few large tensors, such as a replay buffer or one gathered layer, are no copy of the weights."""
+    """Other tensors, such as a replay buffer or one gathered layer, are no copy of the weights."""
     return _is_as_large_as_a_copy(size, training) and tensors >= _A_COPY * training.tensors
 
 

@@ -6,6 +6,7 @@ real one.
 """
 
 import itertools
+import math
 import threading
 import weakref
 from collections import Counter
@@ -23,6 +24,9 @@ from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.scripts.events import HOST, Footprint, Peak
 from pytest_ckpt.scripts.gpu.places import Storage, is_gpu, mark, place_at, place_of, storage_of, tensors_in
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
+from pytest_ckpt.state.tensors import local
+
+_WIDTHS = (4, 2, 8, 1)  # The bytes of an element, which a copy may have changed.
 
 
 @dataclass(eq=False)
@@ -120,6 +124,7 @@ class Phases:
         self._is_paused = True
         self._peaks: Peaks = {}
         self._held: Footprint | None = None
+        self._lengths: list[tuple[int, ...]] = []
         self._owners: weakref.WeakSet[nn.Module | Optimizer] = weakref.WeakSet()
 
     def install(self) -> "Phases":
@@ -182,11 +187,24 @@ class Phases:
         for block in list(ledger.blocks.values()):
             if block.is_loaded and block.size and not block.is_trained:
                 loose.setdefault(block.place, []).append(block)
-        loaded = {place: (_size(each), len(each), _line_of_most(each)) for place, each in loose.items()}
-        # One of FSDP1's flat parameters stands for several.
-        tensors = sum(getattr(parameter, "_num_params", 1) for parameter in parameters)
+        self._lengths = [lengths for parameter in parameters for lengths in _lengths_of(parameter)]
+        loaded = {
+            place: (_size(each), self._weights_among(each), _line_of_most(each))
+            for place, each in loose.items()
+        }
         place = max(weights, key=weights.__getitem__, default=HOST)
-        return Footprint(place, weights.total(), tensors, dict(+ledger.sizes), loaded)
+        return Footprint(place, weights.total(), len(self._lengths), dict(+ledger.sizes), loaded)
+
+    def _weights_among(self, blocks: list[_Block]) -> int:
+        """For how many of the model's tensors there is a block that fits. A file may hold all in one."""
+        flat = {width * sum(each) for each in zip(*self._lengths, strict=True) for width in _WIDTHS}
+        if any(block.is_loaded and block.size in flat for block in blocks):
+            return len(self._lengths)
+        left = Counter(block.size for block in blocks)
+        for lengths in self._lengths:
+            sizes = (width * length for width in _WIDTHS for length in lengths)
+            left.subtract(itertools.islice((size for size in sizes if left[size]), 1))
+        return len(blocks) - left.total()
 
     def _emit_peaks(self) -> None:
         saved = ledger.until_the_save if self._held else self._peaks
@@ -195,12 +213,28 @@ class Phases:
             size, new = min(self._peaks[place], saved[place], key=lambda peak: peak[0])
             extra = [block for block in new if not block.is_trained]
             is_loaded = 2 * _size([block for block in extra if block.is_loaded]) > _size(extra)
-            self._emit(Peak(place, size, len(extra), _line_of_most(extra), is_loaded, bool(self._held)))
+            tensors = self._weights_among(extra)
+            self._emit(Peak(place, size, tensors, _line_of_most(extra), is_loaded, bool(self._held)))
         self._peaks = {}
 
 
 def _is_training_thread() -> bool:
     return threading.current_thread() is threading.main_thread() and not is_own_work()
+
+
+def _lengths_of(parameter: Any) -> list[tuple[int, ...]]:
+    """Its count of elements: whole, as this rank's shard, and as gathered from padded shards.
+
+    One of FSDP1's flat parameters stands for several.
+    """
+    if hasattr(parameter, "_numels"):
+        pairs = zip(parameter._numels, parameter._shard_param_infos, strict=True)
+        return [(whole, shard.numel_in_shard or 0, whole) for whole, shard in pairs]
+    if nn.parameter.is_lazy(parameter):
+        return []
+    rows, *rest = parameter.shape or (1,)
+    padding = -rows % parameter.device_mesh.size(-1) if hasattr(parameter, "device_mesh") else 0
+    return [(parameter.numel(), local(parameter).numel(), (rows + padding) * math.prod(rest))]
 
 
 def _own(tensors: Iterable[Tensor]) -> set[_Block]:
