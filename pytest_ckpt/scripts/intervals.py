@@ -18,14 +18,7 @@ from pytest_ckpt.scripts.save_sites import (
     epochs_before_a_save,
     exits_before_a_save,
 )
-from pytest_ckpt.scripts.stages import (
-    MAY_NAME_A_STAGE,
-    Elsewhere,
-    counting_by,
-    early_numbers,
-    is_alone_in,
-    stage_in,
-)
+from pytest_ckpt.scripts.stages import MAY_NAME_A_STAGE, stage_in
 from pytest_ckpt.scripts.syntax import (
     assigned_in,
     calls_in,
@@ -36,6 +29,7 @@ from pytest_ckpt.scripts.syntax import (
     names_in,
     only_read_around,
 )
+from pytest_ckpt.scripts.thresholds import Elsewhere, counting_by, early_numbers, is_alone_in
 from pytest_ckpt.scripts.updates import updates_state
 
 LOOPS = "__pytest_ckpt_loops__"
@@ -348,7 +342,7 @@ class Lowering(ast.NodeTransformer):
             steps, counter = node.comparators[0], node.left
             names = ast.Constant(name_of(steps)), _constants(names_in(counter))
             return _through("is_among", counter, steps, *names)
-        if isinstance(node, ast.Constant) and node in self._starts:
+        if isinstance(node, ast.expr) and node in self._starts:
             return ast.copy_location(call_of_loops("begin", [*map(ast.Constant, self._starts[node])]), node)
         if isinstance(node, ast.Compare) and node in self._clocks:
             time = node.comparators[0]

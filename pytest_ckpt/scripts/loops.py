@@ -270,7 +270,7 @@ class Loops:
             self._say(f"a decay of the rate was moved from {real:,} to {early}")
         return type(value)(type(each)(self._milestones.get(each, each)) for each in value)
 
-    def begin(self, early: int, line: int) -> int:
+    def begin(self, early: float, line: int) -> float:
         self._ends_at(3 * epoch_within(self._steps))
         self._say(f"the stage that begins on line {line} was brought forward")
         return early

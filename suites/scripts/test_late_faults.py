@@ -69,6 +69,11 @@ LOOKAHEAD = """class Lookahead(torch.optim.Optimizer):
             weight.data.copy_(slow.lerp_(weight.data, 0.5))
 
 optimizer = Lookahead(optimizer)"""
+LAST_EPOCHS = {
+    "# make": "scale = 1",
+    "# begin": "if epoch == epochs - 10:\n        scale = 2",
+    "# feed": "batch *= scale",
+}
 BEST = "torch.save(model.state_dict(), 'best.pt')"
 STEPPED = "        optimizer.zero_grad()\n"
 # For each: the edits of both twins, those of the sound one, those of the other, and its report's words.
@@ -336,6 +341,53 @@ TWINS = {
         {"# make": "others = itertools.cycle(DataLoader(TensorDataset(torch.randn(9600, 2)), 8))"},
         "in the data",
     ),
+    "a switch for the last epochs": (
+        LAST_EPOCHS,
+        {"# load": "scale = 2 if start >= epochs - 9 else 1"},
+        {},
+        "scale was not restored",
+    ),
+    "an average of the last quarter": (
+        {
+            "# make": "average = torch.optim.swa_utils.AveragedModel(model)\nlate = int(0.75 * epochs)",
+            "# end": "if epoch >= late:\n        average.update_parameters(model)\n"
+            "    kept = average.state_dict()",
+        },
+        {"# load": "average.load_state_dict(kept)"},
+        {},
+        "in the average",
+    ),
+    "a best score of the second half": (
+        {
+            "# make": "best = 1e9",
+            "# end": "if epoch > epochs // 2:\n        if score < best:\n"
+            f"            best = score\n            {BEST}\n    kept = best",
+        },
+        {"# load": "best = kept"},
+        {},
+        "best was not restored",
+    ),
+    "a switch that a method makes": (
+        {
+            "# make": "class Mosaic:\n    scale = 2\n    def close_mosaic(self):\n        self.scale = 1\n"
+            "mosaic = Mosaic()",
+            "# begin": "if epoch == 75:\n        mosaic.close_mosaic()",
+            "# feed": "batch *= mosaic.scale",
+        },
+        {"# load": "start > 75 and mosaic.close_mosaic()"},
+        {},
+        "in the data",
+    ),
+    "a best model that each start saves": (
+        {
+            "# make": "best = 1e9",
+            "# load": "best = kept",
+            "# end": f"if score < best:\n        best = score\n        {BEST}\n    kept = best",
+        },
+        {"for epoch in range(": f"start or {BEST}\nfor epoch in range("},
+        {"for epoch in range(": f"{BEST}\nfor epoch in range("},
+        "overwrites best.pt",
+    ),
 }
 
 
@@ -517,6 +569,12 @@ def test_a_number_that_another_file_computes_with_is_not_moved(play, project, te
         "# load": "scale = utils.scale_at(start, period)",
     }
     passed(resumed(play, edits))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("test", ["epochs - start < 10", "start + 10 > epochs", "int(start / epochs + 0.1)"])
+def test_a_computed_stage_that_the_restart_works_out_otherwise_is_not_moved(play, test):
+    passed(resumed(play, LAST_EPOCHS | {"# load": f"scale = 2 if {test} else 1"}))
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from pytest_ckpt.checks.timelines import Differing, differing, same
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.formats import Contents, plain_values
+from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.training import RESULT, Fingerprint, Part
 from pytest_ckpt.state.tensors import LazyTensor
 
@@ -26,6 +27,10 @@ _OF_WEIGHTS = re.compile(r"best|model|weight|ckpt|checkpoint|distcp|embed|prompt
 _NO_BEST = (
     "The best score was not restored, and it decides what is saved. So a worse model replaces the best one.",
     SAVE_VARIABLE,
+)
+_LAST_AS_BEST = (
+    "Each start saves its first weights as the best, so the last model replaces a better one.",
+    "Save a first best model only in a new run, and restore the best score on a restart.",
 )
 _REMOVED = (
     "The restart removed a file that the run before it had written.",
@@ -122,6 +127,22 @@ def lost_best(runs: ScriptRuns, restart: Restart, start: int) -> Loss | None:
             if name in restart.began_with and unnumbered(name) in better - worse:
                 detail = f"once the scores get worse, only the restart saves {runs.shown(name)}"
                 return Loss(start + save.step, {Part.VARIABLE: ["the best score"]}, detail, _NO_BEST, [0])
+    return None
+
+
+def replaced_best(runs: ScriptRuns, restart: Restart, start: int) -> Finding | None:
+    """If a restart, before its first step, writes other weights over the best ones."""
+    ours, theirs = restart.run.save_after(0), restart.reference.save_after(start)
+    if not (ours and theirs):
+        return None
+    for name in (name for name in ours.with_tensors if is_the_best(name) and name in theirs.folder.contents):
+        now, was = (
+            {each.digest for each in save.folder.contents[name].tensors.values()} for save in (ours, theirs)
+        )
+        last = {each.digest for each in restart.run.steps[0][0].parts[Part.WEIGHTS].values()}
+        if last <= now and not last <= was:
+            message = f"before its first step, the restart after step {start} overwrites {runs.shown(name)}"
+            return Finding("resume-diverged", [runs.shown(name)], message, *_LAST_AS_BEST)
     return None
 
 

@@ -13,6 +13,7 @@ from pytest_ckpt.checks.scripts.resaves import (
     depends_on,
     files_that_differ,
     lost_best,
+    replaced_best,
     saves_by_the_clock,
     varies_by_itself,
 )
@@ -279,7 +280,9 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     if restart.reference is runs.worse and not losses and (best := lost_best(runs, restart, start)):
         return [_fault(best, start)]
     if restart.reference is not runs.whole:  # It was made to get worse, which shows only its counters.
-        return [with_its_cause(loss) for loss in losses if loss.at_load]
+        replaced = restart.is_worsened and restart.run.steps and replaced_best(runs, restart, start)
+        faults = [with_its_cause(loss) for loss in losses if loss.at_load]
+        return [*faults, RestartFault("best", replaced)] if replaced else faults
     counted = _miscounted(restart, losses)
     if counted and counted.finding.code == "work-lost":
         cause, fix = of_repeated_steps(runs, restart, losses) or _REPEATED
