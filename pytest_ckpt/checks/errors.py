@@ -107,7 +107,7 @@ _ERRORS: dict[str, Advice] = {
         "The GPU is full. That is no fault of the checkpoint.",
         "Run fewer tests at once (-n, --ckpt-jobs), or run with --ckpt-device=cpu.",
     ),
-    r"Weights only load failed.*?GLOBAL (?P<name>numpy[\w.]+)": (
+    r"Weights only load failed.*?GLOBAL (?P<name>numpy(?!\.random)[\w.]+)": (
         "The file holds a number or an array of NumPy's, by {name}, which torch.load refuses by default.",
         f"Pass a score or a learning rate through float(), and make an array a list or a tensor. {_TRUST_IT}",
     ),

@@ -75,6 +75,10 @@ NO_MASTERS = (
     "Save the float32 master weights with the optimizer's state, and load them in their own dtype.",
 )
 SAVE_VARIABLE = "Save it with the checkpoint, after it is updated, and restore it."
+LAYERS_RATE = (
+    "The script changes this attribute as training goes on, and no state dict holds it.",
+    "Set it from the epoch or the step before the loop trains, so that a restart sets it too.",
+)
 WHAT_IS_SAVED = "what is saved"
 UNSEEN = (
     "The batch, the weights, the optimizer and the random state all matched, so the step depends on state "

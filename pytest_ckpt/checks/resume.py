@@ -15,6 +15,7 @@ from pytest_ckpt.checks.losses import (
     ALSO_THE_POSITION,
     AS_THEN,
     BUFFERS_BY_RANK,
+    LAYERS_RATE,
     LOST_BUFFERS,
     MORE_PASSES,
     NO_MASTERS,
@@ -39,6 +40,7 @@ from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.recording.held import Held, Stateful
 from pytest_ckpt.recording.training import (
     BUFFERS,
+    LAYERS,
     LOSS,
     MASTERS,
     RESULT,
@@ -96,7 +98,7 @@ class Resumption:
             found += self._lost_rate(is_explained=bool(found))
         has_lost_scale = any(Part.SCALE in loss.parts for loss in objects)
         found += self._lost_order() if has_lost_scale else self._lost_data()
-        found += self._lost_buffers()
+        found += [*self._lost_buffers(), *self._lost_rates_of_layers()]
         found += self._lost_random_state(found)
         if self.divergence is not None and all(loss.step > self.divergence for loss in found):
             found = [*self._unexplained(self.divergence), *(loss for loss in found if loss.at_load)]
@@ -326,7 +328,7 @@ class Resumption:
         elif late := _late_start(ours, theirs):
             detail = f"the step begins with batch {late + 1} of its {len(theirs)}"
             (cause, fix), drawn = ACCUMULATED, {}
-        elif _is_reshaped(ours[0], theirs[0], may_be_drawn=bool(drawn)):
+        elif _is_reshaped(ours[0], theirs[0], bool(drawn)) and not self._comes_later(ours[0], number, rank):
             detail = f"the batch has the shape {_shape(ours[0])}, and had {_shape(theirs[0])}"
             cause, drawn = "The batch changed shape, so the restart cuts or pads its data in another way.", {}
             fix = f"Save what sets the batch's size or length, and restore it. {SAVE_POSITION}"
@@ -340,6 +342,11 @@ class Resumption:
             advice = f"{RANDOM[0]} {cause}", f"{RANDOM[1]} {ALSO_THE_POSITION}"
             return Loss(number, parts, detail, advice, self.ranks(number, Part.DATA))
         return Loss(number, {Part.DATA: []}, detail, (cause, fix), self.ranks(number, Part.DATA))
+
+    def _comes_later(self, batch: Batch, number: int, rank: int) -> bool:
+        """Whether the reference goes on with batches of this shape, as it does after an epoch's short one."""
+        later = (self._batches(self.reference, n)[rank] for n in self.reference.steps if n > number)
+        return any(each.shapes == batch.shapes for batches in later for each in batches)
 
     def _is_by_chance(self, number: int, other: int) -> bool:
         """Where each sample is a whole batch, any new shuffle begins with one that some other step had."""
@@ -368,6 +375,17 @@ class Resumption:
         if lost and not self.differing(self.first, Part.WEIGHTS):
             advice = BUFFERS_BY_RANK if ranks[0] else LOST_BUFFERS
             yield Loss(self.first, {Part.WEIGHTS: list(lost)}, how_far(lost), advice, ranks, at_load=True)
+
+    def _lost_rates_of_layers(self) -> Iterator[Loss]:
+        values = self.differing(self.first, LAYERS).items()
+        if lost := {n: pair for n, pair in values if pair[0] is not None and self._is_scheduled(n)}:
+            yield self._loss(self.first, Part.VARIABLE, lost, LAYERS_RATE, LAYERS)
+
+    def _is_scheduled(self, rate: str) -> bool:
+        """One that goes up and down may be drawn for each step, or follow the batch."""
+        layers = (steps[0].parts.get(LAYERS, {}) for steps in self.reference.steps.values())
+        values = [each[rate] for each in layers if rate in each]
+        return len({*values}) > 1 and values in (sorted(values), sorted(values, reverse=True))
 
     def _is_drawn_anew(self, buffer: str, rank: int) -> bool:
         """The loop may fill one with noise before each step, which then follows a lost random state."""

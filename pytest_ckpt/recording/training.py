@@ -20,6 +20,7 @@ from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest, is_dens
 from pytest_ckpt.state.wrappers import Region, clean_name, unwrap
 
 _SAMPLE = 16
+_RATES_OF_LAYERS = ("momentum", "p", "drop_prob")
 Parts = dict[str, dict[str, Any]]
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
@@ -39,6 +40,8 @@ class Part(enum.StrEnum):
 
 SETTINGS, MASTERS, BUFFERS, LOSS, RESULT = "settings", "masters", "buffers", "loss", "result"
 """Further keys of a step's parts, which show or explain that a `Part` is lost."""
+LAYERS = "layers"
+"""The key of the rates that a script may set in its layers, such as a batch norm's momentum."""
 SKIPPED = "skipped"
 """The key of the first batch of each attempt at the step that a loss scaler has skipped."""
 
@@ -234,6 +237,15 @@ def in_eval_mode(model: nn.Module) -> frozenset[str]:
         for name, each in unwrap(model).named_modules()
         if not getattr(each, "training", False)
     )
+
+
+def rates_of_layers(model: nn.Module) -> dict[str, float]:
+    return {
+        f"{clean_name(name)}.{key}".lstrip("."): value
+        for name, each in unwrap(model).named_modules()
+        for key in _RATES_OF_LAYERS
+        if vars(each).get("training") and isinstance(value := vars(each).get(key), float)
+    }
 
 
 def _hash(value: object) -> str:

@@ -21,6 +21,7 @@ from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.recording.held import Holdings
 from pytest_ckpt.recording.training import (
     BUFFERS,
+    LAYERS,
     LOSS,
     RESULT,
     SKIPPED,
@@ -33,6 +34,7 @@ from pytest_ckpt.recording.training import (
     in_eval_mode,
     plain,
     random_state,
+    rates_of_layers,
     read_optimizer,
     tensors_in,
 )
@@ -371,6 +373,7 @@ class Steps:
 
     def _new_step(self, entered: Parts) -> Step:
         calls = [call for call in self._calls if call.is_trained]
+        models = {id(call.module): call.module for call in calls}.values()
         self.count += 1
         self.is_shared = any(
             isinstance(call.module, DistributedDataParallel) or sharded_by(call.module) for call in calls
@@ -384,6 +387,7 @@ class Steps:
             Part.DATA: {"batches": [call.batch for call in calls]},
             Part.RANDOM: before,
             BUFFERS: {name: buffer for call in calls for name, buffer in call.buffers.items()},
+            LAYERS: {name: rate for model in models for name, rate in rates_of_layers(model).items()},
             LOSS: {LOSS: self._losses},
             SKIPPED: {"batches": self._skipped},
         }

@@ -543,6 +543,51 @@ def test_another_shuffle_of_whole_batches_is_no_lost_place(play):
 
 
 @pytest.mark.slow
+def test_weights_that_a_forward_pass_changes_are_not_lost_with_the_batch(play):
+    edits = {
+        "torch.nn.Linear(2, 1)": "torch.nn.Embedding(4800, 2, max_norm=0.1)",
+        "torch.randn(4800, 2)": "torch.arange(4800)",
+        "torch.randn(400, 2)": "torch.zeros(400).long()",
+        "model(batch).square().mean().back": "(model(batch) - 9).square().mean().back",
+    }
+    restored = resumed(play, edits | NO_RANDOM_STATE).restored
+    assert (restored["weights"], restored["data"]) == ("restored", "lost")
+
+
+@pytest.mark.slow
+def test_the_momentum_of_a_layer_is_found_beside_a_lost_random_state(play):
+    edits = {
+        "torch.nn.Linear(2, 1)": "torch.nn.Sequential(torch.nn.BatchNorm1d(2))",
+        "# end": "model[0].momentum = 0.1 * 0.9 ** (epoch + 1)",
+    }
+    assert "0.momentum: 0.09 became 0.1" in describe(resumed(play, edits | NO_RANDOM_STATE))
+    passed(resumed(play, edits | {"# load": "model[0].momentum = 0.1 * 0.9**start"}))
+
+
+@pytest.mark.slow
+def test_a_short_last_batch_is_no_other_cut_of_the_data(play):
+    edits = {
+        "# make": "batches = itertools.cycle(DataLoader(TensorDataset(torch.randn(12, 2)), 8))\nepochs = 5",
+        "for (batch,) in loader": "for (batch,) in [next(batches)]",
+    }
+    assert "changed shape" not in finding(resumed(play, edits), "resume-diverged").cause
+
+
+@pytest.mark.slow
+def test_an_average_may_round_to_a_weight_that_barely_moves(play):
+    edits = {
+        "# make": "optimizer = torch.optim.SGD([{'params': model.weight}, {'params': model.bias}], 0.1)\n"
+        "average = {name: each.clone() for name, each in model.state_dict().items()}",
+        STEPPED: f"{STEPPED}        optimizer.param_groups[1]['lr'] = 1e-12\n"
+        "        model.bias.data = model.bias.data.nextafter(model.bias.data + 1)\n"
+        "        average['weight'].lerp_(model.weight.data, 0.5)\n"
+        "        average['bias'].copy_(model.bias.data)\n",
+        "# end": "kept = average",
+    }
+    passed(play(EPOCHS, "python train.py", edits=edits))
+
+
+@pytest.mark.slow
 def test_persistent_workers_are_named(play):
     edits = {"shuffle=True": "shuffle=True, num_workers=1, persistent_workers=True"}
     assert "has persistent workers" in finding(resumed(play, edits), "resume-diverged").cause

@@ -166,15 +166,20 @@ class Comparison:
         matrices = [tensor for tensor in every if len(tensor.shape) > 1]
         for source in sources(whole, self.save):
             if self.wrong and source.has_all(tensors[name] for name in {*self.wrong, *self.trained}):
-                averaged = (is_an_average(whole, source.step, name, tensors[name]) for name in self.trained)
+                averaged = (self._is_averaged(name, source.step) for name in self.trained)
                 is_as_it_is = all(source.values.has(tensors[name]) for name in self.wrong)
-                is_live = (tensors[n].digest in self.now.digests(n, tensors[n].dtype) for n in self.trained)
-                is_right = source.is_module or (not any(is_live) and all(averaged))
+                is_right = source.is_module or all(averaged)
                 if is_right and (is_as_it_is or source.is_all_in(every)):
                     return source
             elif not self.wrong and source.has_all(matrices) and source.is_all_in(every):
                 return source
         return None
+
+    def _is_averaged(self, name: str, step: int) -> bool:
+        """An average equals the live tensor only by rounding, where the last step has barely moved that."""
+        tensor = self.copy.tensors[name]
+        is_live = tensor.digest in self.now.digests(name, tensor.dtype)
+        return is_an_average(self.runs.whole, step - is_live, name, tensor)
 
     def _is_partly_right(self) -> bool:
         """Whether it is plain that this was meant to be the trained model."""

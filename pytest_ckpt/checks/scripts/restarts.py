@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 
 from pytest_ckpt.checks.losses import Loss, not_deterministic
 from pytest_ckpt.checks.resume import Resumption
@@ -20,12 +21,13 @@ from pytest_ckpt.checks.scripts.resaves import (
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, ScriptRuns, is_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import holds_weights, number_of
 from pytest_ckpt.checks.scripts.trainers import of_repeated_steps
-from pytest_ckpt.checks.timelines import differing, same
+from pytest_ckpt.checks.timelines import differing, same, unlike
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified
 from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.training import RESULT, Part, Step
+from pytest_ckpt.scripts.events import WeightsLoaded
 
 PASSED_OVER = (
     "The restart did not find or did not choose the newest checkpoint, and said nothing.",
@@ -314,7 +316,36 @@ def _is_of_the_model(loss: Loss) -> bool:
 
 @cache
 def resumption_of(restart: Restart) -> Resumption:
-    return Resumption(restart.run.timeline.shifted(started_from(restart)), restart.reference.timeline)
+    ours = restart.run.timeline
+    if ours.steps:
+        ours = replace(ours, steps={**ours.steps, 1: _first_step(restart)})
+    return Resumption(ours.shifted(started_from(restart)), restart.reference.timeline)
+
+
+def _first_step(restart: Restart) -> Sequence[Step]:
+    """A forward pass may change weights, as `max_norm` does. With another batch, those count as loaded."""
+    first, pairs = restart.run.steps[0], list(pairwise(restart.reference.steps))
+    loaded = {digest for event in restart.run.launch.events(WeightsLoaded) for digest in event.digests}
+    restless = {
+        name
+        for before, then in pairs
+        for name, (left, _) in unlike(before[0].parts[RESULT], then[0].parts[Part.WEIGHTS]).items()
+        if left
+    }
+    for before, then in reversed(pairs if restless else []):
+        is_loaded = all(
+            getattr(before[0].parts[RESULT].get(name), "digest", "") in loaded for name in restless
+        )
+        if is_loaded and len(first) == len(then) and differing(first, then, Part.DATA):
+            return [
+                _with_weights_of(theirs, ours, restless) for ours, theirs in zip(first, then, strict=True)
+            ]
+    return first
+
+
+def _with_weights_of(other: Step, step: Step, names: set[str]) -> Step:
+    weights = {name: each for name, each in other.parts[Part.WEIGHTS].items() if name in names}
+    return replace(step, parts=step.parts | {Part.WEIGHTS: step.parts[Part.WEIGHTS] | weights})
 
 
 @cache
@@ -326,7 +357,7 @@ def started_from(restart: Restart) -> int:
     )
     if not restart.run.steps:
         return max(saved)
-    first = restart.run.steps[0]
+    first = _first_step(restart)
 
     def has_the_same(number: int, *parts: str) -> bool:
         return number < len(whole.steps) and not any(differing(first, whole.steps[number], p) for p in parts)

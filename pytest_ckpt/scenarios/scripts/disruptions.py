@@ -4,6 +4,7 @@ import itertools
 import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.disruptions import (
@@ -171,12 +172,13 @@ def _restart_undisturbed(trial: ScriptTrial, step: int, most_steps: int) -> None
 
 
 def _changed(trial: ScriptTrial, step: int, run: Run, left: Snapshot, cut: int = 0) -> list[str]:
-    """The files of a checkpoint that `run` has not left as its save did. Its optimizer may lie beside it."""
+    """The files of a checkpoint that `run` has not left as its save did. Its parts may lie side by side."""
     whole = trial.runs.whole
     save, path = whole.save_after(step), checkpoints_of(whole, trial.sandbox).get(step)
     if not (save and path):
         return []
-    files = [name for name in save.written if is_in(name, path) or name in save.with_optimizer]
+    namesakes = [name for name in save.with_tensors if PurePath(name).name == PurePath(path).name]
+    files = [name for name in save.written if is_in(name, path) or name in (*save.with_optimizer, *namesakes)]
     if cut and path in save.with_optimizer and (new := whole.save_after(cut)):
         # Another whole checkpoint, such as `last.pt`, does no harm once it is replaced.
         files = [name for name in files if name == path or left.get(name) != new.snapshot.get(name)]
