@@ -396,6 +396,8 @@ def _is_collection(value: Any, trained: Mapping[str, Tensor]) -> bool:
     items = value.values() if isinstance(value, dict) else value
     if not value or not all(issubclass(type(item), Tensor) for item in items):
         return False
+    if all(item.dtype is torch.bool for item in items):
+        return False  # Masks are no copy of the weights.
     ours, theirs = {item.shape for item in items}, {tensor.shape for tensor in trained.values()}
     # Numbers alone are losses or scores, though the model may have a temperature or a count of batches.
     return ours <= theirs and (ours == theirs or any(shape.numel() > 1 for shape in ours))

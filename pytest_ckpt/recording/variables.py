@@ -6,6 +6,7 @@ import ctypes
 import dis
 import functools
 import inspect
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -159,17 +160,22 @@ def _position_in(loop: ast.For | ast.While, frame: FrameType) -> Position | None
     if isinstance(loop, ast.While):
         value = variables.get(name := _counter_of(loop))
         return Position(name, value, line, may_break=_ends_otherwise(loop)) if type(value) is int else None
-    name = ast.unparse(loop.target)
-    if not (bounds := _bounds_of(loop.iter)) or type(variables.get(name)) is not int:
+    name, bounds = ast.unparse(getattr(loop.target, "elts", [loop.target])[-1]), _bounds_of(loop.iter)
+    if not bounds or (value := _whole_number(name, variables)) is None:
         return None
     leaves = any(map(_leaves, ast.walk(loop)))
     is_free = len(bounds) == 2 and not isinstance(bounds[0], ast.Constant)
     shown = ast.unparse(bounds[0]) if name == "_" and is_free else name
-    found = Position(shown, variables[name], line, may_break=leaves, may_begin_later=is_free)
+    found = Position(shown, value, line, may_break=leaves, may_begin_later=is_free)
     if not (leaves or any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(bounds[-1]))):
-        with suppress(Exception):  # A name in it may be gone by now.
-            return replace(found, end=int(eval(ast.unparse(bounds[-1]), variables)))
-    return found if is_free else None
+        found = replace(found, end=_whole_number(ast.unparse(bounds[-1]), variables))
+    return found if is_free or found.end is not None else None
+
+
+def _whole_number(code: str, variables: dict[str, Any]) -> int | None:
+    with suppress(Exception):  # A name in it may be gone by now.
+        return operator.index(eval(code, variables))
+    return None
 
 
 def _ends_otherwise(loop: ast.While) -> bool:
@@ -225,8 +231,12 @@ def _counter_of(loop: ast.While) -> str:
 
 def _bounds_of(values: ast.expr) -> list[ast.expr]:
     match values:
-        case ast.Call(ast.Name("range" | "trange"), bounds):
-            return bounds if len(bounds) < 3 else []
+        case ast.Call(ast.Name("range" | "trange") | ast.Attribute(attr="arange" | "trange"), bounds):
+            # A stride from a fixed start walks through the data.
+            is_plain = len(bounds) < 3 or not isinstance(bounds[0], ast.Constant)
+            return bounds[:2] if is_plain and not isinstance(bounds[-1], ast.UnaryOp) else []
+        case ast.Call(ast.Name("count") | ast.Attribute(attr="count"), [start]):
+            return [start, values]
         case ast.Call(args=[inner, *_]):  # A progress bar.
             return _bounds_of(inner)
     return []

@@ -69,6 +69,13 @@ class SaveInLoop:
     was_taken: bool
 
 
+@dataclass(frozen=True)
+class EarlyStage:
+    """An `if` that begins a stage, and has been made to do so early."""
+
+    line: str
+
+
 def skips_a_save(launch: Launch) -> bool:
     """Whether a loop was left or stopped before it had made one of its own saves."""
     events = launch.events(SaveInLoop)
@@ -272,6 +279,7 @@ class Loops:
 
     def begin(self, early: float, line: int) -> float:
         self._ends_at(3 * epoch_within(self._steps))
+        self._emit(EarlyStage(f"{sys._getframe(1).f_code.co_filename}:{line}"))
         self._say(f"the stage that begins on line {line} was brought forward")
         return early
 

@@ -29,8 +29,10 @@ MAY_USE_A_STAGE = re.compile(
     f"if .*({'|'.join(map(_KINDS.__getitem__, BY_THEIR_USE))})".encode(), re.IGNORECASE
 )
 _FINAL = re.compile(r"sav|dump|export|exit|quit|done|finish|stop|test|eval", re.IGNORECASE)
+UNIT = re.compile(r"epoch|step|iter")
+RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _SETTER = re.compile(r"^_?(set|close|enable|disable|switch|freeze|turn)_(?!epoch|desc|postfix)")
-MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{BEGINNING.pattern}|if .*epoch.* (==|>=?) )".encode()
+MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{BEGINNING.pattern}|if .*epoch.*(==|>| in ))".encode()
 LENGTH = re.compile(
     r"((max|num|total|n|train)_?)*(epoch|step|iter)(s|ations)|(max|total)_(epoch|iter)", re.IGNORECASE
 )
@@ -77,12 +79,23 @@ def is_a_switch(branch: ast.If) -> bool:
     """Whether it sets something once, at some count, and neither saves nor ends the training."""
     nodes = [node for statement in branch.body for node in ast.walk(statement)]
     leaves = any(isinstance(node, ast.Break | ast.Continue | ast.Return | ast.Raise) for node in nodes)
-    is_exact = isinstance(branch.test, ast.Compare) and isinstance(branch.test.ops[0], ast.Eq)
     flags = {name_of(node.operand) for node in ast.walk(branch.test) if isinstance(node, ast.UnaryOp)}
-    is_once = is_exact or not flags.isdisjoint(assigned_in(branch.body) - {""})
+    is_once = _is_exact(branch.test) or not flags.isdisjoint(assigned_in(branch.body) - {""})
     is_final = leaves or any(map(_FINAL.search, calls_in(branch.body) | assigned_in(branch.body)))
     sets = bool(assigned_in(branch.body)) or any(map(_SETTER.search, calls_in(branch.body)))
     return is_once and sets and not is_final
+
+
+def _is_exact(test: ast.expr) -> bool:
+    """As `epoch == 30 or epoch == 60` is, and `epoch in (30, 60) and rank == 0`."""
+    match test:
+        case ast.BoolOp(ast.Or(), tests):
+            return all(map(_is_exact, tests))
+        case ast.BoolOp(ast.And(), tests):
+            return any(_is_exact(each) and any(map(UNIT.search, names_in(each))) for each in tests)
+        case ast.Compare(left, [ast.Eq() | ast.In()]):
+            return not isinstance(getattr(left, "op", None), ast.Mod)
+    return False
 
 
 def early_milestones(real: Sequence[int], constants: Mapping[str, int]) -> dict[int, int]:

@@ -376,7 +376,27 @@ TWINS = {
         },
         {"# load": "start > 75 and mosaic.close_mosaic()"},
         {},
-        "in the data",
+        "a stage begins at train.py:",
+    ),
+    "a decay at two epochs": (
+        {
+            "# make": "lr = 0.01",
+            "# begin": "if epoch == 30 or epoch == 60:\n        lr /= 10\n"
+            "        optimizer.param_groups[0]['lr'] = lr",
+        },
+        {"# load": "lr = 0.01 / 10 if 30 < start <= 60 else optimizer.param_groups[0]['lr']"},
+        {},
+        "in the learning rate",
+    ),
+    "a switch at listed epochs": (
+        {
+            "# make": "scale = 1",
+            "# begin": "if epoch in (30, 60):\n        scale *= 2",
+            "# feed": "batch *= scale",
+        },
+        {"# load": "scale = 2 ** ((start > 30) + (start > 60))"},
+        {},
+        "a stage begins at train.py:",
     ),
     "a best model that each start saves": (
         {
@@ -567,7 +587,8 @@ def test_the_momentum_of_a_layer_is_found_beside_a_lost_random_state(play):
 @pytest.mark.slow
 def test_a_short_last_batch_is_no_other_cut_of_the_data(play):
     edits = {
-        "# make": "batches = itertools.cycle(DataLoader(TensorDataset(torch.randn(12, 2)), 8))\nepochs = 5",
+        "# make": "epochs, rows = 5, DataLoader(TensorDataset(torch.randn(12, 2)), 8, shuffle=True)\n"
+        "batches = (batch for _ in range(epochs) for batch in rows)",
         "for (batch,) in loader": "for (batch,) in [next(batches)]",
     }
     assert "changed shape" not in finding(resumed(play, edits), "resume-diverged").cause
@@ -620,6 +641,22 @@ def test_a_number_that_another_file_computes_with_is_not_moved(play, project, te
 @pytest.mark.parametrize("test", ["epochs - start < 10", "start + 10 > epochs", "int(start / epochs + 0.1)"])
 def test_a_computed_stage_that_the_restart_works_out_otherwise_is_not_moved(play, test):
     passed(resumed(play, LAST_EPOCHS | {"# load": f"scale = 2 if {test} else 1"}))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for epoch in np.arange(again, epochs):",
+        "for epoch in range(again, epochs, 1):",
+        "for index, epoch in enumerate(range(again, epochs)):",
+        "for model.epoch in range(again, epochs):\n    epoch = model.epoch",
+        "for epoch in itertools.count(again):",
+    ],
+)
+def test_a_repeated_epoch_is_found_in_any_loop(play, loop):
+    edits = {"for epoch in range(start, epochs):": f"again = max(start - 1, 0)\n{loop}"}
+    assert "trains again what was finished" in finding(resumed(play, edits), "work-lost").message
 
 
 @pytest.mark.slow
@@ -769,6 +806,13 @@ SOUND = {
         {
             "# end": "if epoch < 1:\n        best = model.state_dict()\n        torch.save(best, 'best.pt')",
             SAVE: f"{SAVE}\nbest = torch.load('best.pt')\nmodel.load_state_dict(best)",
+        },
+        "{checkpoint}",
+    ),
+    "masks that nothing depends on": (
+        {
+            "# make": "masks = {name: each > 9 for name, each in model.state_dict().items()}",
+            "# feed": "masks['weight'] = masks['weight'] ^ True",
         },
         "{checkpoint}",
     ),

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_ckpt.checks.errors import Advice, recognized
-from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, UNSEEN, Loss
+from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, Loss
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.scripts.saves import unread
@@ -19,6 +19,7 @@ from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.entropy import CLOCK, Unordered, Unseeded
 from pytest_ckpt.scripts.events import LoadEnded, PersistentWorkers, WeightsLoaded
+from pytest_ckpt.scripts.loops import EarlyStage
 
 _LONGEST_ERROR = 300
 _SEED = (
@@ -47,6 +48,7 @@ _NOT_DECAYED = (
     "The rate lacks a decay. This scheduler only multiplies the rate that it finds in the optimizer.",
     "Load the optimizer's state dict too, which holds the rate, after the scheduler is made.",
 )
+_STAGE_AGAIN = "If that line changes something once, a later restart has to change it too."
 _NO_STATE = "The optimizer has no state after the load."
 _ON_EVERY_RANK = "If a library saves it, as Accelerate's save_state does, call that on every rank."
 _LOAD = "Load it on a restart, into the object that training uses, and do not make that anew afterwards."
@@ -94,6 +96,9 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         return replace(loss, advice=advice)
     if Part.RATE in loss.parts and (advice := _of_a_decay(resumed, loss)):
         return replace(loss, advice=advice)
+    if (loss.is_unseen or [*loss.parts] == [Part.DATA]) and (line := _stage_before(runs, restart)):
+        cause = f"{loss.advice[0]} An earlier restart goes on alike, and a stage begins at {line}."
+        loss = replace(loss, advice=(cause, f"{loss.advice[1]} {_STAGE_AGAIN}"))
     if loss.is_unseen:
         return _with_a_lead(resumed, loss)
     if loss.at_load and Part.WEIGHTS in loss.parts:
@@ -107,6 +112,18 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
     held = resumed.reference.held.get((resumed.first, False))
     return _by_the_files(runs, save, held[0], loss) if save and held and is_plain else loss
+
+
+def _stage_before(runs: ScriptRuns, restart: Restart) -> str:
+    """The line of a stage that was brought forward, if the first restart has lost nothing."""
+    first, stages = runs.restarts[0], runs.whole.launch.events(EarlyStage)
+    if not stages or restart.aftermath or first.saved_step >= restart.saved_step or not first.run.steps:
+        return ""
+    return (
+        ""
+        if Resumption(first.run.timeline.shifted(first.saved_step), runs.whole.timeline).losses
+        else stages[0].line
+    )
 
 
 def of_a_caught_error(load: LoadEnded) -> Advice:
@@ -137,7 +154,7 @@ def _with_a_lead(resumed: Resumption, loss: Loss) -> Loss:
     if not (names := sorted(unlike(ours.samples, theirs.samples).keys() & ours.samples.keys())):
         return loss
     lead = f"Of the script's own tensors, the restart has other values in {listed(names)}."
-    return replace(loss, advice=(f"{UNSEEN[0]} {lead}", UNSEEN[1]))
+    return replace(loss, advice=(f"{loss.advice[0]} {lead}", loss.advice[1]))
 
 
 def _by_the_ranks(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
