@@ -10,6 +10,7 @@ from pytest_ckpt.recording.variables import nodes_of, users_frames
 from pytest_ckpt.scripts.syntax import calls_in, name_of, names_in
 
 SAVING = re.compile(r"sav(e|ing)|ch?kpt|checkpoint|snapshot|dump", re.IGNORECASE)
+_OF_STATE = re.compile(r"^(save|dump)$|ch?kpt|checkpoint|snapshot|model|state|pretrained|weight|train")
 _COMMON = ("train", "eval", "run", "step", "update")
 
 
@@ -58,6 +59,10 @@ def saves_on_an_interrupt() -> bool:
 def _functions_that_save(tree: ast.Module) -> set[str]:
     """Those that the file calls and that save, themselves or through another function of the file."""
     calls = {node.name: _callees(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    calls = {  # What draws samples may save them by any name.
+        name: set(filter(_OF_STATE.search, called)) if _is_of_a_log(name) else called
+        for name, called in calls.items()
+    }
     saving = {name for name in calls_in(tree.body) if SAVING.search(name) and not _is_of_a_log(name)}
     while more := {name for name, called in calls.items() if called & saving} - saving:
         saving |= more

@@ -1,15 +1,17 @@
-"""Work out the numbers that a script computes from the length of its run, such as `epochs - 10`."""
+"""Work out the numbers that a script has as settings, or computes from them as in `epochs - 10`."""
 
 import ast
 import math
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pytest_ckpt.scripts.stages import LENGTH, RESUMED
+from pytest_ckpt.scripts.stages import LENGTH, RESUMED, stage_in
 from pytest_ckpt.scripts.syntax import is_a_read_of, name_of, names_in
 
+_END = re.compile(rf"max|total|num|end|^({LENGTH.pattern})$", re.IGNORECASE)
 _ARITHMETIC: dict[object, Callable[[float, float], float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -34,6 +36,12 @@ class Shares:
             if value > 1  # A count of epochs is constant too in the first steps.
             if LENGTH.fullmatch(name) or (stores[name] < 2 and not RESUMED.match(name))
         }
+        self._passed_on = {
+            node.value
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Assign) and name_of(node.targets[0]) == name_of(node.value) != ""
+        }
+        """As in `self.late = args.late`."""
         self._named = {
             name_of(node.targets[0]): node.value
             for node in ast.walk(tree)
@@ -42,6 +50,7 @@ class Shares:
         }
         self._settings |= {name: self._value_of(value) for name, value in self._named.items()}
         shares = [each for each in self._nodes if self._is_a_share(each) or self._is_named(each)]
+        shares += [side for each in self._nodes for side in self._settings_compared_in(each)]
         inner = {part for each in shares for part in ast.walk(each) if part is not each}
         self.values = {each: self._value_of(each) for each in {*shares} - inner - {*self._named.values()}}
 
@@ -58,7 +67,7 @@ class Shares:
     def can_move(self, shares: set[ast.expr]) -> bool:
         """Not if one of their settings is read elsewhere, or if the file works out the stage otherwise."""
         terms = {term for share in shares for term in self.terms_of(share)}
-        own = {part for each in (*shares, *self._named.values()) for part in ast.walk(each)}
+        own = {part for each in (*shares, *self._named.values(), *self._passed_on) for part in ast.walk(each)}
         others = [each for each in self._nodes if each not in own]
         is_read = any(name_of(each) in terms and is_a_read_of(name_of(each), each) for each in others)
         return not (is_read or any(map(self._tells_how_far, others)))
@@ -74,6 +83,12 @@ class Shares:
             case ast.BinOp(left, ast.Div() | ast.FloorDiv(), right):
                 return _has(RESUMED.match, left) and _has(LENGTH.fullmatch, right)
         return False
+
+    def _settings_compared_in(self, node: ast.expr) -> list[ast.expr]:
+        """Less the run's end, and those that are moved by their names."""
+        sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+        names = {each: name_of(each) for each in sides if name_of(each) in self._settings}
+        return [each for each, name in names.items() if not (stage_in(name) or _END.search(name))]
 
     def _is_named(self, node: ast.expr) -> bool:
         return name_of(node) in self._named and is_a_read_of(name_of(node), node)

@@ -21,14 +21,16 @@ _KINDS = {
     SWITCH: r"(switch|stage|phase|fine_?tun|change|close|stop_aug)\w*epoch|epoch\w*(switch|stage|phase)",
     "saving": r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav",
 }
-SCHEDULES_STEP = r"sched\w*\.step\("
+SCHEDULES_STEP = r"sch\w*\.step\("
 BEGINNING = re.compile(
     f"requires_grad|unfreeze|add_param_group|update_parameters|{SCHEDULES_STEP}", re.IGNORECASE
 )
 MAY_USE_A_STAGE = re.compile(
     f"if .*({'|'.join(map(_KINDS.__getitem__, BY_THEIR_USE))})".encode(), re.IGNORECASE
 )
-_FINAL = re.compile(r"sav|dump|export|exit|quit|done|finish|stop|test|eval", re.IGNORECASE)
+_FINAL = re.compile(
+    r"sav|dump|export|exit|quit|done|finish|stop|test|eval|running|keep|continu", re.IGNORECASE
+)
 UNIT = re.compile(r"epoch|step|iter")
 RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _SETTER = re.compile(r"^_?(set|close|enable|disable|switch|freeze|turn)_(?!epoch|desc|postfix)")

@@ -16,6 +16,7 @@ from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.shares import Shares
 from pytest_ckpt.scripts.stages import BEGINNING, EARLY_STEP, RESUMED, UNIT, ends_in, is_a_switch
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in
+from pytest_ckpt.scripts.updates import keeps_state_up
 
 _TIMED_STEPS = 200  # Up to here, a switch more likely starts a clock or a profiler.
 _LAST = 3  # What happens in so many last epochs or steps closes the run, and is no stage of it.
@@ -67,11 +68,15 @@ class _Numbers:
             for count in _counts_in(branch.test, self._values)
             if count.name in self._pace.strides
         ]
-        stages = [pair for pair in counts if _begins_a_stage(pair[1])] or [
-            (count, branch)
-            for count, branch in counts
-            if is_a_switch(branch) and count.value > (_TIMED_STEPS if count.is_in_steps else EARLY_STEP)
+        late = [(count, branch) for count, branch in counts if count.value > EARLY_STEP]
+        untimed = [
+            (count, branch) for count, branch in late if not count.is_in_steps or count.value > _TIMED_STEPS
         ]
+        stages = (
+            [pair for pair in late if _begins_a_stage(pair[1])]
+            or [pair for pair in untimed if is_a_switch(pair[1])]
+            or [(count, branch) for count, branch in late if not count.is_in_steps and keeps_state_up(branch)]
+        )
         stages.sort(key=lambda pair: (pair[0].is_in_steps, pair[0].value))
         again = (
             (count, branch)
@@ -105,7 +110,9 @@ class _Numbers:
         if computed and (start >= end - _LAST or not shares.can_move(computed)):
             return {}
         terms = {int(start), *(term for each in computed for term in shares.terms_of(each))}
-        is_shared = any(self._is_elsewhere(counting_by(term, stage.is_in_steps)) for term in terms)
+        patterns = [counting_by(term, stage.is_in_steps) for term in terms]
+        patterns += [_reading(term) for term in terms if isinstance(term, str)]
+        is_shared = any(map(self._is_elsewhere, patterns))
         return {} if is_shared else {each: self._values[each] for each in alike}
 
 
@@ -119,7 +126,8 @@ def _begins_a_stage(branch: ast.If) -> bool:
     ]
     picks_the_best = any(is_the_best(name) for test in tests for name in names_in(test))
     is_saved = picks_the_best and any("save" in name for name in calls_in(branch.body))
-    return is_saved or any(map(BEGINNING.search, map(ast.unparse, branch.body)))
+    otherwise = [each for each in branch.orelse if not isinstance(each, ast.If)]
+    return is_saved or any(map(BEGINNING.search, map(ast.unparse, (*branch.body, *otherwise))))
 
 
 def _counts_in(code: ast.AST, values: Mapping[Any, float]) -> Iterator[_Count]:
@@ -142,6 +150,11 @@ def counting_by(value: float | str, is_in_steps: bool) -> re.Pattern[bytes]:
     count, sign = "(step|iter)" if is_in_steps else "epoch", r"([<>]=?|[=!]=|//?|[%+*-])"
     after, before = rf"{count}\w*[^,=\n]{{0,8}}{sign} *{term}\b", rf"\b{term} *\* *[\w.]*{count}"
     return re.compile(rf"{after}|{before}|range\({term},.*{count}".encode())
+
+
+def _reading(setting: str) -> re.Pattern[bytes]:
+    name = re.escape(setting)
+    return re.compile(rf"""(\.{name}\b|(\[|get\()["']{name}["']\]?+)(?! *=[^=])""".encode())
 
 
 def _numbers_in(tree: ast.Module, is_wanted: Callable[[ast.AST], bool]) -> Iterator[Any]:

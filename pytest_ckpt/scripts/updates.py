@@ -1,16 +1,17 @@
-"""Find what a loop updates only now and then, such as an average, a target network or a decaying number."""
+"""Find what a loop updates only now and then or only late, such as an average or a decaying number."""
 
 import ast
 import re
 
 from pytest_ckpt.scripts.stages import SCHEDULES_STEP
-from pytest_ckpt.scripts.syntax import calls_in, name_of
+from pytest_ckpt.scripts.syntax import calls_in, name_of, names_in
 
 _UPDATES = re.compile(
     r"load_state_dict|^(copy|lerp|mul)_$|target|polyak|(hard|soft)_update|update_parameters|(^|_)ema(_|$)",
     re.IGNORECASE,
 )
 _OF_AN_OWNER = re.compile(rf"{SCHEDULES_STEP}|(?<![a-z])ema\w*\.(update|step)\(", re.IGNORECASE)
+_OPTIMIZERS_STEP = re.compile(r"[\w.]*opt\w*\.step\(", re.IGNORECASE)
 _EVALUATES = re.compile(r"eval|valid|test|sampl|generat|infer", re.IGNORECASE)
 
 
@@ -24,6 +25,28 @@ def updates_state(branch: ast.If, is_in_epochs: bool) -> bool:
         map(_OF_AN_OWNER.search, map(ast.unparse, branch.body))
     )
     return is_called or any(map(_decays, nodes))
+
+
+def keeps_state_up(branch: ast.If) -> bool:
+    """Whether each epoch of a stage moves an average, a further optimizer or a number such as a rate."""
+    if any(isinstance(each, ast.Break | ast.Return | ast.Raise) for each in branch.body):
+        return False
+    nodes = [node for statement in branch.body for node in ast.walk(statement)]
+    steps = any(_OPTIMIZERS_STEP.match(ast.unparse(node)) for node in nodes if isinstance(node, ast.Call))
+    return steps or updates_state(branch, is_in_epochs=True) or any(map(_moves_a_number, nodes))
+
+
+def _moves_a_number(node: ast.AST) -> bool:
+    """As `lr -= decay` and `beta = min(1, beta + 0.01)` do. A loss lasts only for its step."""
+    match node:
+        case ast.AugAssign(target, _, value):
+            is_from_itself = True
+        case ast.Assign([target], value):
+            is_from_itself = name_of(target) in names_in(value)
+        case _:
+            return False
+    is_plain = calls_in([ast.Expr(value)]) <= {"min", "max"}
+    return is_from_itself and is_plain and "loss" not in name_of(target).lower()
 
 
 def _decays(node: ast.AST) -> bool:

@@ -398,6 +398,46 @@ TWINS = {
         {},
         "a stage begins at train.py:",
     ),
+    "a switch at the epoch of any setting": (
+        {
+            "# make": "scale = 1\ndrop = 40",
+            "# begin": "if epoch == drop:\n        scale = 2",
+            "# feed": "batch *= scale",
+        },
+        {"# load": "scale = 1 + (start > drop)"},
+        {},
+        "scale was not restored",
+    ),
+    "a decay in every late epoch": (
+        {
+            "# make": "lr = 0.01",
+            "# end": "if epoch > 40:\n        lr -= 1e-4\n        optimizer.param_groups[0]['lr'] = lr",
+        },
+        {"# load": "lr = optimizer.param_groups[0]['lr']"},
+        {},
+        "lr was not restored",
+    ),
+    "an optimizer that joins late": (
+        {
+            "# make": "critic = torch.nn.Linear(2, 1)\nits_optimizer = torch.optim.Adam(critic.parameters())",
+            STEPPED: f"{STEPPED}        if epoch >= 40:\n            critic(batch).mean().backward()\n"
+            "            its_optimizer.step()\n            critic.zero_grad()\n",
+            "# end": "kept = critic.state_dict(), its_optimizer.state_dict()",
+        },
+        {"# load": "critic.load_state_dict(kept[0])\n    its_optimizer.load_state_dict(kept[1])"},
+        {"# load": "critic.load_state_dict(kept[0])"},
+        "in the optimizer",
+    ),
+    "a schedule in the else of a warm-up": (
+        {
+            "# make": "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 80)",
+            "# end": "if epoch < 10:\n        print('warm')\n    else:\n        schedule.step()\n"
+            "    kept = schedule.state_dict()",
+        },
+        {"# load": "schedule.load_state_dict(kept)"},
+        {},
+        "in the learning rate",
+    ),
     "a best model that each start saves": (
         {
             "# make": "best = 1e9",
@@ -813,6 +853,30 @@ SOUND = {
         {
             "# make": "masks = {name: each > 9 for name, each in model.state_dict().items()}",
             "# feed": "masks['weight'] = masks['weight'] ^ True",
+        },
+        "{checkpoint}",
+    ),
+    "a stage whose setting the restart passes on": (
+        {
+            "# make": "scale = 1\ndrop = 40\ndef scale_at(done, limit):\n    return 1 + (done > limit)",
+            "# begin": "if epoch == drop:\n        scale = 2",
+            "# feed": "batch *= scale",
+            "# load": "scale = scale_at(start, drop)",
+        },
+        "{checkpoint}",
+    ),
+    "a late decay in every epoch that the restart works out": (
+        {
+            "# make": "lr = 0.01",
+            "# end": "if epoch >= 40:\n        lr /= 2\n        optimizer.param_groups[0]['lr'] = lr",
+            "# load": "lr = 0.01 / 2 ** max(start - 40, 0)",
+        },
+        "{checkpoint}",
+    ),
+    "samples that are saved too rarely to be reached": (
+        {
+            "# make": "every = 10**8\ndef save_samples():\n    viewer.save_xyz_file()",
+            STEPPED: f"{STEPPED}        if (epoch + 1) % every == 0:\n            save_samples()\n",
         },
         "{checkpoint}",
     ),
