@@ -34,7 +34,9 @@ _FINAL = re.compile(
 UNIT = re.compile(r"epoch|step|iter")
 RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _SETTER = re.compile(r"^_?(set|close|enable|disable|switch|freeze|turn)_(?!epoch|desc|postfix)")
-MAY_NAME_A_STAGE = f"(?i:{'|'.join(_KINDS.values())}|{BEGINNING.pattern}|if .*epoch.*(==|>| in ))".encode()
+MAY_NAME_A_STAGE = (
+    f"(?i:{'|'.join(_KINDS.values())}|{BEGINNING.pattern}|if .*(epoch|step|iter).*(==|>| in ))".encode()
+)
 LENGTH = re.compile(
     r"((max|num|total|n|train)_?)*(epoch|step|iter)(s|ations)|(max|total)_(epoch|iter)", re.IGNORECASE
 )

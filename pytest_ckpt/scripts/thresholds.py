@@ -68,14 +68,14 @@ class _Numbers:
             for count in _counts_in(branch.test, self._values)
             if count.name in self._pace.strides
         ]
-        late = [(count, branch) for count, branch in counts if count.value > EARLY_STEP]
+        late = [(count, branch) for count, branch in counts if EARLY_STEP < count.value < self._end_of(count)]
         untimed = [
             (count, branch) for count, branch in late if not count.is_in_steps or count.value > _TIMED_STEPS
         ]
         stages = (
             [pair for pair in late if _begins_a_stage(pair[1])]
             or [pair for pair in untimed if is_a_switch(pair[1])]
-            or [(count, branch) for count, branch in late if not count.is_in_steps and keeps_state_up(branch)]
+            or [(count, branch) for count, branch in untimed if keeps_state_up(branch, count.is_in_steps)]
         )
         stages.sort(key=lambda pair: (pair[0].is_in_steps, pair[0].value))
         again = (
@@ -87,13 +87,16 @@ class _Numbers:
         )
         return [*stages[:1], *itertools.islice(again, 1)]
 
+    def _end_of(self, count: _Count) -> float:
+        end = ends_in(self._pace.constants)[count.is_in_steps] or math.inf
+        return end - _LAST if count.number in self._shares.values else end
+
     def moving_with(self, stage: _Count, branch: ast.If, early: int) -> dict[ast.expr, float]:
         """A restart may ask for the same stage by `start_epoch > 9`, so such numbers move along.
 
         None moves if the file tests or computes with one in any other way, or if another file does at all.
         """
         tree, shares, start = self._tree, self._shares, stage.value
-        end = ends_in(self._pace.constants)[stage.is_in_steps] or math.inf
         written = {each for each in _numbers_in(tree, _is_a_sum_or_test) if abs(each.value - start) <= 1}
         if not _begins_a_stage(branch):
             written |= {each for each in _numbers_in(tree, _is_a_formula) if each.value == start}
@@ -105,9 +108,9 @@ class _Numbers:
             if count.is_in_steps == stage.is_in_steps
             if count.name == stage.name or RESUMED.match(count.name)
         }
-        if not (early + 2 < start < end and alike <= moving):
+        if not (early + 2 < start and alike <= moving):
             return {}
-        if computed and (start >= end - _LAST or not shares.can_move(computed)):
+        if computed and not shares.can_move(computed):
             return {}
         terms = {int(start), *(term for each in computed for term in shares.terms_of(each))}
         patterns = [counting_by(term, stage.is_in_steps) for term in terms]

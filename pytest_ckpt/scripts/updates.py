@@ -11,7 +11,8 @@ _UPDATES = re.compile(
     re.IGNORECASE,
 )
 _OF_AN_OWNER = re.compile(rf"{SCHEDULES_STEP}|(?<![a-z])ema\w*\.(update|step)\(", re.IGNORECASE)
-_OPTIMIZERS_STEP = re.compile(r"[\w.]*opt\w*\.step\(", re.IGNORECASE)
+_OPTIMIZERS_STEP = re.compile(r"opt\w*\.step$", re.IGNORECASE)
+_LEARNS = re.compile(r"step$|backward|train|learn|optimi|update$|sampl", re.IGNORECASE)
 _EVALUATES = re.compile(r"eval|valid|test|sampl|generat|infer", re.IGNORECASE)
 
 
@@ -27,13 +28,19 @@ def updates_state(branch: ast.If, is_in_epochs: bool) -> bool:
     return is_called or any(map(_decays, nodes))
 
 
-def keeps_state_up(branch: ast.If) -> bool:
-    """Whether each epoch of a stage moves an average, a further optimizer or a number such as a rate."""
+def keeps_state_up(branch: ast.If, is_in_steps: bool) -> bool:
+    """Whether a stage goes on moving an average, a further optimizer or a number such as a rate.
+
+    Training that waits for a step may need what has been collected by then, as an agent's does.
+    """
     if any(isinstance(each, ast.Break | ast.Return | ast.Raise) for each in branch.body):
         return False
     nodes = [node for statement in branch.body for node in ast.walk(statement)]
-    steps = any(_OPTIMIZERS_STEP.match(ast.unparse(node)) for node in nodes if isinstance(node, ast.Call))
-    return steps or updates_state(branch, is_in_epochs=True) or any(map(_moves_a_number, nodes))
+    calls = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
+    if is_in_steps and any(_LEARNS.search(call) and not _OF_AN_OWNER.search(f"{call}(") for call in calls):
+        return False
+    steps = any(map(_OPTIMIZERS_STEP.search, calls))
+    return steps or updates_state(branch, not is_in_steps) or any(map(_moves_a_number, nodes))
 
 
 def _moves_a_number(node: ast.AST) -> bool:

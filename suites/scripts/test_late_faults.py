@@ -438,6 +438,17 @@ TWINS = {
         {},
         "in the learning rate",
     ),
+    "an average that begins after many steps": (
+        {
+            "# make": "step, average = 0, copy.deepcopy(model)",
+            STEPPED: f"{STEPPED}        step += 1\n        if step > 10000:\n"
+            "            average.weight.data.lerp_(model.weight.data, 0.1)\n",
+            "# end": "kept = step, average.state_dict()",
+        },
+        {"# load": "step = kept[0]\n    average.load_state_dict(kept[1])"},
+        {"# load": "step = kept[0]"},
+        "in the average",
+    ),
     "a best model that each start saves": (
         {
             "# make": "best = 1e9",
