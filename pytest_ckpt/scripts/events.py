@@ -47,6 +47,13 @@ class NoOptimizer:
 
 
 @dataclass(frozen=True)
+class OtherThread:
+    """Before any step, `line` has computed gradients in a thread that is not the main one."""
+
+    line: str
+
+
+@dataclass(frozen=True)
 class Passes:
     """The script begins backward pass number `count`, and has yet to take a step."""
 

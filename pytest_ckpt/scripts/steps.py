@@ -81,6 +81,9 @@ class Listener(Protocol):
     def on_training(self) -> None:
         """The script computes towards the next step."""
 
+    def on_other_thread(self) -> None:
+        """Before any step, the script computes gradients in a thread whose steps are not followed."""
+
     def before_step(self, optimizer: Optimizer, state: State) -> None:
         """An optimizer is about to take part in a step. `state` is the live model."""
 
@@ -231,6 +234,8 @@ class Steps:
             self._modules[id(module)] = module
 
     def _notice_gradients(self, compute: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.count and threading.current_thread() is not threading.main_thread():
+            self._listener.on_other_thread()
         if not is_in_the_loop() or any(loss.is_meta for loss in tensors_in(args[:1])):
             return compute(*args, **kwargs)
         self._note_loss(args[:1])

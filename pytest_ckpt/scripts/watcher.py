@@ -34,6 +34,7 @@ from pytest_ckpt.scripts.events import (
     LoadEnded,
     Moment,
     NoOptimizer,
+    OtherThread,
     OwnRanks,
     Passes,
     WeightsLoaded,
@@ -84,7 +85,7 @@ class Watcher:
         self._loading = ExitStack()
         self._notes, self._views = set[str](), set[str]()
         self._has_stepped, self._has_written = False, True
-        self._saves_in_the_background = False
+        self._saves_in_the_background = self._has_another_thread = False
         self._held_at: set[tuple[int, bool]] = set()
         self._weights = WeightLog(spec.sandbox.records, rank) if spec.keeps_weights else None
         self._stopper = Stopper(spec, rank.placement.world_size) if spec.most_steps is None else None
@@ -179,6 +180,11 @@ class Watcher:
             self._watch.before_stop()
             self._rank.stop_early()
         self._disruptor.reach(count + 1, Phase.FORWARD)
+
+    def on_other_thread(self) -> None:
+        if not (self._has_another_thread or self._is_a_fork):
+            self._has_another_thread = True
+            self._rank.emit(OtherThread(users_line()))
 
     def before_step(self, optimizer: Optimizer, state: State) -> None:
         count, experiment = self._steps.count, self._spec.experiment

@@ -163,6 +163,14 @@ def test_a_command_that_hides_the_gpus_sees_none(play):
     assert [row.status for row in result.card if row.topic == "device"] == ["CPU"]
 
 
+@pretends
+@pytest.mark.slow
+def test_an_extension_for_cuda_is_named_as_the_obstacle(play):
+    build = "from torch.utils.cpp_extension import load_inline\nload_inline('op', '', '#error no kernel')"
+    (found,) = play(f"{build}\n{FP16}").findings
+    assert (found.code, "CUDA_VISIBLE_DEVICES=" in found.fix) == ("unverified", True), found
+
+
 TRAINING = Footprint(place=0, weights=100, tensors=10, sizes={0: 400})
 
 

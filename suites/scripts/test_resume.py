@@ -539,6 +539,13 @@ def test_gradients_that_change_no_module_are_not_said_to_have_written_nothing(pl
     assert (found.code, "has no torch optimizer" in found.message) == ("unverified", True)
 
 
+@pytest.mark.slow
+def test_training_in_a_thread_is_not_said_to_have_written_nothing(play):
+    source = f"import threading\nthreading.Thread(target=exec, args=({BY_HAND!r}, {{}})).start()"
+    (found,) = play(source).findings
+    assert (found.code, "trains in a thread" in found.message) == ("unverified", True)
+
+
 @pytest.mark.parametrize("resume", ["{checkpoint}", "auto"])
 def test_a_restart_is_not_blamed_for_an_export_that_came_before_the_first_checkpoint(play, resume):
     source = """

@@ -26,6 +26,7 @@ from pytest_ckpt.scripts.events import (
     Moment,
     NoOptimizer,
     NoPython,
+    OtherThread,
     OwnProcess,
     OwnRanks,
     Passes,
@@ -128,6 +129,11 @@ _IN_A_LIBRARY = (
     "If the command starts without the plugin, try --ckpt-real-weights, and report this as a bug of "
     "pytest-ckpt.",
 )
+_OF_AN_EXTENSION = re.compile(r"Error building extension.*nvcc|CUDA_HOME environment variable", re.DOTALL)
+_NO_EXTENSION = (
+    "The script builds an extension for CUDA, which needs a real GPU and its toolkit.",
+    "If it can do without that on a CPU, begin the command with CUDA_VISIBLE_DEVICES= to hide the GPU.",
+)
 _OF_SHAPES = re.compile(r"shape|\bsizes?\b|dimension|channels|divisible by", re.IGNORECASE)
 _OF_LATE_LAYERS = re.compile(r"empty parameter list|layers_to_transform")
 _TOO_NARROW = (
@@ -185,7 +191,9 @@ def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
     whole = runs.whole
     yield from endings(runs, whole)
     if whole.launch.ok and not whole.steps:
-        if own := whole.launch.events(OwnProcess):
+        if threads := whole.launch.events(OtherThread):
+            yield _in_a_thread(threads[0].line)
+        elif own := whole.launch.events(OwnProcess):
             yield _own_ranks(own[0].line)
         elif whole.launch.events(NoPython):
             what = f"the command started no Python script that could be watched{last_output(whole)}"
@@ -273,6 +281,8 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
                 f"the script was still training after {runs.timeout:g} s, at optimizer step {len(run.steps)}"
             )
             return Finding("unverified", [], message, *_TOO_LONG, finding.ranks)
+        if run is runs.whole and not launch.events(Passes) and (threads := launch.events(OtherThread)):
+            return _in_a_thread(threads[0].line)
         if run is runs.whole and not run.steps and (own := launch.events(OwnProcess)):
             doubt = _own_ranks(own[0].line)
             return replace(
@@ -313,6 +323,13 @@ def _was_still_training(run: Run, timeout: float) -> bool:
     return bool(run.steps and times) and run.started_at + timeout - times[-1] < max(3 * longest, timeout / 10)
 
 
+def _in_a_thread(line: str) -> Finding:
+    return unverified(
+        f"the script trains in a thread, at {line}, where its steps cannot be followed",
+        "Train in the main thread, or test the save code as a route.",
+    )
+
+
 def _own_ranks(line: str) -> Finding:
     return unverified(
         f"the script starts its own ranks, at {line}, where they cannot be watched",
@@ -331,6 +348,8 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
         cause, fix = _OTHER_VERSION
     elif rank.stage == "start":  # The script has not begun yet.
         cause, fix = _OUR_FAULT
+    elif not run.steps and _OF_AN_EXTENSION.search(error.text):
+        cause, fix = _NO_EXTENSION
     elif error.kind in _LACKS_A_PACKAGE:
         cause, fix = _NO_PACKAGE
     elif finding.code != "raised" or error.kind in _EXITS:
