@@ -63,6 +63,10 @@ _ENGINE_STEP = patch(
     "deepspeed.runtime.engine:DeepSpeedEngine._take_model_step",
     "An engine steps its optimizer in several parts, and only afterwards updates the model.",
 )
+_WRAPPERS_STEP = patch(
+    "schedulefree.wrap_schedulefree:ScheduleFreeWrapper.step",
+    "While the optimizer inside it steps, the weights are exchanged with that one's state.",
+)
 _REBUILD_BUCKETS = patch(
     "torch.distributed:Reducer._rebuild_buckets",
     "DDP regroups its gradients after a process's first step. From three ranks on, a sound restart would "
@@ -192,7 +196,8 @@ class Steps:
             row.around(self._notice_clearing)
         _LOADING.around(self._notice_loading)
         _SCALER_UPDATE.around(self._forget_a_skipped_step)
-        _ENGINE_STEP.around(self._step_as_one)
+        _ENGINE_STEP.around(functools.partial(self._step_as_one, "optimizer"))
+        _WRAPPERS_STEP.around(self._step_the_wrapper)
         _REBUILD_BUCKETS.replace(lambda _: lambda reducer: False)
 
     @property
@@ -284,14 +289,23 @@ class Steps:
         self._calls, self._losses, self._random_state = [], [], {}
         update(*args, **kwargs)
 
-    def _step_as_one(self, step: Callable[..., None], engine: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._before_step(engine.optimizer, (), {})
+    def _step_the_wrapper(self, step: Callable[..., Any], wrapper: Any, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure and closure()
+        self._step_as_one("base", step, wrapper)
+        return loss
+
+    def _step_as_one(
+        self, inner: str, step: Callable[..., None], engine: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
+        """`inner` is the attribute that has the optimizer."""
+        self._before_step(getattr(engine, inner), (), {})
         self._is_in_an_engine = True
         try:
             step(engine, *args, **kwargs)
         finally:
             self._is_in_an_engine = False
-        self._after_step(engine.optimizer, (), {})
+        self._after_step(getattr(engine, inner), (), {})
 
     @_hook
     def _before_call(self, module: nn.Module, args: Any) -> None:

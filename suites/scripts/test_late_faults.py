@@ -660,6 +660,18 @@ def test_an_average_may_round_to_a_weight_that_barely_moves(play):
 
 
 @pytest.mark.slow
+def test_weights_that_a_schedule_free_wrapper_has_moved_for_the_save_are_lost(play):
+    edits = {
+        "# make": "from schedulefree import ScheduleFreeWrapper\noptimizer = ScheduleFreeWrapper(optimizer)",
+        "# end": "optimizer.eval()",
+    }
+    passed(resumed(play, edits | {"# begin": "optimizer.train()"}))
+    edits |= {'.pt")\n': '.pt")\n    optimizer.train()\n'}
+    edits["# make"] += "\noptimizer.train()"
+    assert resumed(play, edits).restored["weights"] == "lost"
+
+
+@pytest.mark.slow
 def test_persistent_workers_are_named(play):
     edits = {"shuffle=True": "shuffle=True, num_workers=1, persistent_workers=True"}
     assert "has persistent workers" in finding(resumed(play, edits), "resume-diverged").cause

@@ -171,6 +171,13 @@ def test_an_extension_for_cuda_is_named_as_the_obstacle(play):
     assert (found.code, "CUDA_VISIBLE_DEVICES=" in found.fix) == ("unverified", True), found
 
 
+@pytest.mark.slow
+def test_ranks_that_have_drifted_apart_are_named(play):
+    edits = {"    scaler.update()\n": "    scaler.update()\n    net[0].bias.data += rank\n"}
+    result = play(FP16, ON_TWO, "resume", resume="auto", edits=edits)
+    assert "the weights of rank 1 were not rank 0's" in " ".join(describe(result).split())
+
+
 TRAINING = Footprint(place=0, weights=100, tensors=10, sizes={0: 400})
 
 

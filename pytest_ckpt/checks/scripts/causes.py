@@ -35,6 +35,11 @@ _SWAPPED = (
     "those, and not the ones that training went on with.",
     "Save the model before the exchange, and the average beside it.",
 )
+_DRIFTED = (
+    "Before the save, the weights of {} were not rank 0's, which the restart gives to every rank.",
+    "Keep the ranks alike: call the model through its DDP wrapper, and seed all that changes weights. If "
+    "they differ on purpose, as shards do, let each rank save and load its own.",
+)
 _PERSISTENT = (
     "has persistent workers, whose seed is drawn only in a process's first epoch.",
     "No checkpoint holds the generators of workers, so pass persistent_workers=False.",
@@ -224,8 +229,16 @@ def _by_last_name(values: Mapping[str, object]) -> list[tuple[str, object]]:
     return [(key.rpartition(".")[2], value) for key, value in values.items()]
 
 
+def _have_drifted(resumed: Resumption, loss: Loss) -> bool:
+    """Whether every rank of the restart has the first one's weights, and those of the reference had not."""
+    first, ours = resumed.reference.steps[resumed.first][0], resumed.ours.steps[resumed.first]
+    return bool(loss.ranks) and not any(differing([each], [first], Part.WEIGHTS) for each in ours)
+
+
 def _of_weights(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
     values = resumed.differing(resumed.first, Part.WEIGHTS)
+    if _have_drifted(resumed, loss):
+        return replace(loss, advice=(_DRIFTED[0].format(name_ranks(loss.ranks)), _DRIFTED[1]))
     saved = {was.digest for _, was in values.values()}
     for loaded in restart.run.launch.events(WeightsLoaded):
         if saved and saved <= loaded.digests:
