@@ -978,6 +978,21 @@ def test_a_rare_numbered_save_does_not_stand_in_for_a_torn_last_one(play, in_pla
 
 
 @pytest.mark.slow
+def test_weights_in_a_folder_of_their_own_are_part_of_the_checkpoint(play):
+    edits = {
+        NAMED: "path = 'states/last.pt' if os.path.exists('states/last.pt') else None",
+        "# make": "os.makedirs('states', exist_ok=True)\nos.makedirs('weights', exist_ok=True)",
+        'state["model"])': "torch.load('weights/last.pt'))",
+        SAVE: "    torch.save(state.pop('model'), 'weights/last.pt')\n"
+        + SAVE.replace('f"epoch-{epoch}.pt"', "'states/last.pt'"),
+    }
+    result = play(EPOCHS, "python train.py", "disk-full", edits=edits, resume="auto")
+    torn = finding(result, "torn-checkpoint")
+    share = torn.message.partition(" leave")[0]
+    assert f"After {share} the save has changed or removed the old checkpoint" in torn.cause
+
+
+@pytest.mark.slow
 def test_a_restart_is_not_blamed_for_a_best_model_that_a_cut_evaluation_has_delayed(play):
     edits = {"# load": "torch.load('best.pt')", "# end": f"if epoch:\n        {BEST}"}
     assert "saved only later" in finding(resumed(play, edits), "unverified").cause

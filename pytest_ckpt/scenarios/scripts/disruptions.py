@@ -177,7 +177,8 @@ def _changed(trial: ScriptTrial, step: int, run: Run, left: Snapshot, cut: int =
     save, path = whole.save_after(step), checkpoints_of(whole, trial.sandbox).get(step)
     if not (save and path):
         return []
-    namesakes = [name for name in save.with_tensors if PurePath(name).name == PurePath(path).name]
+    last_names = {PurePath(name).name for name in save.with_optimizer}
+    namesakes = [name for name in save.with_tensors if PurePath(name).name in last_names]
     files = [name for name in save.written if is_in(name, path) or name in (*save.with_optimizer, *namesakes)]
     if cut and path in save.with_optimizer and (new := whole.save_after(cut)):
         # Another whole checkpoint, such as `last.pt`, does no harm once it is replaced.
