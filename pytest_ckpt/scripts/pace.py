@@ -37,6 +37,7 @@ _INTERVAL = re.compile(
     r"|^(max|num|total|n|train)_\w*(step|iter|epoch)|^epochs$|_per_epoch$|^epoch_\w*(steps|len|size)|per_tick$",
     re.IGNORECASE,
 )
+_WHEN = re.compile(r"epoch|step|iter|start|begin|after", re.IGNORECASE)
 
 ENDLESS = 10**9
 """No run comes to the end of so many steps: such an interval is switched off, and such a sampler a stream."""
@@ -169,8 +170,10 @@ class Meter:
             with own_work():
                 self._emit(Options(_options()))
         if self._file and id(optimizer) == self._optimizer and len(self._batches) <= _MEASURED_STEPS:
-            for place in (place for place in (*places(), *loop_counters()) if type(place.value) is int):
-                self._counts.setdefault((str(place.key), place.key_in_run), []).append(place.value)
+            for place in (
+                place for place in (*places(), *loop_counters()) if _may_count(place.key, place.value)
+            ):
+                self._counts.setdefault((str(place.key), place.key_in_run), []).append(int(place.value))
             self._times.append(time.process_time())
             with own_work():
                 self._file.write_text(json.dumps(vars(self._pace())))
@@ -199,6 +202,13 @@ class Meter:
             if not is_users_file(frame.f_code.co_filename):
                 pace.libraries.append(_package_of(frame))
         return pace
+
+
+def _may_count(name: object, value: object) -> bool:
+    """A parser may give a number of epochs or steps as a float."""
+    return type(value) is int or (
+        type(value) is float and count_in(value) > 1 and bool(_WHEN.search(str(name)))
+    )
 
 
 def _moves(values: Sequence[Any]) -> list[Any]:

@@ -672,6 +672,20 @@ def test_weights_that_a_schedule_free_wrapper_has_moved_for_the_save_are_lost(pl
 
 
 @pytest.mark.slow
+def test_an_average_is_not_blamed_for_a_save_that_was_made_before_it_begins(play):
+    edits = {
+        "# make": "average, swa_start = copy.deepcopy(model), 61.0",
+        "# end": "if epoch + 1 > swa_start:\n        average.load_state_dict(model.state_dict())",
+        SAVE: f"    if (epoch + 1) % 90 == 0:\n    {SAVE}\n"
+        "        torch.save(average.state_dict(), f'swa-{epoch}.pt')",
+    }
+    assert (
+        "swa-0.pt holds a copy of the untrained weights"
+        in passed(play(EPOCHS, "python train.py", edits=edits)).notes
+    )
+
+
+@pytest.mark.slow
 def test_persistent_workers_are_named(play):
     edits = {"shuffle=True": "shuffle=True, num_workers=1, persistent_workers=True"}
     assert "has persistent workers" in finding(resumed(play, edits), "resume-diverged").cause
@@ -906,6 +920,10 @@ SOUND = {
     "an average that is switched off": ({"# end": "torch.save({}, 'ema.pt')"}, "{checkpoint}"),
     "a number after that of the model": (
         {"sys.argv[1] if": "f'net50.{sys.argv[1]}.pt' if", 'f"epoch-{epoch}.pt"': 'f"net50.{epoch}.pt"'},
+        "{number}",
+    ),
+    "a number that counts thousands": (
+        {"sys.argv[1] if": "f'net{sys.argv[1]}.pt' if", 'f"epoch-{epoch}.pt"': 'f"net{epoch // 1000}.pt"'},
         "{number}",
     ),
     "the epoch with which to go on": (

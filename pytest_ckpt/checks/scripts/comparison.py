@@ -12,7 +12,7 @@ from pathlib import PurePath
 from pytest_ckpt.checks import blame
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.files import left_out, saved_in_part
-from pytest_ckpt.checks.scripts.runs import Save, ScriptRuns
+from pytest_ckpt.checks.scripts.runs import Save, ScriptRuns, unnumbered
 from pytest_ckpt.checks.scripts.saves import (
     Source,
     copies_of,
@@ -220,7 +220,7 @@ class Comparison:
         return is_around and all(copy.tensors.keys().isdisjoint(trained) for copy in others)
 
     def _untrained(self) -> Iterator[Remark]:
-        """Beside the trained model, it may be the reference that the loss compares that with."""
+        """Beside the trained model, it may be the loss's reference, or an average that begins later."""
         names = self.trained or [name for name in self.model.tensors if self._is_trained(name)]
         saved = [
             copy
@@ -228,12 +228,25 @@ class Comparison:
             if any(self.now.holds(n, copy.tensors[n]) for n in copy.tensors.keys() & names)
         ]
         source = self._source() if self.wrong else None
-        if any(copy.file == self.copy.file for copy in saved) or (saved and source and source.is_called):
+        is_meant = (source and source.is_called) or self._changes_later()
+        if any(copy.file == self.copy.file for copy in saved) or (saved and is_meant):
             yield Note(f"{self.name} holds a copy of the untrained weights")
         else:
             message = f"{self.file} holds the untrained weights: {listed(names)}\n{self.where}"
             fix = f"{_UNTRAINED[1]} {_DERIVE.format(PurePath(self.copy.file).name)}"
             yield Finding("bits-changed", names, message, _UNTRAINED[0], fix)
+
+    def _changes_later(self) -> bool:
+        whole, ours = self.runs.whole, self.copy
+        later = (
+            copy for save in whole.saves if save.step > self.save.step for copy in copies_of(whole, save)
+        )
+        return any(
+            copy.tensors[name].digest != ours.tensors[name].digest
+            for copy in later
+            if unnumbered(copy.file) == unnumbered(ours.file)
+            for name in copy.tensors.keys() & self.trained
+        )
 
     def _earlier_step(self) -> int | None:
         names = [*self.wrong, *(name for name in self.copy.tensors if name in self.runs.whole.trainable)]

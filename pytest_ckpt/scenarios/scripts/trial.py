@@ -379,7 +379,10 @@ class ScriptTrial:
             name.startswith(f"{checkpoint}/") for name in self.runs.whole.saves[-1].snapshot
         )
         is_outermost = path == sandbox.out or (is_one_folder and path.parent == sandbox.work)
-        folder, number = path if is_outermost else path.parent, number_of(self.runs, checkpoint) or step
+        # A name that counts thousands of steps has 0 throughout a short run.
+        zero = re.search(r"(?<!\d)0+(?=k?$)", path.stem)
+        number = number_of(self.runs, checkpoint) or (zero[0] if zero else step)
+        folder = path if is_outermost else path.parent
         numbers = {"number": number, "number+1": str(int(number) + 1).zfill(len(str(number)))}
         return {"out": sandbox.out, "checkpoint": path, "folder": folder, **numbers}
 

@@ -54,7 +54,7 @@ def converted(source: Any, result: Tensor, place: Place) -> Tensor:
     """`as_tensor` and `asarray` share memory with their source. safetensors reads a file by the latter."""
     if isinstance(source, Tensor):
         return _moved(source, result, place)
-    result = result.clone() if is_gpu(place) else result
+    result = result.detach().clone().requires_grad_(result.requires_grad) if is_gpu(place) else result
     mark(storage := storage_of(result), place)
     if isinstance(source, torch.UntypedStorage):
         memory.count(storage, is_loaded=True, is_mapped=not is_gpu(place))

@@ -60,6 +60,7 @@ def old_spellings():
     assert torch.cuda.DoubleTensor([1]).is_cuda
     assert torch.cuda.FloatTensor([1], device=rank).dtype == torch.cuda.FloatTensor.dtype
     assert torch.ones(1).cuda(np.argmax([1])).is_cuda
+    assert torch.tensor(0.5, device="cuda", requires_grad=True).is_leaf
     assert nn.Linear(1, 1).to(np.argmax([1])).bias.is_cuda
     assert "inactive_split_bytes.all.current" in torch.cuda.memory_stats()
     torch.cuda.streams.Event().record(torch.cuda.streams.Stream())
