@@ -1,6 +1,7 @@
 """Work out the numbers that a script has as settings, or computes from them as in `epochs - 10`."""
 
 import ast
+import itertools
 import math
 import operator
 import re
@@ -9,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_ckpt.scripts.stages import LENGTH, RESUMED, stage_in
-from pytest_ckpt.scripts.syntax import is_a_read_of, name_of, names_in
+from pytest_ckpt.scripts.syntax import assigned_in, is_a_read_of, name_of, names_in
 
 _END = re.compile(rf"max|total|num|end|^({LENGTH.pattern})$", re.IGNORECASE)
 _ARITHMETIC: dict[object, Callable[[float, float], float]] = {
@@ -27,26 +28,20 @@ class Shares:
 
     def __init__(self, tree: ast.Module, constants: Mapping[str, int]) -> None:
         self._nodes = [node for node in ast.walk(tree) if isinstance(node, ast.expr)]
-        stores = Counter(
-            name_of(each) for each in self._nodes if isinstance(getattr(each, "ctx", 0), ast.Store)
-        )
+        changing = _changing_in(tree)
         self._settings: dict[str, float] = {
             name: value
             for name, value in constants.items()
             if value > 1  # A count of epochs is constant too in the first steps.
-            if LENGTH.fullmatch(name) or (stores[name] < 2 and not RESUMED.match(name))
+            if LENGTH.fullmatch(name) or not (name in changing or RESUMED.match(name))
         }
-        self._passed_on = {
-            node.value
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Assign) and name_of(node.targets[0]) == name_of(node.value) != ""
-        }
+        given = [(name_of(n.targets[0]), n.value) for n in ast.walk(tree) if isinstance(n, ast.Assign)]
+        self._passed_on = {value for name, value in given if name and name == name_of(value)}
         """As in `self.late = args.late`."""
         self._named = {
-            name_of(node.targets[0]): node.value
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Assign) and stores[name_of(node.targets[0])] == 1
-            if self._is_a_share(node.value) and not LENGTH.fullmatch(name_of(node.targets[0]))
+            name: value
+            for name, value in given
+            if name and name not in changing and not LENGTH.fullmatch(name) and self._is_a_share(value)
         }
         self._settings |= {name: self._value_of(value) for name, value in self._named.items()}
         shares = [each for each in self._nodes if self._is_a_share(each) or self._is_named(each)]
@@ -57,12 +52,11 @@ class Shares:
     def terms_of(self, share: ast.expr) -> set[Any]:
         """Its numbers and its settings, less the length of the run."""
         parts = [part for each in (share, self._named.get(name_of(share), share)) for part in ast.walk(each)]
-        names = {
-            name for name in map(name_of, parts) if name in self._settings and not LENGTH.fullmatch(name)
+        names = self._settings.keys() & map(name_of, parts)
+        numbers = {
+            part.value for part in parts if isinstance(part, ast.Constant) and type(part.value) is not str
         }
-        return names | {
-            part.value for part in parts if isinstance(part, ast.Constant) and not isinstance(part.value, str)
-        }
+        return {*itertools.filterfalse(LENGTH.fullmatch, names), *numbers}
 
     def can_move(self, shares: set[ast.expr]) -> bool:
         """Not if one of their settings is read elsewhere, or if the file works out the stage otherwise."""
@@ -105,12 +99,25 @@ class Shares:
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC and (by := self._value_of(right)):
                 return _ARITHMETIC[type(op)](self._value_of(left), by)
             case ast.Call(function, [inner]) if name_of(function) in _ROUNDING:
-                return (
-                    _ROUNDING[name_of(function)](value)
-                    if math.isfinite(value := self._value_of(inner))
-                    else math.nan
-                )
+                value = self._value_of(inner)
+                return _ROUNDING[name_of(function)](value) if math.isfinite(value) else value
         return self._settings.get(name_of(node), math.nan)
+
+
+def _changing_in(tree: ast.Module) -> set[str]:
+    """The names that are assigned twice, in a loop, or by an `if` that tests them."""
+    nodes = list(ast.walk(tree))
+    stores = Counter(name_of(each) for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store))
+    changing = {name for name, count in stores.items() if count > 1}
+    for node in nodes:
+        match node:
+            case ast.AugAssign(target):
+                changing.add(name_of(target))
+            case ast.For(body=body) | ast.While(body=body):
+                changing |= assigned_in(body)
+            case ast.If(test, body):
+                changing |= assigned_in(body) & {*names_in(test)}
+    return changing
 
 
 def _has(matches: Callable[[str], object], code: ast.expr) -> bool:

@@ -84,6 +84,8 @@ def is_a_switch(branch: ast.If) -> bool:
     nodes = [node for statement in branch.body for node in ast.walk(statement)]
     leaves = any(isinstance(node, ast.Break | ast.Continue | ast.Return | ast.Raise) for node in nodes)
     flags = {name_of(node.operand) for node in ast.walk(branch.test) if isinstance(node, ast.UnaryOp)}
+    tests = (node for node in ast.walk(branch.test) if isinstance(node, ast.Compare))
+    flags |= {name_of(test.left) for test in tests if isinstance(test.ops[0], ast.Is)}
     is_once = _is_exact(branch.test) or not flags.isdisjoint(assigned_in(branch.body) - {""})
     is_final = leaves or any(map(_FINAL.search, calls_in(branch.body) | assigned_in(branch.body)))
     sets = bool(assigned_in(branch.body)) or any(map(_SETTER.search, calls_in(branch.body)))

@@ -449,6 +449,17 @@ TWINS = {
         {"# load": "step = kept[0]"},
         "in the average",
     ),
+    "a queue that is made late": (
+        {
+            "# make": "queue = None",
+            "# begin": "if epoch >= 15 and queue is None:\n        queue = torch.zeros(2)",
+            "# feed": "if queue is not None:\n            batch = batch - queue.lerp_(batch.mean(0), 0.1)",
+            "# end": "kept = queue",
+        },
+        {"# load": "queue = kept"},
+        {},
+        "a stage begins at train.py:",
+    ),
     "a best model that each start saves": (
         {
             "# make": "best = 1e9",
@@ -914,6 +925,13 @@ SOUND = {
         {
             "# make": "every = 10**8\ndef save_samples():\n    viewer.save_xyz_file()",
             STEPPED: f"{STEPPED}        if (epoch + 1) % every == 0:\n            save_samples()\n",
+        },
+        "{checkpoint}",
+    ),
+    "a moment that each of its stages puts off": (
+        {
+            "# make": "plan = __import__('types').SimpleNamespace(due=40)",
+            "# begin": "if epoch >= plan.due:\n        plan.due += 40\n        assert epoch >= 40",
         },
         "{checkpoint}",
     ),
