@@ -79,6 +79,10 @@ LAYERS_RATE = (
     "The script changes this attribute as training goes on, and no state dict holds it.",
     "Set it from the epoch or the step before the loop trains, so that a restart sets it too.",
 )
+OTHER_INPUTS = (
+    "The restart gives the model other inputs, as when it lacks a hidden state or has a stage yet to begin.",
+    "Save what makes these inputs or switches them on, and restore it.",
+)
 WHAT_IS_SAVED = "what is saved"
 UNSEEN = (
     "The batch, the weights, the optimizer and the random state all matched, so the step depends on state "

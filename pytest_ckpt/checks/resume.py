@@ -20,6 +20,7 @@ from pytest_ckpt.checks.losses import (
     MORE_PASSES,
     NO_MASTERS,
     NO_OPTIMIZER,
+    OTHER_INPUTS,
     OTHER_PARAMETERS,
     RANDOM,
     SAVE_POSITION,
@@ -328,6 +329,9 @@ class Resumption:
         elif late := _late_start(ours, theirs):
             detail = f"the step begins with batch {late + 1} of its {len(theirs)}"
             (cause, fix), drawn = ACCUMULATED, {}
+        elif (count := len(ours[0].shapes)) != len(theirs[0].shapes) and self._has_fixed_inputs(number, rank):
+            detail = f"the count of the model's input tensors is {count}, and was {len(theirs[0].shapes)}"
+            cause, fix = OTHER_INPUTS
         elif _is_reshaped(ours[0], theirs[0], bool(drawn)) and not self._comes_later(ours[0], number, rank):
             detail = f"the batch has the shape {_shape(ours[0])}, and had {_shape(theirs[0])}"
             cause, drawn = "The batch changed shape, so the restart cuts or pads its data in another way.", {}
@@ -342,6 +346,11 @@ class Resumption:
             advice = f"{RANDOM[0]} {cause}", f"{RANDOM[1]} {ALSO_THE_POSITION}"
             return Loss(number, parts, detail, advice, self.ranks(number, Part.DATA))
         return Loss(number, {Part.DATA: []}, detail, (cause, fix), self.ranks(number, Part.DATA))
+
+    def _has_fixed_inputs(self, number: int, rank: int) -> bool:
+        """A batch may as well be a list with a tensor for each sample or each object."""
+        later = (self._batches(self.reference, n)[rank] for n in self.reference.steps if n >= number)
+        return len({len(batches[0].shapes) for batches in later if batches}) == 1
 
     def _comes_later(self, batch: Batch, number: int, rank: int) -> bool:
         """Whether the reference goes on with batches of this shape, as it does after an epoch's short one."""

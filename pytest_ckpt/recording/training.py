@@ -115,7 +115,7 @@ def tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
     elif depth and not isinstance(value, nn.Module | type):
         if isinstance(value, Mapping):
             value = without_its_ways(value)
-            value = [value[key] for key in sorted(value, key=str)]
+            value = [value[key] for key in sorted(value.keys(), key=str)]  # A TensorDict iterates its rows.
         for item in value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values():
             yield from tensors_in(item, depth - 1)
 

@@ -697,6 +697,23 @@ def test_an_average_is_not_blamed_for_a_save_that_was_made_before_it_begins(play
 
 
 @pytest.mark.slow
+def test_a_batch_that_iterates_its_rows_is_read_and_a_lost_key_is_named(play):
+    make = """class Rows(__import__("collections").UserDict):
+    def keys(self):
+        return self.data.keys()
+    def __iter__(self):
+        return iter(self.data["x"])
+class Net(torch.nn.Module):
+    def forward(self, rows):
+        return self.inner(rows["x"])
+net, extra = Net(), {}
+net.inner = model"""
+    edits = {"# make": make, "# end": "extra = {'y': torch.ones(1)}"}
+    edits["model(batch).square().mean().back"] = "net(Rows(x=batch, **extra)).square().mean().back"
+    assert "input tensors is 1, and was 2" in finding(resumed(play, edits), "resume-diverged").message
+
+
+@pytest.mark.slow
 def test_persistent_workers_are_named(play):
     edits = {"shuffle=True": "shuffle=True, num_workers=1, persistent_workers=True"}
     assert "has persistent workers" in finding(resumed(play, edits), "resume-diverged").cause
