@@ -229,15 +229,15 @@ def _by_last_name(values: Mapping[str, object]) -> list[tuple[str, object]]:
     return [(key.rpartition(".")[2], value) for key, value in values.items()]
 
 
-def _have_drifted(resumed: Resumption, loss: Loss) -> bool:
-    """Whether every rank of the restart has the first one's weights, and those of the reference had not."""
+def _have_drifted(resumed: Resumption) -> bool:
+    """Given weights that differ: whether every rank of the restart has those of the reference's first."""
     first, ours = resumed.reference.steps[resumed.first][0], resumed.ours.steps[resumed.first]
-    return bool(loss.ranks) and not any(differing([each], [first], Part.WEIGHTS) for each in ours)
+    return not any(differing([each], [first], Part.WEIGHTS) for each in ours)
 
 
 def _of_weights(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
     values = resumed.differing(resumed.first, Part.WEIGHTS)
-    if _have_drifted(resumed, loss):
+    if values and _have_drifted(resumed):
         return replace(loss, advice=(_DRIFTED[0].format(name_ranks(loss.ranks)), _DRIFTED[1]))
     saved = {was.digest for _, was in values.values()}
     for loaded in restart.run.launch.events(WeightsLoaded):
