@@ -347,14 +347,16 @@ class Resumption:
             return Loss(number, parts, detail, advice, self.ranks(number, Part.DATA))
         return Loss(number, {Part.DATA: []}, detail, (cause, fix), self.ranks(number, Part.DATA))
 
+    def _fed_since(self, number: int, rank: int) -> Iterator[list[Batch]]:
+        return (self._batches(self.reference, n)[rank] for n in self.reference.steps if n >= number)
+
     def _has_fixed_inputs(self, number: int, rank: int) -> bool:
         """A batch may as well be a list with a tensor for each sample or each object."""
-        later = (self._batches(self.reference, n)[rank] for n in self.reference.steps if n >= number)
-        return len({len(batches[0].shapes) for batches in later if batches}) == 1
+        return len({len(batches[0].shapes) for batches in self._fed_since(number, rank) if batches}) == 1
 
     def _comes_later(self, batch: Batch, number: int, rank: int) -> bool:
         """Whether the reference goes on with batches of this shape, as it does after an epoch's short one."""
-        later = (self._batches(self.reference, n)[rank] for n in self.reference.steps if n > number)
+        later = self._fed_since(number + 1, rank)
         return any(each.shapes == batch.shapes for batches in later for each in batches)
 
     def _is_by_chance(self, number: int, other: int) -> bool:

@@ -124,11 +124,8 @@ def _stage_before(runs: ScriptRuns, restart: Restart) -> str:
     first, stages = runs.restarts[0], runs.whole.launch.events(EarlyStage)
     if not stages or restart.aftermath or first.saved_step >= restart.saved_step or not first.run.steps:
         return ""
-    return (
-        ""
-        if Resumption(first.run.timeline.shifted(first.saved_step), runs.whole.timeline).losses
-        else stages[0].line
-    )
+    earlier = Resumption(first.run.timeline.shifted(first.saved_step), runs.whole.timeline)
+    return "" if earlier.losses else stages[0].line
 
 
 def of_a_caught_error(load: LoadEnded) -> Advice:

@@ -228,8 +228,8 @@ class Comparison:
             if any(self.now.holds(n, copy.tensors[n]) for n in copy.tensors.keys() & names)
         ]
         source = self._source() if self.wrong else None
-        is_meant = (source and source.is_called) or self._changes_later()
-        if any(copy.file == self.copy.file for copy in saved) or (saved and is_meant):
+        is_meant = saved and ((source and source.is_called) or self._changes_later())
+        if any(copy.file == self.copy.file for copy in saved) or is_meant:
             yield Note(f"{self.name} holds a copy of the untrained weights")
         else:
             message = f"{self.file} holds the untrained weights: {listed(names)}\n{self.where}"

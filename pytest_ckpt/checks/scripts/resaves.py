@@ -135,11 +135,11 @@ def replaced_best(runs: ScriptRuns, restart: Restart, start: int) -> Finding | N
     ours, theirs = restart.run.save_after(0), restart.reference.save_after(start)
     if not (ours and theirs):
         return None
+    last = {each.digest for each in restart.run.steps[0][0].parts[Part.WEIGHTS].values()}
     for name in (name for name in ours.with_tensors if is_the_best(name) and name in theirs.folder.contents):
         now, was = (
             {each.digest for each in save.folder.contents[name].tensors.values()} for save in (ours, theirs)
         )
-        last = {each.digest for each in restart.run.steps[0][0].parts[Part.WEIGHTS].values()}
         if last <= now and not last <= was:
             message = f"before its first step, the restart after step {start} overwrites {runs.shown(name)}"
             return Finding("resume-diverged", [runs.shown(name)], message, *_LAST_AS_BEST)

@@ -322,6 +322,7 @@ def resumption_of(restart: Restart) -> Resumption:
     return Resumption(ours.shifted(started_from(restart)), restart.reference.timeline)
 
 
+@cache
 def _first_step(restart: Restart) -> Sequence[Step]:
     """A forward pass may change weights, as `max_norm` does. With another batch, those count as loaded."""
     first, pairs = restart.run.steps[0], list(pairwise(restart.reference.steps))
