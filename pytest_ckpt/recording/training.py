@@ -20,7 +20,8 @@ from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest, is_dens
 from pytest_ckpt.state.wrappers import Region, clean_name, unwrap
 
 _SAMPLE = 16
-_RATES_OF_LAYERS = ("momentum", "p", "drop_prob")
+_RATES_OF_LAYERS = {"momentum": "norm", "p": "drop", "drop_prob": "drop"}
+"""Each with a word in the class of the layers that compute with it."""
 Parts = dict[str, dict[str, Any]]
 Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 
@@ -243,7 +244,8 @@ def rates_of_layers(model: nn.Module) -> dict[str, float]:
     return {
         f"{clean_name(name)}.{key}".lstrip("."): value
         for name, each in unwrap(model).named_modules()
-        for key in _RATES_OF_LAYERS
+        for key, kind in _RATES_OF_LAYERS.items()
+        if kind in type(each).__name__.lower()
         if vars(each).get("training") and isinstance(value := vars(each).get(key), float)
     }
 

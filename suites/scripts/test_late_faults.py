@@ -714,6 +714,20 @@ net.inner = model"""
 
 
 @pytest.mark.slow
+def test_an_export_that_is_one_save_late_is_no_late_average(play):
+    keep = "old = copy.deepcopy(model.state_dict())"
+    edits = {"# make": keep, SAVE: f"{SAVE}\n    torch.save(old, f'export-{{epoch}}.pt')\n    {keep}"}
+    assert (
+        "untrained weights" in finding(play(EPOCHS, "python train.py", edits=edits), "bits-changed").message
+    )
+
+
+@pytest.mark.slow
+def test_an_attribute_is_not_taken_for_a_dropout_rate_by_its_name(play):
+    passed(resumed(play, {"# make": "model.p = 1.0", "# end": "model.p = 1 / (epoch + 2)"}))
+
+
+@pytest.mark.slow
 def test_persistent_workers_are_named(play):
     edits = {"shuffle=True": "shuffle=True, num_workers=1, persistent_workers=True"}
     assert "has persistent workers" in finding(resumed(play, edits), "resume-diverged").cause

@@ -237,15 +237,20 @@ class Comparison:
             yield Finding("bits-changed", names, message, _UNTRAINED[0], fix)
 
     def _changes_later(self) -> bool:
+        """And not by lagging behind the model, as an export does that is one save late."""
         whole, ours = self.runs.whole, self.copy
         later = (
-            copy for save in whole.saves if save.step > self.save.step for copy in copies_of(whole, save)
+            Comparison(self.runs, save, copy, ())
+            for save in whole.saves
+            if save.step > self.save.step
+            for copy in copies_of(whole, save)
+            if unnumbered(copy.file) == unnumbered(ours.file)
         )
         return any(
-            copy.tensors[name].digest != ours.tensors[name].digest
-            for copy in later
-            if unnumbered(copy.file) == unnumbered(ours.file)
-            for name in copy.tensors.keys() & self.trained
+            each.copy.tensors[name].digest != ours.tensors[name].digest
+            for each in later
+            if not (each.wrong and each._earlier_step())
+            for name in each.copy.tensors.keys() & self.trained
         )
 
     def _earlier_step(self) -> int | None:
