@@ -21,9 +21,10 @@ _IN_FLOAT32 = (
     *("pow", "reciprocal", "rsqrt", "softplus", "softmax", "log_softmax", "logsumexp", "sum", "cumsum"),
     *("cumprod", "layer_norm", "group_norm", "rms_norm", "norm", "linalg_vector_norm", "renorm", "dist"),
     *("pdist", "cosine_similarity", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    *("linalg_matrix_norm", "nuclear_norm"),
 )
 # CUDA computes these in half precision. The CPU leaves them as they are, or lacks their kernel.
-_IN_HALF = ("mv", "addmv", "lstm")
+_IN_HALF = ("mv", "addmv", "linalg_multi_dot", "chain_matmul", "lstm")
 # CUDA gives the operands of these one dtype.
 _IN_ONE_DTYPE = ("dot", "vdot", "tensordot", "cross", "bilinear", "scatter_add", "index_put")
 # Only the CPU's autocast touches these, and it refuses the other half precision.

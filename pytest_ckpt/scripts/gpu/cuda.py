@@ -18,6 +18,7 @@ _PROPERTIES = SimpleNamespace(
     name="pretend GPU",
     gcnArchName="pretend GPU",
     uuid="0",
+    **dict.fromkeys(("pci_domain_id", "pci_bus_id", "pci_device_id"), 0),
     major=8,
     minor=0,
     total_memory=_MEMORY,
@@ -173,7 +174,9 @@ _OF_MEMORY: dict[str, Any] = {
     "reset_peak_memory_stats": _reset_peak,
     "reset_accumulated_memory_stats": _NOTHING,
     "set_per_process_memory_fraction": _NOTHING,
+    "get_allocator_backend": _constant("native"),
     "memory_summary": _constant(""),
+    "memory_snapshot": lambda *_, **__: [],
     "mem_get_info": lambda device=None: (_MEMORY - ledger.sizes[_index(device)], _MEMORY),
 }
 _OF_RANDOM: dict[str, Any] = {
@@ -189,7 +192,9 @@ _STAND_INS: dict[str, dict[str, Any]] = {
         **_OF_RANDOM,
         **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), _exchange_device),
         **dict.fromkeys(("_is_in_bad_fork", "is_current_stream_capturing"), _constant(False)),
-        **dict.fromkeys(("utilization", "temperature", "power_draw"), _constant(0)),
+        **dict.fromkeys(("utilization", "temperature", "power_draw", "clock_rate"), _constant(0)),
+        **dict.fromkeys(("memory_usage", "device_memory_used", "get_sync_debug_mode"), _constant(0)),
+        **dict.fromkeys(("ipc_collect", "set_sync_debug_mode"), _NOTHING),
         **{
             f"{kind}Tensor": _TensorType(f"{kind}Tensor", (), {"__module__": "torch.cuda"})
             for kind in (
@@ -210,7 +215,6 @@ _STAND_INS: dict[str, dict[str, Any]] = {
         "set_device": _set_device,
         "get_device_properties": _constant(_PROPERTIES),
         "default_stream": _stream,
-        "ipc_collect": _NOTHING,
         "get_arch_list": _constant(["sm_80"]),
         "can_device_access_peer": _constant(True),
         "graph_pool_handle": _refuse_graphs,
@@ -224,8 +228,16 @@ _STAND_INS: dict[str, dict[str, Any]] = {
     "torch.cuda.memory": _OF_MEMORY | dict.fromkeys(("_record_memory_history", "_dump_snapshot"), _NOTHING),
     "torch.cuda.random": _OF_RANDOM,
     "torch.cuda.nccl": {"version": _constant((2, 27, 0))},
-    "torch.backends.cudnn": {"is_acceptable": _constant(False)},
-    "torch.cuda.nvtx": dict.fromkeys(("range_push", "range_pop", "mark"), _NOTHING),
+    "torch.backends.cudnn": {
+        "is_available": _constant(True),
+        "version": _constant(91000),
+        "is_acceptable": _constant(False),
+    },
+    "torch.backends.cuda": dict.fromkeys(("preferred_linalg_library", "preferred_blas_library"), _NOTHING),
+    "torch.cuda.nvtx": dict.fromkeys(
+        ("range_push", "range_pop", "range_start", "range_end", "mark"), _NOTHING
+    ),
+    "torch.autograd.profiler": dict.fromkeys(("emit_nvtx.__enter__", "emit_nvtx.__exit__"), _NOTHING),
     "torch.accelerator": {
         **_IN_BOTH,
         "current_accelerator": _constant(torch.device("cuda")),
@@ -265,4 +277,5 @@ def install(count: int) -> None:
     _DEFAULT_TYPE.around(_set_default_type)
     _ATTENTION.around(lambda allow, _: allow(True))
     torch.get_device_module.cache_clear()
-    vars(torch._C)["_cuda_clearCublasWorkspaces"] = _NOTHING  # Lightning calls it, and a CPU build has none.
+    # Lightning and some scripts call these, and a CPU build has none of them.
+    vars(torch._C).update(_cuda_clearCublasWorkspaces=_NOTHING, _cuda_setDevice=_exchange_device)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
 from pytest_ckpt.compat.patches import patch, when_imported
-from pytest_ckpt.scripts.gpu import quantizing, triton
+from pytest_ckpt.scripts.gpu import data_parallel, quantizing, triton
 from pytest_ckpt.scripts.gpu.autocast import HALF
 
 _PRETRAINED = patch(
@@ -32,13 +32,6 @@ _PAGED = patch(
     "bitsandbytes.optim.optimizer:Optimizer8bit.__init__", "Paging asks CUDA's driver, and aborts."
 )
 _GPU_INFO = patch("accelerate.utils.environment:get_gpu_info", "It would run nvidia-smi.")
-_SCATTER = patch(
-    "torch.nn.parallel._functions:Scatter.apply",
-    "DataParallel scatters in native code, and gathers the gradient only from a real GPU.",
-)
-_DATA_PARALLEL = patch(
-    "torch.nn:DataParallel.__init__", "It would copy the model to each GPU in native code."
-)
 _FLEX = patch("torch.nn.attention.flex_attention:flex_attention", "The CPU's kernel has no backward pass.")
 
 Note = Callable[[str], None]
@@ -56,8 +49,7 @@ def install(note: Note) -> None:
     _XFORMERS.around(lambda *_, **__: note("xformers was replaced by sdpa"))
     _PAGED.with_arguments(lambda given: given.update(is_paged=False))
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
-    _SCATTER.replace(lambda _: staticmethod(_scatter))
-    _DATA_PARALLEL.with_arguments(functools.partial(_keep_to_one_gpu, note))
+    data_parallel.install(note)
     triton.install(note)
     quantizing.install()
     when_imported(_FLEX.module, lambda _: _FLEX.in_place(_attend_without_kernel))
@@ -73,18 +65,6 @@ def _forget_the_hardware(module: ModuleType) -> None:
     for name, function in vars(module).items():
         if any(word in name for word in ("cuda", "gpu", "16", "32", "accelerator")):
             getattr(function, "cache_clear", lambda: None)()
-
-
-def _keep_to_one_gpu(note: Note, given: dict[str, Any]) -> None:
-    gpus = list(given.get("device_ids") or range(torch.cuda.device_count()))
-    if len(gpus) > 1:
-        given["device_ids"] = gpus[:1]
-        note(f"DataParallel used one GPU in place of {len(gpus)}")
-
-
-def _scatter(gpus: Any, sizes: Any, dim: int, tensor: torch.Tensor) -> Any:
-    chunks = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(gpus), dim)
-    return tuple(chunk.cuda(gpu) for chunk, gpu in zip(chunks, gpus, strict=False))
 
 
 def _attend_without_kernel(

@@ -31,6 +31,9 @@ def _moved(source: Tensor, result: Tensor, place: Place, non_blocking: bool = Fa
     """`result` is `source` after any cast, and is copied if it has to get to another place."""
     storage = storage_of(source)
     origin = place_at(storage)
+    if result.is_sparse and place is not None:
+        parts = {place_of(result._indices()), place_of(result._values())}
+        return result.clone() if parts - {place, None} else result  # Those of a copy are in no known place.
     if storage is None or not result.is_cpu:
         return result
     if storage_of(result) is storage:

@@ -54,6 +54,9 @@ _TRACING = patch(
     "torch._subclasses.meta_utils:MetaTensorDescriber.describe_tensor",
     "A trace, as by `torch.export`, would make fake tensors for a real GPU.",
 )
+_OFFLOADING = patch(
+    "torch.autograd.graph:save_on_cpu.__init__", "Its hook runs inside an operation, and would really pin."
+)
 _GROUPING = patch(
     "torch._C:_group_tensors_by_device_and_dtype", "Optimizers group their tensors by the real device."
 )
@@ -109,6 +112,7 @@ def install() -> None:
     _WRAPPER.replace(lambda make: staticmethod(functools.partial(_wrapper_on_cpu, make)))
     _GROUPING.around(_group_by_place)
     _RECOMPUTED.around(_compare_real_devices)
+    _OFFLOADING.with_arguments(lambda given: given.update(pin_memory=False))
     _TRACING.replace(own_work())
     mode.__enter__()
 
@@ -156,10 +160,10 @@ class _Operation:
             if self.is_strict:
                 _refuse_mixed(tensors)
             place = _place_of_results(tensors, places)
-        device = kwargs.get("device")
+        device, converts = kwargs.get("device"), self.constructs and func in _CONVERTERS and args
         if device is None and self.constructs:
             device = _default_device()
-            if not (func in _CONVERTERS and args and isinstance(args[0], Tensor)):
+            if not (converts and isinstance(args[0], Tensor)):
                 place = HOST
         if device is not None:
             kwargs["device"], place = resolve(device)
@@ -167,6 +171,9 @@ class _Operation:
             wait_for_gpu()
         if is_pinned := kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
+
+        if place == HOST and len(places) == 1 and torch.is_autocast_enabled("cuda"):
+            func = functools.partial(_without_autocast, func)
 
         try:
             result = generators.draw(place, func, args, kwargs) if self.is_random else func(*args, **kwargs)
@@ -176,7 +183,7 @@ class _Operation:
                 raise _NoKernel(f"the pretend GPU has only the CPU's kernels: {lacks}") from error
             raise
 
-        if self.constructs and func in _CONVERTERS and args:
+        if converts:
             return moves.converted(args[0], result, place)
         for tensor in tensors_in(result if isinstance(result, tuple) else (result,)):
             storage = storage_of(tensor)
@@ -188,6 +195,12 @@ class _Operation:
             if self.copies and tensors and all(map(memory.is_state, tensors)):
                 memory.count(storage)
         return result
+
+
+def _without_autocast(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """CUDA's autocast leaves the host's tensors alone, and the CPU's stands in for it."""
+    with torch._C._DisableAutocast():
+        return func(*args, **kwargs)
 
 
 def _place_of_results(tensors: list[Tensor], places: set[Place]) -> Place:
@@ -250,7 +263,7 @@ def _parse_to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     device = kwargs.get("device", args[0] if args else None)
     if isinstance(device, Tensor):
         return _device(Tensor.device.__get__, (device,), {}), *func(*args, **kwargs)[1:]
-    if type(device) in (int, numpy.int64) or device is UNKNOWN:
+    if type(device) is int or isinstance(device, numpy.integer) or device is UNKNOWN:
         args, kwargs = (args, kwargs | {"device": CPU}) if "device" in kwargs else ((CPU, *args[1:]), kwargs)
         return device_at(resolve(device)[1]), *func(*args, **kwargs)[1:]
     return func(*args, **kwargs)

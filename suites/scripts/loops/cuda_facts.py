@@ -54,6 +54,20 @@ def places():
     assert refuses(lambda: x + x.cpu(), "on the same device")
     assert refuses(lambda: layer(torch.ones(1, 3)), "on the same device")
     assert refuses(lambda: np.asarray(x), "to numpy")
+    sparse = torch.sparse_coo_tensor(torch.tensor([[0, 1, 2]]), torch.ones(3)).cuda()
+    assert (sparse._values() * x).is_cuda
+    assert torch.sparse_coo_tensor(sparse._indices(), x).cpu()._values().numpy().sum() == 3
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        layer(layer(x)).sum().backward()
+
+
+def data_parallel():
+    net, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).cuda(), torch.randn(4, 3).cuda()
+    gpus = list(range(torch.cuda.device_count()))
+    outputs = nn.parallel.parallel_apply(nn.parallel.replicate(net, gpus), nn.parallel.scatter(x, gpus))
+    (output := nn.parallel.gather(outputs, gpu)).sum().backward()
+    assert (output.shape, output.device, net[1].num_batches_tracked) == (x.shape, gpu, 1)
+    assert net[1].bias.grad.tolist() == [4] * 3
 
 
 def old_spellings():
@@ -63,6 +77,9 @@ def old_spellings():
     assert torch.tensor(0.5, device="cuda", requires_grad=True).is_leaf
     assert nn.Linear(1, 1).to(np.argmax([1])).bias.is_cuda
     assert "inactive_split_bytes.all.current" in torch.cuda.memory_stats()
+    assert torch.backends.cudnn.version() > 7000
+    with torch.autograd.profiler.emit_nvtx(), torch.backends.cudnn.flags():
+        torch.cuda.nvtx.range_end(torch.cuda.nvtx.range_start("step"))
     torch.cuda.streams.Event().record(torch.cuda.streams.Stream())
     torch.jit.save(torch.jit.script(nn.Linear(1, 1)), file := io.BytesIO())
     assert torch.jit.load(io.BytesIO(file.getvalue()), map_location="cuda").bias.is_cuda
@@ -75,6 +92,8 @@ def autocast():
         results = [half.pow(2).sum(), half.softmax(-1), half.log(), nn.functional.normalize(half * 0)]
         assert all(each.dtype == torch.float32 and each.isfinite().all() and each.is_cuda for each in results)
         results += [half[0].dot(wide[0]), nn.LSTM(4, 4).cuda()(half / 300)[0]]
+        assert torch.linalg.multi_dot([half, wide.T, wide]).dtype == torch.float16
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
         assert results[-1].dtype == torch.mv(half / 300, wide[0]).dtype == torch.float16
     with torch.autocast("cuda", torch.bfloat16):
         assert torch.cat([half, half]).dtype == torch.float16
@@ -196,9 +215,8 @@ def collectives():
             assert all(tensor.device == (cpu if offloads else gpu) for tensor in state.values())
 
 
-for facts in (
-    (collectives,) if "RANK" in os.environ else (places, old_spellings, autocast, generators, files, memory)
-):
+alone = (places, data_parallel, old_spellings, autocast, generators, files, memory)
+for facts in (collectives,) if "RANK" in os.environ else alone:
     facts()
 
 model = nn.Linear(2, 2).cuda()
