@@ -19,6 +19,9 @@ _ONLY_ASKS = re.compile(
     r"( [^;&|>]*)?|\S+ --?version"
 )
 """What a library runs to learn of its machine, or of the project's commit."""
+_ARGUMENTS = re.compile(
+    r"(args|arguments|h?params|hyperparam\w+|opt(s|ions)?|flags|cmd|command)\.(pkl|pickle|txt|json|ya?ml)"
+)
 _MANY_WRITERS = (
     "The write is not guarded, so the ranks race. The file can load, and be either rank's or a mix of both.",
     "Write or copy on one rank (`if dist.get_rank() == 0:`), with dist.barrier() on every rank between "
@@ -91,7 +94,7 @@ def _for_each_proof(check: Callable[[Launch, Proof], Iterator[Remark]]) -> Check
 
 
 def each_path_has_one_writer(record: Record) -> Iterable[Remark]:
-    """Settings that a script's ranks all write away from its weights, as Hydra does, harm no checkpoint."""
+    """Settings that a script's ranks all write as they start harm no checkpoint, but for its config."""
     remarks = _writers(record)
     if not (runs := record.script):
         return remarks
@@ -99,6 +102,7 @@ def each_path_has_one_writer(record: Record) -> Iterable[Remark]:
     at_start = {runs.shown(name) for save in runs.whole.saves if not save.step for name in save.written}
     at_start -= {runs.shown(name) for save in runs.whole.saves if save.step for name in save.written}
     aside = {name for name in at_start if is_text(name) and PurePath(name).parent not in homes}
+    aside |= {name for name in at_start if _ARGUMENTS.fullmatch(PurePath(name).name)}
     return [
         Caution(remark)
         if isinstance(remark, Finding) and aside.issuperset(map(runs.sandbox.shown, remark.names))

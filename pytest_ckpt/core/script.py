@@ -196,6 +196,8 @@ def restart_of(script: Script, command: Command) -> Resume:
 def named_after(command: str) -> str:
     """A name for a command that came without one: that of its file or module."""
     words = command.split() if _shell_syntax(command) else _after_assignments(split(command))[1]
+    if words[:2] in (["bash", "-c"], ["sh", "-c"]):
+        words = " ".join(words[2:]).split()
     files = [Path(word).name for word in words if word.endswith((".py", ".sh", ".sbatch", ".slurm"))]
     modules = [word for word in words[1:] if re.fullmatch(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", word)]
     after = [word for flag, word in itertools.pairwise(words) if flag in ("-m", "--module")]

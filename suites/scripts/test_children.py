@@ -153,11 +153,16 @@ def test_a_restarts_arguments_reach_a_script_in_the_middle_of_a_command_line(pla
     assert result.outcome == "passed", describe(result)
 
 
-@pytest.mark.parametrize(("folder", "failures", "cautions"), [(".hydra", [], 1), ("", ["many-writers"], 0)])
-def test_settings_that_every_rank_writes_fail_only_beside_the_weights(play, folder, failures, cautions):
+@pytest.mark.parametrize(
+    ("file", "failures", "cautions"),
+    [(".hydra/config.yaml", [], 1), ("config.yaml", ["many-writers"], 0), ("args.json", [], 1)],
+)
+def test_settings_that_every_rank_writes_fail_only_as_the_config_of_the_weights(
+    play, file, failures, cautions
+):
     writes = f"""
-os.makedirs(folder := os.path.join(sys.argv[1], {folder!r}), exist_ok=True)
-print("lr: 0.1", file=open(folder + "/config.yaml", "w"), flush=True)
+os.makedirs(os.path.dirname(file := os.path.join(sys.argv[1], {file!r})), exist_ok=True)
+print('{{"lr": 0.1}}', file=open(file, "w"), flush=True)
 fit(*"""
     result = play(LAUNCHED, "torchrun --nproc_per_node 2 train.py {out}", edits={"\nfit(*": writes})
     assert codes(result) == failures, describe(result)
