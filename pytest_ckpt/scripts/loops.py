@@ -39,7 +39,7 @@ from pytest_ckpt.scripts.intervals import (
 )
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.pace import ENDLESS, Counters, Pace, count_in
-from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save
+from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save, switches_of_saves
 from pytest_ckpt.scripts.spec import epoch_within
 from pytest_ckpt.scripts.stages import (
     BY_THEIR_USE,
@@ -49,7 +49,7 @@ from pytest_ckpt.scripts.stages import (
     early_stages,
     stages_used_in,
 )
-from pytest_ckpt.scripts.syntax import name_of
+from pytest_ckpt.scripts.syntax import conditions_of, name_of
 
 _EPOCHS_APART = 2
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
@@ -70,6 +70,13 @@ class SaveInLoop:
 
 
 @dataclass(frozen=True)
+class SwitchedOff:
+    """An `if` that saves, and that a setting such as `save_every=0` keeps from ever doing so."""
+
+    line: str
+
+
+@dataclass(frozen=True)
 class EarlyStage:
     """An `if` that begins a stage, and has been made to do so early."""
 
@@ -79,7 +86,8 @@ class EarlyStage:
 def skips_a_save(launch: Launch) -> bool:
     """Whether a loop was left or stopped before it had made one of its own saves."""
     events = launch.events(SaveInLoop)
-    return bool({event.line for event in events} - {event.line for event in events if event.was_taken})
+    settled = (*(event for event in events if event.was_taken), *launch.events(SwitchedOff))
+    return bool({event.line for event in events} - {event.line for event in settled})
 
 
 def has_an_interval_between(launch: Launch, first: Path, second: Path) -> bool:
@@ -134,6 +142,7 @@ class Loops:
     def _compile(self, source: bytes, file: str) -> CodeType:
         replace_clocks(tree := ast.parse(source, file))
         shared = (self._shared, self._names_of_milestones) if is_users_file(file) else ({}, set())
+        switches = switches_of_saves(tree)
         tree = Lowering(
             tree, self._pace, *shared, lambda pattern: bool(self.files_with(pattern, file))
         ).visit(tree)
@@ -142,9 +151,13 @@ class Loops:
         ]
         saves = {branch: f"{file}:{branch.lineno}" for branch in branches}
         for branch, line in saves.items():
-            branch.test = ast.copy_location(
-                call_of_loops("notice", [ast.Constant(line), branch.test]), branch.test
-            )
+            inside = [ast.Constant(saves[each]) for each in branch.body if each in saves]
+            conditions = [
+                call_of_loops("is_on", [each, ast.Constant(line), *inside]) if is_a_switch else each
+                for each, is_a_switch in zip(conditions_of(branch), switches[branch], strict=True)
+            ]
+            test = ast.BoolOp(ast.And(), [ast.Constant(True), *conditions])
+            branch.test = ast.copy_location(call_of_loops("notice", [ast.Constant(line), test]), branch.test)
         for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
             if any(loop.lineno < line <= (loop.end_lineno or 0) for line in self._lines_to_leave(file)):
                 for branch in saves.keys() & ast.walk(loop):  # It may lie behind another test.
@@ -209,6 +222,11 @@ class Loops:
         if (is_taken := bool(test)) or 0 < self._step < self._steps:
             self._emit(SaveInLoop(line, is_taken))
         return is_taken
+
+    def is_on(self, switch: object, *lines: str) -> bool:
+        for line in () if (is_on := bool(switch)) else lines:
+            self._emit(SwitchedOff(line))
+        return is_on
 
     def lower(self, value: Any, name: str, counters: Counters, shortest: int, of_saves: Any = None) -> Any:
         """A period that ends wherever the interval `of_saves` does has to go on doing so.

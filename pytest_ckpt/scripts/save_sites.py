@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from typing import cast
 
 from pytest_ckpt.recording.variables import nodes_of, users_frames
-from pytest_ckpt.scripts.syntax import calls_in, name_of, names_in
+from pytest_ckpt.scripts.syntax import calls_in, conditions_of, name_of, names_in
 
 SAVING = re.compile(r"sav(e|ing)|ch?kpt|checkpoint|snapshot|dump", re.IGNORECASE)
 _OF_STATE = re.compile(r"^(save|dump)$|ch?kpt|checkpoint|snapshot|model|state|pretrained|weight|train")
+_OF_AN_INTERVAL = re.compile(
+    r"every|interval|freq|period|(sav|ckpt|checkpoint)\w*_(steps|iters|epochs)$", re.IGNORECASE
+)
 _COMMON = ("train", "eval", "run", "step", "update")
 
 
@@ -18,6 +21,20 @@ def branches_that_save(tree: ast.Module) -> Iterator[ast.If]:
     """Every `if` that calls a save."""
     saving = _functions_that_save(tree)
     return (node for node in ast.walk(tree) if isinstance(node, ast.If) and _callees(node.body) & saving)
+
+
+def switches_of_saves(tree: ast.Module) -> dict[ast.If, list[bool]]:
+    """For each condition of a save, whether it only asks if an interval is set, as `save_every > 0` does."""
+    given = (node for node in ast.walk(tree) if isinstance(node, ast.Assign))
+    flags = {name_of(each.targets[0]) for each in given if isinstance(each.value, ast.Compare | ast.BoolOp)}
+
+    def is_a_switch(condition: ast.expr) -> bool:
+        match condition:
+            case ast.Compare(setting, [_], [ast.Constant() | ast.UnaryOp(operand=ast.Constant())]):
+                condition = setting
+        return bool(_OF_AN_INTERVAL.search(name := name_of(condition))) and name not in flags
+
+    return {branch: list(map(is_a_switch, conditions_of(branch))) for branch in branches_that_save(tree)}
 
 
 def epochs_before_a_save(tree: ast.Module) -> Iterator[ast.For]:

@@ -27,6 +27,14 @@ def names_in(expression: ast.expr) -> Iterator[str]:
             yield from names_in(child) if isinstance(child, ast.expr) else ()
 
 
+def conditions_of(branch: ast.If) -> list[ast.expr]:
+    """All of these have to hold."""
+    match branch.test:
+        case ast.BoolOp(ast.And(), conditions):
+            return conditions
+    return [branch.test]
+
+
 def calls_in(body: list[ast.stmt]) -> set[str]:
     nodes = (node for statement in body for node in ast.walk(statement))
     return {name_of(node.func) for node in nodes if isinstance(node, ast.Call)}

@@ -385,7 +385,20 @@ def test_a_final_export_does_not_stand_for_a_checkpoint_that_was_never_reached(p
 
 
 @pytest.mark.slow
-def test_nor_does_it_stand_for_one_in_another_files_code(play, project):
+@pytest.mark.parametrize(
+    "test",
+    ["save_every > 0 and step % save_every == 0", "save_every:\n         if step % save_every == 0"],
+)
+def test_it_does_if_a_setting_has_switched_those_checkpoints_off(play, test):
+    save = f'step += 1\n        if {test}:\n            torch.save(untrained, "last.pt")'
+    result = play(
+        SAVES_AT_ITS_END, "python train.py", edits={"step += 1": save, "step = 0": "step = save_every = 0"}
+    )
+    assert result.outcome == "passed", describe(result)
+
+
+@pytest.mark.slow
+def test_it_does_not_stand_for_one_in_another_files_code(play, project):
     (project / "hooks.py").write_text(
         "import torch\ndef after(step):\n    if step in (5000, 9000):\n        torch.save({}, 'last.pt')"
     )

@@ -156,7 +156,8 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
             outcome = "comes to other files"
         elif outcome == "fails" and any(silent := [fault.loss for _, fault in group]):
             outcome = "fails or " * (not all(silent)) + "silently goes on otherwise"
-        lines = [f"{share} leave folders from which the restart {outcome}"]
+        leaves = "leaves a folder" if share.startswith("1 of") else "leave folders"
+        lines = [f"{share} {leaves} from which the restart {outcome}"]
         by_kind: dict[str, tuple[Finding, list[Disruption]]] = {}
         for aftermath, fault in group:
             by_kind.setdefault(fault.kind, (fault.finding, []))[1].extend(aftermath.disruptions)
