@@ -21,6 +21,7 @@ from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Sharded
 from pytest_ckpt.recording.training import OptimizerShare
 from pytest_ckpt.scripts.events import CopyOfWeights, LibraryModel, Weights
+from pytest_ckpt.scripts.roster import Roster
 from pytest_ckpt.state.state import State, lazily, read_module
 from pytest_ckpt.state.tensors import LazyTensor, Ties
 from pytest_ckpt.state.wrappers import bare_tensors, held_parameters, sharded_by, unwrap
@@ -39,7 +40,8 @@ class Trained:
     A new model of the kind of an idle one takes its place and its names, as in the next fold or trial.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self.models: list[nn.Module] = []
         self.forerunners: dict[int, int] = {}
         """For the id of each parameter of such a model, that of the one which had its name."""
@@ -65,7 +67,7 @@ class Trained:
         is_back = not own.isdisjoint(self.forerunners.values())  # So its model was only taking turns.
         self.forerunners = {} if is_back else self.forerunners
         retired = {*self.forerunners.values()}
-        places = [place for each in dict.fromkeys([optimizer, *made]) for place in _places_of(each)]
+        places = [place for each in dict.fromkeys([*made, optimizer]) for place in _places_of(each)]
         places = [place for place in places if id(_at(place)) not in retired]
         stepped, in_use = {id(_at(place)) for place in places}, own | {*map(id, called)}
         members = {model: _ids_in(model) for model in _outermost_modules()}
@@ -75,6 +77,7 @@ class Trained:
             if seed not in covered and (holders := [member for member in members if seed in members[member]]):
                 self._add(holders[0], idle if stepped & members[holders[0]] else [])
                 covered |= members[holders[0]]
+        self.models = self._roster.in_order(self.models, list(map(_at, places)))
         self._find_loose_tensors(places, covered)
         has_masters = not stepped <= covered | {*map(id, self._loose().values())}
         self._passed_through = [m for m in self.models if not has_masters and stepped.isdisjoint(_ids_in(m))]

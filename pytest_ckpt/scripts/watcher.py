@@ -41,6 +41,7 @@ from pytest_ckpt.scripts.events import (
 )
 from pytest_ckpt.scripts.lockstep import Lockstep
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
+from pytest_ckpt.scripts.roster import Roster
 from pytest_ckpt.scripts.save_sites import saves_on_an_interrupt
 from pytest_ckpt.scripts.snapshots import Snapshot, written
 from pytest_ckpt.scripts.spec import Batches, Halted, Purpose, RunSpec, Stop, Stopper
@@ -81,7 +82,7 @@ class Watcher:
 
     def __init__(self, spec: RunSpec, rank: Rank) -> None:
         self._spec, self._rank, self._pid = spec, rank, os.getpid()
-        self._steps = Steps(self)
+        self._steps = Steps(self, Roster(spec.roster, rank.emit))
         self._loading = ExitStack()
         self._notes, self._views = set[str](), set[str]()
         self._has_stepped, self._has_written = False, True
