@@ -26,7 +26,7 @@ from pytest_ckpt.recording.bests import is_never_restored, is_the_best
 from pytest_ckpt.recording.counters import added_to, counted_names, is_set_twice
 from pytest_ckpt.recording.extremes import Value, give
 from pytest_ckpt.recording.scores import Scores, number_in
-from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of, without_its_ways
+from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of
 from pytest_ckpt.recording.variables import (
     Place,
     Position,
@@ -35,6 +35,7 @@ from pytest_ckpt.recording.variables import (
     position,
     users_frames,
 )
+from pytest_ckpt.state.containers import without_its_ways
 from pytest_ckpt.state.tensors import is_dense, is_hollow, local, transient_names
 from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap
 

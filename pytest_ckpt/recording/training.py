@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_ckpt.compat.deepspeed_engine import inside_zero
+from pytest_ckpt.state.containers import without_its_ways
 from pytest_ckpt.state.settings import settings_in
 from pytest_ckpt.state.state import State, lazily
 from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, dense, digest, is_dense, local
@@ -114,16 +115,10 @@ def tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield torch.func.debug_unwrap(value)
     elif depth and not isinstance(value, nn.Module | type):
-        if isinstance(value, Mapping):
-            value = without_its_ways(value)
+        if isinstance(value := without_its_ways(value), Mapping):
             value = [value[key] for key in sorted(value.keys(), key=str)]  # A TensorDict iterates its rows.
         for item in value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values():
             yield from tensors_in(item, depth - 1)
-
-
-def without_its_ways(value: Any) -> Any:
-    """A subclass of dict may index and count the rows of its values, as a batch of observations does."""
-    return dict(dict.items(value)) if issubclass(type(value), dict) and type(value) is not dict else value
 
 
 def plain(value: Any) -> Any:
@@ -137,7 +132,7 @@ def plain(value: Any) -> Any:
         is_number = value.dim() == 0 and not (value.is_meta or value.is_complex())
         return float(local(value).detach()) if is_number else Fingerprint.of(value)
     if isinstance(value, list | tuple):
-        return [item for item in map(plain, value) if item is not None] or None
+        return [item for item in map(plain, without_its_ways(value)) if item is not None] or None
     return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 

@@ -27,7 +27,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from pytest_ckpt.recording.training import without_its_ways
+from pytest_ckpt.state.containers import without_its_ways
 from pytest_ckpt.workers.pickling import is_library_file
 
 _DEPTH, _MOST_PLACES = 3, 3000
@@ -273,18 +273,20 @@ def _inside(place: Place) -> Iterator[Place]:
     value, kind = place.value, type(place.value)
     if issubclass(kind, dict) and dict.__len__(value) <= _MOST_ITEMS:
         holder, spell = value, "{}[{!r}]".format
-    elif issubclass(kind, list | tuple) and len(value) <= _MOST_ITEMS:  # As of one average for each rate.
+    elif issubclass(kind, list | tuple) and len(items := without_its_ways(value)) <= _MOST_ITEMS:
+        # As of one average for each rate.
         holder, spell = (
-            {i: each for i, each in enumerate(value) if _may_hold_state(each, len(value))},
+            {i: each for i, each in enumerate(items) if _may_hold_state(each, len(items))},
             "{}[{!r}]".format,
         )
     elif issubclass(kind, argparse.Namespace | SimpleNamespace) or is_users_class(kind):
         holder, spell = getattr(value, "__dict__", {}), "{}.{}".format
     else:
         return
-    is_an_optimizers = "param_groups" in holder or ("params" in holder and "lr" in holder and kind is dict)
+    held = without_its_ways(holder)
+    is_an_optimizers = "param_groups" in held or ("params" in held and "lr" in held and kind is dict)
     if not is_an_optimizers and not issubclass(kind, type):
-        for key, inner in list(without_its_ways(holder).items()):
+        for key, inner in list(held.items()):
             if issubclass(kind, nn.Module) and (key in _OF_EVERY_MODULE or key == "_modules"):
                 continue
             if isinstance(key, str | int):

@@ -78,9 +78,7 @@ def _about_the_run(run: Run) -> Iterator[CardRow]:
     steps, saves = len(run.steps), sum(holds_weights(run, save) for save in run.saves)
     yield CardRow("run", f"{steps} step{'s' * (steps != 1)}, {saves} save{'s' * (saves != 1)}")
     if run.was_stopped and steps:
-        yield CardRow(
-            "not tried", "", f"a later stage or a final export: the loop was stopped at step {steps}"
-        )
+        yield CardRow("not tried", "", "a later stage or a final export, as the loop was stopped")
 
 
 def _as_shown(judgement: Judgement, shown: Callable[[str], str]) -> Judgement:

@@ -10,7 +10,7 @@ import os
 import pickle
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -43,6 +43,9 @@ _DECIDED_LATE = ("ranks", "asked", "nodes", "starter", "sees_every_gpu", "most_r
 _FUNCTION = re.compile(
     rb"^([ \t]*)(function +[\w:-]+|[\w:-]+ *\(\))[ ()]*\s*\{([^\n]*;[ \t]*\}|.*?^\1\})",
     re.MULTILINE | re.DOTALL,
+)
+_LAUNCHES = re.compile(
+    rb"^[^#\n]*(torchrun|accelerate launch|deepspeed |distributed\.(launch|run))", re.MULTILINE
 )
 _READS_ARGUMENTS = re.compile(rb"^(?![^\n]*\bawk\b)([^#\n]|(?<=\S)#)*\$\{?[@*]", re.MULTILINE)
 
@@ -257,26 +260,32 @@ def _in_another_way(command: Command, done: Launch, fellows: Fellows, is_untried
     if not is_untried or command.ranks or done.events(Step) or any(done.events(Stalled)):
         return None
     has_counted = any(_COUNTS_GPUS.search(" ".join(e.trace.splitlines()[-3:])) for e in done.events(Raised))
-    if (has_counted or may_spawn(command)) and not command.sees_every_gpu:
+    if (has_counted or _may_spawn(command)) and not command.sees_every_gpu:
         return replace(command, sees_every_gpu=True)
     if has_counted and not command.gpus and command.most_ranks < _GPUS_OF_A_NODE:
         return replace(command, most_ranks=_GPUS_OF_A_NODE)
     return None
 
 
-def may_spawn(command: Command) -> bool:
+def _may_spawn(command: Command) -> bool:
     return file_of(command).is_file() and b"spawn(" in file_of(command).read_bytes()
+
+
+def may_start_ranks(command: Command) -> bool:
+    is_a_program = command.kind is TargetKind.PROGRAM
+    return _may_spawn(command) or (
+        is_a_program
+        and any(map(_LAUNCHES.search, (" ".join(command.arguments).encode(), *_shell_files(command))))
+    )
 
 
 def _hands_on_arguments(command: Command) -> bool:
     """Whether a shell file has `"$@"`. If not, a restart's arguments go straight to the script."""
-    for word in (command.target, *command.arguments):
+    return any(_READS_ARGUMENTS.search(_FUNCTION.sub(b"", text)) for text in _shell_files(command))
+
+
+def _shell_files(command: Command) -> Iterator[bytes]:
+    for word in (word for word in (command.target, *command.arguments) if not word.endswith(".py")):
         with suppress(OSError, ValueError), open(command.project / word, "rb") as file:
-            text = file.read(1 << 20)
-            if (
-                not word.endswith(".py")
-                and b"\0" not in text
-                and _READS_ARGUMENTS.search(_FUNCTION.sub(b"", text))
-            ):
-                return True
-    return False
+            if b"\0" not in (text := file.read(1 << 20)):
+                yield text

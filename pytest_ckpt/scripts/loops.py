@@ -26,7 +26,7 @@ from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.variables import is_users_file
 from pytest_ckpt.scripts.clock_seeds import MAY_HAVE_A_SEED, replace_clocks
 from pytest_ckpt.scripts.decays import MAY_HAVE_MILESTONES, milestones_in
-from pytest_ckpt.scripts.imports import compiled_once
+from pytest_ckpt.scripts.imports import compiled_once, is_framework
 from pytest_ckpt.scripts.intervals import (
     CLEAR_NAME,
     IN_EPOCHS,
@@ -54,6 +54,8 @@ from pytest_ckpt.scripts.syntax import conditions_of, name_of
 _EPOCHS_APART = 2
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
 
+_SAVES_AT_AN_INTERVAL = re.compile(rb"%% *[\w.]*(%b|period == 0:\s+[\w.]*save)" % CLEAR_NAME.pattern)
+"""In a library that only helps the loop, as PyG's `is_ckpt_epoch` and fvcore's `PeriodicCheckpointer` do."""
 _EVALUATED_BATCHES, _MOST_READS = 2, 16
 # A shorter epoch is reached as it is, so nothing that counts on its length can go wrong.
 _LONG_EPOCH, _LONG_EPOCH_SECONDS = 1000, 20.0
@@ -86,8 +88,8 @@ class EarlyStage:
 def skips_a_save(launch: Launch) -> bool:
     """Whether a loop was left or stopped before it had made one of its own saves."""
     events = launch.events(SaveInLoop)
-    settled = (*(event for event in events if event.was_taken), *launch.events(SwitchedOff))
-    return bool({event.line for event in events} - {event.line for event in settled})
+    taken, off = {each.line for each in events if each.was_taken}, launch.events(SwitchedOff)
+    return bool({each.line for each in events} - taken - {each.line for each in off})
 
 
 def has_an_interval_between(launch: Launch, first: Path, second: Path) -> bool:
@@ -197,10 +199,12 @@ class Loops:
         return self._pace.stack.get(file, []) if self._ends else []
 
     def _code_of_module(self, get_code: Callable[..., Any], loader: Any, name: str) -> Any:
-        file = loader.path
-        is_of_the_loop = is_users_file(file) or name.partition(".")[0] in self._pace.libraries
-        source = loader.get_data(file) if is_of_the_loop or file in self._pace.stack else b""
-        if file in self._pace.stack or (source and (self._ends or self._may_change(source))):
+        file, package = loader.path, name.partition(".")[0]
+        if file in self._pace.stack or is_users_file(file) or package in self._pace.libraries:
+            source = loader.get_data(file)
+            if file in self._pace.stack or (source and (self._ends or self._may_change(source))):
+                return self.compiled(source, file)
+        elif not is_framework(package) and _SAVES_AT_AN_INTERVAL.search(source := loader.get_data(file)):
             return self.compiled(source, file)
         return get_code(loader, name)
 

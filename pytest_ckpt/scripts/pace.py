@@ -9,7 +9,6 @@ import statistics
 import sys
 import time
 import traceback
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -29,6 +28,7 @@ from pytest_ckpt.scripts.imports import is_framework
 from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, drops_last, has_a_length, shuffles
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.short_fit import FITS, saved_epoch
+from pytest_ckpt.state.containers import without_its_ways
 
 _NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
 _MEASURED_STEPS = 6
@@ -237,8 +237,8 @@ def _options() -> dict[str, int]:
                 look(vars(value), "--", 0)
             elif depth and dataclasses.is_dataclass(type(value)):
                 look(getattr(value, "__dict__", {}), "", depth - 1)
-            elif depth and type(value) in (dict, OrderedDict):
-                look(value, "", depth - 1)
+            elif depth and issubclass(type(value), dict):
+                look(without_its_ways(value), "", depth - 1)
 
     for frame in _frames_of_the_loop():
         look(frame.f_globals | frame.f_locals | getattr(frame.f_locals.get("self"), "__dict__", {}), "", 2)

@@ -53,6 +53,12 @@ from pytest_ckpt.state.wrappers import sharded_by
 from pytest_ckpt.workers.rank import Rank
 
 _SAVING = re.compile(r"(?<!maybe_log)(^|_)save(_|$)")
+_CACHING = (
+    "datasets.load",
+    "datasets.builder",
+    "huggingface_hub.file_download",
+    "huggingface_hub._snapshot_download",
+)
 _MOST_PASSES = 20
 _EXIT = patch("os:_exit", "A script may end by it, so as not to wait for the threads of its data.")
 _LOGGING = patch("logging:Logger.handle", "What a library says while it saves belongs in the report.")
@@ -71,10 +77,9 @@ def is_saving(stack: Iterable[tuple[FrameType, int]]) -> bool:
     return any(_SAVING.search(frame.f_code.co_name) for frame, _ in stack)
 
 
-def _is_building_a_dataset() -> bool:
-    """`datasets` keeps order in its cache by locks, wherever that lies."""
-    stack = traceback.walk_stack(None)
-    return any(frame.f_globals.get("__name__") in ("datasets.load", "datasets.builder") for frame, _ in stack)
+def _is_filling_a_cache() -> bool:
+    """The Hub's libraries keep order in theirs by locks and renames, wherever those lie."""
+    return any(frame.f_globals.get("__name__") in _CACHING for frame, _ in traceback.walk_stack(None))
 
 
 class Watcher:
@@ -326,7 +331,7 @@ class Watcher:
                     self._record_the_live_state()
         # A command before training, such as `git diff .`, is no save.
         is_on_all = operation.verb == PASS and self._spec.sandbox.work.is_relative_to(operation.path)
-        if self._steps.count or not (is_command or is_on_all or _is_building_a_dataset()):
+        if self._steps.count or not (is_command or is_on_all or _is_filling_a_cache()):
             self._rank.emit(operation)
         if not is_log(operation.path):  # A thread may write one at any time.
             self._disruptor.before(operation, self._steps.count)

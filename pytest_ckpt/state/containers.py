@@ -115,6 +115,17 @@ def unregistered_parameters(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in found.items() if id(parameter) not in registered}
 
 
+def without_its_ways(value: Any) -> Any:
+    """A subclass of a container may count and index otherwise, as a batch of observations does, or raise."""
+    kind = type(value)
+    if kind is not dict and issubclass(kind, dict):
+        return dict(dict.items(value))
+    for base in (list, tuple, deque):
+        if kind is not base and issubclass(kind, base):
+            return base(base.__iter__(value))
+    return value
+
+
 def holder_of(parameters: Mapping[str, Any]) -> nn.Module:
     """A module that holds them under these names, so that they can be filled."""
     module = nn.Module()
@@ -141,7 +152,8 @@ def _parameters(value: Any, path: str, depth: int) -> Iterator[tuple[str, Tensor
     elif isinstance(value, nn.Module):
         yield from value.named_parameters(path)
     elif depth and isinstance(value, list | tuple | deque | dict):
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+        items = without_its_ways(value)
+        for key, each in items.items() if isinstance(items, dict) else enumerate(items):
             yield from _parameters(each, f"{path}[{key!r}]", depth - 1)
     elif depth and _may_hold_weights(value.__class__):
         for attribute, each in getattr(value, "__dict__", {}).items():

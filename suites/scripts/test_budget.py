@@ -46,6 +46,21 @@ SEVERAL_FILES = """    for name in ("a.pt", "b.pt", "last.pt"):
 UNRECOGNIZED = {
     "(step := step + 1) % args.save_every == 0": "(step := step + 1) in range(0, 10**6, args.save_every)"
 }
+
+
+@pytest.mark.slow
+def test_so_is_one_in_a_library_that_only_says_when_to_save(play, project):
+    (folder := project.parent / "site-packages").mkdir()
+    (folder / "helpers.py").write_text(
+        "def is_due(calls, ckpt_period=5000):\n    return calls % ckpt_period == 0"
+    )
+    edits = {"5000, 4": "5000, 1", EVERY: "helpers.is_due(batch + 1)", "import os": "import helpers, os"}
+    result = play(
+        ENDLESS, "python train.py", "resume", edits=edits, resume="auto", env={"PYTHONPATH": str(folder)}
+    )
+    assert result.outcome == "passed", describe(result)
+
+
 ENDLESS = """
 import os, torch
 config = {"eval_interval": 2000, "eval_iters": 10**9, "keep": 0}

@@ -1,10 +1,12 @@
 """Commands whose training is done by processes that they start: shell files, jobs, spawn and launchers."""
 
+import http.server
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -365,6 +367,8 @@ assert torch.cuda.is_available() and os.environ.get("CUDA_VISIBLE_DEVICES") == {
 rows = os.popen("nvidia-smi --query-gpu=memory.total,memory.used --format=csv,nounits,noheader").readlines()
 total, used = map(int, rows[{visible or 0}].split(","))
 assert os.popen("nvidia-smi -q -d Memory | grep -A4 GPU | grep Free").read().split()[2] == str(total)
+from xml.etree import ElementTree
+assert ElementTree.parse(os.popen("nvidia-smi -q -x")).findtext("gpu/fb_memory_usage/used") == "0 MiB"
 assert total > used and os.popen("cat train.py").read()
 fit(sys.argv[1])
 os.popen("nvidia-smi --query-gpu=memory.used --format=csv").read()
@@ -581,3 +585,28 @@ def test_arguments_that_are_refused_are_no_fault_of_a_line(play, command, cause)
     source = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--local_rank')\np.parse_args()"
     (found,) = play(source, command).findings
     assert cause in found.cause
+
+
+@pytest.mark.slow
+def test_every_rank_may_fill_the_hubs_cache_in_the_project(play):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            for name, value in {"X-Repo-Commit": "a" * 40, "ETag": "b" * 40, "Content-Length": 2}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(b"{}")
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        fetches = f"""
+import huggingface_hub
+huggingface_hub.constants.HF_HUB_OFFLINE = False
+huggingface_hub.hf_hub_download("a/b", "x", cache_dir="cache", endpoint="http://127.0.0.1:{hub.server_port}")
+fit(*"""
+        result = play(LAUNCHED, "torchrun --nproc_per_node 2 train.py {out}", edits={"\nfit(*": fetches})
+        hub.shutdown()
+    assert result.outcome == "passed", describe(result)

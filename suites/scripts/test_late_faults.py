@@ -997,6 +997,14 @@ SOUND = {
         },
         "{folder}",
     ),
+    "containers that cannot be counted or walked": (
+        {
+            "# make": "ways = dict.fromkeys(['__len__', '__iter__', '__contains__', 'items'])\n"
+            "odd = {kind.__name__: type('Odd', (kind,), ways)() for kind in (tuple, list, dict)}\n"
+            "vars(model).update(odd)",
+        },
+        "{checkpoint}",
+    ),
     "tensors that cannot be sliced": (
         {
             "# make": "class Tagged(torch.Tensor):\n"

@@ -53,7 +53,7 @@ from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove, patience_between
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import EvaluationCut, Moment
-from pytest_ckpt.scripts.launching import may_spawn, start_command
+from pytest_ckpt.scripts.launching import may_start_ranks, start_command
 from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.roster import Numbered
 from pytest_ckpt.scripts.sandbox import Sandbox
@@ -131,7 +131,7 @@ def workspace_for(planned: ScriptJob, scratch: Path) -> Iterator[Workspace]:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         return
-    ranks = planned.command.most_ranks if may_spawn(planned.command) else job.placement.world_size
+    ranks = planned.command.most_ranks if may_start_ranks(planned.command) else job.placement.world_size
     count = max(usable_cores() // ranks, 1)
     folders = [scratch / f"{name}-{number}" for number in range(count)]
     with _first_free(folders) as folder:
@@ -171,7 +171,7 @@ def _first_free(folders: list[Path]) -> Iterator[Path]:
 
 
 class _TooLong(Exception):
-    """The command has to be started again, with a budget or with thin batches."""
+    """The run is of no use as it is, so that nothing in it is worth a proof."""
 
 
 @dataclass
@@ -468,7 +468,7 @@ class ScriptTrial:
             if hold is None:
                 launch = self._start({}, spec)
                 first.append(Attempt(launch, started_at, time.monotonic() - started_at))
-                if _is_too_long(launch):
+                if _is_too_long(launch) or _is_too_slow(launch):
                     raise _TooLong
                 return launch
             steps = len(Run(first[0].launch).steps) if first[0].launch.events(Halted) else -1
@@ -550,6 +550,10 @@ def _has_raised_by_its_data(run: Run) -> bool:
 
 def _is_too_long(launch: Launch) -> bool:
     return any(each.why in (Stop.TOO_LONG, Stop.TOO_HEAVY) for each in launch.events(Halted))
+
+
+def _is_too_slow(launch: Launch) -> bool:
+    return not launch.events(Step) and any(not each.deadlock for each in launch.events(Stalled))
 
 
 def _key(spec: RunSpec, snapshot: Snapshot, placement: Placement | None = None) -> str:
