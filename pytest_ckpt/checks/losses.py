@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from pytest_ckpt.checks.counterparts import in_the_terms_of
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.timelines import Differing, same
 from pytest_ckpt.core.phrasing import listed
@@ -250,7 +251,7 @@ def of_mode(resumed: Iterable[Step], whole: Iterable[Step]) -> Advice | None:
 
 
 def of_freezing(resumed: Sequence[Step], whole: Sequence[Step]) -> Advice | None:
-    ours, theirs = resumed[-1].trainable, whole[-1].trainable
+    ours, theirs = in_the_terms_of(whole[-1], resumed[-1]).trainable, whole[-1].trainable
     if ours == theirs:
         return None
     names, run = (theirs - ours, "resumed") if theirs - ours else (ours - theirs, "uninterrupted")

@@ -49,6 +49,7 @@ from pytest_ckpt.recording.training import (
     SKIPPED,
     Batch,
     Part,
+    optimizer_of,
 )
 
 
@@ -142,7 +143,7 @@ class Resumption:
         for number in self.numbers:
             found = {part: self.differing(number, part) for part in (Part.OPTIMIZER, MASTERS, SETTINGS)}
             for part, values in found.items():
-                new = {name: pair for name, pair in values.items() if _optimizer_of(name) not in seen}
+                new = {name: pair for name, pair in values.items() if optimizer_of(name) not in seen}
                 if new and not (part == MASTERS and self.differing(self.first, Part.WEIGHTS)):
                     advice = NO_MASTERS if part == MASTERS else of_optimizer(new)
                     if self.ours.steps[number][0].parts.get(MASTERS, {}).keys() - self.reference.steps[
@@ -153,7 +154,7 @@ class Resumption:
                     yield self._with_its_rate(loss) if advice == NO_OPTIMIZER else loss
                     return
             parts = self.reference.steps[number][0].parts
-            seen.update(_optimizer_of(name) for part in (Part.RATE, *found) for name in parts.get(part, ()))
+            seen.update(optimizer_of(name) for part in (Part.RATE, *found) for name in parts.get(part, ()))
 
     def _with_its_rate(self, loss: Loss) -> Loss:
         """A schedule that was restored may go on from the rate of an optimizer that was not."""
@@ -519,10 +520,6 @@ class Resumption:
     @staticmethod
     def _averages(held: Sequence[Held]) -> Iterable[tuple[str, Stateful]]:
         return {key: s for each in held for key, s in each.objects.items() if s.part is Part.AVERAGE}.items()
-
-
-def _optimizer_of(name: str) -> str:
-    return name.partition(" ")[0] if name.startswith("#") else ""
 
 
 def _late_start(ours: list[Batch], theirs: list[Batch]) -> int:

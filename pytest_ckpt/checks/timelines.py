@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from pytest_ckpt.checks.counterparts import NUMBERED, in_the_terms_of
 from pytest_ckpt.core.events import Launch
 from pytest_ckpt.recording.held import Held, Stateful, Variable
 from pytest_ckpt.recording.training import (
@@ -76,9 +77,11 @@ class Timeline:
 
 
 def differing(ours: Sequence[Step], theirs: Sequence[Step], part: str) -> Differing:
+    """By the names that `theirs` has."""
+    pairs = [(in_the_terms_of(b, a) if part in NUMBERED else a, b) for a, b in zip(ours, theirs, strict=True)]
     return {
         name: pair
-        for a, b in reversed(list(zip(ours, theirs, strict=True)))
+        for a, b in reversed(pairs)
         for name, pair in unlike(a.parts.get(part, {}), b.parts.get(part, {})).items()
     }
 

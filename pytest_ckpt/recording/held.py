@@ -26,7 +26,7 @@ from pytest_ckpt.recording.bests import is_never_restored, is_the_best
 from pytest_ckpt.recording.counters import added_to, counted_names, is_set_twice
 from pytest_ckpt.recording.extremes import Value, give
 from pytest_ckpt.recording.scores import Scores, number_in
-from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, sample_of
+from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, random_state, sample_of
 from pytest_ckpt.recording.variables import (
     Place,
     Position,
@@ -85,6 +85,8 @@ class Held:
     """The epoch or the step, as the training loop counts it."""
     samples: dict[str, tuple[float, ...]] = field(default_factory=dict, repr=False)
     """Of each tensor that a variable has and no gradient reaches, such as a queue of features."""
+    random_state: dict[str, str] = field(default_factory=dict, repr=False)
+    """At a save."""
 
 
 def read_schedule(scheduler: Any) -> dict[str, Any]:
@@ -227,7 +229,7 @@ class Holdings:
             )
         variables = dict(_variables_among(every, self._codes(found)))
         samples = {place.name: sample_of(place.value) for place in every if _is_plain_data(place.value)}
-        return Held(step, objects, variables, at_save, position(), samples)
+        return Held(step, objects, variables, at_save, position(), samples, random_state() if at_save else {})
 
     def find_generators(self, among: Iterable[Place] | None = None) -> None:
         found = [(place, _generator_in(place.value)) for place in (places() if among is None else among)]

@@ -88,6 +88,16 @@ def sample_of(tensor: Tensor) -> tuple[float, ...]:
         return tuple(values[:: len(values) // _SAMPLE | 1][:_SAMPLE].tolist())
 
 
+def owner_of(name: str) -> str:
+    """Which of several models a tensor belongs to. A loose tensor is its own."""
+    return name.partition(".")[0] if "#" in name else ""
+
+
+def optimizer_of(name: str) -> str:
+    """Which of several optimizers a value belongs to, unless it is the first."""
+    return name.partition(" ")[0] if name.startswith("#") else ""
+
+
 def fingerprints(tensors: Mapping[str, LazyTensor]) -> dict[str, Fingerprint]:
     return {name: Fingerprint.of(tensor) for name, tensor in tensors.items()}
 

@@ -122,6 +122,14 @@ class WeightsLoaded:
 
 
 @dataclass(frozen=True)
+class RandomLoaded:
+    """The state of the global generators, right after `line` has set one of torch's."""
+
+    state: dict[str, str] = field(repr=False)
+    line: str
+
+
+@dataclass(frozen=True)
 class OwnRanks:
     """The script was about to start its own ranks, which could not have been watched.
 

@@ -14,7 +14,6 @@ from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.script import Command, Resume
 from pytest_ckpt.recording.disruptions import Disruption
 from pytest_ckpt.recording.extremes import Value
-from pytest_ckpt.scripts.roster import Numbered
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshots
 
@@ -107,8 +106,6 @@ class RunSpec:
     """The size of batch that thin ones keep their proportion to, if any."""
     kept: Kept = Kept.NOTHING
     nudges: bool = False
-    roster: tuple[Numbered, ...] = ()
-    """How the reference has numbered its models and optimizers."""
     steps: int = Settings.steps
     timeout: float = Settings.timeout
     experiment: Experiment = field(default_factory=Experiment)

@@ -39,7 +39,6 @@ from pytest_ckpt.recording.training import (
     tensors_in,
 )
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
-from pytest_ckpt.scripts.roster import Roster
 from pytest_ckpt.scripts.trained import Trained
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import digest
@@ -156,10 +155,10 @@ class Steps:
     In a script that makes no optimizer, a step is any change of the weights after a gradient was computed.
     """
 
-    def __init__(self, listener: Listener, roster: Roster) -> None:
-        self._listener, self._roster = listener, roster
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self.trained = Trained(roster)
+        self.trained = Trained()
         self.holdings = Holdings(self._modules)
         self.called: set[int] = set()
         """The id of each module that the loop has called, with or without a gradient."""
@@ -386,9 +385,8 @@ class Steps:
             made, weights = self._made.get(optimizer, 0), _weights_of(optimizer)
             weights |= {self.trained.forerunners.get(each, each) for each in weights}
             idle = (other for other, step in self._last_steps.items() if step <= made)
-            inherited = next((self._numbers[other] for other in idle if weights & _weights_of(other)), None)
-            taken = {*self._numbers.values()}
-            self._numbers[optimizer] = self._roster.number_of(optimizer, taken, inherited)
+            earlier = next((other for other in idle if weights & _weights_of(other)), None)
+            self._numbers[optimizer] = self._numbers[earlier] if earlier else len({*self._numbers.values()})
         self._last_steps[optimizer] = self.count + 1
         return self._numbers[optimizer]
 

@@ -19,9 +19,9 @@ from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
 from pytest_ckpt.compat.transformers import model_type
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.events import Built, Sharded
-from pytest_ckpt.recording.training import OptimizerShare
+from pytest_ckpt.recording import variables
+from pytest_ckpt.recording.training import OptimizerShare, owner_of
 from pytest_ckpt.scripts.events import CopyOfWeights, LibraryModel, Weights
-from pytest_ckpt.scripts.roster import Roster
 from pytest_ckpt.state.state import State, lazily, read_module
 from pytest_ckpt.state.tensors import LazyTensor, Ties
 from pytest_ckpt.state.wrappers import bare_tensors, held_parameters, sharded_by, unwrap
@@ -40,8 +40,7 @@ class Trained:
     A new model of the kind of an idle one takes its place and its names, as in the next fold or trial.
     """
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self) -> None:
         self.models: list[nn.Module] = []
         self.forerunners: dict[int, int] = {}
         """For the id of each parameter of such a model, that of the one which had its name."""
@@ -67,17 +66,17 @@ class Trained:
         is_back = not own.isdisjoint(self.forerunners.values())  # So its model was only taking turns.
         self.forerunners = {} if is_back else self.forerunners
         retired = {*self.forerunners.values()}
-        places = [place for each in dict.fromkeys([*made, optimizer]) for place in _places_of(each)]
+        places = [place for each in dict.fromkeys([optimizer, *made]) for place in _places_of(each)]
         places = [place for place in places if id(_at(place)) not in retired]
         stepped, in_use = {id(_at(place)) for place in places}, own | {*map(id, called)}
         members = {model: _ids_in(model) for model in _outermost_modules()}
         covered = set[int]().union(*map(_ids_in, self.models))
         idle = [] if is_back else [model for model in self.models if in_use.isdisjoint(_ids_in(model))]
+        idle = [model for model in idle if not _is_waiting(model)]
         for seed in map(id, (*map(_at, _places_of(optimizer)), *called, *map(_at, places))):
             if seed not in covered and (holders := [member for member in members if seed in members[member]]):
                 self._add(holders[0], idle if stepped & members[holders[0]] else [])
                 covered |= members[holders[0]]
-        self.models = self._roster.in_order(self.models, list(map(_at, places)))
         self._find_loose_tensors(places, covered)
         has_masters = not stepped <= covered | {*map(id, self._loose().values())}
         self._passed_through = [m for m in self.models if not has_masters and stepped.isdisjoint(_ids_in(m))]
@@ -150,11 +149,6 @@ class Trained:
         }
 
 
-def owner_of(name: str) -> str:
-    """Which of several models a tensor belongs to. A loose tensor is its own."""
-    return name.partition(".")[0] if "#" in name else ""
-
-
 def _places_of(optimizer: Optimizer) -> list[Place]:
     groups = enumerate(optimizer.param_groups)
     return [(optimizer, number, index) for number, group in groups for index in range(len(group["params"]))]
@@ -164,6 +158,13 @@ def _at(place: Place) -> Tensor:
     optimizer, group, index = place
     tensor: Tensor = optimizer.param_groups[group]["params"][index]
     return tensor
+
+
+def _is_waiting(model: nn.Module) -> bool:
+    """Whether a variable still has its optimizer, as while an evaluation tunes a copy of it."""
+    optimizers = (each.value for each in variables.places() if issubclass(type(each.value), Optimizer))
+    own = _ids_in(model)
+    return any(id(_at(place)) in own for each in optimizers for place in _places_of(each))
 
 
 def _ids_in(model: nn.Module) -> set[int]:

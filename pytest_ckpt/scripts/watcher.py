@@ -25,7 +25,7 @@ from pytest_ckpt.formats.folder import is_text
 from pytest_ckpt.recording.disruptions import Disruptor, Handles, Phase
 from pytest_ckpt.recording.file_log import users_line
 from pytest_ckpt.recording.listening import listening_to_loaders
-from pytest_ckpt.recording.training import Step
+from pytest_ckpt.recording.training import Step, random_state
 from pytest_ckpt.recording.watch import Watch
 from pytest_ckpt.scripts.best_weights import live_best
 from pytest_ckpt.scripts.entropy import ChanceTracer, give_entropy
@@ -37,11 +37,11 @@ from pytest_ckpt.scripts.events import (
     OtherThread,
     OwnRanks,
     Passes,
+    RandomLoaded,
     WeightsLoaded,
 )
 from pytest_ckpt.scripts.lockstep import Lockstep
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
-from pytest_ckpt.scripts.roster import Roster
 from pytest_ckpt.scripts.save_sites import saves_on_an_interrupt
 from pytest_ckpt.scripts.snapshots import Snapshot, written
 from pytest_ckpt.scripts.spec import Batches, Halted, Purpose, RunSpec, Stop, Stopper
@@ -70,6 +70,12 @@ _LOADS = [
     patch(target, "A restart may catch the error of its load, and begin again.")
     for target in ("torch:load", "torch.nn:Module.load_state_dict")
 ]
+_RANDOM_LOADS = [
+    patch(
+        f"{module}:set_rng_state", "A state may be loaded rightly, and differ by the next step all the same."
+    )
+    for module in ("torch", "torch.random", "torch.cuda", "torch.cuda.random")
+]
 _DESCENDING = patch("torch.autograd:backward", "A run that climbs its loss gets worse scores.")
 
 
@@ -87,7 +93,7 @@ class Watcher:
 
     def __init__(self, spec: RunSpec, rank: Rank) -> None:
         self._spec, self._rank, self._pid = spec, rank, os.getpid()
-        self._steps = Steps(self, Roster(spec.roster, rank.emit))
+        self._steps = Steps(self)
         self._loading = ExitStack()
         self._notes, self._views = set[str](), set[str]()
         self._has_stepped, self._has_written = False, True
@@ -113,6 +119,8 @@ class Watcher:
             Scales(lambda: self._give_up(Stop.TOO_HEAVY), lambda: self._steps.count)
         for row in _LOADS if spec.role is Purpose.RESTART else ():
             row.around(self._notice_load)
+        for row in _RANDOM_LOADS if spec.role is Purpose.RESTART else ():
+            row.around(self._notice_random_state)
         if experiment.worsens_after is not None:
             _DESCENDING.around(self._climb)
         self._rank.until_exit.callback(self._finish)  # After the watch has seen the background work end.
@@ -285,6 +293,12 @@ class Watcher:
             raise
         self._rank.emit(LoadEnded(subject, users_line()))
         return loaded
+
+    def _notice_random_state(self, load: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        load(*args, **kwargs)
+        if not (self._steps.count or self._is_a_fork or is_own_work()) and is_in_the_loop():
+            with own_work():
+                self._rank.emit(RandomLoaded(random_state(), users_line()))
 
     def _climb(self, backward: Callable[..., None], loss: Any, /, *args: Any, **kwargs: Any) -> None:
         is_due = self._steps.count >= (self._spec.experiment.worsens_after or 0) and is_in_the_loop()

@@ -74,6 +74,10 @@ LAST_EPOCHS = {
     "# begin": "if epoch == epochs - 10:\n        scale = 2",
     "# feed": "batch *= scale",
 }
+NOISE = {
+    "shuffle=True": "generator=torch.Generator()",
+    "model(batch).square": "(model(batch) + torch.rand(1)).square",
+}
 BEST = "torch.save(model.state_dict(), 'best.pt')"
 STEPPED = "        optimizer.zero_grad()\n"
 # For each: the edits of both twins, those of the sound one, those of the other, and its report's words.
@@ -95,6 +99,18 @@ TWINS = {
         {"# end": SCHEDULE["# end"]},
         {"# end": "kept = schedule.state_dict()", '.pt")\n': '.pt")\n    schedule.step()\n'},
         "holds the value from before the last update",
+    ),
+    "samples that are drawn after the save": (
+        NOISE,
+        {"# end": "torch.rand(2)"},
+        {'.pt")\n': '.pt")\n    torch.rand(2)\n'},
+        "draws numbers between its save and its next step",
+    ),
+    "a layer that is made after the load": (
+        NOISE,
+        {},
+        {"# load": "torch.nn.Linear(2, 2)"},
+        "The restart then draws numbers",
     ),
     "a count of decays": (
         MILESTONES,

@@ -1,4 +1,4 @@
-"""Models and optimizers that take turns, so that a restart may begin with any of them."""
+"""Models and optimizers that take turns or come and go, so that a restart meets them in another order."""
 
 import pytest
 
@@ -56,3 +56,57 @@ def test_the_one_that_is_not_loaded_is_found(play, edits):
     result = play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto")
     assert "optimizer has no state" in finding(result, "resume-diverged").cause
     assert result.restored["weights"] == "restored"
+
+
+PROBE = """alone(two, second)
+    if step % 2:
+        probe = nn.Linear(1, 1)
+        alone(lambda x: probe(two(x).detach()), torch.optim.SGD(probe.parameters()))"""
+PASSING = {
+    "a finder of the rate": {
+        "for step in": "start or alone(two, torch.optim.SGD(two.parameters()))\nfor step in",
+        "# train": "train(second)",
+    },
+    "a probe": {"# train": PROBE},
+    "the input of an attack": {
+        "# train": "noise = torch.zeros(2, requires_grad=True)\n"
+        "    alone(lambda x: two(x + noise), torch.optim.Adam([noise]))\n"
+        "    second.zero_grad(), train(second)"
+    },
+    "a copy that an evaluation tunes": {
+        "# train": "alone(two, second)\n    tuned = __import__('copy').deepcopy(two)\n"
+        "    alone(tuned, torch.optim.SGD(tuned.parameters()))"
+    },
+    "a first stage that is frozen": {
+        "first, second = torch.optim.Adam(one.parameters()), ": "first = second = ",
+        "for step in": "start or alone(one, torch.optim.Adam(one.parameters()))\n"
+        "one.requires_grad_(False)\nfor step in",
+        "# train": "train(second)",
+    },
+    "a network of every fourth loss": {
+        "kept, start": "judge = nn.Linear(1, 3)\nkept, start",
+        "# train": "alone(lambda x: judge(two(x)) if step % 4 == 0 else two(x), second)",
+    },
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("edits", PASSING.values(), ids=PASSING)
+def test_a_restart_need_not_meet_what_has_done_its_work(play, edits):
+    passed(play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a probe", "a first stage that is frozen"])
+def test_what_is_lost_beside_it_is_found(play, name):
+    lost = "two" if name == "a probe" else "one"
+    edits = PASSING[name] | {"each.load_state_dict": f"each is {lost} or each.load_state_dict"}
+    assert finding(
+        play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto"), "resume-diverged"
+    )
+
+
+@pytest.mark.slow
+def test_a_late_model_that_is_trained_on_has_to_be_saved(play):
+    edits = {"# train": PROBE, "probe = nn.Linear(1, 1)": "probe = probe if step > 1 else nn.Linear(1, 2)"}
+    assert "Linear#" in finding(play(TWO_MODELS, "python train.py", edits=edits), "tensor-missing").message

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_ckpt.checks.errors import Advice, recognized
-from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, Loss
+from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, RANDOM, Loss
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.scripts.saves import unread
@@ -18,7 +18,7 @@ from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Part
 from pytest_ckpt.scripts.entropy import CLOCK, Unordered, Unseeded
-from pytest_ckpt.scripts.events import LoadEnded, PersistentWorkers, WeightsLoaded
+from pytest_ckpt.scripts.events import LoadEnded, PersistentWorkers, RandomLoaded, WeightsLoaded
 from pytest_ckpt.scripts.loops import EarlyStage
 
 _LONGEST_ERROR = 300
@@ -52,6 +52,18 @@ _DECAYED_TWICE = (
 _NOT_DECAYED = (
     "The rate lacks a decay. This scheduler only multiplies the rate that it finds in the optimizer.",
     "Load the optimizer's state dict too, which holds the rate, after the scheduler is made.",
+)
+_DRAWN_AFTER_THE_SAVE = (
+    "The uninterrupted run draws numbers between its save and its next step, and the restart does not.",
+    "Save after any sampling or validation, or run those inside torch.random.fork_rng().",
+)
+_DRAWN_AFTER_THE_LOAD = (
+    "The restart then draws numbers that the uninterrupted run does not, as a new model or loader does.",
+    "Restore the random state last. Give a DataLoader a generator of its own, since it draws a seed.",
+)
+_DRAWN_BY_BOTH = (
+    "Before the next step, one run draws numbers that the other does not.",
+    f"{_DRAWN_AFTER_THE_SAVE[1]} {_DRAWN_AFTER_THE_LOAD[1]}",
 )
 _STAGE_AGAIN = "If that line changes something once, a later restart has to change it too."
 _NO_STATE = "The optimizer has no state after the load."
@@ -112,7 +124,7 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         cause = f"{loss.advice[0]} The loader at {workers[0].line} {_PERSISTENT[0]}"
         loss = replace(loss, advice=(cause, f"{loss.advice[1]} {_PERSISTENT[1]}"))
     if Part.RANDOM in loss.parts and not restart.aftermath:
-        return _by_the_ranks(restart, resumed, loss)
+        return _drawn_in_between(restart, resumed, loss) or _by_the_ranks(restart, resumed, loss)
     save = restart.reference.save_after(start)
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
     held = resumed.reference.held.get((resumed.first, False))
@@ -157,6 +169,30 @@ def _with_a_lead(resumed: Resumption, loss: Loss) -> Loss:
         return loss
     lead = f"Of the script's own tensors, the restart has other values in {listed(names)}."
     return replace(loss, advice=(f"{loss.advice[0]} {lead}", loss.advice[1]))
+
+
+def _drawn_in_between(restart: Restart, resumed: Resumption, loss: Loss) -> Loss | None:
+    """If every rank has set the generators to their state at the save, and they differ all the same."""
+    names, saves = loss.parts[Part.RANDOM], resumed.reference.held.get((resumed.first - 1, True), [])
+    if len(saves) != len(restart.run.launch.ranks):
+        return None
+
+    def is_as_saved(state: Mapping[str, str], save: Held) -> bool:
+        return all(name in save.random_state and state.get(name) == save.random_state[name] for name in names)
+
+    loads = [
+        [each.line for each in rank.of(RandomLoaded) if is_as_saved(each.state, save)]
+        for rank, save in zip(restart.run.launch.ranks, saves, strict=True)
+    ]
+    if not (names and all(loads)):
+        return None
+    is_kept = is_as_saved(resumed.ours.steps[resumed.first][0].parts[Part.RANDOM], saves[0])
+    was_kept = is_as_saved(resumed.reference.steps[resumed.first][0].parts[Part.RANDOM], saves[0])
+    cause, fix = _DRAWN_AFTER_THE_SAVE if is_kept else _DRAWN_AFTER_THE_LOAD if was_kept else _DRAWN_BY_BOTH
+    cause = f"The random state is restored as it was saved, at {loads[0][0]}. {cause}"
+    return replace(
+        loss, advice=(loss.advice[0].replace(RANDOM[0], cause), loss.advice[1].replace(RANDOM[1], fix))
+    )
 
 
 def _by_the_ranks(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:

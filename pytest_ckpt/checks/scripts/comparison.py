@@ -24,7 +24,7 @@ from pytest_ckpt.checks.scripts.saves import (
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import Finding, Remark, unverified
-from pytest_ckpt.scripts.trained import owner_of
+from pytest_ckpt.recording.training import owner_of
 from pytest_ckpt.state.matching import FLOATS, Elements, ModelCopy, Values, is_rearranged
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor, dense, difference

@@ -20,17 +20,18 @@ from pytest_ckpt.checks.scripts.saves import (
     lookalikes,
     unread,
 )
+from pytest_ckpt.checks.scripts.throwaways import thrown_away
 from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified
 from pytest_ckpt.inspection.weights import STANDARD
+from pytest_ckpt.recording.training import RESULT, owner_of
 from pytest_ckpt.scripts.best_weights import LiveBest
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.pace import options_to_lower
 from pytest_ckpt.scripts.save_sites import SAVING
 from pytest_ckpt.scripts.spec import Halted, Stop
-from pytest_ckpt.scripts.trained import owner_of
 
 _OF_WEIGHTS = re.compile(
     r"([-_.\d]*(model|net(work)?|weights?|params|adapter|lora|final|best|last|latest|ckpt|checkpoint|epoch|step"
@@ -257,7 +258,7 @@ def of_the_training(run: Run) -> Iterator[Remark]:
 
 def changes_no_weight(run: Run) -> bool:
     last = live(run, len(run.steps)).models
-    is_changed = not run.steps[0][0].parts["weights"].items() <= run.steps[-1][0].parts["result"].items()
+    is_changed = not run.steps[0][0].parts["weights"].items() <= run.steps[-1][0].parts[RESULT].items()
     # Master copies are written back to the model only after the step.
     return not is_changed and all(model.digests() == last[0].digests() for model in last)
 
@@ -275,6 +276,8 @@ def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
     last = max((save.step for save in whole.saves if save.with_tensors), default=0)
     due = live(whole, last).models[0].tensors if last and whole.was_stopped else whole.trainable
     names = sorted(name for name in whole.trainable if name in due and owner_of(name) not in {"", *saved})
+    passing = thrown_away(whole) if names else set()
+    names = [name for name in names if owner_of(name) not in passing]
     if not names or any(unread(whole, save) or lookalikes(whole, save) for save in whole.saves):
         return
     tensors, owner = live(whole, len(whole.steps)).models[0].tensors, owner_of(names[0])

@@ -26,10 +26,9 @@ from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.script import names_a_checkpoint
 from pytest_ckpt.formats.training import STEP_NAMES
 from pytest_ckpt.recording.bests import is_the_best
-from pytest_ckpt.recording.training import Part
+from pytest_ckpt.recording.training import Part, owner_of
 from pytest_ckpt.scripts.events import CopyOfWeights, Moment
 from pytest_ckpt.scripts.sandbox import Sandbox
-from pytest_ckpt.scripts.trained import owner_of
 from pytest_ckpt.state.matching import FLOATS, ModelCopy, Values, is_rearranged, match_names, match_values
 from pytest_ckpt.state.state import State
 from pytest_ckpt.state.tensors import LazyTensor, dense

@@ -55,7 +55,6 @@ from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import EvaluationCut, Moment
 from pytest_ckpt.scripts.launching import may_start_ranks, start_command
 from pytest_ckpt.scripts.loops import skips_a_save
-from pytest_ckpt.scripts.roster import Numbered
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
 from pytest_ckpt.scripts.spec import Batches, Cut, Experiment, Halted, Kept, Purpose, RunSpec, Stop, Stopper
@@ -191,7 +190,6 @@ class ScriptTrial:
     _unit: int = 0
     _kept: Kept = Kept.NOTHING
     _nudges: bool = False
-    _roster: tuple[Numbered, ...] = ()
     _seconds: float = 0.0
     """How long the reference took."""
     _specs: dict[Run, RunSpec] = field(default_factory=dict)
@@ -239,7 +237,6 @@ class ScriptTrial:
             run = self._with_whole_batches(run)
         if run.launch.ok and run.steps and changes_no_weight(run):
             run = self._with_a_gradient(run)
-        self._roster = tuple(sorted({*run.launch.events(Numbered)}))
         self.record.launches.append(run.launch)
         self.record.script = ScriptRuns(
             self.sandbox,
@@ -417,8 +414,9 @@ class ScriptTrial:
             self.command, self.sandbox, self.snapshots, settings.real_weights, ends_loops=self._ends_loops
         )
         spec = replace(spec, budget=self._budget, cuts=self._cuts, batches=self._batches, unit=self._unit)
-        spec = replace(spec, kept=self._kept, nudges=self._nudges, roster=self._roster)
-        return replace(spec, steps=settings.steps, timeout=settings.timeout)
+        return replace(
+            spec, kept=self._kept, nudges=self._nudges, steps=settings.steps, timeout=settings.timeout
+        )
 
     def _start(
         self, snapshot: Snapshot, spec: RunSpec, hold: Hold | None = None, placement: Placement | None = None
