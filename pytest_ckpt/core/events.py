@@ -94,7 +94,7 @@ class FileOperation(Timed):
 
     `size` is that of the path so far, or None if there is no such path. A write `is_atomic` if its writer
     renames the file into place by itself, and `is_alike` if a library gives every rank the same bytes for it.
-    A copy of a folder takes what matches a pattern of `only` and none of `but`.
+    A copy or a listing of a folder takes what matches a pattern of `only` and none of `but`.
     """
 
     verb: str
@@ -114,9 +114,9 @@ class FileOperation(Timed):
         return self.verb in verbs
 
     def leaves_out(self, path: PurePath) -> bool:
-        if not self.source or PurePath(self.source) not in path.parents:
+        if (folder := PurePath(self.source or self.path)) not in path.parents:
             return False
-        name = str(path.relative_to(self.source))
+        name = str(path.relative_to(folder))
         return not any(fnmatch(name, each) for each in self.only) or any(
             fnmatch(name, each) for each in self.but
         )

@@ -200,7 +200,7 @@ def suspects(launch: Launch, sizes: Mapping[str, int | None]) -> list[Suspect]:
 
 def _are_compatible(outer: _Use, inner: _Use, makes: list[Access]) -> bool:
     one, other = outer.access.event, inner.access.event
-    if one.leaves_out(inner.path):
+    if one.leaves_out(inner.path) or (one.verb, other.verb) == ("list", "append to"):
         return True
     # Folders may be merged into one, so two copies clash only if they have one source.
     is_merge = one.verb == "copy a folder to" and one.source != other.source

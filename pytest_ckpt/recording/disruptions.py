@@ -55,6 +55,8 @@ class Disruption:
     limit: int = 0
     signal: int = 0
     lag: int = 0
+    file: str = ""
+    """The path that a write which meets a full disk would have come to."""
 
 
 @dataclass(frozen=True)
@@ -167,17 +169,17 @@ def disruptions_of(
             name = name_of(operation.path) + (
                 "" if operation.line == "library code" else f" at {operation.line}"
             )
-            at = rank.index, index, step
+            at, file = (rank.index, index, step), final_path(operation.path, log[index + 1 :])
             yield Disruption(Blow.KILL, f"{killed} as it is about to {operation.verb} {name}", *at)
             if disk and operation.moves_into(disk):
-                yield Disruption(Blow.FULL_DISK, f"the disk fills in {ACROSS_DISKS} {name}", *at)
+                yield Disruption(Blow.FULL_DISK, f"the disk fills in {ACROSS_DISKS} {name}", *at, file=file)
             if operation.verb in FILLS:
-                limit = size_of(final_path(operation.path, log[index + 1 :])) // 2
+                limit = size_of(file) // 2
                 yield Disruption(
                     Blow.KILL_WHILE_WRITING, f"{killed} {limit} bytes into writing {name}", *at, limit
                 )
                 yield Disruption(
-                    Blow.FULL_DISK, f"the disk fills {limit} bytes into writing {name}", *at, limit
+                    Blow.FULL_DISK, f"the disk fills {limit} bytes into writing {name}", *at, limit, file=file
                 )
             elif operation.verb in ("rename to", "link") or operation is log[-1]:  # A file may still be open.
                 yield Disruption(Blow.KILL_AFTER, f"{killed} right after the {operation.verb} {name}", *at)

@@ -1,5 +1,6 @@
 """A log of which rank reads or changes which path, so that a race is found without having to lose it."""
 
+import glob
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -43,6 +45,7 @@ _CLEANERS = {
     "accelerate": ("save_model",),
     "huggingface_hub": ("save_torch_state_dict",),
 }
+_GLOBS: dict[object, str] = {("glob", "_iglob"): "pathname", ("pathlib", "glob"): "pattern"}
 _MOST_LOOKS = 20
 
 
@@ -62,6 +65,8 @@ def logging_writes(log: Callable[[FileOperation], None], looks: bool = False) ->
         operation = FileOperation(
             verb, path, users_line(), source, size_of(path), verb == "write" and _is_atomic(), _is_alike(path)
         )
+        if verb == "list":
+            operation = replace(operation, only=_wildcards())
         looked[operation] += verb == "look for"
         if looked[operation] <= _MOST_LOOKS:
             log(operation)
@@ -133,6 +138,15 @@ def _is_incidental(verb: str) -> bool:
     module, function = (frame.f_globals.get("__name__", ""), frame.f_code.co_name) if frame else ("", "")
     cleans = verb != "read" and function in _CLEANERS.get(module.partition(".")[0], ())
     return cleans or module.startswith(_READERS_OF_CODE)
+
+
+def _wildcards() -> tuple[str, ...]:
+    """Those of the `glob` that is listing a folder, or else one that matches anything."""
+    pattern = ""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if name := _GLOBS.get((frame.f_globals.get("__name__"), frame.f_code.co_name)):
+            pattern = os.fsdecode(frame.f_locals[name])
+    return tuple(part for part in pattern.split("/") if glob.has_magic(part)) or ("*",)
 
 
 def _is_atomic() -> bool:

@@ -41,6 +41,8 @@ from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap
 
 _LARGE = 1 << 18
 _PATIENCE = "early_stopping_patience_counter"
+_OF_OPTIONS = re.compile(r"(Args|Arguments|Config|Options|Settings|Params)$")
+"""A loop may note its scores there for a log. Such a number counts only if something depends on it."""
 _GENERATORS = (torch._C.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -190,7 +192,8 @@ def _find_kind(cls: type) -> _Kind | None:
     if "lookahead" in cls.__name__.lower() and hasattr(cls, "step"):
         return _LOOKAHEAD
     has_state = isinstance(getattr(cls, "state_dict", None), FunctionType) and is_users_class(cls)
-    return _WITH_A_STATE_DICT if has_state and not issubclass(cls, nn.Module | Optimizer) else None
+    is_apart = issubclass(cls, nn.Module | Optimizer) or _OF_OPTIONS.search(cls.__name__)
+    return _WITH_A_STATE_DICT if has_state and not is_apart else None
 
 
 _kind_of: Callable[[type], _Kind | None] = functools.cache(_find_kind)

@@ -339,7 +339,7 @@ def _assigned_globals(code: CodeType) -> list[str]:
 def _beside_its_dict(instance: object) -> list[str]:
     """Its slots, and the numbers that it has from its class until it assigns its own."""
     own = getattr(instance, "__dict__", {})
-    kinds = (MemberDescriptorType, int, float)
+    kinds = (MemberDescriptorType, int, float, type(None))
     return [name for name, each in vars(type(instance)).items() if type(each) in kinds and name not in own]
 
 

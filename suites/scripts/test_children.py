@@ -610,3 +610,23 @@ fit(*"""
         result = play(LAUNCHED, "torchrun --nproc_per_node 2 train.py {out}", edits={"\nfit(*": fetches})
         hub.shutdown()
     assert result.outcome == "passed", describe(result)
+
+
+@pytest.mark.parametrize(
+    ("lists", "found"),
+    [
+        ("glob.glob(sys.argv[1] + '/ckpt*.pt')", []),
+        ("[*pathlib.Path(sys.argv[1]).glob('*.pt')]", []),
+        ("glob.glob(sys.argv[1] + '/*.yaml')", ["race"]),
+    ],
+)
+@pytest.mark.slow
+def test_a_glob_races_only_with_what_it_can_match(play, lists, found):
+    begins = f"""
+import glob, pathlib
+if os.environ["RANK"] == "0":
+    pathlib.Path(sys.argv[1], "config.yaml").write_text("lr: 0.1")
+{lists}
+fit(*"""
+    result = play(LAUNCHED, "torchrun --nproc_per_node 2 train.py {out}", edits={"\nfit(*": begins})
+    assert codes(result) == found, describe(result)

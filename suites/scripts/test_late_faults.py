@@ -78,6 +78,7 @@ NOISE = {
     "shuffle=True": "generator=torch.Generator()",
     "model(batch).square": "(model(batch) + torch.rand(1)).square",
 }
+OPTIONS = "class Args:\n    best = score = None\n    state_dict = lambda self: vars(self)\nargs = Args()"
 BEST = "torch.save(model.state_dict(), 'best.pt')"
 STEPPED = "        optimizer.zero_grad()\n"
 # For each: the edits of both twins, those of the sound one, those of the other, and its report's words.
@@ -111,6 +112,16 @@ TWINS = {
         {},
         {"# load": "torch.nn.Linear(2, 2)"},
         "The restart then draws numbers",
+    ),
+    "a best score among the options": (
+        {
+            "# make": OPTIONS,
+            "# end": f"if args.best is None or score < args.best:\n"
+            f"        kept = args.best = score\n        {BEST}",
+        },
+        {"# load": "args.best = kept"},
+        {},
+        "args.best was not restored",
     ),
     "a count of decays": (
         MILESTONES,
@@ -1013,6 +1024,13 @@ SOUND = {
         },
         "{folder}",
     ),
+    "options in which a score is noted for the log": (
+        {
+            "# make": OPTIONS,
+            "# end": "args.score = score",
+        },
+        "{checkpoint}",
+    ),
     "containers that cannot be counted or walked": (
         {
             "# make": "ways = dict.fromkeys(['__len__', '__iter__', '__contains__', 'items'])\n"
@@ -1087,3 +1105,16 @@ def test_weights_in_a_folder_of_their_own_are_part_of_the_checkpoint(play):
 def test_a_restart_is_not_blamed_for_a_best_model_that_a_cut_evaluation_has_delayed(play):
     edits = {"# load": "torch.load('best.pt')", "# end": f"if epoch:\n        {BEST}"}
     assert "saved only later" in finding(resumed(play, edits), "unverified").cause
+
+
+@pytest.mark.slow
+def test_a_full_disk_meets_the_checkpoint_itself_though_its_save_is_far_away(play):
+    edits = {
+        NAMED: "path = max(glob.glob('*.pt'), key=os.path.getmtime, default=None)",
+        "for (batch,) in loader": "for batch in held_out[:30]",
+        SAVE: f"    open('notes', 'a').write('saving')\n{SAVE}\n"
+        "    open('scores', 'w').write('1'), open('more', 'w').write('2')",
+    }
+    assert finding(
+        play(EPOCHS, "python train.py", "disk-full", edits=edits, resume="auto"), "torn-checkpoint"
+    )

@@ -88,16 +88,29 @@ def disk_full(trial: ScriptTrial) -> None:
     step, whole = list(found)[:2][-1], trial.runs.whole
     every = disruptions_of(whole.launch, trial.sandbox.shown, lambda _: 0, step, trial.sandbox.root)
     points = [point for point in every if point.kind is Blow.FULL_DISK]
-    chosen = resume.sample(range(len(points)), _MOST_FULL_DISKS if step <= _FAR else _MOST_FAR)
+    chosen = _most_telling(trial, points, step, _MOST_FULL_DISKS if step <= _FAR else _MOST_FAR)
     # A slow script may fail on the first that are tried, and then needs no more.
-    first = resume.sample(chosen, _MOST_FAR) if trial.is_late else chosen
-    for indexes in (first, [index for index in chosen if index not in first]):
-        if indexes and not _has_failed(trial):
-            runs = [(points[each], trial.run_again(Experiment(disruption=points[each]))) for each in indexes]
+    first = _most_telling(trial, chosen, step, _MOST_FAR) if trial.is_late else chosen
+    for some in (first, [point for point in chosen if point not in first]):
+        if some and not _has_failed(trial):
+            runs = [(point, trial.run_again(Experiment(disruption=point))) for point in some]
             trial.runs.disrupted += runs
             _restart_from_each(trial, step, [(point, run.left, run) for point, run in runs])
     if (tried := count_of(trial.runs, [Blow.FULL_DISK])) < len(points):
         trial.record.notes.append(f"a full disk was tried at {tried} of the save's {len(points)} writes")
+
+
+def _most_telling(trial: ScriptTrial, writes: list[Disruption], step: int, most: int) -> list[Disruption]:
+    """One of the checkpoint's own tensors comes first, then those of other tensors, and logs last."""
+    whole, root = trial.runs.whole, trial.sandbox.root
+    save, checkpoint = whole.save_after(step), checkpoints_of(whole, trial.sandbox)[step]
+    assert save
+    names = {str(root / name): name for name in save.with_tensors}
+    tensors = [index for index, each in enumerate(writes) if each.file in names]
+    own = [index for index in tensors if is_in(names[writes[index].file], checkpoint)]
+    others = [index for index, each in enumerate(writes) if not is_log(each.file)]
+    groups = own[:1], resume.sample(tensors, _MOST_FAR), resume.sample(others, most), range(len(writes))
+    return [writes[index] for index in sorted([*dict.fromkeys(itertools.chain(*groups))][:most])]
 
 
 def _has_failed(trial: ScriptTrial) -> bool:

@@ -7,10 +7,11 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -36,7 +37,7 @@ from pytest_ckpt.recording.file_log import size_of
 from pytest_ckpt.recording.holds import Delay, Meeting, Postponement, Until
 from pytest_ckpt.workers.holding import Hold
 
-_MOST_RUNS = 12
+_MOST_RUNS, _MOST_SECONDS = 12, 120
 _LEAST_SAVE = 100  # Bytes.
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.4, 15.0
 
@@ -72,10 +73,12 @@ class _Runs:
     first: Launch
     count: int = 0
     has_timed_out: bool = False
+    started_at: float = field(default_factory=time.monotonic)
 
     @property
     def are_spent(self) -> bool:
-        return self.count >= _MOST_RUNS or self.has_timed_out
+        is_late = time.monotonic() - self.started_at > _MOST_SECONDS
+        return self.count >= _MOST_RUNS or self.has_timed_out or is_late
 
     @contextmanager
     def again(self, hold: Hold) -> Iterator[Launch]:
