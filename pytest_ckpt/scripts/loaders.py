@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch.utils import data
@@ -64,8 +65,11 @@ def keeps_a_position(sampler: object) -> bool:
     return any(map(_POSITION.search, [type(sampler).__name__.lower(), *dir(sampler)]))
 
 
-def has_a_length(dataset: object) -> bool:
-    return hasattr(dataset, "__len__") and not isinstance(dataset, data.IterableDataset)
+def has_a_length(source: Any) -> bool:
+    """An endless dataset or sampler may have a `__len__` that raises, or that gives no whole number."""
+    with suppress(Exception):
+        return not isinstance(source, data.IterableDataset) and len(source) >= 0
+    return False
 
 
 def draws_of(loader: Mapping[str, Any]) -> tuple[Any, Any, int]:

@@ -183,7 +183,7 @@ class ShortEpochs:
 
         One that starts at a saved position is left, unless its length shows how many draws it skips.
         """
-        if isinstance(sampler, list | tuple | range | torch.Tensor) or not hasattr(sampler, "__len__"):
+        if isinstance(sampler, list | tuple | range | torch.Tensor) or not has_a_length(sampler):
             return
         skipped = math.ceil(self._pace.samples / size) - len(sampler) if self._pace.samples else 0
         if 0 < skipped <= length:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 from pytest_ckpt.compat.deepspeed_engine import gathers_on_save
@@ -45,6 +46,8 @@ class Trained:
         self.forerunners: dict[int, int] = {}
         """For the id of each parameter of such a model, that of the one which had its name."""
         self._places: list[Place] = []
+        self._held_once = WeakIdKeyDictionary()
+        """The parameters that a model has had. An old optimizer may still have those of a replaced layer."""
         self._searched: set[Optimizer] = set()
         self._other_forms: list[nn.Module] = []
         """Those that have only the tensors of a model, as its trace by TorchScript does."""
@@ -105,7 +108,8 @@ class Trained:
             for parameter in model.parameters()
             if parameter.requires_grad and id(parameter) not in stepped
         }
-        known = covered | set(map(id, self.tensors().values()))
+        self._held_once.update(dict.fromkeys(each for model in self.models for each in model.parameters()))
+        known = covered | {*map(id, self.tensors().values()), *map(id, self._held_once)}
         for tensor in map(_at, stepped.values()):
             is_master = tensor.shape in unstepped or (bool(unstepped) and tensor.dim() == 1)
             if id(tensor) not in known and tensor.requires_grad and not is_master:

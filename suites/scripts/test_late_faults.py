@@ -1031,6 +1031,13 @@ SOUND = {
         },
         "{checkpoint}",
     ),
+    "a sampler that refuses to be counted": (
+        {
+            "# make": "class Draws:\n    __len__ = lambda _: 1 / 0\n    __iter__ = lambda _: iter([[0, 1]] * 5)\n"
+            "loader = DataLoader(loader.dataset, batch_sampler=Draws())"
+        },
+        "{checkpoint}",
+    ),
     "containers that cannot be counted or walked": (
         {
             "# make": "ways = dict.fromkeys(['__len__', '__iter__', '__contains__', 'items'])\n"

@@ -77,6 +77,11 @@ PASSING = {
         "# train": "alone(two, second)\n    tuned = __import__('copy').deepcopy(two)\n"
         "    alone(tuned, torch.optim.SGD(tuned.parameters()))"
     },
+    "a head that is replaced": {
+        "# train": "if step % 3 == 0:\n        two[1] = nn.Linear(3, 2)\n"
+        "        second = kept['second'] = torch.optim.Adam(two.parameters())\n    alone(two, second)",
+        "nn.Linear(3, 1)": "nn.Linear(3, 2)",
+    },
     "a first stage that is frozen": {
         "first, second = torch.optim.Adam(one.parameters()), ": "first = second = ",
         "for step in": "start or alone(one, torch.optim.Adam(one.parameters()))\n"

@@ -43,7 +43,7 @@ from pytest_ckpt.workers.rank import PACKAGE
 
 _NO_STEP = (
     "No optimizer.step() followed a backward pass. The data may be empty, the step limit 0, or a checkpoint "
-    "that the script found may say that it is done.",
+    "that the script found may say that it is done. Training without gradients is not followed.",
     "Pass arguments that make the script take a few steps, such as --max_steps 6.",
 )
 _UNWATCHED = (
