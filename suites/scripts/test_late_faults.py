@@ -1033,7 +1033,8 @@ SOUND = {
     ),
     "a sampler that refuses to be counted": (
         {
-            "# make": "class Draws:\n    __len__ = lambda _: 1 / 0\n    __iter__ = lambda _: iter([[0, 1]] * 5)\n"
+            "# make": "class Draws:\n    __len__ = lambda _: 1 / 0\n"
+            "    __iter__ = lambda _: iter([[0, 1]] * 5)\n"
             "loader = DataLoader(loader.dataset, batch_sampler=Draws())"
         },
         "{checkpoint}",
