@@ -48,7 +48,7 @@ CLEAR_NAME = re.compile(
     rb"(sav|ckpt|checkpoint|snapshot)\w*(every|interval|freq|period|steps|iters)|(steps|iters)_per_epoch"
 )
 MAY_HAVE_ONE = re.compile(
-    rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|>[^\n]*(sav|ckpt|checkpoint)"
+    rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|_interval|>[^\n]*(sav|ckpt|checkpoint)"
     rb"|episode|per_(sav|tick)|_per_epoch|epoch_\w*(steps|len|size)"
     rb"|len\([\w.]*(data|set|ds|train)|/[^\n]*(batch|\bbs)|%b|%b" % (CLEAR_NAME.pattern, MAY_NAME_A_STAGE)
 )
@@ -60,7 +60,7 @@ _WHETHER = re.compile(r"should_(save|checkpoint)")
 _DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
 _BATCH = re.compile(r"batch|(^|_)bsz?$", re.IGNORECASE)
 _OF_SIZES = ast.Mod | ast.Lt | ast.LtE | ast.Gt | ast.GtE
-_ACCUMULATION = re.compile(r"accum|update_(interval|freq)", re.IGNORECASE)
+_ACCUMULATION = re.compile(r"accum|^(?!.*(target|ema|teacher)).*update_(interval|freq)", re.IGNORECASE)
 IN_EPOCHS, IN_STEPS = ("whole epochs",), ("whole steps",)
 
 
@@ -404,7 +404,8 @@ def _divided_into_batches(node: ast.AST) -> Iterator[ast.expr]:
 def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
     """The counter and the divisor of `a % b == c`, `not a % b`, `if a % b` or `divides(a, save_every)`.
 
-    `step - last >= save_every` comes to the same, and so does `step < last + save_every`.
+    `step - last >= save_every` comes to the same, and so do `step < last + save_every` and
+    `(step - last) / save_every >= 1`.
     """
     match node:
         case (
@@ -413,6 +414,12 @@ def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
             | ast.If(test=ast.BinOp(counter, ast.Mod(), divisor))
         ):
             return counter, divisor
+        case ast.Compare(
+            ast.BinOp(ast.BinOp(counter, ast.Sub()), ast.Div(), divisor),
+            [ast.GtE() | ast.Gt()],
+            [ast.Constant(1)],
+        ):
+            return (counter, divisor) if PERIOD.search(name_of(divisor)) and not _is_a_time(counter) else None
         case ast.Call(args=[counter, divisor]) if PERIOD.search(name_of(divisor)):
             return counter, divisor
         case ast.Compare(

@@ -276,6 +276,18 @@ TWINS = {
         {},
         "in the average: target",
     ),
+    "a target network whose period is a quotient": (
+        {
+            "# make": "target, step, last, target_update_freq = copy.deepcopy(model), 0, 0, 200",
+            "model(batch).square().mean().back": "(model(batch) - target(batch).data).exp().mean().back",
+            STEPPED: f"{STEPPED}        step += 1\n        if (step - last) / target_update_freq >= 1.0:\n"
+            "            last = step\n            target.load_state_dict(model.state_dict())\n",
+            "# end": "kept = step, last, target.state_dict()",
+        },
+        {"# load": "step, last = kept[:2]\n    target.load_state_dict(kept[2])"},
+        {"# load": "step, last = kept[:2]"},
+        "target",
+    ),
     "a rate that is divided every twenty epochs": (
         {
             "# make": "lr = 0.01",
@@ -1126,3 +1138,11 @@ def test_a_full_disk_meets_the_checkpoint_itself_though_its_save_is_far_away(pla
     assert finding(
         play(EPOCHS, "python train.py", "disk-full", edits=edits, resume="auto"), "torn-checkpoint"
     )
+
+
+@pytest.mark.slow
+def test_a_time_in_a_whole_best_file_does_not_make_it_torn(play):
+    timed = 'state |= {"time": __import__("time").time(), "random": torch.get_rng_state()}'
+    edits = {SAVE: f"    {timed}\n    torch.save(state, 'best.pt')\n{SAVE}"}
+    result = passed(play(EPOCHS, "python train.py", "disk-full", edits=edits, resume="{checkpoint}"))
+    assert "torn-checkpoint" in [caution.code for caution in result.cautions]

@@ -195,7 +195,11 @@ def _changed(trial: ScriptTrial, step: int, run: Run, left: Snapshot, cut: int =
     files = [name for name in save.written if is_in(name, path) or name in (*save.with_optimizer, *namesakes)]
     if cut and path in save.with_optimizer and (new := whole.save_after(cut)):
         # Another whole checkpoint, such as `last.pt`, does no harm once it is replaced.
-        files = [name for name in files if name == path or left.get(name) != new.snapshot.get(name)]
+        files = [
+            name
+            for name in files
+            if name == path or not _is_whole(left.get(name), new.snapshot.get(name), run is whole)
+        ]
     # What it saved before step `cut` may differ from the reference's bytes, by a time or a path.
     own = run.save_after(step) if step < cut else None
     names = {name: as_named_by(run, whole, trial.sandbox, name) for name in files}
@@ -204,6 +208,11 @@ def _changed(trial: ScriptTrial, step: int, run: Run, left: Snapshot, cut: int =
         for name, ours in names.items()
         if left.get(ours) != ((own and own.snapshot.get(ours)) or save.snapshot[name])
     ]
+
+
+def _is_whole(file: Entry | None, model: Entry | None, is_of_its_run: bool) -> bool:
+    """Another run's file may have a time in it. A full disk leaves none of a write."""
+    return file == model or bool(not is_of_its_run and file and model and 2 * file.size > model.size)
 
 
 def preempt(trial: ScriptTrial) -> None:
