@@ -270,6 +270,8 @@ class Resumption:
             ):
                 continue
             if self.differing(number, Part.WEIGHTS):  # One model may be fed what another has computed.
+                if number == self.first and any(map(operator.eq, ours[0][1:], theirs[0][1:])):
+                    return
                 ours, theirs = [each[:1] for each in ours], [each[:1] for each in theirs]
                 if ours != theirs and self._step_with_these_batches(number) is None and number > self.first:
                     return

@@ -106,9 +106,18 @@ def test_a_restart_need_not_meet_what_has_done_its_work(play, edits):
 def test_what_is_lost_beside_it_is_found(play, name):
     lost = "two" if name == "a probe" else "one"
     edits = PASSING[name] | {"each.load_state_dict": f"each is {lost} or each.load_state_dict"}
-    assert finding(
-        play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto"), "resume-diverged"
-    )
+    restored = play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto").restored
+    assert [part for part, status in restored.items() if status == "lost"] == ["weights"]
+
+
+@pytest.mark.slow
+def test_a_lost_generator_is_not_said_to_lose_the_data_too(play):
+    edits = {
+        "# train": "alone(lambda x: two(one(x).detach()) - two(x), second), train(first)",
+        "each.load_state_dict": "each is one or each.load_state_dict",
+    }
+    restored = play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto").restored
+    assert [part for part, status in restored.items() if status == "lost"] == ["weights"]
 
 
 @pytest.mark.slow

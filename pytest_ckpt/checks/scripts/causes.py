@@ -5,8 +5,9 @@ import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
 
+from pytest_ckpt.checks.counterparts import models_in, trained_in
 from pytest_ckpt.checks.errors import Advice, recognized
-from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, RANDOM, Loss
+from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, RANDOM, Loss, how_far
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.scripts.saves import unread
@@ -65,6 +66,10 @@ _DRAWN_BY_BOTH = (
     "Before the next step, one run draws numbers that the other does not.",
     f"{_DRAWN_AFTER_THE_SAVE[1]} {_DRAWN_AFTER_THE_LOAD[1]}",
 )
+_FIRST_STAGE = (
+    "An earlier stage has trained {}, and the restart has it with other weights.",
+    "Save and load it, though it is no longer trained.",
+)
 _STAGE_AGAIN = "If that line changes something once, a later restart has to change it too."
 _NO_STATE = "The optimizer has no state after the load."
 _ON_EVERY_RANK = "If a library saves it, as Accelerate's save_state does, call that on every rank."
@@ -109,6 +114,8 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     if Part.DATA in loss.parts and (splits := [draw.line for draw in draws if draw.splits]):
         cause = f"The split at {splits[0]} has no seed, so a restart trains on what was held out."
         return replace(loss, advice=(f"{cause} {loss.advice[0]}", f"Seed the split. {loss.advice[1]}"))
+    if (loss.is_unseen or [*loss.parts] == [Part.DATA]) and (frozen := _frozen_and_lost(resumed)):
+        return frozen
     if advice := of_its_trainer(runs, restart, loss):
         return replace(loss, advice=advice)
     if Part.RATE in loss.parts and (advice := _of_a_decay(resumed, loss)):
@@ -129,6 +136,30 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
     held = resumed.reference.held.get((resumed.first, False))
     return _by_the_files(runs, save, held[0], loss) if save and held and is_plain else loss
+
+
+def _frozen_and_lost(resumed: Resumption) -> Loss | None:
+    """A model that an earlier stage has trained, and that only computes what the restart trains on."""
+    step, held = resumed.reference.steps[resumed.first][0], resumed.ours.held.get((resumed.first, False), [])
+    own = [*models_in(resumed.ours.steps[resumed.first][0].parts[Part.WEIGHTS]).values()]
+    for owner, tensors in models_in(step.parts[Part.WEIGHTS]).items():
+        if owner in trained_in(step) or tensors in own:
+            continue
+        alike = [
+            each
+            for rank in held[:1]
+            for each in rank.objects.values()
+            if tensors.keys() <= each.values.keys()
+        ]
+        if alike and all(unlike(each.values, tensors) for each in alike):
+            values = {
+                f"{alike[0].label}.{name}": pair for name, pair in unlike(alike[0].values, tensors).items()
+            }
+            advice = _FIRST_STAGE[0].format(alike[0].label), _FIRST_STAGE[1]
+            return Loss(
+                resumed.first, {Part.WEIGHTS: [*values]}, how_far(values), advice, [0], alike[0].line, True
+            )
+    return None
 
 
 def _stage_before(runs: ScriptRuns, restart: Restart) -> str:
