@@ -21,6 +21,7 @@ from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.short_epochs import ShortEpochs
 from pytest_ckpt.scripts.short_fit import ShortFit, accumulation_in
 from pytest_ckpt.scripts.spec import Cut, epoch_within
+from pytest_ckpt.scripts.stages import ends_in
 
 _TRAINING_ARGUMENTS = patch(
     "transformers.training_args:TrainingArguments.__post_init__", "A long run has to end and save early."
@@ -60,7 +61,7 @@ class Budget:
         `ends_at` hears of a step at which the run is known to end by itself.
         """
         self._loops.install(bytecode, ends_at)
-        self._cuts_data = cuts is not Cut.NOTHING
+        self._cuts_data = cuts is not Cut.NOTHING and not _has_one_loader_for_all_epochs(self._pace)
         if self._cuts_data:
             self._epochs.install(cuts is Cut.EVERY_DATASET, self._emit)
             self._loops.length, self._loops.samples = self._epochs.length, self._epochs.samples
@@ -108,6 +109,13 @@ class Budget:
             f"Trainer got max_steps={arguments.max_steps}" + f" and save_steps={self._interval}" * by_steps
         )
         validate(arguments)
+
+
+def _has_one_loader_for_all_epochs(pace: Pace) -> bool:
+    """A cut would have the script make it anew, which a real run never does."""
+    epochs = ends_in(pace.constants)[0]
+    lengths = (value for name, value in pace.constants.items() if "_per_epoch" in name)
+    return epochs > 1 and any(epochs * each * pace.batch_size == pace.samples > 0 for each in lengths)
 
 
 def _counts_on_its_accumulation(arguments: Any) -> bool:

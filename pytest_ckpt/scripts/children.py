@@ -52,6 +52,10 @@ def prepare_attaching(folder: Path) -> None:
     _write_programs(folder / "bin", programs)
 
 
+def is_for_attaching(folder: str) -> bool:
+    return os.path.isfile(f"{folder}/environ.json") and os.path.isfile(f"{folder}/sitecustomize.py")
+
+
 def attach_children(folder: Path, command: Command) -> None:
     """For the rest of this process, which has to be in its sandbox by now."""
     if command.kind is TargetKind.PROGRAM:

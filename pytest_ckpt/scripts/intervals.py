@@ -41,7 +41,9 @@ _EVALUATION = re.compile(
     r"(^|_)(eval(uation)?|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE
 )
 _EPISODES = re.compile(r"((n|num)_)?(eval(uation)?|test)_(num_episodes|episodes|episode_num|nepisode)")
-_EPOCH = re.compile(r"(step|iter|batch|update)\w*_per_epoch|epoch_(\w*steps|len|size)", re.IGNORECASE)
+_EPOCH = re.compile(
+    r"(step|iter|batch|update)\w*_per_(epoch|iter|round)|epoch_(\w*steps|len|size)", re.IGNORECASE
+)
 _TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNORECASE)
 _COPYING = re.compile(r"load_state_dict|^copy_$|target|polyak|(hard|soft)_update", re.IGNORECASE)
 CLEAR_NAME = re.compile(
@@ -49,7 +51,7 @@ CLEAR_NAME = re.compile(
 )
 MAY_HAVE_ONE = re.compile(
     rb"%%[^\n]*[=!]=|if [^\n]*%%|_every|_interval|>[^\n]*(sav|ckpt|checkpoint)"
-    rb"|episode|per_(sav|tick)|_per_epoch|epoch_\w*(steps|len|size)"
+    rb"|episode|_per_(sav|tick|epoch|iter|round)|epoch_\w*(steps|len|size)"
     rb"|len\([\w.]*(data|set|ds|train)|/[^\n]*(batch|\bbs)|%b|%b" % (CLEAR_NAME.pattern, MAY_NAME_A_STAGE)
 )
 _LENGTH = re.compile(r"steps|iters", re.IGNORECASE)

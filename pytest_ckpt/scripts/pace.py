@@ -34,7 +34,7 @@ _NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", 
 _MEASURED_STEPS = 6
 _INTERVAL = re.compile(
     r"(save|saving|ckpt|checkpoint|snapshot|eval|val)\w*?(step|iter|epoch|every|freq|interval|period)"
-    r"|^(max|num|total|n|train)_\w*(step|iter|epoch)|^epochs$|_per_epoch$|^epoch_\w*(steps|len|size)|per_tick$",
+    r"|^(max|num|total|n|train)_\w*(step|iter|epoch)|^epochs$|_per_(epoch|iter|round)$|^epoch_\w*(steps|len|size)|per_tick$",
     re.IGNORECASE,
 )
 _WHEN = re.compile(r"epoch|step|iter|start|begin|after", re.IGNORECASE)

@@ -9,6 +9,7 @@ import tempfile
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -20,7 +21,7 @@ from pytest_ckpt.compat.torch_distributed import receive_paths_as_own
 from pytest_ckpt.core.job import Placement, slurm_environment, torchrun_environment
 from pytest_ckpt.core.script import Command, Starter, TargetKind
 from pytest_ckpt.scripts.budget import Budget
-from pytest_ckpt.scripts.children import attach_children, list_pretend_gpus
+from pytest_ckpt.scripts.children import attach_children, is_for_attaching, list_pretend_gpus
 from pytest_ckpt.scripts.gpu import pretend_gpus
 from pytest_ckpt.scripts.groups import adapt_groups
 from pytest_ckpt.scripts.guard import confine, guarding_python
@@ -32,6 +33,7 @@ from pytest_ckpt.scripts.nudging import nudge_gradients
 from pytest_ckpt.scripts.pace import Meter, Pace
 from pytest_ckpt.scripts.sampling import Sampling
 from pytest_ckpt.scripts.sandbox import Sandbox
+from pytest_ckpt.scripts.shadowing import forget_what_is_shadowed, start_as_python_would
 from pytest_ckpt.scripts.shells import keep_bash_to, run_program
 from pytest_ckpt.scripts.spawning import Spawner
 from pytest_ckpt.scripts.spec import Purpose, RunSpec
@@ -56,6 +58,8 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     seen = _as_seen(placement, command, watcher.note)
     gpus = _count_gpus(seen, command)
     _set_environment(command, seen, rank.index)
+    own_folders = [] if command.kind is TargetKind.PROGRAM else _own_folders(command, sandbox)
+    forget_what_is_shadowed(own_folders)
     prepare_process(placement, sandbox.temporary, pretends=gpus > 0, note=watcher.note)
     adapt_lightning(rank, command, seen)
     if placement.nodes > 1:
@@ -100,7 +104,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     rank.stage("load" if spec.role is Purpose.RESTART else "script")
     cause = None
     try:
-        _run_python(command, sandbox, rank.index, later_ranks.wait())
+        _run_python(command, sandbox, rank.index, later_ranks.wait(), own_folders)
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
             cause = _behind_an_exit(error)
@@ -205,18 +209,30 @@ def _in_view(path: str, sandbox: Sandbox) -> str:
     return os.path.normpath(sandbox.work / real.relative_to(sandbox.project) if is_of_project else real)
 
 
-def _run_python(command: Command, sandbox: Sandbox, index: int, more_arguments: Sequence[str]) -> None:
+def _from_its_folder(path: str, command: Command, sandbox: Sandbox) -> str:
+    return _in_view(path if path.startswith("~") else os.path.join(command.folder, path), sandbox)
+
+
+def _own_folders(command: Command, sandbox: Sandbox) -> list[str]:
+    """Where the script's imports look first: in its own folder, and then on the command's `PYTHONPATH`."""
+    first = os.path.dirname(command.target) if command.kind is TargetKind.FILE else ""
+    given = filter(None, command.environ.get("PYTHONPATH", "").split(os.pathsep))
+    folders = (_from_its_folder(path, command, sandbox) for path in (first or ".", *given))
+    return [folder for folder in folders if not is_for_attaching(folder)]
+
+
+def _run_python(
+    command: Command, sandbox: Sandbox, index: int, more_arguments: Sequence[str], own_folders: list[str]
+) -> None:
     words = [os.path.expanduser(word) for word in (*command.arguments, *more_arguments)]
     if command.rank_argument:
         words.insert(0, f"{command.rank_argument}={os.environ['LOCAL_RANK']}")
 
-    def in_view(path: str) -> str:
-        return _in_view(path if path.startswith("~") else os.path.join(command.folder, path), sandbox)
-
+    in_view = partial(_from_its_folder, command=command, sandbox=sandbox)
     # pytest has put the project's own folders on the path, where modules would see the real `__file__`.
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    first = os.path.dirname(in_view(command.target)) if command.kind is TargetKind.FILE else os.getcwd()
-    sys.path[:] = dict.fromkeys([first, *map(in_view, [*given, *sys.path])])
+    sys.path[:] = dict.fromkeys([*own_folders, *map(in_view, [*given, *sys.path])])
+    start_as_python_would(own_folders)
     sys.argv = ["-c" if command.kind is TargetKind.CODE else command.target, *words]
     # A rank of `mp.spawn` imports the script under another name, so that it does not spawn again.
     name = "__mp_main__" if command.calls else "__main__"

@@ -7,7 +7,7 @@ Each trajectory is judged by itself, so a restart cuts it as the reference did.
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from pytest_ckpt.scripts.steps import is_in_the_loop
 from pytest_ckpt.state.tensors import is_dense
 
 _CALL = patch("torch.nn:Module._call_impl", "No hook can answer in a module's place.")
-_COMPUTED = 4
+_COMPUTED, _MOST_AT_ONE_TIME = 4, 10
 
 
 @dataclass
@@ -32,9 +32,14 @@ class _Trajectory:
     answer: Any = None
 
     def takes(self, key: object, time: float) -> bool:
-        """A solver may ask twice at one time."""
-        moves = [later - earlier for earlier, later in pairwise([*self.times[-2:], time])]
-        return key == self.key and (len(moves) < 2 or (any(moves) and moves[0] * moves[1] >= 0))
+        """A solver may ask twice at one time, and a corrector more often."""
+        recent = [*self.times[-_MOST_AT_ONE_TIME:], time]
+        is_stuck = recent.count(time) > _MOST_AT_ONE_TIME
+        return key == self.key and not is_stuck and recent in (sorted(recent), sorted(recent, reverse=True))
+
+    @property
+    def is_evident(self) -> bool:
+        return len(self.times) >= _COMPUTED and len({*self.times}) > 2
 
 
 class Sampling:
@@ -55,14 +60,14 @@ class Sampling:
         trajectory = self._trajectory
         trajectory.times += [] if time is None else [time]
         if trajectory.answer is not None:
-            self._note(f"in sampling, the model gave one answer from call {_COMPUTED} on, as a CPU is slow")
+            self._note("in sampling, the model gave one answer for all but its first calls, as a CPU is slow")
             return copy.deepcopy(trajectory.answer)
         self._is_inside = True
         try:
             answer = call(module, *args, **kwargs)
         finally:
             self._is_inside = False
-        if len(trajectory.times) == _COMPUTED and state is not None and _is_like(answer, state):
+        if trajectory.is_evident and state is not None and _is_like(answer, state):
             trajectory.answer = copy.deepcopy(answer)
         return answer
 

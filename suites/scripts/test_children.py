@@ -630,3 +630,25 @@ if os.environ["RANK"] == "0":
 fit(*"""
     result = play(LAUNCHED, "torchrun --nproc_per_node 2 train.py {out}", edits={"\nfit(*": begins})
     assert codes(result) == found, describe(result)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "command", ["bash -c 'PYTHONPATH=own python train.py {out}'", "PYTHONPATH=own python train.py {out}"]
+)
+def test_the_commands_own_modules_come_before_those_that_are_imported_already(play, project, command):
+    (project / "own").mkdir()
+    (project / "own" / "yaml.py").write_text("IS_OWN = True")
+    (project / "own" / "sitecustomize.py").write_text("import builtins\nbuiltins.has_started = True")
+    (project / "statistics.py").write_text("IS_OWN = True")
+    checks = "import statistics, yaml\nassert statistics.IS_OWN and yaml.IS_OWN and has_started\n"
+    result = play(FIT + checks + "fit(sys.argv[1])", command)
+    assert result.outcome == "passed", describe(result)
+
+
+@pytest.mark.slow
+def test_a_copy_of_transformers_is_not_passed_over_in_silence(play, project):
+    (project / "transformers.py").touch()
+    result = play(FIT + "fit(sys.argv[1])", "python train.py {out}")
+    assert codes(result) == ["unverified"]
+    assert "has its own transformers" in describe(result)

@@ -1146,3 +1146,24 @@ def test_a_time_in_a_whole_best_file_does_not_make_it_torn(play):
     edits = {SAVE: f"    {timed}\n    torch.save(state, 'best.pt')\n{SAVE}"}
     result = passed(play(EPOCHS, "python train.py", "disk-full", edits=edits, resume="{checkpoint}"))
     assert "torn-checkpoint" in [caution.code for caution in result.cautions]
+
+
+@pytest.mark.slow
+def test_a_restart_that_passes_over_the_latest_file_is_also_tried_from_a_numbered_one(play):
+    edits = {
+        NAMED: "path = max(glob.glob('epoch-*'), default=None)",
+        '    optimizer.load_state_dict(state["optimizer"])\n': "",
+        SAVE: f"    torch.save(state, 'latest.pt')\n    if epoch == 1:\n    {SAVE}",
+    }
+    result = resumed(play, edits)
+    assert "that is latest.pt" in finding(result, "work-lost").message
+    assert result.restored["optimizer"] == "lost"
+
+
+@pytest.mark.slow
+def test_the_length_of_a_round_is_lowered_in_the_function_that_trains_it(play):
+    make = (
+        "def draws(batches_per_iter=5000):\n    for _ in range(batches_per_iter):\n        yield held_out[:2]"
+    )
+    notes = passed(resumed(play, {"# make": make, "(batch,) in loader": "batch in draws()"})).notes
+    assert [note for note in notes if note.startswith("batches_per_iter was lowered from 5,000")]

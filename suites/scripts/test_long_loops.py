@@ -505,3 +505,41 @@ torch.save(net.state_dict(), "stack.pt")
     found = finding(play(source, "python train.py"), "nothing-written")
     assert "stack.pt holds no weights" in found.message
     assert "nn.ModuleList" in found.fix
+
+
+ONE_LOADER = """
+import os, torch
+epochs, iters_per_epoch, step = 100, 50, 0
+class Tasks(torch.utils.data.Dataset):
+    __len__ = lambda _: 2 * (epochs * iters_per_epoch - step)
+    __getitem__ = lambda _, index: torch.full((4,), (first + index) / 100)
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+model.mean = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
+model.register_forward_pre_hook(lambda _, args: [model.mean.lerp_(args[0][0], 0.1)] and None)
+optimizer = torch.optim.Adam(model.parameters())
+if os.path.exists("last.pt"):
+    state = torch.load("last.pt")
+    model.load_state_dict(state["model"]), optimizer.load_state_dict(state["optimizer"])
+    step = state["step"]
+first = 2 * step
+while step < epochs * iters_per_epoch:
+    for batch in torch.utils.data.DataLoader(Tasks(), 2):
+        model(batch).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+        step += 1
+        if step % iters_per_epoch == 0:
+            with torch.no_grad():
+                model(torch.eye(4))
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state | {"step": step}, "last.pt")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "lost"), [("2 * step", []), ("0", ["data"])])
+def test_one_loader_may_span_all_epochs_and_a_validation_may_move_weights(play, first, lost):
+    edits = {"first = 2 * step": f"first = {first}"}
+    restored = play(ONE_LOADER, "python train.py", "resume", edits=edits, resume="auto").restored
+    assert [part for part, status in restored.items() if status == "lost"] == lost
+    assert restored["weights"] == "restored"

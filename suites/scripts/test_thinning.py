@@ -127,7 +127,8 @@ def test_sampling_computes_only_its_first_calls_and_a_restart_gets_the_same(play
     edits = {
         "torch.manual_seed(0)": f"""{DENOISER}
 assert sample(range(999, 0, -1))[1] == 4
-assert sample([*[time // 2 for time in range(1, 50)], *range(50)])[1] == 8  # Two trajectories.
+assert sample([*[time // 2 for time in range(1, 50)], *range(50)])[1] == 5 + 4  # Two trajectories.
+assert sample([time // 5 for time in range(50)])[1] == 11
 assert sample([7] * 20)[1] == sample([3, 9] * 10)[1] == sample([[time, 0] for time in range(20)])[1] == 20
 torch.manual_seed(0)""",
         "model(batch)": "model(batch + sample(range(50))[0].sum())",

@@ -84,6 +84,10 @@ _SLOW_PASSES = (
     "It accumulates gradients, or its loss scaler skips steps until the scale is low enough.",
     "Pass its options for less accumulation, no fp16 or a smaller model, or raise --ckpt-timeout.",
 )
+_SLOW_MODEL = (
+    "It was still calling a model, as in an evaluation or in sampling, which is slow on a CPU.",
+    "Pass its options for less of that, or raise --ckpt-timeout.",
+)
 _UNLESS_THEY_PREPARE = "If those processes only prepare its data, raise --ckpt-timeout."
 _EXITS = ("SystemExit", "CalledProcessError")
 _LACKS_A_PACKAGE = ("ModuleNotFoundError", "ImportError", "PackageNotFoundError", NoProgram.__name__)
@@ -294,7 +298,11 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
             if (passes := max((each.count for each in launch.events(Passes)), default=0)) > 1:
                 cause, fix = f"It had made {passes} backward passes. {_SLOW_PASSES[0]}", _SLOW_PASSES[1]
             return Finding("unverified", [], message, cause, fix, finding.ranks)
-        return replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
+        finding = replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
+        is_computing = " in _call_impl" in finding.message and " waits in " not in finding.message
+        if run is runs.whole and is_computing and launch.events(Shortened):
+            return replace(finding, code="unverified", cause=_SLOW_MODEL[0], fix=_SLOW_MODEL[1])
+        return finding
     if ours := stopped_by_us(launch, finding.message):
         return ours
     if any(error.is_own and error.kind not in _LACKS_A_PACKAGE for error in errors) and not launch.events(

@@ -262,6 +262,8 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     if start < restart.saved_step:
         what = f"went on from step {start}" if start else "began again from the start"
         message = f"the restart {what}, though the checkpoint of step {restart.saved_step} was finished"
+        if restart.checkpoint and not restart.aftermath:
+            message += f"\nthat is {runs.shown(restart.checkpoint)}"
         if restart.caught and not restart.aftermath:
             lost = Finding("work-lost", [], message, *of_a_caught_error(restart.caught))
         elif _has_read_its_checkpoint(runs, restart) and not restart.aftermath:
@@ -334,9 +336,9 @@ def _first_step(restart: Restart) -> Sequence[Step]:
         if left
     }
     for before, then in reversed(pairs if restless else []):
-        is_loaded = all(
-            getattr(before[0].parts[RESULT].get(name), "digest", "") in loaded for name in restless
-        )
+        forms = [model.digests() for model in restart.reference.models(before[0].number)]  # As at the save.
+        forms.append({name: each.digest for name, each in before[0].parts[RESULT].items()})
+        is_loaded = any(all(form.get(name) in loaded for name in restless) for form in forms)
         if is_loaded and len(first) == len(then) and differing(first, then, Part.DATA):
             return [
                 _with_weights_of(theirs, ours, restless) for ours, theirs in zip(first, then, strict=True)

@@ -18,7 +18,7 @@ from pytest_ckpt.checks.scripts.restarts import (
     takes_it_for_a_new_run,
     what_they_decide,
 )
-from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run
+from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, unnumbered
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, number_of, path_in
 from pytest_ckpt.checks.timelines import same
 from pytest_ckpt.recording.bests import is_the_best
@@ -41,8 +41,10 @@ def run(trial: ScriptTrial) -> None:
         restart for restart in runs.restarts if restart.run.launch.ok and not runs.changed_options
     ]:
         _try_the_same_chances(trial, restart)
-        _try_variables(trial, restart, tried)
+        if goes_on(runs, restart):
+            _try_variables(trial, restart, tried)
     if runs.restarts and all(restart.run.launch.ok for restart in runs.restarts) and not runs.changed_options:
+        _try_another_series(trial)
         _try_a_later_save(trial, found, tried)
         if not _has_shown_enough(trial):
             _try_getting_worse(trial, found, tried)
@@ -218,6 +220,22 @@ def _with_values(trial: ScriptTrial, restart: Restart, values: dict[str, Value])
     # One more step shows what the last save has led to.
     steps = max(len(restart.reference.steps) - restart.saved_step, to_a_save) + 1
     return trial.repeat(restart, replace(spec, most_steps=steps, experiment=experiment))
+
+
+def _try_another_series(trial: ScriptTrial) -> None:
+    """A restart that passes over `latest.pt` may go on from the numbered files, and lose something there."""
+    runs, whole = trial.runs, trial.runs.whole
+    if runs.is_named_by_hand or goes_on(runs, runs.restarts[-1]):
+        return
+    for save in (save for save in whole.saves if runs.restarts[-1].saved_step < save.step < len(whole.steps)):
+        known = {
+            unnumbered(name) for each in whole.saves if each.step < save.step for name in each.with_tensors
+        }
+        if new := [
+            name for name in save.with_tensors if unnumbered(name) not in known and not is_the_best(name)
+        ]:
+            trial.restart(save.on_disks, new[0], save.step, len(whole.steps) - save.step)
+            return
 
 
 def _try_a_later_save(trial: ScriptTrial, found: dict[int, str], tried: set[str]) -> None:
