@@ -12,7 +12,7 @@ from typing import Any
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.scripts.pace import ENDLESS
-from pytest_ckpt.scripts.syntax import assigned_in, calls_in, is_a_read_of, name_of, names_in
+from pytest_ckpt.scripts.syntax import assigned_in, calls_in, is_a_read_of, name_of, names_in, nodes_in
 
 _WHY = "A short run has to reach a decay."
 _KINDS = ("StepLR", "MultiStepLR")
@@ -45,7 +45,7 @@ def decay_early(say: Callable[[str], None]) -> None:
 
 def milestones_in(tree: ast.Module) -> Iterator[ast.expr]:
     """The list of each `if epoch in args.schedule:` that changes a learning rate."""
-    for branch in (node for node in ast.walk(tree) if isinstance(node, ast.If)):
+    for branch in (node for node in nodes_in(tree) if isinstance(node, ast.If)):
         for node in ast.walk(branch.test):
             match node:
                 case ast.Compare(counter, [ast.In()], [steps]) if any(
@@ -60,7 +60,7 @@ def milestones_in(tree: ast.Module) -> Iterator[ast.expr]:
 
 def _cannot_be_followed(name: str, tree: ast.Module) -> bool:
     """Whether the file takes numbers out of the list, or gets it from code that may call it otherwise."""
-    nodes = list(ast.walk(tree))
+    nodes = nodes_in(tree)
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     passed = {name_of(each) for call in calls for each in (*call.args, *(k.value for k in call.keywords))}
     for node in nodes:
@@ -79,7 +79,7 @@ def reads_of_milestones(tree: ast.Module, names: Collection[str]) -> set[ast.AST
 
     A restart may make up for the decays that lie behind it, and has to do so by the same numbers.
     """
-    nodes = list(ast.walk(tree))
+    nodes = nodes_in(tree)
     holders = (node for node in nodes if isinstance(node, ast.Compare | ast.List | ast.Tuple | ast.BinOp))
     numbers = Counter(ast.dump(each) for node in holders for each in ast.iter_child_nodes(node))
     literals = {

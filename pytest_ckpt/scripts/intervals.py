@@ -27,6 +27,7 @@ from pytest_ckpt.scripts.syntax import (
     is_compiled,
     name_of,
     names_in,
+    nodes_in,
     only_read_around,
 )
 from pytest_ckpt.scripts.thresholds import Elsewhere, counting_by, early_numbers, is_alone_in
@@ -86,22 +87,22 @@ class Lowering(ast.NodeTransformer):
         self._numbers: dict[ast.expr, Counters] = {}
         self._periods: dict[ast.AST, tuple[Counters, ast.expr]] = {}
         self._values = {
-            name_of(node.targets[0]): node.value for node in ast.walk(tree) if isinstance(node, ast.Assign)
+            name_of(node.targets[0]): node.value for node in nodes_in(tree) if isinstance(node, ast.Assign)
         }
-        self._functions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-        self._counted = {name_of(node.target) for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
+        self._functions = {node.name: node for node in nodes_in(tree) if isinstance(node, ast.FunctionDef)}
+        self._counted = {name_of(node.target) for node in nodes_in(tree) if isinstance(node, ast.AugAssign)}
         self._divided = {
             name_of(node.left)
-            for node in ast.walk(tree)
+            for node in nodes_in(tree)
             if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Div)
         }
         self._clocks: dict[ast.AST, str] = {}
         self._lists: set[ast.AST] = set()
-        self._notice_intervals(tree, saves := list(branches_that_save(tree)))
+        self._notice_intervals(tree, saves := branches_that_save(tree))
         self._shortest = self._shortest_of(saves)
         self._updates = dict(self._of_updates(tree, saves, is_elsewhere))
         self._starts = early_numbers(tree, pace, is_elsewhere)
-        self._sizes = {size for node in ast.walk(tree) for size in _divided_into_batches(node)}
+        self._sizes = {size for node in nodes_in(tree) for size in _divided_into_batches(node)}
         self._settings = {**shared, **self._settings}
         self._settings = {**dict(self._aliases()), **self._settings}
         self._unchanged = {node for check in self._checks_of_settings(tree) for node in ast.walk(check)}
@@ -120,7 +121,7 @@ class Lowering(ast.NodeTransformer):
         self._lists = {
             node for each in saves for node in ast.walk(each.test) if self._is_in_a_list(node, each)
         }
-        for node in ast.walk(tree):
+        for node in nodes_in(tree):
             if node in guards and node not in leaving and _is_true_between(node):
                 continue  # It saves at nearly every step as it is.
             if (division := _division_in(node)) and (counters := tuple(names_in(division[0]))):
@@ -128,7 +129,7 @@ class Lowering(ast.NodeTransformer):
             self._notice_count(node)
         for epoch in epochs_before_a_save(tree):
             self._notice_length(epoch)
-        for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
+        for loop in (node for node in nodes_in(tree) if isinstance(node, ast.For | ast.While)):
             self._notice_periods(loop, saves)
             self._notice_end_of_evaluation(loop)
         for branch in saves:
@@ -196,7 +197,7 @@ class Lowering(ast.NodeTransformer):
         One of equality may compare a setting with its own lowered value, as a checkpoint has it.
         """
         counters = {counter for each in self._settings.values() for counter in each} - self._settings.keys()
-        for node in ast.walk(tree):
+        for node in nodes_in(tree):
             match node:
                 case ast.Assert(test) | ast.If(test, [ast.Raise()]) if counters.isdisjoint(names_in(test)):
                     if any(isinstance(each, _OF_SIZES) for each in ast.walk(test)):
@@ -283,7 +284,7 @@ class Lowering(ast.NodeTransformer):
         One in the count of a save's interval is left to `_notice_periods`, which keeps the two in step.
         """
         taken = {name for counter, _ in _divisions_in(saves) for name in names_in(counter)}
-        for branch in (node for node in ast.walk(tree) if isinstance(node, ast.If) and node not in saves):
+        for branch in (node for node in nodes_in(tree) if isinstance(node, ast.If) and node not in saves):
             for counter, period in _divisions_in([branch]):
                 counters = tuple(names_in(counter))
                 is_in_epochs = self._pace.stand_still(counters) and any("epoch" in each for each in counters)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import cast
 
 from pytest_ckpt.recording.variables import nodes_of, users_frames
-from pytest_ckpt.scripts.syntax import calls_in, conditions_of, name_of, names_in
+from pytest_ckpt.scripts.syntax import calls_in, conditions_of, name_of, names_in, nodes_in
 
 SAVING = re.compile(r"sav(e|ing)|ch?kpt|checkpoint|snapshot|dump", re.IGNORECASE)
 _OF_STATE = re.compile(r"^(save|dump)$|ch?kpt|checkpoint|snapshot|model|state|pretrained|weight|train")
@@ -17,15 +17,17 @@ _OF_AN_INTERVAL = re.compile(
 _COMMON = ("train", "eval", "run", "step", "update")
 
 
-def branches_that_save(tree: ast.Module) -> Iterator[ast.If]:
+@functools.lru_cache(maxsize=1)
+def branches_that_save(tree: ast.Module) -> list[ast.If]:
     """Every `if` that calls a save."""
     saving = _functions_that_save(tree)
-    return (node for node in ast.walk(tree) if isinstance(node, ast.If) and _callees(node.body) & saving)
+    branches = (node for node in nodes_in(tree) if isinstance(node, ast.If))
+    return [branch for branch in branches if _callees(branch.body) & saving] if saving else []
 
 
 def switches_of_saves(tree: ast.Module) -> dict[ast.If, list[bool]]:
     """For each condition of a save, whether it only asks if an interval is set, as `save_every > 0` does."""
-    given = (node for node in ast.walk(tree) if isinstance(node, ast.Assign))
+    given = (node for node in nodes_in(tree) if isinstance(node, ast.Assign))
     flags = {name_of(each.targets[0]) for each in given if isinstance(each.value, ast.Compare | ast.BoolOp)}
 
     def is_a_switch(condition: ast.expr) -> bool:
@@ -40,7 +42,7 @@ def switches_of_saves(tree: ast.Module) -> dict[ast.If, list[bool]]:
 def epochs_before_a_save(tree: ast.Module) -> Iterator[ast.For]:
     """Every loop that takes steps and does not save, inside one that does."""
     saving = _functions_that_save(tree)
-    for outer in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
+    for outer in (node for node in nodes_in(tree) if isinstance(node, ast.For | ast.While)):
         for loop in (each for each in outer.body if isinstance(each, ast.For)):
             saves_after_it = (_callees(outer.body) - _callees(loop.body)) & saving
             if saves_after_it and {"step", "backward"} <= calls_in(loop.body):
@@ -50,7 +52,7 @@ def epochs_before_a_save(tree: ast.Module) -> Iterator[ast.For]:
 def exits_before_a_save(tree: ast.Module) -> Iterator[ast.If]:
     """Every `if` that only returns or continues, and so leaves out a save and no training."""
     saving = _functions_that_save(tree)
-    for block in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.For | ast.While)):
+    for block in (node for node in nodes_in(tree) if isinstance(node, ast.FunctionDef | ast.For | ast.While)):
         for index, statement in enumerate(block.body):
             match statement:
                 case ast.If(body=[ast.Return() | ast.Continue()]):
@@ -75,12 +77,14 @@ def saves_on_an_interrupt() -> bool:
 @functools.lru_cache(maxsize=1)
 def _functions_that_save(tree: ast.Module) -> set[str]:
     """Those that the file calls and that save, themselves or through another function of the file."""
-    calls = {node.name: _callees(node.body) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    names = (name_of(node.func) for node in nodes_in(tree) if isinstance(node, ast.Call))
+    if not (saving := {name for name in names if SAVING.search(name) and not _is_of_a_log(name)}):
+        return saving
+    calls = {node.name: _callees(node.body) for node in nodes_in(tree) if isinstance(node, ast.FunctionDef)}
     calls = {  # What draws samples may save them by any name.
         name: set(filter(_OF_STATE.search, called)) if _is_of_a_log(name) else called
         for name, called in calls.items()
     }
-    saving = {name for name in calls_in(tree.body) if SAVING.search(name) and not _is_of_a_log(name)}
     while more := {name for name, called in calls.items() if called & saving} - saving:
         saving |= more
     return saving

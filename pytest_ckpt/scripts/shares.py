@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_ckpt.scripts.stages import LENGTH, RESUMED, stage_in
-from pytest_ckpt.scripts.syntax import assigned_in, is_a_read_of, name_of, names_in
+from pytest_ckpt.scripts.syntax import assigned_in, is_a_read_of, name_of, names_in, nodes_in
 
 _END = re.compile(rf"max|total|num|end|^({LENGTH.pattern})$", re.IGNORECASE)
 _ARITHMETIC: dict[object, Callable[[float, float], float]] = {
@@ -27,7 +27,7 @@ class Shares:
     """The `values` of those in one file. One that is kept in a variable has them at each read."""
 
     def __init__(self, tree: ast.Module, constants: Mapping[str, int]) -> None:
-        self._nodes = [node for node in ast.walk(tree) if isinstance(node, ast.expr)]
+        self._nodes = [node for node in nodes_in(tree) if isinstance(node, ast.expr)]
         changing = _changing_in(tree)
         self._settings: dict[str, float] = {
             name: value
@@ -35,7 +35,7 @@ class Shares:
             if value > 1  # A count of epochs is constant too in the first steps.
             if LENGTH.fullmatch(name) or not (name in changing or RESUMED.match(name))
         }
-        given = [(name_of(n.targets[0]), n.value) for n in ast.walk(tree) if isinstance(n, ast.Assign)]
+        given = [(name_of(n.targets[0]), n.value) for n in nodes_in(tree) if isinstance(n, ast.Assign)]
         self._passed_on = {value for name, value in given if name and name == name_of(value)}
         """As in `self.late = args.late`."""
         self._named = {
@@ -106,7 +106,7 @@ class Shares:
 
 def _changing_in(tree: ast.Module) -> set[str]:
     """The names that are assigned twice, in a loop, or by an `if` that tests them."""
-    nodes = list(ast.walk(tree))
+    nodes = nodes_in(tree)
     stores = Counter(name_of(each) for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store))
     changing = {name for name, count in stores.items() if count > 1}
     for node in nodes:

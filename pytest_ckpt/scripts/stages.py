@@ -4,10 +4,11 @@ A stage is known by the name and the value of its setting, so every file and fun
 """
 
 import ast
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in
+from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in, nodes_in
 
 WARM_UP, SWITCH = "warm-up", "switch"
 BY_THEIR_USE = (WARM_UP, SWITCH)
@@ -43,6 +44,7 @@ LENGTH = re.compile(
 EARLY_STEP = 3  # It lies between two saves.
 
 
+@functools.cache
 def stage_in(name: str) -> str:
     """The kind of stage whose beginning a setting of this name gives, if any."""
     return next((kind for kind, names in _KINDS.items() if re.search(names, name, re.IGNORECASE)), "")
@@ -69,7 +71,7 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
 
 def stages_used_in(tree: ast.Module) -> Iterator[str]:
     """A warm-up on one side of which a schedule is stepped, and a switch that is made in one epoch alone."""
-    for branch in (node for node in ast.walk(tree) if isinstance(node, ast.If)):
+    for branch in (node for node in nodes_in(tree) if isinstance(node, ast.If)):
         names = list(names_in(branch.test))
         if any("epoch" in name and not stage_in(name) for name in names):
             kinds = set(map(stage_in, names))

@@ -1,7 +1,14 @@
 """What a piece of a script's source names, calls and assigns."""
 
 import ast
+import functools
 from collections.abc import Callable, Iterator
+
+
+@functools.lru_cache(maxsize=4)
+def nodes_in(tree: ast.AST) -> list[ast.AST]:
+    """Those of a file as it was before any lowering, which looks through them some thirty times."""
+    return list(ast.walk(tree))
 
 
 def name_of(node: ast.AST) -> str:

@@ -15,7 +15,7 @@ from pytest_ckpt.scripts.decays import milestones_in
 from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.shares import Shares
 from pytest_ckpt.scripts.stages import BEGINNING, EARLY_STEP, RESUMED, UNIT, ends_in, is_a_switch
-from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in
+from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in, nodes_in
 from pytest_ckpt.scripts.updates import keeps_state_up
 
 _TIMED_STEPS = 200  # Up to here, a switch more likely starts a clock or a profiler.
@@ -57,7 +57,7 @@ class _Numbers:
         self._tree, self._pace, self._is_elsewhere = tree, pace, is_elsewhere
         self._shares = Shares(tree, pace.constants)
         decays = {node for milestones in milestones_in(tree) for node in ast.walk(milestones)}
-        written = (each for each in ast.walk(tree) if _is_a_number(each) and each not in decays)
+        written = (each for each in nodes_in(tree) if _is_a_number(each) and each not in decays)
         self._values = {each: each.value for each in written} | self._shares.values
 
     def first_stage(self) -> list[tuple[_Count, ast.If]]:
@@ -161,7 +161,7 @@ def _reading(setting: str) -> re.Pattern[bytes]:
 
 
 def _numbers_in(tree: ast.Module, is_wanted: Callable[[ast.AST], bool]) -> Iterator[Any]:
-    for node in filter(is_wanted, ast.walk(tree)):
+    for node in filter(is_wanted, nodes_in(tree)):
         yield from filter(_is_a_number, ast.iter_child_nodes(node))
 
 

@@ -1167,3 +1167,14 @@ def test_the_length_of_a_round_is_lowered_in_the_function_that_trains_it(play):
     )
     notes = passed(resumed(play, {"# make": make, "(batch,) in loader": "batch in draws()"})).notes
     assert [note for note in notes if note.startswith("batches_per_iter was lowered from 5,000")]
+
+
+@pytest.mark.slow
+def test_a_save_at_a_signal_is_named_by_its_file_though_it_has_a_folder_to_itself(play):
+    edits = {
+        "# make": "import signal\nstop = []\nsignal.signal(signal.SIGTERM, lambda *_: stop.append(1))\n"
+        "os.makedirs('paused', exist_ok=True)",
+        'f"epoch-{epoch}.pt")': '"paused/job.pt" if stop else f"epoch-{epoch}.pt")\n    stop and sys.exit()',
+    }
+    result = play(EPOCHS, "python train.py", "preempt", edits=edits, resume="{checkpoint}")
+    assert result.outcome == "passed", describe(result)

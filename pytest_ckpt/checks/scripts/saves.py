@@ -245,7 +245,11 @@ def checkpoint_in(run: Run, save: Save, whole: Run, sandbox: Sandbox) -> str | N
         for each, names in files.items()
         if each.with_tensors
     }
-    return _path(run, save, files | {save: save.with_optimizer or _weight_files(run, save)}, sandbox)
+    own = save.with_optimizer or _weight_files(run, save)
+    takes_a_file = any(
+        path in names for path in checkpoints_of(whole, sandbox).values() for names in files.values()
+    )
+    return own[0] if takes_a_file and len(own) == 1 else _path(run, save, files | {save: own}, sandbox)
 
 
 def path_in(ours: Save, theirs: Save, path: str) -> str | None:
