@@ -193,7 +193,7 @@ def _tidy_stacks(dump: str) -> str:
         lines = [
             line for line in thread.splitlines() if not any(each in line for each in (*ours, '"<string>"'))
         ]
-        threads.setdefault("\n".join(lines[1:]), _shorten("\n".join(lines), 30))
+        threads.setdefault("\n".join(lines[1:]), "\n".join(lines))
     return "\n".join(threads.values()).strip()
 
 

@@ -388,7 +388,7 @@ class Resumption:
             lost, ranks = lasting | lost, [*ranks, rank] if lasting else ranks
         if lost and not self.differing(self.first, Part.WEIGHTS):
             advice = BUFFERS_BY_RANK if ranks[0] else LOST_BUFFERS
-            yield Loss(self.first, {Part.WEIGHTS: list(lost)}, how_far(lost), advice, ranks, at_load=True)
+            yield Loss(self.first, {Part.WEIGHTS: list(lost)}, how_far(lost), advice, ranks, "", True, lost)
 
     def _lost_rates_of_layers(self) -> Iterator[Loss]:
         values = self.differing(self.first, LAYERS).items()

@@ -45,7 +45,7 @@ class ShortEpochs:
         """By `id`, the size of the short batch with which a sampler's epoch ends."""
         self._shuffled = 0
         """The samples of the first loader that shuffles, which is taken for the training's."""
-        self._first_cut = ""
+        self._first_cut, self._has_left_nothing = "", False
         self._adapted: set[tuple[type, str]] = set()
 
     def install(self, cuts_evaluations: bool, emit: Callable[[object], None]) -> None:
@@ -140,6 +140,9 @@ class ShortEpochs:
         samples, skipped = self._samples_of(len(dataset), size), self._pace.samples - len(dataset)
         if self._is_the_rest(skipped, size):
             samples = epoch - skipped
+            if not samples and self._has_left_nothing and id(dataset) not in self._lengths:
+                raise RuntimeError("the script's loader spans all of its run, and cannot be cut")
+            self._has_left_nothing |= not samples
         elif self._ends_apart(given, size):
             samples += self.accumulation * self._ranks * size
         elif self._shuffled and skipped and size != self._pace.batch_size:

@@ -107,6 +107,8 @@ class _Call:
     is_trained: bool = False
     is_cleared: bool = False
     """Whether its gradients were thrown away before any step."""
+    is_carried: bool = False
+    """Whether a step has passed since, as a critic's does between a generator's call and its gradient."""
 
 
 def _hook(method: Callable[..., None]) -> Callable[..., None]:
@@ -325,7 +327,7 @@ class Steps:
             with own_work():
                 if not (self.count or self._calls):
                     self.holdings.find_generators()
-                is_new = all(call.module is not module for call in self._calls)
+                is_new = all(call.module is not module or call.is_carried for call in self._calls)
                 states, buffers = (
                     random_state(self.holdings.generators),
                     _buffers_of(module) if is_new else {},
@@ -410,7 +412,10 @@ class Steps:
             LOSS: {LOSS: self._losses},
             SKIPPED: {"batches": self._skipped},
         }
-        self._calls, self._skipped, self._losses, self._random_state = [], [], [], {}
+        self._calls = [call for call in self._calls if not (call.is_trained or call.is_carried)]
+        for call in self._calls:
+            call.is_carried = True
+        self._skipped, self._losses, self._random_state = [], [], {}
         modes = frozenset(name for call in calls for name in call.in_eval_mode)
         drawn = frozenset(name for name in before if now.get(name) != before[name])
         return Step(self.count, parts, modes, drawn, self.trained.trainable())

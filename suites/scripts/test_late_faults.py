@@ -1018,6 +1018,14 @@ SOUND = {
         {"sys.argv[1] if": "f'epoch-{int(sys.argv[1]) - 1}.pt' if"},
         "{number+1}",
     ),
+    "the number of a file beside the checkpoint": (
+        {
+            "sys.argv[1] if": "'last.pt' if",
+            'state["epoch"] + 1': "int(sys.argv[1])",
+            'f"epoch-{epoch}.pt")': '"last.pt")\n    torch.save(model.state_dict(), f"net-{epoch}.pt")',
+        },
+        "{number+1}",
+    ),
     "a checkpoint in a variable": (
         {"sys.argv[1] if sys.argv[1:] else None": "os.environ.get('RESUME')"},
         "RESUME={checkpoint} python train.py",

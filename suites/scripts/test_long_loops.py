@@ -537,9 +537,11 @@ while step < epochs * iters_per_epoch:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("first", "lost"), [("2 * step", []), ("0", ["data"])])
-def test_one_loader_may_span_all_epochs_and_a_validation_may_move_weights(play, first, lost):
-    edits = {"first = 2 * step": f"first = {first}"}
+@pytest.mark.parametrize(
+    ("edits", "lost"),
+    [({}, []), ({"first = 2 * step": "first = 0"}, ["data"]), ({"2 * (epochs *": "2 * (2 * epochs *"}, [])],
+)
+def test_one_loader_may_span_all_epochs_and_a_validation_may_move_weights(play, edits, lost):
     restored = play(ONE_LOADER, "python train.py", "resume", edits=edits, resume="auto").restored
     assert [part for part, status in restored.items() if status == "lost"] == lost
     assert restored["weights"] == "restored"

@@ -124,3 +124,26 @@ def test_a_lost_generator_is_not_said_to_lose_the_data_too(play):
 def test_a_late_model_that_is_trained_on_has_to_be_saved(play):
     edits = {"# train": PROBE, "probe = nn.Linear(1, 1)": "probe = probe if step > 1 else nn.Linear(1, 2)"}
     assert "Linear#" in finding(play(TWO_MODELS, "python train.py", edits=edits), "tensor-missing").message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("batch", "data"), [("step", "restored"), ("step - start", "lost")])
+def test_a_batch_is_compared_though_another_step_comes_before_its_gradient(play, batch, data):
+    train = f"""made = one(torch.ones(4, 2) * ({batch}))
+    alone(two, second)
+    two(made).sum().backward()
+    first.step(), first.zero_grad(), second.zero_grad()"""
+    result = play(TWO_MODELS, "python train.py", "resume", edits={"# train": train}, resume="auto")
+    assert result.restored["data"] == data
+
+
+@pytest.mark.slow
+def test_a_model_that_waits_with_a_rate_of_0_is_not_said_to_lack_its_buffers_in_the_file(play):
+    edits = {
+        "nn.Linear(3, 1))": "nn.BatchNorm1d(3))",
+        "0.01)": "0.0)",
+        "# train": "alone(two, second), alone(one, first)",
+        "each.load_state_dict": "each is two or each.load_state_dict",
+    }
+    result = play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto")
+    assert "buffers are in last.pt" in finding(result, "resume-diverged").cause

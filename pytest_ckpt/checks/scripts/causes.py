@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pytest_ckpt.checks.counterparts import models_in, trained_in
 from pytest_ckpt.checks.errors import Advice, recognized
-from pytest_ckpt.checks.losses import NO_OPTIMIZER, OF_OBJECTS, RANDOM, Loss, how_far
+from pytest_ckpt.checks.losses import LOST_BUFFERS, NO_OPTIMIZER, OF_OBJECTS, RANDOM, Loss, how_far
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, Run, Save, ScriptRuns
 from pytest_ckpt.checks.scripts.saves import unread
@@ -125,6 +125,10 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         loss = replace(loss, advice=(cause, f"{loss.advice[1]} {_STAGE_AGAIN}"))
     if loss.is_unseen:
         return _with_a_lead(resumed, loss)
+    save, held = restart.reference.save_after(start), resumed.reference.held.get((resumed.first, False))
+    if loss.advice == LOST_BUFFERS and save and held and (file := _file_with(save, held[0], loss)):
+        cause = f"The buffers are in {runs.shown(file)}, so the restart skips their model or resets them."
+        return replace(loss, advice=(cause, _LOAD))
     if loss.at_load and Part.WEIGHTS in loss.parts:
         return _of_weights(restart, resumed, loss)
     if Part.DATA in loss.parts and (workers := restart.run.launch.events(PersistentWorkers)):
@@ -132,9 +136,7 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         loss = replace(loss, advice=(cause, f"{loss.advice[1]} {_PERSISTENT[1]}"))
     if Part.RANDOM in loss.parts and not restart.aftermath:
         return _drawn_in_between(restart, resumed, loss) or _by_the_ranks(restart, resumed, loss)
-    save = restart.reference.save_after(start)
     is_plain = not restart.aftermath and loss.advice in (NO_OPTIMIZER, *OF_OBJECTS.values())
-    held = resumed.reference.held.get((resumed.first, False))
     return _by_the_files(runs, save, held[0], loss) if save and held and is_plain else loss
 
 

@@ -347,7 +347,8 @@ def _first_step(restart: Restart) -> Sequence[Step]:
 
 
 def _with_weights_of(other: Step, step: Step, names: set[str]) -> Step:
-    weights = {name: each for name, each in other.parts[Part.WEIGHTS].items() if name in names}
+    shared = names & step.parts[Part.WEIGHTS].keys()
+    weights = {name: each for name, each in other.parts[Part.WEIGHTS].items() if name in shared}
     return replace(step, parts=step.parts | {Part.WEIGHTS: step.parts[Part.WEIGHTS] | weights})
 
 

@@ -219,6 +219,21 @@ def number_of(runs: ScriptRuns, checkpoint: str | None) -> str:
     return next(filter(None, (_rising([re.sub(score, "", name) for name in names]) for score in scores)), "")
 
 
+def number_for(runs: ScriptRuns, checkpoint: str, step: int) -> str:
+    """What `{number}` stands for. A `last.pt` has that of the numbered file which is saved beside it."""
+    if number := number_of(runs, checkpoint):
+        return number
+    # A name that counts thousands of steps has 0 throughout a short run.
+    if zero := re.search(r"(?<!\d)0+(?=k?$)", PurePath(checkpoint).stem):
+        return zero[0]
+    every = [name for save in runs.whole.saves for name in save.with_tensors]
+    for name in save.with_tensors if (save := runs.whole.save_after(step)) else ():
+        series = [PurePath(each).stem for each in every if unnumbered(each) == unnumbered(name)]
+        if series[1:] and (number := _rising([PurePath(name).stem, *series])):
+            return number
+    return str(step)
+
+
 def _rising(names: list[str]) -> str:
     """The first name's last number, of those that rise in the other names."""
     own, *series = (re.findall(r"\d+", name) for name in names)

@@ -33,7 +33,7 @@ from pytest_ckpt.checks.scripts.runs import (
     Save,
     ScriptRuns,
 )
-from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, holds_weights, number_of
+from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, holds_weights, number_for
 from pytest_ckpt.checks.scripts.thinning import bears_thinning, unit_of_its_batches
 from pytest_ckpt.core.events import Launch, Raised, Returned, Stalled
 from pytest_ckpt.core.job import Job, Placement, Settings
@@ -379,11 +379,9 @@ class ScriptTrial:
             name.startswith(f"{checkpoint}/") for name in self.runs.whole.saves[-1].snapshot
         )
         is_outermost = path == sandbox.out or (is_one_folder and path.parent == sandbox.work)
-        # A name that counts thousands of steps has 0 throughout a short run.
-        zero = re.search(r"(?<!\d)0+(?=k?$)", path.stem)
-        number = number_of(self.runs, checkpoint) or (zero[0] if zero else step)
+        number = number_for(self.runs, checkpoint, step)
         folder = path if is_outermost else path.parent
-        numbers = {"number": number, "number+1": str(int(number) + 1).zfill(len(str(number)))}
+        numbers = {"number": number, "number+1": str(int(number) + 1).zfill(len(number))}
         return {"out": sandbox.out, "checkpoint": path, "folder": folder, **numbers}
 
     def spec_of(self, run: Run) -> RunSpec:
