@@ -14,6 +14,7 @@ from pytest_ckpt.recording.training import Part
 
 _BEGINS_WITH_BEST = re.compile(r"[.:']_?best", re.IGNORECASE)  # And not as `save_best` does.
 _BUDGET = re.compile(r"max|total|budget|limit", re.IGNORECASE)
+_OF_ONE_START = re.compile(r"this_(run|job|session)$|since_(restart|resume|launch)$")
 _NO_LIMIT = 10**15
 
 
@@ -50,6 +51,8 @@ class Variables:
         return "" if any(map(self.reference.keeps_up, bests)) else min(bests, default="").partition(":")[2]
 
     def _is_a_suspect(self, key: str, now: Variable, was: Variable) -> bool:
+        if _OF_ONE_START.search(was.name):
+            return False
         if not self.reference.keeps_up(key):
             return was.is_never_restored
         return not (

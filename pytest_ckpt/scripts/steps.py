@@ -288,7 +288,8 @@ class Steps:
 
     def _forget_a_skipped_step(self, update: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self._skipped += [call.batch for call in self._calls if call.is_trained][:1]
-        self._calls, self._losses, self._random_state = [], [], {}
+        self._calls = [call for call in self._calls if call.is_carried and not call.is_trained]
+        self._losses, self._random_state = [], {}
         update(*args, **kwargs)
 
     def _step_the_wrapper(self, step: Callable[..., Any], wrapper: Any, closure: Any = None) -> Any:

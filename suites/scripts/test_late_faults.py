@@ -923,6 +923,13 @@ SOUND = {
         {"# make": "done = 0", SAVE: f"{SAVE}\n    done += 1\n    if done == 20:\n        break"},
         "{checkpoint}",
     ),
+    "a count that is named as that of one start": (
+        {
+            "# make": "done_this_run = 0",
+            SAVE: f"{SAVE}\n    done_this_run += 1\n    done_this_run < 20 or sys.exit()",
+        },
+        "{checkpoint}",
+    ),
     "a schedule that is replayed from its beginning": (
         {
             "# make": "schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 85)",

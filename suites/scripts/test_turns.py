@@ -130,7 +130,7 @@ def test_a_late_model_that_is_trained_on_has_to_be_saved(play):
 @pytest.mark.parametrize(("batch", "data"), [("step", "restored"), ("step - start", "lost")])
 def test_a_batch_is_compared_though_another_step_comes_before_its_gradient(play, batch, data):
     train = f"""made = one(torch.ones(4, 2) * ({batch}))
-    alone(two, second)
+    alone(two, second), torch.amp.GradScaler(enabled=False).update()
     two(made).sum().backward()
     first.step(), first.zero_grad(), second.zero_grad()"""
     result = play(TWO_MODELS, "python train.py", "resume", edits={"# train": train}, resume="auto")
