@@ -146,4 +146,4 @@ def test_a_model_that_waits_with_a_rate_of_0_is_not_said_to_lack_its_buffers_in_
         "each.load_state_dict": "each is two or each.load_state_dict",
     }
     result = play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto")
-    assert "buffers are in last.pt" in finding(result, "resume-diverged").cause
+    assert "Buffers were saved, in last.pt" in finding(result, "resume-diverged").cause

@@ -127,7 +127,7 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         return _with_a_lead(resumed, loss)
     save, held = restart.reference.save_after(start), resumed.reference.held.get((resumed.first, False))
     if loss.advice == LOST_BUFFERS and save and held and (file := _file_with(save, held[0], loss)):
-        cause = f"The buffers are in {runs.shown(file)}, so the restart skips their model or resets them."
+        cause = f"Buffers were saved, in {runs.shown(file)}, and the load skips them or their whole model."
         return replace(loss, advice=(cause, _LOAD))
     if loss.at_load and Part.WEIGHTS in loss.parts:
         return _of_weights(restart, resumed, loss)

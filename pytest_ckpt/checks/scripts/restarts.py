@@ -336,7 +336,9 @@ def _first_step(restart: Restart) -> Sequence[Step]:
         if left
     }
     for before, then in reversed(pairs if restless else []):
-        forms = [model.digests() for model in restart.reference.models(before[0].number)]  # As at the save.
+        number = before[0].number
+        at_its_save = restart.reference.models(number) if restart.reference.save_after(number) else []
+        forms = [model.digests() for model in at_its_save]
         forms.append({name: each.digest for name, each in before[0].parts[RESULT].items()})
         is_loaded = any(all(form.get(name) in loaded for name in restless) for form in forms)
         if is_loaded and len(first) == len(then) and differing(first, then, Part.DATA):
