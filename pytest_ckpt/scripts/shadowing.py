@@ -14,17 +14,18 @@ _ONLY_ONCE = ("torch", "transformers", "pytest_ckpt")
 _OF_THE_START = ("encodings", "types")  # Python may have imported these before it looks in any folder.
 
 
-def forget_what_is_shadowed(folders: list[str]) -> None:
-    """Before any patch is applied, so that those reach the script's own copy."""
-    names = _shadowed_by(folders).keys() - {*_ONLY_ONCE, *_OF_THE_START}
+def forget_what_is_shadowed(folders: list[str]) -> dict[str, str]:
+    """Before any patch is applied, so that those reach the script's own copy. Returns each copy's file."""
+    shadowed = _shadowed_by(folders)
+    names = shadowed.keys() - {*_ONLY_ONCE, *_OF_THE_START}
     for name in [name for name in sys.modules if name.partition(".")[0] in names]:
         del sys.modules[name]
+    return shadowed
 
 
 def start_as_python_would(folders: list[str]) -> None:
     """Once the folders are on the path. The first is the script's, which Python adds only after its start."""
-    forget_what_is_shadowed(folders)
-    for name, file in _shadowed_by(folders).items():
+    for name, file in forget_what_is_shadowed(folders).items():
         if name in _ONLY_ONCE:
             raise ImportError(f"the command has its own {name}, at {file}, and pytest has imported another")
     if PathFinder.find_spec("sitecustomize", folders[1:]):
