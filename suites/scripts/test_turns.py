@@ -147,3 +147,9 @@ def test_a_model_that_waits_with_a_rate_of_0_is_not_said_to_lack_its_buffers_in_
     }
     result = play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto")
     assert "Buffers were saved, in last.pt" in finding(result, "resume-diverged").cause
+
+
+@pytest.mark.slow
+def test_so_has_a_late_model_that_is_trained_only_once(play):
+    edits = {"# train": PROBE, "if step % 2:": "if step == 1:", "nn.Linear(1, 1)": "nn.Linear(1, 2)"}
+    assert "Linear#" in finding(play(TWO_MODELS, "python train.py", edits=edits), "tensor-missing").message

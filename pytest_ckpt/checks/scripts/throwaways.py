@@ -1,6 +1,5 @@
 """Tell a model that is made for a few steps, as an evaluation's probe is, from one that has to last."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +9,7 @@ from pytest_ckpt.recording.training import RESULT, Part, Step
 
 
 def thrown_away(run: Run) -> set[str]:
-    """Each comes late or has a successor, is outlasted by the training, and is trained across no save."""
+    """Each is made again and again, is outlasted by the training, and is trained across no save."""
     firsts, turns = dict[str, tuple[int, dict[str, Any]]](), dict[str, list[Step]]()
     for step, *_ in run.steps:
         for owner, tensors in models_in(step.parts[Part.WEIGHTS]).items():
@@ -20,18 +19,19 @@ def thrown_away(run: Run) -> set[str]:
 
     def is_thrown_away(owner: str) -> bool:
         (first, tensors), numbers = firsts[owner], {step.number for step in turns[owner]}
+        others = [at for at, each in firsts.values() if at != first and are_built_alike(tensors, each)]
+        has_siblings = len(others) > 1 or any(at > first for at in others)
+        goes_on = {(a.number, b.number): _goes_on(owner, a, b) for a, b in pairwise(turns[owner])}
         is_late = first > 1 and not owner.endswith("#1")  # The first has no number while it is alone.
-        has_successor = any(at > first and are_built_alike(tensors, each) for at, each in firsts.values())
+        is_made_anew = has_siblings or (is_late and not all(goes_on.values()))
         is_outlasted = any(number + 1 not in numbers for number in numbers - {len(run.steps)})
-        return (is_late or has_successor) and is_outlasted and not _spans_a_save(run, owner, turns[owner])
+        spans_a_save = any(a <= save.step < b for (a, b), on in goes_on.items() if on for save in run.saves)
+        return is_made_anew and is_outlasted and not spans_a_save
 
     return set(filter(is_thrown_away, turns))
 
 
-def _spans_a_save(run: Run, owner: str, turns: Sequence[Step]) -> bool:
-    for before, after in pairwise(turns):
-        if any(before.number <= save.step < after.number for save in run.saves):
-            left, found = models_in(before.parts[RESULT]), models_in(after.parts[Part.WEIGHTS])
-            if found[owner].items() <= left[owner].items():
-                return True
-    return False
+def _goes_on(owner: str, before: Step, after: Step) -> bool:
+    """Whether the later step finds the model as the earlier one has left it."""
+    left, found = models_in(before.parts[RESULT]), models_in(after.parts[Part.WEIGHTS])
+    return found[owner].items() <= left[owner].items()
