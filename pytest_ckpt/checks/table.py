@@ -21,7 +21,7 @@ from pytest_ckpt.checks import (
     warnings,
 )
 from pytest_ckpt.checks.record import Record
-from pytest_ckpt.checks.scripts import disruptions, endings, gpu, restarts
+from pytest_ckpt.checks.scripts import disruptions, endings, gpu, restarts, sharding
 from pytest_ckpt.checks.scripts import files as script_files
 from pytest_ckpt.checks.scripts.runs import ScriptRuns
 from pytest_ckpt.core.events import Note
@@ -82,7 +82,7 @@ TABLE = (
     Check("background", order.background_saves_finish),
     _of_routes("source", source.the_live_model_is_left_alone),
     _of_routes("sharding", source.the_model_is_sharded),
-    _of_scripts("sharding", endings.the_model_is_sharded),
+    _of_scripts("sharding", sharding.the_model_is_sharded),
     _of_routes("files", files.the_files_are_whole),
     _of_the_reference("files", script_files.the_files_are_whole),
     Check("tokenizer and config", folders.tokenizers_and_configs_fit),

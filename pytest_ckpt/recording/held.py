@@ -25,16 +25,10 @@ from torch.optim import Optimizer, lr_scheduler
 from pytest_ckpt.recording.bests import is_never_restored, is_the_best
 from pytest_ckpt.recording.counters import added_to, counted_names, is_set_twice
 from pytest_ckpt.recording.extremes import Value, give
+from pytest_ckpt.recording.position import Position, position
 from pytest_ckpt.recording.scores import Scores, number_in
 from pytest_ckpt.recording.training import Fingerprint, Generator, Part, plain, random_state, sample_of
-from pytest_ckpt.recording.variables import (
-    Place,
-    Position,
-    is_users_class,
-    places,
-    position,
-    users_frames,
-)
+from pytest_ckpt.recording.variables import Place, is_users_class, places, users_frames
 from pytest_ckpt.state.containers import without_its_ways
 from pytest_ckpt.state.tensors import is_dense, is_hollow, local, transient_names
 from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap

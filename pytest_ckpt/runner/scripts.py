@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ckpt.checks.scripts.endings import topology_of
 from pytest_ckpt.checks.scripts.restarts import fault_of
 from pytest_ckpt.checks.scripts.runs import Run
 from pytest_ckpt.checks.scripts.saves import holds_weights
+from pytest_ckpt.checks.scripts.sharding import topology_of
 from pytest_ckpt.checks.table import CHECKS, Judgement, judge
 from pytest_ckpt.core.job import Settings
 from pytest_ckpt.core.result import CardRow, Finding, Result
@@ -21,7 +21,8 @@ from pytest_ckpt.plan.verdict import Verdict, decide
 from pytest_ckpt.reports.text import describe_findings
 from pytest_ckpt.runner.execute import result_of
 from pytest_ckpt.scenarios.scripts import SCRIPT_SCENARIOS
-from pytest_ckpt.scenarios.scripts.trial import ScriptTrial, workspace_for
+from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
+from pytest_ckpt.scenarios.scripts.workspace import workspace_for
 from pytest_ckpt.workers.launch import report_progress
 from pytest_ckpt.workers.scratch import new_folder
 

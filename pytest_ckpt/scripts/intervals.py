@@ -11,9 +11,19 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pytest_ckpt.scripts.decays import reads_of_milestones
+from pytest_ckpt.scripts.divisions import (
+    PERIOD,
+    SAVING,
+    WHOLE_RUN,
+    division_in,
+    divisions_in,
+    is_a_time,
+    is_true_between,
+    less_its_unit,
+    time_between_saves,
+)
 from pytest_ckpt.scripts.pace import Counters, Pace, count_in
 from pytest_ckpt.scripts.save_sites import (
-    SAVING,
     branches_that_save,
     epochs_before_a_save,
     exits_before_a_save,
@@ -34,10 +44,6 @@ from pytest_ckpt.scripts.thresholds import Elsewhere, counting_by, early_numbers
 from pytest_ckpt.scripts.updates import updates_state
 
 LOOPS = "__pytest_ckpt_loops__"
-PERIOD = re.compile(
-    r"every|interval|freq|period|per_(sav|ckpt|checkpoint|tick)|^(eval|val|valid|validation|test)_steps?$",
-    re.IGNORECASE,
-)
 _EVALUATION = re.compile(
     r"(^|_)(eval(uation)?|val|valid|validation|test)_\w*(iters|batches|steps)$", re.IGNORECASE
 )
@@ -45,7 +51,6 @@ _EPISODES = re.compile(r"((n|num)_)?(eval(uation)?|test)_(num_episodes|episodes|
 _EPOCH = re.compile(
     r"(step|iter|batch|update)\w*_per_(epoch|iter|round)|epoch_(\w*steps|len|size)", re.IGNORECASE
 )
-_TIME = re.compile(r"time|elapsed|second|minute|hour|monotonic|\bnow\b", re.IGNORECASE)
 _COPYING = re.compile(r"load_state_dict|^copy_$|target|polyak|(hard|soft)_update", re.IGNORECASE)
 CLEAR_NAME = re.compile(
     rb"(sav|ckpt|checkpoint|snapshot)\w*(every|interval|freq|period|steps|iters)|(steps|iters)_per_epoch"
@@ -55,9 +60,6 @@ MAY_HAVE_ONE = re.compile(
     rb"|episode|_per_(sav|tick|epoch|iter|round)|epoch_\w*(steps|len|size)"
     rb"|len\([\w.]*(data|set|ds|train)|/[^\n]*(batch|\bbs)|%b|%b" % (CLEAR_NAME.pattern, MAY_NAME_A_STAGE)
 )
-_LENGTH = re.compile(r"steps|iters", re.IGNORECASE)
-_WHOLE_RUN = re.compile(r"max|total|(?<!per_)epochs?$", re.IGNORECASE)
-_START = re.compile(r"(start|first|init|begin|resum)\w*", re.IGNORECASE)
 _OF_A_SCORE = re.compile(r"(^|_)(eval|val|test|log|print)", re.IGNORECASE)
 _WHETHER = re.compile(r"should_(save|checkpoint)")
 _DATASET = re.compile(r"data|set|ds|train", re.IGNORECASE)
@@ -117,14 +119,14 @@ class Lowering(ast.NodeTransformer):
         guards = {node for branch in (*saves, *exits) for node in (branch, *ast.walk(branch.test))}
         leaving = {node for branch in exits for node in (branch, *ast.walk(branch.test))}
         guards |= {node for test in self._tests_behind(guards) for node in ast.walk(test)}
-        self._clocks = {node: name for node in guards if (name := _time_between_saves(node))}
+        self._clocks = {node: name for node in guards if (name := time_between_saves(node))}
         self._lists = {
             node for each in saves for node in ast.walk(each.test) if self._is_in_a_list(node, each)
         }
         for node in nodes_in(tree):
-            if node in guards and node not in leaving and _is_true_between(node):
+            if node in guards and node not in leaving and is_true_between(node):
                 continue  # It saves at nearly every step as it is.
-            if (division := _division_in(node)) and (counters := tuple(names_in(division[0]))):
+            if (division := division_in(node)) and (counters := tuple(names_in(division[0]))):
                 self._notice(division[1], counters, is_guard=node in guards)
             self._notice_count(node)
         for epoch in epochs_before_a_save(tree):
@@ -161,7 +163,7 @@ class Lowering(ast.NodeTransformer):
     def _notice_next_save(self, branch: ast.If) -> None:
         """As in `if step >= next_save:`, with `next_save += save_every` in its body."""
         match branch.test:
-            case ast.Compare(counter, [ast.GtE() | ast.Gt() | ast.Eq()], [due]) if not _is_a_time(counter):
+            case ast.Compare(counter, [ast.GtE() | ast.Gt() | ast.Eq()], [due]) if not is_a_time(counter):
                 for each in (each for each in branch.body if name_of(due) in assigned_in([each])):
                     for name in {*names_in(getattr(each, "value", due))} - {name_of(due)}:
                         if PERIOD.search(name):
@@ -170,7 +172,7 @@ class Lowering(ast.NodeTransformer):
     def _notice_last_save(self, branch: ast.If) -> None:
         """As in `if epoch % 5 == 0:`, with `remove(f"{epoch - 5}.pt")` in its body."""
         body = [node for each in branch.body for node in ast.walk(each)]
-        for counter, interval in _divisions_in([branch]):
+        for counter, interval in divisions_in([branch]):
             for node in body if interval in self._numbers else ():
                 match node:
                     case ast.BinOp(left, ast.Sub(), right) if ast.dump(right) == ast.dump(interval):
@@ -180,7 +182,7 @@ class Lowering(ast.NodeTransformer):
     def _shortest_of(self, saves: list[ast.If]) -> dict[str | ast.expr, int]:
         """For each save's interval, the shortest one in the same counter. A best model's does not count."""
         known: dict[str | ast.expr, tuple[set[str], int]] = {}
-        for counter, interval in _divisions_in(saves):
+        for counter, interval in divisions_in(saves):
             name = name_of(interval)
             value = self._pace.constants.get(name) if name else getattr(interval, "value", None)
             is_of_saves = SAVING.search(name) or not _OF_A_SCORE.search(name)
@@ -235,7 +237,7 @@ class Lowering(ast.NodeTransformer):
         match epoch.iter:
             case ast.Call(ast.Name("range" | "trange"), [length]) if name := name_of(length):
                 is_a_size = isinstance(self._values.get(name), ast.Call | ast.Subscript)
-                if not (is_a_size or name in self._divided or _WHOLE_RUN.search(name)):
+                if not (is_a_size or name in self._divided or WHOLE_RUN.search(name)):
                     self._settings[name] = tuple(names_in(epoch.target))
 
     def _notice_end_of_evaluation(self, loop: ast.For | ast.While) -> None:
@@ -258,13 +260,13 @@ class Lowering(ast.NodeTransformer):
         others = [
             each
             for each in branches
-            if each not in saves and _divisions_in([each])
+            if each not in saves and divisions_in([each])
             if any(map(_COPYING.search, calls_in(each.body)))
             or (saved | only_read_around(each, loop)) & assigned_in(each.body)
         ]
-        for _, interval in _divisions_in(each for each in branches if each in saves):
+        for _, interval in divisions_in(each for each in branches if each in saves):
             counters = self._numbers.get(interval) or self._settings.get(name_of(interval), ())
-            for counter, period in _divisions_in(others):
+            for counter, period in divisions_in(others):
                 if name_of(period) not in self._settings and {*names_in(counter)} & {*counters}:
                     tests = (node for node in ast.walk(loop) if isinstance(node, ast.Compare))
                     reads = (
@@ -283,9 +285,9 @@ class Lowering(ast.NodeTransformer):
 
         One in the count of a save's interval is left to `_notice_periods`, which keeps the two in step.
         """
-        taken = {name for counter, _ in _divisions_in(saves) for name in names_in(counter)}
+        taken = {name for counter, _ in divisions_in(saves) for name in names_in(counter)}
         for branch in (node for node in nodes_in(tree) if isinstance(node, ast.If) and node not in saves):
-            for counter, period in _divisions_in([branch]):
+            for counter, period in divisions_in([branch]):
                 counters = tuple(names_in(counter))
                 is_in_epochs = self._pace.stand_still(counters) and any("epoch" in each for each in counters)
                 is_counted = bool(counters) and (is_in_epochs or self._pace.stride_of(counters) > 0)
@@ -316,7 +318,7 @@ class Lowering(ast.NodeTransformer):
             self._numbers[epochs] = IN_EPOCHS
         elif SAVING.search(name) or (is_guard and name and (is_counted or PERIOD.search(name))):
             self._settings[name] = (*self._settings.get(name, ()), *counters)
-        elif is_guard and (isinstance(divisor, ast.Constant) or _less_its_unit(divisor) is not divisor):
+        elif is_guard and (isinstance(divisor, ast.Constant) or less_its_unit(divisor) is not divisor):
             self._numbers[divisor] = counters
 
     def visit(self, node: ast.AST) -> Any:
@@ -326,7 +328,7 @@ class Lowering(ast.NodeTransformer):
             isinstance(node, ast.Compare)
             and isinstance(node.ops[0], ast.Eq | ast.NotEq)
             and getattr(node.comparators[0], "value", None) != 0
-            and (division := _division_in(node))
+            and (division := division_in(node))
             and self._is_lowered(division[1])
         ):
             # As in `batch % 2000 == 1999`.
@@ -404,64 +406,6 @@ def _divided_into_batches(node: ast.AST) -> Iterator[ast.expr]:
             yield from (each for each in terms(left) if not any(map(_BATCH.search, names_in(each))))
 
 
-def _division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
-    """The counter and the divisor of `a % b == c`, `not a % b`, `if a % b` or `divides(a, save_every)`.
-
-    `step - last >= save_every` comes to the same, and so do `step < last + save_every` and
-    `(step - last) / save_every >= 1`.
-    """
-    match node:
-        case (
-            ast.Compare(left=ast.BinOp(counter, ast.Mod(), divisor), ops=[ast.Eq() | ast.NotEq() | ast.Lt()])
-            | ast.UnaryOp(ast.Not(), ast.BinOp(counter, ast.Mod(), divisor))
-            | ast.If(test=ast.BinOp(counter, ast.Mod(), divisor))
-        ):
-            return counter, divisor
-        case ast.Compare(
-            ast.BinOp(ast.BinOp(counter, ast.Sub()), ast.Div(), divisor),
-            [ast.GtE() | ast.Gt()],
-            [ast.Constant(1)],
-        ):
-            return (counter, divisor) if PERIOD.search(name_of(divisor)) and not _is_a_time(counter) else None
-        case ast.Call(args=[counter, divisor]) if PERIOD.search(name_of(divisor)):
-            return counter, divisor
-        case ast.Compare(
-            ast.BinOp(counter, ast.Sub(), last), [ast.Gt() | ast.GtE() | ast.Lt()], [divisor]
-        ) | ast.Compare(counter, [ast.GtE() | ast.Lt()], [ast.BinOp(last, ast.Add(), divisor)]):
-            name = name_of(_less_its_unit(divisor))
-            is_of_time = _is_a_time(counter) or _is_a_time(last) or _TIME.search(name)
-            is_an_end = _WHOLE_RUN.search(name) or _START.fullmatch(name_of(last))
-            if not is_of_time and (PERIOD.search(name) or (_LENGTH.search(name) and not is_an_end)):
-                return counter, divisor
-    return None
-
-
-def _less_its_unit(value: ast.expr) -> ast.expr:
-    """The setting in `save_every * 1000`. In `5 * batches`, it is the number that says how often."""
-    match value:
-        case ast.BinOp(setting, ast.Mult(), ast.Constant()) | ast.BinOp(ast.Constant(), ast.Mult(), setting):
-            return setting if PERIOD.search(name_of(setting)) else value
-    return value
-
-
-def _is_a_time(value: ast.expr) -> bool:
-    is_steps = re.search("step|iter", ast.unparse(value), re.IGNORECASE)  # As in `timesteps`.
-    return bool(_TIME.search(ast.unparse(value))) and not is_steps
-
-
-def _divisions_in(branches: Iterable[ast.If]) -> list[tuple[ast.expr, ast.expr]]:
-    return [division for each in branches for division in map(_division_in, ast.walk(each.test)) if division]
-
-
-def _time_between_saves(node: ast.AST) -> str:
-    """The setting in `time.time() - saved_at > 60 * args.save_minutes`."""
-    match node:
-        case ast.Compare(elapsed, [ast.Gt() | ast.GtE()], [time]) if _is_a_time(elapsed):
-            names = list(names_in(time))
-            return names[0] if len(names) == 1 and SAVING.search(names[0]) else ""
-    return ""
-
-
 def _may_be_a_dataset(node: ast.expr) -> bool:
     return any(_DATASET.search(name_of(each)) for each in ast.walk(node))
 
@@ -477,13 +421,3 @@ def _count_of_epochs(interval: ast.expr) -> ast.expr | None:
 
 def _is_epoch(length: ast.expr) -> bool:
     return bool(_EPOCH.search(name_of(length)))
-
-
-def _is_true_between(node: ast.AST) -> bool:
-    """Whether a division is tested for having a remainder, or an interval for not being over."""
-    match node:
-        case ast.Compare(ast.BinOp(op=ast.Mod()), [ast.Lt()]):  # As in `samples % save_every < batch_size`.
-            return False
-        case ast.If() | ast.Compare(ops=[ast.NotEq() | ast.Lt()]):
-            return True
-    return False

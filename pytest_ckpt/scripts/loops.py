@@ -26,6 +26,7 @@ from pytest_ckpt.recording.disruptions import FolderChange
 from pytest_ckpt.recording.variables import is_users_file
 from pytest_ckpt.scripts.clock_seeds import MAY_HAVE_A_SEED, replace_clocks
 from pytest_ckpt.scripts.decays import MAY_HAVE_MILESTONES, milestones_in
+from pytest_ckpt.scripts.divisions import PERIOD, SAVING
 from pytest_ckpt.scripts.imports import compiled_once, is_framework
 from pytest_ckpt.scripts.intervals import (
     CLEAR_NAME,
@@ -33,13 +34,12 @@ from pytest_ckpt.scripts.intervals import (
     IN_STEPS,
     LOOPS,
     MAY_HAVE_ONE,
-    PERIOD,
     Lowering,
     call_of_loops,
 )
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.pace import ENDLESS, Counters, Pace, count_in
-from pytest_ckpt.scripts.save_sites import SAVING, branches_that_save, switches_of_saves
+from pytest_ckpt.scripts.save_sites import branches_that_save, switches_of_saves
 from pytest_ckpt.scripts.spec import epoch_within
 from pytest_ckpt.scripts.stages import (
     BY_THEIR_USE,

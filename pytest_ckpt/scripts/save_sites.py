@@ -7,13 +7,10 @@ from collections.abc import Iterator
 from typing import cast
 
 from pytest_ckpt.recording.variables import nodes_of, users_frames
+from pytest_ckpt.scripts.divisions import PERIOD, SAVING
 from pytest_ckpt.scripts.syntax import calls_in, conditions_of, name_of, names_in, nodes_in
 
-SAVING = re.compile(r"sav(e|ing)|ch?kpt|checkpoint|snapshot|dump", re.IGNORECASE)
 _OF_STATE = re.compile(r"^(save|dump)$|ch?kpt|checkpoint|snapshot|model|state|pretrained|weight|train")
-_OF_AN_INTERVAL = re.compile(
-    r"every|interval|freq|period|(sav|ckpt|checkpoint)\w*_(steps|iters|epochs)$", re.IGNORECASE
-)
 _COMMON = ("train", "eval", "run", "step", "update")
 
 
@@ -34,7 +31,9 @@ def switches_of_saves(tree: ast.Module) -> dict[ast.If, list[bool]]:
         match condition:
             case ast.Compare(setting, [_], [ast.Constant() | ast.UnaryOp(operand=ast.Constant())]):
                 condition = setting
-        return bool(_OF_AN_INTERVAL.search(name := name_of(condition))) and name not in flags
+        name = name_of(condition)
+        counts_saves = SAVING.search(name) and name.lower().endswith(("_steps", "_iters", "_epochs"))
+        return bool(counts_saves or PERIOD.search(name)) and name not in flags
 
     return {branch: list(map(is_a_switch, conditions_of(branch))) for branch in branches_that_save(tree)}
 

@@ -1,4 +1,4 @@
-"""How a script's runs ended, and whether it trained and sharded at all.
+"""How a script's runs ended, and whether it trained at all.
 
 Where the plugin kept it from doing something, the script is not blamed.
 """
@@ -13,8 +13,14 @@ from pytest_ckpt.checks.errors import of_stage
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
 from pytest_ckpt.checks.scripts.objects import refused_by_default
+from pytest_ckpt.checks.scripts.refusals import (
+    LACKS_A_PACKAGE,
+    OFFLINE,
+    notes_of_stops,
+    stopped_by_us,
+)
 from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns
-from pytest_ckpt.core.events import Built, Launch, LoaderKeys, Note, Raised, Sharded, Stalled
+from pytest_ckpt.core.events import LoaderKeys, Note, Raised, Stalled
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
 from pytest_ckpt.inspection.weights import STANDARD
@@ -31,9 +37,7 @@ from pytest_ckpt.scripts.events import (
     OwnRanks,
     Passes,
     Shrunk,
-    Weights,
 )
-from pytest_ckpt.scripts.guard.rules import Act, Stopped
 from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.shells import NoProgram
 from pytest_ckpt.scripts.spec import Kept
@@ -90,12 +94,10 @@ _SLOW_MODEL = (
 )
 _UNLESS_THEY_PREPARE = "If those processes only prepare its data, raise --ckpt-timeout."
 _EXITS = ("SystemExit", "CalledProcessError")
-_LACKS_A_PACKAGE = ("ModuleNotFoundError", "ImportError", "PackageNotFoundError", NoProgram.__name__)
 _NO_PACKAGE = (
     "The command needs a package or a program that pytest's environment lacks, or has in another version.",
     "Install it there.",
 )
-_OFFLINE = ("ConnectionError", "URLError", "HTTPError", "HfHubHTTPError")
 _LACKS_DATA = (
     *("FileNotFoundError", "NotADirectoryError", "DatasetNotFoundError", "DataFilesNotFoundError"),
     *("LocalEntryNotFoundError", "RepositoryNotFoundError", "GatedRepoError", "OfflineModeIsEnabled"),
@@ -117,7 +119,6 @@ _OLD_LOCAL_RANK = (
     "Since torch 2.0, torch.distributed.launch passes --local-rank, and the script knows only --local_rank.",
     "Add --local-rank to its parser. If it reads LOCAL_RANK from the environment, launch it with --use-env.",
 )
-_OF_THE_CODE = ("TypeError", "NameError", "AttributeError", "SyntaxError")
 _OF_A_STAND_IN = ("AttributeError", "NotImplementedError")
 _OUR_FAULT = (
     "One of pytest-ckpt's hooks or stand-ins raised. Your code is not at fault.",
@@ -145,50 +146,6 @@ _TOO_NARROW = (
     "Take the width from the model's config, or pass --ckpt-real-weights.",
 )
 _OUR_FRAME = re.compile(rf'\n( +)File "(<frozen runpy>|{re.escape(PACKAGE)}).*(\n\1 .*)*')
-_TOPOLOGIES = {
-    "FSDP1": "fsdp1",
-    "FSDP2": "fsdp2",
-    "DTensor": "tp",
-    "ZeRO-1": "zero1",
-    "ZeRO-2": "zero2",
-    "ZeRO-3": "zero3",
-}
-# For each act: what happened, why, and what would let the test go on.
-_WORDING: dict[Act, tuple[str, str, str]] = {
-    "write": (
-        "a write to {} was refused",
-        "pytest-ckpt lets a script write only to scratch, so that a tiny model cannot replace real files.",
-        "Give the script {out} in place of this path, by an argument or by an environment variable. "
-        "Relative paths work too.",
-    ),
-    "send": (
-        "sending to {} was refused",
-        "pytest-ckpt lets nothing but reads leave the test, and has no stand-in for this client.",
-        "Pass the argument that switches this upload off.",
-    ),
-    "connect": (
-        "a connection to {} was refused",
-        "pytest-ckpt lets nothing but reads leave the test, and cannot tell what this connection does.",
-        "Pass the argument that switches it off. If it is a protocol other than HTTP and only reads, pass "
-        "--ckpt-unconfined.",
-    ),
-    "start": (
-        "starting `{}` was refused",
-        "pytest-ckpt cannot confine another program on this machine, so it could change or send real files.",
-        "If the program harms nothing, pass --ckpt-unconfined.",
-    ),
-    "hold": (
-        "the command for {} was held back",
-        "pytest-ckpt runs no program that uploads or calls a scheduler. Its stand-in does nothing.",
-        "Pass the argument that skips this command, or fetch what it would bring beforehand.",
-    ),
-    "signal": (
-        "a signal to {} was refused",
-        "pytest-ckpt lets a script signal only the processes that it has started.",
-        "Pass the argument that skips this step.",
-    ),
-}
-_MOST_NOTES = 5
 
 
 def the_runs_end_well(runs: ScriptRuns) -> Iterator[Remark]:
@@ -305,7 +262,7 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
         return finding
     if ours := stopped_by_us(launch, finding.message):
         return ours
-    if any(error.is_own and error.kind not in _LACKS_A_PACKAGE for error in errors) and not launch.events(
+    if any(error.is_own and error.kind not in LACKS_A_PACKAGE for error in errors) and not launch.events(
         Struck
     ):
         return replace(finding, code="unverified", cause=_OUR_FAULT[0], fix=_OUR_FAULT[1])
@@ -358,11 +315,11 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
         cause, fix = _OUR_FAULT
     elif not run.steps and _OF_AN_EXTENSION.search(error.text):
         cause, fix = _NO_EXTENSION
-    elif error.kind in _LACKS_A_PACKAGE:
+    elif error.kind in LACKS_A_PACKAGE:
         cause, fix = _NO_PACKAGE
     elif finding.code != "raised" or error.kind in _EXITS:
         return None
-    elif error.kind in _OFFLINE or (_lacks_data(error) and not run.steps):
+    elif error.kind in OFFLINE or (_lacks_data(error) and not run.steps):
         cause, fix = _NO_DATA
     elif "MagicMock" in error.text or (error.where.startswith(PACKAGE) and error.kind in _OF_A_STAND_IN):
         cause, fix = _OUR_FAULT
@@ -391,49 +348,10 @@ def _lacks_data(error: Raised) -> bool:
     return error.kind in _LACKS_DATA or "download" in error.functions
 
 
-def is_of_the_machine(error: Raised) -> bool:
-    """Whether a package or the network is missing, which no other way to shorten the run would bring."""
-    return error.kind in (*_LACKS_A_PACKAGE, *_OFFLINE)
-
-
 def last_output(run: Run) -> str:
     text = run.launch.ranks[0].text
     lines = (text.get("stdout", "") + text.get("stderr", "")).splitlines()[-10:]
     return "\nlast output:" * bool(lines) + "".join(f"\n  {line[:300]}" for line in lines)
-
-
-def topology_of(launch: Launch) -> str:
-    """By what the ranks hold, and not by what the script asked for."""
-    shares, built = launch.events(Sharded), launch.events(Built)
-    if (
-        shares
-        and shares[0].library
-        and sum(share.held for share in shares) < built[0].parameters * len(shares)
-    ):
-        if shares[0].library == "FSDP2" and (mesh := _mesh_of(launch)):
-            return mesh
-        return _TOPOLOGIES.get(shares[0].library, shares[0].library.lower())
-    if not built:
-        return "unknown"
-    return "ddp" if len(launch.ranks) > 1 else "single"
-
-
-def _mesh_of(launch: Launch) -> str | None:
-    """FSDP2 alone cuts only the rows, and keeps each of them once."""
-    regions = launch.events(Weights)[0].state.regions.values()
-    if any(len(region.indexes) > 1 and len(region.indexes[1]) < region.shape[1] for region in regions):
-        return "fsdp2-tp"
-    held = sum(event.held for event in launch.events(Sharded))
-    return "hsdp" if held >= 2 * launch.events(Built)[0].parameters else None
-
-
-def the_model_is_sharded(runs: ScriptRuns) -> Iterator[Remark]:
-    shares = runs.whole.launch.events(Sharded)
-    if topology_of(runs.whole.launch) in ("single", "ddp", "unknown"):
-        library = shares[0].library if shares else None
-        yield NotRun(
-            f"{library} left each rank with the whole model" if library else "the script does not shard"
-        )
 
 
 def the_restart_loads_every_key(runs: ScriptRuns) -> Iterator[Remark]:
@@ -454,40 +372,3 @@ def the_restart_loads_every_key(runs: ScriptRuns) -> Iterator[Remark]:
                         "strict=True."
                     )
                     yield Finding("load-warned", names, message, cause, fix)
-
-
-def stopped_by_us(launch: Launch, ending: str) -> Finding | None:
-    """The finding for a run that failed with the message `ending`, if the plugin may have caused that.
-
-    It may have if the error names a place that was refused, or if the script has not trained since. No
-    refused write is to blame for an error of the network, of a package or of the code's own names and types.
-    """
-    stops = sorted(launch.events(Stopped), key=lambda stop: stop.at)
-    traces = [error.trace for error in launch.events(Raised)]
-    named = [stop for stop in stops if stop.act != "hold" and any(stop.place in trace for trace in traces)]
-    is_apart = any(is_of_the_machine(error) or error.kind in _OF_THE_CODE for error in launch.events(Raised))
-    recent = [stop for stop in stops if not (stop.was_survived or (is_apart and stop.act == "write"))]
-    if not (suspects := named or recent):
-        return None
-    _, cause, fix = _WORDING[(stop := suspects[-1]).act]
-    message = f"{_told(stop)}\n{ending}" if named else f"{_told(stop)}, and then the run failed:\n{ending}"
-    return unverified(message, fix, names=[stop.place], cause=cause)
-
-
-def notes_of_stops(launch: Launch) -> Iterator[Note]:
-    stops = list(dict.fromkeys(launch.events(Stopped)))
-    for place in dict.fromkeys(stop.place for stop in stops if stop.act == "hold"):
-        yield Note(f"nothing was sent to {place}")
-    if not launch.ok:
-        return
-    # Even `git diff` tries to refresh the index.
-    refused = [stop for stop in stops if stop.act != "hold" and not stop.place.endswith(".git/index.lock")]
-    for stop in refused[:_MOST_NOTES]:
-        yield Note(f"{_told(stop)}, and the script went on")
-    if len(refused) > _MOST_NOTES:
-        yield Note(f"{len(refused) - _MOST_NOTES} more writes or connections were refused")
-
-
-def _told(stop: Stopped) -> str:
-    where = f"at {stop.by}" if stop.by.rpartition(":")[2].isdigit() else f"in {stop.by}"
-    return f"{_WORDING[stop.act][0].format(stop.place)}, {where}" + f" ({stop.reason})" * bool(stop.reason)

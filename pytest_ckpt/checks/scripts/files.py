@@ -28,9 +28,9 @@ from pytest_ckpt.inspection.weights import STANDARD
 from pytest_ckpt.recording.training import RESULT, owner_of
 from pytest_ckpt.scripts.best_weights import LiveBest
 from pytest_ckpt.scripts.budget import Shortened
+from pytest_ckpt.scripts.divisions import SAVING
 from pytest_ckpt.scripts.events import StaleLast
 from pytest_ckpt.scripts.pace import options_to_lower
-from pytest_ckpt.scripts.save_sites import SAVING
 from pytest_ckpt.scripts.spec import Halted, Stop
 
 _OF_WEIGHTS = re.compile(

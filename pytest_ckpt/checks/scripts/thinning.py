@@ -1,7 +1,7 @@
 """Whether a run with thin batches can stand for the command."""
 
-from pytest_ckpt.checks.scripts.endings import is_of_the_machine
 from pytest_ckpt.checks.scripts.files import of_the_training
+from pytest_ckpt.checks.scripts.refusals import is_of_the_machine
 from pytest_ckpt.checks.scripts.runs import Run
 from pytest_ckpt.checks.scripts.saves import holds_weights
 from pytest_ckpt.core.events import Raised, Stalled

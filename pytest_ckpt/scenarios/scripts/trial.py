@@ -1,21 +1,11 @@
-"""One test of a script under way, and the workspace in which it shares runs with the script's other tests.
+"""One test of a script under way: it finds a reference that is short enough, and restarts from it."""
 
-Each scenario begins with the same reference, and most with the same restarts. A checkpoint may hold the
-paths of its sandbox, so a run can be used again only in the folder where it was made. The tests therefore
-take turns in as many workspaces as there are cores for, and make each run once in each.
-"""
-
-import fcntl
-import itertools
 import os
-import pickle
 import re
 import shutil
 import sys
 import time
-import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -42,7 +32,6 @@ from pytest_ckpt.core.script import (
     Command,
     Resume,
     Script,
-    ScriptJob,
     fill_in,
     names_a_checkpoint,
     restart_of,
@@ -50,123 +39,20 @@ from pytest_ckpt.core.script import (
 from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.recording.holds import Overtaking
 from pytest_ckpt.recording.training import Step
+from pytest_ckpt.scenarios.scripts.workspace import Attempt, Workspace
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove, patience_between
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.events import EvaluationCut, Moment
-from pytest_ckpt.scripts.launching import may_start_ranks, start_command
+from pytest_ckpt.scripts.launching import start_command
 from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
 from pytest_ckpt.scripts.spec import Batches, Cut, Experiment, Halted, Kept, Purpose, RunSpec, Stop, Stopper
 from pytest_ckpt.topologies.nodes import node_names
-from pytest_ckpt.workers.client import usable_cores
 from pytest_ckpt.workers.holding import Hold
-from pytest_ckpt.workers.launch import imported_by_ranks, report_progress
-
-_STATE = "workspace.pickle"
+from pytest_ckpt.workers.launch import imported_by_ranks
 
 _GRACE = 30.0
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """What one start of the script came to. Only a run that was disrupted says here what it has `left`."""
-
-    launch: Launch
-    started_at: float
-    seconds: float = 0.0
-    left: Snapshot | None = None
-    output: bytes = b""
-
-
-@dataclass
-class Workspace:
-    """`sandbox` is that of the first node. The experiments of all tests so far have taken `seconds`."""
-
-    sandbox: Sandbox
-    snapshots: Snapshots
-    seconds: float = 0.0
-    _earlier: dict[str, Attempt] = field(default_factory=dict)
-    _new: dict[str, Attempt] = field(default_factory=dict)
-
-    @classmethod
-    def create(cls, folder: Path, project: Path, nodes: int) -> "Workspace":
-        names = node_names(nodes) if nodes > 1 else [""]
-        sandboxes = [Sandbox(folder, project, Path.home(), name) for name in names]
-        for sandbox in sandboxes:
-            sandbox.create()
-        return cls(sandboxes[0], Snapshots(sandboxes[0]))
-
-    def once(self, key: str, run: Callable[[], Attempt], log: str | None) -> Attempt:
-        """What an earlier test got for `key`, or else what `run` gives. Its output goes to `log`.
-
-        A test that asks twice gets two runs, since it may want to see whether they differ.
-        """
-        with open(log or os.devnull, "ab+") as file:
-            if attempt := self._earlier.pop(key, None):
-                file.write(attempt.output)
-            else:
-                attempt = run()
-                attempt = replace(attempt, output=file.read())
-        self._new.setdefault(key, attempt)
-        return attempt
-
-    def for_next_test(self) -> "Workspace":
-        return replace(self, _earlier=self._earlier | self._new, _new={})
-
-
-@contextmanager
-def workspace_for(planned: ScriptJob, scratch: Path) -> Iterator[Workspace]:
-    """Wait for a workspace of the job's script, and hold it. The script's last test removes them all.
-
-    A test that has no others beside it, or is run a second time, gets one of its own.
-    """
-    job, project, name = planned.job, planned.command.project, planned.batch
-    ended = {scenario: scratch / f"{name}-{scenario}.ended" for scenario in (job.scenario, *job.beside)}
-    if not job.beside or ended[job.scenario].exists():
-        folder = scratch / uuid.uuid4().hex[:12]
-        try:
-            yield Workspace.create(folder, project, job.placement.nodes)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-        return
-    ranks = planned.command.most_ranks if may_start_ranks(planned.command) else job.placement.world_size
-    count = max(usable_cores() // ranks, 1)
-    folders = [scratch / f"{name}-{number}" for number in range(count)]
-    with _first_free(folders) as folder:
-        workspace = _take_over(folder) or Workspace.create(folder, project, job.placement.nodes)
-        yield workspace
-        (folder / _STATE).write_bytes(pickle.dumps(workspace.for_next_test()))
-    ended[job.scenario].touch()
-    if all(mark.exists() for mark in ended.values()):
-        for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def _take_over(folder: Path) -> Workspace | None:
-    """The workspace as the last test left it. What is left of a test that did not end well is removed."""
-    try:
-        workspace: Workspace = pickle.loads((folder / _STATE).read_bytes())
-    except (FileNotFoundError, EOFError, pickle.UnpicklingError):
-        shutil.rmtree(folder, ignore_errors=True)
-        return None
-    (folder / _STATE).unlink()
-    return workspace
-
-
-@contextmanager
-def _first_free(folders: list[Path]) -> Iterator[Path]:
-    """A lock of this kind is not inherited by a fork, so no rank can keep it."""
-    report_progress("waiting for the script's other tests")
-    with ExitStack() as files:
-        locks = {folder: files.enter_context(open(f"{folder}.lock", "w")) for folder in folders}
-        for folder in itertools.cycle(folders):
-            with suppress(BlockingIOError):
-                fcntl.lockf(locks[folder], fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.05)
-        report_progress("reading the runs so far")
-        yield folder
 
 
 class _TooLong(Exception):
