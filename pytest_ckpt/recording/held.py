@@ -34,6 +34,7 @@ from pytest_ckpt.state.tensors import is_dense, is_hollow, local, transient_name
 from pytest_ckpt.state.wrappers import bare_tensors, clean_name, unwrap
 
 _LARGE = 1 << 18
+_INTEGERS = {torch.float32: torch.int32, torch.bfloat16: torch.int16, torch.float16: torch.int16}
 _PATIENCE = "early_stopping_patience_counter"
 _OF_OPTIONS = re.compile(r"(Args|Arguments|Config|Options|Settings|Params)$")
 """A loop may note its scores there for a log. Such a number counts only if something depends on it."""
@@ -203,7 +204,7 @@ class Holdings:
     def __init__(self, modules: Mapping[int, nn.Module] | None = None) -> None:
         self._modules = modules if modules is not None else {}
         self._found: list[weakref.ref[Any]] | None = None
-        self._large: dict[int, tuple[tuple[float, ...], Fingerprint]] = {}
+        self._large: dict[int, tuple[object, Fingerprint]] = {}
         self.generators: dict[str, Generator] = {}
         self.copies: dict[str, nn.Module | dict[str, Tensor]] = {}
         self.views: set[str] = set()
@@ -315,13 +316,15 @@ class Holdings:
         }
 
     def _value_of(self, tensor: Tensor) -> Any:
-        """A large tensor, as of a frozen teacher, is read whole only if its sample has changed."""
+        """A large tensor, as of a frozen teacher, is hashed again only if the sum of its bits has changed."""
         if nn.parameter.is_lazy(tensor) or is_hollow(tensor):
             return None
-        if tensor.numel() < _LARGE or not (sample := sample_of(local(tensor))):
+        own, whole = local(tensor).detach(), _INTEGERS.get(tensor.dtype)
+        if own.numel() < _LARGE or not (whole and is_dense(own)):
             return plain(tensor)
-        if self._large.get(id(tensor), ((),))[0] != sample:
-            self._large[id(tensor)] = sample, Fingerprint.of(tensor)
+        sums = sample_of(own), int(own.view(whole).sum(dtype=whole))
+        if self._large.get(id(tensor), [None])[0] != sums:
+            self._large[id(tensor)] = sums, Fingerprint.of(tensor)
         return self._large[id(tensor)][1]
 
     @staticmethod

@@ -132,6 +132,14 @@ def test_of_what_a_restart_keeps_only_weights_are_a_caution(play, kept, cautions
 
 
 @pretends
+@pytest.mark.slow
+def test_a_corpus_from_a_cache_is_no_checkpoint(play):
+    edits = {LOAD: "torch.load(path); corpus = torch.load(path + '.ids').to(device)"}
+    edits["torch.save(state"] = "torch.save(torch.arange(1 << 20), path + '.ids'); torch.save(state"
+    assert growth(play(FP16, ALONE, "resume", resume="auto", edits=edits)) == []
+
+
+@pretends
 @pytest.mark.parametrize(("offloads", "cautions"), [(False, 1), (True, 0)])
 def test_a_save_that_gathers_on_the_gpu_is_a_caution(play, offloads, cautions):
     edits = {"full_state_dict=True": f"full_state_dict=True, cpu_offload={offloads}"}

@@ -153,3 +153,20 @@ def test_a_model_that_waits_with_a_rate_of_0_is_not_said_to_lack_its_buffers_in_
 def test_so_has_a_late_model_that_is_trained_only_once(play):
     edits = {"# train": PROBE, "if step % 2:": "if step == 1:", "nn.Linear(1, 1)": "nn.Linear(1, 2)"}
     assert "Linear#" in finding(play(TWO_MODELS, "python train.py", edits=edits), "tensor-missing").message
+
+
+AVERAGED_TABLE = {
+    "one, two = ": "table = nn.Embedding(140_000, 2)\nmean = __import__('copy').deepcopy(table)\none, two = ",
+    "Adam(one.parameters())": "SGD(table.parameters())",
+    '"one": one': '"table": table, "mean": mean',
+    "# train": "alone(lambda _: table(torch.tensor(step + 2)), first)\n"
+    "    mean.weight.data.lerp_(table.weight.data, 0.5)",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("unless", "average"), [("False", "restored"), ("each is mean", "lost")])
+def test_a_large_average_is_followed_though_few_of_its_rows_move(play, unless, average):
+    edits = AVERAGED_TABLE | {"each.load_state_dict": f"{unless} or each.load_state_dict"}
+    result = play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto")
+    assert result.restored["average"] == average

@@ -354,7 +354,7 @@ class ScriptTrial:
                     raise _TooLong
                 return launch
             steps = len(Run(first[0].launch).steps) if first[0].launch.events(Halted) else -1
-            launch = self._start({}, replace(self._spec, most_steps=steps), hold)
+            launch = self._start({}, replace(self._spec, role=Purpose.CONTROL, most_steps=steps), hold)
             self.record.experiments.append(launch)
             return launch
 

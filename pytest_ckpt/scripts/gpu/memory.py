@@ -99,7 +99,9 @@ ledger = _Ledger()
 
 
 def is_state(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or hasattr(storage_of(tensor), "block")
+    """Whole numbers from a file are data, as a cached corpus is."""
+    is_counted = hasattr(storage_of(tensor), "block")
+    return isinstance(tensor, nn.Parameter) or (is_counted and tensor.is_floating_point())
 
 
 def count(
