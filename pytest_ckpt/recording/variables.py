@@ -31,7 +31,7 @@ from pytest_ckpt.workers.pickling import is_library_file
 
 _DEPTH, _MOST_PLACES = 3, 3000
 _MOST_CALLBACKS = 12
-_MOST_ITEMS = 64  # A larger dict is data, such as a vocabulary.
+_MOST_ITEMS, _MOST_SETTINGS = 64, 512
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"_modules"}
 _STORES = ("STORE_NAME", "STORE_FAST", "STORE_GLOBAL", "STORE_DEREF")
 _HAS_LIVE_LOCALS = sys.version_info >= (3, 13)
@@ -164,7 +164,7 @@ def _variables(holder: Any, variables: Mapping[str, Any], code: CodeType, scope:
 
 def _inside(place: Place) -> Iterator[Place]:
     value, kind = place.value, type(place.value)
-    if issubclass(kind, dict) and dict.__len__(value) <= _MOST_ITEMS:
+    if issubclass(kind, dict) and not _is_data(value):
         holder, spell = value, "{}[{!r}]".format
     elif issubclass(kind, list | tuple) and len(items := without_its_ways(value)) <= _MOST_ITEMS:
         # As of one average for each rate.
@@ -184,6 +184,12 @@ def _inside(place: Place) -> Iterator[Place]:
                 continue
             if isinstance(key, str | int):
                 yield Place(spell(place.name, key), place.scope, place.line, holder, key, inner)
+
+
+def _is_data(table: dict[Any, Any]) -> bool:
+    """A vocabulary has many values of one type, where a config has several types."""
+    size = dict.__len__(table)
+    return size > _MOST_SETTINGS or (size > _MOST_ITEMS and len({*map(type, dict.values(table))}) == 1)
 
 
 def _kept_by_code(place: Place) -> Iterator[Place]:

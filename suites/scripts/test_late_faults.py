@@ -609,6 +609,22 @@ def test_what_cannot_be_tried_is_not_called_restored(play):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "low"),
+    [
+        ("seen = dict.fromkeys(range(99), 'a setting') | {'low': 1e9}", "seen['low']"),
+        ("seen = [[[[[1e9]]]]]", "seen[0][0][0][0][0]"),
+    ],
+    ids=["in a large config", "out of reach"],
+)
+def test_a_best_score_needs_no_such_name(play, make, low):
+    end = f"if score < {low}:\n        {low} = score\n        torch.save(model.state_dict(), 'top.pt')"
+    edits = {"# make": make, "# end": f"{end}\n    kept = {low}"}
+    passed(resumed(play, edits | {"# load": f"{low} = kept"}))
+    assert "decides what is saved" in finding(resumed(play, edits), "resume-diverged").cause
+
+
+@pytest.mark.slow
 def test_a_best_score_in_another_module_is_found(play, project):
     keep = f"def keep(score, model):\n    global best\n    {in_a_holder('', 'best')[1]}"
     (project / "utils.py").write_text(f"import torch\nbest = 1e9\n{keep}")

@@ -6,6 +6,7 @@ Where a restart differs, or holds a variable that does, further runs find out wh
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -18,8 +19,8 @@ from pytest_ckpt.checks.scripts.restarts import (
     takes_it_for_a_new_run,
     what_they_decide,
 )
-from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, unnumbered
-from pytest_ckpt.checks.scripts.saves import checkpoints_of, number_of, path_in
+from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, is_in, unnumbered
+from pytest_ckpt.checks.scripts.saves import checkpoints_of, copies_of, number_of, path_in
 from pytest_ckpt.checks.timelines import same
 from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.extremes import FAR, Value
@@ -320,7 +321,8 @@ def _try_the_best(trial: ScriptTrial, found: dict[int, str], tried: set[str]) ->
     runs, first, whole = trial.runs, trial.runs.restarts[0], trial.runs.whole
     names = [name for save in whole.saves for name in save.with_tensors]
     names += whole.timeline.variables(len(whole.steps))
-    has_a_best = any(map(is_the_best, names)) and not any(faults_of(runs, each) for each in runs.restarts)
+    has_a_best = any(map(is_the_best, names)) or _renews_a_second_copy(whole, found)
+    has_a_best = has_a_best and not any(faults_of(runs, each) for each in runs.restarts)
     is_whole = not faults_of(runs, first) and (has_a_best or bool(resumption_of(first).refilled))
     later = [step for step in found if first.saved_step < step < len(whole.steps)][:1]
     may_be_the_last = any(is_the_best(key) and key not in tried for key, _ in _out_of_reach(whole))
@@ -334,6 +336,17 @@ def _try_the_best(trial: ScriptTrial, found: dict[int, str], tried: set[str]) ->
         _restart_of(trial, worse, first.saved_step, found, len(worse.steps) - first.saved_step)
     if later and (restart := _restart_of(trial, worse, later[0], found, 1)) and restart.run.launch.ok:
         _try_variables(trial, restart, tried)
+
+
+def _renews_a_second_copy(run: Run, found: dict[int, str]) -> bool:
+    """Weights that are saved again and again beside the checkpoint may be the best ones, by any name."""
+    files = Counter(
+        file
+        for save in run.saves
+        for file in {copy.file for copy in copies_of(run, save)} - {*save.with_optimizer}
+        if not any(is_in(file, checkpoint) for checkpoint in found.values())
+    )
+    return max(files.values(), default=0) > 1
 
 
 def _restart_of(
