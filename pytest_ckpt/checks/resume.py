@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.losses import (
@@ -304,8 +304,12 @@ class Resumption:
                 return
 
     def _step_with_these_batches(self, number: int) -> int | None:
-        batches = self._batches(self.ours, number)
-        return next((n for n in self.reference.steps if self._batches(self.reference, n) == batches), None)
+        """Or with one of them, since a critic also gets what the generator has made with newer weights."""
+        ours = self._batches(self.ours, number)
+        theirs = {n: self._batches(self.reference, n) for n in self.reference.steps}
+        others = {each for each in {*ours[0]} - {*theirs[number][0]} if each and _is_of_samples(each)}
+        in_part = (n for n, batches in theirs.items() if not others.isdisjoint(batches[0]))
+        return next(chain((n for n, batches in theirs.items() if batches == ours), in_part), None)
 
     def _of_data(self, number: int) -> Loss:
         """Tell a lost place in the data from a batch that was drawn with other random numbers."""
@@ -522,6 +526,11 @@ class Resumption:
     @staticmethod
     def _averages(held: Sequence[Held]) -> Iterable[tuple[str, Stateful]]:
         return {key: s for each in held for key, s in each.objects.items() if s.part is Part.AVERAGE}.items()
+
+
+def _is_of_samples(batch: Batch) -> bool:
+    """A few labels or times may be equal by chance."""
+    return any(len(shape) > 1 for shape in batch.shapes)
 
 
 def _late_start(ours: list[Batch], theirs: list[Batch]) -> int:

@@ -63,6 +63,7 @@ def adapt_deepspeed_to_cpu(note: Note) -> None:
 
 def adapt_deepspeed_to_pretend_gpu(note: Note) -> None:
     _compile_nothing("cuda", note)
+    _BUCKETS[0].around(_below_the_gradients)
 
 
 def import_deepspeed_only_when_used() -> None:
@@ -107,6 +108,15 @@ def _refuse_to_compile(_: Any, builder: Any, verbose: bool = False) -> None:
 def _below_the_matrices(threshold: Any, engine: Any) -> int:
     shapes = (getattr(parameter, "ds_shape", parameter.shape) for parameter in engine.module.parameters())
     return int(min([threshold(engine), *(math.prod(shape) - 1 for shape in shapes if len(shape) > 1)]))
+
+
+def _below_the_gradients(size: Any, engine: Any) -> int:
+    """ZeRO-3 raises if a gradient comes a second time while it is in the bucket, as a bi-encoder's does."""
+    trained = (each for each in engine.module.parameters() if each.requires_grad)
+    total = sum(getattr(each, "ds_numel", each.numel()) for each in trained)
+    return int(
+        min(size(engine), max(total // 4, 1)) if engine.zero_optimization_stage() == 3 else size(engine)
+    )
 
 
 def _torchs_adam(note: Note, cls: type, /, *args: Any, **options: Any) -> torch.optim.Optimizer:

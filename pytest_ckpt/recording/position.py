@@ -2,13 +2,15 @@
 
 import ast
 import functools
+import itertools
 import operator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import (
     FrameType,
 )
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from pytest_ckpt.recording.variables import locals_of, nodes_of, users_frames
 
@@ -32,12 +34,38 @@ def position() -> Position | None:
 
     It does in `while epoch < end`, in a range with a variable start, and in one that nothing breaks off.
     """
+    return next(itertools.starmap(_position_in, _running()), None)
+
+
+class Running(NamedTuple):
+    """A loop that counts, and its `end` if that is known."""
+
+    counter: str
+    end: int | None
+
+
+def running_loops() -> Iterator[Running]:
+    """The outermost first."""
+    for loop, frame in _running():
+        if isinstance(loop, ast.While):
+            counter, bounds = _counter_of(loop), cast(ast.Compare, loop.test).comparators
+        else:
+            counter, bounds = _count_of(loop)
+        is_plain = bounds and not _has_effects(bounds[-1])
+        end = _whole_number(ast.unparse(bounds[-1]), frame.f_globals | locals_of(frame)) if is_plain else None
+        yield Running(counter.rpartition(".")[2], end)
+
+
+def _running() -> Iterator[tuple[ast.For | ast.While, FrameType]]:
     for frame in users_frames():
         code = frame.f_code
         for loop in _loops_in(code.co_filename):
             if code.co_firstlineno <= loop.lineno < frame.f_lineno <= (loop.end_lineno or 0):
-                return _position_in(loop, frame)
-    return None
+                yield loop, frame
+
+
+def _has_effects(code: ast.expr) -> bool:
+    return any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(code))
 
 
 def _position_in(loop: ast.For | ast.While, frame: FrameType) -> Position | None:
@@ -45,14 +73,14 @@ def _position_in(loop: ast.For | ast.While, frame: FrameType) -> Position | None
     if isinstance(loop, ast.While):
         value = variables.get(name := _counter_of(loop))
         return Position(name, value, line, may_break=_ends_otherwise(loop)) if type(value) is int else None
-    name, bounds = ast.unparse(getattr(loop.target, "elts", [loop.target])[-1]), _bounds_of(loop.iter)
+    name, bounds = _count_of(loop)
     if not bounds or (value := _whole_number(name, variables)) is None:
         return None
     leaves = any(map(_leaves, ast.walk(loop)))
     is_free = len(bounds) == 2 and not isinstance(bounds[0], ast.Constant)
     shown = ast.unparse(bounds[0]) if name == "_" and is_free else name
     found = Position(shown, value, line, may_break=leaves, may_begin_later=is_free)
-    if not (leaves or any(isinstance(node, ast.Call | ast.NamedExpr) for node in ast.walk(bounds[-1]))):
+    if not (leaves or _has_effects(bounds[-1])):
         found = replace(found, end=_whole_number(ast.unparse(bounds[-1]), variables))
     return found if is_free or found.end is not None else None
 
@@ -105,6 +133,18 @@ def _counter_of(loop: ast.While) -> str:
         case ast.Compare(ast.Name(name), [ast.Lt() | ast.LtE()]):
             return name
     return ""
+
+
+def _count_of(loop: ast.For) -> tuple[str, list[ast.expr]]:
+    """Its counter, and the bounds of that if the source has them."""
+    targets, bounds = getattr(loop.target, "elts", [loop.target]), _bounds_of(loop.iter)
+    match loop.iter:
+        case ast.Call(ast.Name("enumerate"), [_, start]) | ast.Call(
+            ast.Name("enumerate"), [_], [ast.keyword(value=start)]
+        ):
+            if not (bounds or isinstance(start, ast.Constant)):
+                return ast.unparse(targets[0]), [start, loop.iter]
+    return ast.unparse(targets[-1 if bounds else 0]), bounds
 
 
 def _bounds_of(values: ast.expr) -> list[ast.expr]:

@@ -1,5 +1,6 @@
 """The card with which each script ends: what its tests proved, and what they did not try."""
 
+import re
 import string
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -67,10 +68,13 @@ def _card(results: Sequence[Result]) -> list[str]:
 
 
 def _without_repeats(rows: Sequence[CardRow]) -> list[CardRow]:
-    """A fault of the reference is found in every scenario, and stands under the first."""
+    """A fault of the reference is found in every scenario, and stands under the first.
+
+    Its paths may have the time of each scenario's own run in them.
+    """
     unique: dict[object, CardRow] = {}
     for row in rows:
-        key = row.detail if row.status in ("FAILED", "UNVERIFIED", "caution") else row
+        key = re.sub(r"\d+", "", row.detail) if row.status in ("FAILED", "UNVERIFIED", "caution") else row
         unique.setdefault(row.detail.rstrip(string.digits) if row.topic == "not tried" else key, row)
     return list(unique.values())
 

@@ -68,7 +68,7 @@ class Budget:
             self._loops.epoch = self._epochs.epoch
         if self._pace.is_a_stream:
             self._emit(Note("a stream is not cut, so the run may have reached no end of an epoch"))
-        if not self._loops.files_with(DECAYS_BY_A_FORMULA):
+        if not self._loops.any_file_has(DECAYS_BY_A_FORMULA):
             decay_early(self._say)
         _SCALER.with_arguments(self._lower_the_scale)
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)

@@ -12,6 +12,7 @@ from typing import Any
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.scripts.pace import ENDLESS
+from pytest_ckpt.scripts.roles import UNIT
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, is_a_read_of, name_of, names_in, nodes_in
 
 _WHY = "A short run has to reach a decay."
@@ -19,7 +20,7 @@ _KINDS = ("StepLR", "MultiStepLR")
 _STEPWISE = [patch(f"torch.optim.lr_scheduler:{kind}.get_lr", _WHY) for kind in _KINDS]
 _CLOSED = [patch(f"torch.optim.lr_scheduler:{kind}._get_closed_form_lr", _WHY) for kind in _KINDS]
 _REACHED = 2  # The epochs that every short run ends.
-_COUNTER = re.compile(r"epoch|step|iter", re.IGNORECASE)
+_COUNTER = re.compile(UNIT.pattern, re.IGNORECASE)
 _OF_THE_RATE = re.compile(r"(?<![a-z])lr(?![a-z])|learning_?rate", re.IGNORECASE)
 _READS = ("index", "count", "copy")
 DECAYS_BY_A_FORMULA = re.compile(rb"(lr|rate|gamma)[^\n]*\*\*[^\n]*(//|bisect|sum\(|len\()", re.IGNORECASE)

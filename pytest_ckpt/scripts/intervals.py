@@ -33,6 +33,7 @@ from pytest_ckpt.scripts.syntax import (
     assigned_in,
     calls_in,
     factor_beside,
+    filled_in,
     is_a_read_of,
     is_compiled,
     name_of,
@@ -263,6 +264,7 @@ class Lowering(ast.NodeTransformer):
             if each not in saves and divisions_in([each])
             if any(map(_COPYING.search, calls_in(each.body)))
             or (saved | only_read_around(each, loop)) & assigned_in(each.body)
+            or saved & filled_in(each.body)
         ]
         for _, interval in divisions_in(each for each in branches if each in saves):
             counters = self._numbers.get(interval) or self._settings.get(name_of(interval), ())

@@ -10,7 +10,7 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -39,6 +39,7 @@ from pytest_ckpt.scripts.intervals import (
 )
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.pace import ENDLESS, Counters, Pace, count_in
+from pytest_ckpt.scripts.roles import mark_roles
 from pytest_ckpt.scripts.save_sites import branches_that_save, switches_of_saves
 from pytest_ckpt.scripts.spec import epoch_within
 from pytest_ckpt.scripts.stages import (
@@ -49,7 +50,7 @@ from pytest_ckpt.scripts.stages import (
     early_stages,
     stages_used_in,
 )
-from pytest_ckpt.scripts.syntax import conditions_of, name_of
+from pytest_ckpt.scripts.syntax import conditions_of, is_over_parts, name_of
 
 _EPOCHS_APART = 2
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
@@ -142,12 +143,10 @@ class Loops:
         return compiled_once(self._bytecode, key, partial(self._compile, source, file))
 
     def _compile(self, source: bytes, file: str) -> CodeType:
-        replace_clocks(tree := ast.parse(source, file))
+        replace_clocks(tree := self._parsed(source, file))
         shared = (self._shared, self._names_of_milestones) if is_users_file(file) else ({}, set())
         switches = switches_of_saves(tree)
-        tree = Lowering(
-            tree, self._pace, *shared, lambda pattern: bool(self.files_with(pattern, file))
-        ).visit(tree)
+        tree = Lowering(tree, self._pace, *shared, partial(self.any_file_has, but=file)).visit(tree)
         branches = [
             each for each in branches_that_save(tree) if self._ends or LOOPS in ast.unparse(each.test)
         ]
@@ -160,7 +159,8 @@ class Loops:
             ]
             test = ast.BoolOp(ast.And(), [ast.Constant(True), *conditions])
             branch.test = ast.copy_location(call_of_loops("notice", [ast.Constant(line), test]), branch.test)
-        for loop in (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)):
+        loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
+        for loop in (each for each in loops if not is_over_parts(each)):
             if any(loop.lineno < line <= (loop.end_lineno or 0) for line in self._lines_to_leave(file)):
                 for branch in saves.keys() & ast.walk(loop):  # It may lie behind another test.
                     noticing = ast.Expr(
@@ -175,25 +175,41 @@ class Loops:
     @cached_property
     def _shared(self) -> dict[str, Counters]:
         """The intervals of the user's files. Another of them may compute by one where a restart begins."""
-        settings = (Lowering(tree, self._pace).clear_settings for tree in self.files_with(CLEAR_NAME))
+        settings = (Lowering(tree, self._pace).clear_settings for tree in self._trees_with(CLEAR_NAME))
         return {name: counters for each in settings for name, counters in each.items()}
 
     @cached_property
     def _names_of_milestones(self) -> set[str]:
-        trees = self.files_with(MAY_HAVE_MILESTONES)
+        trees = self._trees_with(MAY_HAVE_MILESTONES)
         return {name_of(each) for tree in trees for each in milestones_in(tree)} - {""}
 
     @cached_property
     def _used_stages(self) -> set[str]:
-        return {kind for tree in self.files_with(MAY_USE_A_STAGE) for kind in stages_used_in(tree)}
+        return {kind for tree in self._trees_with(MAY_USE_A_STAGE) for kind in stages_used_in(tree)}
 
-    def files_with(self, pattern: re.Pattern[bytes], but: str = "") -> list[ast.Module]:
-        trees = []
-        for file in (file for file in self._pace.files if file != but):
-            with suppress(OSError, SyntaxError), own_work():  # The script may have made it for one run.
-                if pattern.search(source := Path(file).read_bytes()):
-                    trees.append(ast.parse(source))
-        return trees
+    def any_file_has(self, pattern: re.Pattern[bytes], but: str = "") -> bool:
+        return any(pattern.search(source) for file, source in self._sources.items() if file != but)
+
+    def _trees_with(self, pattern: re.Pattern[bytes]) -> Iterator[ast.Module]:
+        """And those of the loop, whose counts may have names that no pattern knows."""
+        for file, source in self._sources.items():
+            if file in self._pace.stack or pattern.search(source):
+                with suppress(SyntaxError):
+                    yield self._parsed(source, file)
+
+    @cached_property
+    def _sources(self) -> dict[str, bytes]:
+        sources = {}
+        for file in self._pace.files:
+            with suppress(OSError), own_work():  # The script may have made it for one run.
+                sources[file] = Path(file).read_bytes()
+        return sources
+
+    def _parsed(self, source: bytes, file: str) -> ast.Module:
+        tree = ast.parse(source, file)
+        if lines := self._pace.stack.get(file):
+            mark_roles(tree, self._pace.roles, lines)
+        return tree
 
     def _lines_to_leave(self, file: str) -> list[int]:
         return self._pace.stack.get(file, []) if self._ends else []

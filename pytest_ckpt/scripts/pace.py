@@ -23,11 +23,14 @@ from torch.utils import data
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Launch
+from pytest_ckpt.recording.position import running_loops
 from pytest_ckpt.recording.variables import is_users_file, loop_counters, places, users_files
 from pytest_ckpt.scripts.imports import is_framework
 from pytest_ckpt.scripts.loaders import LOADERS, batch_size_of, drops_last, has_a_length, shuffles
 from pytest_ckpt.scripts.own_work import own_work
+from pytest_ckpt.scripts.roles import UNIT, roles_of
 from pytest_ckpt.scripts.short_fit import FITS, saved_epoch
+from pytest_ckpt.scripts.stages import ends_in
 from pytest_ckpt.state.containers import without_its_ways
 
 _NEXT_BATCH = patch("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "It counts a step's batches.")
@@ -56,7 +59,7 @@ class Pace:
     the installed packages among them. Its dataset has `samples`, and is drawn from by `batch_size`.
     A loader that `drops_last` gives no short batch, and one that `shuffles` is no evaluation's.
     `companions` has the length of each other dataset that a step draws from. `saved_epoch` is that of a fit
-    of Lightning.
+    of Lightning. `roles` has a further name for each count whose own says nothing.
     """
 
     batches: int = 1
@@ -74,6 +77,7 @@ class Pace:
     saved_epoch: int = 0
     constants: dict[str, int] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
+    roles: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -196,12 +200,28 @@ class Meter:
         for (name, _), values in self._counts.items():
             pace.strides[name] = max(statistics.median_high(_moves(values) or [0]), pace.strides.get(name, 0))
             pace.constants |= {name: values[0]} if len(set(values)) == 1 else {}
+        _name_the_counts(pace)
         pace.files, pace.saved_epoch = self._files, self._saved_epoch
         for frame in _frames_of_the_loop():
             pace.stack.setdefault(frame.f_code.co_filename, []).append(frame.f_lineno)
             if not is_users_file(frame.f_code.co_filename):
                 pace.libraries.append(_package_of(frame))
         return pace
+
+
+def _name_the_counts(pace: Pace) -> None:
+    """Their ends too, which may be settings of any name or plain numbers."""
+    loops = list(running_loops())
+    pace.roles = roles_of(loops, pace.strides) if pace.steps > 1 else {}
+    for name, role in pace.roles.items():
+        pace.strides[role] = pace.strides[name]
+        pace.constants |= {role: pace.constants[name]} if name in pace.constants else {}
+    for counter, end in loops:
+        unit = UNIT.search(pace.roles.get(counter, counter))
+        if unit and end and (unit[0] == "epoch" or counter == loops[0].counter):
+            is_in_steps = unit[0] != "epoch"
+            if not ends_in(pace.constants)[is_in_steps]:
+                pace.constants["steps" if is_in_steps else "epochs"] = end
 
 
 def _may_count(name: object, value: object) -> bool:

@@ -8,6 +8,7 @@ import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from pytest_ckpt.scripts.roles import UNIT
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in, nodes_in
 
 WARM_UP, SWITCH = "warm-up", "switch"
@@ -32,14 +33,14 @@ MAY_USE_A_STAGE = re.compile(
 _FINAL = re.compile(
     r"sav|dump|export|exit|quit|done|finish|stop|test|eval|running|keep|continu", re.IGNORECASE
 )
-UNIT = re.compile(r"epoch|step|iter")
 RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _SETTER = re.compile(r"^_?(set|close|enable|disable|switch|freeze|turn)_(?!epoch|desc|postfix)")
 MAY_NAME_A_STAGE = (
     f"(?i:{'|'.join(_KINDS.values())}|{BEGINNING.pattern}|if .*(epoch|step|iter).*(==|>| in ))".encode()
 )
 LENGTH = re.compile(
-    r"((max|num|total|n|train)_?)*(epoch|step|iter)(s|ations)|(max|total)_(epoch|iter)", re.IGNORECASE
+    r"((max|num|total|n|train)_?)*(epoch|step|iter)(s|ations)|(max|total)_iter|(max|num|total|n|end)_?epoch",
+    re.IGNORECASE,
 )
 EARLY_STEP = 3  # It lies between two saves.
 

@@ -4,6 +4,9 @@ import ast
 import functools
 from collections.abc import Callable, Iterator
 
+ROLE = "role"
+"""An attribute of a node, by which it goes in place of its own name."""
+
 
 @functools.lru_cache(maxsize=4)
 def nodes_in(tree: ast.AST) -> list[ast.AST]:
@@ -15,7 +18,7 @@ def name_of(node: ast.AST) -> str:
     """The last name in `every`, `args.every`, `config["every"]` or `int(config.get("every"))`."""
     match node:
         case ast.Name(name) | ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(str(name))):
-            return name
+            return getattr(node, ROLE, name)
         case ast.Call(ast.Attribute(attr="get"), [ast.Constant(str(name)), *_]):
             return name
         case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name)), *_]):
@@ -56,6 +59,16 @@ def assigned_in(body: list[ast.stmt]) -> set[str]:
     return lists | {name_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
 
 
+def filled_in(body: list[ast.stmt]) -> set[str]:
+    """The dicts that get an entry."""
+    owners = set()
+    for node in (node for statement in body for node in ast.walk(statement)):
+        match node:
+            case ast.Subscript(owner, ctx=ast.Store()) | ast.Call(ast.Attribute(owner, "update")):
+                owners.add(name_of(owner))
+    return owners
+
+
 def only_read_around(branch: ast.If, loop: ast.stmt) -> set[str]:
     """The variables that the rest of the loop reads, and does not assign."""
     rest = [node for node in {*ast.walk(loop)} - {*ast.walk(branch)} if isinstance(node, ast.Name)]
@@ -68,6 +81,18 @@ def factor_beside(value: ast.expr, is_the_other: Callable[[ast.expr], bool]) -> 
             case ast.BinOp(left, ast.Mult(), right) if is_the_other(left) != is_the_other(right):
                 return right if is_the_other(left) else left
     return None
+
+
+def is_over_parts(loop: ast.stmt) -> bool:
+    """Whether it goes through a few things that belong together, such as optimizers or phases."""
+    match loop:
+        case ast.For(
+            iter=ast.List() | ast.Tuple() | ast.Call(ast.Attribute(attr="items" | "values" | "keys"))
+        ):
+            return True
+    return isinstance(loop, ast.For) and any(
+        "optim" in name or "opts" in name for name in names_in(loop.iter)
+    )
 
 
 def is_compiled(node: ast.AST) -> bool:

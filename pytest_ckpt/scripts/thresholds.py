@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, TypeGuard
 from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.scripts.decays import milestones_in
 from pytest_ckpt.scripts.pace import Pace
+from pytest_ckpt.scripts.roles import UNIT
 from pytest_ckpt.scripts.shares import Shares
-from pytest_ckpt.scripts.stages import BEGINNING, EARLY_STEP, RESUMED, UNIT, ends_in, is_a_switch
+from pytest_ckpt.scripts.stages import BEGINNING, EARLY_STEP, RESUMED, ends_in, is_a_switch
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in, nodes_in
 from pytest_ckpt.scripts.updates import keeps_state_up
 

@@ -134,6 +134,18 @@ def test_an_engine_resumes_under_its_own_launcher(script):
     )
 
 
+@pytest.mark.slow
+def test_a_small_model_may_get_each_gradient_twice(script):
+    zero3(**OWN_SETTINGS)
+    twice = """class Twice(torch.nn.Sequential):
+    def forward(self, batch):
+        inputs = (batch.requires_grad_(), batch + 1)
+        return sum(checkpoint(super(Twice, self).forward, each, use_reentrant=True) for each in inputs)
+model = Twice("""
+    edits = {"model = torch.nn.Sequential(": f"from torch.utils.checkpoint import checkpoint\n{twice}"}
+    passed(script("engine", ENGINE, edits=edits))
+
+
 def test_a_script_that_exports_placeholders_gets_their_cause(script):
     zero3(**OWN_SETTINGS)
     export = 'torch.save(model.state_dict(), f"{args.out}/final-{args.local_rank}.pt")'

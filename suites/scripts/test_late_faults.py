@@ -1,5 +1,8 @@
 """Faults that a long run shows only late, each beside its sound twin, and evaluations that bear no cut."""
 
+import functools
+import re
+
 import pytest
 
 from pytest_ckpt.reports.text import describe
@@ -524,6 +527,23 @@ def test_a_late_fault_is_found_and_its_twin_passes(play, both, sound, wrong, wor
     result = resumed(play, both | wrong)
     assert result.outcome == "failed"
     assert words in " ".join(describe(result).split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["a count of decays", "a switch in one late epoch", "an average that begins after many steps"]
+)
+def test_the_counts_may_have_any_name_and_their_end_none(play, name):
+    both, sound, wrong, words = TWINS[name]
+
+    def renamed(edits):
+        source = functools.reduce(lambda text, edit: text.replace(*edit), (both | edits).items(), EPOCHS)
+        source = re.sub(r"(?<![.\"'\w])(e)poch\b(?!-)|(?<![.\"'\w])(s)tep\b", r"\1\2", source)
+        source = source.replace("epochs, model = 90, ", "model = ").replace("start, epochs", "start, 90")
+        return play(source, "python train.py", "resume", resume="{checkpoint}")
+
+    passed(renamed(sound))
+    assert words in " ".join(describe(renamed(wrong)).split())
 
 
 def in_a_holder(make, best):

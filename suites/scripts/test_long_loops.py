@@ -55,6 +55,10 @@ SOUND = {
         "epoch, done = divmod": "save_every = 5 * steps_per_epoch\nepoch, done = divmod",
         "itertools.islice(loader, done, None)": "loader",
     },
+    "a score that a shorter period adds to a log": {
+        SAVES: f"        log = {{}}\n        if step % 250 == 0:\n            log.update(score=1)\n{SAVES}",
+        '"step": step}': '"step": step, "score": log["score"]}',
+    },
     "a score that a shorter period computes": {
         SAVES: f"        if step % 250 == 0:\n            score = model.bias.item()\n{SAVES}",
         '"step": step}': '"step": step, "score": score}',
@@ -477,6 +481,27 @@ def test_an_epoch_and_its_counter_are_known_by_their_place_in_the_loop(play):
     notes = " ".join(passed(play(ROUNDS, scenario="resume", resume="{checkpoint}")).notes)
     assert "rounds was lowered from 4,096 to 2" in notes
     assert "save_freq was lowered from 10 to 1" in notes
+
+
+@pytest.mark.slow
+def test_a_loop_that_is_left_goes_through_all_its_phases(play):
+    edits = {
+        "    for i in range(rounds):\n": "    for phase in 'train', 'test':\n"
+        "      for i in range(4096 * (phase == 'train')):\n",
+        "    if (lap + 1) % save_freq == 0:": "if phase == 'test':",
+    }
+    assert any("was left" in note for note in passed(play(ROUNDS, edits=edits)).notes)
+
+
+@pytest.mark.slow
+def test_a_file_that_no_save_writes_is_named(resumed):
+    edits = {
+        "load(sys.argv[2])": "load(sys.argv[2] + '/old.bin')",
+        'torch.save(state, f"{sys.argv[1]}/last.pt")': "__import__('os').makedirs(new := f'run/{step}')\n"
+        "            torch.save(state, new + '/new.pt')",
+    }
+    cause = finding(resumed(edits), "load-raised").cause
+    assert cause == "The restart opens old.bin, which no save has written. The checkpoint has new.pt."
 
 
 @pytest.mark.slow

@@ -58,6 +58,21 @@ def test_the_one_that_is_not_loaded_is_found(play, edits):
     assert result.restored["weights"] == "restored"
 
 
+@pytest.mark.slow
+def test_a_repeated_step_is_known_by_the_batch_that_a_critic_gets_beside_a_fake(play):
+    edits = {
+        "for step in range(start, 9):": "data = torch.randn(9999, 4, 2)\n"
+        "for step, real in enumerate(data[start:], start):",
+        "# train": "(two(one(real).detach()) - two(real)).sum().backward(), second.step()\n"
+        "    two(one(real)).sum().backward(), first.step(), first.zero_grad(), second.zero_grad()",
+        '    torch.set_rng_state(state["random"])\n': "",
+    }
+    passed(play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto"))
+    result = play(TWO_MODELS, "python train.py", "resume", edits=edits | {'"] + 1': '"]'}, resume="auto")
+    assert "step is 2, and was 3" in finding(result, "work-lost").message
+    assert "step 7 gets the batch that step 5 had" in finding(result, "resume-diverged").cause
+
+
 PROBE = """alone(two, second)
     if step % 2:
         probe = nn.Linear(1, 1)

@@ -20,7 +20,7 @@ from pytest_ckpt.checks.scripts.refusals import (
     stopped_by_us,
 )
 from pytest_ckpt.checks.scripts.runs import Restart, Run, ScriptRuns
-from pytest_ckpt.core.events import LoaderKeys, Note, Raised, Stalled
+from pytest_ckpt.core.events import Launch, LoaderKeys, Note, Raised, Stalled
 from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import Finding, NotRun, Remark, unverified
 from pytest_ckpt.inspection.weights import STANDARD
@@ -64,6 +64,10 @@ _CAUGHT = (
 _MISNAMED = (
     "The restart refused the path that it was given, before it had read any saved file.",
     "If its option takes the folder around the checkpoint, pass {folder}. If it takes a step, pass {number}.",
+)
+_NOT_WRITTEN = (
+    "The restart opens {}, which no save has written. The checkpoint has {}.",
+    "Load the file that is saved. A newer library may name it otherwise, as save_pretrained does.",
 )
 _LATE_BEST = (
     "The restart needs the best model, which the shortened run saved only later, as it scored few samples.",
@@ -199,6 +203,11 @@ def _unless_misnamed(runs: ScriptRuns, restart: Restart, finding: Finding) -> Fi
     is_named = any(PurePath(restart.checkpoint or "?").name in error.text for error in errors)
     if not (runs.is_named_by_hand and is_plain and is_named) or restart.has_read_a_saved_file:
         return finding
+    folder, files = PurePath(restart.checkpoint or ""), [*map(PurePath, restart.began_with)]
+    inside = re.search(rf"{re.escape(folder.name)}/([^/']+\.\w+)'", finding.message.partition("\n")[0])
+    held = sorted(file.name for file in files if file.parent == folder)
+    if inside and held and all(file.name != inside[1] for file in files):
+        return replace(finding, cause=_NOT_WRITTEN[0].format(inside[1], listed(held, 6)), fix=_NOT_WRITTEN[1])
     return replace(finding, cause=_MISNAMED[0], fix=_MISNAMED[1])
 
 
@@ -325,14 +334,21 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
         cause, fix = _OUR_FAULT
     elif Kept.WIDTH in sizes_it_may_need(run):
         cause, fix = _TOO_NARROW
-    elif shortened := next(iter(rank.of(Thinned)), None) or next(iter(run.launch.events(Shortened)), None):
-        cause = f"The error may be its own, or it may not bear being shortened: {shortened.what}."
+    elif ways := _ways_of_shortening(run.launch):
+        cause = f"The error may be its own, or it may not bear being shortened: {'; '.join(ways[:3])}."
         fix = "If it runs without the plugin, pass its own options for a short run, or raise --ckpt-steps."
     elif not run.steps and is_library_file(error.where) and not error.where.startswith(PACKAGE):
         cause, fix = _IN_A_LIBRARY
     else:
         return None
     return replace(finding, code="unverified", cause=cause, fix=fix)
+
+
+def _ways_of_shortening(launch: Launch) -> list[str]:
+    """The data comes last, since a run that raises is also tried with all of it."""
+    shortened = sorted(launch.events(Shortened), key=lambda each: each.is_of_data)
+    ways = [each.what for each in launch.events(Thinned)] + [each.what for each in shortened]
+    return list(dict.fromkeys(ways))
 
 
 def sizes_it_may_need(run: Run) -> Kept:

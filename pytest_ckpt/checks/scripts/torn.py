@@ -71,7 +71,8 @@ _LIGHTNINGS_MOVE = (
 )
 _BESIDE_IT = (
     "After {} the restart fails on another file that it reads beside the checkpoint, and that is not whole.",
-    "Write that file under another name and rename it once it is whole, or let the restart do without it.",
+    "Write that file under another name and rename it once it is whole. If it is only a log, let the restart "
+    "do without it.",
 )
 
 
