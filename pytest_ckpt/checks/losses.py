@@ -134,11 +134,17 @@ class Loss:
     values: Differing = field(default_factory=dict, compare=False, repr=False)
     along: Sequence[str] = ()
     """The parts that differ only because this one does, and have no finding of their own."""
+    is_a_guess: bool = False
+    """Whether it is blamed only because nothing else is known to differ."""
 
     @property
     def is_unseen(self) -> bool:
         """Whether the weights of a later step show only that something was lost, and not what."""
         return self.advice[0].startswith(UNSEEN[0])
+
+    @property
+    def is_unexplained(self) -> bool:
+        return self.is_unseen or self.is_a_guess
 
     @property
     def is_of_the_order(self) -> bool:

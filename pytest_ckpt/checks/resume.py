@@ -4,7 +4,7 @@ Every part is judged on its own evidence, so that one that is lost does not hide
 """
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, pairwise
@@ -438,14 +438,21 @@ class Resumption:
         steps = [[step for n in span for step in run.steps[n]] for run in (self.ours, self.reference)]
         if advice := of_mode(*steps) or of_freezing(*steps):
             yield replace(symptom, advice=advice)
-        elif drawn:
+        elif drawn and self._is_drawn_often(drawn[1], span):
             yield self._of_random_state(*drawn)
         elif objects := list(self._lost_objects(every=True)):
             yield from (replace(loss, at_load=False) for loss in objects)
         elif buffers := self.differing(self.first, BUFFERS):
             yield replace(self._loss(self.first, Part.WEIGHTS, buffers, LOST_BUFFERS, BUFFERS), at_load=False)
         else:
-            yield symptom
+            yield replace(self._of_random_state(*drawn), is_a_guess=True) if drawn else symptom
+
+    def _is_drawn_often(self, generators: Collection[str], span: list[int]) -> bool:
+        """In one of these steps, or before most. A loader draws a seed in each epoch that it may not use."""
+        steps = self.reference.steps
+        is_in_a_step = any(not step.drawn.isdisjoint(generators) for n in span for step in steps[n])
+        moves = [differing(*pair, Part.RANDOM).keys() & generators for pair in pairwise(steps.values())]
+        return is_in_a_step or 2 * sum(map(bool, moves)) >= len(moves)
 
     def restored(self) -> dict[str, str]:
         """What became of each part, if no more is known than this restart shows."""

@@ -38,6 +38,11 @@ class Variables:
         return {key: pair for key, pair in self.pairs.items() if self._is_a_suspect(key, *pair)}
 
     @property
+    def begun_anew(self) -> list[str]:
+        initial = self.reference.variables(1)
+        return [was.name for key, (now, was) in self.suspects.items() if same(now.value, initial.get(key))]
+
+    @property
     def has_one_come_back(self) -> bool:
         initial = self.reference.variables(1)
         moved = (pair for key, pair in self.pairs.items() if not same(pair[1].value, initial.get(key)))

@@ -13,6 +13,7 @@ from typing import Any
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.scripts.pace import ENDLESS
 from pytest_ckpt.scripts.roles import UNIT
+from pytest_ckpt.scripts.stages import sets_something
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, is_a_read_of, name_of, names_in, nodes_in
 
 _WHY = "A short run has to reach a decay."
@@ -22,10 +23,12 @@ _CLOSED = [patch(f"torch.optim.lr_scheduler:{kind}._get_closed_form_lr", _WHY) f
 _REACHED = 2  # The epochs that every short run ends.
 _COUNTER = re.compile(UNIT.pattern, re.IGNORECASE)
 _OF_THE_RATE = re.compile(r"(?<![a-z])lr(?![a-z])|learning_?rate", re.IGNORECASE)
-_READS = ("index", "count", "copy")
+_READS = ("index", "count", "copy", "get", "items", "keys")
 DECAYS_BY_A_FORMULA = re.compile(rb"(lr|rate|gamma)[^\n]*\*\*[^\n]*(//|bisect|sum\(|len\()", re.IGNORECASE)
 """A script that works out the decays behind it would not know of an added one."""
-MAY_HAVE_MILESTONES = re.compile(rb"if [^\n]*(epoch|step|iter)[^\n]* in ", re.IGNORECASE)
+MAY_HAVE_MILESTONES = re.compile(
+    rb"if [^\n]*(epoch|step|iter)[^\n]*( in |[=>] *[\w.]+\[|milestone)", re.IGNORECASE
+)
 
 
 def decay_early(say: Callable[[str], None]) -> None:
@@ -45,28 +48,40 @@ def decay_early(say: Callable[[str], None]) -> None:
 
 
 def milestones_in(tree: ast.Module) -> Iterator[ast.expr]:
-    """The list of each `if epoch in args.schedule:` that changes a learning rate."""
+    """The list of each `if epoch in args.schedule:` that changes a learning rate or sets something else."""
     for branch in (node for node in nodes_in(tree) if isinstance(node, ast.If)):
-        for node in ast.walk(branch.test):
-            match node:
-                case ast.Compare(counter, [ast.In()], [steps]) if any(
-                    map(_COUNTER.search, names_in(counter))
-                ):
-                    changed = assigned_in(branch.body) | calls_in(branch.body)
-                    if any(map(_OF_THE_RATE.search, changed)) and not _cannot_be_followed(
-                        name_of(steps), tree
-                    ):
-                        yield steps
+        for steps in (each for test in ast.walk(branch.test) for each in _lists_in(test, tree)):
+            is_of_the_rate = any(map(_OF_THE_RATE.search, assigned_in(branch.body) | calls_in(branch.body)))
+            is_a_stage = is_of_the_rate or (name_of(steps) and sets_something(branch))
+            if is_a_stage and not _cannot_be_followed(name_of(steps), tree):
+                yield steps
+
+
+def _lists_in(test: ast.AST, tree: ast.Module) -> list[ast.expr]:
+    """As in `epoch in marks`, in `epoch >= marks[index]`, and in `epoch == mark` for each of the `marks`."""
+    if not (isinstance(test, ast.Compare) and any(map(_COUNTER.search, names_in(test.left)))):
+        return []
+    match test.ops, test.comparators:
+        case [ast.In()], [steps]:
+            return [steps]
+        case [ast.Eq() | ast.GtE() | ast.Gt()], [ast.Subscript(steps) as one] if not name_of(one):
+            return [steps] if name_of(steps) not in ("", "shape") else []
+        case [ast.Eq()], [ast.Name(one)]:
+            loops = (node for node in nodes_in(tree) if isinstance(node, ast.For) and name_of(node.iter))
+            return [loop.iter for loop in loops if name_of(loop.target) == one]
+    return []
 
 
 def _cannot_be_followed(name: str, tree: ast.Module) -> bool:
-    """Whether the file takes numbers out of the list, or gets it from code that may call it otherwise."""
+    """Whether the file changes the list, or gets it from code that may call it otherwise."""
     nodes = nodes_in(tree)
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     passed = {name_of(each) for call in calls for each in (*call.args, *(k.value for k in call.keywords))}
     for node in nodes:
         match node:
             case ast.Attribute(owner, "pop" | "remove") if name and name_of(owner) == name:
+                return True
+            case ast.Subscript(owner, ctx=ast.Store() | ast.Del()) if name and name_of(owner) == name:
                 return True
             case ast.arg(parameter) if parameter == name and name not in passed:
                 return True

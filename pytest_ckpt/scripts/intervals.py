@@ -293,7 +293,9 @@ class Lowering(ast.NodeTransformer):
                 counters = tuple(names_in(counter))
                 is_in_epochs = self._pace.stand_still(counters) and any("epoch" in each for each in counters)
                 is_counted = bool(counters) and (is_in_epochs or self._pace.stride_of(counters) > 0)
-                if not (is_counted and taken.isdisjoint(counters) and updates_state(branch, is_in_epochs)):
+                if not (
+                    is_counted and taken.isdisjoint(counters) and updates_state(branch, tree, is_in_epochs)
+                ):
                     continue
                 if (fixed := self._fixed(period, tree)) and not is_elsewhere(
                     counting_by(fixed, not is_in_epochs)

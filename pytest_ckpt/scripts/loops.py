@@ -308,12 +308,14 @@ class Loops:
 
     def milestones(self, value: Any) -> Any:
         """The first list decides, so that one of the milestones which are left keeps its own."""
-        if type(value) not in (list, tuple) or not value or not all(map(count_in, value)):
+        if type(value) not in (list, tuple, dict) or not value or not all(map(count_in, value)):
             return value
         self._milestones = self._milestones or early_milestones(value, self._pace.constants)
         for real, early in self._milestones.items():
-            self._say(f"a decay of the rate was moved from {real:,} to {early}")
-        return type(value)(type(each)(self._milestones.get(each, each)) for each in value)
+            self._ends_at(3 * epoch_within(self._steps))  # A restart right at one sets it anew.
+            self._say(f"a milestone was moved from {real:,} to {early}")
+        moved = [type(each)(self._milestones.get(each, each)) for each in value]
+        return dict(zip(moved, value.values(), strict=True)) if type(value) is dict else type(value)(moved)
 
     def begin(self, early: float, line: int) -> float:
         self._ends_at(3 * epoch_within(self._steps))

@@ -83,16 +83,21 @@ def stages_used_in(tree: ast.Module) -> Iterator[str]:
 
 
 def is_a_switch(branch: ast.If) -> bool:
-    """Whether it sets something once, at some count, and neither saves nor ends the training."""
-    nodes = [node for statement in branch.body for node in ast.walk(statement)]
-    leaves = any(isinstance(node, ast.Break | ast.Continue | ast.Return | ast.Raise) for node in nodes)
+    """Whether it sets something once, at some count."""
     flags = {name_of(node.operand) for node in ast.walk(branch.test) if isinstance(node, ast.UnaryOp)}
     tests = (node for node in ast.walk(branch.test) if isinstance(node, ast.Compare))
     flags |= {name_of(test.left) for test in tests if isinstance(test.ops[0], ast.Is)}
     is_once = _is_exact(branch.test) or not flags.isdisjoint(assigned_in(branch.body) - {""})
+    return is_once and sets_something(branch)
+
+
+def sets_something(branch: ast.If) -> bool:
+    """And neither saves nor ends the training."""
+    nodes = [node for statement in branch.body for node in ast.walk(statement)]
+    leaves = any(isinstance(node, ast.Break | ast.Continue | ast.Return | ast.Raise) for node in nodes)
     is_final = leaves or any(map(_FINAL.search, calls_in(branch.body) | assigned_in(branch.body)))
     sets = bool(assigned_in(branch.body)) or any(map(_SETTER.search, calls_in(branch.body)))
-    return is_once and sets and not is_final
+    return sets and not is_final
 
 
 def _is_exact(test: ast.expr) -> bool:

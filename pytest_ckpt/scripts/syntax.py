@@ -59,6 +59,13 @@ def assigned_in(body: list[ast.stmt]) -> set[str]:
     return lists | {name_of(node) for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)}
 
 
+def attributes_set_in(body: list[ast.stmt]) -> set[str]:
+    nodes = (node for statement in body for node in ast.walk(statement))
+    return {
+        node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
+
+
 def filled_in(body: list[ast.stmt]) -> set[str]:
     """The dicts that get an entry."""
     owners = set()
@@ -72,7 +79,7 @@ def filled_in(body: list[ast.stmt]) -> set[str]:
 def only_read_around(branch: ast.If, loop: ast.stmt) -> set[str]:
     """The variables that the rest of the loop reads, and does not assign."""
     rest = [node for node in {*ast.walk(loop)} - {*ast.walk(branch)} if isinstance(node, ast.Name)]
-    return {node.id for node in rest} - {node.id for node in rest if isinstance(node.ctx, ast.Store)}
+    return {*map(name_of, rest)} - {name_of(node) for node in rest if isinstance(node.ctx, ast.Store)}
 
 
 def factor_beside(value: ast.expr, is_the_other: Callable[[ast.expr], bool]) -> ast.expr | None:

@@ -76,7 +76,11 @@ class _Numbers:
         stages = (
             [pair for pair in late if _begins_a_stage(pair[1])]
             or [pair for pair in untimed if is_a_switch(pair[1])]
-            or [(count, branch) for count, branch in untimed if keeps_state_up(branch, count.is_in_steps)]
+            or [
+                (count, branch)
+                for count, branch in untimed
+                if keeps_state_up(branch, self._tree, count.is_in_steps)
+            ]
         )
         stages.sort(key=lambda pair: (pair[0].is_in_steps, pair[0].value))
         again = (

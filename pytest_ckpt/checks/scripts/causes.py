@@ -125,6 +125,9 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
         loss = replace(loss, advice=(cause, f"{loss.advice[1]} {_STAGE_AGAIN}"))
     if loss.is_unseen:
         return _with_a_lead(resumed, loss)
+    if loss.is_a_guess and (anew := resumed.variables.begun_anew):
+        doubt = f"No step draws from it, though, and the restart has also begun {listed(anew)} anew."
+        loss = replace(loss, advice=(f"{loss.advice[0]} {doubt}", loss.advice[1]))
     save, held = restart.reference.save_after(start), resumed.reference.held.get((resumed.first, False))
     if loss.advice == LOST_BUFFERS and save and held and (file := _file_with(save, held[0], loss)):
         cause = f"Buffers were saved, in {runs.shown(file)}, and the load skips them or their whole model."

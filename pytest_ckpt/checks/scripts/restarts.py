@@ -102,7 +102,7 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
     for restart in sorted(restarts, key=lambda restart: restart is runs.from_zero):
         # A further restart loses again what the first did, and no experiment may have explained it there.
         new = [fault for fault in faults_of(runs, restart) if _subject_of(fault) not in told]
-        new = [fault for fault in new if not (told and fault.loss and fault.loss.is_unseen)]
+        new = [fault for fault in new if not (told and fault.loss and fault.loss.is_unexplained)]
         told.update(map(_subject_of, new))
         for fault in new:
             is_of_zero = restart is runs.from_zero and restart is not first
@@ -120,7 +120,10 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
             yield _with_other_options(runs, others)
     faults = [fault for restart in restarts for fault in faults_of(runs, restart)]
     losses = [fault.loss for fault in faults if fault.loss]
+    losses = [loss for loss in losses if not loss.is_a_guess] or losses
     lost = {part for loss in losses if not loss.is_unseen for part in (*loss.parts, *loss.along)}
+    if Part.RANDOM not in lost and any(loss.is_a_guess for loss in resumption_of(first).losses):
+        statuses[Part.RANDOM] = "not compared, as the other faults have to be fixed first"
     if not goes_on(runs, first):
         statuses = dict.fromkeys(Part, "not compared, as the restart did not go on from the checkpoint")
     why = f"two uninterrupted runs differ {_noise(runs)}".rstrip()
@@ -451,7 +454,7 @@ def what_they_decide(runs: ScriptRuns, restart: Restart, extremes: Extremes) -> 
         is_anew = not isinstance(was, bool) and same(now, first.get(key))
         return is_anew or (isinstance(was, float) and not resumed.losses)
 
-    is_unexplained = any(loss.is_unseen for loss in resumed.losses)
+    is_unexplained = any(loss.is_unexplained for loss in resumed.losses)
     return depends_on(extremes, (is_unexplained or any(map(is_lost, extremes.keys))) and not _noise(runs))
 
 
@@ -464,7 +467,7 @@ def _with_variables(runs: ScriptRuns, restart: Restart) -> list[Loss]:
         (key,) = extremes.keys
         if not varies_by_itself(runs, key) and (what := what_they_decide(runs, restart, extremes)):
             variables.append(resumed.variables.loss_of(key, what))
-    kept = [loss for loss in resumed.losses if not (variables and loss.is_unseen)]
+    kept = [loss for loss in resumed.losses if not (variables and loss.is_unexplained)]
     return [*(loss for loss in kept if not _is_a_time(runs, loss)), *variables]
 
 

@@ -6,7 +6,7 @@ The usual fixes are for a loop of one's own, and such a user writes no line of t
 from collections.abc import Sequence
 
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.losses import Loss
+from pytest_ckpt.checks.losses import MORE_PASSES, Loss
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.runs import Restart, ScriptRuns
 from pytest_ckpt.compat.accelerate import FORGETS_THE_EPOCH
@@ -17,6 +17,11 @@ _FIRST_EPOCH = (
     "Trainer skips the trained batches with Accelerate, and in this version that goes back to the first "
     "epoch's order on several ranks.",
     "Upgrade Accelerate to 1.15 or later. Until then, resume only from the end of an epoch.",
+)
+_MISSES_THE_END = (
+    "After a restart inside an epoch, an older Trainer counts its batches from 0. It then misses an "
+    "end of the epoch that falls between two accumulated batches, and adds the last ones to the next step.",
+    "Upgrade transformers to 4.57 or later, or make an epoch a whole number of optimizer steps.",
 )
 _OVERRUN = (
     "After a restart with max_steps, Lightning trains one more batch in the epoch that was finished.",
@@ -53,6 +58,8 @@ _PLATEAU = (
 def of_its_trainer(runs: ScriptRuns, restart: Restart, loss: Loss) -> Advice | None:
     if runs.whole.is_trainers and [*loss.parts] == [Part.DATA] and loss.is_of_the_order:
         return _FIRST_EPOCH if FORGETS_THE_EPOCH and _is_a_later_one_on_ranks(runs, restart) else _SKIPS
+    if runs.whole.is_trainers and loss.advice == MORE_PASSES and loss.step > restart.saved_step + 1:
+        return _MISSES_THE_END
     return _of_lightning(restart, loss) if runs.whole.is_lightnings and not restart.aftermath else None
 
 

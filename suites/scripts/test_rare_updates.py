@@ -1,0 +1,82 @@
+"""State that a long run changes only now and then is found by what its `if` does, whatever it is called."""
+
+import textwrap
+
+import pytest
+
+from pytest_ckpt.reports.text import describe
+from suites.subjects import finding, passed
+
+pytestmark = pytest.mark.slow
+
+LOOP = """
+import copy, os, numpy as np, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+loader = torch.utils.data.DataLoader(torch.randn(4800, 2), 8)
+other, weight, start = copy.deepcopy(model), 1.0, 0
+marks, plan = [30, 60], {30: 0.5, 60: 0.25}
+def blend(slow, fast):
+    for old, new in zip(slow.parameters(), fast.parameters()):
+        old.data = (old.data + new.data) / 2
+def catch_up():
+    other.load_state_dict(model.state_dict())
+if os.path.exists("last.pt"):
+    state = torch.load("last.pt")
+    model.load_state_dict(state["model"])
+    start = state["start"]
+    weight, _ = state["weight"], other.load_state_dict(state["other"])
+step = start * len(loader)
+for epoch in range(start, 90):
+# epoch
+    for batch in loader:
+        (weight * (model(batch) + other(batch).detach()).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step += 1
+# step
+    state = {"model": model.state_dict(), "other": other.state_dict(), "weight": weight}
+    torch.save(state | {"start": epoch + 1}, "last.pt")
+"""
+UPDATES = {
+    "a function that blends": "if step % 100 == 0:\n    blend(other, model)",
+    "a function that blends late": "if epoch >= 70:\n    blend(other, model)",
+    "a function that copies": "if step % 100 == 0:\n    catch_up()",
+    "a new copy": "if step % 100 == 0:\n    other = copy.deepcopy(model)",
+    "a temperature": "if step % 1000 == 0:\n    weight = float(np.maximum(weight * np.exp(-0.1), 0.1))",
+    "a subtraction": "if epoch % 10 == 9:\n    weight -= 0.1",
+    "one of the milestones": "if epoch == marks[0]:\n    weight = 0.5",
+    "any of the milestones": "if epoch in marks:\n    weight *= 0.5",
+    "each of the milestones": "for mark in marks:\n    if epoch == mark:\n        weight *= 0.5",
+    "a dict of milestones": "if epoch in plan:\n    weight = plan[epoch]",
+}
+NOT_LOADED = {'    weight, _ = state["weight"], other.load_state_dict(state["other"])\n': ""}
+
+
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
+def test_it_has_to_be_restored(play, update):
+    place, depth = ("# step", 8) if "step" in update else ("# epoch", 4)
+    edits = {place: textwrap.indent(update, " " * depth)}
+    passed(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"))
+    result = play(LOOP, "python train.py", "resume", edits=edits | NOT_LOADED, resume="auto")
+    lost = "average" if "weight" not in update else "variable"
+    assert [part for part, status in result.restored.items() if status == "lost"] == [lost], describe(result)
+
+
+def test_a_restart_may_work_it_out_from_the_milestones(play):
+    edits = {"# epoch": textwrap.indent(UPDATES["any of the milestones"], " " * 4)}
+    edits |= dict.fromkeys(NOT_LOADED, "    weight = 0.5 ** sum(mark < start for mark in marks)\n")
+    passed(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"))
+
+
+def test_a_draw_that_comes_once_in_an_epoch_is_lost_with_the_random_state(play):
+    edits = {"# epoch": "    noise = torch.rand(2)", "other(batch).detach()": "noise"}
+    result = play(LOOP, "python train.py", "resume", edits=edits, resume="auto")
+    assert result.restored["random state"] == "lost"
+
+
+def test_a_number_that_the_next_step_overwrites_is_named_beside_the_random_state(play):
+    edits = {"# step": "        if step % 1000 == 0:\n            weight = 1 / step"}
+    result = play(LOOP, "python train.py", "resume", edits=edits | NOT_LOADED, resume="auto")
+    assert "has also begun weight anew" in finding(result, "resume-diverged").cause
