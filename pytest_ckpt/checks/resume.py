@@ -307,8 +307,14 @@ class Resumption:
         """Or with one of them, since a critic also gets what the generator has made with newer weights."""
         ours = self._batches(self.ours, number)
         theirs = {n: self._batches(self.reference, n) for n in self.reference.steps}
-        others = {each for each in {*ours[0]} - {*theirs[number][0]} if each and _is_of_samples(each)}
-        in_part = (n for n, batches in theirs.items() if not others.isdisjoint(batches[0]))
+        known = {each for batches in theirs.values() for each in batches[0]}
+
+        def is_in_part(batches: list[Batch]) -> bool:
+            pairs = [pair for pair in zip(ours[0], batches, strict=False) if pair[0] and pair[0] in known]
+            is_telling = any(_is_of_samples(now) and now not in theirs[number][0] for now, _ in pairs)
+            return is_telling and len(ours[0]) == len(batches) and all(now == was for now, was in pairs)
+
+        in_part = (n for n, batches in theirs.items() if is_in_part(batches[0]))
         return next(chain((n for n, batches in theirs.items() if batches == ours), in_part), None)
 
     def _of_data(self, number: int) -> Loss:
