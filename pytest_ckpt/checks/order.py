@@ -1,7 +1,7 @@
 """Judge the order of a save: between its ranks, and between its background work and the next step."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from pathlib import Path, PurePath
@@ -34,9 +34,10 @@ _RACE = (
 # For each kind of unfinished save: what is wrong with its files, the cause and the fix.
 _UNFINISHED = {
     "live": (
-        "gets the weights of a later step",
+        "gets the values of a later step",
         "The background work holds live tensors. It was paused while they changed, and wrote the new values.",
-        "Copy before handing over: copy.deepcopy(model.state_dict()), and the optimizer's state too.",
+        "Copy before handing over: copy.deepcopy(model.state_dict()), and the optimizer's state too. "
+        "cpu() does not copy what is on the host already, as Adam's count of steps is.",
     ),
     "daemon": (
         "is written by a daemon that nothing waits for",
@@ -53,12 +54,13 @@ _UNFINISHED = {
 
 @dataclass(frozen=True)
 class Unfinished:
-    """Background work on `paths`, which `line` started."""
+    """Background work on `paths`, which `line` started. `keys` are the live tensors in the first."""
 
     kind: Literal["live", "daemon", "command"]
     paths: list[str]
     line: str
     ranks: list[int]
+    keys: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,7 @@ def background_saves_finish(launch: Launch, proof: Proof) -> Iterator[Remark]:
     for work in proof.unfinished:
         names, (fault, cause, fix) = [proof.name(path) for path in work.paths], _UNFINISHED[work.kind]
         message = f"{names[0]} {fault}{more(len(names) - 1)}\nstarted at {work.line}"
+        message += f"\nthey are those of {listed(work.keys)}" * bool(work.keys)
         yield Finding("save-unfinished", names, message, cause, fix, work.ranks)
     for line in proof.unsettled:
         reason = f"the save did not finish when the background work of {line} was paused"

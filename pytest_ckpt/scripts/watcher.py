@@ -191,6 +191,8 @@ class Watcher:
             self._snapshot()
         self._has_stepped = self._has_written = False
         if count == self._spec.most_steps or (has_stepped and self._has_shown_enough()):
+            if self._weights and self._saves_in_the_background:  # No further step will show its averages.
+                self._record_the_live_state()
             self._watch.before_stop()
             self._rank.stop_early()
         self._disruptor.reach(count + 1, Phase.FORWARD)

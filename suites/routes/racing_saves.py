@@ -408,7 +408,7 @@ def alone(route, code=None, said="", **options):
     return Example(route, code, said, "single", options)
 
 
-LIVE = "save-unfinished", "gets the weights of a later step"
+LIVE = "save-unfinished", "gets the values of a later step"
 DAEMON = "save-unfinished", "a daemon that nothing waits for"
 BACKGROUND = {
     "a thread with live tensors": alone(by_thread(live), *LIVE),

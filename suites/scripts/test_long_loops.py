@@ -570,3 +570,39 @@ def test_one_loader_may_span_all_epochs_and_a_validation_may_move_weights(play, 
     restored = play(ONE_LOADER, "python train.py", "resume", edits=edits, resume="auto").restored
     assert [part for part, status in restored.items() if status == "lost"] == lost
     assert restored["weights"] == "restored"
+
+
+IN_A_THREAD = """
+import copy, threading, torch
+from torch.utils._pytree import tree_map_only
+model = torch.nn.Linear(2, 2).cuda()
+optimizer, average = torch.optim.Adam(model.parameters()), copy.deepcopy(model)
+for step in range(9999):
+    model(torch.ones(2).cuda()).sum().backward()
+    optimizer.step()
+    average.weight.data.lerp_(model.weight.data, 0.5), average.bias.data.lerp_(model.bias.data, 0.5)
+    if step % 2:
+        state = {"model": model.state_dict(), "mean": average.state_dict(), "adam": optimizer.state_dict()}
+        state = tree_map_only(torch.Tensor, lambda each: each.cpu().clone(), state)
+        threading.Thread(target=torch.save, args=(state, f"{step}.pt")).start()
+"""
+
+
+@pytest.mark.slow
+def test_a_thread_may_save_an_average_as_the_loop_is_stopped_but_no_live_count(play):
+    passed(play(IN_A_THREAD, "python train.py"))
+    result = play(IN_A_THREAD, "python train.py", edits={".clone()": ""})
+    assert "those of adam.state.0.step, adam.state.1.step" in finding(result, "save-unfinished").message
+
+
+@pytest.mark.slow
+def test_a_question_about_a_folder_without_a_checkpoint_loses_no_work(play):
+    edits = {
+        "if sys.argv[2:]:": "import os\nif os.listdir(sys.argv[1]) and not sys.argv[2:]:\n"
+        "    try:\n        input('Overwrite?')\n"
+        "    except EOFError as error:\n        sys.exit(print(error))\n"
+        "if sys.argv[2:]:",
+        'torch.save(state, f"{sys.argv[1]}/last.pt")': 'torch.save(state, new := f"{sys.argv[1]}/new")\n'
+        '            os.replace(new, f"{sys.argv[1]}/last.pt")',
+    }
+    passed(play(LOOP, scenario="interrupt", resume="{checkpoint}", edits=edits))

@@ -13,7 +13,7 @@ from pathlib import PurePath
 
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.processes import explain
-from pytest_ckpt.checks.scripts.endings import endings
+from pytest_ckpt.checks.scripts.endings import asks_a_question, endings
 from pytest_ckpt.checks.scripts.resaves import saved_files
 from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of, faults_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
@@ -133,6 +133,8 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
     )
     # The first save makes a poor example, as it has no checkpoint before it.
     for restart, aftermath in sorted(_restarts(runs, kinds), key=lambda pair: not pair[0].saved_step):
+        if not restart.checkpoint and asks_a_question(restart.run):
+            continue  # Whether to overwrite a folder that has no checkpoint yet.
         if fault := fault_of(runs, restart):
             code = fault.finding.code
             kind = (

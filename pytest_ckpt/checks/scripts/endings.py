@@ -290,6 +290,12 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
     return finding
 
 
+def asks_a_question(run: Run) -> bool:
+    """Before any step. It may have caught the error of getting no answer, and only printed that."""
+    said = [*(error.text for error in run.launch.events(Raised)), *run.launch.ranks[0].text.values()]
+    return not run.steps and any(_UNANSWERED in text for text in said)
+
+
 def _was_still_training(run: Run, timeout: float) -> bool:
     """Whether the wait since its last step is no longer than its steps are."""
     times = sorted({event.step: event.at for event in run.launch.ranks[0].of(Moment)}.values())

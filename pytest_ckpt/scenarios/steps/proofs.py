@@ -16,6 +16,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from pytest_ckpt.checks.order import Proof, Unfinished
+from pytest_ckpt.checks.timelines import unlike
 from pytest_ckpt.core.events import Abandoned, Began, FileOperation, Launch, Settled, Stalled, WentOn
 from pytest_ckpt.core.order import (
     ADDITIONS,
@@ -249,8 +250,11 @@ def _prove_background(runs: _Runs, saved: Path, proof: Proof) -> None:
         proof.unsettled.append(line)
     elif differing := [name for name in expected if stepped.get(name) != expected[name]]:
         control = files_if_held(Until.BEFORE_THE_STEP)[0]
-        if changed := [str(saved / name) for name in differing if control.get(name) == expected[name]]:
-            proof.unfinished.append(Unfinished("live", changed, line, ranks))
+        if changed := [name for name in differing if control.get(name) == expected[name]]:
+            now, was = stepped.get(changed[0]), expected[changed[0]]
+            keys = list(unlike(now, was)) if isinstance(now, dict) and isinstance(was, dict) else []
+            paths = [str(saved / name) for name in changed]
+            proof.unfinished.append(Unfinished("live", paths, line, ranks, keys))
         else:
             proof.varying.extend(set(_final_paths(late, log)) & {str(saved / name) for name in differing})
 
