@@ -65,7 +65,7 @@ class Budget:
         if self._cuts_data:
             self._epochs.install(cuts is Cut.EVERY_DATASET, self._emit)
             self._loops.length, self._loops.samples = self._epochs.length, self._epochs.samples
-            self._loops.epoch = self._epochs.epoch
+            self._loops.cut_epoch = self._epochs.epoch
         if self._pace.is_a_stream:
             self._emit(Note("a stream is not cut, so the run may have reached no end of an epoch"))
         if not self._loops.any_file_has(DECAYS_BY_A_FORMULA):

@@ -372,7 +372,7 @@ class Lowering(ast.NodeTransformer):
         if stage := stage_in(name):
             return _through("stage", node, ast.Constant(name), ast.Constant(stage))
         if _EPOCH.search(name):
-            return _through("epoch", node)
+            return _through("epoch", node, ast.Constant(name))
         return self._hurried(node, name, self._updates[name]) if name in self._updates else node
 
     def _is_lowered(self, divisor: ast.expr) -> bool:

@@ -127,7 +127,7 @@ class Loops:
         """Stands for the script's `len` of what may be a dataset."""
         self.samples: Callable[[Any], Any] = lambda size: size
         """Gets what may be the size of the dataset."""
-        self.epoch: Callable[[Any], Any] = lambda length: length
+        self.cut_epoch: Callable[[Any], Any] = lambda length: length
         """Gets what may be the number of an epoch's batches or steps."""
         self._stages, self._milestones = early_stages(pace.constants), dict[int, int]()
 
@@ -271,6 +271,13 @@ class Loops:
         lowered = lowered if of_saves is None else math.gcd(lowered, period)
         self._say(f"{name} was lowered from {period:,} to {lowered}", lowered=name)
         return type(value)(lowered)
+
+    def epoch(self, length: Any, name: str) -> Any:
+        """The length of an epoch may reach its loop under another name, as an argument does."""
+        counters = [counter for counter, end in self._pace.rounds.items() if end == count_in(length)]
+        if (cut := self.cut_epoch(length)) is not length or not counters:
+            return cut
+        return self.lower(length, name, tuple(counters), 0)
 
     def hurry(self, value: Any, name: str, counters: Counters) -> Any:
         """An update comes to fall on some saves and between others, as it does in a long run."""

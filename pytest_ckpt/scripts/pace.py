@@ -59,7 +59,8 @@ class Pace:
     the installed packages among them. Its dataset has `samples`, and is drawn from by `batch_size`.
     A loader that `drops_last` gives no short batch, and one that `shuffles` is no evaluation's.
     `companions` has the length of each other dataset that a step draws from. `saved_epoch` is that of a fit
-    of Lightning. `roles` has a further name for each count whose own says nothing.
+    of Lightning. `roles` has a further name for each count whose own says nothing, and `rounds` the end
+    of each inner loop around the step, by its counter.
     """
 
     batches: int = 1
@@ -78,6 +79,7 @@ class Pace:
     constants: dict[str, int] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     roles: dict[str, str] = field(default_factory=dict)
+    rounds: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -213,6 +215,7 @@ def _name_the_counts(pace: Pace) -> None:
     """Their ends too, which may be settings of any name or plain numbers."""
     loops = list(running_loops())
     pace.roles = roles_of(loops, pace.strides) if pace.steps > 1 else {}
+    pace.rounds = {counter: end for counter, end in loops[1:] if end and pace.strides.get(counter)}
     for name, role in pace.roles.items():
         pace.strides[role] = pace.strides[name]
         pace.constants |= {role: pace.constants[name]} if name in pace.constants else {}

@@ -484,6 +484,18 @@ def test_an_epoch_and_its_counter_are_known_by_their_place_in_the_loop(play):
 
 
 @pytest.mark.slow
+def test_the_length_of_an_epoch_is_known_in_a_function_that_calls_it_otherwise(play):
+    edits = {
+        "for lap in": "def run(count):\n    for _ in range(count):\n"
+        "        model(torch.ones(1)).square().backward(), optimizer.step(), optimizer.zero_grad()\n"
+        "steps_per_epoch = rounds\nfor lap in",
+        "    for i in range(rounds):": "    run(steps_per_epoch)\n    for i in ():",
+    }
+    notes = " ".join(passed(play(ROUNDS, scenario="resume", resume="{checkpoint}", edits=edits)).notes)
+    assert "steps_per_epoch was lowered from 4,096 to 2" in notes
+
+
+@pytest.mark.slow
 def test_a_loop_that_is_left_goes_through_all_its_phases(play):
     edits = {
         "    for i in range(rounds):\n": "    for phase in 'train', 'test':\n"
