@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from pytest_ckpt.compat.patches import patch
+from pytest_ckpt.scripts.divisions import SAVING
 from pytest_ckpt.scripts.pace import ENDLESS
 from pytest_ckpt.scripts.roles import UNIT
 from pytest_ckpt.scripts.stages import sets_something
@@ -52,8 +53,8 @@ def milestones_in(tree: ast.Module) -> Iterator[ast.expr]:
     for branch in (node for node in nodes_in(tree) if isinstance(node, ast.If)):
         for steps in (each for test in ast.walk(branch.test) for each in _lists_in(test, tree)):
             is_of_the_rate = any(map(_OF_THE_RATE.search, assigned_in(branch.body) | calls_in(branch.body)))
-            is_a_stage = is_of_the_rate or (name_of(steps) and sets_something(branch))
-            if is_a_stage and not _cannot_be_followed(name_of(steps), tree):
+            is_a_stage = (name := name_of(steps)) and not SAVING.search(name) and sets_something(branch)
+            if (is_of_the_rate or is_a_stage) and not _cannot_be_followed(name, tree):
                 yield steps
 
 
