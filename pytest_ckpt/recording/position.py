@@ -139,10 +139,9 @@ def _count_of(loop: ast.For) -> tuple[str, list[ast.expr]]:
     """Its counter, and the bounds of that if the source has them."""
     targets, bounds = getattr(loop.target, "elts", [loop.target]), _bounds_of(loop.iter)
     match loop.iter:
-        case ast.Call(ast.Name("enumerate"), [_, start]) | ast.Call(
-            ast.Name("enumerate"), [_], [ast.keyword(value=start)]
-        ):
-            if not (bounds or isinstance(start, ast.Constant)):
+        case ast.Call(ast.Name("enumerate"), [_, *rest], keywords) if not bounds:
+            start = next(iter([*rest, *(each.value for each in keywords)]), ast.Constant(0))
+            if not isinstance(start, ast.Constant):
                 return ast.unparse(targets[0]), [start, loop.iter]
     return ast.unparse(targets[-1 if bounds else 0]), bounds
 

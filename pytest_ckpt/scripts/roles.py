@@ -17,11 +17,9 @@ def roles_of(loops: Sequence[Running], strides: Mapping[str, int]) -> dict[str, 
     """The `loops` lie around a step, and each number moves by one of the `strides` in a step."""
     outer = [loop.counter for loop in loops if strides.get(loop.counter) == 0]
     within = {loop.counter for loop in loops} if outer else set()  # These begin anew in each epoch.
-    steps = (name for name, stride in strides.items() if stride == 1 and name not in within)
-    has_epochs = "epoch" in strides or any("epoch" in name for name in outer)
-    roles = {name: f"{name}_step" for name in steps} | dict.fromkeys(
-        [] if has_epochs else outer[-1:], "epoch"
-    )
+    roles = {name: f"{name}_step" for name, stride in strides.items() if stride == 1 and name not in within}
+    if outer and "epoch" not in strides and not any("epoch" in name for name in outer):
+        roles[outer[-1]] = "epoch"
     return {name: role for name, role in roles.items() if name.isidentifier() and not UNIT.search(name)}
 
 
@@ -33,7 +31,9 @@ def mark_roles(code: ast.AST, roles: Mapping[str, str], lines: Collection[int]) 
     if isinstance(code, ast.Name | ast.Attribute) and name_of(code) in roles:
         setattr(code, ROLE, roles[name_of(code)])
     for part in ast.iter_child_nodes(code) if roles else ():
-        mark_roles(part, roles, lines)
+        is_called = part is getattr(code, "func", None)  # A method may have its name, such as `update`.
+        for each in ast.iter_child_nodes(part) if is_called else [part]:
+            mark_roles(each, roles, lines)
 
 
 def _bound_by(code: ast.AST) -> set[str]:

@@ -24,20 +24,8 @@ _OF_AN_OWNER = re.compile(rf"{SCHEDULES_STEP}|(?<![a-z])ema\w*\.(update|step)\("
 _OPTIMIZERS_STEP = re.compile(r"opt\w*\.step$", re.IGNORECASE)
 _LEARNS = re.compile(r"step$|backward|train|learn|optimi|update$|sampl", re.IGNORECASE)
 _EVALUATES = re.compile(r"eval|valid|test|sampl|generat|infer", re.IGNORECASE)
-_ARITHMETIC = {
-    "min",
-    "max",
-    "minimum",
-    "maximum",
-    "clip",
-    "clamp",
-    "exp",
-    "sqrt",
-    "pow",
-    "int",
-    "float",
-    "item",
-}
+_BOUNDS = {"min", "max", "minimum", "maximum", "clip", "clamp"}
+_ARITHMETIC = {*_BOUNDS, "exp", "sqrt", "pow", "int", "float", "item"}
 _CHEAP = {*_ARITHMETIC, "deepcopy", "clone", "detach", "print", "info", "format"}
 
 
@@ -47,9 +35,8 @@ def updates_state(branch: ast.If, tree: ast.Module, is_in_epochs: bool) -> bool:
     if not is_in_epochs and any(map(_EVALUATES.search, calls)):
         return False
     nodes = [node for statement in branch.body for node in ast.walk(statement)]
-    is_called = any(map(_UPDATES.search, calls)) or any(
-        map(_OF_AN_OWNER.search, map(ast.unparse, branch.body))
-    )
+    lines = map(ast.unparse, branch.body)
+    is_called = any(map(_UPDATES.search, calls)) or any(map(_OF_AN_OWNER.search, lines))
     is_carried = calls <= _CHEAP and _sets_what_is_carried(branch, tree)
     return is_called or is_carried or any(map(_decays, nodes)) or _writes_weights(branch, tree)
 
