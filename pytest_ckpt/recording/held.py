@@ -402,8 +402,8 @@ def _is_collection(value: Any, trained: Mapping[str, Tensor]) -> bool:
     if all(item.dtype is torch.bool for item in items):
         return False  # Masks are no copy of the weights.
     ours, theirs = {item.shape for item in items}, {tensor.shape for tensor in trained.values()}
-    # Numbers alone are losses or scores, though the model may have a temperature or a count of batches.
-    return ours <= theirs and (ours == theirs or any(shape.numel() > 1 for shape in ours))
+    # Numbers and vectors alone are losses, scores or targets, which may have a bias's length by chance.
+    return ours <= theirs and (ours == theirs or any(len(shape) > 1 < shape.numel() for shape in ours))
 
 
 def _is_plain_data(value: Any) -> bool:

@@ -73,6 +73,28 @@ def test_a_repeated_step_is_known_by_the_batch_that_a_critic_gets_beside_a_fake(
     assert "step 7 gets the batch that step 5 had" in finding(result, "resume-diverged").cause
 
 
+@pytest.mark.slow
+def test_targets_that_a_loss_keeps_are_no_average(play):
+    edits = {"# train": "targets = torch.rand(2), torch.rand(2)\n    train(first), train(second)"}
+    edits['    torch.set_rng_state(state["random"])\n'] = ""
+    assert (
+        play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto").restored["average"]
+        == "unused"
+    )
+
+
+@pytest.mark.slow
+def test_the_second_models_file_is_no_log_beside_the_checkpoint(play):
+    edits = {
+        "# train": "train(first), train(second)",
+        'torch.load("last.pt")': 'torch.load("last.pt") | {"two": torch.load("two.pt")}',
+        '()}, "last.pt")': '()}, "new")\n        os.replace("new", "last.pt")\n'
+        '        torch.save(two.state_dict(), "two.pt")',
+    }
+    result = play(TWO_MODELS, "python train.py", "disk-full", edits=edits, resume="auto")
+    assert "a file of weights that the restart reads" in finding(result, "torn-checkpoint").cause
+
+
 PROBE = """alone(two, second)
     if step % 2:
         probe = nn.Linear(1, 1)

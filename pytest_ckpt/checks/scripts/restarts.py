@@ -208,6 +208,10 @@ def _why_none_was_resumed(runs: ScriptRuns) -> Remark:
         and whole.launch.ok
         and {save.step for save in whole.saves if holds_weights(whole, save)} - {0} == {len(whole.steps)}
     ):
+        if whole.was_stopped:
+            what = f"the time ran out right after the first save, at step {len(whole.steps)}"
+            fix = "Raise --ckpt-timeout, lower --ckpt-steps, or pass the options that make a step faster."
+            return unverified(f"{what}, so a restart has no later step to be compared with", fix)
         return unverified(
             f"the script saves only after its last step ({len(whole.steps)}), so there is nothing to resume",
             how_to_save_sooner(whole),

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, started_from
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, unnumbered
-from pytest_ckpt.checks.scripts.saves import checkpoints_of
+from pytest_ckpt.checks.scripts.saves import checkpoints_of, copies_of, unread
 from pytest_ckpt.core.events import Raised
 from pytest_ckpt.core.result import Caution, Finding
 from pytest_ckpt.recording.bests import is_the_best
@@ -69,6 +69,10 @@ _LIGHTNINGS_MOVE = (
     "Give Trainer a CheckpointIO that writes beside the checkpoint and calls os.replace. A TMPDIR on the "
     "checkpoint's disk cures it too, but this test cannot see that.",
 )
+_TORN_WEIGHTS = (
+    "After {} a file of weights that the restart reads is not whole, as the save writes it in place.",
+    DELETED[1],
+)
 _BESIDE_IT = (
     "After {} the restart fails on another file that it reads beside the checkpoint, and that is not whole.",
     "Write that file under another name and rename it once it is whole. If it is only a log, let the restart "
@@ -96,10 +100,9 @@ def advice_for(runs: ScriptRuns, code: str, group: Sequence[tuple[Aftermath, Res
         return _UNLINKED
     if all(_misses_the_new_one(runs, aftermath) for aftermath, _ in group):
         return _ANNOUNCED
-    if code != "work-lost" and not any(aftermath.is_unfinished for aftermath, _ in group):
-        return _BESIDE_IT
-    if all(_fails_beside_its_checkpoint(runs, each) for each in restarts):
-        return _BESIDE_IT
+    is_finished = code != "work-lost" and not any(aftermath.is_unfinished for aftermath, _ in group)
+    if is_finished or all(_fails_beside_its_checkpoint(runs, each) for each in restarts):
+        return _TORN_WEIGHTS if all(_cuts_weights(runs, aftermath) for aftermath, _ in group) else _BESIDE_IT
     if all(fault.kind == "count" for _, fault in group):
         return _OUT_OF_STEP
     if runs.whole.is_trainers:
@@ -149,6 +152,13 @@ def _fails_beside_its_checkpoint(runs: ScriptRuns, restart: Restart) -> bool:
     names = {unnumbered(PurePath(path).name) for path in checkpoints_of(runs.whole, runs.sandbox).values()}
     parts = {unnumbered(part) for path in restart.reads for part in PurePath(path).parts}
     return bool(restart.run.launch.events(Raised)) and restart.has_read_a_saved_file and not names & parts
+
+
+def _cuts_weights(runs: ScriptRuns, aftermath: Aftermath) -> bool:
+    """A checkpoint may be several files, as an actor's and a critic's, of which only one is named."""
+    save = runs.whole.save_after(max(aftermath.steps))
+    files = [*(copy.file for copy in copies_of(runs.whole, save)), *unread(runs.whole, save)] if save else []
+    return any(PurePath(file).name in each.description for file in files for each in aftermath.disruptions)
 
 
 def keeps_a_torn_file(runs: ScriptRuns, aftermath: Aftermath, fault: RestartFault) -> bool:

@@ -46,7 +46,7 @@ def install(note: Note) -> None:
     _PRETRAINED.around(functools.partial(_load_without_kernels, note))
     _ARGUMENTS.around(functools.partial(_train_without_kernels, note))
     _ATTENTION.replace(functools.partial(_without_flash, note))
-    _XFORMERS.around(lambda *_, **__: note("xformers was replaced by sdpa"))
+    _XFORMERS.around(functools.partial(_without_xformers, note))
     _PAGED.with_arguments(lambda given: given.update(is_paged=False))
     _GPU_INFO.around(lambda _: ([torch.cuda.get_device_name()], torch.cuda.device_count()))
     data_parallel.install(note)
@@ -142,6 +142,11 @@ def _multiply_in_float32() -> None:
         ):
             kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
             _KERNELS.impl(name, functools.partial(widened_whole, kernel), "CPU", with_keyset=True)
+
+
+def _without_xformers(note: Note, _: Any, model: Any, valid: bool, *args: Any, **kwargs: Any) -> None:
+    if valid:
+        note("xformers was replaced by sdpa")
 
 
 def _load_without_kernels(note: Note, load: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
