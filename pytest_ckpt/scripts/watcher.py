@@ -58,6 +58,7 @@ _CACHING = (
     "datasets.builder",
     "huggingface_hub.file_download",
     "huggingface_hub._snapshot_download",
+    "numba.core.caching",
 )
 _MOST_PASSES = 20
 _EXIT = patch("os:_exit", "A script may end by it, so as not to wait for the threads of its data.")
@@ -84,7 +85,7 @@ def is_saving(stack: Iterable[tuple[FrameType, int]]) -> bool:
 
 
 def _is_filling_a_cache() -> bool:
-    """The Hub's libraries keep order in theirs by locks and renames, wherever those lie."""
+    """These libraries keep order in theirs by locks and renames, wherever those lie."""
     return any(frame.f_globals.get("__name__") in _CACHING for frame, _ in traceback.walk_stack(None))
 
 
@@ -332,6 +333,8 @@ class Watcher:
         self._steps.notice_a_step_by_hand()
         if operation.changes or is_command:
             self._has_written = True
+        if _is_filling_a_cache():
+            return
         if self._steps.count and operation.changes:
             self._saves_in_the_background |= bool(operation.thread) and not is_log(operation.path)
             if self._spec.every_operation and not is_log(operation.path):
@@ -347,7 +350,7 @@ class Watcher:
                     self._record_the_live_state()
         # A command before training, such as `git diff .`, is no save.
         is_on_all = operation.verb == PASS and self._spec.sandbox.work.is_relative_to(operation.path)
-        if self._steps.count or not (is_command or is_on_all or _is_filling_a_cache()):
+        if self._steps.count or not (is_command or is_on_all):
             self._rank.emit(operation)
         if not is_log(operation.path):  # A thread may write one at any time.
             self._disruptor.before(operation, self._steps.count)
