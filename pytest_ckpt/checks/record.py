@@ -17,7 +17,7 @@ from pytest_ckpt.formats import Folder
 from pytest_ckpt.recording.events import Computed, Converted, Loaded, Reference
 from pytest_ckpt.state.matching import Values, is_named_after, match_names
 from pytest_ckpt.state.state import Differences, State, assemble, compare
-from pytest_ckpt.state.tensors import LazyTensor, digest
+from pytest_ckpt.state.tensors import HOLLOW, LazyTensor, digest, lasting_digest
 from pytest_ckpt.state.wrappers import clean_name
 
 _OF_A_LIBRARY = re.compile(r"(^|\.)(generation_|peft_)?config\.")
@@ -97,8 +97,12 @@ class SavedTensors:
         """Whether it is certain that no file has a value at or below this key."""
         return self.is_all_listed and not any(f".{name}." in f".{key}." for key in self.keys)
 
-    def lacks_values(self, digest: str) -> bool:
-        return self.is_all_listed and all(copy.tensor.digest != digest for copy in self.unmatched)
+    def lacks_values(self, lasting: str) -> bool:
+        """Whether no unmatched tensor has this `lasting_digest`."""
+        tensors = (copy.tensor for copy in self.unmatched if copy.tensor.digest != HOLLOW)
+        return self.is_all_listed and all(
+            lasting_digest(each.read(), each.dtype) != lasting for each in tensors
+        )
 
     def named(self, name: str) -> list[Copy]:
         """The copies under this name, or else under one that is tied to it."""

@@ -118,11 +118,13 @@ def pytest_runtest_makereport(
     return report
 
 
-def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, exitstatus: int, config: pytest.Config
+) -> None:
     """A run with no option of ours may still have used the fixture."""
     reports = [each for group in terminalreporter.stats.values() for each in group]
     carrying = [report for report in reports if hasattr(report, "ckpt_results") and report.outcome != "rerun"]
     if carrying and not config.pluginmanager.has_plugin("ckpt-reporting"):
         from pytest_ckpt.plugin.reporting import Reporting
 
-        Reporting(config, carrying).pytest_terminal_summary(terminalreporter)
+        Reporting(config, carrying).pytest_terminal_summary(terminalreporter, exitstatus)

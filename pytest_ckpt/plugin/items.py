@@ -32,6 +32,7 @@ _DID_NOT_START = pytest.StashKey[dict[str, str]]()
 _TOLD = pytest.StashKey[dict[tuple[str, str], str]]()
 """By a script's name and the text of its findings, the first test that had them."""
 _SCRIPTS_PATIENCE = 8.0
+_WIDEST = 8
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,8 @@ class GeneratedTest(pytest.Item):
         codes = ", ".join(dict.fromkeys(finding.code for finding in result.findings))
         return f"{codes}, as in {first}" * (first != self.name)
 
-    def _run(self, show: Show | None = None) -> Result:
-        call = _lookahead(self.session).wait_for(self, self.submit, show)
+    def _run(self, show: Show | None = None, width: int = 0) -> Result:
+        call = _lookahead(self.session).wait_for(self, self.submit, show, width)
         return runtime_of(self.config).result(self, self.planned.job, call, self._rerun())
 
     def _run_script(self, planned: PlannedScript) -> Result:
@@ -121,8 +122,14 @@ class GeneratedTest(pytest.Item):
             reason = f"the script does not get to its first step: see {stuck[job.case]}"
             skipped = Result.of(job, "skipped")
             return replace(skipped, nodeid=self.nodeid, topology="unknown", reason=reason, notes=[reason])
+        # More tests than there are cores for would wait for a workspace, and get it in any order.
+        width = runtime_of(self.config).settings.jobs or min(
+            usable_cores() // job.placement.world_size, _WIDEST
+        )
         with closing(ProgressLine(self.config, "starting", _SCRIPTS_PATIENCE)) as progress:
-            result = self._run(lambda text: progress.show(text and f"{job.case}, {job.scenario}: {text}"))
+            result = self._run(
+                lambda text: progress.show(text and f"{job.case}, {job.scenario}: {text}"), width
+            )
         if result.outcome != "failed":
             return result
         if progress.was_shown:  # A job that is killed for its time prints no summary.
@@ -194,7 +201,7 @@ def _lookahead(session: pytest.Session) -> Lookahead:
     if _LOOKAHEAD not in config.stash:
         # An xdist worker does not know its next tests, and its peers fill the other cores.
         items = [] if hasattr(config, "workerinput") else session.items
-        width = runtime_of(config).settings.jobs or min(2 * usable_cores(), 8)
+        width = runtime_of(config).settings.jobs or min(2 * usable_cores(), _WIDEST)
         upcoming = [
             (item, item.submit, item.can_share_the_machine(width))
             if isinstance(item, GeneratedTest)

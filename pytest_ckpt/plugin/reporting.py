@@ -72,9 +72,10 @@ class Reporting:
                 self._closing.append(f"ckpt report: {path} could not be written: {error}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.INTERNAL_ERROR
 
-    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter", exitstatus: int) -> None:
         width, verbose = self._config.get_terminal_writer().fullwidth, self._config.get_verbosity() > 0
-        summary = terminal.summary(self._results, width, verbose=verbose)
+        was_ended = exitstatus == pytest.ExitCode.INTERRUPTED
+        summary = terminal.summary(self._results, width, verbose=verbose, was_ended=was_ended)
         summary += map(printable, self._runtime.baseline.summary(self._results))
         for title, lines in (("checkpoint events", self._events), ("checkpoints", summary)):
             if lines:

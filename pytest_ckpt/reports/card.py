@@ -28,19 +28,19 @@ _TOPICS_OF_CODES = {
 }
 
 
-def cards(results: Sequence[Result]) -> list[list[str]]:
-    """The lines of one card for each script among the results."""
+def cards(results: Sequence[Result], was_ended: bool = False) -> list[list[str]]:
+    """The lines of one card for each script among the results, of a run that `was_ended` before its time."""
     by_script: dict[tuple[str, str], list[Result]] = {}
     for result in (result for result in results if result.route == ROUTE):
         by_script.setdefault((result.nodeid.partition(ID_MARK)[0], result.case), []).append(result)
-    return [_card(sorted(group, key=_in_order)) for group in by_script.values()]
+    return [_card(sorted(group, key=_in_order), was_ended) for group in by_script.values()]
 
 
 def _in_order(result: Result) -> int:
     return list(_TOPICS).index(result.scenario) if result.scenario in _TOPICS else len(_TOPICS)
 
 
-def _card(results: Sequence[Result]) -> list[str]:
+def _card(results: Sequence[Result], was_ended: bool) -> list[str]:
     every = _without_repeats([row for result in results for row in _rows(result)])
     latest = {row.topic: row for row in every if row.status == "right"}  # Several scenarios check the files.
     rows = [latest[row.topic] if row.status == "right" else row for row in every]
@@ -54,7 +54,7 @@ def _card(results: Sequence[Result]) -> list[str]:
     topics = [_TOPICS[each.scenario] for each in failed if not (each.scenario == "resume" and each.restored)]
     if unshown := [topic for topic in topics if all(row.topic != topic for row in rows)]:
         rows.append(CardRow("not tried", "", f"{', '.join(unshown)}: see the failure above"))
-    rows += _not_tried(results, {row.topic for row in rows})
+    rows += _not_tried(results, {row.topic for row in rows}, was_ended)
     notes = [note for result in results for note in result.notes if note != result.reason]
     rows += [CardRow("note", "", note) for note in dict.fromkeys(notes) if not note.startswith(OUTPUT_IS_IN)]
     left, middle = (
@@ -123,7 +123,7 @@ def _row(result: Result, finding: Finding, status: str) -> CardRow:
     return CardRow(topic, status, headline if status == "UNVERIFIED" else f"{finding.code}: {headline}")
 
 
-def _not_tried(results: Sequence[Result], shown: set[str]) -> Iterator[CardRow]:
+def _not_tried(results: Sequence[Result], shown: set[str], was_ended: bool) -> Iterator[CardRow]:
     """A test that is skipped in the end may have `shown` a caution all the same."""
     by_reason: dict[str, list[str]] = {}
     for result in (result for result in results if result.outcome == "skipped"):
@@ -134,4 +134,5 @@ def _not_tried(results: Sequence[Result], shown: set[str]) -> Iterator[CardRow]:
     ran = {result.scenario for result in results} | ({"reshard"} if is_alone else set())
     if others := [name for name in _TOPICS if name not in ran and (name != "roundtrip")]:
         topics = ", ".join(_TOPICS[name] for name in others)
-        yield CardRow("not tried", "", f"{topics} (--ckpt-scenario={','.join(others)})")
+        why = ": the run was ended" if was_ended else f" (--ckpt-scenario={','.join(others)})"
+        yield CardRow("not tried", "", topics + why)

@@ -17,7 +17,7 @@ _MOST_REASONS = 5
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
-def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str]:
+def summary(results: Sequence[Result], width: int, *, verbose: bool, was_ended: bool = False) -> list[str]:
     """The routes' generated tests as a grid, each script's card, and the notes and cautions."""
     routes = [result for result in results if result.route != ROUTE]
     generated = [result for result in routes if ID_MARK in result.nodeid]
@@ -25,7 +25,7 @@ def summary(results: Sequence[Result], width: int, *, verbose: bool) -> list[str
         _overview(generated, width, verbose) if generated else [],
         _unchecked(routes, width, verbose),
         _notes(routes, verbose),
-        *cards(results),
+        *cards(results, was_ended),
         *_cautions(results),
     ]
     return [printable(line) for block in filter(None, blocks) for line in ("", *block)][1:]

@@ -25,7 +25,7 @@ from pytest_ckpt.routes import WITH_WRAPPERS
 from pytest_ckpt.scenarios.steps.trips import complete, round_trip
 from pytest_ckpt.scenarios.trial import Scenario, Trial
 from pytest_ckpt.state.state import Blob, State, store
-from pytest_ckpt.state.tensors import LazyTensor, Ties
+from pytest_ckpt.state.tensors import LazyTensor, Ties, digest, lasting_digest
 from pytest_ckpt.state.wrappers import clean_name
 from pytest_ckpt.workers.pickling import Shipped
 from pytest_ckpt.zoo.builders import Configured, Tiny
@@ -48,7 +48,12 @@ def _write(reference: Reference, folder: Path) -> None:
         stored.append(each := store({"": tensor}, folder / "tensors.bin", stored)[""])
         assert isinstance(each.read, Blob)
         place = {"offset": each.read.offset, "stored_as": each.read.dtype, "layout": each.layout}
-        return {"dtype": each.dtype, "shape": each.shape, "digest": each.digest, **place}
+        return {
+            "dtype": each.dtype,
+            "shape": each.shape,
+            "digest": lasting_digest(each.read(), each.dtype),
+            **place,
+        }
 
     def encoded(value: Any) -> Any:
         if isinstance(value, LazyTensor):
@@ -82,7 +87,9 @@ def _write(reference: Reference, folder: Path) -> None:
 def _read(folder: Path) -> Reference:
     def tensor(entry: dict[str, Any]) -> LazyTensor:
         blob = Blob(str(folder / "tensors.bin"), entry["offset"], entry["stored_as"], entry["shape"])
-        return LazyTensor(entry["dtype"], entry["shape"], blob, entry["digest"], tuple(entry["layout"]))
+        return LazyTensor(
+            entry["dtype"], entry["shape"], blob, digest(blob(), entry["dtype"]), tuple(entry["layout"])
+        )
 
     def decoded(encoded: Any) -> Any:
         ((kind, value),) = encoded.items()

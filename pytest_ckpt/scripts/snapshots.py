@@ -14,6 +14,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from xxhash import xxh3_128
+
 from pytest_ckpt.scripts import guard
 from pytest_ckpt.scripts.sandbox import Sandbox, link_to
 
@@ -157,7 +159,7 @@ class Snapshots:
                 return None
             if not twin.exists():
                 os.link(path, twin)
-            digest, now = hashlib.file_digest(file, "sha256").hexdigest(), twin.stat()
+            digest, now = hashlib.file_digest(file, xxh3_128).hexdigest(), twin.stat()
             # A writer may have got past the guard just before the link was made.
             if _is_being_written(file) or (now.st_ino, now.st_mtime_ns) != (
                 status.st_ino,
@@ -173,7 +175,7 @@ class Snapshots:
         return None
 
     def _keep(self, path: str | Path, most: int) -> tuple[str, int]:
-        digest, size = hashlib.sha256(), 0
+        digest, size = xxh3_128(), 0
         with open(path, "rb") as source, tempfile.NamedTemporaryFile(dir=self._store) as copy:
             while chunk := source.read(min(most - size, 1 << 20)):
                 digest.update(chunk)

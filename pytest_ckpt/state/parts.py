@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from pytest_ckpt.state.containers import MODULES_OWN, as_built, members
 from pytest_ckpt.state.settings import settings_in
-from pytest_ckpt.state.tensors import dense, digest, dtype_name
+from pytest_ckpt.state.tensors import dense, dtype_name, lasting_digest
 from pytest_ckpt.state.wrappers import clean_name, is_from
 
 Aspects = dict[str, Any]
@@ -69,7 +69,7 @@ def plain(value: Any, depth: int = _DEPTH) -> Any:
         value = torch.from_numpy(np.array(value))
     if isinstance(value, Tensor):
         first = ", ".join(f"{each:.6g}" for each in dense(value).flatten()[:3].tolist())
-        return f"{dtype_name(value)} {list(value.shape)} ({first}) {digest(value)[:12]}"
+        return f"{dtype_name(value)} {list(value.shape)} ({first}) {lasting_digest(value)[:12]}"
     if isinstance(value, PurePath | torch.dtype | torch.device | bytes | complex | re.Pattern):
         return str(value)
     if depth == 0:

@@ -15,7 +15,7 @@ from torch import nn
 
 from pytest_ckpt.compat import bookkeeping
 from pytest_ckpt.state.containers import MODULES_OWN
-from pytest_ckpt.state.tensors import digest, extra_state, local
+from pytest_ckpt.state.tensors import extra_state, lasting_digest, local
 from pytest_ckpt.state.wrappers import class_of, clean_name, is_from, is_wrapper
 
 HOLDERS = ("config", "generation_config", "peft_config")
@@ -85,7 +85,7 @@ def _plain(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, torch.Tensor):
-        return f"tensor {digest(value)[:12]}"
+        return f"tensor {lasting_digest(value)[:12]}"
     if isinstance(value, PurePath | torch.dtype | torch.device | bytes | complex):
         return str(value).removeprefix("torch.")
     if depth > 0 and isinstance(value, list | tuple | range):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+from xxhash import xxh3_128
 
 from pytest_ckpt.core.errors import CannotRun
 from pytest_ckpt.core.result import DiffMap
@@ -206,14 +207,22 @@ def buffer(tensor: Tensor) -> memoryview:
     return memoryview(array)[: data.nbytes]
 
 
-def digest(tensor: Tensor) -> str:
-    """Equal for two tensors exactly when their dtype, shape and bytes are. Goldens store it."""
+def digest(tensor: Tensor, dtype: str = "", algorithm: Callable[[bytes], Any] = xxh3_128) -> str:
+    """Equal for two tensors exactly when their dtype, shape and bytes are.
+
+    `dtype` is that of the sparse or quantized tensor whose dense values these are.
+    """
     part = local(tensor)
     if is_hollow(part):
         return HOLLOW
-    state = hashlib.sha256(f"{dtype_name(part)}{list(part.shape)}".encode())
+    state = algorithm(f"{dtype or dtype_name(part)}{list(part.shape)}".encode())
     state.update(buffer(part))
-    return state.hexdigest()
+    return str(state.hexdigest())
+
+
+def lasting_digest(tensor: Tensor, dtype: str = "") -> str:
+    """The slower one that goldens store, which therefore never changes."""
+    return digest(tensor, dtype, hashlib.sha256)
 
 
 def is_hollow(tensor: Tensor) -> bool:

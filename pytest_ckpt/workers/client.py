@@ -258,9 +258,9 @@ class Lookahead:
         self._started: dict[Hashable, Call[Result]] = {}
 
     def wait_for(
-        self, key: Hashable, submit: Callable[[], Call[Result]], show: Show | None = None
+        self, key: Hashable, submit: Callable[[], Call[Result]], show: Show | None = None, width: int = 0
     ) -> Call[Result]:
-        """The call for `key`, once it has ended. Meanwhile `show` gets its progress."""
+        """The call for `key`, once it has ended. Meanwhile `show` gets its progress, and `width` holds."""
         shared = key in self._started
         if not shared:
             if any(each == key for each, _, _ in self._waiting):
@@ -269,16 +269,16 @@ class Lookahead:
                 shared = head[2]
             self._started[key] = submit()
         try:
-            self._wait(self._started[key], shared, show)
+            self._wait(self._started[key], (width or self._width) if shared else 0, show)
         except BaseException:  # Such as pytest-timeout's.
             self._started.pop(key).close()
             raise
         return self._started.pop(key)
 
-    def _wait(self, call: Call[Result], shared: bool, show: Show | None) -> None:
+    def _wait(self, call: Call[Result], width: int, show: Show | None) -> None:
         while True:
             running = [each for each in self._started.values() if not each.is_done()]
-            if shared and len(running) < self._width and self._can_start():
+            if len(running) < width and self._can_start():
                 other, start, _ = self._waiting.popleft()
                 assert start is not None
                 self._started[other] = start()

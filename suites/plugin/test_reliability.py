@@ -87,7 +87,9 @@ def test_a_scripts_finished_tests_are_reported_when_pytest_is_terminated(pyteste
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as running:
         assert any("PASSED" in line for line in running.stdout)
         running.terminate()
-        assert "saved weights" in running.stdout.read()
+        card = running.stdout.read()
+    assert "saved weights" in card
+    assert "a full disk: the run was ended" in card
     assert running.returncode == pytest.ExitCode.INTERRUPTED
     assert "roundtrip" in (pytester.path / "report.json").read_text()
 

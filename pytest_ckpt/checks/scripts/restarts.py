@@ -264,7 +264,8 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         return [RestartFault(unnumbered(failures[0].message.splitlines()[0]), failures[0])]
     start = started_from(restart)
     if not restart.run.steps and (start < len(restart.reference.steps) or restart.reference.was_stopped):
-        message = f"the restart after step {start} ends well without a step{last_output(restart.run)}"
+        which = "the restart" if restart.aftermath else f"the restart after step {start}"
+        message = f"{which} ends well without a step{last_output(restart.run)}"
         return [RestartFault("began nothing", Finding("work-lost", [], message, *_NO_STEP))]
     if start < restart.saved_step:
         what = f"went on from step {start}" if start else "began again from the start"
