@@ -90,6 +90,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
         shrink_pretrained(sandbox, spec.kept, watcher.note, rank.emit)
         shrink_diffusers(sandbox, watcher.note, rank.emit)
     if placement.device == "cpu":
+        watcher.lighten()
         pretend_gpus(gpus, rank, watcher.note)
         Sampling(watcher.note).install()
     else:

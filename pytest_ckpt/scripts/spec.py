@@ -35,7 +35,9 @@ class Purpose(enum.Enum):
     RESTART = enum.auto()
 
 
-class Batches(enum.Enum):
+class Size(enum.Enum):
+    """That of a run's batches, or of its layers."""
+
     UNWEIGHED = enum.auto()
     """They are whole, and a reference gives up if they are too heavy."""
     THIN = enum.auto()
@@ -101,9 +103,10 @@ class RunSpec:
     budget: int | None = None
     ends_loops: bool = False
     cuts: Cut = Cut.EVERY_DATASET
-    batches: Batches = Batches.UNWEIGHED
+    batches: Size = Size.UNWEIGHED
     unit: int = 0
     """The size of batch that thin ones keep their proportion to, if any."""
+    layers: Size = Size.UNWEIGHED
     kept: Kept = Kept.NOTHING
     nudges: bool = False
     steps: int = Settings.steps
@@ -116,6 +119,8 @@ class Stop(enum.Enum):
     """The command needs a budget."""
     TOO_HEAVY = enum.auto()
     """Its batches have to be thinned."""
+    TOO_WIDE = enum.auto()
+    """Its layers have to be thinned."""
     ENOUGH = enum.auto()
     NO_SAVE = enum.auto()
     NO_TIME = enum.auto()

@@ -206,6 +206,10 @@ class Steps:
     def lacks_an_optimizer(self) -> bool:
         return bool(self._losses) and not self._has_optimizer
 
+    def is_in_a_pass(self) -> bool:
+        """Whether the loop is calling a module, or computing gradients."""
+        return self._depth > 0 if is_in_the_loop() else torch._C._current_graph_task_id() != -1
+
     @_hook
     def notice_a_step_by_hand(self) -> None:
         """Call this before the script goes on to anything that may follow a step."""

@@ -14,12 +14,14 @@ from torch.utils.data import IterableDataset
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Note
+from pytest_ckpt.scripts.spec import Stop
 
 _NEXT_DRAW = patch(
     "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index", "A heavy batch is thinned before it loads."
 )
 SAMPLES = 2  # Batch norm needs two, and mixup an even number.
 _HEAVY = 1 << 25  # The values that a pass's modules put out. So many take a core about a third of a second.
+_SLOW = 1 << 35  # The multiplications of a step. So many take a core nearly a second.
 _MANY = 256  # Samples that need workers are slow to load, and those load several batches at once.
 
 
@@ -55,16 +57,24 @@ def thin_batches(emit: Callable[[object], None], unit: int) -> None:
 
 
 class Scales:
-    """Weighs each batch and its passes, and calls `too_heavy` before they have filled the memory.
+    """Weighs the first of the `steps`, and has the run `give_up` as soon as that is too heavy."""
 
-    It goes on to the second of the `steps` if that has no batch of its own, as a GAN's does not.
-    """
-
-    def __init__(self, too_heavy: Callable[[], None], steps: Callable[[], int]) -> None:
-        self._too_heavy, self._steps, self._values = too_heavy, steps, 0
+    def __init__(self, give_up: Callable[[Stop], None], steps: Callable[[], int]) -> None:
+        self._give_up, self._steps, self._values, self._multiplications = give_up, steps, 0, 0
         self._may_thin = False
+
+    def weigh_batches(self) -> None:
+        """A second step counts too if it has no batch of its own, as a GAN's does not."""
         _NEXT_DRAW.around(self._notice_draw)
         self._hook = register_module_forward_hook(self._weigh)
+
+    def weigh_product(self, multiplications: int) -> bool:
+        """It stays whole. An evaluation before the first pass with a gradient does not count."""
+        if not self._steps() and (self._multiplications or torch.is_grad_enabled()):
+            self._multiplications += multiplications
+            if self._multiplications > _SLOW:
+                self._give_up(Stop.TOO_HEAVY if self._may_thin else Stop.TOO_WIDE)
+        return False
 
     def _notice_draw(self, next_draw: Callable[[Any], Any], batches: Any) -> Any:
         indexes = next_draw(batches)
@@ -74,7 +84,7 @@ class Scales:
         elif _can_be_thinned(batches, indexes):
             self._may_thin = True
             if batches._num_workers and len(indexes) > _MANY:
-                self._too_heavy()
+                self._give_up(Stop.TOO_HEAVY)
         return indexes
 
     def _weigh(self, module: torch.nn.Module, args: Any, output: Any) -> None:
@@ -84,7 +94,7 @@ class Scales:
         if self._may_thin and is_real and output.requires_grad and not torch.jit.is_tracing():
             self._values += output.numel()
             if self._values > _HEAVY:
-                self._too_heavy()
+                self._give_up(Stop.TOO_HEAVY)
 
 
 def _can_be_thinned(batches: Any, indexes: Any) -> bool:

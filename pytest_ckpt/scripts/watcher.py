@@ -44,8 +44,9 @@ from pytest_ckpt.scripts.lockstep import Lockstep
 from pytest_ckpt.scripts.own_work import is_own_work, own_work
 from pytest_ckpt.scripts.save_sites import saves_on_an_interrupt
 from pytest_ckpt.scripts.snapshots import Snapshot, written
-from pytest_ckpt.scripts.spec import Batches, Halted, Purpose, RunSpec, Stop, Stopper
+from pytest_ckpt.scripts.spec import Halted, Purpose, RunSpec, Size, Stop, Stopper
 from pytest_ckpt.scripts.steps import Steps, is_in_the_loop
+from pytest_ckpt.scripts.thin_layers import Layers, ThinLayers
 from pytest_ckpt.scripts.thinning import Scales, thin_batches
 from pytest_ckpt.scripts.trained import WeightLog
 from pytest_ckpt.state.state import State, digests_of
@@ -114,10 +115,6 @@ class Watcher:
         _LOGGING.around(self._overhear)
         _EXIT.around(self._exit)
         _FETCHING.around(self._notice_batch)
-        if spec.batches is Batches.THIN:
-            thin_batches(self._rank.emit, spec.unit)
-        elif spec.batches is Batches.UNWEIGHED and self._stopper and self._rank.placement.device == "cpu":
-            Scales(lambda: self._give_up(Stop.TOO_HEAVY), lambda: self._steps.count)
         for row in _LOADS if spec.role is Purpose.RESTART else ():
             row.around(self._notice_load)
         for row in _RANDOM_LOADS if spec.role is Purpose.RESTART else ():
@@ -130,6 +127,20 @@ class Watcher:
         give_entropy(1000 * spec.entropy + self._rank.index, self._rank.emit)
         if experiment.traces_chance:
             ChanceTracer(self._rank.emit, lambda: self._steps.count).install()
+
+    def lighten(self) -> None:
+        """On a CPU, have a reference find out what is too heavy, and thin that."""
+        spec, steps, scales = self._spec, self._steps, Scales(self._give_up, lambda: self._steps.count)
+        if spec.batches is Size.THIN:
+            thin_batches(self._rank.emit, spec.unit)
+        elif spec.batches is Size.UNWEIGHED and self._stopper:
+            scales.weigh_batches()
+        if spec.layers is Size.THIN:
+            self._rank.emit(ThinLayers())
+            self.note(f"{ThinLayers.what}, as whole ones are slow on a CPU")
+            Layers(steps.is_in_a_pass, lambda _: True).install()
+        elif spec.layers is Size.UNWEIGHED and self._stopper:
+            Layers(steps.is_in_a_pass, scales.weigh_product).install()
 
     def note(self, text: str) -> None:
         if text not in self._notes:

@@ -12,6 +12,7 @@ import pytest
 
 from pytest_ckpt import goldens as golden
 from pytest_ckpt.core.job import Job, Placement
+from pytest_ckpt.scenarios.golden import read_reference, write_reference
 from suites.projects import outcomes
 
 STORED = Path(__file__).with_name("goldens")
@@ -101,6 +102,15 @@ def test_goldens_of_format_1_from_older_libraries_still_load(run, pytester):
         "--ckpt-topology=single",
     )
     assert outcomes(done) == {"llama-untied": "passed", "mixtral-untied": "passed"}
+
+
+def test_a_golden_stores_the_digests_that_earlier_releases_compare(tmp_path):
+    folders = [file.parent for file in STORED.rglob("truth/expected/snapshot.json")]
+    write_reference(read_reference(folders[0].parent, []), tmp_path)
+    old, new = (
+        json.loads((each / "snapshot.json").read_bytes()) for each in (folders[0], tmp_path / "expected")
+    )
+    assert new["tensors"] == old["tensors"] != {}
 
 
 def test_a_golden_that_was_written_through_the_wrapper_of_compile_still_loads(run, pytester):

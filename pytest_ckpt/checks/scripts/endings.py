@@ -41,6 +41,7 @@ from pytest_ckpt.scripts.events import (
 from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.shells import NoProgram
 from pytest_ckpt.scripts.spec import Kept
+from pytest_ckpt.scripts.thin_layers import ThinLayers
 from pytest_ckpt.scripts.thinning import Thinned
 from pytest_ckpt.workers.pickling import is_library_file
 from pytest_ckpt.workers.rank import PACKAGE
@@ -216,7 +217,7 @@ def _unless_the_best_was_late(whole: Run, restart: Restart, finding: Finding) ->
     missing = [error.text for error in restart.run.launch.events(Raised) if error.kind == "FileNotFoundError"]
     later = {name for save in whole.saves for name in save.with_tensors if name not in restart.began_with}
     is_late = any(is_the_best(name) and PurePath(name).name in text for name in later for text in missing)
-    if is_late and any(whole.launch.events(kind) for kind in (Thinned, EvaluationCut)):
+    if is_late and any(whole.launch.events(kind) for kind in (Thinned, ThinLayers, EvaluationCut)):
         return replace(finding, code="unverified", cause=_LATE_BEST[0], fix=_LATE_BEST[1])
     return finding
 
@@ -353,8 +354,10 @@ def _not_the_scripts_fault(run: Run, finding: Finding) -> Finding | None:
 def _ways_of_shortening(launch: Launch) -> list[str]:
     """The data comes last, since a run that raises is also tried with all of it."""
     shortened = sorted(launch.events(Shortened), key=lambda each: each.is_of_data)
-    ways = [each.what for each in launch.events(Thinned)] + [each.what for each in shortened]
-    return list(dict.fromkeys(ways))
+    thinned = [each.what for each in launch.events(Thinned)] + [
+        each.what for each in launch.events(ThinLayers)
+    ]
+    return list(dict.fromkeys([*thinned, *(each.what for each in shortened)]))
 
 
 def sizes_it_may_need(run: Run) -> Kept:

@@ -1,4 +1,4 @@
-"""Whether a run with thin batches can stand for the command."""
+"""Whether a run with thin batches or layers can stand for the command."""
 
 from pytest_ckpt.checks.scripts.files import of_the_training
 from pytest_ckpt.checks.scripts.refusals import is_of_the_machine

@@ -47,7 +47,7 @@ from pytest_ckpt.scripts.launching import start_command
 from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
-from pytest_ckpt.scripts.spec import Batches, Cut, Experiment, Halted, Kept, Purpose, RunSpec, Stop, Stopper
+from pytest_ckpt.scripts.spec import Cut, Experiment, Halted, Kept, Purpose, RunSpec, Size, Stop, Stopper
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.holding import Hold
 from pytest_ckpt.workers.launch import imported_by_ranks
@@ -72,7 +72,8 @@ class ScriptTrial:
     _budget: int | None = None
     _ends_loops: bool = False
     _cuts: Cut = Cut.EVERY_DATASET
-    _batches: Batches = Batches.UNWEIGHED
+    _batches: Size = Size.UNWEIGHED
+    _layers: Size = Size.UNWEIGHED
     _unit: int = 0
     _kept: Kept = Kept.NOTHING
     _nudges: bool = False
@@ -119,8 +120,10 @@ class ScriptTrial:
         if unit := unit_of_its_batches(run):
             self._unit = unit
             run = self._short_enough()
-        if self._batches is Batches.THIN and not bears_thinning(run, script.resume is not None):
-            run = self._with_whole_batches(run)
+        run = self._with_the_layers_it_needs(run)
+        if self._batches is Size.THIN and not bears_thinning(run, script.resume is not None):
+            self._batches, self._layers = Size.WHOLE, Size.UNWEIGHED
+            run = self._with_the_layers_it_needs(self._in_place_of(run))
         if run.launch.ok and run.steps and changes_no_weight(run):
             run = self._with_a_gradient(run)
         self.record.launches.append(run.launch)
@@ -156,9 +159,14 @@ class ScriptTrial:
             run = self._with_less_cut(run, Cut.THE_TRAININGS)
         return run
 
-    def _with_whole_batches(self, thin: Run) -> Run:
-        """If they outlast the timeout, an error of the `thin` run says more."""
-        self._batches = Batches.WHOLE
+    def _with_the_layers_it_needs(self, run: Run) -> Run:
+        if self._layers is not Size.THIN or bears_thinning(run, can_resume=False):
+            return run
+        self._layers = Size.WHOLE
+        return self._in_place_of(run)
+
+    def _in_place_of(self, thin: Run) -> Run:
+        """A heavier run. If that outlasts the timeout, an error of the `thin` one says more."""
         run = self._short_enough()
         return thin if thin.launch.failed and run.launch.events(Stalled) else run
 
@@ -299,7 +307,12 @@ class ScriptTrial:
         )
         spec = replace(spec, budget=self._budget, cuts=self._cuts, batches=self._batches, unit=self._unit)
         return replace(
-            spec, kept=self._kept, nudges=self._nudges, steps=settings.steps, timeout=settings.timeout
+            spec,
+            layers=self._layers,
+            kept=self._kept,
+            nudges=self._nudges,
+            steps=settings.steps,
+            timeout=settings.timeout,
         )
 
     def _start(
@@ -335,7 +348,10 @@ class ScriptTrial:
         spec = replace(self._spec, keeps_weights=True, every_operation=is_killed)
         attempt = self.workspace.once(_key(spec, {}), partial(self._run_and_prove, spec), self.command.log)
         if Halted(Stop.TOO_HEAVY) in attempt.launch.events(Halted):
-            self._batches = Batches.THIN
+            self._batches = Size.THIN
+            return self._reference()
+        if Halted(Stop.TOO_WIDE) in attempt.launch.events(Halted):
+            self._layers = Size.THIN
             return self._reference()
         self._seconds = attempt.seconds
         return self._run_of(attempt, {})
@@ -431,7 +447,7 @@ def _has_raised_by_its_data(run: Run) -> bool:
 
 
 def _is_too_long(launch: Launch) -> bool:
-    return any(each.why in (Stop.TOO_LONG, Stop.TOO_HEAVY) for each in launch.events(Halted))
+    return any(each.why in (Stop.TOO_LONG, Stop.TOO_HEAVY, Stop.TOO_WIDE) for each in launch.events(Halted))
 
 
 def _is_too_slow(launch: Launch) -> bool:
