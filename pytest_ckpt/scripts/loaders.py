@@ -61,6 +61,12 @@ def shuffles(loader: Mapping[str, Any]) -> bool:
     return bool(loader.get("shuffle") or getattr(sampler, "shuffle", isinstance(sampler, data.RandomSampler)))
 
 
+def is_in_order(batcher: object) -> bool:
+    """As an evaluation's is. A sampler of the user's own may shuffle in ways that do not show."""
+    sampler = draws_of({"batch_sampler": batcher})[1]
+    return isinstance(sampler, data.SequentialSampler) or getattr(sampler, "shuffle", None) is False
+
+
 def keeps_a_position(sampler: object) -> bool:
     return any(map(_POSITION.search, [type(sampler).__name__.lower(), *dir(sampler)]))
 

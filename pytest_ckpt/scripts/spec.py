@@ -106,6 +106,7 @@ class RunSpec:
     batches: Size = Size.UNWEIGHED
     unit: int = 0
     """The size of batch that thin ones keep their proportion to, if any."""
+    thins_evaluations: bool = True
     layers: Size = Size.UNWEIGHED
     kept: Kept = Kept.NOTHING
     nudges: bool = False

@@ -21,7 +21,8 @@ _KINDS = {
     "discriminator": r"(?<![a-z])(disc|discriminator|gan|adv)_\w*start",
     WARM_UP: r"warm_?(up)?_?epoch",
     SWITCH: r"(switch|stage|phase|fine_?tun|change|close|stop_aug)\w*epoch|epoch\w*(switch|stage|phase)",
-    "saving": r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav",
+    "saving": r"(save|saving|ckpt|checkpoint)\w*_(after|start|begin)|(start|begin)_sav"
+    r"|^(min_)?save_(min_|from_)?epoch$",
 }
 SCHEDULES_STEP = r"sch\w*\.step\("
 BEGINNING = re.compile(
@@ -63,11 +64,11 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
     firsts = {kind: (start, name) for start, name in latest_first if (kind := stage_in(name))}
     early = {}
     for kind, (start, name) in firsts.items():
-        if kind == "saving" or (start < epochs and not re.search("step|iter", name)):
+        if start < epochs and not re.search("step|iter", name):
             early[kind, start] = min(start, 2) if kind == WARM_UP else 1  # A ramp divides by one less.
         elif EARLY_STEP < start < steps and "epoch" not in name:
             early[kind, start] = EARLY_STEP
-    return early
+    return early | {("saving", start): 1 for start, name in latest_first if stage_in(name) == "saving"}
 
 
 def stages_used_in(tree: ast.Module) -> Iterator[str]:

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Note
+from pytest_ckpt.scripts.loaders import is_in_order
 from pytest_ckpt.scripts.spec import Stop
 
 _NEXT_DRAW = patch(
@@ -31,26 +32,28 @@ class Thinned:
 
     size: int
     kept: int
+    is_in_order: bool
 
     @property
     def what(self) -> str:
         return f"batches of {self.size} samples were thinned to {self.kept}"
 
 
-def thin_batches(emit: Callable[[object], None], unit: int) -> None:
+def thin_batches(emit: Callable[[object], None], unit: int, in_order_too: bool) -> None:
     """For the rest of this process. With a `unit`, a batch keeps `SAMPLES` of every so many samples."""
-    sizes = set[int]()
+    said = set[Thinned]()
 
     def draw(next_draw: Callable[[Any], Any], batches: Any) -> Any:
-        if not _can_be_thinned(batches, indexes := next_draw(batches)):
+        indexes, in_order = next_draw(batches), is_in_order(batches._index_sampler)
+        if not _can_be_thinned(batches, indexes) or (in_order and not in_order_too):
             return indexes
         kept = SAMPLES * max(len(indexes) // unit, 1) if unit else SAMPLES
-        if not sizes:
+        if not said:
             share = f"{SAMPLES} samples" + f" in {unit}" * bool(unit)
             emit(Note(f"batches were thinned to {share}, as whole ones are slow on a CPU"))
-        if len(indexes) not in sizes:
-            sizes.add(len(indexes))
-            emit(Thinned(len(indexes), kept))
+        if (thinned := Thinned(len(indexes), kept, in_order)) not in said:
+            said.add(thinned)
+            emit(thinned)
         return indexes[:kept]
 
     _NEXT_DRAW.around(draw)

@@ -132,7 +132,7 @@ class Watcher:
         """On a CPU, have a reference find out what is too heavy, and thin that."""
         spec, steps, scales = self._spec, self._steps, Scales(self._give_up, lambda: self._steps.count)
         if spec.batches is Size.THIN:
-            thin_batches(self._rank.emit, spec.unit)
+            thin_batches(self._rank.emit, spec.unit, spec.thins_evaluations)
         elif spec.batches is Size.UNWEIGHED and self._stopper:
             scales.weigh_batches()
         if spec.layers is Size.THIN:

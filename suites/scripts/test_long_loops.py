@@ -128,6 +128,10 @@ SOUND = {
         "while epoch": "save_after = 9000\nwhile epoch",
         "if step % save_every": "if step >= save_after and step % save_every",
     },
+    "saves that begin after an epoch": {
+        "while epoch": "save_epoch = 30\nwhile epoch",
+        "if step % save_every": "if epoch + 1 > save_epoch and step % save_every",
+    },
     "an interval under two names": {
         "if sys.argv[2:]": "ckpt_interval = 500\nif sys.argv[2:]",
         '"step": step}': '"number": step // ckpt_interval}',

@@ -146,7 +146,8 @@ def test_a_save_that_gathers_on_the_gpu_is_a_caution(play, offloads, cautions):
     assert len(growth(play(FSDP, ON_TWO, edits=edits))) == cautions
 
 
-COPIES = "copies = [weight.clone() for weight in [*net.parameters()] * 2]; del copies"
+KEPT_COPIES = "copies = [weight.clone() for weight in [*net.parameters()] * 2]"
+COPIES = f"{KEPT_COPIES}; del copies"
 
 
 @pretends
@@ -155,10 +156,12 @@ COPIES = "copies = [weight.clone() for weight in [*net.parameters()] * 2]; del c
     [
         (f"{COPIES}; torch.save(net.state_dict(), path + '.final')", 1),
         (f"torch.save(net.state_dict(), path + '.final'); {COPIES}", 0),
+        (f"{KEPT_COPIES}; torch.save(net.state_dict(), path + '.final')", 0),
+        (f"{KEPT_COPIES}; torch.save([each.cpu() for each in copies], path + '.final')", 1),
     ],
-    ids=["before the save", "after it"],
+    ids=["before the save", "after it", "kept for another use", "kept and written"],
 )
-def test_a_save_is_not_blamed_for_the_memory_of_what_follows_it(play, ending, cautions):
+def test_a_save_is_blamed_only_for_its_own_memory(play, ending, cautions):
     assert len(growth(play(f"{FP16}\n{ending}"))) == cautions
 
 
@@ -183,7 +186,15 @@ def test_an_extension_for_cuda_is_named_as_the_obstacle(play):
 def test_ranks_that_have_drifted_apart_are_named(play):
     edits = {"    scaler.update()\n": "    scaler.update()\n    net[0].bias.data += rank\n"}
     result = play(FP16, ON_TWO, "resume", resume="auto", edits=edits)
-    assert "the weights of rank 1 were not rank 0's" in " ".join(describe(result).split())
+    assert "rank 1 had other weights than rank 0's" in " ".join(describe(result).split())
+
+
+@pytest.mark.slow
+def test_optimizers_that_have_drifted_apart_are_named(play):
+    drift = "    optimizer.state[net[0].bias]['exp_avg'] += rank\n"
+    edits = {"    scaler.update()\n": f"    scaler.update()\n    if optimizer.state:\n    {drift}"}
+    result = play(FP16, ON_TWO, "resume", resume="auto", edits=edits)
+    assert "rank 1 had other state in the optimizer than rank 0's" in " ".join(describe(result).split())
 
 
 TRAINING = Footprint(place=0, weights=100, tensors=10, sizes={0: 400})

@@ -83,6 +83,13 @@ def test_the_batches_of_two_loaders_keep_a_proportion_that_the_script_counts_on(
     assert THINNED.replace("samples", "samples in 16") in notes
 
 
+@pytest.mark.slow
+def test_an_evaluation_that_counts_its_samples_leaves_the_trainings_batches_thin(play):
+    evaluation = "    assert len(torch.cat([*torch.utils.data.DataLoader(torch.ones(8), 4)])) == 8\n"
+    edits = {"16, generator": "16, True, generator", "    if step % 2": f"{evaluation}    if step % 2"}
+    assert THINNED in passed(play(HEAVY, "python train.py", edits=edits)).notes
+
+
 def test_a_restart_may_skip_the_samples_that_it_has_counted(play):
     edits = {"16 * step": "seen", '"step": step}': '"step": step, "seen": seen}'}
     assert THINNED not in passed(play(HEAVY, "python train.py", "resume", edits=edits, resume="auto")).notes

@@ -59,6 +59,23 @@ def test_the_one_that_is_not_loaded_is_found(play, edits):
 
 
 @pytest.mark.slow
+def test_a_target_network_is_not_trained_by_an_optimizer_that_never_steps(play):
+    twin = "target = nn.Linear(2, 2)\nidle = torch.optim.Adam(target.parameters())\nkept, start"
+    follow = "target.load_state_dict(one.state_dict())\n    "
+    train = (
+        "(one(x := torch.randn(4, 2)) * target(x).detach()).sum().backward(), first.step(), first.zero_grad()"
+    )
+    edits = {"kept, start": twin, "# train": follow + train}
+    passed(play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto"))
+    unseeded = edits | {'    torch.set_rng_state(state["random"])\n': ""}
+    restored = play(TWO_MODELS, "python train.py", "resume", edits=unseeded, resume="auto").restored
+    assert (restored["weights"], restored["random state"]) == ("restored", "lost")
+    edits["# train"] = f"step % 2 or {follow}{train}"
+    result = play(TWO_MODELS, "python train.py", "resume", edits=edits, resume="auto")
+    assert "#3" in finding(result, "resume-diverged").message
+
+
+@pytest.mark.slow
 def test_a_repeated_step_is_known_by_the_batch_that_a_critic_gets_beside_a_fake(play):
     edits = {
         "for step in range(start, 9):": "data = torch.randn(9999, 4, 2)\n"

@@ -37,7 +37,7 @@ _SWAPPED = (
     "Save the model before the exchange, and the average beside it.",
 )
 _DRIFTED = (
-    "Before the save, the weights of {} were not rank 0's, which the restart gives to every rank.",
+    "Before the save, {} had other {} than rank 0's, which the restart gives to every rank.",
     "Keep the ranks alike: call the model through its DDP wrapper, and seed all that changes weights. If "
     "they differ on purpose, as shards do, let each rank save and load its own.",
 )
@@ -132,6 +132,8 @@ def explained(runs: ScriptRuns, restart: Restart, resumed: Resumption, loss: Los
     if loss.advice == LOST_BUFFERS and save and held and (file := _file_with(save, held[0], loss)):
         cause = f"Buffers were saved, in {runs.shown(file)}, and the load skips them or their whole model."
         return replace(loss, advice=(cause, _LOAD))
+    if advice := _of_drifted_ranks(resumed, loss):
+        return replace(loss, advice=advice)
     if loss.at_load and Part.WEIGHTS in loss.parts:
         return _of_weights(restart, resumed, loss)
     if Part.DATA in loss.parts and (workers := restart.run.launch.events(PersistentWorkers)):
@@ -298,16 +300,18 @@ def _by_last_name(values: Mapping[str, object]) -> list[tuple[str, object]]:
     return [(key.rpartition(".")[2], value) for key, value in values.items()]
 
 
-def _have_drifted(resumed: Resumption) -> bool:
-    """Given weights that differ: whether every rank of the restart has those of the reference's first."""
+def _of_drifted_ranks(resumed: Resumption, loss: Loss) -> Advice | None:
+    """If a part differs, and every rank of the restart has that of the reference's first."""
     first, ours = resumed.reference.steps[resumed.first][0], resumed.ours.steps[resumed.first]
-    return not any(differing([each], [first], Part.WEIGHTS) for each in ours)
+    for part, what in {Part.WEIGHTS: "weights", Part.OPTIMIZER: "state in the optimizer"}.items():
+        is_lost = loss.at_load and part in loss.parts and resumed.differing(resumed.first, part)
+        if is_lost and not any(differing([each], [first], part) for each in ours):
+            return _DRIFTED[0].format(name_ranks(loss.ranks), what), _DRIFTED[1]
+    return None
 
 
 def _of_weights(restart: Restart, resumed: Resumption, loss: Loss) -> Loss:
     values = resumed.differing(resumed.first, Part.WEIGHTS)
-    if values and _have_drifted(resumed):
-        return replace(loss, advice=(_DRIFTED[0].format(name_ranks(loss.ranks)), _DRIFTED[1]))
     saved = {was.digest for _, was in values.values()}
     for loaded in restart.run.launch.events(WeightsLoaded):
         if saved and saved <= loaded.digests:

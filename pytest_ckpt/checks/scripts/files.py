@@ -20,7 +20,7 @@ from pytest_ckpt.checks.scripts.saves import (
     lookalikes,
     unread,
 )
-from pytest_ckpt.checks.scripts.throwaways import thrown_away
+from pytest_ckpt.checks.scripts.throwaways import thrown_away, untrained_twins
 from pytest_ckpt.core.events import Note, Sharded
 from pytest_ckpt.core.phrasing import listed, more
 from pytest_ckpt.core.result import CardRow, Caution, Finding, NotRun, Remark, unverified
@@ -276,7 +276,7 @@ def _models_in_no_file(runs: ScriptRuns) -> Iterator[Remark]:
     last = max((save.step for save in whole.saves if save.with_tensors), default=0)
     due = live(whole, last).models[0].tensors if last and whole.was_stopped else whole.trainable
     names = sorted(name for name in whole.trainable if name in due and owner_of(name) not in {"", *saved})
-    passing = thrown_away(whole) if names else set()
+    passing = thrown_away(whole) | untrained_twins(whole) if names else set()
     names = [name for name in names if owner_of(name) not in passing]
     if not names or any(unread(whole, save) or lookalikes(whole, save) for save in whole.saves):
         return

@@ -345,7 +345,9 @@ def _first_step(restart: Restart) -> Sequence[Step]:
     }
     for before, then in reversed(pairs if restless else []):
         number = before[0].number
-        at_its_save = restart.reference.models(number) if restart.reference.save_after(number) else []
+        if not ((save := restart.reference.save_after(number)) or restart.aftermath):
+            continue  # The loop itself may load these weights, as into a target network.
+        at_its_save = restart.reference.models(number) if save else []
         forms = [model.digests() for model in at_its_save]
         forms.append({name: each.digest for name, each in before[0].parts[RESULT].items()})
         is_loaded = any(all(form.get(name) in loaded for name in restless) for form in forms)

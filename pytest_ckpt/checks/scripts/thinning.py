@@ -4,7 +4,7 @@ from pytest_ckpt.checks.scripts.files import of_the_training
 from pytest_ckpt.checks.scripts.refusals import is_of_the_machine
 from pytest_ckpt.checks.scripts.runs import Run
 from pytest_ckpt.checks.scripts.saves import holds_weights
-from pytest_ckpt.core.events import Raised, Stalled
+from pytest_ckpt.core.events import Launch, Raised, Stalled
 from pytest_ckpt.recording.training import LOSS
 from pytest_ckpt.scripts.events import Passes
 from pytest_ckpt.scripts.thinning import SAMPLES, Thinned
@@ -20,6 +20,12 @@ def bears_thinning(run: Run, can_resume: bool) -> bool:
         return False
     has_saved = any(holds_weights(run, save) for save in run.saves)
     return (has_saved or run.was_stopped) and not (can_resume and _saves_a_count_of_samples(run))
+
+
+def may_need_whole_evaluations(launch: Launch) -> bool:
+    """One that has raised may hold its outputs against all of its dataset's labels."""
+    thinned = {each.is_in_order for each in launch.events(Thinned)}
+    return thinned == {True, False} and not all(map(is_of_the_machine, launch.events(Raised)))
 
 
 def unit_of_its_batches(run: Run) -> int:

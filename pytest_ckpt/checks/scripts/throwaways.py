@@ -1,4 +1,4 @@
-"""Tell a model that is made for a few steps, as an evaluation's probe is, from one that has to last."""
+"""Tell a model that a checkpoint may leave out, such as an evaluation's probe, from one that has to last."""
 
 from itertools import pairwise
 from typing import Any
@@ -29,6 +29,14 @@ def thrown_away(run: Run) -> set[str]:
         return is_made_anew and is_outlasted and not spans_a_save
 
     return set(filter(is_thrown_away, turns))
+
+
+def untrained_twins(run: Run) -> set[str]:
+    """Each is built like a trained one, as a target network is, and has an optimizer that never steps."""
+    models = models_in(run.steps[-1][0].parts[Part.WEIGHTS])
+    trained = {owner for step, *_ in run.steps for owner in trained_in(step)} & models.keys()
+    untrained = models.keys() - trained
+    return {each for each in untrained if any(are_built_alike(models[each], models[own]) for own in trained)}
 
 
 def _goes_on(owner: str, before: Step, after: Step) -> bool:

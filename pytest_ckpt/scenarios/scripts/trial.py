@@ -24,7 +24,11 @@ from pytest_ckpt.checks.scripts.runs import (
     ScriptRuns,
 )
 from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, holds_weights, number_for
-from pytest_ckpt.checks.scripts.thinning import bears_thinning, unit_of_its_batches
+from pytest_ckpt.checks.scripts.thinning import (
+    bears_thinning,
+    may_need_whole_evaluations,
+    unit_of_its_batches,
+)
 from pytest_ckpt.core.events import Launch, Raised, Returned, Stalled
 from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.order import Access
@@ -73,6 +77,7 @@ class ScriptTrial:
     _ends_loops: bool = False
     _cuts: Cut = Cut.EVERY_DATASET
     _batches: Size = Size.UNWEIGHED
+    _thins_evaluations: bool = True
     _layers: Size = Size.UNWEIGHED
     _unit: int = 0
     _kept: Kept = Kept.NOTHING
@@ -302,9 +307,8 @@ class ScriptTrial:
     @property
     def _spec(self) -> RunSpec:
         settings = self.settings
-        spec = RunSpec(
-            self.command, self.sandbox, self.snapshots, settings.real_weights, ends_loops=self._ends_loops
-        )
+        spec = RunSpec(self.command, self.sandbox, self.snapshots, settings.real_weights)
+        spec = replace(spec, ends_loops=self._ends_loops, thins_evaluations=self._thins_evaluations)
         spec = replace(spec, budget=self._budget, cuts=self._cuts, batches=self._batches, unit=self._unit)
         return replace(
             spec,
@@ -352,6 +356,9 @@ class ScriptTrial:
             return self._reference()
         if Halted(Stop.TOO_WIDE) in attempt.launch.events(Halted):
             self._layers = Size.THIN
+            return self._reference()
+        if may_need_whole_evaluations(attempt.launch):
+            self._thins_evaluations = False
             return self._reference()
         self._seconds = attempt.seconds
         return self._run_of(attempt, {})

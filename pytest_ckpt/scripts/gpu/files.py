@@ -51,6 +51,7 @@ def install(emit: Callable[[UnfinishedCopy], None]) -> None:
 
     def saving(storage: Storage) -> None:
         memory.ledger.notice_save()
+        memory.pass_on(storage)
         waits, line = getattr(storage, "arrives", (None, ""))
         if waits == process.waits:
             emit_once(UnfinishedCopy(line, users_line()))
@@ -108,4 +109,5 @@ def _move(move: Any, storage: Storage, device: torch.device, non_blocking: bool 
         return move(storage, real, non_blocking)
     mark(copy := move(storage, real).clone(), place)
     memory.count(copy, like=storage)
+    memory.pass_on(storage)
     return copy

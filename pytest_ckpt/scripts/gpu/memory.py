@@ -39,6 +39,8 @@ class _Block:
     line: str
     is_loaded: bool
     is_trained: bool = False
+    is_passed_on: bool = False
+    """Whether it was written, copied or freed by the time of a save, as a new target network is not."""
 
 
 Peaks = dict[int, tuple[int, list[_Block]]]
@@ -85,6 +87,7 @@ class _Ledger:
     def _remove(self, block: _Block) -> None:
         if block.place in self._rising:
             self._note_peak(block.place)
+        block.is_passed_on |= not self.until_the_save
         del self.blocks[block.number]
         self.sizes[block.place] -= block.size
 
@@ -111,6 +114,11 @@ def count(
     if storage is not None and not hasattr(storage, "block") and storage.device.type == "cpu":
         is_loaded = is_loaded or (hasattr(like, "block") and like.block.is_loaded)
         ledger.add(storage, 0 if is_mapped else storage.nbytes(), is_loaded)
+
+
+def pass_on(*storages: Storage) -> None:
+    for storage in (each for each in storages if hasattr(each, "block")):
+        storage.block.is_passed_on = True
 
 
 class Phases:
@@ -213,7 +221,9 @@ class Phases:
         for place in self._peaks.keys() & saved.keys():
             # A save in the background may write after the pause.
             size, new = min(self._peaks[place], saved[place], key=lambda peak: peak[0])
-            extra = [block for block in new if not block.is_trained]
+            extra = [
+                block for block in new if not block.is_trained and (block.is_passed_on or not self._held)
+            ]
             is_loaded = 2 * _size([block for block in extra if block.is_loaded]) > _size(extra)
             tensors = self._weights_among(extra)
             self._emit(Peak(place, size, tensors, _line_of_most(extra), is_loaded, bool(self._held)))

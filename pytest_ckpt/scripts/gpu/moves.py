@@ -46,6 +46,7 @@ def _moved(source: Tensor, result: Tensor, place: Place, non_blocking: bool = Fa
     mark(copy := storage_of(result), place)
     if memory.is_state(source):
         memory.count(copy, like=storage)
+        memory.pass_on(storage)
     if place != origin and not non_blocking:
         wait_for_gpu()
     elif is_gpu(origin) and place == HOST:
@@ -105,6 +106,7 @@ def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         target, origin = storage_of(args[0]), place_of(source)
         if memory.is_state(source):
             memory.count(target)
+            memory.pass_on(storage_of(source))
         if is_gpu(origin) and not is_gpu(place_at(target)):
             non_blocking = any(args[2:]) or kwargs.get("non_blocking")
             if non_blocking and hasattr(target, "is_pinned_for_gpu"):

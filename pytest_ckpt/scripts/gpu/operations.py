@@ -194,6 +194,7 @@ class _Operation:
                 storage.is_pinned_for_gpu = True
             if self.copies and tensors and all(map(memory.is_state, tensors)):
                 memory.count(storage)
+                memory.pass_on(*storages)
         return result
 
 
