@@ -9,7 +9,7 @@ from typing import Literal
 
 from pytest_ckpt.checks.record import Check, Record
 from pytest_ckpt.core.events import FileOperation, Launch, Note, Raised, RankLog
-from pytest_ckpt.core.order import FINISH, MAKE, Suspect
+from pytest_ckpt.core.order import FINISH, MAKE, Suspect, is_log
 from pytest_ckpt.core.phrasing import listed, more, name_ranks
 from pytest_ckpt.core.result import Caution, Finding, NotRun, Remark, unverified
 from pytest_ckpt.formats.folder import is_text
@@ -136,7 +136,8 @@ def _writers(launch: Launch, proof: Proof) -> Iterator[Remark]:
 @_for_each_proof
 def ranks_wait_for_each_other(launch: Launch, proof: Proof) -> Iterator[Remark]:
     for race in (race for race in proof.races if not race.both_write):
-        yield _race(race, proof)
+        is_for_a_log = is_log(race.path) and MAKE in (race.first.event.verb, race.second.event.verb)
+        yield Caution(_race(race, proof)) if is_for_a_log else _race(race, proof)
     if proof.unproved and not proof.races:
         reason = f"not proved either way: {_describe(proof.unproved[0], proof).splitlines()[0]}"
         yield Caution(unverified(reason, "Put a barrier between the two."))

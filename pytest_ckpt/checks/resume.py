@@ -269,6 +269,10 @@ class Resumption:
                 step.parts.get(Part.DATA) for run in (self.ours, self.reference) for step in run.steps[number]
             ):
                 continue
+            if len(ours[0]) != len(theirs[0]) and of_freezing(
+                self.ours.steps[number], self.reference.steps[number]
+            ):
+                return  # A module that is frozen takes no part in the step.
             if self.differing(number, Part.WEIGHTS):  # One model may be fed what another has computed.
                 if number == self.first and any(map(operator.eq, ours[0][1:], theirs[0][1:])):
                     return

@@ -16,6 +16,7 @@ from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.scripts.decays import DECAYS_BY_A_FORMULA, decay_early
 from pytest_ckpt.scripts.events import EvaluationCut
+from pytest_ckpt.scripts.insisting import Insistence
 from pytest_ckpt.scripts.loops import Loops
 from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.short_epochs import ShortEpochs
@@ -54,13 +55,19 @@ class Budget:
         self._cuts_data = False
 
     def install(
-        self, bytecode: Path, cuts: Cut = Cut.EVERY_DATASET, ends_at: Callable[[int], None] = lambda _: None
+        self,
+        bytecode: Path,
+        cuts: Cut = Cut.EVERY_DATASET,
+        ends_at: Callable[[int], None] = lambda _: None,
+        insists: bool = False,
+        could_insist: Callable[[], None] = lambda: None,
     ) -> None:
         """For the rest of this process. `bytecode` is the folder of `keep_bytecode`.
 
         `ends_at` hears of a step at which the run is known to end by itself.
         """
         self._loops.install(bytecode, ends_at)
+        Insistence(insists, self._epoch, lambda: self._loops.step, self._say, could_insist).install()
         self._cuts_data = cuts is not Cut.NOTHING and not _has_one_loader_for_all_epochs(self._pace)
         if self._cuts_data:
             self._epochs.install(cuts is Cut.EVERY_DATASET, self._emit)

@@ -14,7 +14,7 @@ from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.scripts.divisions import SAVING
 from pytest_ckpt.scripts.pace import ENDLESS
 from pytest_ckpt.scripts.roles import UNIT
-from pytest_ckpt.scripts.stages import sets_something
+from pytest_ckpt.scripts.stages import BEGINNING, sets_something
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, is_a_read_of, name_of, names_in, nodes_in
 
 _WHY = "A short run has to reach a decay."
@@ -24,6 +24,7 @@ _CLOSED = [patch(f"torch.optim.lr_scheduler:{kind}._get_closed_form_lr", _WHY) f
 _REACHED = 2  # The epochs that every short run ends.
 _COUNTER = re.compile(UNIT.pattern, re.IGNORECASE)
 _OF_THE_RATE = re.compile(r"(?<![a-z])lr(?![a-z])|learning_?rate", re.IGNORECASE)
+_CALLBACK = re.compile(r"Callback|Finetuning|LightningModule")
 _READS = ("index", "count", "copy", "get", "items", "keys")
 DECAYS_BY_A_FORMULA = re.compile(rb"(lr|rate|gamma)[^\n]*\*\*[^\n]*(//|bisect|sum\(|len\()", re.IGNORECASE)
 """A script that works out the decays behind it would not know of an added one."""
@@ -53,9 +54,13 @@ def milestones_in(tree: ast.Module) -> Iterator[ast.expr]:
     for branch in (node for node in nodes_in(tree) if isinstance(node, ast.If)):
         for steps in (each for test in ast.walk(branch.test) for each in _lists_in(test, tree)):
             is_of_the_rate = any(map(_OF_THE_RATE.search, assigned_in(branch.body) | calls_in(branch.body)))
-            is_a_stage = (name := name_of(steps)) and not SAVING.search(name) and sets_something(branch)
+            is_a_stage = (name := name_of(steps)) and not SAVING.search(name) and _changes_something(branch)
             if (is_of_the_rate or is_a_stage) and not _cannot_be_followed(name, tree):
                 yield steps
+
+
+def _changes_something(branch: ast.If) -> bool:
+    return sets_something(branch) or any(BEGINNING.search(ast.unparse(each)) for each in branch.body)
 
 
 def _lists_in(test: ast.AST, tree: ast.Module) -> list[ast.expr]:
@@ -74,8 +79,14 @@ def _lists_in(test: ast.AST, tree: ast.Module) -> list[ast.expr]:
 
 
 def _cannot_be_followed(name: str, tree: ast.Module) -> bool:
-    """Whether the file changes the list, or gets it from code that may call it otherwise."""
+    """Whether the file changes the list, or gets it from code that may call it otherwise.
+
+    That code does not act for a framework's callback on a restart.
+    """
     nodes = nodes_in(tree)
+    classes = (node for node in nodes if isinstance(node, ast.ClassDef))
+    callbacks = (each for each in classes if any(_CALLBACK.search(name_of(base)) for base in each.bases))
+    of_callbacks = {node for each in callbacks for node in ast.walk(each)}
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     passed = {name_of(each) for call in calls for each in (*call.args, *(k.value for k in call.keywords))}
     for node in nodes:
@@ -84,7 +95,7 @@ def _cannot_be_followed(name: str, tree: ast.Module) -> bool:
                 return True
             case ast.Subscript(owner, ctx=ast.Store() | ast.Del()) if name and name_of(owner) == name:
                 return True
-            case ast.arg(parameter) if parameter == name and name not in passed:
+            case ast.arg(parameter) if parameter == name and name not in passed and node not in of_callbacks:
                 return True
             case ast.Assign([target], value) if name and name_of(target) == name != name_of(value) != "":
                 return True

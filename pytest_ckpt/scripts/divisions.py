@@ -29,6 +29,8 @@ def division_in(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
     match node:
         case (
             ast.Compare(left=ast.BinOp(counter, ast.Mod(), divisor), ops=[ast.Eq() | ast.NotEq() | ast.Lt()])
+            | ast.Compare(ast.BinOp(counter, ast.Mod(), divisor), [ast.Gt()], [ast.Constant(0)])
+            | ast.Compare(ast.Constant(0), [ast.Eq() | ast.NotEq()], [ast.BinOp(counter, ast.Mod(), divisor)])
             | ast.UnaryOp(ast.Not(), ast.BinOp(counter, ast.Mod(), divisor))
             | ast.If(test=ast.BinOp(counter, ast.Mod(), divisor))
         ):
@@ -83,6 +85,10 @@ def is_true_between(node: ast.AST) -> bool:
     match node:
         case ast.Compare(ast.BinOp(op=ast.Mod()), [ast.Lt()]):  # As in `samples % save_every < batch_size`.
             return False
-        case ast.If() | ast.Compare(ops=[ast.NotEq() | ast.Lt()]):
+        case (
+            ast.If()
+            | ast.Compare(ops=[ast.NotEq() | ast.Lt()])
+            | ast.Compare(ast.BinOp(op=ast.Mod()), [ast.Gt()])
+        ):
             return True
     return False

@@ -27,6 +27,7 @@ class Shrunk:
     """A pretrained model has got a tiny config."""
 
     is_narrower: bool
+    is_smaller: bool
 
 
 @dataclass(frozen=True)

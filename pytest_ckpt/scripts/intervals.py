@@ -331,7 +331,7 @@ class Lowering(ast.NodeTransformer):
         if (
             isinstance(node, ast.Compare)
             and isinstance(node.ops[0], ast.Eq | ast.NotEq)
-            and getattr(node.comparators[0], "value", None) != 0
+            and 0 not in (getattr(side, "value", None) for side in (node.left, node.comparators[0]))
             and (division := division_in(node))
             and self._is_lowered(division[1])
         ):
@@ -387,8 +387,8 @@ class Lowering(ast.NodeTransformer):
         return _through("lower", node, ast.Constant(name), _constants(counters), shortest, *of_saves)
 
 
-def call_of_loops(method: str, arguments: list[ast.expr]) -> ast.Call:
-    return ast.Call(ast.Attribute(ast.Name(LOOPS, ast.Load()), method, ast.Load()), arguments, [])
+def call_of_loops(method: str, arguments: list[ast.expr], owner: str = LOOPS) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Name(owner, ast.Load()), method, ast.Load()), arguments, [])
 
 
 def _constants(names: Iterable[str]) -> ast.Tuple:

@@ -28,6 +28,7 @@ from pytest_ckpt.scripts.clock_seeds import MAY_HAVE_A_SEED, replace_clocks
 from pytest_ckpt.scripts.decays import MAY_HAVE_MILESTONES, milestones_in
 from pytest_ckpt.scripts.divisions import PERIOD, SAVING
 from pytest_ckpt.scripts.imports import compiled_once, is_framework
+from pytest_ckpt.scripts.insisting import LeavingLoops, insist_on_saves
 from pytest_ckpt.scripts.intervals import (
     CLEAR_NAME,
     IN_EPOCHS,
@@ -37,6 +38,7 @@ from pytest_ckpt.scripts.intervals import (
     Lowering,
     call_of_loops,
 )
+from pytest_ckpt.scripts.long_epochs import loops_to_leave
 from pytest_ckpt.scripts.own_work import own_work
 from pytest_ckpt.scripts.pace import ENDLESS, Counters, Pace, count_in
 from pytest_ckpt.scripts.roles import mark_roles
@@ -50,7 +52,7 @@ from pytest_ckpt.scripts.stages import (
     early_stages,
     stages_used_in,
 )
-from pytest_ckpt.scripts.syntax import conditions_of, is_over_parts, name_of
+from pytest_ckpt.scripts.syntax import conditions_of, is_around, is_over_parts, name_of
 
 _EPOCHS_APART = 2
 _GET_CODE = patch("importlib.machinery:SourceFileLoader.get_code", "A loop may be in a module of its own.")
@@ -147,6 +149,9 @@ class Loops:
         shared = (self._shared, self._names_of_milestones) if is_users_file(file) else ({}, set())
         switches = switches_of_saves(tree)
         tree = Lowering(tree, self._pace, *shared, partial(self.any_file_has, but=file)).visit(tree)
+        insist_on_saves(tree, file, self._pace)
+        if lines := {line for its_file, line in self._loops_to_leave if its_file == file}:
+            LeavingLoops(file, lines).visit(tree)
         branches = [
             each for each in branches_that_save(tree) if self._ends or LOOPS in ast.unparse(each.test)
         ]
@@ -161,7 +166,7 @@ class Loops:
             branch.test = ast.copy_location(call_of_loops("notice", [ast.Constant(line), test]), branch.test)
         loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
         for loop in (each for each in loops if not is_over_parts(each)):
-            if any(loop.lineno < line <= (loop.end_lineno or 0) for line in self._lines_to_leave(file)):
+            if is_around(loop, self._lines_to_leave(file)):
                 for branch in saves.keys() & ast.walk(loop):  # It may lie behind another test.
                     noticing = ast.Expr(
                         call_of_loops("notice", [ast.Constant(saves[branch]), ast.Constant(False)])
@@ -171,6 +176,11 @@ class Loops:
                     0, ast.copy_location(ast.If(call_of_loops("is_spent", []), [ast.Break()], []), loop)
                 )
         return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+
+    @cached_property
+    def _loops_to_leave(self) -> set[tuple[str, int]]:
+        with own_work():
+            return loops_to_leave(self._pace.stack, self._pace.files)
 
     @cached_property
     def _shared(self) -> dict[str, Counters]:
@@ -230,16 +240,16 @@ class Loops:
         return has_milestones or any(pattern.search(source) for pattern in patterns)
 
     @property
-    def _step(self) -> int:
+    def step(self) -> int:
         return max(self._taken.values(), default=0)
 
     def is_spent(self) -> bool:
-        if is_spent := self._step >= self._steps:
+        if is_spent := self.step >= self._steps:
             self._say(f"the loop had not saved, so it was left after {self._steps} steps for what follows it")
         return is_spent
 
     def notice(self, line: str, test: object) -> bool:
-        if (is_taken := bool(test)) or 0 < self._step < self._steps:
+        if (is_taken := bool(test)) or 0 < self.step < self._steps:
             self._emit(SaveInLoop(line, is_taken))
         return is_taken
 
@@ -332,19 +342,19 @@ class Loops:
 
     def hasten(self, time: Any, name: str) -> Any:
         """A save by the clock may come wherever the clock is read."""
-        if not self._step or not time or time == math.inf:
+        if not self.step or not time or time == math.inf:
             return time
         self._say(f"the time between saves, {name}, was lowered to 0", lowered=name)
         return time * 0
 
     def _is_acting(self, reader: FrameType, counters: Counters) -> bool:
         """An agent may act for thousands of turns before or between its steps, and would save in each."""
-        if self._step and not self._pace.stand_still(counters):
+        if self.step and not self._pace.stand_still(counters):
             return False
-        self._reads[place := (reader.f_code.co_filename, reader.f_lineno, self._step)] += 1
+        self._reads[place := (reader.f_code.co_filename, reader.f_lineno, self.step)] += 1
         has_an_optimizer = bool(self._pace.stack)
         return has_an_optimizer and self._reads[place] > _MOST_READS * (
-            self._pace.batches if self._step else 1
+            self._pace.batches if self.step else 1
         )
 
     def _is_slow(self, period: int, counters: Counters) -> bool:

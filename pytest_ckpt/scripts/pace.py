@@ -136,6 +136,7 @@ class Meter:
         self._drawn: list[tuple[int, int, bool]] = []
         """The sizes of each dataset that the second step has drawn from."""
         self._saved_epoch = 0
+        self._ends_of_a_fit: dict[str, int] = {}
 
     def install(self) -> None:
         if self._file:
@@ -160,6 +161,7 @@ class Meter:
     def _notice_fit(self, start: Callable[[Any], None], fit: Any) -> None:
         start(fit)
         self._saved_epoch = saved_epoch(fit.trainer)
+        self._ends_of_a_fit = {"epochs": count_in(fit.max_epochs), "steps": count_in(fit.trainer.max_steps)}
 
     def _notice_batch(self, next_batch: Callable[..., Any], iterator: Any) -> Any:
         batch = next_batch(iterator)
@@ -203,6 +205,9 @@ class Meter:
             pace.strides[name] = max(statistics.median_high(_moves(values) or [0]), pace.strides.get(name, 0))
             pace.constants |= {name: values[0]} if len(set(values)) == 1 else {}
         _name_the_counts(pace)
+        if self._ends_of_a_fit:  # Its counts are no variables of the user's.
+            pace.strides = {"epoch": 0, "current_epoch": 0, "global_step": 1} | pace.strides
+            pace.constants = self._ends_of_a_fit | pace.constants
         pace.files, pace.saved_epoch = self._files, self._saved_epoch
         for frame in _frames_of_the_loop():
             pace.stack.setdefault(frame.f_code.co_filename, []).append(frame.f_lineno)

@@ -99,7 +99,7 @@ def run_script(spec: RunSpec, attaching: Path | None, rank: Rank) -> None:
     limit_workers(watcher.note, rank.emit, forks=placement.device == "cpu")
     if spec.nudges:
         nudge_gradients(watcher.note)
-    _keep_to_the_budget(spec, rank, bytecode, watcher.await_the_end)
+    _keep_to_the_budget(spec, rank, bytecode, watcher)
     watcher.install()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
     rank.stage("load" if spec.role is Purpose.RESTART else "script")
@@ -191,16 +191,15 @@ def _set_environment(command: Command, seen: Placement, index: int) -> None:
         os.environ.update({name: told[same] for name, same in names.items()})
 
 
-def _keep_to_the_budget(spec: RunSpec, rank: Rank, bytecode: Path, ends_at: Callable[[int], None]) -> None:
+def _keep_to_the_budget(spec: RunSpec, rank: Rank, bytecode: Path, watcher: Watcher) -> None:
     file = spec.sandbox.records / "pace.json"
     is_measuring = spec.budget is None and spec.role is Purpose.REFERENCE and rank.index == 0
     Meter(file if is_measuring else None, rank.emit).install()
     if spec.budget:
         # The datasets have to be cut alike when a restart has another number of ranks.
         ranks = spec.command.most_ranks if rank.placement.backend else 1
-        Budget(spec.budget, ranks, Pace.read(file), rank.emit, spec.ends_loops).install(
-            bytecode, spec.cuts, ends_at
-        )
+        budget = Budget(spec.budget, ranks, Pace.read(file), rank.emit, spec.ends_loops)
+        budget.install(bytecode, spec.cuts, watcher.await_the_end, bool(spec.insists), watcher.could_insist)
 
 
 def _in_view(path: str, sandbox: Sandbox) -> str:

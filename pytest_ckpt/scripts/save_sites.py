@@ -22,6 +22,10 @@ def branches_that_save(tree: ast.Module) -> list[ast.If]:
     return [branch for branch in branches if _callees(branch.body) & saving] if saving else []
 
 
+def saves_within(tree: ast.AST, loop: ast.For | ast.While) -> bool:
+    return bool(_callees(loop.body) & _functions_that_save(tree))
+
+
 def switches_of_saves(tree: ast.Module) -> dict[ast.If, list[bool]]:
     """For each condition of a save, whether it only asks if an interval is set, as `save_every > 0` does."""
     given = (node for node in nodes_in(tree) if isinstance(node, ast.Assign))

@@ -57,6 +57,7 @@ class Kept(enum.Flag):
     NOTHING = 0
     WIDTH = enum.auto()
     DEPTH = enum.auto()
+    OTHERS = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class RunSpec:
     other_hash_seed: bool = False
     budget: int | None = None
     ends_loops: bool = False
+    insists: bool | None = None
+    """Whether it insists on a save. If that is still open, a reference gives up on one that is not soon."""
     cuts: Cut = Cut.EVERY_DATASET
     batches: Size = Size.UNWEIGHED
     unit: int = 0
@@ -123,6 +126,8 @@ class Stop(enum.Enum):
     TOO_WIDE = enum.auto()
     """Its layers have to be thinned."""
     ENOUGH = enum.auto()
+    NOT_SOON = enum.auto()
+    """It has not saved in the time of a short run, and there is a way to insist."""
     NO_SAVE = enum.auto()
     NO_TIME = enum.auto()
     """It has not saved, and a longer timeout would let it take more steps."""
@@ -147,6 +152,7 @@ class Stopper:
         self._last: int | None = None
         self.known_end = 0
         """A step a little past its budget, at which the run ends by itself or makes a needed save."""
+        self.could_insist = False
 
     @staticmethod
     def file_in(records: Path) -> Path:
@@ -191,6 +197,9 @@ class Stopper:
             return Stop.TOO_LONG if is_slow or is_long or is_late else None
         is_late = is_late and (steps > spec.budget or not self._has_time_for_more(steps))
         is_far = steps > max(_MOST_STEPS, spec.budget)
+        is_long = steps > _SHORT_STEPS or seconds > _SHORT_SECONDS
+        if not saves and self.could_insist and steps > epoch_within(spec.budget) and is_long:
+            return Stop.NOT_SOON
         if not saves:
             is_slow = is_late or (steps > spec.budget and seconds > spec.timeout / 2)
             return Stop.NO_SAVE if is_far else Stop.NO_TIME if is_slow else None

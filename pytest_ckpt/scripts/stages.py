@@ -31,9 +31,8 @@ BEGINNING = re.compile(
 MAY_USE_A_STAGE = re.compile(
     f"if .*({'|'.join(map(_KINDS.__getitem__, BY_THEIR_USE))})".encode(), re.IGNORECASE
 )
-_FINAL = re.compile(
-    r"sav|dump|export|exit|quit|done|finish|stop|test|eval|running|keep|continu", re.IGNORECASE
-)
+_ENDING = re.compile(r"exit|quit|done|finish|stop|running|keep|continu", re.IGNORECASE)
+_FINAL = re.compile(r"sav|dump|export|test|eval", re.IGNORECASE)
 RESUMED = re.compile(r"start|first|init|resum|last|cur")
 _SETTER = re.compile(r"^_?(set|close|enable|disable|switch|freeze|turn)_(?!epoch|desc|postfix)")
 MAY_NAME_A_STAGE = (
@@ -94,11 +93,16 @@ def is_a_switch(branch: ast.If) -> bool:
 
 def sets_something(branch: ast.If) -> bool:
     """And neither saves nor ends the training."""
+    names = calls_in(branch.body) | assigned_in(branch.body)
+    sets = bool(assigned_in(branch.body)) or any(map(_SETTER.search, calls_in(branch.body)))
+    return sets and not (ends_the_training(branch) or any(map(_FINAL.search, names)))
+
+
+def ends_the_training(branch: ast.If) -> bool:
+    """Or this round of it."""
     nodes = [node for statement in branch.body for node in ast.walk(statement)]
     leaves = any(isinstance(node, ast.Break | ast.Continue | ast.Return | ast.Raise) for node in nodes)
-    is_final = leaves or any(map(_FINAL.search, calls_in(branch.body) | assigned_in(branch.body)))
-    sets = bool(assigned_in(branch.body)) or any(map(_SETTER.search, calls_in(branch.body)))
-    return sets and not is_final
+    return leaves or any(map(_ENDING.search, calls_in(branch.body) | assigned_in(branch.body)))
 
 
 def _is_exact(test: ast.expr) -> bool:

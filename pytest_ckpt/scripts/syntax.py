@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 ROLE = "role"
 """An attribute of a node, by which it goes in place of its own name."""
@@ -88,6 +88,10 @@ def factor_beside(value: ast.expr, is_the_other: Callable[[ast.expr], bool]) -> 
             case ast.BinOp(left, ast.Mult(), right) if is_the_other(left) != is_the_other(right):
                 return right if is_the_other(left) else left
     return None
+
+
+def is_around(statement: ast.stmt, lines: Iterable[int]) -> bool:
+    return any(statement.lineno < line <= (statement.end_lineno or 0) for line in lines)
 
 
 def is_over_parts(loop: ast.stmt) -> bool:

@@ -5,7 +5,6 @@ The CPU's own kernels are wrapped, which no wrapper, sharding or recomputation o
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_ckpt.compat.kernels import around_kernel
+
 _KEPT_INPUTS, _KEPT_CHANNELS, _WIDEST_STRIDE = 64, 8, 15
-_KERNELS = torch.library.Library("aten", "IMPL")
 
 
 @dataclass(frozen=True)
@@ -31,18 +31,10 @@ class Layers:
 
     def install(self) -> None:
         """For the rest of this process."""
-        if not hasattr(torch.library, "get_kernel"):  # Before torch 2.9.
-            return
-        wrappers: dict[str, Callable[..., Any]] = {
-            "mm": self._multiply,
-            "addmm": self._multiply,
-            "convolution": self._convolve,
-            "convolution_backward": self._convolve_back,
-        }
-        with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
-            for name, wrapper in wrappers.items():
-                kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
-                _KERNELS.impl(name, partial(_call, wrapper, kernel), "CPU", with_keyset=True)
+        around_kernel("mm", self._multiply)
+        around_kernel("addmm", self._multiply)
+        around_kernel("convolution", self._convolve)
+        around_kernel("convolution_backward", self._convolve_back)
 
     def _stride(self, inputs: int, outputs: int, most: int = _WIDEST_STRIDE) -> int:
         """An odd one, as samples or the parts of a complex number may take turns."""
@@ -91,8 +83,3 @@ class Layers:
 
 def _of_inputs(weight: Tensor, stride: int, is_transposed: bool) -> Tensor:
     return weight[::stride] if is_transposed else weight[:, ::stride]
-
-
-def _call(wrapper: Callable[..., Any], kernel: Any, keys: Any, /, *args: Any, **options: Any) -> Any:
-    with torch._C.DisableTorchFunction():
-        return wrapper(partial(kernel.call_boxed, keys), *args, **options)

@@ -12,6 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.data import IterableDataset
 
+from pytest_ckpt.compat.kernels import around_kernel
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.scripts.loaders import is_in_order
@@ -70,6 +71,8 @@ class Scales:
         """A second step counts too if it has no batch of its own, as a GAN's does not."""
         _NEXT_DRAW.around(self._notice_draw)
         self._hook = register_module_forward_hook(self._weigh)
+        around_kernel("_scaled_dot_product_flash_attention_for_cpu", self._weigh_attention)
+        around_kernel("_softmax", self._weigh_softmax)
 
     def weigh_product(self, multiplications: int) -> bool:
         """It stays whole. An evaluation before the first pass with a gradient does not count."""
@@ -95,9 +98,25 @@ class Scales:
             return self._hook.remove()
         is_real = isinstance(output, torch.Tensor) and not (output.is_meta or torch.compiler.is_compiling())
         if self._may_thin and is_real and output.requires_grad and not torch.jit.is_tracing():
-            self._values += output.numel()
-            if self._values > _HEAVY:
-                self._give_up(Stop.TOO_HEAVY)
+            self._add(output.numel())
+
+    def _weigh_attention(self, attend: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        """No module puts out its scores, of which a long input has far more than of anything else."""
+        self._add_scores(args[0].shape[:-1].numel() * args[1].shape[-2])
+        return attend(*args, **options)
+
+    def _weigh_softmax(self, softmax: Callable[..., Any], scores: torch.Tensor, /, *args: Any) -> Any:
+        self._add_scores(scores.numel())
+        return softmax(scores, *args)
+
+    def _add_scores(self, count: int) -> None:
+        if self._may_thin and not self._steps() and torch.is_grad_enabled():
+            self._add(count)
+
+    def _add(self, values: int) -> None:
+        self._values += values
+        if self._values > _HEAVY:
+            self._give_up(Stop.TOO_HEAVY)
 
 
 def _can_be_thinned(batches: Any, indexes: Any) -> bool:

@@ -55,7 +55,7 @@ _OF_THE_LOADER = re.compile(
     r"|(quantization|generation)_config|attn_implementation|ignore_mismatched_sizes|output_loading_info"
 )
 _OF_A_PIPELINE = re.compile(r"(text|image)_encoder(_\d)?")
-_MOST_EMBEDDED = 200_000_000  # The values of an embedding that keeps its width.
+_MOST_EMBEDDED = 200_000_000  # The values of an embedding, or of all layers, that keep their size.
 
 
 def shrink_pretrained(sandbox: Sandbox, kept: Kept, note: Note, emit: Callable[[object], None]) -> None:
@@ -69,7 +69,7 @@ def shrink_pretrained(sandbox: Sandbox, kept: Kept, note: Note, emit: Callable[[
         """An encoder of a diffusers pipeline has to give what the denoiser takes."""
         is_a_part = _OF_A_PIPELINE.fullmatch(Path(source, options.get("subfolder") or "").name)
         small = _tiny(real, kept | Kept.WIDTH if is_a_part else kept)
-        emit(Shrunk(is_narrower=_widths(small) != _widths(real)))
+        emit(Shrunk(_widths(small) != _widths(real), is_smaller=small is not real))
         return small
 
     def config(load: Callable[..., Any], cls: Any, source: Any, /, *args: Any, **options: Any) -> Any:
@@ -114,7 +114,8 @@ def shrink_pretrained(sandbox: Sandbox, kept: Kept, note: Note, emit: Callable[[
             with suppress(OSError):  # Many a model has no such file.
                 built.generation_config = GenerationConfig.from_pretrained(source, **hub)
         where = os.path.join(source, hub.get("subfolder") or "").rstrip("/")
-        note(f"{where} was replaced by a tiny {cls.__name__} of its config (see --ckpt-real-weights)")
+        size = "seeded" if Kept.OTHERS in kept and _may_stay_whole(small) else "tiny"
+        note(f"{where} was replaced by a {size} {cls.__name__} of its config (see --ckpt-real-weights)")
         return loaded
 
     for row in _CONFIGS:
@@ -151,6 +152,8 @@ def _leave_weights_on_the_hub(download: Callable[..., Any], /, *args: Any, **opt
 
 
 def _tiny(config: PretrainedConfig, kept: Kept = Kept.NOTHING) -> PretrainedConfig:
+    if Kept.OTHERS in kept and _may_stay_whole(config):
+        return config
     with silence():
         small = shrink(config, None, _kept(config, kept))
     vars(small).update({name: vars(config)[name] for name in _CARRIED_OVER if name in vars(config)})
@@ -176,6 +179,12 @@ def _widths(config: PretrainedConfig) -> dict[str, object]:
 def _may_stay_wide(config: PretrainedConfig) -> bool:
     embedded = (getattr(config, name, None) or 1 for name in ("vocab_size", "hidden_size"))
     return bool(math.prod(embedded) <= _MOST_EMBEDDED)
+
+
+def _may_stay_whole(config: PretrainedConfig) -> bool:
+    """A layer of a transformer has about twelve square matrices."""
+    width, depth = (getattr(config, name, None) or math.inf for name in ("hidden_size", "num_hidden_layers"))
+    return bool(_may_stay_wide(config) and 12 * depth * width**2 <= _MOST_EMBEDDED)
 
 
 def _checkpoint(

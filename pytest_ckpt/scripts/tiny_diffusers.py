@@ -51,7 +51,7 @@ def shrink_diffusers(sandbox: Sandbox, note: Callable[[str], None], emit: Callab
             is_too_large = cls.from_config(small).num_parameters() > _MOST_SEEDED
         if is_too_large:
             return load(cls, source, **hub, **options)
-        emit(Shrunk(is_narrower=small != real))
+        emit(Shrunk(is_narrower=small != real, is_smaller=small != real))
         folder = seeded_folder(
             sandbox.records / "tiny",
             json.dumps(small | {"_class_name": cls.__name__}),

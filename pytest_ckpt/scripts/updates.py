@@ -8,6 +8,7 @@ from pytest_ckpt.scripts.syntax import (
     assigned_in,
     attributes_set_in,
     calls_in,
+    is_around,
     name_of,
     names_in,
     nodes_in,
@@ -52,7 +53,7 @@ def _writes_weights(branch: ast.If, tree: ast.Module) -> bool:
 def _sets_what_is_carried(branch: ast.If, tree: ast.Module) -> bool:
     """A variable that the rest of the loop only reads, or an attribute that moves on from its last value."""
     loops = (node for node in nodes_in(tree) if isinstance(node, ast.For | ast.While))
-    around = next((each for each in loops if each.lineno < branch.lineno <= (each.end_lineno or 0)), branch)
+    around = next((each for each in loops if is_around(each, [branch.lineno])), branch)
     moved = (each for each in branch.body if _moves_a_number(each) and attributes_set_in([each]))
     return any(moved) or not only_read_around(branch, around).isdisjoint(assigned_in(branch.body))
 

@@ -156,6 +156,10 @@ class Watcher:
         if self._stopper:
             self._stopper.known_end = max(step, self._stopper.known_end)
 
+    def could_insist(self) -> None:
+        if self._stopper:
+            self._stopper.could_insist = self._spec.insists is not False
+
     def _refuse_own_ranks(self) -> NoReturn:
         self._rank.emit(OwnRanks(self._spec.command.own_ranks_at or users_line()))
         raise SystemExit("pytest-ckpt cannot watch ranks that the script starts itself")

@@ -394,7 +394,9 @@ def test_a_long_loop_that_saves_only_after_its_end_is_left_for_that_save(play, s
 
 @pytest.mark.slow
 def test_a_final_export_does_not_stand_for_a_checkpoint_that_was_never_reached(play):
-    distant = 'step += 1\n        if step in (5000, 9000):\n            torch.save(untrained, "last.pt")'
+    distant = (
+        'step += 1\n        if step % len(range(5000)) == 0:\n            torch.save(untrained, "last.pt")'
+    )
     result = play(SAVES_AT_ITS_END, "python train.py", edits={"step += 1": distant})
     assert codes(result) == ["unverified"], describe(result)
 

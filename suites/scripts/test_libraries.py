@@ -361,7 +361,7 @@ def test_the_parts_of_a_diffusers_pipeline_are_tiny_and_still_fit_each_other(pla
 def test_a_script_is_not_blamed_for_the_width_of_a_tiny_unet(play, pipeline):
     edits = {"unet(latents, 5": "unet.conv_in(latents) + torch.ones(320, 1, 1)\nunet(latents, 5"}
     (finding,) = play(PIPELINE, edits=edits).findings
-    assert (finding.code, "the tiny one is narrower" in finding.cause) == ("unverified", True)
+    assert (finding.code, "the tiny one is smaller" in finding.cause) == ("unverified", True)
 
 
 @pytest.mark.slow

@@ -147,8 +147,8 @@ _NO_EXTENSION = (
 _OF_SHAPES = re.compile(r"shape|\bsizes?\b|dimension|channels|divisible by", re.IGNORECASE)
 _OF_LATE_LAYERS = re.compile(r"empty parameter list|layers_to_transform")
 _TOO_NARROW = (
-    "The script may have the width of its pretrained model written into it, and the tiny one is narrower.",
-    "Take the width from the model's config, or pass --ckpt-real-weights.",
+    "The script may have a size of its pretrained model written into it, and the tiny one is smaller.",
+    "Take the size from the model's config, or pass --ckpt-real-weights.",
 )
 _OUR_FRAME = re.compile(rf'\n( +)File "(<frozen runpy>|{re.escape(PACKAGE)}).*(\n\1 .*)*')
 
@@ -366,7 +366,9 @@ def sizes_it_may_need(run: Run) -> Kept:
     if shrunk and any(error.kind == "IndexError" or _OF_LATE_LAYERS.search(error.text) for error in errors):
         return Kept.DEPTH
     is_of_shapes = any(_OF_SHAPES.search(error.text) for error in errors)
-    return Kept.WIDTH if is_of_shapes and any(each.is_narrower for each in shrunk) else Kept.NOTHING
+    if not (is_of_shapes and any(each.is_smaller for each in shrunk)):
+        return Kept.NOTHING
+    return Kept.WIDTH if any(each.is_narrower for each in shrunk) else Kept.WIDTH | Kept.OTHERS
 
 
 def _lacks_data(error: Raised) -> bool:

@@ -58,7 +58,7 @@ def depends_on(extremes: Extremes, with_training: bool) -> str | None:
     # At any step, as both may end with weights that are all NaN.
     apart = (index for index in range(last + 1) if differing(high.steps[index], low.steps[index], RESULT))
     if with_training and (index := next(apart, None)) is not None:
-        has_ended = _begins_a_further_trial(high, index) != _begins_a_further_trial(low, index)
+        has_ended = begins_a_further_trial(high, index) != begins_a_further_trial(low, index)
         return _THE_END if has_ended else "how the model is trained"
     if with_training and _averages(high, last + 1) != _averages(low, last + 1):
         return "how the weights are averaged"
@@ -67,7 +67,7 @@ def depends_on(extremes: Extremes, with_training: bool) -> str | None:
     return WHAT_IS_SAVED if saved_files(high) != saved_files(low) else None
 
 
-def _begins_a_further_trial(run: Run, index: int) -> bool:
+def begins_a_further_trial(run: Run, index: int) -> bool:
     """Whether a step has other weights than the one before it left, and an optimizer without state."""
     now, before = run.steps[index][0].parts, run.steps[max(index - 1, 0)][0].parts
     return (

@@ -47,6 +47,7 @@ _NUMBER_ZERO = (
 )
 _WORSENED = "\nthis is from a run whose loss was negated, so that its scores get worse"
 _SEED_ALL = "Two uninterrupted runs have to train alike. Give every generator a fixed seed."
+_MORE_TIME = "Raise --ckpt-timeout, lower --ckpt-steps, or pass the options that make a step faster."
 _END = (
     "The loop's end is counted from where it begins, so each restart moves the end of the job.",
     "End at the same number in every start, as in range(start, epochs).",
@@ -122,7 +123,8 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
     losses = [fault.loss for fault in faults if fault.loss]
     losses = [loss for loss in losses if not loss.is_a_guess] or losses
     lost = {part for loss in losses if not loss.is_unseen for part in (*loss.parts, *loss.along)}
-    if Part.RANDOM not in lost and any(loss.is_a_guess for loss in resumption_of(first).losses):
+    is_a_guess = any(loss.is_a_guess for loss in resumption_of(first).losses)
+    if Part.RANDOM not in lost and (is_a_guess or (losses and _may_have_lost_its_draws(first))):
         statuses[Part.RANDOM] = "not compared, as the other faults have to be fixed first"
     if not goes_on(runs, first):
         statuses = dict.fromkeys(Part, "not compared, as the restart did not go on from the checkpoint")
@@ -144,6 +146,15 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         name for name in states if name == "torch" or name in resumed.drawn_otherwise(resumed.first)
     ]:
         yield Note(f"a restart has another random state ({listed(names)}), which changed nothing here")
+
+
+def _may_have_lost_its_draws(restart: Restart) -> bool:
+    """Whether a generator differs from which some step of the reference draws."""
+    resumed, drawn = (
+        resumption_of(restart),
+        {name for step in restart.reference.steps for name in step[0].drawn},
+    )
+    return bool(resumed.numbers) and not drawn.isdisjoint(resumed.drawn_otherwise(resumed.first))
 
 
 def _untried_variables(runs: ScriptRuns, restarts: Sequence[Restart]) -> list[str]:
@@ -203,6 +214,9 @@ def _with_other_options(runs: ScriptRuns, losses: list[Loss]) -> Remark:
 
 def _why_none_was_resumed(runs: ScriptRuns) -> Remark:
     whole = runs.whole
+    if runs.has_only_an_early_best:
+        what = f"the time ran out at step {len(whole.steps)}, when only a best model had been saved"
+        return unverified(what, _MORE_TIME)
     if (
         runs.tried_to_resume
         and whole.launch.ok
@@ -210,8 +224,7 @@ def _why_none_was_resumed(runs: ScriptRuns) -> Remark:
     ):
         if whole.was_stopped:
             what = f"the time ran out right after the first save, at step {len(whole.steps)}"
-            fix = "Raise --ckpt-timeout, lower --ckpt-steps, or pass the options that make a step faster."
-            return unverified(f"{what}, so a restart has no later step to be compared with", fix)
+            return unverified(f"{what}, so a restart has no later step to be compared with", _MORE_TIME)
         return unverified(
             f"the script saves only after its last step ({len(whole.steps)}), so there is nothing to resume",
             how_to_save_sooner(whole),

@@ -219,6 +219,8 @@ class ScriptRuns:
     can_resume: bool = False
     changed_options: Mapping[str, str] = field(default_factory=dict)
     tried_to_resume: bool = False
+    has_only_an_early_best: bool = False
+    """Whether the time ran out inside the first epoch, whose end may bring the real checkpoint."""
     leaves_resume_to_its_test: bool = False
     """Whether another test of this run reports what a plain restart loses."""
     restarts: list[Restart] = field(default_factory=list)

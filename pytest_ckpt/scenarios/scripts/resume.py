@@ -77,7 +77,10 @@ def checkpoints(trial: ScriptTrial) -> dict[int, str]:
     """Make the whole run, and return its checkpoints if it ended well."""
     whole = trial.run_whole()
     trial.runs.tried_to_resume = True
-    return checkpoints_of(whole, trial.sandbox) if whole.launch.ok else {}
+    found = checkpoints_of(whole, trial.sandbox) if whole.launch.ok else {}
+    is_early = whole.was_stopped and len(whole.steps) < epoch_within(trial.settings.steps)
+    trial.runs.has_only_an_early_best = is_early and bool(found) and all(map(is_the_best, found.values()))
+    return {} if trial.runs.has_only_an_early_best else found
 
 
 def sample(steps: Sequence[int], most: int) -> list[int]:

@@ -14,6 +14,7 @@ from pytest_ckpt.checks.errors import recognized
 from pytest_ckpt.checks.record import Record
 from pytest_ckpt.checks.scripts.endings import sizes_it_may_need
 from pytest_ckpt.checks.scripts.files import changes_no_weight, weightless_saves
+from pytest_ckpt.checks.scripts.resaves import begins_a_further_trial
 from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
 from pytest_ckpt.checks.scripts.runs import (
     Aftermath,
@@ -75,6 +76,7 @@ class ScriptTrial:
     record: Record = field(default_factory=Record)
     _budget: int | None = None
     _ends_loops: bool = False
+    _insists: bool | None = None
     _cuts: Cut = Cut.EVERY_DATASET
     _batches: Size = Size.UNWEIGHED
     _thins_evaluations: bool = True
@@ -131,6 +133,8 @@ class ScriptTrial:
             run = self._with_the_layers_it_needs(self._in_place_of(run))
         if run.launch.ok and run.steps and changes_no_weight(run):
             run = self._with_a_gradient(run)
+        if self._cuts is Cut.NOTHING:
+            self.record.notes.append("the script raised with cut data, so it got all of it")
         self.record.launches.append(run.launch)
         self.record.script = ScriptRuns(
             self.sandbox,
@@ -146,7 +150,7 @@ class ScriptTrial:
         return run
 
     def _short_enough(self) -> Run:
-        self._budget, self._ends_loops, self._cuts = None, False, Cut.EVERY_DATASET
+        self._budget, self._ends_loops, self._insists, self._cuts = None, False, None, Cut.EVERY_DATASET
         run = self._reference()
         if _is_too_long(run.launch) or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
             self._budget = self.settings.steps
@@ -189,6 +193,13 @@ class ScriptTrial:
             return run
         self._cuts = earlier
         return failed
+
+    def _insisting(self) -> Run:
+        """If that brings no save from which training goes on, the run gets all the time that there is."""
+        self._insists = True
+        run = self._reference()
+        self._insists = _has_saved(run) and _trains_on(run)
+        return run if self._insists else self._reference()
 
     def _with_its_end(self, unsaved: Run) -> Run:
         """A loop that has not saved may do so once it is over, so leave it and see.
@@ -308,7 +319,12 @@ class ScriptTrial:
     def _spec(self) -> RunSpec:
         settings = self.settings
         spec = RunSpec(self.command, self.sandbox, self.snapshots, settings.real_weights)
-        spec = replace(spec, ends_loops=self._ends_loops, thins_evaluations=self._thins_evaluations)
+        spec = replace(
+            spec,
+            ends_loops=self._ends_loops,
+            insists=self._insists,
+            thins_evaluations=self._thins_evaluations,
+        )
         spec = replace(spec, budget=self._budget, cuts=self._cuts, batches=self._batches, unit=self._unit)
         return replace(
             spec,
@@ -360,6 +376,8 @@ class ScriptTrial:
         if may_need_whole_evaluations(attempt.launch):
             self._thins_evaluations = False
             return self._reference()
+        if Halted(Stop.NOT_SOON) in attempt.launch.events(Halted) and self._insists is None:
+            return self._insisting()
         self._seconds = attempt.seconds
         return self._run_of(attempt, {})
 
@@ -431,6 +449,12 @@ def _has_saved(run: Run) -> bool:
     return run.launch.ok and any(holds_weights(run, save) for save in run.saves)
 
 
+def _trains_on(run: Run) -> bool:
+    """After its first save. A loop that was left may have been the whole of a fold or a trial."""
+    step = min(save.step for save in run.saves if holds_weights(run, save))
+    return step < len(run.steps) and not begins_a_further_trial(run, step)
+
+
 def _has_tried_to_save(run: Run) -> bool:
     return _has_saved(run) or (run.launch.ok and bool(weightless_saves(run)))
 
@@ -454,7 +478,10 @@ def _has_raised_by_its_data(run: Run) -> bool:
 
 
 def _is_too_long(launch: Launch) -> bool:
-    return any(each.why in (Stop.TOO_LONG, Stop.TOO_HEAVY, Stop.TOO_WIDE) for each in launch.events(Halted))
+    return any(
+        each.why in (Stop.TOO_LONG, Stop.TOO_HEAVY, Stop.TOO_WIDE, Stop.NOT_SOON)
+        for each in launch.events(Halted)
+    )
 
 
 def _is_too_slow(launch: Launch) -> bool:

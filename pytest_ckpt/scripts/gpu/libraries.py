@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_map_only
 
 from pytest_ckpt.compat.deepspeed_cpu import adapt_deepspeed_to_pretend_gpu
+from pytest_ckpt.compat.kernels import around_kernel
 from pytest_ckpt.compat.patches import patch, when_imported
 from pytest_ckpt.scripts.gpu import data_parallel, quantizing, triton
 from pytest_ckpt.scripts.gpu.autocast import HALF
@@ -104,23 +105,20 @@ def _attend_without_kernel(
 def _multiply_in_float32() -> None:
     """As a GPU does in half precision. Most CPUs take a hundred times as long otherwise."""
 
-    def widened(name: str, kernel: Any, keys: Any, *args: Any, **options: Any) -> Any:
-        with torch._C.DisableTorchFunction():
-            if args[0].dtype not in HALF or any(matrix.dtype != args[0].dtype for matrix in args):
-                return kernel.call_boxed(keys, *args, **options)
-            out = options.pop("out", None)
-            product = getattr(torch, name)(*(matrix.float() for matrix in args), **options)
-            return product.to(args[0].dtype) if out is None else out.resize_(product.shape).copy_(product)
+    def widened(name: str, kernel: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        if args[0].dtype not in HALF or any(matrix.dtype != args[0].dtype for matrix in args):
+            return kernel(*args, **options)
+        out = options.pop("out", None)
+        product = getattr(torch, name)(*(matrix.float() for matrix in args), **options)
+        return product.to(args[0].dtype) if out is None else out.resize_(product.shape).copy_(product)
 
-    def widened_whole(kernel: Any, keys: Any, *args: Any, **options: Any) -> Any:
+    def widened_whole(kernel: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """Its first three arguments are its operands, and have one dtype unless it is about to raise."""
-        with torch._C.DisableTorchFunction():
-            dtypes = {each.dtype for each in args[:3] if isinstance(each, torch.Tensor)}
-            if len(dtypes) > 1 or (dtype := dtypes.pop()) not in HALF:
-                return kernel.call_boxed(keys, *args, **options)
-            args, options = tree_map_only(torch.Tensor, torch.Tensor.float, (args, options))
-            results = kernel.call_boxed(keys, *args, **options)
-            return tree_map_only(torch.Tensor, lambda each: each.to(dtype), results)
+        dtypes = {each.dtype for each in args[:3] if isinstance(each, torch.Tensor)}
+        if len(dtypes) > 1 or (dtype := dtypes.pop()) not in HALF:
+            return kernel(*args, **options)
+        args, options = tree_map_only(torch.Tensor, torch.Tensor.float, (args, options))
+        return tree_map_only(torch.Tensor, lambda each: each.to(dtype), kernel(*args, **options))
 
     def into_another_dtype(name: str, *args: Any, out: Any = None, **options: Any) -> Any:
         *matrices, dtype = args
@@ -128,20 +126,18 @@ def _multiply_in_float32() -> None:
             product = getattr(torch, name)(*(matrix.float() for matrix in matrices), **options)
             return product.to(dtype) if out is None else out.resize_(product.shape).copy_(product)
 
-    with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
-        for name in ("mm", "bmm", "addmm", "baddbmm"):
-            for overload in (name, f"{name}.out"):
-                kernel = torch.library.get_kernel(f"aten::{overload}", "CPU")
-                _KERNELS.impl(overload, functools.partial(widened, name, kernel), "CPU", with_keyset=True)
+    for name in ("mm", "bmm", "addmm", "baddbmm"):
+        for overload in (name, f"{name}.out"):
+            around_kernel(overload, functools.partial(widened, name))
+        with warnings.catch_warnings(action="ignore"):  # That a kernel is overridden.
             for overload in (f"{name}.dtype", f"{name}.dtype_out"):  # Only a GPU has these.
                 _KERNELS.impl(overload, functools.partial(into_another_dtype, name), "CPU")
-        for name in (
-            "convolution",
-            "convolution_backward",
-            "_scaled_dot_product_flash_attention_for_cpu_backward",
-        ):
-            kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
-            _KERNELS.impl(name, functools.partial(widened_whole, kernel), "CPU", with_keyset=True)
+    for name in (
+        "convolution",
+        "convolution_backward",
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
+    ):
+        around_kernel(name, widened_whole)
 
 
 def _without_xformers(note: Note, _: Any, model: Any, valid: bool, *args: Any, **kwargs: Any) -> None:
