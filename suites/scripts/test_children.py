@@ -171,6 +171,14 @@ fit(*"""
     assert [caution.code for caution in result.cautions].count("many-writers") == cautions
 
 
+@pytest.mark.slow
+def test_a_race_to_make_the_folder_of_a_log_is_only_a_caution(play):
+    logs = "\ndist.get_rank() or __import__('time').sleep(0.5)\nos.path.exists('logs') or os.mkdir('logs')\n"
+    logs += "open(f'logs/{dist.get_rank()}.log', 'a').close()\nfit(*"
+    result = play(LAUNCHED, "torchrun --nproc_per_node 2 train.py {out}", edits={"\nfit(*": logs})
+    assert (codes(result), [each.code for each in result.cautions]) == ([], ["race"]), describe(result)
+
+
 def test_a_command_that_looks_at_the_project_before_training_is_no_race(play):
     looks = "\nos.system('ls *') if dist.get_rank() else open('notes.txt', 'a').close()\nfit(*"
     result = play(LAUNCHED, "torchrun --nproc_per_node 2 train.py {out}", edits={"\nfit(*": looks})

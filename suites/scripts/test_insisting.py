@@ -71,6 +71,14 @@ def test_a_repeated_epoch_is_found_in_a_loop_that_is_left(play):
     assert "work-lost" in codes(resumed(play, EPOCHS.format("batch in data.split(8)").replace(" + 1", "")))
 
 
+@pytest.mark.slow
+def test_a_best_model_is_not_resumed_if_the_time_ends_before_the_first_epoch_does(play):
+    loop = "for batch in data:\n    train(batch)\n    time.sleep(2)\n    save(0)"
+    source = LOOP.replace("last.pt", "best.pt").replace("# loop", loop)
+    (found,) = play(source, "python train.py", "resume", resume="auto", timeout=8).findings
+    assert (found.code, "only a best model" in found.message) == ("unverified", True), found
+
+
 BY_QUOTIENT = STEPS.format("step % (max_steps // 10) == 0").replace("(0)", "(step // (max_steps // 10))")
 TARGET = """target = copy.deepcopy(model)
 while step < max_steps:

@@ -325,6 +325,17 @@ def test_a_tiny_model_keeps_the_sizes_that_the_script_has_written_into_it(
     assert codes(result := play(OWN_HEAD, edits={"WIDTH": str(width)})) == found, describe(result)
 
 
+@pytest.mark.slow
+def test_a_twin_from_the_same_config_has_the_sizes_of_the_pretrained_model(play, base):
+    sizes = {"hidden_size": 96, "num_attention_heads": 12, "num_hidden_layers": 4, "vocab_size": 100}
+    base.write_text(json.dumps({"model_type": "bert"} | sizes))
+    twin = """config = transformers.BertConfig.from_json_file("base/config.json")
+body = transformers.BertModel.from_pretrained("base", config=config)
+transformers.BertModel(config).load_state_dict(body.state_dict())"""
+    edits = {'body = transformers.AutoModel.from_pretrained("base")': twin, "WIDTH": "96"}
+    assert any("replaced by a seeded BertModel" in note for note in passed(play(OWN_HEAD, edits=edits)).notes)
+
+
 PIPELINE = """
 import sys, diffusers, torch, transformers
 text = transformers.CLIPTextModel.from_pretrained("base", subfolder="text_encoder")

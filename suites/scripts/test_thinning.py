@@ -53,6 +53,17 @@ def test_many_light_steps_on_one_batch_do_not_add_up(play):
     assert THINNED not in passed(play(HEAVY, "python train.py", edits=edits)).notes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_the_scores_of_attention_are_weighed_too(play, dropout):
+    attend = "long = values[:, None, None].expand(-1, 1, 1500, 8).contiguous()\n        "
+    attend += (
+        f"return torch.nn.functional.scaled_dot_product_attention(long, long, long, dropout_p={dropout})"
+    )
+    edits = {"return values.expand(-1, 1 << 22)": attend}
+    assert THINNED in passed(play(HEAVY, "python train.py", edits=edits)).notes
+
+
 def test_lost_data_shows_in_thin_batches(play):
     result = play(HEAVY, "python train.py", "resume", edits={"16 * step": "17 * step"}, resume="auto")
     assert (codes(result), result.restored["data"]) == (["resume-diverged"], "lost"), describe(result)

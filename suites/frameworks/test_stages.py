@@ -1,0 +1,56 @@
+"""A stage that begins at one of Lightning's own counts is brought forward."""
+
+import pytest
+
+from suites.subjects import finding, passed
+
+pytestmark = pytest.mark.slow
+pytest.importorskip("lightning")
+
+FIT = """
+import sys, lightning, torch
+from lightning.pytorch.callbacks import BaseFinetuning
+
+class Thaw(BaseFinetuning):
+    def __init__(self, milestones=(5, 10)):
+        super().__init__()
+        self.milestones = milestones
+    def freeze_before_training(self, module):
+        self.freeze(module.body)
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == self.milestones[0]:
+            self.make_trainable(module.body)
+            module.body.requires_grad_(True)
+
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.weight = torch.nn.Linear(8, 8), torch.nn.Linear(8, 1), 1.0
+    def training_step(self, batch):
+        # stage
+        return self.weight * self.head(self.body(batch)).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+torch.manual_seed(0)
+trainer = lightning.Trainer(max_epochs=40, callbacks=[], enable_progress_bar=False)
+loader = torch.utils.data.DataLoader(torch.randn(800, 8), 8)
+trainer.fit(Net(), loader, ckpt_path=(sys.argv[1:] or [None])[0])
+"""
+
+
+def resumed(play, edits):
+    return play(FIT, "python train.py", "resume", edits=edits, resume="{checkpoint}")
+
+
+def test_layers_that_a_callback_unfreezes_once_are_frozen_in_a_restart(play):
+    edits = {"callbacks=[]": "callbacks=[Thaw()]"}
+    assert "Only the resumed run has frozen body" in finding(resumed(play, edits), "resume-diverged").cause
+    passed(resumed(play, edits | {"epoch == ": "epoch >= "}))
+
+
+@pytest.mark.parametrize(("count", "start"), [("current_epoch", 20), ("global_step", 2000)])
+def test_a_switch_at_one_of_its_counts_has_to_be_made_again(play, count, start):
+    stage = f"if self.{count} == {start}:\n            self.weight = 0.5"
+    assert finding(resumed(play, {"# stage": stage}), "resume-diverged")
+    passed(resumed(play, {"# stage": stage.replace("==", ">=")}))
