@@ -1,4 +1,4 @@
-"""One test of a script under way: it finds a reference that is short enough, and restarts from it."""
+"""One test of a script under way: it makes a reference, and restarts from it."""
 
 import os
 import re
@@ -10,11 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from pytest_ckpt.checks.errors import recognized
 from pytest_ckpt.checks.record import Record
-from pytest_ckpt.checks.scripts.endings import sizes_it_may_need
-from pytest_ckpt.checks.scripts.files import changes_no_weight, weightless_saves
-from pytest_ckpt.checks.scripts.resaves import begins_a_further_trial
 from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
 from pytest_ckpt.checks.scripts.runs import (
     Aftermath,
@@ -24,13 +20,8 @@ from pytest_ckpt.checks.scripts.runs import (
     Save,
     ScriptRuns,
 )
-from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, holds_weights, number_for
-from pytest_ckpt.checks.scripts.thinning import (
-    bears_thinning,
-    may_need_whole_evaluations,
-    unit_of_its_batches,
-)
-from pytest_ckpt.core.events import Launch, Raised, Returned, Stalled
+from pytest_ckpt.checks.scripts.saves import changed_options, checkpoints_of, number_for
+from pytest_ckpt.core.events import Launch, Returned
 from pytest_ckpt.core.job import Job, Placement, Settings
 from pytest_ckpt.core.order import Access
 from pytest_ckpt.core.script import (
@@ -44,15 +35,14 @@ from pytest_ckpt.core.script import (
 from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.recording.holds import Overtaking
 from pytest_ckpt.recording.training import Step
+from pytest_ckpt.scenarios.scripts.reference import Candidate, Search, has_given_up
 from pytest_ckpt.scenarios.scripts.workspace import Attempt, Workspace
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove, patience_between
-from pytest_ckpt.scripts.budget import Shortened
-from pytest_ckpt.scripts.events import EvaluationCut, Moment
+from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.launching import start_command
-from pytest_ckpt.scripts.loops import skips_a_save
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
-from pytest_ckpt.scripts.spec import Cut, Experiment, Halted, Kept, Purpose, RunSpec, Size, Stop, Stopper
+from pytest_ckpt.scripts.spec import Cut, Experiment, Halted, Purpose, RunSpec, Stopper
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.holding import Hold
 from pytest_ckpt.workers.launch import imported_by_ranks
@@ -60,8 +50,8 @@ from pytest_ckpt.workers.launch import imported_by_ranks
 _GRACE = 30.0
 
 
-class _TooLong(Exception):
-    """The run is of no use as it is, so that nothing in it is worth a proof."""
+class _GivenUp(Exception):
+    """Ends the proof of a reference."""
 
 
 @dataclass
@@ -74,18 +64,7 @@ class ScriptTrial:
     settings: Settings
     workspace: Workspace
     record: Record = field(default_factory=Record)
-    _budget: int | None = None
-    _ends_loops: bool = False
-    _insists: bool | None = None
-    _cuts: Cut = Cut.EVERY_DATASET
-    _batches: Size = Size.UNWEIGHED
-    _thins_evaluations: bool = True
-    _layers: Size = Size.UNWEIGHED
-    _unit: int = 0
-    _kept: Kept = Kept.NOTHING
-    _nudges: bool = False
-    _seconds: float = 0.0
-    """How long the reference took."""
+    _reference: Candidate = field(init=False)
     _specs: dict[Run, RunSpec] = field(default_factory=dict)
     _overtaken: dict[object, bool] = field(default_factory=dict)
 
@@ -114,26 +93,17 @@ class ScriptTrial:
 
     def has_time_for(self, steps: int) -> bool:
         """Whether a run of so many would end within half the timeout."""
-        return self._seconds * steps / len(self.runs.whole.steps) < self.settings.timeout / 2
+        return self._reference.seconds * steps / len(self.runs.whole.steps) < self.settings.timeout / 2
 
     def run_whole(self) -> Run:
-        """Make the reference: as the command is, if that is short and saves in time, or with a budget."""
+        """Make the reference."""
         script, settings = self.script, self.settings
         restart_of(script, self.command)  # One that cannot work is refused before the first run.
-        run = self._short_enough()
-        while (sizes := sizes_it_may_need(run)) not in self._kept:
-            self._kept |= sizes
-            run = self._short_enough()
-        if unit := unit_of_its_batches(run):
-            self._unit = unit
-            run = self._short_enough()
-        run = self._with_the_layers_it_needs(run)
-        if self._batches is Size.THIN and not bears_thinning(run, script.resume is not None):
-            self._batches, self._layers = Size.WHOLE, Size.UNWEIGHED
-            run = self._with_the_layers_it_needs(self._in_place_of(run))
-        if run.launch.ok and run.steps and changes_no_weight(run):
-            run = self._with_a_gradient(run)
-        if self._cuts is Cut.NOTHING:
+        spec = RunSpec(self.command, self.sandbox, self.snapshots, settings.real_weights)
+        search = Search(self._candidate, script.resume is not None, self.job.scenario != "roundtrip")
+        self._reference = search.find(replace(spec, steps=settings.steps, timeout=settings.timeout))
+        run = self._reference.run
+        if self._spec.cuts is Cut.NOTHING:
             self.record.notes.append("the script raised with cut data, so it got all of it")
         self.record.launches.append(run.launch)
         self.record.script = ScriptRuns(
@@ -148,68 +118,6 @@ class ScriptTrial:
             changed_options=changed_options(script.words, script.resume_words),
         )
         return run
-
-    def _short_enough(self) -> Run:
-        self._budget, self._ends_loops, self._insists, self._cuts = None, False, None, Cut.EVERY_DATASET
-        run = self._reference()
-        if _is_too_long(run.launch) or (self.job.scenario != "roundtrip" and _saves_only_at_its_end(run)):
-            self._budget = self.settings.steps
-            run = self._reference()
-            if _may_not_bear_a_cut(run) and _has_cut_an_evaluation(run):
-                run = self._with_less_cut(run, Cut.THE_TRAININGS)
-            if _may_not_bear_a_cut(run):
-                run = self._with_less_cut(run, Cut.NOTHING)
-        was_given_up = {Halted(Stop.NO_SAVE), Halted(Stop.NO_TIME)} & {*run.launch.events(Halted)}
-        if was_given_up and len(run.steps) >= self.settings.steps:
-            run = self._with_its_end(run)
-        # A save may wait for a score that a part of the classes cannot give.
-        is_unsaved = run.launch.ok and len(run.steps) >= self.settings.steps and not _has_tried_to_save(run)
-        if is_unsaved and _has_cut_an_evaluation(run):
-            run = self._with_less_cut(run, Cut.THE_TRAININGS)
-        return run
-
-    def _with_the_layers_it_needs(self, run: Run) -> Run:
-        if self._layers is not Size.THIN or bears_thinning(run, can_resume=False):
-            return run
-        self._layers = Size.WHOLE
-        return self._in_place_of(run)
-
-    def _in_place_of(self, thin: Run) -> Run:
-        """A heavier run. If that outlasts the timeout, an error of the `thin` one says more."""
-        run = self._short_enough()
-        return thin if thin.launch.failed and run.launch.events(Stalled) else run
-
-    def _with_a_gradient(self, unchanged: Run) -> Run:
-        self._nudges = True
-        run = self._reference()
-        self._nudges = run.launch.ok and bool(run.steps) and not changes_no_weight(run)
-        return run if self._nudges else unchanged
-
-    def _with_less_cut(self, failed: Run, cuts: Cut) -> Run:
-        """A run that only ends before the place of an error does not show that the cut has caused it."""
-        earlier, self._cuts = self._cuts, cuts
-        run = self._reference()
-        if _has_saved(run) or (run.launch.ok and _has_raised_by_its_data(failed)):
-            return run
-        self._cuts = earlier
-        return failed
-
-    def _insisting(self) -> Run:
-        """If that brings no save from which training goes on, the run gets all the time that there is."""
-        self._insists = True
-        run = self._reference()
-        self._insists = _has_saved(run) and _trains_on(run)
-        return run if self._insists else self._reference()
-
-    def _with_its_end(self, unsaved: Run) -> Run:
-        """A loop that has not saved may do so once it is over, so leave it and see.
-
-        A final export does not stand for the checkpoints that the loop would have saved later.
-        """
-        self._ends_loops = True
-        run = self._reference()
-        self._ends_loops = _has_tried_to_save(run) and not skips_a_save(run.launch)
-        return run if self._ends_loops else unsaved
 
     def run_again(
         self,
@@ -317,23 +225,8 @@ class ScriptTrial:
 
     @property
     def _spec(self) -> RunSpec:
-        settings = self.settings
-        spec = RunSpec(self.command, self.sandbox, self.snapshots, settings.real_weights)
-        spec = replace(
-            spec,
-            ends_loops=self._ends_loops,
-            insists=self._insists,
-            thins_evaluations=self._thins_evaluations,
-        )
-        spec = replace(spec, budget=self._budget, cuts=self._cuts, batches=self._batches, unit=self._unit)
-        return replace(
-            spec,
-            layers=self._layers,
-            kept=self._kept,
-            nudges=self._nudges,
-            steps=settings.steps,
-            timeout=settings.timeout,
-        )
+        """What every other run shares with the reference."""
+        return self._reference.spec
 
     def _start(
         self, snapshot: Snapshot, spec: RunSpec, hold: Hold | None = None, placement: Placement | None = None
@@ -345,7 +238,9 @@ class ScriptTrial:
         settings = self.settings
         # A scheduler does not wait for long either, and a loop may never catch up with a moved count.
         if spec.experiment.disruption or spec.experiment.variables:
-            settings = replace(settings, timeout=min(settings.timeout, max(_GRACE, 5 * self._seconds)))
+            settings = replace(
+                settings, timeout=min(settings.timeout, max(_GRACE, 5 * self._reference.seconds))
+            )
         return start_command(spec, placement or self.job.placement, settings, hold)
 
     def _experiment(self, snapshot: Snapshot, spec: RunSpec, placement: Placement | None = None) -> Run:
@@ -362,46 +257,35 @@ class ScriptTrial:
         self._specs[run] = spec
         return run
 
-    def _reference(self) -> Run:
-        """It has a snapshot before each file operation if any test of the script will be killing it there."""
-        is_killed = self.script.resume is not None and "interrupt" in (self.job.scenario, *self.job.beside)
-        spec = replace(self._spec, keeps_weights=True, every_operation=is_killed)
+    def _candidate(self, spec: RunSpec) -> Candidate:
         attempt = self.workspace.once(_key(spec, {}), partial(self._run_and_prove, spec), self.command.log)
-        if Halted(Stop.TOO_HEAVY) in attempt.launch.events(Halted):
-            self._batches = Size.THIN
-            return self._reference()
-        if Halted(Stop.TOO_WIDE) in attempt.launch.events(Halted):
-            self._layers = Size.THIN
-            return self._reference()
-        if may_need_whole_evaluations(attempt.launch):
-            self._thins_evaluations = False
-            return self._reference()
-        if Halted(Stop.NOT_SOON) in attempt.launch.events(Halted) and self._insists is None:
-            return self._insisting()
-        self._seconds = attempt.seconds
-        return self._run_of(attempt, {})
+        return Candidate(self._run_of(attempt, {}), spec, attempt.seconds)
 
     def _run_and_prove(self, spec: RunSpec) -> Attempt:
-        """The reference is made again wherever the order of its operations is in doubt."""
+        """The reference is made again wherever the order of its operations is in doubt.
+
+        It has a snapshot before each file operation if any test of the script will be killing it there.
+        """
+        is_killed = self.script.resume is not None and "interrupt" in (self.job.scenario, *self.job.beside)
         started_at = time.monotonic()
         self.snapshots.restore({})
         first: list[Attempt] = []
 
         def begin(hold: Hold | None) -> Launch:
             if hold is None:
-                launch = self._start({}, spec)
+                launch = self._start({}, replace(spec, keeps_weights=True, every_operation=is_killed))
                 first.append(Attempt(launch, started_at, time.monotonic() - started_at))
-                if _is_too_long(launch) or _is_too_slow(launch):
-                    raise _TooLong
+                if has_given_up(launch):
+                    raise _GivenUp
                 return launch
             steps = len(Run(first[0].launch).steps) if first[0].launch.events(Halted) else -1
-            launch = self._start({}, replace(self._spec, role=Purpose.CONTROL, most_steps=steps), hold)
+            launch = self._start({}, replace(spec, role=Purpose.CONTROL, most_steps=steps), hold)
             self.record.experiments.append(launch)
             return launch
 
         try:
             done = launch_and_prove(begin, self.sandbox.root, self.sandbox.folder)
-        except _TooLong:
+        except _GivenUp:
             return first[0]
         # The sandbox shortens the paths.
         return replace(first[0], launch=replace(done, proof=replace(done.proof, saved=Path())))
@@ -436,56 +320,6 @@ def _filled(word: str, values: Mapping[str, object]) -> str:
     has_hydra = "hydra" in {*sys.modules, *imported_by_ranks()}
     is_an_override = has_hydra and re.fullmatch(r"\+*[\w.]+=\{\w+\}", word)
     return f"{name}='{path}'" if is_an_override and "=" in path else filled
-
-
-def _saves_only_at_its_end(run: Run) -> bool:
-    """As Trainer does in a run of under 500 steps. With a budget it saves sooner."""
-    return run.launch.ok and {save.step for save in run.saves if save.step and save.with_tensors} == {
-        len(run.steps)
-    }
-
-
-def _has_saved(run: Run) -> bool:
-    return run.launch.ok and any(holds_weights(run, save) for save in run.saves)
-
-
-def _trains_on(run: Run) -> bool:
-    """After its first save. A loop that was left may have been the whole of a fold or a trial."""
-    step = min(save.step for save in run.saves if holds_weights(run, save))
-    return step < len(run.steps) and not begins_a_further_trial(run, step)
-
-
-def _has_tried_to_save(run: Run) -> bool:
-    return _has_saved(run) or (run.launch.ok and bool(weightless_saves(run)))
-
-
-def _has_cut_an_evaluation(run: Run) -> bool:
-    return bool(run.launch.events(EvaluationCut))
-
-
-def _may_not_bear_a_cut(run: Run) -> bool:
-    """Whether it has raised with cut data, and for no reason that is known."""
-    is_cut = _has_cut_an_evaluation(run) or any(each.is_of_data for each in run.launch.events(Shortened))
-    return is_cut and any(not recognized(error.text) for error in run.launch.events(Raised))
-
-
-def _has_raised_by_its_data(run: Run) -> bool:
-    """As it made or loaded that, or divided by a tenth of a short epoch."""
-    return any(
-        not run.steps or "_next_data" in error.functions or error.kind == "ZeroDivisionError"
-        for error in run.launch.events(Raised)
-    )
-
-
-def _is_too_long(launch: Launch) -> bool:
-    return any(
-        each.why in (Stop.TOO_LONG, Stop.TOO_HEAVY, Stop.TOO_WIDE, Stop.NOT_SOON)
-        for each in launch.events(Halted)
-    )
-
-
-def _is_too_slow(launch: Launch) -> bool:
-    return not launch.events(Step) and any(not each.deadlock for each in launch.events(Stalled))
 
 
 def _key(spec: RunSpec, snapshot: Snapshot, placement: Placement | None = None) -> str:
