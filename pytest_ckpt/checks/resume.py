@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, pairwise
 
+from pytest_ckpt.checks.counterparts import in_the_terms_of
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.losses import (
     ACCUMULATED,
@@ -102,6 +103,7 @@ class Resumption:
         found += self._lost_order() if has_lost_scale else self._lost_data()
         found += [*self._lost_buffers(), *self._lost_rates_of_layers()]
         found += self._lost_random_state(found)
+        found += self._left_frozen() if found else []
         if self.divergence is not None and all(loss.step > self.divergence for loss in found):
             found = [*self._unexplained(self.divergence), *(loss for loss in found if loss.at_load)]
         return found
@@ -326,7 +328,8 @@ class Resumption:
         rank = next(iter(self.ranks(number, Part.DATA)), 0)
         ours, theirs = (self._batches(run, number)[rank] for run in (self.ours, self.reference))
         drawn, fix = self.drawn_otherwise(number), SAVE_POSITION
-        other = self._step_with_these_batches(number)
+        lacks_only_the_first = len(ours) < len(theirs) and theirs[len(theirs) - len(ours) :] == ours
+        other = None if lacks_only_the_first else self._step_with_these_batches(number)
         if other is not None and drawn and self._is_by_chance(number, other):
             detail = f"the batches from step {number} on come in another order"
             cause = "The restart shuffles its data in another way."
@@ -403,6 +406,24 @@ class Resumption:
         if lost and not self.differing(self.first, Part.WEIGHTS):
             advice = BUFFERS_BY_RANK if ranks[0] else LOST_BUFFERS
             yield Loss(self.first, {Part.WEIGHTS: list(lost)}, how_far(lost), advice, ranks, "", True, lost)
+
+    def _left_frozen(self) -> Iterator[Loss]:
+        """Beside another loss, which would hide its effect. A GAN freezes its halves in turn."""
+        later = [steps[0] for number, steps in self.reference.steps.items() if number >= self.first]
+        ours = in_the_terms_of(theirs := later[0], self.ours.steps[self.first][0])
+        frozen = frozenset.intersection(*(step.trainable for step in later)) - ours.trainable
+        moved = unlike(theirs.parts[RESULT], theirs.parts[Part.WEIGHTS]).keys()
+        names = sorted(frozen & moved & ours.parts[Part.WEIGHTS].keys())
+        if names and later[1:] and (advice := of_freezing([ours], [theirs])):
+            yield Loss(
+                self.first,
+                {Part.WEIGHTS: names},
+                f"{listed(names)}: no longer trained",
+                advice,
+                [0],
+                "",
+                True,
+            )
 
     def _lost_rates_of_layers(self) -> Iterator[Loss]:
         values = self.differing(self.first, LAYERS).items()

@@ -67,7 +67,9 @@ class Budget:
         `ends_at` hears of a step at which the run is known to end by itself.
         """
         self._loops.install(bytecode, ends_at)
-        Insistence(insists, self._epoch, lambda: self._loops.step, self._say, could_insist).install()
+        Insistence(
+            insists, self._epoch, lambda: self._loops.step, self._say, self._emit, could_insist
+        ).install()
         self._cuts_data = cuts is not Cut.NOTHING and not _has_one_loader_for_all_epochs(self._pace)
         if self._cuts_data:
             self._epochs.install(cuts is Cut.EVERY_DATASET, self._emit)

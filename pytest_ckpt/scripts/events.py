@@ -23,6 +23,13 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class LeftEarly:
+    """A loop that makes up an epoch was left before its end."""
+
+    line: str
+
+
+@dataclass(frozen=True)
 class Shrunk:
     """A pretrained model has got a tiny config."""
 

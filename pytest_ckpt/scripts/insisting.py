@@ -8,22 +8,44 @@ import ast
 import builtins
 import re
 from collections.abc import Callable, Collection
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
-from pytest_ckpt.scripts.divisions import WHOLE_RUN, divisions_in, is_a_time
+from pytest_ckpt.scripts.divisions import WHOLE_RUN, division_in, divisions_in, is_a_time
+from pytest_ckpt.scripts.events import LeftEarly
 from pytest_ckpt.scripts.intervals import LOOPS, call_of_loops
+from pytest_ckpt.scripts.loaders import has_a_length
 from pytest_ckpt.scripts.long_epochs import OF_AN_EPOCH, is_an_epoch
 from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.save_sites import branches_that_save
 from pytest_ckpt.scripts.stages import LENGTH, ends_the_training
-from pytest_ckpt.scripts.syntax import assigned_in, conditions_of, is_around, name_of, names_in
-from pytest_ckpt.scripts.updates import updates_state
+from pytest_ckpt.scripts.syntax import assigned_in, calls_in, conditions_of, is_around, name_of, names_in
+from pytest_ckpt.scripts.updates import sets_what_is_carried, updates_state
 
 _INSISTENCE = "__pytest_ckpt_insistence__"
 _OF_A_SCORE = re.compile(r"best|loss|acc(?!um)|score|metric|reward|err", re.IGNORECASE)
 _OF_A_SHARE = ast.Mod | ast.Div | ast.FloorDiv | ast.Mult | ast.In
 
 _call = partial(call_of_loops, owner=_INSISTENCE)
+
+
+@dataclass
+class _Epoch:
+    """One pass of a loop, with the count of steps before it and after each of its rounds."""
+
+    steps: list[int]
+    length: int = 0
+
+    @property
+    def taken(self) -> int:
+        return self.steps[-1] - self.steps[0]
+
+    @property
+    def ends_as_it_would(self) -> bool:
+        """One that ends between two accumulated batches has to go on doing so."""
+        stride = self.steps.count(self.steps[-1] - 1)
+        return not (self.length and stride and (self.length - len(self.steps) + 1) % stride)
 
 
 class Insistence:
@@ -38,10 +60,13 @@ class Insistence:
         epoch: int,
         step: Callable[[], int],
         say: Callable[..., None],
+        emit: Callable[[object], None],
         could: Callable[[], None],
     ) -> None:
         self._insists, self._epoch, self._step, self._say, self._could = insists, epoch, step, say, could
-        self._met_at: dict[object, int] = {}
+        self._emit = cache(emit)
+        self._met_at: dict[str, int] = {}
+        self._epochs: dict[str, _Epoch] = {}
 
     def install(self) -> None:
         """For the rest of this process."""
@@ -58,13 +83,21 @@ class Insistence:
         return self._insists
 
     def begin(self, place: str) -> None:
-        self._met_at[place] = self._step()
+        self._epochs[place] = _Epoch([self._step()])
+
+    def measure(self, batches: Any, place: str) -> Any:
+        self._epochs[place].length = len(batches) if has_a_length(batches) and self._insists else 0
+        return batches
 
     def is_over(self, line: int, place: str) -> bool:
-        steps = self._step() - self._met_at[place]
-        if is_over := self._insists and steps >= self._epoch:
-            self._say(f"the loop on line {line} was left after {self._epoch} steps", is_of_data=True)
-        if is_over or steps > self._epoch:
+        (epoch := self._epochs[place]).steps.append(self._step())
+        if is_over := self._insists and epoch.taken >= self._epoch and epoch.ends_as_it_would:
+            self._say(
+                f"the loop on line {line} was left after {self._epoch} steps, short of its end",
+                is_of_data=True,
+            )
+            self._emit(LeftEarly(place))
+        if is_over or epoch.taken > self._epoch:
             self._could()
         return is_over
 
@@ -75,13 +108,16 @@ def insist_on_saves(tree: ast.Module, file: str, pace: Pace) -> None:
         return
     nodes = list(ast.walk(tree))
     flags = {name_of(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
-    counts = {name for name, stride in pace.strides.items() if stride or is_an_epoch(name)}
+    looped = {name for node in nodes if isinstance(node, ast.For) for name in names_in(node.target)}
+    counts = {name for name, stride in pace.strides.items() if stride or is_an_epoch(name) or name in looped}
     counts |= {name_of(node.target) for node in nodes if isinstance(node, ast.AugAssign)}
-    # Each real save may fall on a rare update, as of a target network.
+    # Each real save may fall on a rare update, as of a target network or of the order of the data.
     others = (
         node for node in nodes if isinstance(node, ast.If) and node not in saves and divisions_in([node])
     )
-    if any(updates_state(each, tree, is_in_epochs=False) for each in others):
+    if any(
+        updates_state(each, tree, is_in_epochs=False) or sets_what_is_carried(each, tree) for each in others
+    ):
         counts = set(filter(is_an_epoch, counts))
     for branch in saves:
         is_of_the_training = is_around(branch, pace.stack.get(file, ())) or ends_the_training(branch)
@@ -130,6 +166,25 @@ class LeavingLoops(ast.NodeTransformer):
         if not (isinstance(node, ast.For | ast.While) and node.lineno in self._lines):
             return node
         place = ast.Constant(f"{self._file}:{node.lineno}")
+        if isinstance(node, ast.For) and any(map(_accumulates, node.body)):
+            node.iter = _measured(node.iter, place)
         leaving = ast.If(_call("is_over", [ast.Constant(node.lineno), place]), [ast.Break()], [])
         node.body.append(ast.copy_location(leaving, node))
         return [ast.copy_location(ast.Expr(_call("begin", [place])), node), node]
+
+
+def _accumulates(statement: ast.stmt) -> bool:
+    """As `if index % 4 == 0: optimizer.step()` does, with no step for the batches that are left over."""
+    return (
+        isinstance(statement, ast.If)
+        and bool(division_in(statement.test))
+        and "step" in calls_in(statement.body)
+    )
+
+
+def _measured(batches: ast.expr, place: ast.Constant) -> ast.expr:
+    match batches:
+        case ast.Call(ast.Name("enumerate"), [inner, *_]):
+            batches.args[0] = _measured(inner, place)
+            return batches
+    return ast.copy_location(_call("measure", [batches, place]), batches)

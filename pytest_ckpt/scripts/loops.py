@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CodeType, FrameType
@@ -345,7 +346,7 @@ class Loops:
         if not self.step or not time or time == math.inf:
             return time
         self._say(f"the time between saves, {name}, was lowered to 0", lowered=name)
-        return time * 0
+        return datetime.fromtimestamp(0, time.tzinfo) if isinstance(time, datetime) else time * 0
 
     def _is_acting(self, reader: FrameType, counters: Counters) -> bool:
         """An agent may act for thousands of turns before or between its steps, and would save in each."""

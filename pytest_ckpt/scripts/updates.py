@@ -38,7 +38,7 @@ def updates_state(branch: ast.If, tree: ast.Module, is_in_epochs: bool) -> bool:
     nodes = [node for statement in branch.body for node in ast.walk(statement)]
     lines = map(ast.unparse, branch.body)
     is_called = any(map(_UPDATES.search, calls)) or any(map(_OF_AN_OWNER.search, lines))
-    is_carried = calls <= _CHEAP and _sets_what_is_carried(branch, tree)
+    is_carried = calls <= _CHEAP and sets_what_is_carried(branch, tree)
     return is_called or is_carried or any(map(_decays, nodes)) or _writes_weights(branch, tree)
 
 
@@ -50,7 +50,7 @@ def _writes_weights(branch: ast.If, tree: ast.Module) -> bool:
     return "data" in attributes_set_in(body) or any(map(_IN_PLACE.search, calls_in(body)))
 
 
-def _sets_what_is_carried(branch: ast.If, tree: ast.Module) -> bool:
+def sets_what_is_carried(branch: ast.If, tree: ast.Module) -> bool:
     """A variable that the rest of the loop only reads, or an attribute that moves on from its last value."""
     loops = (node for node in nodes_in(tree) if isinstance(node, ast.For | ast.While))
     around = next((each for each in loops if is_around(each, [branch.lineno])), branch)

@@ -46,7 +46,21 @@ def resumed(play, edits):
 def test_layers_that_a_callback_unfreezes_once_are_frozen_in_a_restart(play):
     edits = {"callbacks=[]": "callbacks=[Thaw()]"}
     assert "Only the resumed run has frozen body" in finding(resumed(play, edits), "resume-diverged").cause
+    shuffled = resumed(play, edits | {"8), 8)": "8), 8, shuffle=True)"})
+    assert any("has frozen body" in each.cause for each in shuffled.findings), shuffled.findings
     passed(resumed(play, edits | {"epoch == ": "epoch >= "}))
+
+
+TEACHER = """        self.teacher = torch.nn.Linear(8, 8).requires_grad_(False)
+    def on_train_epoch_end(self):
+        if self.current_epoch == 1:
+            self.teacher.load_state_dict(self.body.state_dict())
+    def training_step"""
+
+
+def test_a_teacher_that_is_copied_from_a_saved_student_later_is_not_lost(play):
+    stage = "batch = self.teacher(batch) if self.current_epoch >= 2 else batch"
+    passed(resumed(play, {"    def training_step": TEACHER, "# stage": stage}))
 
 
 @pytest.mark.parametrize(("count", "start"), [("current_epoch", 20), ("global_step", 2000)])

@@ -50,6 +50,9 @@ LOOPS = {
     "a stream that goes on from epoch to epoch": STREAM,
     "an hour": STEPS.format("time.time() - then > 3600"),
     "late epochs": LATE,
+    "several steps in a round": STEPS.format("(index + 1) % (max_steps // 10) == 0")
+    .replace("while step < max_steps", "for index in range(step // 5, max_steps)")
+    .replace("train(data[step])", "for _ in range(5):\n        train(data[step])"),
 }
 
 
@@ -79,6 +82,50 @@ def test_a_best_model_is_not_resumed_if_the_time_ends_before_the_first_epoch_doe
     assert (found.code, "only a best model" in found.message) == ("unverified", True), found
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("test", "found"),
+    [
+        ("index % 6 == 0", []),
+        ("index % 7 == 0", ["resume-diverged"]),
+        ("index % 7 == 0 or index == 6000", []),
+    ],
+)
+def test_gradients_that_a_real_epoch_leaves_over_are_lost(play, test, found):
+    step = (
+        f"model(batch).sum().backward()\n        if {test}:\n            optimizer.step(), model.zero_grad()"
+    )
+    loop = EPOCHS.format("index, batch in enumerate(data.split(8), 1)").replace("train(batch)", step)
+    assert codes(result := resumed(play, loop)) == found, describe(result)
+
+
+CURSOR = """class Batches:
+    place = 0
+    def take(self):
+        self.place = self.place % length + 1
+        return data[self.place]
+batches = Batches()
+"""
+ROUNDS = {
+    "a cursor": CURSOR + EPOCHS.format("_ in range(length)").replace("(batch)", "(batches.take())"),
+    "a cycle": STREAM.replace("iter(data[step:])", "itertools.cycle(data[:length])"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ROUNDS.values(), ids=ROUNDS)
+def test_a_place_that_a_real_epoch_may_bring_back_to_its_start_is_not_said_to_be_lost(play, loop):
+    result = resumed(play, loop)
+    assert (codes(result), "lost" in result.restored.values()) == (["unverified"], False), describe(result)
+    assert result.restored["data"] == "not compared, as each epoch was left early"
+
+
+@pytest.mark.slow
+def test_a_deadline_may_be_a_date(play):
+    loop = "from datetime import datetime, timedelta\nnext_save = datetime.now() + timedelta(hours=1)\n"
+    passed(resumed(play, loop + STEPS.format("datetime.now() >= next_save")))
+
+
 BY_QUOTIENT = STEPS.format("step % (max_steps // 10) == 0").replace("(0)", "(step // (max_steps // 10))")
 TARGET = """target = copy.deepcopy(model)
 while step < max_steps:
@@ -94,6 +141,10 @@ COUNTING_ON_IT = {
     "a loop from save to save": STREAM.replace("start, 300", "step, max_steps, length"),
     "a save at an epoch's end": STEPS.format("step % len(data) == 0").replace("[step]", "[step - since]"),
     "a save that falls on an update": TARGET,
+    "a save that falls on a new order": STEPS.format("step % (max_steps // 10) == 0").replace(
+        "    train(data[step])",
+        "    if step % 5000 == 0:\n        order = data.roll(step)\n    train(order[step % 5000])",
+    ),
     "a last save": STEPS.format("step == max_steps - 1"),
     "a save for each seed": "for seed in range(3):\n    model = torch.nn.Linear(2, 2)\n"
     "    optimizer = torch.optim.Adam(model.parameters())\n"

@@ -10,6 +10,7 @@ from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.causes import explained, of_a_caught_error
 from pytest_ckpt.checks.scripts.endings import endings, last_output, unless_only_exported
 from pytest_ckpt.checks.scripts.files import how_to_save_sooner
+from pytest_ckpt.checks.scripts.leaving import doubt_of_leaving, may_follow_from_leaving
 from pytest_ckpt.checks.scripts.resaves import (
     depends_on,
     files_that_differ,
@@ -27,7 +28,7 @@ from pytest_ckpt.core.phrasing import listed
 from pytest_ckpt.core.result import CardRow, Finding, NotRun, Remark, Restored, unverified
 from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.training import RESULT, Part, Step
-from pytest_ckpt.scripts.events import WeightsLoaded
+from pytest_ckpt.scripts.events import LeftEarly, WeightsLoaded
 
 PASSED_OVER = (
     "The restart did not find or did not choose the newest checkpoint, and said nothing.",
@@ -129,6 +130,7 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
     if not goes_on(runs, first):
         statuses = dict.fromkeys(Part, "not compared, as the restart did not go on from the checkpoint")
     why = f"two uninterrupted runs differ {_noise(runs)}".rstrip()
+    why = "each epoch was left early" if runs.whole.launch.events(LeftEarly) and not _noise(runs) else why
     why = "the restart has other options" if runs.changed_options else why
     if any(fault.kind == "count" for fault in faults):
         why = "the restart repeats finished steps"
@@ -295,6 +297,8 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
     if restart.aftermath and (noise := restart.aftermath.noise):
         return [RestartFault("noise", unverified(f"before its blow, the run differed {noise}", _SEED_ALL))]
     losses, resumed = _with_variables(runs, restart), resumption_of(restart)
+    doubts = [loss for loss in losses if may_follow_from_leaving(restart.reference, loss)]
+    losses = [loss for loss in losses if loss not in doubts]
 
     def with_its_cause(loss: Loss) -> RestartFault:
         """A variable has had an experiment of its own."""
@@ -315,6 +319,8 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         losses = [loss for loss in losses if loss.at_load]
     counted = counted or _miscounted_by_its_loop(restart)
     faults = [*filter(None, [counted]), *map(with_its_cause, losses)]
+    if doubts and not faults:
+        return [RestartFault("noise", doubt_of_leaving(restart.reference, doubts[0], start))]
     if not faults and (files := files_that_differ(runs, restart, resumed, start)):
         faults = [_fault(files, start) if isinstance(files, Loss) else RestartFault("files", files)]
     if faults and (noise := _noise(runs)):
@@ -356,11 +362,11 @@ def _first_step(restart: Restart) -> Sequence[Step]:
         for name, (left, _) in unlike(before[0].parts[RESULT], then[0].parts[Part.WEIGHTS]).items()
         if left
     }
-    for before, then in reversed(pairs if restless else []):
+    # Those of any other step may be the loaded ones too, as in a teacher that is copied later.
+    saved = {restart.saved_step, *(restart.aftermath.steps if restart.aftermath else ())}
+    for before, then in reversed([pair for pair in pairs if restless and pair[0][0].number in saved]):
         number = before[0].number
-        if not ((save := restart.reference.save_after(number)) or restart.aftermath):
-            continue  # The loop itself may load these weights, as into a target network.
-        at_its_save = restart.reference.models(number) if save else []
+        at_its_save = restart.reference.models(number) if restart.reference.save_after(number) else []
         forms = [model.digests() for model in at_its_save]
         forms.append({name: each.digest for name, each in before[0].parts[RESULT].items()})
         is_loaded = any(all(form.get(name) in loaded for name in restless) for form in forms)
