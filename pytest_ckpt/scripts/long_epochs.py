@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytest_ckpt.recording.variables import nodes_of
 from pytest_ckpt.scripts.save_sites import saves_within
-from pytest_ckpt.scripts.stages import LENGTH, stage_in
+from pytest_ckpt.scripts.stages import LENGTH, SCHEDULES_STEP, stage_in
 from pytest_ckpt.scripts.syntax import is_around, is_over_parts, names_in
 
 OF_AN_EPOCH = re.compile(r"epoch|batch|^len$|loader", re.IGNORECASE)
@@ -35,6 +35,8 @@ def loops_to_leave(stack: Mapping[str, Sequence[int]], files: Iterable[str]) -> 
     count = next((index for index, loop in enumerate(around) if loop.saves), int(len(around) > 1))
     if not count or _has_a_stride(outer := around[count].code):
         return set()
+    if _has_a_warm_up(around[0].code):
+        return set()
     if any(_counts_on_an_epoch(file, around, _counters_of(outer)) for file in files):
         return set()
     return {(file, code.lineno) for file, code, _ in around[:count] if not code.orelse}
@@ -54,6 +56,16 @@ def _loops_around(stack: Mapping[str, Sequence[int]]) -> list[_Loop]:
 def _has_a_stride(loop: ast.For | ast.While) -> bool:
     """One that goes from save to save counts the steps of whole epochs."""
     return isinstance(loop, ast.For) and len(getattr(loop.iter, "args", ())) == 3
+
+
+def _has_a_warm_up(loop: ast.For | ast.While) -> bool:
+    """One that is over before the first real save need not be in it."""
+    for node in ast.walk(loop):
+        match node:
+            case ast.If(ast.Compare(count, [ast.Lt() | ast.LtE()]), body) if _counts_steps(count):
+                if any(re.search(rf"{SCHEDULES_STEP}|warm\w*\.step\(", ast.unparse(each)) for each in body):
+                    return True
+    return False
 
 
 def _counters_of(loop: ast.For | ast.While) -> set[str]:

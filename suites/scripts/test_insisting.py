@@ -145,6 +145,10 @@ COUNTING_ON_IT = {
         "    train(data[step])",
         "    if step % 5000 == 0:\n        order = data.roll(step)\n    train(order[step % 5000])",
     ),
+    "a warm-up that ends in the first epoch": "warm = torch.optim.lr_scheduler.LinearLR(optimizer)\n"
+    + EPOCHS.format("batch in data.split(8)").replace(
+        "(batch)", "(batch)\n        if step < 500:\n            warm.step()"
+    ),
     "a last save": STEPS.format("step == max_steps - 1"),
     "a save for each seed": "for seed in range(3):\n    model = torch.nn.Linear(2, 2)\n"
     "    optimizer = torch.optim.Adam(model.parameters())\n"
