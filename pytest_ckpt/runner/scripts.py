@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_ckpt.checks.scripts.restarts import fault_of
+from pytest_ckpt.checks.scripts.faults import fault_of
 from pytest_ckpt.checks.scripts.runs import Run
 from pytest_ckpt.checks.scripts.saves import holds_weights
 from pytest_ckpt.checks.scripts.sharding import topology_of

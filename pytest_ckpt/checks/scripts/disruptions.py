@@ -14,8 +14,8 @@ from pathlib import PurePath
 from pytest_ckpt.checks.errors import Advice
 from pytest_ckpt.checks.processes import explain
 from pytest_ckpt.checks.scripts.endings import asks_a_question, endings
+from pytest_ckpt.checks.scripts.faults import RestartFault, fault_of, faults_of
 from pytest_ckpt.checks.scripts.resaves import saved_files
-from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of, faults_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, is_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import checkpoints_of
 from pytest_ckpt.checks.scripts.torn import DELETED, advice_for, errors_of, keeps_a_torn_file, stale_best

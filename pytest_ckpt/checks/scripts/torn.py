@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from pytest_ckpt.checks.errors import Advice
-from pytest_ckpt.checks.scripts.restarts import PASSED_OVER, RestartFault, started_from
+from pytest_ckpt.checks.scripts.faults import PASSED_OVER, RestartFault
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, ScriptRuns, unnumbered
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, copies_of, unread
+from pytest_ckpt.checks.scripts.starts import started_from
 from pytest_ckpt.core.events import Raised
 from pytest_ckpt.core.result import Caution, Finding
 from pytest_ckpt.recording.bests import is_the_best

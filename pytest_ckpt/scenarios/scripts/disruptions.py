@@ -13,9 +13,10 @@ from pytest_ckpt.checks.scripts.disruptions import (
     count_of,
     heeds_its_signal,
 )
-from pytest_ckpt.checks.scripts.restarts import faults_of, started_from
+from pytest_ckpt.checks.scripts.faults import faults_of
 from pytest_ckpt.checks.scripts.runs import Aftermath, Restart, Run, is_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import as_named_by, checkpoint_in, checkpoints_of, path_in
+from pytest_ckpt.checks.scripts.starts import started_from
 from pytest_ckpt.core.order import is_log
 from pytest_ckpt.core.result import Finding
 from pytest_ckpt.recording.bests import is_the_best

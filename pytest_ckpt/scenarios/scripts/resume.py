@@ -11,16 +11,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pytest_ckpt.checks.resume import Resumption
+from pytest_ckpt.checks.scripts.faults import faults_of, goes_on, takes_it_for_a_new_run, what_they_decide
 from pytest_ckpt.checks.scripts.resaves import saves_by_the_clock, varies_by_itself
-from pytest_ckpt.checks.scripts.restarts import (
-    faults_of,
-    goes_on,
-    resumption_of,
-    takes_it_for_a_new_run,
-    what_they_decide,
-)
 from pytest_ckpt.checks.scripts.runs import Extremes, Restart, Run, is_in, unnumbered
 from pytest_ckpt.checks.scripts.saves import checkpoints_of, copies_of, number_of, path_in
+from pytest_ckpt.checks.scripts.starts import resumption_of
 from pytest_ckpt.checks.timelines import same
 from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.extremes import FAR, Value

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_ckpt.checks.record import Record
-from pytest_ckpt.checks.scripts.restarts import RestartFault, fault_of
+from pytest_ckpt.checks.scripts.faults import RestartFault, fault_of
 from pytest_ckpt.checks.scripts.runs import (
     Aftermath,
     MissingOnNode,
