@@ -227,6 +227,11 @@ def split(command: str | Sequence[str]) -> list[str]:
         raise BadInput(f"cannot read {command!r}: {str(error).lower()}") from None
 
 
+def names_an_epoch(words: Sequence[str]) -> bool:
+    """As `--start-epoch {number}` does."""
+    return bool(re.search(r"epoch[\w-]*[ =]\{number", " ".join(words), re.IGNORECASE))
+
+
 def names_a_checkpoint(resume: Sequence[str]) -> bool:
     return any(name in word for word in resume for name in ("{checkpoint}", "{number}", "{number+1}"))
 

@@ -1061,6 +1061,13 @@ SOUND = {
         {"sys.argv[1] if": "f'epoch-{int(sys.argv[1]) - 1}.pt' if"},
         "{number+1}",
     ),
+    "an epoch in a name that ends with the step": (
+        {
+            "sys.argv[1] if": "__import__('glob').glob(f'run-{sys.argv[2]}-*')[0] if",
+            'f"epoch-{epoch}.pt"': 'f"run-{epoch}-{(epoch + 1) * len(loader)}.pt"',
+        },
+        "--start-epoch {number}",
+    ),
     "the number of a file beside the checkpoint": (
         {
             "sys.argv[1] if": "'last.pt' if",

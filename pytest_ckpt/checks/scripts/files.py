@@ -205,8 +205,9 @@ def each_file_is_the_live_model(runs: ScriptRuns) -> Iterator[Remark]:
         # No restart shows how the file is loaded.
         yield from refused_by_default(runs, *max(files, key=lambda pair: (pair[0].step, pair[1])))
     if not any(isinstance(remark, Finding) for remark in remarks):
-        right = CardRow("saved weights", "right", f"{len(files)} file{'s' * (len(files) > 1)}")
-        yield next(of_the_training(whole), right)
+        count = len({file for _, file in files})
+        detail = f"{count} file{'s' * (count > 1)}" + f", written {len(files)} times" * (len(files) > count)
+        yield next(of_the_training(whole), CardRow("saved weights", "right", detail))
 
 
 def _of_best_weights(run: Run) -> Iterator[Finding]:

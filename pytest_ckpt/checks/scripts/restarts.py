@@ -6,7 +6,7 @@ from dataclasses import replace
 from pytest_ckpt.checks.losses import Loss
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.faults import RestartFault, faults_of, goes_on, noise_in
-from pytest_ckpt.checks.scripts.files import how_to_save_sooner
+from pytest_ckpt.checks.scripts.files import how_to_save_sooner, is_cut_short
 from pytest_ckpt.checks.scripts.resaves import (
     depends_on,
     varies_by_itself,
@@ -181,8 +181,7 @@ def _why_none_was_resumed(runs: ScriptRuns) -> Remark:
         if whole.was_stopped:
             what = f"the time ran out right after the first save, at step {len(whole.steps)}"
             return unverified(f"{what}, so a restart has no later step to be compared with", _MORE_TIME)
-        return unverified(
-            f"the script saves only after its last step ({len(whole.steps)}), so there is nothing to resume",
-            how_to_save_sooner(whole),
-        )
+        which = "the shortened run" if is_cut_short(whole) else "the script"
+        what = f"{which} saves only after its last step ({len(whole.steps)}), so there is nothing to resume"
+        return unverified(what, how_to_save_sooner(whole))
     return NotRun("no training was resumed")

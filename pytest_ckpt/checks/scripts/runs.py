@@ -234,6 +234,8 @@ class ScriptRuns:
     missing_on_node: MissingOnNode | None = None
     is_named_by_hand: bool = False
     """Whether a restart is told its checkpoint, so that the plugin plays the person who names it."""
+    is_told_an_epoch: bool = False
+    """Whether `{number}` is given to an option such as `--start-epoch`."""
     tried_to_cut: Blow | None = None
     """What the test has set out to do to the saves."""
     disrupted: list[tuple[Disruption, Run]] = field(default_factory=list)

@@ -210,13 +210,13 @@ def checkpoints_of(whole: Run, sandbox: Sandbox) -> dict[int, str]:
 
 
 def number_of(runs: ScriptRuns, checkpoint: str | None) -> str:
-    """The last number in its name that rises from save to save, as it is written there, or else none."""
-
+    """The number in its name that rises from save to save, as it is written there, or else none."""
     paths = [checkpoint or "", *checkpoints_of(runs.whole, runs.sandbox).values()]
     names = [re.sub(r"\.[a-z]+\d$", "", PurePath(path).name) for path in paths]
     # What looks like a score may be two numbers, as in `resnet18.3.pth`.
     scores = r"\d+\.\d+", r"(?<![a-z\d])\d+\.\d+"
-    return next(filter(None, (_rising([re.sub(score, "", name) for name in names]) for score in scores)), "")
+    numbers = (_rising(runs, [re.sub(score, "", name) for name in names]) for score in scores)
+    return next(filter(None, numbers), "")
 
 
 def number_for(runs: ScriptRuns, checkpoint: str, step: int) -> str:
@@ -229,17 +229,17 @@ def number_for(runs: ScriptRuns, checkpoint: str, step: int) -> str:
     every = [name for save in runs.whole.saves for name in save.with_tensors]
     for name in save.with_tensors if (save := runs.whole.save_after(step)) else ():
         series = [PurePath(each).stem for each in every if unnumbered(each) == unnumbered(name)]
-        if series[1:] and (number := _rising([PurePath(name).stem, *series])):
+        if series[1:] and (number := _rising(runs, [PurePath(name).stem, *series])):
             return number
     return str(step)
 
 
-def _rising(names: list[str]) -> str:
-    """The first name's last number, of those that rise in the other names."""
+def _rising(runs: ScriptRuns, names: list[str]) -> str:
+    """Of the first name's numbers that rise in the other names, the last, or the lowest for an epoch."""
     own, *series = (re.findall(r"\d+", name) for name in names)
     columns = zip(own, *(each for each in series if len(each) == len(own)), strict=True)
     rising = [ours for ours, *all_ in columns if all(int(a) < int(b) for a, b in itertools.pairwise(all_))]
-    return ["", *rising][-1]
+    return min(rising, key=int, default="") if runs.is_told_an_epoch else ["", *rising][-1]
 
 
 def checkpoint_in(run: Run, save: Save, whole: Run, sandbox: Sandbox) -> str | None:

@@ -30,6 +30,7 @@ from pytest_ckpt.core.script import (
     Script,
     fill_in,
     names_a_checkpoint,
+    names_an_epoch,
     restart_of,
 )
 from pytest_ckpt.formats import Folder, read_folder
@@ -115,6 +116,7 @@ class ScriptTrial:
             leaves_resume_to_its_test="resume" in self.job.beside,
             can_resume=script.resume is not None,
             is_named_by_hand=names_a_checkpoint(script.resume_words),
+            is_told_an_epoch=names_an_epoch(script.resume_words),
             changed_options=changed_options(script.words, script.resume_words),
         )
         return run
