@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pytest_ckpt.scripts.roles import UNIT
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in, nodes_in
 
-WARM_UP, SWITCH = "warm-up", "switch"
+WARM_UP, SWITCH, FREEZING = "warm-up", "switch", "freezing"
 BY_THEIR_USE = (WARM_UP, SWITCH)
 """These kinds are moved only if the source has a use of them that a restart can get wrong."""
 _KINDS = {
-    "freezing": r"freez\w*(epoch|step|iter)|(epoch|step|iter)\w*freez",
+    FREEZING: r"freez\w*(epoch|step|iter)|(epoch|step|iter)\w*freez",
     "average": r"(?<![a-z])(ema|swa)_\w*(start|begin|after)|(start|begin)_(ema|swa)",
     "decay": r"(lr|decay)_(every|interval|period)",
     "discriminator": r"(?<![a-z])(disc|discriminator|gan|adv)_\w*start",
@@ -80,6 +80,16 @@ def stages_used_in(tree: ast.Module) -> Iterator[str]:
                 yield WARM_UP
             if SWITCH in kinds and is_a_switch(branch):
                 yield SWITCH
+
+
+def has_an_opening(tree: ast.Module) -> bool:
+    """Whether the first epoch alone sets something, which a restart before the next stage may lose."""
+    for node in nodes_in(tree):
+        match node:
+            case ast.If(ast.Compare(count, [ast.Eq()], [ast.Constant(0 | 1)])) if "epoch" in name_of(count):
+                if sets_something(node) or any("freeze" in name for name in calls_in(node.body)):
+                    return True
+    return False
 
 
 def is_a_switch(branch: ast.If) -> bool:

@@ -8,18 +8,19 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, Self, TypeGuard
 
 from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.scripts.decays import milestones_in
 from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.roles import UNIT
 from pytest_ckpt.scripts.shares import Shares
-from pytest_ckpt.scripts.stages import BEGINNING, EARLY_STEP, RESUMED, ends_in, is_a_switch
+from pytest_ckpt.scripts.stages import BEGINNING, EARLY_STEP, RESUMED, ends_in, has_an_opening, is_a_switch
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in, nodes_in
 from pytest_ckpt.scripts.updates import keeps_state_up
 
 _TIMED_STEPS = 200  # Up to here, a switch more likely starts a clock or a profiler.
+_NEAR = 2  # Numbers that are no further apart may mean the same stage.
 _LAST = 3  # What happens in so many last epochs or steps closes the run, and is no stage of it.
 
 Elsewhere = Callable[[re.Pattern[bytes]], bool]
@@ -35,20 +36,39 @@ class _Count(NamedTuple):
     value: float
 
 
-def early_numbers(tree: ast.Module, pace: Pace, is_elsewhere: Elsewhere) -> dict[ast.expr, tuple[float, int]]:
-    """What stands for each number that begins the file's first stage, and the line of that stage.
+class _Stage(NamedTuple):
+    at: _Count
+    branch: ast.If
 
-    If the stage comes again, as a decay does, its second time moves too. A restart may have miscounted it.
-    """
-    numbers, moved = _Numbers(tree, pace, is_elsewhere), dict[ast.expr, tuple[float, int]]()
-    for index, (count, branch) in enumerate(numbers.first_stage()):
-        steps, epochs = EARLY_STEP + index * (EARLY_STEP + 1), pace.constants.get(count.name, 0) + index + 1
-        early = steps if count.is_in_steps else epochs
-        if not (alike := numbers.moving_with(count, branch, early)):
-            break
-        # A stage that begins at 22.5 goes on beginning between two epochs.
-        moved |= {each: (value - int(count.value) + early, branch.lineno) for each, value in alike.items()}
-    return moved
+    def is_near(self, other: Self) -> bool:
+        return abs(self.at.value - other.at.value) <= _NEAR
+
+    def repeats(self, other: Self) -> bool:
+        sets_the_same = assigned_in(self.branch.body) == assigned_in(other.branch.body)
+        return self.at.value > other.at.value and is_a_switch(self.branch) and sets_the_same
+
+    def lies_between(self, one: Self, other: Self) -> bool:
+        low, high = sorted(each.at.value for each in (one, other))
+        return self.at.is_in_steps == one.at.is_in_steps and low + _NEAR < self.at.value < high - _NEAR
+
+
+class Moved(NamedTuple):
+    """What stands for a number that begins the stage on a `line`, after so many `earlier` stages."""
+
+    early: float
+    line: int
+    earlier: int
+
+
+def early_numbers(tree: ast.Module, pace: Pace, is_elsewhere: Elsewhere) -> dict[ast.expr, Moved]:
+    """Those of two stages of the file, or else of one."""
+    numbers = _Numbers(tree, pace, is_elsewhere)
+    stages, openings = numbers.stages(), int(has_an_opening(tree))
+    for chosen in (sorted(stages, key=lambda each: each.at.value), stages[:1]):
+        moves = [numbers.moves(stage, earlier) for earlier, stage in enumerate(chosen, openings)]
+        if all(moves):
+            return {number: moved for each in moves for number, moved in each.items()}
+    return {}
 
 
 class _Numbers:
@@ -61,42 +81,52 @@ class _Numbers:
         written = (each for each in nodes_in(tree) if _is_a_number(each) and each not in decays)
         self._values = {each: each.value for each in written} | self._shares.values
 
-    def first_stage(self) -> list[tuple[_Count, ast.If]]:
-        """The first time that it begins, and the second if there is one."""
-        counts = [
-            (count, branch)
+    def stages(self) -> list[_Stage]:
+        """The first of the plainest kind, and a further one of the same count.
+
+        If the first comes again, as a decay does, that is the further one. A restart may have miscounted it.
+        """
+        counts = (
+            _Stage(count, branch)
             for branch in _branches_in(self._tree)
             for count in _counts_in(branch.test, self._values)
-            if count.name in self._pace.strides
-        ]
-        late = [(count, branch) for count, branch in counts if EARLY_STEP < count.value < self._end_of(count)]
-        untimed = [
-            (count, branch) for count, branch in late if not count.is_in_steps or count.value > _TIMED_STEPS
-        ]
-        stages = (
-            [pair for pair in late if _begins_a_stage(pair[1])]
-            or [pair for pair in untimed if is_a_switch(pair[1])]
-            or [
-                (count, branch)
-                for count, branch in untimed
-                if keeps_state_up(branch, self._tree, count.is_in_steps)
-            ]
+            if count.name in self._pace.strides and EARLY_STEP < count.value < self._end_of(count)
         )
-        stages.sort(key=lambda pair: (pair[0].is_in_steps, pair[0].value))
-        again = (
-            (count, branch)
-            for first, its_branch in stages[:1]
-            for count, branch in stages
-            if count.name == first.name and count.value > first.value + 2
-            if is_a_switch(branch) and assigned_in(branch.body) == assigned_in(its_branch.body)
+        late = sorted(counts, key=lambda each: (each.at.is_in_steps, each.at.value))
+        untimed = [each for each in late if not each.at.is_in_steps or each.at.value > _TIMED_STEPS]
+        stages = [
+            *(each for each in late if _begins_a_stage(each.branch)),
+            *(each for each in untimed if is_a_switch(each.branch)),
+            *(each for each in untimed if keeps_state_up(each.branch, self._tree, each.at.is_in_steps)),
+        ]
+        if not stages:
+            return []
+        first = stages[0]
+        others = [each for each in stages if each.at.name == first.at.name and not each.is_near(first)]
+        again = (each for each in others if each.repeats(first))
+        beside = (
+            each
+            for each in others
+            if each.branch is not first.branch
+            if not any(third.lies_between(first, each) for third in late)  # The later one may need it.
         )
-        return [*stages[:1], *itertools.islice(again, 1)]
+        return [first, *itertools.islice(itertools.chain(again, beside), 1)]
+
+    def moves(self, stage: _Stage, earlier: int) -> dict[ast.expr, Moved]:
+        count, branch = stage
+        epoch = self._pace.constants.get(count.name, 0) + 1 + earlier
+        early = EARLY_STEP + earlier * (EARLY_STEP + 1) if count.is_in_steps else epoch
+        # A stage that begins at 22.5 goes on beginning between two epochs.
+        return {
+            number: Moved(value - int(count.value) + early, branch.lineno, earlier)
+            for number, value in self._moving_with(count, branch, early).items()
+        }
 
     def _end_of(self, count: _Count) -> float:
         end = ends_in(self._pace.constants)[count.is_in_steps] or math.inf
         return end - _LAST if count.number in self._shares.values else end
 
-    def moving_with(self, stage: _Count, branch: ast.If, early: int) -> dict[ast.expr, float]:
+    def _moving_with(self, stage: _Count, branch: ast.If, early: int) -> dict[ast.expr, float]:
         """A restart may ask for the same stage by `start_epoch > 9`, so such numbers move along.
 
         None moves if the file tests or computes with one in any other way, or if another file does at all.
@@ -109,7 +139,7 @@ class _Numbers:
         alike = (written - {part for each in computed for part in ast.walk(each)}) | computed
         moving = {
             count.number
-            for count in _counts_in(tree, self._values)
+            for count in _counts_in(tree, self._values, dict(_starts_of_loops(tree)))
             if count.is_in_steps == stage.is_in_steps
             if count.name == stage.name or RESUMED.match(count.name)
         }
@@ -138,10 +168,22 @@ def _begins_a_stage(branch: ast.If) -> bool:
     return is_saved or any(map(BEGINNING.search, map(ast.unparse, (*branch.body, *otherwise))))
 
 
-def _counts_in(code: ast.AST, values: Mapping[Any, float]) -> Iterator[_Count]:
+def _starts_of_loops(tree: ast.Module) -> Iterator[tuple[str, str]]:
+    """In `for epoch in range(first, 90)`, `first` is an epoch too."""
+    for node in nodes_in(tree):
+        match node:
+            case ast.For(counter, ast.Call(ast.Name("range"), [start, _, *_])) if name_of(start):
+                if not UNIT.search(name_of(start)):
+                    yield name_of(start), name_of(counter)
+
+
+def _counts_in(
+    code: ast.AST, values: Mapping[Any, float], aliases: Mapping[str, str] | None = None
+) -> Iterator[_Count]:
     for node in (node for node in ast.walk(code) if isinstance(node, ast.Compare)):
         sides = [node.left, *(side for each in node.comparators for side in getattr(each, "elts", [each]))]
-        units = (UNIT.search(name) for side in sides if side not in values for name in names_in(side))
+        names = (name for side in sides if side not in values for name in names_in(side))
+        units = (UNIT.search((aliases or {}).get(name, name)) for name in names)
         is_periodic = any(isinstance(getattr(side, "op", None), ast.Mod) for side in sides)
         if (unit := next(filter(None, units), None)) and not is_periodic:
             for side in (side for side in sides if side in values):

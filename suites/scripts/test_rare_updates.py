@@ -80,3 +80,47 @@ def test_a_number_that_the_next_step_overwrites_is_named_beside_the_random_state
     edits = {"# step": "        if step % 1000 == 0:\n            weight = 1 / step"}
     result = play(LOOP, "python train.py", "resume", edits=edits | NOT_LOADED, resume="auto")
     assert "has also begun weight anew" in finding(result, "resume-diverged").cause
+
+
+STAGES = {
+    "switch": ("if epoch == {}:\n    weight = 0.5", "weight = state['weight']"),
+    "decay": ("if epoch > {}:\n    weight -= 0.01", "weight = state['weight']"),
+    "average": ("if epoch >= {}:\n    blend(other, model)", "other.load_state_dict(state['other'])"),
+    "unfreezing": (
+        "if epoch == 0:\n    model.bias.requires_grad = False\n"
+        "if epoch == {}:\n    model.bias.requires_grad = True",
+        "model.bias.requires_grad = start > {}",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [("unfreezing", "average"), ("average", "unfreezing"), ("switch", "average"), ("unfreezing", "decay")],
+    ids=" and ".join,
+)
+def test_each_of_two_stages_has_to_be_restored(play, kinds):
+    stages = [
+        [code.format(epoch) for code in STAGES[kind]] for kind, epoch in zip(kinds, (20, 50), strict=True)
+    ]
+    edits = {"# epoch": textwrap.indent("\n".join(begin for begin, _ in stages), " " * 4)}
+
+    def resumed(*loads):
+        loading = dict.fromkeys(NOT_LOADED, "".join(f"    {load}\n" for load in loads))
+        return play(LOOP, "python train.py", "resume", edits=edits | loading, resume="auto")
+
+    passed(resumed(*(load for _, load in stages)))
+    for _, load in stages:
+        finding(resumed(load), "resume-diverged")
+
+
+@pytest.mark.parametrize("end", ["20", "unfreeze_epoch"])
+def test_a_restart_falls_between_the_freezing_and_its_end(play, end):
+    begin, load = (code.format(end) for code in STAGES["unfreezing"])
+    edits = {
+        "marks, plan =": "unfreeze_epoch = 20\nmarks, plan =",
+        "# epoch": textwrap.indent(begin, " " * 4),
+    }
+    finding(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"), "resume-diverged")
+    edits |= dict.fromkeys(NOT_LOADED, f"    {load}\n")
+    passed(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"))

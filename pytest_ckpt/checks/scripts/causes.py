@@ -170,12 +170,12 @@ def _frozen_and_lost(resumed: Resumption) -> Loss | None:
 
 
 def _stage_before(runs: ScriptRuns, restart: Restart) -> str:
-    """The line of a stage that was brought forward, if the first restart has lost nothing."""
+    """The lines of the stages that were brought forward, if the first restart has lost nothing."""
     first, stages = runs.restarts[0], runs.whole.launch.events(EarlyStage)
     if not stages or restart.aftermath or first.saved_step >= restart.saved_step or not first.run.steps:
         return ""
     earlier = Resumption(first.run.timeline.shifted(first.saved_step), runs.whole.timeline)
-    return "" if earlier.losses else stages[0].line
+    return "" if earlier.losses else " and at ".join(dict.fromkeys(each.line for each in stages))
 
 
 def of_a_caught_error(load: LoadEnded) -> Advice:
