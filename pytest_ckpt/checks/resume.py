@@ -412,9 +412,11 @@ class Resumption:
         later = [steps[0] for number, steps in self.reference.steps.items() if number >= self.first]
         ours = in_the_terms_of(theirs := later[0], self.ours.steps[self.first][0])
         frozen = frozenset.intersection(*(step.trainable for step in later)) - ours.trainable
+        if not (frozen and later[1:]):
+            return
         moved = unlike(theirs.parts[RESULT], theirs.parts[Part.WEIGHTS]).keys()
         names = sorted(frozen & moved & ours.parts[Part.WEIGHTS].keys())
-        if names and later[1:] and (advice := of_freezing([ours], [theirs])):
+        if names and (advice := of_freezing([ours], [theirs])):
             yield Loss(
                 self.first,
                 {Part.WEIGHTS: names},

@@ -570,7 +570,7 @@ def test_a_long_loop_is_stopped_and_one_that_never_saves_is_unverified(play):
     result = passed(play(endless, "python train.py {out}", "resume", resume="auto"))
     assert any("the loop was stopped" in row.detail for row in result.card)
     assert any(row.status.startswith("14 steps") for row in result.card)
-    result = play(endless, edits={"step % 2 == 0": "step % 10**5 == 0"}, timeout=8)
+    result = play(endless, edits={"step % 2 == 0": "loss < 0"}, timeout=8)
     assert codes(result) == ["unverified"], describe(result)
 
 
