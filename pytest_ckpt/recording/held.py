@@ -293,19 +293,14 @@ class Holdings:
         inner = {id(child) for module in modules for child in module._modules.values()}
         outermost = {id(module): module for module in modules if id(module) not in inner}.values()
         collections = {id(p.value): p.value for p in every if _is_collection(p.value, trained)}
-        views = [
-            key
-            for key, each in collections.items()
-            if taken.issuperset(map(_memory_of, _by_key(each).values()))
-        ]
-        self.views = {place.name for place in every if id(place.value) in views}
-        copies = []
-        for copy in (*outermost, *collections.values()):
-            tensors = (bare_tensors(copy) if isinstance(copy, nn.Module) else _by_key(copy)).values()
-            # A merged model keeps some of the trained one's tensors, and is no view of it.
-            if tensors and not taken.issuperset(map(_memory_of, tensors)):
-                copies.append(copy)
-        return copies
+
+        spans = {key: set(map(_memory_of, _by_key(each).values())) for key, each in collections.items()}
+        self.views = {p.name for p in every if id(p.value) in spans and spans[id(p.value)] <= taken}
+        # A merged model keeps some of the trained one's tensors, and is no view of it.
+        memories = [(each, set(map(_memory_of, bare_tensors(each).values()))) for each in outermost]
+        copies: list[Any] = [module for module, memory in memories if not memory <= taken]
+        taken.update(*(memory for _, memory in memories))  # A module's state dict is no further copy.
+        return copies + [each for key, each in collections.items() if not spans[key] <= taken]
 
     def _read_copy(self, copy: nn.Module | dict[str, Tensor]) -> dict[str, Any]:
         if not isinstance(copy, nn.Module):

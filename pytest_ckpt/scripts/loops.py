@@ -47,13 +47,9 @@ from pytest_ckpt.scripts.save_sites import branches_that_save, switches_of_saves
 from pytest_ckpt.scripts.spec import epoch_within
 from pytest_ckpt.scripts.stages import (
     BY_THEIR_USE,
-    FREEZING,
     MAY_USE_A_STAGE,
-    SWITCH,
-    WARM_UP,
     early_milestones,
     early_stages,
-    has_an_opening,
     stages_used_in,
 )
 from pytest_ckpt.scripts.syntax import conditions_of, is_around, is_over_parts, name_of
@@ -135,7 +131,7 @@ class Loops:
         """Gets what may be the size of the dataset."""
         self.cut_epoch: Callable[[Any], Any] = lambda length: length
         """Gets what may be the number of an epoch's batches or steps."""
-        self._stages, self._milestones = early_stages(pace.constants), dict[int, int]()
+        self._stages, self._milestones = early_stages(pace.constants, not pace.is_a_fit), dict[int, int]()
 
     def install(self, bytecode: Path, ends_at: Callable[[int], None]) -> None:
         """For the modules that this process imports from now on, and for what `compiled` returns."""
@@ -200,10 +196,6 @@ class Loops:
     @cached_property
     def _used_stages(self) -> set[str]:
         return {kind for tree in self._trees_with(MAY_USE_A_STAGE) for kind in stages_used_in(tree)}
-
-    @cached_property
-    def _has_an_opening(self) -> bool:
-        return any(map(has_an_opening, self._trees_with(MAY_USE_A_STAGE)))
 
     def any_file_has(self, pattern: re.Pattern[bytes], but: str = "") -> bool:
         return any(pattern.search(source) for file, source in self._sources.items() if file != but)
@@ -325,12 +317,9 @@ class Loops:
             return start
         if kind in BY_THEIR_USE and kind not in self._used_stages:
             return start
-        if kind in (FREEZING, SWITCH) and early == 1 and self._has_an_opening:
-            early = 2
-            self._ends_at(4 * epoch_within(self._steps))
-        if kind in ("average", WARM_UP):
+        if kind == "average" or early == 2:
             # After `epoch > 1` it first moves in the third epoch, whose save is needed.
-            self._ends_at((4 if kind == WARM_UP else 3) * epoch_within(self._steps))
+            self._ends_at((3 + (early == 2)) * epoch_within(self._steps))
         self._say(f"{name} was lowered from {count_in(start):,} to {early}")
         return type(start)(early)
 
@@ -345,8 +334,8 @@ class Loops:
         moved = [type(each)(self._milestones.get(each, each)) for each in value]
         return dict(zip(moved, value.values(), strict=True)) if type(value) is dict else type(value)(moved)
 
-    def begin(self, early: float, line: int, earlier: int) -> float:
-        self._ends_at((3 + earlier) * epoch_within(self._steps))
+    def begin(self, early: float, line: int, delay: int) -> float:
+        self._ends_at((3 + delay) * epoch_within(self._steps))
         self._emit(EarlyStage(f"{sys._getframe(1).f_code.co_filename}:{line}"))
         self._say(f"the stage that begins on line {line} was brought forward")
         return early

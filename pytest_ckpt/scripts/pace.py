@@ -58,9 +58,9 @@ class Pace:
     By file, `stack` has the lines from which the step is called, less those of frameworks. `libraries` are
     the installed packages among them. Its dataset has `samples`, and is drawn from by `batch_size`.
     A loader that `drops_last` gives no short batch, and one that `shuffles` is no evaluation's.
-    `companions` has the length of each other dataset that a step draws from. `saved_epoch` is that of a fit
-    of Lightning. `roles` has a further name for each count whose own says nothing, and `rounds` the end
-    of each inner loop around the step, by its counter.
+    `companions` has the length of each other dataset that a step draws from. If the loop `is_a_fit` of
+    Lightning, it has a `saved_epoch`. `roles` has a further name for each count whose own says nothing,
+    and `rounds` the end of each inner loop around the step, by its counter.
     """
 
     batches: int = 1
@@ -76,6 +76,7 @@ class Pace:
     is_a_stream: bool = False
     companions: list[int] = field(default_factory=list)
     saved_epoch: int = 0
+    is_a_fit: bool = False
     constants: dict[str, int] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     roles: dict[str, str] = field(default_factory=dict)
@@ -208,7 +209,11 @@ class Meter:
         if self._ends_of_a_fit:  # Its counts are no variables of the user's.
             pace.strides = {"epoch": 0, "current_epoch": 0, "global_step": 1} | pace.strides
             pace.constants = self._ends_of_a_fit | pace.constants
-        pace.files, pace.saved_epoch = self._files, self._saved_epoch
+        pace.files, pace.saved_epoch, pace.is_a_fit = (
+            self._files,
+            self._saved_epoch,
+            bool(self._ends_of_a_fit),
+        )
         for frame in _frames_of_the_loop():
             pace.stack.setdefault(frame.f_code.co_filename, []).append(frame.f_lineno)
             if not is_users_file(frame.f_code.co_filename):

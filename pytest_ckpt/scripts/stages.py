@@ -34,7 +34,14 @@ MAY_USE_A_STAGE = re.compile(
 _ENDING = re.compile(r"exit|quit|done|finish|stop|running|keep|continu", re.IGNORECASE)
 _FINAL = re.compile(r"sav|dump|export|test|eval", re.IGNORECASE)
 RESUMED = re.compile(r"start|first|init|resum|last|cur")
-_SETTER = re.compile(r"^_?(set|close|enable|disable|switch|freeze|turn)_(?!epoch|desc|postfix)")
+_LOOKS = re.compile(
+    r"plot|draw|show|vis|sample$|generat|valid|infer|predict|report|metric|no_grad", re.IGNORECASE
+)
+_CHANGES_NOTHING = re.compile(
+    rf"{_LOOKS.pattern}|print|log|info|warn|debug|write|add_(scalar|image|hist|text)|profil|sync|barrier|collect|cache|sleep"
+    r"|set_(epoch|desc|postfix)|^(copy|copyfile|move|rename|remove|system|run|start)$|upload|push",
+    re.IGNORECASE,
+)
 MAY_NAME_A_STAGE = (
     f"(?i:{'|'.join(_KINDS.values())}|{BEGINNING.pattern}|if .*(epoch|step|iter).*(==|>| in ))".encode()
 )
@@ -51,10 +58,11 @@ def stage_in(name: str) -> str:
     return next((kind for kind, names in _KINDS.items() if re.search(names, name, re.IGNORECASE)), "")
 
 
-def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
+def early_stages(constants: Mapping[str, int], has_time: bool) -> dict[tuple[str, int], int]:
     """By its kind and its real beginning, when the first stage of each kind begins in a short run.
 
     Later ones keep their order by staying where they are. One beyond the run's end is switched off.
+    If the run `has_time` for a further epoch, a restart comes before what is done only once.
     """
     epochs, steps = ends_in(constants)
     latest_first = sorted(
@@ -64,7 +72,9 @@ def early_stages(constants: Mapping[str, int]) -> dict[tuple[str, int], int]:
     early = {}
     for kind, (start, name) in firsts.items():
         if start < epochs and not re.search("step|iter", name):
-            early[kind, start] = min(start, 2) if kind == WARM_UP else 1  # A ramp divides by one less.
+            # A ramp divides by one less.
+            is_later = kind == WARM_UP or (has_time and kind in (FREEZING, SWITCH))
+            early[kind, start] = min(start, 1 + is_later)
         elif EARLY_STEP < start < steps and "epoch" not in name:
             early[kind, start] = EARLY_STEP
     return early | {("saving", start): 1 for start, name in latest_first if stage_in(name) == "saving"}
@@ -82,16 +92,6 @@ def stages_used_in(tree: ast.Module) -> Iterator[str]:
                 yield SWITCH
 
 
-def has_an_opening(tree: ast.Module) -> bool:
-    """Whether the first epoch alone sets something, which a restart before the next stage may lose."""
-    for node in nodes_in(tree):
-        match node:
-            case ast.If(ast.Compare(count, [ast.Eq()], [ast.Constant(0 | 1)])) if "epoch" in name_of(count):
-                if sets_something(node) or any("freeze" in name for name in calls_in(node.body)):
-                    return True
-    return False
-
-
 def is_a_switch(branch: ast.If) -> bool:
     """Whether it sets something once, at some count."""
     flags = {name_of(node.operand) for node in ast.walk(branch.test) if isinstance(node, ast.UnaryOp)}
@@ -102,10 +102,15 @@ def is_a_switch(branch: ast.If) -> bool:
 
 
 def sets_something(branch: ast.If) -> bool:
-    """And neither saves nor ends the training."""
-    names = calls_in(branch.body) | assigned_in(branch.body)
-    sets = bool(assigned_in(branch.body)) or any(map(_SETTER.search, calls_in(branch.body)))
-    return sets and not (ends_the_training(branch) or any(map(_FINAL.search, names)))
+    """By an assignment or a call, and neither saves, evaluates nor ends the training."""
+    nodes = (node for statement in branch.body for node in ast.walk(statement))
+    calls = (node.value for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
+    changes = assigned_in(branch.body) | {
+        name for call in calls if not _CHANGES_NOTHING.search(name := name_of(call.func))
+    }
+    others = (calls_in(branch.body) | changes) - {"eval"}  # By itself, that freezes a norm.
+    is_final = any(map(_FINAL.search, others)) or ("eval" in changes and any(map(_LOOKS.search, others)))
+    return bool(changes) and not (is_final or ends_the_training(branch))
 
 
 def ends_the_training(branch: ast.If) -> bool:

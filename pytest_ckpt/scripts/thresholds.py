@@ -15,7 +15,7 @@ from pytest_ckpt.scripts.decays import milestones_in
 from pytest_ckpt.scripts.pace import Pace
 from pytest_ckpt.scripts.roles import UNIT
 from pytest_ckpt.scripts.shares import Shares
-from pytest_ckpt.scripts.stages import BEGINNING, EARLY_STEP, RESUMED, ends_in, has_an_opening, is_a_switch
+from pytest_ckpt.scripts.stages import BEGINNING, EARLY_STEP, RESUMED, ends_in, is_a_switch
 from pytest_ckpt.scripts.syntax import assigned_in, calls_in, name_of, names_in, nodes_in
 from pytest_ckpt.scripts.updates import keeps_state_up
 
@@ -40,6 +40,10 @@ class _Stage(NamedTuple):
     at: _Count
     branch: ast.If
 
+    @property
+    def is_an_epochs_switch(self) -> bool:
+        return not self.at.is_in_steps and is_a_switch(self.branch)
+
     def is_near(self, other: Self) -> bool:
         return abs(self.at.value - other.at.value) <= _NEAR
 
@@ -53,19 +57,21 @@ class _Stage(NamedTuple):
 
 
 class Moved(NamedTuple):
-    """What stands for a number that begins the stage on a `line`, after so many `earlier` stages."""
+    """What stands for a number that begins the stage on a `line`, with a `delay` of so many epochs."""
 
     early: float
     line: int
-    earlier: int
+    delay: int
 
 
 def early_numbers(tree: ast.Module, pace: Pace, is_elsewhere: Elsewhere) -> dict[ast.expr, Moved]:
     """Those of two stages of the file, or else of one."""
     numbers = _Numbers(tree, pace, is_elsewhere)
-    stages, openings = numbers.stages(), int(has_an_opening(tree))
+    stages = numbers.stages()
     for chosen in (sorted(stages, key=lambda each: each.at.value), stages[:1]):
-        moves = [numbers.moves(stage, earlier) for earlier, stage in enumerate(chosen, openings)]
+        # A restart may wrongly make a switch that has yet to come, so one has to fall before it.
+        waits = not pace.is_a_fit and any(each.is_an_epochs_switch for each in chosen[:1])
+        moves = [numbers.moves(stage, delay) for delay, stage in enumerate(chosen, waits)]
         if all(moves):
             return {number: moved for each in moves for number, moved in each.items()}
     return {}
@@ -112,19 +118,19 @@ class _Numbers:
         )
         return [first, *itertools.islice(itertools.chain(again, beside), 1)]
 
-    def moves(self, stage: _Stage, earlier: int) -> dict[ast.expr, Moved]:
+    def moves(self, stage: _Stage, delay: int) -> dict[ast.expr, Moved]:
         count, branch = stage
-        epoch = self._pace.constants.get(count.name, 0) + 1 + earlier
-        early = EARLY_STEP + earlier * (EARLY_STEP + 1) if count.is_in_steps else epoch
+        epoch = self._pace.constants.get(count.name, 0) + 1 + delay
+        early = EARLY_STEP + delay * (EARLY_STEP + 1) if count.is_in_steps else epoch
         # A stage that begins at 22.5 goes on beginning between two epochs.
         return {
-            number: Moved(value - int(count.value) + early, branch.lineno, earlier)
+            number: Moved(value - int(count.value) + early, branch.lineno, delay)
             for number, value in self._moving_with(count, branch, early).items()
         }
 
     def _end_of(self, count: _Count) -> float:
         end = ends_in(self._pace.constants)[count.is_in_steps] or math.inf
-        return end - _LAST if count.number in self._shares.values else end
+        return end - (_LAST if count.number in self._shares.values else 1)
 
     def _moving_with(self, stage: _Count, branch: ast.If, early: int) -> dict[ast.expr, float]:
         """A restart may ask for the same stage by `start_epoch > 9`, so such numbers move along.
@@ -143,7 +149,7 @@ class _Numbers:
             if count.is_in_steps == stage.is_in_steps
             if count.name == stage.name or RESUMED.match(count.name)
         }
-        if not (early + 2 < start and alike <= moving):
+        if not (early < start and alike <= moving):
             return {}
         if computed and not shares.can_move(computed):
             return {}

@@ -124,3 +124,32 @@ def test_a_restart_falls_between_the_freezing_and_its_end(play, end):
     finding(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"), "resume-diverged")
     edits |= dict.fromkeys(NOT_LOADED, f"    {load}\n")
     passed(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"))
+
+
+CALLS = {
+    "a norm that is frozen": "model[0].eval()",
+    "a function of each layer": "model.apply(lambda layer: setattr(layer, 'momentum', 0.5))",
+    "a method of any name": "loader.dataset.abs_()",
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_switch_may_be_any_call(play, call):
+    normed = {"torch.nn.Linear(2, 2)": "torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 2))"}
+    edits = normed | {"# epoch": f"    if epoch == 20:\n        {call}"}
+    finding(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"), "resume-diverged")
+    edits["step = start"] = f"if start > 20:\n    {call}\nstep = start"
+    passed(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"))
+
+
+@pytest.mark.parametrize(
+    "action", ["plot(model)", "model.eval()\n        validate(model)", "logger.info('late')"]
+)
+def test_what_only_looks_at_the_model_stays_late(play, action):
+    edits = {"# epoch": f"    if epoch == 20:\n        {action}"}
+    passed(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"))
+
+
+def test_what_closes_the_last_epoch_is_no_stage(play):
+    edits = {"# epoch": "    if epoch == 89:\n        finalize(model)"}
+    passed(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"))
