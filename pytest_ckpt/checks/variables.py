@@ -43,10 +43,11 @@ class Variables:
         return [was.name for key, (now, was) in self.suspects.items() if same(now.value, initial.get(key))]
 
     @property
-    def has_one_come_back(self) -> bool:
+    def come_back(self) -> list[str]:
+        """The names of those that had moved, and are as they were."""
         initial = self.reference.variables(1)
         moved = (pair for key, pair in self.pairs.items() if not same(pair[1].value, initial.get(key)))
-        return any(same(now.value, was.value) for now, was in moved)
+        return list(dict.fromkeys(was.name for now, was in moved if same(now.value, was.value)))
 
     @property
     def idle_best(self) -> str:

@@ -60,6 +60,7 @@ class Meeting:
         self.was_reached = self.polls = False
         self._suspect, self._places = suspect, Places()
         self._sides = {each.rank: each for each in (suspect.first, suspect.second)}
+        self.places = [suspect.first.place, suspect.second.place]
         self._met: tuple[int, FileOperation] | None = None
         self._seen: set[int] = set()
         self._last: dict[int, FileOperation] = {}
@@ -190,6 +191,11 @@ class Postponement:
         if not (rank in self._free or key in self._was_held or self._waits[rank] >= _MOST_WAITS):
             self._was_held.add(key)
             self.held.append((rank, event))
+
+
+def places_of(hold: object) -> list[Place]:
+    """Those of the operations whose order it tests."""
+    return [hold.place] if isinstance(hold, Delay) else hold.places if isinstance(hold, Meeting) else []
 
 
 def until(hold: object) -> Until | None:

@@ -97,13 +97,16 @@ def _title(results: Sequence[Result], rows: Sequence[CardRow]) -> str:
 def _rows(result: Result) -> Iterator[CardRow]:
     """The checks' own rows, and one for each finding and caution that has none."""
     by_status: dict[str, list[str]] = {}
+    detailed = [row for row in result.card if row.status == "restored"]
     for part, status in result.restored.items():
-        by_status.setdefault(status, []).append(part)
+        if all(row.topic != part for row in detailed):
+            by_status.setdefault(status, []).append(part)
     for status, parts in by_status.items():
         if status not in ("lost", "unused") and result.scenario == "resume":
             yield CardRow(", ".join(parts), *status.split(", as ", 1))
     untried = _TOPICS.get(result.scenario) if result.outcome == "skipped" else None
-    yield from (row for row in result.card if row.status != "caution" and row.topic != untried)
+    unshown = ["caution"] + ["restored"] * (result.scenario != "resume")
+    yield from (row for row in result.card if row.status not in unshown and row.topic != untried)
     is_itemized = any(row.status == "LOST" for row in result.card)
     for finding in result.findings:
         if not (is_itemized and finding.code == "resume-diverged" and result.scenario != "preempt"):

@@ -56,7 +56,7 @@ def start_command(spec: RunSpec, placement: Placement, settings: Settings, hold:
     If `placement` has a backend, it says how many ranks any launcher starts. The launch has the placement
     that it really had. A run with another hash seed is forked from the second server.
     """
-    report_progress(f"starting the {spec.role.name.lower()} run")
+    report_progress(f"starting {spec.description}")
     call = partial(_start, spec, placement, settings, hold)
     if spec.other_hash_seed:
         return launch_there(call, ahead=partial(_import_all, spec.command, imported_by_ranks()))

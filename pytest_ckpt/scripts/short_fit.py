@@ -64,6 +64,7 @@ class ShortFit:
         if self.on_a_cut_validation:
             limits["limit_val_batches"] = _VALIDATED_BATCHES
             self.on_a_cut_validation()
+            given["num_sanity_val_steps"] = int(given.get("num_sanity_val_steps") != 0)
         for name, most in limits.items():
             if (limit := given.get(name)) != 0:
                 given[name] = min(limit, most) if type(limit) is int else most

@@ -117,6 +117,19 @@ class RunSpec:
     timeout: float = Settings.timeout
     experiment: Experiment = field(default_factory=Experiment)
 
+    @property
+    def description(self) -> str:
+        """That of a reference says how it differs from the command, as it may be started several times."""
+        ways = {
+            "a budget": self.budget,
+            "thin batches": self.batches is Size.THIN,
+            "thin layers": self.layers is Size.THIN,
+            "forced saves": self.insists,
+            "an early end": self.ends_loops,
+        }
+        used = ", ".join(way for way, is_used in ways.items() if is_used and self.role is Purpose.REFERENCE)
+        return f"the {self.role.name.lower()} run" + f" with {used}" * bool(used)
+
 
 class Stop(enum.Enum):
     TOO_LONG = enum.auto()

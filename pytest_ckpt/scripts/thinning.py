@@ -23,6 +23,7 @@ _NEXT_DRAW = patch(
 )
 SAMPLES = 2  # Batch norm needs two, and mixup an even number.
 _HEAVY = 1 << 25  # The values that a pass's modules put out. So many take a core about a third of a second.
+_HEAVY_BEFORE = 32 * _HEAVY  # Those of all passes without a gradient before the first step.
 _SLOW = 1 << 35  # The multiplications of a step. So many take a core nearly a second.
 _MANY = 256  # Samples that need workers are slow to load, and those load several batches at once.
 
@@ -65,7 +66,7 @@ class Scales:
 
     def __init__(self, give_up: Callable[[Stop], None], steps: Callable[[], int]) -> None:
         self._give_up, self._steps, self._values, self._multiplications = give_up, steps, 0, 0
-        self._may_thin = False
+        self._may_thin, self._evaluated = False, 0
 
     def weigh_batches(self) -> None:
         """A second step counts too if it has no batch of its own, as a GAN's does not."""
@@ -97,8 +98,8 @@ class Scales:
         if self._steps() > 1:
             return self._hook.remove()
         is_real = isinstance(output, torch.Tensor) and not (output.is_meta or torch.compiler.is_compiling())
-        if self._may_thin and is_real and output.requires_grad and not torch.jit.is_tracing():
-            self._add(output.numel())
+        if self._may_thin and is_real and not torch.jit.is_tracing():
+            self._add(output.numel(), output.requires_grad)
 
     def _weigh_attention(self, attend: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """No module puts out its scores, of which a long input has far more than of anything else."""
@@ -110,12 +111,15 @@ class Scales:
         return softmax(scores, *args)
 
     def _add_scores(self, count: int) -> None:
-        if self._may_thin and not self._steps() and torch.is_grad_enabled():
-            self._add(count)
+        if self._may_thin and not self._steps():
+            self._add(count, torch.is_grad_enabled())
 
-    def _add(self, values: int) -> None:
-        self._values += values
-        if self._values > _HEAVY:
+    def _add(self, values: int, is_trained: bool) -> None:
+        if is_trained:
+            self._values += values
+        elif not self._steps():
+            self._evaluated += values
+        if self._values > _HEAVY or self._evaluated > _HEAVY_BEFORE:
             self._give_up(Stop.TOO_HEAVY)
 
 

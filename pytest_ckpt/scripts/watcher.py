@@ -257,7 +257,7 @@ class Watcher:
         self._watch.after_step()
         self._has_stepped = True
         self._rank.emit(step)
-        self._rank.emit(Progress(f"step {step.number} of the {self._spec.role.name.lower()} run"))
+        self._rank.emit(Progress(f"step {step.number} of {self._spec.description}"))
         if (handles := Handles.now(self._catches_interrupts)) != self._handles:
             self._handles = handles
             self._rank.emit(handles)

@@ -153,3 +153,18 @@ torch.manual_seed(0)""",
     }
     result = passed(play(HEAVY, "python train.py", "resume", edits=edits, resume="auto"))
     assert [note for note in result.notes if note.startswith("in sampling")]
+
+
+@pytest.mark.slow
+def test_a_heavy_evaluation_before_the_first_step_is_thinned(play):
+    evaluates = "with torch.no_grad():\n    for batch in torch.utils.data.DataLoader(samples, 16):\n"
+    evaluates += "        [model(batch) for _ in range(80)]\nfor batch in"
+    edits = {"1 << 22": "1 << 18", "\nfor batch in": f"\n{evaluates}"}
+    assert THINNED in passed(play(HEAVY, "python train.py", edits=edits)).notes
+
+
+@pytest.mark.slow
+def test_a_model_that_is_still_called_at_the_timeout_is_not_taken_for_slow_data(play):
+    waits = "import time\nslow = torch.nn.Identity()\nslow.forward = time.sleep\nslow(60)\nsamples ="
+    (found,) = play(HEAVY, "python train.py", edits={"samples =": waits}, timeout=4).findings
+    assert (found.code, "still calling a model" in found.cause) == ("unverified", True), found

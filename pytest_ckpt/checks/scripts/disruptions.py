@@ -147,7 +147,8 @@ def _of_unfinished_saves(runs: ScriptRuns, kinds: Sequence[Blow], topic: str, wh
             groups.setdefault(key, []).append((aftermath, fault))
 
     def share_of(group: Sequence[tuple[Aftermath, RestartFault]]) -> str:
-        return f"{sum(len(aftermath.disruptions) for aftermath, _ in group)} of {total} {what}"
+        count = sum(len(aftermath.disruptions) for aftermath, _ in group)
+        return f"{count} of {total} {what.removesuffix('s') if total == 1 else what}"
 
     for (is_caution, is_of_the_end, code), group in groups.items():
         share = share_of(group)

@@ -259,14 +259,14 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
             return replace(
                 doubt, cause=f"It took no step itself in {runs.timeout:g} s. {_UNLESS_THEY_PREPARE}"
             )
+        is_computing = " in _call_impl" in finding.message and " waits in " not in finding.message
         if run is runs.whole and not run.steps:
             message = f"the script did not reach its first step: {finding.message}"
-            cause, fix = _SLOW_STEP if launch.events(Passes) else _SLOW_START
+            cause, fix = _SLOW_STEP if launch.events(Passes) else _SLOW_MODEL if is_computing else _SLOW_START
             if (passes := max((each.count for each in launch.events(Passes)), default=0)) > 1:
                 cause, fix = f"It had made {passes} backward passes. {_SLOW_PASSES[0]}", _SLOW_PASSES[1]
             return Finding("unverified", [], message, cause, fix, finding.ranks)
         finding = replace(finding, message=f"after {len(run.steps)} optimizer steps, {finding.message}")
-        is_computing = " in _call_impl" in finding.message and " waits in " not in finding.message
         if run is runs.whole and is_computing and launch.events(Shortened):
             return replace(finding, code="unverified", cause=_SLOW_MODEL[0], fix=_SLOW_MODEL[1])
         return finding

@@ -49,7 +49,7 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         statuses[Part.VARIABLE] = (
             f"not compared, as the effect of another {listed(untried)} could not be tried"
         )
-    if statuses.get(Part.VARIABLE) == "restored" and not resumption_of(first).variables.has_one_come_back:
+    if statuses.get(Part.VARIABLE) == "restored" and not resumption_of(first).variables.come_back:
         statuses[Part.VARIABLE] = "unused"
     if runs.left_untried:
         statuses[Part.VARIABLE] = "not compared, as the other faults have to be fixed first"
@@ -59,7 +59,9 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
         # A further restart loses again what the first did, and no experiment may have explained it there.
         new = [fault for fault in faults_of(runs, restart) if _subject_of(fault) not in told]
         new = [fault for fault in new if not (told and fault.loss and fault.loss.is_unexplained)]
-        told.update(map(_subject_of, new))
+        told.update(
+            map(_subject_of, new), *({*each.loss.parts} - {Part.VARIABLE} for each in new if each.loss)
+        )
         for fault in new:
             is_of_zero = restart is runs.from_zero and restart is not first
             cause, fix = _NUMBER_ZERO if is_of_zero else (fault.finding.cause, fault.finding.fix)
@@ -97,6 +99,8 @@ def restarts_go_on_alike(runs: ScriptRuns) -> Iterator[Remark]:
             part, "lost" if part in lost else f"not compared, as {why}" if status == "lost" else status
         )
     resumed = resumption_of(first)
+    if statuses.get(Part.VARIABLE) == "restored" and Part.VARIABLE not in lost:
+        yield CardRow(Part.VARIABLE, "restored", listed(resumed.variables.come_back, 6))
     states = resumed.differing(resumed.first, Part.RANDOM) if resumed.numbers and not faults else {}
     if names := [
         name for name in states if name == "torch" or name in resumed.drawn_otherwise(resumed.first)

@@ -37,13 +37,14 @@ from pytest_ckpt.formats import Folder, read_folder
 from pytest_ckpt.recording.holds import Overtaking
 from pytest_ckpt.recording.training import Step
 from pytest_ckpt.scenarios.scripts.reference import Candidate, Search, has_given_up
+from pytest_ckpt.scenarios.scripts.replays import steps_to_replay
 from pytest_ckpt.scenarios.scripts.workspace import Attempt, Workspace
 from pytest_ckpt.scenarios.steps.proofs import launch_and_prove, patience_between
 from pytest_ckpt.scripts.events import Moment
 from pytest_ckpt.scripts.launching import start_command
 from pytest_ckpt.scripts.sandbox import Sandbox
 from pytest_ckpt.scripts.snapshots import Snapshot, Snapshots, together, written
-from pytest_ckpt.scripts.spec import Cut, Experiment, Halted, Purpose, RunSpec, Stopper
+from pytest_ckpt.scripts.spec import Cut, Experiment, Purpose, RunSpec, Stopper
 from pytest_ckpt.topologies.nodes import node_names
 from pytest_ckpt.workers.holding import Hold
 from pytest_ckpt.workers.launch import imported_by_ranks
@@ -280,7 +281,7 @@ class ScriptTrial:
                 if has_given_up(launch):
                     raise _GivenUp
                 return launch
-            steps = len(Run(first[0].launch).steps) if first[0].launch.events(Halted) else -1
+            steps = steps_to_replay(self._run_of(first[0], {}), hold)
             launch = self._start({}, replace(spec, role=Purpose.CONTROL, most_steps=steps), hold)
             self.record.experiments.append(launch)
             return launch
