@@ -91,6 +91,7 @@ UNSEEN = (
     "Save every variable that the loop carries from one step to the next, and restore it. In a model, keep "
     "it in a persistent buffer or in get_extra_state().",
 )
+ONE_AHEAD = "The schedule was restored, but it is one step ahead.", "Do not step it after the load."
 OF_OBJECTS = {
     Part.OPTIMIZER: (
         "The optimizer's wrapper keeps slow weights of its own, and they were not restored.",
@@ -196,7 +197,7 @@ def of_object(number: int, state: Stateful, values: Differing, is_anew: bool) ->
     if state.part is Part.RATE and now is not None and now + 1 == was > 1 and not is_anew:
         advice = "The schedule was restored, but it is one step behind.", "Save after scheduler.step()."
     elif state.part is Part.RATE and now is not None and now - 1 == was:
-        advice = "The schedule was restored, but it is one step ahead.", "Do not step it after the load."
+        advice = ONE_AHEAD
     elif state.label == "EarlyStoppingCallback":
         advice = _TRAINERS_CALLBACK
     elif narrow := narrowed(values):

@@ -177,13 +177,13 @@ def _evidence(rank: RankLog, whose: str = "") -> str:
 
 
 def _tidy_stacks(dump: str) -> str:
-    """faulthandler's dump, less our own listening thread and the frames that only started the task.
+    """faulthandler's dump, less idle threads and the frames that only started the task.
 
     The current thread comes first. Of threads that stand at one place, such as a loader's, one is shown.
     """
     threads: dict[str, str] = {}
     for thread in sorted(dump.split("\n\n"), key=lambda each: "Current thread" not in each):
-        if thread.startswith(("Fatal Python error", "Extension modules")) or " in _listen\n" in thread:
+        if thread.startswith(("Fatal Python error", "Extension modules")) or _is_idle(thread):
             continue
         ours = (
             *(f"{PACKAGE}{each}/" for each in ("core", "runner", "plugin", "scenarios", "workers")),
@@ -195,6 +195,17 @@ def _tidy_stacks(dump: str) -> str:
         ]
         threads.setdefault("\n".join(lines[1:]), "\n".join(lines))
     return "\n".join(threads.values()).strip()
+
+
+def _is_idle(thread: str) -> bool:
+    """As our own is while it listens, and a library's that waits for a socket or for something to send."""
+    frames = _FRAME.findall(thread)
+    functions, is_a_librarys = (
+        [function for *_, function in frames],
+        all(is_library_file(f[0]) for f in frames),
+    )
+    is_waiting = functions[:1] == ["select"] or functions[:2] == ["wait", "_feed"]
+    return "_listen" in functions or (is_waiting and is_a_librarys and "_bootstrap_inner" in functions)
 
 
 def _shorten(trace: str, most: int = 60) -> str:

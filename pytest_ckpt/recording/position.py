@@ -48,7 +48,7 @@ def running_loops() -> Iterator[Running]:
     """The outermost first."""
     for loop, frame in _running():
         if isinstance(loop, ast.While):
-            counter, bounds = _counter_of(loop), cast(ast.Compare, loop.test).comparators
+            counter, bounds = _counter_of(loop), cast(ast.Compare, _bound_of(loop)).comparators
         else:
             counter, bounds = _count_of(loop)
         is_plain = bounds and not _has_effects(bounds[-1])
@@ -101,7 +101,7 @@ def _ends_otherwise(loop: ast.While) -> bool:
                 exits -= {inner for inner in ast.walk(node) if isinstance(inner, ast.Break)}
             case ast.If(ast.Compare(ast.Name(name)), body) if name == _counter_of(loop):
                 exits -= {*body}
-    return bool(exits) or any(isinstance(node, ast.Call) for node in ast.walk(loop.test))
+    return bool(exits) or any(isinstance(node, ast.Call | ast.BoolOp) for node in ast.walk(loop.test))
 
 
 def _leaves(node: ast.AST) -> bool:
@@ -128,8 +128,16 @@ def _value_given(node: ast.AST, name: str) -> ast.expr | None:
     return None
 
 
-def _counter_of(loop: ast.While) -> str:
+def _bound_of(loop: ast.While) -> ast.expr:
+    """The first part of a test such as `epoch < epochs and not stop`."""
     match loop.test:
+        case ast.BoolOp(ast.And(), [first, *_]):
+            return first
+    return loop.test
+
+
+def _counter_of(loop: ast.While) -> str:
+    match _bound_of(loop):
         case ast.Compare(ast.Name(name), [ast.Lt() | ast.LtE()]):
             return name
     return ""

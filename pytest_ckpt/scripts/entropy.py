@@ -11,6 +11,7 @@ import random
 import re
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
@@ -74,6 +75,8 @@ class Unordered:
 def give_entropy(seed: int, emit: Callable[[Unseeded], None]) -> None:
     """Seed the global generators, and each generator that the script later makes without a seed."""
     source = random.Random(seed)
+    # One for each file of a library, as another run may have no need of some.
+    sources = defaultdict[str, random.Random](lambda: random.Random(seed))
 
     def for_numpy(_: Any, bits: int) -> int:
         if (line := users_line()) != "library code" and not _is_seeded_next():
@@ -83,11 +86,13 @@ def give_entropy(seed: int, emit: Callable[[Unseeded], None]) -> None:
     def for_python(
         seed_with: Callable[..., None], generator: Any, a: Any = None, *more: Any, **options: Any
     ) -> None:
-        # A library's own generator, such as that of `tempfile`, has to stay unpredictable.
-        callers = sys._getframe(2).f_code.co_filename, sys._getframe(3).f_code.co_filename
-        if a is None and is_users_file(next((file for file in callers if file != random.__file__), "<")):
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+        caller = next(frame for frame in frames if frame.f_code.co_filename != random.__file__)
+        if a is None and is_users_file(caller.f_code.co_filename):
             emit(Unseeded("random.Random()", users_line()))
             a = source.getrandbits(128)
+        elif a is None and not _makes_names(caller):
+            a = sources[caller.f_code.co_filename].getrandbits(128)
         seed_with(generator, a, *more, **options)
 
     def for_torch(_: Any) -> int:
@@ -100,6 +105,12 @@ def give_entropy(seed: int, emit: Callable[[Unseeded], None]) -> None:
     _TORCHS_SEED.around(for_torch)
     clock_seeds.install(source, lambda: emit(Unseeded(CLOCK, users_line())))
     _undo_draws_of_imports()
+
+
+def _makes_names(frame: FrameType) -> bool:
+    """Python's own generators and a library's global ones may, as those of `tempfile` and `datasets` do."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in sys.stdlib_module_names or frame.f_code.co_name == "<module>"
 
 
 def _is_seeded_next() -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cache
 
-from pytest_ckpt.checks.losses import Loss, not_deterministic
+from pytest_ckpt.checks.losses import ONE_AHEAD, Loss, not_deterministic
 from pytest_ckpt.checks.resume import Resumption
 from pytest_ckpt.checks.scripts.causes import explained, of_a_caught_error
 from pytest_ckpt.checks.scripts.endings import endings, last_output, unless_only_exported
@@ -23,6 +23,7 @@ from pytest_ckpt.checks.scripts.starts import resumption_of, started_from
 from pytest_ckpt.checks.scripts.trainers import of_repeated_steps
 from pytest_ckpt.checks.timelines import same
 from pytest_ckpt.core.result import Finding, unverified
+from pytest_ckpt.recording.held import Held
 from pytest_ckpt.recording.training import Part
 
 PASSED_OVER = (
@@ -147,7 +148,10 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         cause, fix = of_repeated_steps(runs, restart, losses) or _REPEATED
         counted = replace(counted, finding=replace(counted.finding, cause=cause, fix=fix))
         losses = [loss for loss in losses if loss.at_load]
-    counted = counted or _miscounted_by_its_loop(restart)
+    by_its_loop = None if counted else _miscounted_by_its_loop(restart)
+    if by_its_loop and by_its_loop.finding.cause == _SKIPS[0]:
+        losses = [loss for loss in losses if loss.advice != ONE_AHEAD]  # It is right for where the loop is.
+    counted = counted or by_its_loop
     faults = [*filter(None, [counted]), *map(with_its_cause, losses)]
     if doubts and not faults:
         return [RestartFault("noise", doubt_of_leaving(restart.reference, doubts[0], start))]
@@ -155,8 +159,19 @@ def _judge(runs: ScriptRuns, restart: Restart, experiments: Hashable) -> list[Re
         faults = [_fault(files, start) if isinstance(files, Loss) else RestartFault("files", files)]
     if faults and (noise := noise_in(runs)):
         certain = [fault for fault in faults if fault.loss and fault.loss.at_load]
+        if by_its_loop and _keeps_pace(runs, start + 1):
+            certain.insert(0, by_its_loop)
         return certain or [RestartFault("noise", not_deterministic(noise))]
     return faults
+
+
+def _keeps_pace(runs: ScriptRuns, step: int) -> bool:
+    """Whether two runs that train otherwise are in one epoch at this step. Episodes vary in length."""
+    held = (
+        run.timeline.held.get((step, False), [Held(step)])[0] for run in (runs.control, runs.whole) if run
+    )
+    ours, theirs = (each.position for each in held)
+    return ours == theirs and bool(theirs and "epoch" in theirs.name)
 
 
 def noise_in(runs: ScriptRuns) -> str:

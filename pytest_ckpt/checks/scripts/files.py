@@ -29,7 +29,7 @@ from pytest_ckpt.recording.training import RESULT, owner_of
 from pytest_ckpt.scripts.best_weights import LiveBest
 from pytest_ckpt.scripts.budget import Shortened
 from pytest_ckpt.scripts.divisions import SAVING
-from pytest_ckpt.scripts.events import StaleLast
+from pytest_ckpt.scripts.events import Moment, StaleLast
 from pytest_ckpt.scripts.pace import options_to_lower
 from pytest_ckpt.scripts.spec import Halted, Stop
 
@@ -88,7 +88,7 @@ def the_files_are_whole(runs: ScriptRuns) -> Iterator[Remark]:
         yield Finding("nothing-written", names, message, *_UNREGISTERED)
     elif is_cut_short(whole) and not any(holds_weights(whole, save) for save in whole.saves):
         what = f"the script had saved no weights by optimizer step {len(whole.steps)}, and was cut short"
-        yield unverified(what, how_to_save_sooner(whole))
+        yield unverified(what, how_to_save_sooner(whole), cause=_how_slow(whole))
     elif not any(holds_weights(whole, save) for save in whole.saves):
         files = sorted({runs.shown(name) for save in whole.saves for name in save.written})
         message = f"the script took {len(whole.steps)} optimizer steps and saved no weights"
@@ -149,6 +149,14 @@ def _promises_weights(run: Run, name: str) -> bool:
 
 def is_cut_short(run: Run) -> bool:
     return bool(run.launch.events(Halted) or run.launch.events(Shortened))
+
+
+def _how_slow(run: Run) -> str:
+    """Where its time went, if that ran out."""
+    times = [each.at for each in run.launch.ranks[0].of(Moment) if each.step]
+    if Halted(Stop.NO_TIME) not in run.launch.events(Halted) or not times:
+        return ""
+    return f"Its start and its steps took {max(times) - run.started_at:.0f} s of --ckpt-timeout."
 
 
 def how_to_save_sooner(run: Run) -> str:
