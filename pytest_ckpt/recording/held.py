@@ -392,13 +392,17 @@ def _is_collection(value: Any, trained: Mapping[str, Tensor]) -> bool:
     ):
         return False
     items = value.values() if isinstance(value, dict) else value
-    if not value or not all(issubclass(type(item), Tensor) for item in items):
+    if not value or not all(map(_has_a_shape, items)):
         return False
     if all(item.dtype is torch.bool for item in items):
         return False  # Masks are no copy of the weights.
     ours, theirs = {item.shape for item in items}, {tensor.shape for tensor in trained.values()}
     # Numbers and vectors alone are losses, scores or targets, which may have a bias's length by chance.
     return ours <= theirs and (ours == theirs or any(len(shape) > 1 < shape.numel() for shape in ours))
+
+
+def _has_a_shape(value: Any) -> bool:
+    return issubclass(type(value), Tensor) and not (nn.parameter.is_lazy(value) or value.is_nested)
 
 
 def _is_plain_data(value: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from pytest_ckpt.recording.variables import Place
+from pytest_ckpt.state.tensors import is_dense
 
 _KEPT, _WIDEST_ROW, _MOST_ROWS = 8, 16, 4096
 _DICTS, _OPAQUE = (dict, defaultdict), object()
@@ -21,7 +22,8 @@ _SPAN = 100  # More than a score in percent can move, and less than a guard agai
 def number_in(value: Any) -> Any:
     """As a number of Python's, or else None."""
     kind = type(value)
-    is_one = kind is Tensor and (value.dim() == 0 or (value.shape == (1,) and value.is_floating_point()))
+    is_plain = kind is Tensor and is_dense(value)
+    is_one = is_plain and (value.dim() == 0 or (value.shape == (1,) and value.is_floating_point()))
     if issubclass(kind, np.number | np.bool_) or (is_one and not value.is_meta):
         value = value.item()
     return value if type(value) in (int, float, bool) else None

@@ -112,7 +112,8 @@ class Batch:
     @classmethod
     def of(cls, arguments: Any) -> Self:
         """Its tensors, less those that another model has computed with a gradient."""
-        tensors = [tensor for tensor in tensors_in(arguments) if not tensor.requires_grad]
+        fed = (tensor for tensor in tensors_in(arguments) if not tensor.requires_grad)
+        tensors = [part for tensor in fed for part in (tensor.unbind() if tensor.is_nested else [tensor])]
         return cls(_hash(list(map(digest, tensors))), tuple(tuple(tensor.shape) for tensor in tensors))
 
     @classmethod

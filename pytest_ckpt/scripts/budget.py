@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_ckpt.compat.lightning_cpu import NEW_TRAINERS
 from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.core.events import Note
 from pytest_ckpt.scripts.decays import DECAYS_BY_A_FORMULA, decay_early
@@ -30,6 +29,7 @@ _TRAINING_ARGUMENTS = patch(
 _SCALER = patch("torch.amp:GradScaler.__init__", "Steps that it skips would use up the budget.")
 
 _HIGH_SCALE, _ACCUMULATED = 1024, 2
+_SLOW_STEP = 1.0  # Seconds.
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,9 @@ class Budget:
             decay_early(self._say)
         _SCALER.with_arguments(self._lower_the_scale)
         _TRAINING_ARGUMENTS.around(self._shorten_trainer)
-        for trainer in NEW_TRAINERS:
-            trainer.with_arguments(self._notice_accumulation)
         sizes = self._steps, self._epoch, self._interval, self._pace.saved_epoch
         on_cut = None if cuts is Cut.THE_TRAININGS else partial(self._emit, EvaluationCut())
-        ShortFit(*sizes, self._ends_loops, self._say, ends_at, on_cut).install()
+        ShortFit(*sizes, self._ends_loops, self._say, ends_at, on_cut, self._accumulation_of).install()
 
     def _say(self, what: str, is_of_data: bool = False, lowered: str = "") -> None:
         if what not in self._said:
@@ -99,8 +97,16 @@ class Budget:
             given["init_scale"] = 1.0
             self._emit(Note("the loss scale began at 1, as a high one skips steps"))
 
-    def _notice_accumulation(self, given: dict[str, Any]) -> None:
+    def _accumulation_of(self, given: dict[str, Any]) -> int:
+        """A slow fit's is lowered, unless that lengthens a short epoch at whose end the real saves come."""
+        real, pace = given.get("accumulate_grad_batches"), self._pace
+        is_slow = pace.steps < 2 or pace.seconds > _SLOW_STEP
+        may_lower = self._cuts_data and is_slow and not 0 < pace.saved_epoch < self._epoch
+        if may_lower and isinstance(real, int) and real > _ACCUMULATED:
+            given["accumulate_grad_batches"], self._epochs.real_accumulation = _ACCUMULATED, real
+            self._say(f"Lightning accumulated {_ACCUMULATED} batches in place of {real}", is_of_data=True)
         self._epochs.accumulation = accumulation_in(given)
+        return self._epochs.accumulation
 
     def _shorten_trainer(self, validate: Callable[[Any], None], arguments: Any) -> None:
         real = max(arguments.gradient_accumulation_steps, 1)

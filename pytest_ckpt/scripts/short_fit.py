@@ -44,6 +44,8 @@ class ShortFit:
     ends_at: Callable[[int], None]
     on_a_cut_validation: Callable[[], None] | None
     """Without it, validation stays whole."""
+    accumulation_of: Callable[[dict[str, Any]], int]
+    """Gets the arguments of a Trainer, and may change them."""
 
     def install(self) -> None:
         for trainer in NEW_TRAINERS:
@@ -54,7 +56,7 @@ class ShortFit:
             fit.around(self._limit_epochs)
 
     def _shorten(self, given: dict[str, Any]) -> None:
-        accumulation = accumulation_in(given)
+        accumulation = self.accumulation_of(given)
         if (given.get("max_steps") or 0) > self.steps:
             given["max_steps"] = self.steps
             self.say(f"Lightning got max_steps={self.steps}")

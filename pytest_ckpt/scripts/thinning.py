@@ -23,8 +23,8 @@ _NEXT_DRAW = patch(
 )
 SAMPLES = 2  # Batch norm needs two, and mixup an even number.
 _HEAVY = 1 << 25  # The values that a pass's modules put out. So many take a core about a third of a second.
-_HEAVY_BEFORE = 32 * _HEAVY  # Those of all passes without a gradient before the first step.
 _SLOW = 1 << 35  # The multiplications of a step. So many take a core nearly a second.
+_EVALUATION = 16  # The passes without a gradient before the first step may cost so many times as much.
 _MANY = 256  # Samples that need workers are slow to load, and those load several batches at once.
 
 
@@ -66,7 +66,7 @@ class Scales:
 
     def __init__(self, give_up: Callable[[Stop], None], steps: Callable[[], int]) -> None:
         self._give_up, self._steps, self._values, self._multiplications = give_up, steps, 0, 0
-        self._may_thin, self._evaluated = False, 0
+        self._may_thin, self._early_values, self._early_multiplications = False, 0, 0
 
     def weigh_batches(self) -> None:
         """A second step counts too if it has no batch of its own, as a GAN's does not."""
@@ -76,11 +76,15 @@ class Scales:
         around_kernel("_softmax", self._weigh_softmax)
 
     def weigh_product(self, multiplications: int) -> bool:
-        """It stays whole. An evaluation before the first pass with a gradient does not count."""
-        if not self._steps() and (self._multiplications or torch.is_grad_enabled()):
+        """It stays whole. An evaluation before the first pass with a gradient counts apart."""
+        if self._steps():
+            return False
+        if self._multiplications or torch.is_grad_enabled():
             self._multiplications += multiplications
-            if self._multiplications > _SLOW:
-                self._give_up(Stop.TOO_HEAVY if self._may_thin else Stop.TOO_WIDE)
+        else:
+            self._early_multiplications += multiplications
+        if self._multiplications > _SLOW or self._early_multiplications > _EVALUATION * _SLOW:
+            self._give_up(Stop.TOO_HEAVY if self._may_thin else Stop.TOO_WIDE)
         return False
 
     def _notice_draw(self, next_draw: Callable[[Any], Any], batches: Any) -> Any:
@@ -118,8 +122,8 @@ class Scales:
         if is_trained:
             self._values += values
         elif not self._steps():
-            self._evaluated += values
-        if self._values > _HEAVY or self._evaluated > _HEAVY_BEFORE:
+            self._early_values += values
+        if self._values > _HEAVY or self._early_values > _EVALUATION * _HEAVY:
             self._give_up(Stop.TOO_HEAVY)
 
 

@@ -68,3 +68,13 @@ def test_a_switch_at_one_of_its_counts_has_to_be_made_again(play, count, start):
     stage = f"if self.{count} == {start}:\n            self.weight = 0.5"
     assert finding(resumed(play, {"# stage": stage}), "resume-diverged")
     passed(resumed(play, {"# stage": stage.replace("==", ">=")}))
+
+
+def test_a_slow_step_accumulates_two_batches_and_a_lost_order_still_shows(play):
+    edits = {
+        "callbacks=[]": "accumulate_grad_batches=10",
+        "# stage": "began = __import__('time').process_time()\n"
+        "        while __import__('time').process_time() < began + 0.12: pass",
+    }
+    assert any("accumulated 2 batches in place of 10" in note for note in passed(resumed(play, edits)).notes)
+    assert resumed(play, edits | {"8), 8)": "8), 8, shuffle=True)"}).restored["data"] == "lost"

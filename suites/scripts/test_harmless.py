@@ -8,6 +8,7 @@ import http.server
 import os
 import shutil
 import sqlite3
+import subprocess
 import sys
 import threading
 
@@ -15,6 +16,8 @@ import pytest
 
 from pytest_ckpt.reports.text import describe
 from pytest_ckpt.scripts import guard
+from suites.scripts.test_children import FIT
+from suites.subjects import passed
 
 TRAINING = """
 import os, shutil, subprocess, sys
@@ -434,3 +437,17 @@ def test_without_the_kernel_the_option_lets_a_program_run(run, pytester, monkeyp
     done.assert_outcomes(passed=1)
     assert "subprocesses run unconfined, because the program openssl is not installed" in done.text
     assert large.read_bytes() == real
+
+
+@pytest.mark.slow
+def test_what_numba_has_compiled_is_used_and_left_as_it_is(play, project, tmp_path):
+    pytest.importorskip("numba")
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "kernels.py").write_text(
+        "import numba\n@numba.njit(cache=True)\ndef double(x):\n    return 2 * x"
+    )
+    subprocess.run([sys.executable, "-c", "import kernels; kernels.double(1)"], cwd=folder, check=True)
+    before = {file: file.read_bytes() for file in folder.glob("__pycache__/*")}
+    uses = "import kernels\nkernels.double(1), kernels.double(1.0)\nassert kernels.double.stats.cache_hits\n"
+    passed(play(f"{uses}{FIT}\nfit(sys.argv[1])", env={"PYTHONPATH": str(folder)}))
+    assert {file: file.read_bytes() for file in folder.glob("__pycache__/*")} == before

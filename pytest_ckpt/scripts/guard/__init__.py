@@ -7,11 +7,13 @@ holds for all descendants. Each Python process that is watched adds `guarding_py
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from pytest_ckpt.compat import landlock, seccomp
+from pytest_ckpt.compat.patches import patch
 from pytest_ckpt.scripts.guard import monitor, programs, relay
 from pytest_ckpt.scripts.guard.rules import Record, Rules, Stopped
 from pytest_ckpt.scripts.sandbox import Sandbox
@@ -40,6 +42,9 @@ _READ_AT_IMPORT = (
     "transformers.utils",
     "transformers.utils.hub",
     "transformers.dynamic_module_utils",
+)
+_NUMBAS_FOLDER = patch(
+    "numba.core.caching:UserProvidedCacheLocator.__init__", "A script's own runs have left a cache elsewhere."
 )
 _HUB_SWITCHES = ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET")
 _OFFLINE = {
@@ -126,6 +131,7 @@ def guarding_python(sandbox: Sandbox, uploaded: Record) -> Iterator[None]:
 
     rules = Rules.of(sandbox)
     _use_views_of_caches(sandbox)  # A shell file may have exported others since.
+    _NUMBAS_FOLDER.around(_link_what_is_compiled)
     hold_back_uploads(rules, uploaded)
     with Hooks(rules).installed():
         yield
@@ -150,6 +156,16 @@ def _use_views_of_caches(sandbox: Sandbox) -> None:
         for module in filter(None, map(sys.modules.get, _READ_AT_IMPORT)):
             _move_constants(vars(module), moves, sandbox)
         vars(hub).update({name: True for name in _HUB_SWITCHES if os.environ.get(name) == "1"})
+
+
+def _link_what_is_compiled(locate: Callable[..., None], locator: Any, function: Any, file: str) -> None:
+    """Numba renames each new file into place, so it never writes through a link."""
+    locate(locator, function, file)
+    folder = Path(locator.get_cache_path())
+    for compiled in Path(file).parent.glob(f"__pycache__/{Path(file).stem}.*{function.__name__}-*.nb[ic]"):
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / compiled.name).symlink_to(compiled)
 
 
 def _move_constants(constants: dict[str, object], moves: dict[str, str], sandbox: Sandbox) -> None:
