@@ -174,6 +174,9 @@ class Watcher:
             self._rank.stage("save")
 
     def on_call(self) -> None:
+        # The script or Numba may have asked for more threads, which wait for each other on a busy core.
+        if torch.get_num_threads() > 1:
+            torch.set_num_threads(1)
         if self._is_a_fork:
             return
         if self._fetched.batches and torch.is_grad_enabled():

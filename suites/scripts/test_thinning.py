@@ -168,3 +168,10 @@ def test_a_model_that_is_still_called_at_the_timeout_is_not_taken_for_slow_data(
     waits = "import time\nslow = torch.nn.Identity()\nslow.forward = time.sleep\nslow(60)\nsamples ="
     (found,) = play(HEAVY, "python train.py", edits={"samples =": waits}, timeout=4).findings
     assert (found.code, "still calling a model" in found.cause) == ("unverified", True), found
+
+
+@pytest.mark.slow
+def test_a_model_computes_in_one_thread_though_the_script_asks_for_many(play):
+    checks = "assert torch.get_num_threads() == 1\n        return values"
+    edits = {"torch.manual_seed(0)": "torch.set_num_threads(20)", "return values.expand(-1, 1 << 22)": checks}
+    passed(play(HEAVY, "python train.py", edits=edits))
