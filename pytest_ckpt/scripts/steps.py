@@ -333,10 +333,9 @@ class Steps:
                 if not (self.count or self._calls):
                     self.holdings.find_generators()
                 is_new = all(call.module is not module or call.is_carried for call in self._calls)
-                states, buffers = (
-                    random_state(self.holdings.generators),
-                    _buffers_of(module) if is_new else {},
-                )
+                # Before the first step, an earlier call may only have sized lazy layers.
+                buffers = _buffers_of(module) if is_new or not self.count else {}
+                states = random_state(self.holdings.generators)
                 self._calls.append(_Call(module, states, in_eval_mode(module), buffers))
 
     @_hook
@@ -412,7 +411,7 @@ class Steps:
             **entered,
             Part.DATA: {"batches": [call.batch for call in calls]},
             Part.RANDOM: before,
-            BUFFERS: {name: buffer for call in calls for name, buffer in call.buffers.items()},
+            BUFFERS: {name: buffer for call in reversed(calls) for name, buffer in call.buffers.items()},
             LAYERS: {name: rate for model in models for name, rate in rates_of_layers(model).items()},
             LOSS: {LOSS: self._losses},
             SKIPPED: {"batches": self._skipped},

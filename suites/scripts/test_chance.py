@@ -58,3 +58,17 @@ def test_a_restart_that_skips_the_rest_of_its_epoch_is_not_told_to_mend_its_sche
 def test_noise_alone_is_not_taken_for_a_miscount(play):
     result = resumed(play, {"# feed": "batch = batch + random.SystemRandom().random()"})
     assert codes(result) == ["unverified"], describe(result)
+
+
+def test_a_pass_that_only_sizes_lazy_layers_hides_no_buffers(play):
+    edits = {
+        "torch.nn.Linear(2, 1)": "torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 1))",
+        "# make": "model(torch.ones(2, 2))",
+        "# begin": "model.train()",
+        "with torch.no_grad():": "model.eval()\n    with torch.no_grad():",
+        '    torch.set_rng_state(state["random"])\n': "",
+    }
+    assert resumed(play, edits).restored["weights"] == "restored"
+    weights = "{name: state['model'][name] for name, _ in model.named_parameters()}, strict=False"
+    broken = resumed(play, edits | {'state["model"]': weights})
+    assert broken.restored["weights"] == "lost", describe(broken)
