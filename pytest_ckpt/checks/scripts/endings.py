@@ -89,6 +89,7 @@ _SLOW_STEP = (
     "It had begun its first step, which may be too large for a CPU.",
     "Pass its options for a smaller batch, shorter inputs or a smaller model, or raise --ckpt-timeout.",
 )
+_SLOW_STEPS = "The run was shortened, but its start or its steps take too long on a CPU.", _SLOW_STEP[1]
 _SLOW_PASSES = (
     "It accumulates gradients, or its loss scaler skips steps until the scale is low enough.",
     "Pass its options for less accumulation, no fp16 or a smaller model, or raise --ckpt-timeout.",
@@ -251,7 +252,8 @@ def _in_a_scripts_terms(runs: ScriptRuns, run: Run, finding: Finding) -> Finding
             message = (
                 f"the script was still training after {runs.timeout:g} s, at optimizer step {len(run.steps)}"
             )
-            return Finding("unverified", [], message, *_TOO_LONG, finding.ranks)
+            cause, fix = _SLOW_STEPS if launch.events(Shortened) else _TOO_LONG
+            return Finding("unverified", [], message, cause, fix, finding.ranks)
         if run is runs.whole and not launch.events(Passes) and (threads := launch.events(OtherThread)):
             return _in_a_thread(threads[0].line)
         if run is runs.whole and not run.steps and (own := launch.events(OwnProcess)):
