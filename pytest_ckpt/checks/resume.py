@@ -443,6 +443,10 @@ class Resumption:
         steps = self.reference.steps
         if self.first - 1 not in steps or not self.drawn_otherwise(self.first):
             return False
+        if "running_" in buffer and 1 in steps:  # An evaluation may move a norm's, but not back to its start.
+            began, now = (each[rank].parts[BUFFERS] for each in (steps[1], self.ours.steps[self.first]))
+            if began.get(buffer) == now.get(buffer):
+                return False
         left, found = steps[self.first - 1][rank].parts[RESULT], steps[self.first][rank].parts[BUFFERS]
         return all(value != found.get(buffer) for key, value in left.items() if key.endswith(buffer))
 

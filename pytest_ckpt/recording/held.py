@@ -293,7 +293,6 @@ class Holdings:
         inner = {id(child) for module in modules for child in module._modules.values()}
         outermost = {id(module): module for module in modules if id(module) not in inner}.values()
         collections = {id(p.value): p.value for p in every if _is_collection(p.value, trained)}
-
         spans = {key: set(map(_memory_of, _by_key(each).values())) for key, each in collections.items()}
         self.views = {p.name for p in every if id(p.value) in spans and spans[id(p.value)] <= taken}
         # A merged model keeps some of the trained one's tensors, and is no view of it.

@@ -313,14 +313,15 @@ class Loops:
         return count in counts
 
     def stage(self, start: Any, name: str, kind: str) -> Any:
-        if not (early := self._stages.get((kind, count_in(start)))) or early == start:
+        if not (early := self._stages.get((kind, count_in(start)))):
             return start
         if kind in BY_THEIR_USE and kind not in self._used_stages:
             return start
         if kind == "average" or early == 2:
             # After `epoch > 1` it first moves in the third epoch, whose save is needed.
             self._ends_at((3 + (early == 2)) * epoch_within(self._steps))
-        self._say(f"{name} was lowered from {count_in(start):,} to {early}")
+        if early != start:
+            self._say(f"{name} was lowered from {count_in(start):,} to {early}")
         return type(start)(early)
 
     def milestones(self, value: Any) -> Any:

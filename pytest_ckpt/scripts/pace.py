@@ -207,13 +207,10 @@ class Meter:
             pace.constants |= {name: values[0]} if len(set(values)) == 1 else {}
         _name_the_counts(pace)
         if self._ends_of_a_fit:  # Its counts are no variables of the user's.
+            pace.is_a_fit = True
             pace.strides = {"epoch": 0, "current_epoch": 0, "global_step": 1} | pace.strides
             pace.constants = self._ends_of_a_fit | pace.constants
-        pace.files, pace.saved_epoch, pace.is_a_fit = (
-            self._files,
-            self._saved_epoch,
-            bool(self._ends_of_a_fit),
-        )
+        pace.files, pace.saved_epoch = self._files, self._saved_epoch
         for frame in _frames_of_the_loop():
             pace.stack.setdefault(frame.f_code.co_filename, []).append(frame.f_lineno)
             if not is_users_file(frame.f_code.co_filename):

@@ -38,8 +38,9 @@ _LOOKS = re.compile(
     r"plot|draw|show|vis|sample$|generat|valid|infer|predict|report|metric|no_grad", re.IGNORECASE
 )
 _CHANGES_NOTHING = re.compile(
-    rf"{_LOOKS.pattern}|print|log|info|warn|debug|write|add_(scalar|image|hist|text)|profil|sync|barrier|collect|cache|sleep"
-    r"|set_(epoch|desc|postfix)|^(copy|copyfile|move|rename|remove|system|run|start)$|upload|push",
+    rf"{_LOOKS.pattern}|print|log|info|warn|debug|write|add_(scalar|image|hist|text)|profil"
+    r"|sync|barrier|collect|cache|sleep|set_(epoch|desc|postfix)"
+    r"|^(copy|copyfile|move|rename|remove|system|run|start)$|upload|push",
     re.IGNORECASE,
 )
 MAY_NAME_A_STAGE = (

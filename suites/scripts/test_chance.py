@@ -60,12 +60,13 @@ def test_noise_alone_is_not_taken_for_a_miscount(play):
     assert codes(result) == ["unverified"], describe(result)
 
 
-def test_a_pass_that_only_sizes_lazy_layers_hides_no_buffers(play):
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_lost_statistics_are_told_from_restored_ones_after_a_pass_that_sizes_lazy_layers(play, mode):
     edits = {
         "torch.nn.Linear(2, 1)": "torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 1))",
         "# make": "model(torch.ones(2, 2))",
         "# begin": "model.train()",
-        "with torch.no_grad():": "model.eval()\n    with torch.no_grad():",
+        "with torch.no_grad():": f"model.{mode}()\n    with torch.no_grad():",
         '    torch.set_rng_state(state["random"])\n': "",
     }
     assert resumed(play, edits).restored["weights"] == "restored"

@@ -114,6 +114,15 @@ def test_each_of_two_stages_has_to_be_restored(play, kinds):
         finding(resumed(load), "resume-diverged")
 
 
+@pytest.mark.parametrize("epoch", [2, 20])
+def test_a_restart_falls_after_an_unfreezing_that_a_setting_names(play, epoch):
+    edits = {
+        "marks, plan =": f"unfreeze_epoch, model.bias.requires_grad = {epoch}, False\nmarks, plan =",
+        "# epoch": "    if epoch == unfreeze_epoch:\n        model.bias.requires_grad = True",
+    }
+    finding(play(LOOP, "python train.py", "resume", edits=edits, resume="auto"), "resume-diverged")
+
+
 @pytest.mark.parametrize("end", ["20", "unfreeze_epoch"])
 def test_a_restart_falls_between_the_freezing_and_its_end(play, end):
     begin, load = (code.format(end) for code in STAGES["unfreezing"])

@@ -163,7 +163,7 @@ def _link_what_is_compiled(locate: Callable[..., None], locator: Any, function: 
     locate(locator, function, file)
     folder = Path(locator.get_cache_path())
     for compiled in Path(file).parent.glob(f"__pycache__/{Path(file).stem}.*{function.__name__}-*.nb[ic]"):
-        with suppress(FileExistsError):
+        with suppress(OSError):  # It is there already, or Numba will look for another folder.
             folder.mkdir(parents=True, exist_ok=True)
             (folder / compiled.name).symlink_to(compiled)
 
