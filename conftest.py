@@ -46,7 +46,7 @@ def pytest_ckpt_routes():
 def pytest_collection_modifyitems(items):
     """The quick tier is every test of `suites/unit` that starts no process."""
     for item in items:
-        if item.get_closest_marker("sampled") and max(item.callspec.indices.values()) % 3 != 1:
+        if item.get_closest_marker("sampled") and max(item.callspec.indices.values()) % 9 != 1:
             item.add_marker("slow")
         is_unit = item.path.parent.name == "unit"
         if is_unit and not {"ckpt_roundtrip", "ckpt_run"} & set(getattr(item, "fixturenames", ())):
