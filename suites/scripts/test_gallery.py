@@ -430,6 +430,7 @@ torch.save({"step": step, "scores": {}}, out / "last.pt")"""
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("edits", "note"), HARMLESS.values(), ids=HARMLESS)
 def test_an_export_that_is_not_the_last_step_as_it_is_passes(loop, edits, note):
     result = loop("single", "roundtrip", edits)

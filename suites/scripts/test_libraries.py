@@ -202,6 +202,7 @@ def test_the_bare_base_is_no_export_though_a_checkpoint_has_the_adapter(play, fo
     assert codes(result) == found, describe(result)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("afterwards", "code", "words"),
     [

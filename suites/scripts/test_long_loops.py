@@ -196,6 +196,7 @@ NOT_TO_BE_LOWERED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", NOT_TO_BE_LOWERED.values(), ids=NOT_TO_BE_LOWERED)
 def test_what_only_looks_like_an_interval_is_left_alone(source):
     tree = ast.parse(source)

@@ -200,6 +200,7 @@ def test_optimizers_that_have_drifted_apart_are_named(play):
 TRAINING = Footprint(place=0, weights=100, tensors=10, sizes={0: 400})
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("whole", "restart", "is_caution"),
     [

@@ -327,6 +327,7 @@ SOUND = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", SOUND.values(), ids=SOUND)
 def test_what_differs_rightly_passes(play, source):
     passed(play(source, "python train.py {out}", "resume", resume="auto"))
@@ -635,6 +636,7 @@ SCHEDULED = {"make": "plan = torch.optim.lr_scheduler.StepLR(optimizer, 30)", "e
 UNLOADED = {'optimizer.load_state_dict(saved["optimizer"])': "pass"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("source", "edits", "is_saved"),
     [

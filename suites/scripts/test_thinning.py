@@ -70,6 +70,7 @@ def test_lost_data_shows_in_thin_batches(play):
     assert THINNED in result.notes
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "edits",
     [
