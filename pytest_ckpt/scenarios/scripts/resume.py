@@ -21,6 +21,7 @@ from pytest_ckpt.recording.bests import is_the_best
 from pytest_ckpt.recording.extremes import FAR, Value
 from pytest_ckpt.recording.held import Variable
 from pytest_ckpt.scenarios.scripts.trial import ScriptTrial
+from pytest_ckpt.scripts.loops import EarlyStage
 from pytest_ckpt.scripts.spec import Experiment, epoch_within
 
 _MOST_RESTARTS = 4
@@ -91,9 +92,9 @@ def sample(steps: Sequence[int], most: int) -> list[int]:
     return sorted({*steps[:2], *between, steps[-1]})
 
 
-def _with_an_epochs_end(steps: Sequence[int], epoch: int) -> list[int]:
+def _with_an_epochs_end(steps: Sequence[int], epoch: int, most: int) -> list[int]:
     """A restart from an epoch's last batch may leave out what follows it, such as a schedule's step."""
-    chosen, ends = sample(steps, _MOST_RESTARTS), [step for step in steps if step % epoch == 0]
+    chosen, ends = sample(steps, most), [step for step in steps if step % epoch == 0]
     return sorted([*chosen[:2], ends[-1], chosen[-1]]) if ends and {*ends}.isdisjoint(chosen) else chosen
 
 
@@ -105,7 +106,9 @@ def chain(trial: ScriptTrial, found: dict[int, str], only_first: bool = False) -
     """
     runs, last = trial.runs, len(trial.runs.whole.steps)
     every = [step for step in found if step < last or (runs.changed_options and len(found) == 1)]
-    steps = every[:1] if only_first else _with_an_epochs_end(every, epoch_within(trial.settings.steps))
+    # One has to fall between two stages.
+    count = _MOST_RESTARTS + bool(runs.whole.launch.events(EarlyStage))
+    steps = every[:1] if only_first else _with_an_epochs_end(every, epoch_within(trial.settings.steps), count)
     earlier: Restart | None = None
     for step, following in zip(steps, [*steps[1:], last], strict=False):
         save, path = runs.whole.save_after(step), found[step]
