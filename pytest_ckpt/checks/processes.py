@@ -200,10 +200,8 @@ def _tidy_stacks(dump: str) -> str:
 def _is_idle(thread: str) -> bool:
     """As our own is while it listens, and a library's that waits for a socket or for something to send."""
     frames = _FRAME.findall(thread)
-    functions, is_a_librarys = (
-        [function for *_, function in frames],
-        all(is_library_file(f[0]) for f in frames),
-    )
+    functions = [function for *_, function in frames]
+    is_a_librarys = all(is_library_file(file) for file, *_ in frames)
     is_waiting = functions[:1] == ["select"] or functions[:2] == ["wait", "_feed"]
     return "_listen" in functions or (is_waiting and is_a_librarys and "_bootstrap_inner" in functions)
 
